@@ -1,0 +1,1 @@
+"""What the client and the service agree on: ops, dtypes, errors and cancellation."""

@@ -1,0 +1,56 @@
+"""The exceptions that afield raises."""
+
+
+class AfieldError(Exception):
+    """Base class of afield's own errors."""
+
+
+class CancelledError(AfieldError):
+    """The work was cancelled."""
+
+
+class DeadlineExceededError(CancelledError):
+    """The work was cancelled because its manager's timeout passed."""
+
+
+class WorkerLostError(AfieldError):
+    """A worker died or was cut off, and its tensors are gone."""
+
+
+class ContextLostError(AfieldError):
+    """The context was closed or has ended, and its tensors are gone."""
+
+
+class ResourceExhaustedError(AfieldError):
+    """The request would pass a limit."""
+
+
+class AuthenticationError(AfieldError):
+    """The cluster refused the token."""
+
+
+class RemoteError(AfieldError):
+    """An op failed on a worker with an exception that is not Python's or NumPy's own."""
+
+
+class NoContextError(AfieldError, RuntimeError):
+    """An op was issued with no context open."""
+
+
+class WrongContextError(AfieldError, ValueError):
+    """An op mixes tensors or devices of different contexts."""
+
+
+class ClusterUnreachableError(AfieldError, ConnectionError):
+    """No coordinator or worker answers at an address."""
+
+
+class ProtocolError(AfieldError):
+    """The other side speaks another protocol version, or sent something malformed."""
+
+
+BY_NAME: dict[str, type[AfieldError]] = {
+    name: value
+    for name, value in globals().items()
+    if isinstance(value, type) and issubclass(value, AfieldError)
+}

@@ -1,0 +1,75 @@
+"""The record that describes one op to the client and to the worker."""
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from afield_core.spec import Scalar, Spec
+
+
+class Effect(enum.Enum):
+    """What an op does to storage."""
+
+    # Its results share no memory with its operands or with each other.
+    FRESH = enum.auto()
+    # Its results may alias the first operand. It runs where that is, even when cancelled.
+    VIEW = enum.auto()
+    # It reads and changes the first operand in place, and has no result.
+    UPDATE = enum.auto()
+    # It copies the second operand into part of the first, and has no result.
+    ASSIGN = enum.auto()
+
+
+class Family(enum.Enum):
+    """How a large op can be cut into blocks."""
+
+    # Each result element depends on the same element of the broadcast operands alone.
+    ELEMENTWISE = enum.auto()
+    # One operand, with `axis` (None, an int or a tuple) and `keepdims` among its attributes.
+    REDUCTION = enum.auto()
+    MATMUL = enum.auto()
+    OTHER = enum.auto()
+
+
+@dataclass(frozen=True)
+class DataDependent:
+    """Inferred in place of specs when the values decide the shapes: the caller then waits."""
+
+    results: int = 1
+
+
+Inferred: TypeAlias = Spec | list[Spec] | DataDependent
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """One op. Operands are tensors and scalars; everything else is a keyword attribute.
+
+    Attributes are None, bools, numbers, strings, dtypes, slices, Ellipsis and tuples of these.
+    """
+
+    name: str
+    # infer(*operands, **attributes) sees a Spec for each tensor, and raises what NumPy would. It
+    # gives a list for several results, and an empty one for a write. It is cached, so of a scalar
+    # operand it may use only the type, and of an integer also the sign and the bit length.
+    infer: Callable[..., Inferred]
+    # kernel(xp, *operands, **attributes) gives an array, or a sequence of them for a list.
+    kernel: Callable[..., Any]
+    effect: Effect = Effect.FRESH
+    family: Family = Family.OTHER
+    # The caller waits for it, so that a `try` around the call catches its failure.
+    checked: bool = False
+    # Roughly the nanoseconds that one core needs: a number for each element of the largest operand
+    # or result, or a function of the same arguments as `infer` that gives the total.
+    cost: float | Callable[..., float] = 10.0
+
+    def estimate_ns(
+        self, operands: Sequence[Spec | Scalar], attributes: Mapping[str, Any], inferred: Inferred
+    ) -> float:
+        if callable(self.cost):
+            return self.cost(*operands, **attributes)
+        if self.effect is Effect.VIEW:
+            return 0.0
+        specs = [*operands, *(inferred if isinstance(inferred, list) else [inferred])]
+        return self.cost * max((spec.size for spec in specs if isinstance(spec, Spec)), default=0)
