@@ -1,0 +1,1 @@
+"""Seeded random numbers, drawn on the worker."""

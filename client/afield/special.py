@@ -1,0 +1,1 @@
+"""Special functions, computed by SciPy on the worker."""
