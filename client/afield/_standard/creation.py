@@ -1,0 +1,215 @@
+"""Functions that make tensors. `device=None` means the enclosing `device`, else the default one."""
+
+from typing import Any, Literal, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from afield import _ambient, _transfer
+from afield._arguments import Integers, integer, integers, number, optional_dtype
+from afield._device import Device
+from afield._dispatch import apply
+from afield._subscripts import holds_tensors
+from afield._tensor import Operand, Tensor
+from afield_core.dtypes import canonical
+from afield_core.ops import creation as ops
+from afield_core.ops.elementwise import ASTYPE, COPY
+from afield_core.ops.manipulation import STACK
+from afield_core.ops.views import BROADCAST_TO, RESHAPE
+
+
+def asarray(
+    obj: Any,
+    /,
+    dtype: DTypeLike | None = None,
+    *,
+    device: Device | None = None,
+    copy: bool | None = None,
+) -> Tensor:
+    """A tensor of the values of `obj`. A tensor that needs no change is returned as it is."""
+    if isinstance(obj, Tensor):
+        if dtype is None and device is None and not copy:
+            return obj
+        return _converted(obj, dtype, device, copy)
+    if copy is False:
+        raise ValueError("data on the client has to be copied to a worker. Leave out copy=False.")
+    if not holds_tensors(obj):
+        return _transfer.upload(np.asarray(obj, dtype), device)
+    parts = [
+        asarray(part, dtype, device=device) if holds_tensors(part) else np.asarray(part, dtype)
+        for part in obj
+    ]
+    return apply(STACK, *parts, axis=0, device=device)
+
+
+def _converted(
+    x: Tensor, dtype: DTypeLike | None, device: Device | None, copy: bool | None
+) -> Tensor:
+    dtype = x.dtype if dtype is None else canonical(dtype)
+    moves = device is not None and device != x.device
+    if copy is False and (moves or dtype != x.dtype):
+        raise ValueError("another dtype or device needs a copy. Leave out copy=False.")
+    if dtype != x.dtype or (copy and not moves):
+        return apply(ASTYPE, x, dtype=dtype, device=device)
+    return x if device is None or not moves else x.to_device(device)
+
+
+def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = None) -> Tensor:
+    """A tensor of the values of an object that speaks DLPack. Only a tensor is not copied."""
+    if isinstance(x, Tensor):
+        return asarray(x, device=device, copy=copy)
+    if copy is False:
+        raise BufferError("data on the client has to be copied to a worker. Leave out copy=False.")
+    return _transfer.upload(np.from_dlpack(x), device)
+
+
+def arange(
+    start: float | Tensor,
+    /,
+    stop: float | Tensor | None = None,
+    step: float | Tensor = 1,
+    *,
+    dtype: DTypeLike | None = None,
+    device: Device | None = None,
+) -> Tensor:
+    """The numbers from `start` up to but not including `stop`, or from 0 up to a lone argument."""
+    if stop is None:
+        start, stop = 0, start
+    bounds = {"start": number(start), "stop": number(stop), "step": number(step)}
+    return apply(ops.ARANGE, **bounds, dtype=optional_dtype(dtype), device=device)
+
+
+def linspace(
+    start: Operand,
+    stop: Operand,
+    /,
+    num: SupportsIndex = 50,
+    *,
+    dtype: DTypeLike | None = None,
+    device: Device | None = None,
+    endpoint: bool = True,
+) -> Tensor:
+    """`num` evenly spaced numbers from `start` to `stop`."""
+    return apply(
+        ops.LINSPACE,
+        start,
+        stop,
+        num=integer(num),
+        dtype=optional_dtype(dtype),
+        endpoint=bool(endpoint),
+        device=device,
+    )
+
+
+def eye(
+    n_rows: SupportsIndex,
+    n_cols: SupportsIndex | None = None,
+    /,
+    *,
+    k: SupportsIndex = 0,
+    dtype: DTypeLike | None = None,
+    device: Device | None = None,
+) -> Tensor:
+    """A matrix of zeros with ones on diagonal `k`, counted upwards from the main one."""
+    shape = integers((n_rows, n_rows if n_cols is None else n_cols))
+    return apply(
+        ops.EYE, shape=shape, k=integer(k), dtype=canonical(np.dtype(dtype)), device=device
+    )
+
+
+def full(
+    shape: Integers,
+    fill_value: Operand,
+    dtype: DTypeLike | None = None,
+    *,
+    device: Device | None = None,
+) -> Tensor:
+    """A tensor with `fill_value` everywhere."""
+    dtype = optional_dtype(dtype)
+    return apply(ops.FULL, fill_value, shape=integers(shape), dtype=dtype, device=device)
+
+
+def zeros(
+    shape: Integers, dtype: DTypeLike | None = None, *, device: Device | None = None
+) -> Tensor:
+    """A tensor of zeros, float64 by default."""
+    return apply(ops.ZEROS, shape=integers(shape), dtype=canonical(np.dtype(dtype)), device=device)
+
+
+def ones(
+    shape: Integers, dtype: DTypeLike | None = None, *, device: Device | None = None
+) -> Tensor:
+    """A tensor of ones, float64 by default."""
+    return full(shape, 1.0, dtype, device=device)
+
+
+def empty(
+    shape: Integers, dtype: DTypeLike | None = None, *, device: Device | None = None
+) -> Tensor:
+    """A tensor to be filled in. It starts as zeros, so as not to show what the worker held."""
+    return zeros(shape, dtype, device=device)
+
+
+def full_like(
+    x: Operand,
+    /,
+    fill_value: Operand,
+    dtype: DTypeLike | None = None,
+    *,
+    device: Device | None = None,
+) -> Tensor:
+    """`fill_value` everywhere, with the shape and by default the dtype and device of `x`."""
+    model = x if isinstance(x, Tensor) else np.asarray(x)
+    dtype = canonical(model.dtype if dtype is None else dtype)
+    place = _ambient.current.get().device if device is None else device
+    if isinstance(x, Tensor) and place in (None, x.device):
+        return apply(ops.FULL_LIKE, x, fill_value, dtype=dtype, device=x.device)
+    # The memory order of `x` is not worth sending its values.
+    return full(model.shape, fill_value, dtype, device=device)
+
+
+def zeros_like(
+    x: Operand, /, dtype: DTypeLike | None = None, *, device: Device | None = None
+) -> Tensor:
+    """Zeros, with the shape and by default the dtype and device of `x`."""
+    return full_like(x, 0, dtype, device=device)
+
+
+def ones_like(
+    x: Operand, /, dtype: DTypeLike | None = None, *, device: Device | None = None
+) -> Tensor:
+    """Ones, with the shape and by default the dtype and device of `x`."""
+    return full_like(x, 1, dtype, device=device)
+
+
+def empty_like(
+    x: Operand, /, dtype: DTypeLike | None = None, *, device: Device | None = None
+) -> Tensor:
+    """A tensor to be filled in, with the shape and by default the dtype and device of `x`."""
+    return zeros_like(x, dtype, device=device)
+
+
+def meshgrid(*arrays: Operand, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:
+    """The coordinates of the grid that the vectors span. "xy" swaps the first two axes."""
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"indexing must be 'xy' or 'ij', not {indexing!r}")
+    vectors = [asarray(array) for array in arrays]
+    axes = list(range(len(vectors)))
+    if indexing == "xy":
+        axes[:2] = axes[1::-1]
+    shape = tuple(vectors[axis].size for axis in axes)
+    grids = []
+    for axis, vector in zip(axes, vectors, strict=True):
+        line = apply(RESHAPE, vector, shape=(vector.size,) + (1,) * (len(shape) - axis - 1))
+        grids.append(apply(COPY, apply(BROADCAST_TO, line, shape=shape), order="C"))
+    return tuple(grids)
+
+
+def tril(x: Operand, /, k: SupportsIndex = 0) -> Tensor:
+    """A copy of each matrix with zeros above diagonal `k`."""
+    return apply(ops.TRIL, asarray(x), k=integer(k))
+
+
+def triu(x: Operand, /, k: SupportsIndex = 0) -> Tensor:
+    """A copy of each matrix with zeros below diagonal `k`."""
+    return apply(ops.TRIU, asarray(x), k=integer(k))

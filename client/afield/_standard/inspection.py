@@ -1,0 +1,54 @@
+"""The inspection API: what the namespace can do, and its devices and dtypes."""
+
+from typing import Any
+
+import numpy as np
+
+from afield import _ambient, _context
+from afield._device import Device
+from afield_core.dtypes import BY_NAME, DType
+
+_MAX_DIMENSIONS = 64
+
+
+class Info:
+    def capabilities(self) -> dict[str, Any]:
+        """Which optional parts of the standard are there."""
+        return {
+            "boolean indexing": True,
+            "data-dependent shapes": True,
+            "max dimensions": _MAX_DIMENSIONS,
+        }
+
+    def default_device(self) -> Device:
+        """Where a new tensor goes if no device is named."""
+        enclosing = _ambient.current.get().device
+        return self.devices()[0] if enclosing is None else enclosing
+
+    def devices(self) -> tuple[Device, ...]:
+        """The devices of the default context."""
+        return tuple(_context.default_context().devices)
+
+    def default_dtypes(self, *, device: Device | None = None) -> dict[str, DType]:
+        """The dtype that each kind of Python number becomes, and that of indices."""
+        return {
+            "real floating": BY_NAME["float64"],
+            "complex floating": BY_NAME["complex128"],
+            "integral": BY_NAME["int64"],
+            "indexing": BY_NAME["int64"],
+        }
+
+    def dtypes(
+        self, *, device: Device | None = None, kind: str | tuple[str, ...] | None = None
+    ) -> dict[str, DType]:
+        """The standard's dtypes by name, all or of a `kind`. float16 works, but is not of them."""
+        return {
+            name: dtype
+            for name, dtype in BY_NAME.items()
+            if name != "float16" and (kind is None or np.isdtype(dtype, kind))
+        }
+
+
+def __array_namespace_info__() -> Info:
+    """The object that answers questions about this namespace."""
+    return Info()

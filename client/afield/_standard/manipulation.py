@@ -1,0 +1,117 @@
+"""Functions that rearrange tensors. Each gives a view wherever NumPy's does."""
+
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from afield._arguments import Integers, integer, integers, optional_integer
+from afield._dispatch import apply
+from afield._standard.creation import asarray
+from afield._subscripts import holds_tensors
+from afield._tensor import Operand, Tensor
+from afield_core.ops import manipulation as ops
+from afield_core.ops import views
+from afield_core.ops.elementwise import COPY
+from afield_core.ops.inference import broadcast
+from afield_core.spec import Shape
+
+
+def _optional(axes: Integers | None) -> tuple[int, ...] | None:
+    return None if axes is None else integers(axes)
+
+
+def broadcast_arrays(*arrays: Operand) -> tuple[Tensor, ...]:
+    """The tensors at their common shape. Those that had to grow are read-only views."""
+    tensors = [asarray(array) for array in arrays]
+    shape = broadcast(*(tensor.shape for tensor in tensors))
+    return tuple(each if each.shape == shape else broadcast_to(each, shape) for each in tensors)
+
+
+def broadcast_shapes(*shapes: Integers) -> Shape:
+    """The shape that tensors of these shapes broadcast to."""
+    checked = [integers(shape) for shape in shapes]
+    if any(length < 0 for shape in checked for length in shape):
+        raise ValueError(f"a shape cannot have a negative length: {checked}")
+    return broadcast(*checked)
+
+
+def broadcast_to(x: Operand, /, shape: Integers) -> Tensor:
+    """A read-only view of `x`, repeated to fill `shape`."""
+    return apply(views.BROADCAST_TO, asarray(x), shape=integers(shape))
+
+
+def concat(arrays: Iterable[Operand], /, axis: SupportsIndex | None = 0) -> Tensor:
+    """The tensors joined along an axis that they have. With `axis=None` they are flattened."""
+    return apply(ops.CONCAT, *arrays, axis=optional_integer(axis))
+
+
+def expand_dims(x: Operand, /, axis: Integers = 0) -> Tensor:
+    """A view with a new axis of length 1 at each of the given places in the result."""
+    return apply(views.EXPAND_DIMS, asarray(x), axis=integers(axis))
+
+
+def flip(x: Operand, /, axis: Integers | None = None) -> Tensor:
+    """A view that runs backwards along the given axes, or along all."""
+    return apply(views.FLIP, asarray(x), axis=_optional(axis))
+
+
+def matrix_transpose(x: Operand, /) -> Tensor:
+    """A view with the last two axes swapped."""
+    return apply(views.MATRIX_TRANSPOSE, asarray(x))
+
+
+def moveaxis(x: Operand, source: Integers, destination: Integers, /) -> Tensor:
+    """A view with some axes moved to new places, and the others in their old order."""
+    places = {"source": integers(source), "destination": integers(destination)}
+    return apply(views.MOVEAXIS, asarray(x), device=None, **places)
+
+
+def permute_dims(x: Operand, /, axes: Integers | None = None) -> Tensor:
+    """A view whose axis `i` is axis `axes[i]` of `x`. By default the axes are reversed."""
+    return apply(views.PERMUTE_DIMS, asarray(x), axes=_optional(axes))
+
+
+def repeat(x: Operand, repeats: Operand, /, axis: SupportsIndex | None = None) -> Tensor:
+    """Each element `repeats` times in a row. With a count for each element, the call waits."""
+    x, axis = asarray(x), optional_integer(axis)
+    if isinstance(repeats, int | np.integer):
+        return apply(ops.REPEAT, x, repeats=int(repeats), axis=axis)
+    known = holds_tensors(repeats) or isinstance(repeats, np.ndarray)
+    counts: Any = asarray(repeats, None if known else np.intp, device=x.device)
+    return apply(ops.REPEAT_EACH, x, counts, axis=axis)
+
+
+def reshape(x: Operand, /, shape: Integers, *, copy: bool | None = None) -> Tensor:
+    """The same elements in another shape, in which one length may be -1.
+
+    It is a view if the memory order allows. `copy=False` waits, and raises if it does not.
+    """
+    x = apply(COPY, asarray(x), order="C") if copy else asarray(x)
+    op = views.RESHAPE_WITHOUT_COPY if copy is False else views.RESHAPE
+    return apply(op, x, shape=integers(shape))
+
+
+def roll(x: Operand, /, shift: Integers, axis: Integers | None = None) -> Tensor:
+    """The elements moved `shift` places along, with those that fall off coming round."""
+    return apply(ops.ROLL, asarray(x), shift=integers(shift), axis=_optional(axis))
+
+
+def squeeze(x: Operand, /, axis: Integers | None = None) -> Tensor:
+    """A view without the given axes, which must have length 1, or without all such axes."""
+    return apply(views.SQUEEZE, asarray(x), axis=_optional(axis))
+
+
+def stack(arrays: Iterable[Operand], /, axis: SupportsIndex = 0) -> Tensor:
+    """Tensors of one shape, joined along a new axis."""
+    return apply(ops.STACK, *arrays, axis=integer(axis))
+
+
+def tile(x: Operand, repetitions: Integers, /) -> Tensor:
+    """The whole of `x`, laid side by side so many times along each axis."""
+    return apply(ops.TILE, asarray(x), repetitions=integers(repetitions))
+
+
+def unstack(x: Operand, /, *, axis: SupportsIndex = 0) -> tuple[Tensor, ...]:
+    """A view of each slice along `axis`."""
+    return tuple(moveaxis(x, axis, 0))

@@ -1,0 +1,308 @@
+"""The array type: its operators, its indexing, and the Python and NumPy protocols."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+import afield
+from afield import _dispatch, _methods, _printing, _subscripts, _ufuncs
+from afield._handle import Handle
+from afield_core.op import Op
+from afield_core.ops import elementwise, indexing, linalg, views
+from afield_core.spec import Array, Scalar
+
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+_DLPACK_CPU = (1, 0)
+_ACCEPTED = (Handle, float, int, complex, np.ndarray, np.number, np.bool, list, tuple)
+
+
+def _forward(op: Op) -> Callable[[Tensor, Operand], Tensor]:
+    def method(self: Tensor, other: Operand, /) -> Any:
+        return _dispatch.apply(op, self, other) if isinstance(other, _ACCEPTED) else NotImplemented
+
+    return method
+
+
+def _reflected(op: Op) -> Callable[[Tensor, Operand], Tensor]:
+    def method(self: Tensor, other: Operand, /) -> Any:
+        return _dispatch.apply(op, other, self) if isinstance(other, _ACCEPTED) else NotImplemented
+
+    return method
+
+
+def _augmented(op: Op) -> Callable[[Tensor, Operand], Tensor]:
+    def method(self: Tensor, other: Operand, /) -> Any:
+        if not isinstance(other, _ACCEPTED):
+            return NotImplemented
+        try:
+            _dispatch.apply_write(op, self, other)
+        except (TypeError, ValueError):
+            if self.shape or self._spec.readonly:
+                raise
+            # Where afield has a 0-d tensor NumPy mostly has a scalar, and `total /= 3` may change
+            # a scalar's dtype or shape. Python now tries the plain operator, and rebinds the name.
+            return NotImplemented
+        return self
+
+    return method
+
+
+class Tensor(Handle):
+    """An array that lives on a worker. Make one with `afield.asarray` or another function."""
+
+    __slots__ = ()
+
+    __add__ = _forward(elementwise.ADD)
+    __radd__ = _reflected(elementwise.ADD)
+    __iadd__ = _augmented(elementwise.ADD_IN_PLACE)
+    __sub__ = _forward(elementwise.SUBTRACT)
+    __rsub__ = _reflected(elementwise.SUBTRACT)
+    __isub__ = _augmented(elementwise.SUBTRACT_IN_PLACE)
+    __mul__ = _forward(elementwise.MULTIPLY)
+    __rmul__ = _reflected(elementwise.MULTIPLY)
+    __imul__ = _augmented(elementwise.MULTIPLY_IN_PLACE)
+    __truediv__ = _forward(elementwise.DIVIDE)
+    __rtruediv__ = _reflected(elementwise.DIVIDE)
+    __itruediv__ = _augmented(elementwise.DIVIDE_IN_PLACE)
+    __floordiv__ = _forward(elementwise.FLOOR_DIVIDE)
+    __rfloordiv__ = _reflected(elementwise.FLOOR_DIVIDE)
+    __ifloordiv__ = _augmented(elementwise.FLOOR_DIVIDE_IN_PLACE)
+    __mod__ = _forward(elementwise.REMAINDER)
+    __rmod__ = _reflected(elementwise.REMAINDER)
+    __imod__ = _augmented(elementwise.REMAINDER_IN_PLACE)
+    __pow__ = _forward(elementwise.POW)
+    __rpow__ = _reflected(elementwise.POW)
+    __ipow__ = _augmented(elementwise.POW_IN_PLACE)
+    __and__ = _forward(elementwise.BITWISE_AND)
+    __rand__ = _reflected(elementwise.BITWISE_AND)
+    __iand__ = _augmented(elementwise.BITWISE_AND_IN_PLACE)
+    __or__ = _forward(elementwise.BITWISE_OR)
+    __ror__ = _reflected(elementwise.BITWISE_OR)
+    __ior__ = _augmented(elementwise.BITWISE_OR_IN_PLACE)
+    __xor__ = _forward(elementwise.BITWISE_XOR)
+    __rxor__ = _reflected(elementwise.BITWISE_XOR)
+    __ixor__ = _augmented(elementwise.BITWISE_XOR_IN_PLACE)
+    __lshift__ = _forward(elementwise.BITWISE_LEFT_SHIFT)
+    __rlshift__ = _reflected(elementwise.BITWISE_LEFT_SHIFT)
+    __ilshift__ = _augmented(elementwise.BITWISE_LEFT_SHIFT_IN_PLACE)
+    __rshift__ = _forward(elementwise.BITWISE_RIGHT_SHIFT)
+    __rrshift__ = _reflected(elementwise.BITWISE_RIGHT_SHIFT)
+    __irshift__ = _augmented(elementwise.BITWISE_RIGHT_SHIFT_IN_PLACE)
+    __matmul__ = _forward(linalg.MATMUL)
+    __rmatmul__ = _reflected(linalg.MATMUL)
+
+    __eq__ = _forward(elementwise.EQUAL)  # type: ignore[assignment]
+    __ne__ = _forward(elementwise.NOT_EQUAL)  # type: ignore[assignment]
+    __lt__ = _forward(elementwise.LESS)
+    __le__ = _forward(elementwise.LESS_EQUAL)
+    __gt__ = _forward(elementwise.GREATER)
+    __ge__ = _forward(elementwise.GREATER_EQUAL)
+
+    all = _methods.all
+    any = _methods.any
+    argmax = _methods.argmax
+    argmin = _methods.argmin
+    argsort = _methods.argsort
+    astype = _methods.astype
+    clip = _methods.clip
+    conj = _methods.conj
+    copy = _methods.copy
+    cumprod = _methods.cumprod
+    cumsum = _methods.cumsum
+    diagonal = _methods.diagonal
+    dot = _methods.dot
+    fill = _methods.fill
+    flatten = _methods.flatten
+    item = _methods.item
+    max = _methods.max
+    mean = _methods.mean
+    min = _methods.min
+    nonzero = _methods.nonzero
+    prod = _methods.prod
+    ravel = _methods.ravel
+    repeat = _methods.repeat
+    reshape = _methods.reshape
+    round = _methods.round
+    searchsorted = _methods.searchsorted
+    sort = _methods.sort
+    squeeze = _methods.squeeze
+    std = _methods.std
+    sum = _methods.sum
+    swapaxes = _methods.swapaxes
+    take = _methods.take
+    tobytes = _methods.tobytes
+    tolist = _methods.tolist
+    trace = _methods.trace
+    transpose = _methods.transpose
+    var = _methods.var
+    conjugate = _methods.conj
+
+    def __imatmul__(self, other: Operand, /) -> Tensor:
+        product = self @ other
+        if product.shape != self.shape:
+            raise ValueError(f"a product of shape {product.shape} does not fit in {self.shape}")
+        return _ufuncs.store(product, self)
+
+    def __divmod__(self, other: Operand, /) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Operand, /) -> tuple[Tensor, Tensor]:
+        return afield.floor_divide(other, self), afield.remainder(other, self)
+
+    def __abs__(self) -> Tensor:
+        return _dispatch.apply(elementwise.ABS, self)
+
+    def __invert__(self) -> Tensor:
+        return _dispatch.apply(elementwise.BITWISE_INVERT, self)
+
+    def __neg__(self) -> Tensor:
+        return _dispatch.apply(elementwise.NEGATIVE, self)
+
+    def __pos__(self) -> Tensor:
+        return _dispatch.apply(elementwise.POSITIVE, self)
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes that one element takes."""
+        return self.dtype.itemsize
+
+    @property
+    def T(self) -> Tensor:
+        """A view with the axes in reverse order."""
+        return _dispatch.apply(views.PERMUTE_DIMS, self, axes=None)
+
+    @property
+    def mT(self) -> Tensor:
+        """A view with the last two axes swapped."""
+        return _dispatch.apply(views.MATRIX_TRANSPOSE, self)
+
+    @property
+    def real(self) -> Tensor:
+        """A view of the real parts."""
+        return _dispatch.apply(views.REAL, self)
+
+    @real.setter
+    def real(self, value: Operand) -> None:
+        self.real[...] = value
+
+    @property
+    def imag(self) -> Tensor:
+        """A view of the imaginary parts."""
+        return _dispatch.apply(views.IMAG, self)
+
+    @imag.setter
+    def imag(self, value: Operand) -> None:
+        if self.dtype.kind != "c":
+            raise TypeError(f"a tensor of {self.dtype} has no imaginary part to set")
+        self.imag[...] = value
+
+    def __getitem__(self, key: Any, /) -> Tensor:
+        pattern, operands, is_view = _subscripts.parse(key, self.shape)
+        op = indexing.SLICE if is_view else indexing.GATHER
+        return _dispatch.apply(op, self, *operands, pattern=pattern)
+
+    def __setitem__(self, key: Any, value: Operand, /) -> None:
+        pattern, operands, _ = _subscripts.parse(key, self.shape)
+        if isinstance(value, float):
+            # Whether an integer can hold it depends on the value, which inference does not see.
+            value = int(value) if self.dtype.kind in "iu" else value
+        elif not isinstance(value, Handle | int | complex | np.number | np.bool | np.ndarray):
+            value = afield.asarray(value, dtype=self.dtype, device=self.device)
+        _dispatch.apply_write(indexing.SETITEM, self, value, *operands, pattern=pattern)
+
+    def __delitem__(self, key: Any, /) -> None:
+        raise ValueError("a tensor's elements cannot be deleted")
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, value: Any, /) -> bool:
+        return isinstance(value, _ACCEPTED) and bool(afield.any(self == value))
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError(
+                f"the truth of a tensor of shape {self.shape} is ambiguous. Use any() or all()."
+            )
+        return bool(self.numpy())
+
+    def __int__(self) -> int:
+        return int(self._as_number("int"))
+
+    def __float__(self) -> float:
+        return float(self._as_number("float"))
+
+    def __complex__(self) -> complex:
+        return complex(self._as_number("complex"))
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iu":
+            raise TypeError(f"a tensor of {self.dtype} cannot serve as an integer")
+        return operator.index(self._as_number("int"))
+
+    def __round__(self, ndigits: int | None = None, /) -> Any:
+        return round(self._as_number("int")) if ndigits is None else afield.round(self, ndigits)
+
+    def _as_number(self, kind: str) -> Any:
+        if self.shape:
+            raise TypeError(f"only a 0-d tensor converts to {kind}, not one of shape {self.shape}")
+        return self.numpy().item()
+
+    def __repr__(self) -> str:
+        return _printing.describe(self)
+
+    def __str__(self) -> str:
+        return _printing.show(self)
+
+    def __format__(self, specification: str, /) -> str:
+        if not specification:
+            return str(self)
+        if self.shape:
+            raise TypeError(f"only a 0-d tensor takes a format, not one of shape {self.shape}")
+        return format(self.numpy(), specification)
+
+    def __copy__(self) -> Tensor:
+        return self.copy("K")
+
+    def __deepcopy__(self, memo: dict[int, Any], /) -> Tensor:
+        return self.copy("K")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the values, and loads onto the default device of its time."""
+        return afield.asarray, (self._download_implicitly("pickle"),)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise ValueError(f"afield has Array API {', '.join(API_VERSIONS)}, not {api_version!r}")
+        return afield
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a tensor lives on a worker: NumPy cannot have it without a copy")
+        return np.asarray(self._download_implicitly("conversion to a NumPy array"), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return _ufuncs.call(ufunc, method, inputs, options)
+
+    def __dlpack__(self, /, *, copy: bool | None = None, **options: Any) -> Any:
+        """Exports a downloaded copy. It takes `stream`, `max_version` and `dl_device` too."""
+        if copy is False:
+            raise BufferError("a tensor lives on a worker: it cannot be exported without a copy")
+        return self._download_implicitly("DLPack export").__dlpack__(copy=copy, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU
+
+
+Operand: TypeAlias = Tensor | Scalar | Array | Sequence[Any]

@@ -1,0 +1,96 @@
+"""Ops that make tensors from a few numbers."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from afield_core.dtypes import DType
+from afield_core.op import Op
+from afield_core.ops.inference import (
+    allocatable,
+    broadcast,
+    require_assignable,
+    shape_of,
+    spec_of,
+    trial,
+)
+from afield_core.spec import Array, Scalar, Shape, Spec
+
+
+def _infer_arange(*, start: float, stop: float, step: float, dtype: DType | None) -> Spec:
+    if dtype is None:
+        dtype = np.result_type(np.intp, *(spec_of(bound).dtype for bound in (start, stop, step)))
+    steps = (stop - start) / step
+    if not math.isfinite(steps):
+        raise ValueError(f"arange cannot count from {start} to {stop} in steps of {step}")
+    # A quotient that underflows to +0.0 still means that `start` lies before `stop`.
+    underflowed = steps == 0 and stop != start and math.copysign(1, steps) > 0
+    length = 1 if underflowed else max(math.ceil(steps), 0)
+    if dtype.kind == "b" and length > 2:
+        raise TypeError("a boolean arange has at most two elements")
+    # NumPy converts the first two values, and refuses those that the dtype cannot hold.
+    with np.errstate(all="ignore"):
+        np.array([start, start + step][:length], dtype)
+    return allocatable((length,), dtype)
+
+
+def _infer_full(fill: Spec | Scalar, *, shape: Shape, dtype: DType | None) -> Spec:
+    dtype = trial(_full, fill, shape=[min(length, 1) for length in shape_of(fill)], dtype=dtype)
+    spec = allocatable(shape, dtype)
+    require_assignable(shape_of(fill), spec.shape)
+    return spec
+
+
+def _full(xp: Any, fill: Array | Scalar, *, shape: Shape, dtype: DType | None) -> Any:
+    return xp.full(shape, fill, dtype=dtype)
+
+
+def _infer_linspace(start: Spec | Scalar, stop: Spec | Scalar, *, num: int, **options: Any) -> Spec:
+    dtype = trial(_linspace, start, stop, num=min(num, 2), **options)
+    return allocatable((num, *broadcast(shape_of(start), shape_of(stop))), dtype)
+
+
+def _linspace(xp: Any, start: Any, stop: Any, *, num: int, dtype: DType, endpoint: bool) -> Any:
+    return xp.linspace(start, stop, num, dtype=dtype, endpoint=endpoint)
+
+
+def _triangle(name: str) -> Op:
+    def kernel(xp: Any, x: Array, *, k: int) -> Any:
+        return getattr(xp, name)(x, k=k)
+
+    def infer(x: Spec, *, k: int) -> Spec:
+        return allocatable(x.shape * 2 if x.ndim == 1 else x.shape, trial(kernel, x, k=k))
+
+    return Op(name, infer, kernel, cost=3)
+
+
+ARANGE = Op(
+    "arange",
+    _infer_arange,
+    lambda xp, *, start, stop, step, dtype: xp.arange(start, stop, step, dtype=dtype),
+    cost=1.5,
+)
+EYE = Op(
+    "eye",
+    lambda *, shape, k, dtype: allocatable(shape, dtype),
+    lambda xp, *, shape, k, dtype: xp.eye(shape[0], shape[1], k=k, dtype=dtype),
+    cost=0.5,
+)
+FULL = Op("full", _infer_full, _full, cost=1)
+# It takes the tensor, not only its shape, to give the result the same memory order.
+FULL_LIKE = Op(
+    "full_like",
+    lambda x, fill, *, dtype: _infer_full(fill, shape=x.shape, dtype=dtype),
+    lambda xp, x, fill, *, dtype: xp.full_like(x, fill, dtype=dtype),
+    cost=1,
+)
+LINSPACE = Op("linspace", _infer_linspace, _linspace, cost=3)
+TRIL = _triangle("tril")
+TRIU = _triangle("triu")
+ZEROS = Op(
+    "zeros",
+    lambda *, shape, dtype: allocatable(shape, dtype),
+    lambda xp, *, shape, dtype: xp.zeros(shape, dtype=dtype),
+    cost=0.1,
+)

@@ -1,0 +1,206 @@
+"""Reads and writes through an index.
+
+An index is a `pattern` attribute, with one entry for each of its parts, and operands for what
+changes from one turn of a loop to the next, so that the loop's ops all have one signature.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from afield_core.op import DataDependent, Effect, Op
+from afield_core.ops.inference import (
+    allocatable,
+    broadcast,
+    require_assignable,
+    require_writable,
+    shape_of,
+    spec_of,
+    trial,
+    with_length,
+)
+from afield_core.spec import Array, Scalar, Shape, Spec
+
+WHOLE = ":"
+# The next operand: an integer or a 0-d tensor.
+POSITION = "i"
+# The next operand: a tensor of integers or a mask.
+ARRAY = "a"
+# A pair is the length and the step of a slice, and the next operand is its start. None, Ellipsis
+# and the bools mean what they do to NumPy.
+Entry: TypeAlias = str | tuple[int, int] | bool | EllipsisType | None
+Pattern: TypeAlias = tuple[Entry, ...]
+
+_EVERYTHING = slice(None)
+
+
+def _key(pattern: Pattern, operands: Sequence[Any]) -> tuple[Any, ...]:
+    remaining = iter(operands)
+    key: list[Any] = []
+    for entry in pattern:
+        if entry == POSITION:
+            key.append(operator.index(next(remaining)))
+        elif entry == WHOLE:
+            key.append(_EVERYTHING)
+        elif isinstance(entry, tuple):
+            length, step = entry
+            start = next(remaining)
+            stop = start + length * step
+            key.append(slice(start, stop if stop >= 0 else None, step))
+        else:
+            key.append(next(remaining) if entry == ARRAY else entry)
+    return tuple(key)
+
+
+def _is_mask(operand: Spec | Scalar) -> bool:
+    return isinstance(operand, Spec) and operand.dtype.kind == "b"
+
+
+def require_mask_fits(mask: Shape, indexed: Shape) -> None:
+    # NumPy lets a mask with no elements along an axis index any length.
+    if any(have not in (0, want) for have, want in zip(mask, indexed, strict=True)):
+        raise IndexError(f"a mask of shape {mask} cannot index axes of lengths {indexed}")
+
+
+def _selected_shape(shape: Shape, pattern: Pattern, operands: Sequence[Spec | Scalar]) -> Shape:
+    """The shape of what the index selects, if each mask picks a single element."""
+    indexed = len(operands) + pattern.count(WHOLE)
+    indexed += sum(len(shape_of(operand)) - 1 for operand in operands if _is_mask(operand))
+    if indexed > len(shape):
+        raise IndexError(f"too many indices: {indexed} for a tensor of shape {shape}")
+    remaining, axes = iter(operands), iter(shape)
+    lengths: list[int] = []
+    # Positions, arrays and bools broadcast together. These are their shapes and their places.
+    picks: list[Shape] = []
+    places: list[int] = []
+    first_axis = 0
+    for place, entry in enumerate(pattern):
+        if entry is None:
+            lengths.append(1)
+        elif entry is Ellipsis:
+            lengths.extend(next(axes) for _ in range(len(shape) - indexed))
+        elif entry == WHOLE:
+            lengths.append(next(axes))
+        elif isinstance(entry, tuple):
+            next(remaining), next(axes)
+            lengths.append(entry[0])
+        else:
+            first_axis = first_axis if places else len(lengths)
+            places.append(place)
+            if isinstance(entry, bool):
+                picks.append((int(entry),))
+                continue
+            index = spec_of(next(remaining))
+            if _is_mask(index):
+                require_mask_fits(index.shape, tuple(next(axes) for _ in index.shape))
+                picks.append((1,))
+            elif index.dtype.kind in "iu":
+                next(axes)
+                picks.append(index.shape)
+            else:
+                raise IndexError(f"an index must hold integers or bools, not {index.dtype}")
+    lengths.extend(axes)
+    try:
+        picked = broadcast(*picks)
+    except ValueError as mismatch:
+        raise IndexError(f"the index arrays do not match: {mismatch}") from None
+    # As in NumPy, picks that are apart put their axes first.
+    if places and places[-1] - places[0] >= len(places):
+        first_axis = 0
+    return (*lengths[:first_axis], *picked, *lengths[first_axis:])
+
+
+def _infer_slice(x: Spec, *operands: Spec | Scalar, pattern: Pattern) -> Spec:
+    return x._replace(shape=_selected_shape(x.shape, pattern, operands))
+
+
+def _infer_gather(x: Spec, *operands: Spec | Scalar, pattern: Pattern) -> Spec | DataDependent:
+    shape = _selected_shape(x.shape, pattern, operands)
+    return DataDependent() if any(map(_is_mask, operands)) else allocatable(shape, x.dtype)
+
+
+def _select(xp: Any, x: Array, *operands: Any, pattern: Pattern) -> Any:
+    return x[_key(pattern, operands)]
+
+
+def _infer_setitem(
+    target: Spec, value: Spec | Scalar, *operands: Spec | Scalar, pattern: Pattern
+) -> list[Spec]:
+    require_writable(target)
+    shape = _selected_shape(target.shape, pattern, operands)
+    if not isinstance(value, Spec):
+        with np.errstate(all="ignore"):
+            np.empty(1, target.dtype)[0 if ARRAY not in pattern else [0]] = value
+    elif not any(map(_is_mask, operands)):
+        require_assignable(value.shape, shape)
+    elif pattern == (ARRAY,) and shape_of(operands[0]) == target.shape and value.ndim > 1:
+        raise TypeError(f"a mask over every axis takes a 0-d or 1-d value, not {value.ndim}-d")
+    return []
+
+
+def _setitem(xp: Any, target: Array, value: Any, *operands: Any, pattern: Pattern) -> None:
+    target[_key(pattern, operands)] = value
+
+
+def _indexing_cost(x: Spec, *operands: Spec | Scalar, pattern: Pattern) -> float:
+    """By what is selected, so that one element of a huge tensor is cheap."""
+    selected = math.prod(_selected_shape(x.shape, pattern, operands))
+    masked = max((spec_of(each).size for each in operands if _is_mask(each)), default=1)
+    return selected * masked * (5.0 if ARRAY in pattern else 1.0)
+
+
+def _infer_take(x: Spec, indices: Spec | Scalar, *, axis: int | None) -> Spec:
+    indices = spec_of(indices)
+    if indices.dtype.kind not in "biu":
+        raise TypeError(f"take needs integer indices, not {indices.dtype}")
+    shape = (x.size,) if axis is None or not x.shape else x.shape
+    axis = normalize_axis_index(axis or 0, len(shape))
+    taken = allocatable(shape[:axis] + indices.shape + shape[axis + 1 :], x.dtype)
+    if taken.size and not shape[axis]:
+        raise IndexError("take cannot pick elements from an axis of length 0")
+    return taken
+
+
+def _infer_take_along_axis(x: Spec, indices: Spec, *, axis: int | None) -> Spec:
+    # One of NumPy's checks needs no data: that of the ranks, the axis and the index dtype.
+    trial(
+        lambda xp, a, b: xp.take_along_axis(a, xp.zeros_like(b), axis),
+        Spec((1,) * x.ndim, x.dtype),
+        Spec((1,) * indices.ndim, indices.dtype),
+    )
+    shape = (x.size,) if axis is None else x.shape
+    try:
+        return allocatable(broadcast(with_length(shape, axis or 0, 1), indices.shape), x.dtype)
+    except ValueError:
+        raise IndexError(f"indices of shape {indices.shape} do not match shape {shape}") from None
+
+
+SLICE = Op("slice", _infer_slice, _select, Effect.VIEW)
+# An index with arrays or bools, or one that names a single element: NumPy copies these.
+GATHER = Op("getitem", _infer_gather, _select, cost=_indexing_cost)
+SETITEM = Op(
+    "setitem",
+    _infer_setitem,
+    _setitem,
+    Effect.ASSIGN,
+    cost=lambda target, value, *operands, pattern: _indexing_cost(
+        target, *operands, pattern=pattern
+    ),
+)
+TAKE = Op(
+    "take",
+    _infer_take,
+    lambda xp, x, indices, *, axis: xp.take(x, indices, axis=axis),
+    cost=lambda x, indices, *, axis: 4.0 * _infer_take(x, indices, axis=axis).size,
+)
+TAKE_ALONG_AXIS = Op(
+    "take_along_axis",
+    _infer_take_along_axis,
+    lambda xp, x, indices, *, axis: xp.take_along_axis(x, indices, axis=axis),
+    cost=lambda x, indices, *, axis: 8.0 * _infer_take_along_axis(x, indices, axis=axis).size,
+)

@@ -1,0 +1,101 @@
+"""Ops that copy elements into a new arrangement."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from afield_core.op import DataDependent, Op
+from afield_core.ops.inference import allocatable, spec_of, trial, with_length
+from afield_core.spec import Array, Scalar, Shape, Spec
+
+
+def _infer_concat(*operands: Spec | Scalar, axis: int | None) -> Spec:
+    dtype = trial(_concat, *operands, axis=axis)
+    shapes = [spec_of(operand).shape for operand in operands]
+    if axis is None:
+        return allocatable((sum(map(math.prod, shapes)),), dtype)
+    if len({with_length(shape, axis, 0) for shape in shapes}) > 1:
+        raise ValueError(f"shapes to join may differ only along axis {axis}, unlike {shapes}")
+    return allocatable(with_length(shapes[0], axis, sum(shape[axis] for shape in shapes)), dtype)
+
+
+def _concat(xp: Any, *operands: Array, axis: int | None) -> Any:
+    return xp.concat(operands, axis=axis)
+
+
+def _infer_stack(*operands: Spec | Scalar, axis: int) -> Spec:
+    dtype = trial(_stack, *operands, axis=axis)
+    shape, *others = {spec_of(operand).shape for operand in operands}
+    if others:
+        raise ValueError(f"tensors to stack must have one shape, not {shape} and {others[0]}")
+    axis = normalize_axis_index(axis, len(shape) + 1)
+    return allocatable((*shape[:axis], len(operands), *shape[axis:]), dtype)
+
+
+def _stack(xp: Any, *operands: Array, axis: int) -> Any:
+    return xp.stack(operands, axis=axis)
+
+
+def _along(x: Spec, axis: int | None) -> tuple[Shape, int]:
+    shape = (x.size,) if axis is None or not x.shape else x.shape
+    return shape, normalize_axis_index(axis or 0, len(shape))
+
+
+def _infer_repeat(x: Spec, *, repeats: int, axis: int | None) -> Spec:
+    shape, axis = _along(x, axis)
+    return allocatable(with_length(shape, axis, shape[axis] * repeats), x.dtype)
+
+
+def _infer_repeat_each(x: Spec, repeats: Spec, *, axis: int | None) -> DataDependent:
+    shape, axis = _along(x, axis)
+    if repeats.dtype.kind not in "biu":
+        raise TypeError(f"repeats must be integers, not {repeats.dtype}")
+    if repeats.shape not in ((), (1,), (shape[axis],)):
+        raise ValueError(f"repeats of shape {repeats.shape} do not match length {shape[axis]}")
+    return DataDependent()
+
+
+def _repeat_each(xp: Any, x: Array, repeats: Array, *, axis: int | None) -> Any:
+    # The standard allows uint64, which NumPy will not convert by itself.
+    return xp.repeat(x, repeats.astype(np.intp), axis=axis)
+
+
+def _roll(xp: Any, x: Array, *, shift: tuple[int, ...], axis: tuple[int, ...] | None) -> Any:
+    return xp.roll(x, shift, axis=axis)
+
+
+def _infer_tile(x: Spec, *, repetitions: tuple[int, ...]) -> Spec:
+    rank = max(x.ndim, len(repetitions))
+    lengths, counts = ((1,) * (rank - len(each)) + each for each in (x.shape, repetitions))
+    return allocatable(tuple(a * b for a, b in zip(lengths, counts, strict=True)), x.dtype)
+
+
+def _tile(xp: Any, x: Array, *, repetitions: tuple[int, ...]) -> Any:
+    return xp.tile(x, repetitions)
+
+
+def _infer_diff(x: Spec, *, axis: int, n: int) -> Spec:
+    if n < 1:
+        raise ValueError(f"the order of a difference cannot be {n}")
+    dtype = trial(_diff, x, axis=axis, n=1)
+    return Spec(with_length(x.shape, axis, max(x.shape[axis] - n, 0)), dtype)
+
+
+def _diff(xp: Any, x: Array, *, axis: int, n: int) -> Any:
+    return xp.diff(x, n=n, axis=axis)
+
+
+CONCAT = Op("concat", _infer_concat, _concat, cost=1.5)
+DIFF = Op("diff", _infer_diff, _diff, cost=lambda x, *, axis, n: 1.5 * x.size * n)
+REPEAT = Op(
+    "repeat",
+    _infer_repeat,
+    lambda xp, x, *, repeats, axis: xp.repeat(x, repeats, axis=axis),
+    cost=3,
+)
+REPEAT_EACH = Op("repeat_each", _infer_repeat_each, _repeat_each)
+ROLL = Op("roll", lambda x, **how: Spec(x.shape, trial(_roll, x, **how)), _roll, cost=1.5)
+STACK = Op("stack", _infer_stack, _stack, cost=1.5)
+TILE = Op("tile", _infer_tile, _tile, cost=2)
