@@ -41,6 +41,10 @@ class WrongContextError(AfieldError, ValueError):
     """An op mixes tensors or devices of different contexts."""
 
 
+class DownloadForbiddenError(AfieldError, RuntimeError):
+    """A tensor was about to be downloaded implicitly inside `forbid_downloads`."""
+
+
 class ClusterUnreachableError(AfieldError, ConnectionError):
     """No coordinator or worker answers at an address."""
 

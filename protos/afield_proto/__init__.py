@@ -1,0 +1,1 @@
+"""The wire protocol: messages, their codec, resumable streams and gRPC plumbing."""

@@ -1,0 +1,144 @@
+"""The tree along which a cancel flows. Clients' managers and workers' scopes build on it."""
+
+import itertools
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self, TypeAlias
+
+from afield_core import alarms
+from afield_core.errors import CancelledError, DeadlineExceededError
+
+Callback: TypeAlias = Callable[[CancelledError], object]
+
+_log = logging.getLogger("afield")
+# Re-entrant, because a signal handler may cancel while its thread is in here.
+_tree_lock = threading.RLock()
+_tokens = itertools.count(1)
+
+
+class _CallbackDepth(threading.local):
+    value = 0
+
+
+_callback_depth = _CallbackDepth()
+
+
+class Cancellable:
+    """Live, then cancelling while its callbacks run, then cancelled. The first reason wins."""
+
+    def __init__(self) -> None:
+        self.reason: CancelledError | None = None
+        self._parent: Self | None = None
+        self._children: weakref.WeakSet[Self] | None = None
+        self._deadline: float | None = None
+        self._timeout_s: float | None = None
+        self._callbacks: dict[int, Callback] = {}
+        self._callbacks_done: threading.Event | None = None
+        # Woken before any callback runs, so that a slow callback holds up no waiting thread.
+        self._sleepers: set[Callable[[], object]] = set()
+
+    @property
+    def is_cancelling(self) -> bool:
+        """Whether it has been cancelled and its callbacks are still running."""
+        return self._callbacks_done is not None and not self._callbacks_done.is_set()
+
+    @property
+    def is_cancelled(self) -> bool:
+        """Whether it has been cancelled and its callbacks have all returned."""
+        return self.reason is not None and not self.is_cancelling
+
+    def register_callback(self, fn: Callback) -> int | None:
+        """Have `fn(reason)` called on a cancel. Returns a token, or None if it is too late."""
+        if not callable(fn):
+            raise TypeError(f"a callback must be callable, not {type(fn).__name__}")
+        with _tree_lock:
+            if self.reason is not None:
+                return None
+            token = next(_tokens)
+            self._callbacks[token] = fn
+            return token
+
+    def try_deregister_callback(self, token: int | None) -> bool:
+        """Remove a callback without waiting. True means that it will never be called."""
+        with _tree_lock:
+            if self.reason is not None or token is None:
+                return False
+            return self._callbacks.pop(token, None) is not None
+
+    def deregister_callback(self, token: int | None) -> bool:
+        """Remove a callback, or else wait for the running ones, unless called from a callback."""
+        removed = self.try_deregister_callback(token)
+        if not removed and self._callbacks_done and not _callback_depth.value:
+            self._callbacks_done.wait()
+        return removed
+
+    def _link(self, parent: Self | None, timeout_s: float | None) -> None:
+        if parent is not None:
+            with _tree_lock:
+                self._parent = parent
+                if parent._children is None:
+                    parent._children = weakref.WeakSet()
+                parent._children.add(self)
+            if parent.reason is not None:
+                self._cancel(parent.reason)
+        if timeout_s is not None:
+            self._timeout_s, self._deadline = timeout_s, time.monotonic() + timeout_s
+            if timeout_s <= 0:
+                self._expire()
+            else:
+                alarms.call_at(self._deadline, self._expire)
+
+    def _lineage(self) -> Iterator[Self]:
+        node: Self | None = self
+        while node is not None:
+            yield node
+            node = node._parent
+
+    def _expire(self) -> None:
+        reason = DeadlineExceededError(f"the timeout of {self._timeout_s:.3g} s has passed")
+        self._cancel(reason, borrow_thread=False)
+
+    def _cancel(self, reason: CancelledError, *, borrow_thread: bool = True) -> None:
+        """Cancel the subtree. Callbacks get a thread of their own unless they may have this one."""
+        with _tree_lock:
+            reached, frontier = [], [self]
+            while frontier:
+                node = frontier.pop()
+                if node.reason is None:
+                    if node._callbacks:
+                        node._callbacks_done = threading.Event()
+                    node.reason = reason
+                    reached.append(node)
+                    frontier.extend(node._children or ())
+        for node in reached:
+            node._on_cancel()
+            for wake in list(node._sleepers):
+                wake()
+        if calling := [node for node in reached if node._callbacks]:
+            if borrow_thread:
+                _run_callbacks(calling, reason)
+            else:
+                threading.Thread(target=_run_callbacks, args=(calling, reason), daemon=True).start()
+
+    def _on_cancel(self) -> None:
+        """Runs once, as soon as `reason` is set. It must not block."""
+
+
+def _run_callbacks(nodes: Sequence[Cancellable], reason: CancelledError) -> None:
+    _callback_depth.value += 1
+    try:
+        for node in nodes:
+            for callback in node._callbacks.values():
+                try:
+                    callback(reason)
+                except Exception:
+                    _log.exception("a cancellation callback raised")
+    finally:
+        _callback_depth.value -= 1
+        for node in nodes:
+            node._callbacks = {}
+            if node._callbacks_done:
+                node._callbacks_done.set()

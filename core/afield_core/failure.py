@@ -1,0 +1,111 @@
+"""A failure as a value, which stands in for a result and becomes an exception where it is read."""
+
+import builtins
+import secrets
+import traceback
+from typing import NamedTuple
+
+from afield_core import errors
+
+_TEXT_LIMIT = 32_000
+_CANCELS = ("afield.CancelledError", "afield.DeadlineExceededError")
+
+
+def random_id() -> int:
+    """A positive number that fits a signed 64-bit word."""
+    return secrets.randbits(62) + 1
+
+
+class Failure(NamedTuple):
+    id: int
+    kind: str
+    message: str
+    op: str = ""
+    site: str = ""
+    worker: str = ""
+    traceback: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException, op: str = "", site: str = "", worker: str = "") -> "Failure":
+        trace = ""
+        if error.__traceback__ and not isinstance(error, errors.AfieldError):
+            trace = "".join(traceback.format_exception(error))
+        message, trace = printable(str(error)[:_TEXT_LIMIT]), printable(trace[-_TEXT_LIMIT:])
+        return cls(random_id(), _kind_of(type(error)), message, op, site, worker, trace)
+
+    @property
+    def is_cancel(self) -> bool:
+        return self.kind in _CANCELS
+
+    @property
+    def as_reason(self) -> str:
+        """Why a `fail_fast` manager was cancelled, when it was for this failure."""
+        return (
+            f"an earlier op failed with {self.kind.rpartition('.')[2]}: {self.message} "
+            f"({self.op} on {self.worker}, issued at {self.site})"
+        )
+
+    def to_exception(self) -> Exception:
+        lines = [self.message]
+        if self.op:
+            lines.append(f"  op {self.op} on {self.worker}")
+        if self.site:
+            lines.append(f"  issued at {self.site}")
+        if self.traceback:
+            lines.append(f"On the worker:\n{self.traceback.rstrip()}")
+        text = _Verbatim("\n".join(lines))
+        try:
+            error = _class_named(self.kind)(text if self.kind == "builtins.KeyError" else str(text))
+        except (LookupError, TypeError):
+            error = errors.RemoteError(f"{self.kind}: {text}")
+        vars(error).update(
+            op=self.op, site=self.site, worker=self.worker, remote_traceback=self.traceback
+        )
+        return error
+
+
+def printable(text: str) -> str:
+    """`text` without the lone surrogates that file names can hold and protobuf cannot."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+class _Verbatim(str):
+    """KeyError shows the repr of its argument, which would fold the message into one line."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _carried_classes() -> dict[str, type[Exception]]:
+    # Imported here so that the coordinator, which needs no NumPy, starts without it.
+    from numpy import exceptions, linalg
+
+    sources = {
+        "builtins": vars(builtins),
+        "numpy": {**vars(exceptions), "LinAlgError": linalg.LinAlgError},
+    }
+    return {
+        f"{prefix}.{name}": value
+        for prefix, names in sources.items()
+        for name, value in names.items()
+        # Raised at a read, StopIteration would silently end the loop that the read is in.
+        if isinstance(value, type)
+        and issubclass(value, Exception)
+        and not issubclass(value, StopIteration | StopAsyncIteration)
+    }
+
+
+def _class_named(kind: str) -> type[Exception]:
+    if kind.startswith("afield."):
+        return errors.BY_NAME[kind.removeprefix("afield.")]
+    return _carried_classes()[kind]
+
+
+def _kind_of(error_class: type[BaseException]) -> str:
+    if error_class in errors.BY_NAME.values():
+        return f"afield.{error_class.__name__}"
+    if error_class.__module__.partition(".")[0] == "numpy":
+        # NumPy raises private subclasses of the classes that it documents.
+        names = {value: name for name, value in _carried_classes().items()}
+        return next(names[base] for base in error_class.__mro__ if base in names)
+    return f"{error_class.__module__}.{error_class.__qualname__}"

@@ -1,0 +1,38 @@
+"""HOST:PORT, as people type it."""
+
+import ipaddress
+import re
+from typing import NamedTuple
+
+DEFAULT_PORT = 7410
+_FORM = re.compile(
+    r"(?:(?:grpc|tcp|afield)://)?(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<host>[a-z0-9_.-]*))"
+    r"(?::(?P<port>[0-9]{1,5}))?/?"
+)
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        match = _FORM.fullmatch(text.strip().lower()) if isinstance(text, str) else None
+        if match and (match["v6"] or match["host"] or match["port"]):
+            host, port = match["v6"] or match["host"], int(match["port"] or DEFAULT_PORT)
+            if port < 2**16 and not host.isdigit():
+                return cls(host or "127.0.0.1", port)
+        raise ValueError(
+            f"{text!r} is not an address. Write HOST:PORT, such as 127.0.0.1:{DEFAULT_PORT} "
+            f"or [::1]:{DEFAULT_PORT}."
+        )
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

@@ -1,0 +1,137 @@
+"""Calling afield's gRPC services: channels, the handshake, and errors as status codes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+from google.protobuf import message_factory
+from google.protobuf.descriptor import Descriptor, ServiceDescriptor
+
+from afield_core import errors
+from afield_proto import limits
+from afield_proto.address import Address
+from afield_proto.v1 import cluster_pb2
+
+PROTOCOL_VERSION = 1
+VERSION_KEY = "afield-protocol"
+TOKEN_KEY = "afield-token-bin"
+
+COORDINATOR: ServiceDescriptor = cluster_pb2.DESCRIPTOR.services_by_name["Coordinator"]
+WORKER: ServiceDescriptor = cluster_pb2.DESCRIPTOR.services_by_name["Worker"]
+
+# Any other status is taken for a fault of the network, which another try may get past.
+STATUS_OF: dict[type[errors.AfieldError], grpc.StatusCode] = {
+    errors.ProtocolError: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.AuthenticationError: grpc.StatusCode.UNAUTHENTICATED,
+    errors.ContextLostError: grpc.StatusCode.NOT_FOUND,
+    errors.WorkerLostError: grpc.StatusCode.ABORTED,
+    errors.ResourceExhaustedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.ClusterUnreachableError: grpc.StatusCode.UNAVAILABLE,
+}
+_ERROR_OF = {status: error for error, status in STATUS_OF.items()}
+
+
+@dataclass(frozen=True)
+class Access:
+    """What a process presents to the cluster, and a daemon demands of its callers."""
+
+    token: str | None = field(default=None, repr=False)
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str | bytes], ...]:
+        version = (VERSION_KEY, str(PROTOCOL_VERSION))
+        return (version, (TOKEN_KEY, self.token.encode())) if self.token else (version,)
+
+
+def transport_options(ping_interval_s: float) -> list[tuple[str, Any]]:
+    """Options for both ends. A silent peer is noticed within two ping intervals."""
+    ping_ms = round(1000 * ping_interval_s)
+    return [
+        ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
+        ("grpc.keepalive_time_ms", ping_ms),
+        ("grpc.keepalive_timeout_ms", ping_ms),
+        ("grpc.http2.ping_timeout_ms", ping_ms),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+
+
+_CHANNEL_OPTIONS = [
+    *transport_options(ping_interval_s=5),
+    # An http_proxy variable would otherwise capture the cluster's traffic.
+    ("grpc.enable_http_proxy", 0),
+    # A connection for each channel, so that a cancel never queues behind bulk data.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    # Streams resume by themselves; gRPC's retries would only buffer them a second time.
+    ("grpc.enable_retries", 0),
+    ("grpc.service_config_disable_resolution", 1),
+]
+
+
+def codec_of(message: Descriptor) -> tuple[Callable[..., bytes] | None, Callable[..., Any] | None]:
+    """How to write and read a message. Frames pass as the bytes that they are."""
+    if message.name == "Frame":
+        return None, None
+    message_class = message_factory.GetMessageClass(message)
+    return message_class.SerializeToString, message_class.FromString
+
+
+class Stub:
+    """A channel to one daemon. With `aio`, its calls are awaited."""
+
+    def __init__(
+        self, service: ServiceDescriptor, address: Address, access: Access, *, aio: bool = False
+    ) -> None:
+        self.address = address
+        self._name = service.name.lower()
+        self._metadata = access.metadata
+        api: Any = grpc.aio if aio else grpc
+        self._channel = api.insecure_channel(f"dns:///{address}", _CHANNEL_OPTIONS)
+        self._methods = {}
+        for method in service.methods:
+            make = (
+                self._channel.stream_stream
+                if method.server_streaming
+                else self._channel.unary_unary
+            )
+            self._methods[method.name] = make(
+                f"/{service.full_name}/{method.name}",
+                codec_of(method.input_type)[0],
+                codec_of(method.output_type)[1],
+            )
+
+    def start(
+        self, method: str, request: Any, timeout_s: float | None = None, **options: Any
+    ) -> Any:
+        """The call as gRPC returns it: an answer, a stream of them, or an awaitable."""
+        try:
+            return self._methods[method](
+                request, timeout=timeout_s, metadata=self._metadata, **options
+            )
+        except ValueError as closed:
+            raise errors.ClusterUnreachableError(str(closed)) from None
+
+    def call(self, method: str, request: Any, timeout_s: float, *, patient: bool = False) -> Any:
+        """A blocking call that raises afield's errors. A patient one waits for a connection."""
+        try:
+            return self.start(method, request, timeout_s, wait_for_ready=patient)
+        except grpc.RpcError as failed:
+            raise self.explain(failed) from None
+
+    def explain(self, failed: Any) -> errors.AfieldError:
+        code, details = failed.code(), failed.details()
+        if code is grpc.StatusCode.UNIMPLEMENTED:
+            return errors.ProtocolError(
+                f"the server at {self.address} is not an afield {self._name}. Check the address."
+            )
+        error = _ERROR_OF.get(code, errors.ClusterUnreachableError)
+        if error is errors.ClusterUnreachableError:
+            return error(f"the {self._name} at {self.address} does not answer ({details})")
+        return error(details)
+
+    def close(self) -> Any:
+        return self._channel.close()

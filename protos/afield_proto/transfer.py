@@ -1,0 +1,183 @@
+"""Parcels and arrays on their way into and out of a stream."""
+
+import queue
+from collections import deque
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from afield_core import dtypes
+from afield_core.errors import ProtocolError, ResourceExhaustedError
+from afield_core.failure import Failure
+from afield_core.spec import Array, Spec
+from afield_proto import codec, limits
+from afield_proto.link import Body
+from afield_proto.v1 import stream_pb2 as pb
+
+Outcome: TypeAlias = Array | Failure
+
+
+def _bytes_of(contiguous: Array) -> memoryview:
+    return contiguous.reshape(-1).view(np.uint8).data
+
+
+class Bulk:
+    """A large array that leaves chunk by chunk, straight from its own memory."""
+
+    def __init__(self, data: memoryview) -> None:
+        self.unsent = data
+        # Asked between chunks. Once it has given a failure, the receiver drops what it has.
+        self.obstacle: Callable[[], Failure | None] = lambda: None
+        self.on_finished: Callable[[], object] = lambda: None
+
+
+def write_payload(payload_id: int, outcome: Outcome, out: pb.Payload) -> Bulk | None:
+    """Describe an array. A small one is copied in; a large one is returned, to follow in chunks."""
+    out.id = payload_id
+    if isinstance(outcome, Failure):
+        out.failure.CopyFrom(codec.write_failure(outcome))
+        return None
+    array = outcome
+    codec.write_spec(array.shape, array.dtype, out.spec)
+    if not (array.dtype.isnative and (array.flags.c_contiguous or array.flags.f_contiguous)):
+        array = array.astype(dtypes.canonical(array.dtype), order="K")
+    if not array.flags.c_contiguous:
+        order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+        out.order.extend(order)
+        array = array.transpose(order)
+    if array.nbytes > limits.INLINE_BYTES:
+        return Bulk(_bytes_of(array))
+    out.data = array.tobytes()
+    return None
+
+
+class Outbox:
+    """Parcels waiting for a stream. Those that wait together leave as one frame."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[bytes, Bulk | None]] = deque()
+        self._bulk: Bulk | None = None
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._posted_bytes = 0
+        self._taken_bytes = 0
+        self.on_taken: Callable[[], object] = lambda: None
+
+    @property
+    def backlog_bytes(self) -> int:
+        return self._posted_bytes - self._taken_bytes
+
+    def add(self, parcel: pb.Parcel, bulk: Bulk | None = None) -> None:
+        body = parcel.SerializeToString()
+        size = len(body)
+        self._posted_bytes += size
+        self._waiting.append((body, bulk))
+
+    def post(self, parcel: pb.Parcel, bulk: Bulk | None = None) -> None:
+        self.add(parcel, bulk)
+        self.wake()
+
+    def wake(self) -> None:
+        if self._bell.empty():
+            self._bell.put(None)
+
+    def take(self) -> tuple[int, Body] | None:
+        if frame := self.poll():
+            return frame
+        self._bell.get()
+        return self.poll()
+
+    def poll(self) -> tuple[int, Body] | None:
+        if bulk := self._bulk:
+            failure = bulk.obstacle()
+            if bulk.unsent and not failure:
+                chunk = bulk.unsent[: limits.CHUNK_BYTES]
+                bulk.unsent = bulk.unsent[limits.CHUNK_BYTES :]
+                return pb.CHUNK, chunk
+            self._bulk, bulk.unsent = None, memoryview(b"")
+            bulk.on_finished()
+            return pb.END, codec.write_failure(failure).SerializeToString() if failure else b""
+        bodies, size = [], 0
+        while self._waiting and size < limits.PARCEL_BYTES and not self._bulk:
+            body, self._bulk = self._waiting.popleft()
+            bodies.append(body)
+            size += len(body)
+        if not bodies:
+            return None
+        self._taken_bytes += size
+        self.on_taken()
+        return pb.PARCEL, b"".join(bodies)
+
+
+class Inbox:
+    """Turns frames back into parcels and arrays. It trusts none of them."""
+
+    def __init__(
+        self,
+        on_parcel: Callable[[pb.Parcel], None],
+        on_payload: Callable[[int, Outcome], None],
+        allocate: Callable[[Spec], Array] = lambda spec: np.empty(spec.shape, spec.dtype),
+    ) -> None:
+        self._on_parcel, self._on_payload, self._allocate = on_parcel, on_payload, allocate
+        self._open: tuple[int, Outcome] | None = None
+        self._unfilled = memoryview(b"")
+
+    def __call__(self, kind: int, body: memoryview) -> None:
+        if (kind == pb.PARCEL) != (self._open is None):
+            raise ProtocolError("chunks must follow the parcel that announces them, and then end")
+        try:
+            if kind == pb.PARCEL:
+                self._read_parcel(pb.Parcel.FromString(bytes(body)))
+            elif kind == pb.CHUNK:
+                self._read_chunk(body)
+            else:
+                self._close(
+                    codec.read_failure(pb.Failure.FromString(bytes(body))) if body else None
+                )
+        except DecodeError as error:
+            raise ProtocolError(f"a malformed frame: {error}") from None
+
+    def _read_parcel(self, parcel: pb.Parcel) -> None:
+        self._on_parcel(parcel)
+        for payload in parcel.payloads:
+            if self._open:
+                raise ProtocolError("an open payload must come last in its parcel")
+            content = payload.WhichOneof("content")
+            if content == "failure":
+                self._on_payload(payload.id, codec.read_failure(payload.failure))
+                continue
+            self._open = payload.id, self._make_room(payload, is_inline=content == "data")
+            if content == "data":
+                self._read_chunk(payload.data)
+                self._close(None)
+
+    def _make_room(self, payload: pb.Payload, *, is_inline: bool) -> Outcome:
+        spec, order = codec.read_spec(payload.spec), list(payload.order)
+        if is_inline and spec.nbytes > limits.INLINE_BYTES:
+            raise ProtocolError(f"a payload of {spec.nbytes} bytes must come in chunks")
+        if order:
+            if sorted(order) != list(range(spec.ndim)):
+                raise ProtocolError("a payload's order must name each of its axes once")
+            spec = Spec(tuple(spec.shape[axis] for axis in order), spec.dtype)
+        try:
+            array = self._allocate(spec)
+        except (MemoryError, ResourceExhaustedError) as error:
+            return Failure.of(error)
+        self._unfilled = _bytes_of(array)
+        return array.transpose(np.argsort(order)) if order else array
+
+    def _read_chunk(self, chunk: Body) -> None:
+        if self._open and isinstance(self._open[1], Failure):
+            return
+        if len(chunk) > len(self._unfilled):
+            raise ProtocolError("a payload has more bytes than its shape holds")
+        self._unfilled[: len(chunk)] = chunk
+        self._unfilled = self._unfilled[len(chunk) :]
+
+    def _close(self, failure: Failure | None) -> None:
+        assert self._open
+        if self._unfilled and not failure:
+            raise ProtocolError("a payload has fewer bytes than its shape holds")
+        (payload_id, outcome), self._open, self._unfilled = self._open, None, memoryview(b"")
+        self._on_payload(payload_id, failure or outcome)

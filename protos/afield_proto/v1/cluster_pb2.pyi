@@ -1,0 +1,168 @@
+from afield_proto.v1 import stream_pb2 as _stream_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Empty(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class WorkerInfo(_message.Message):
+    __slots__ = ("name", "incarnation", "address", "host", "pid", "devices", "cores")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    CORES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    incarnation: int
+    address: str
+    host: str
+    pid: int
+    devices: _containers.RepeatedScalarFieldContainer[str]
+    cores: str
+    def __init__(self, name: _Optional[str] = ..., incarnation: _Optional[int] = ..., address: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., cores: _Optional[str] = ...) -> None: ...
+
+class View(_message.Message):
+    __slots__ = ("id", "workers", "losses", "complete", "coordinator")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    LOSSES_FIELD_NUMBER: _ClassVar[int]
+    COMPLETE_FIELD_NUMBER: _ClassVar[int]
+    COORDINATOR_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    workers: _containers.RepeatedCompositeFieldContainer[WorkerInfo]
+    losses: _containers.RepeatedCompositeFieldContainer[_stream_pb2.Loss]
+    complete: bool
+    coordinator: int
+    def __init__(self, id: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerInfo, _Mapping]]] = ..., losses: _Optional[_Iterable[_Union[_stream_pb2.Loss, _Mapping]]] = ..., complete: bool = ..., coordinator: _Optional[int] = ...) -> None: ...
+
+class Lease(_message.Message):
+    __slots__ = ("context_id", "context_key", "duration_s", "client")
+    CONTEXT_ID_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_KEY_FIELD_NUMBER: _ClassVar[int]
+    DURATION_S_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    context_id: int
+    context_key: bytes
+    duration_s: float
+    client: str
+    def __init__(self, context_id: _Optional[int] = ..., context_key: _Optional[bytes] = ..., duration_s: _Optional[float] = ..., client: _Optional[str] = ...) -> None: ...
+
+class CreateContextRequest(_message.Message):
+    __slots__ = ("lease_s", "client")
+    LEASE_S_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    lease_s: float
+    client: str
+    def __init__(self, lease_s: _Optional[float] = ..., client: _Optional[str] = ...) -> None: ...
+
+class ContextGrant(_message.Message):
+    __slots__ = ("lease", "view")
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    lease: Lease
+    view: View
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., view: _Optional[_Union[View, _Mapping]] = ...) -> None: ...
+
+class Renewal(_message.Message):
+    __slots__ = ("lease", "coordinator", "view_id")
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    COORDINATOR_FIELD_NUMBER: _ClassVar[int]
+    VIEW_ID_FIELD_NUMBER: _ClassVar[int]
+    lease: Lease
+    coordinator: int
+    view_id: int
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., coordinator: _Optional[int] = ..., view_id: _Optional[int] = ...) -> None: ...
+
+class CancelRequest(_message.Message):
+    __slots__ = ("context_id", "context_key", "scopes", "interrupt", "workers")
+    CONTEXT_ID_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_KEY_FIELD_NUMBER: _ClassVar[int]
+    SCOPES_FIELD_NUMBER: _ClassVar[int]
+    INTERRUPT_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    context_id: int
+    context_key: bytes
+    scopes: _containers.RepeatedCompositeFieldContainer[_stream_pb2.Scope]
+    interrupt: _stream_pb2.Failure
+    workers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, context_id: _Optional[int] = ..., context_key: _Optional[bytes] = ..., scopes: _Optional[_Iterable[_Union[_stream_pb2.Scope, _Mapping]]] = ..., interrupt: _Optional[_Union[_stream_pb2.Failure, _Mapping]] = ..., workers: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class CancelReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class AdmitRequest(_message.Message):
+    __slots__ = ("lease", "worker")
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    lease: Lease
+    worker: int
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., worker: _Optional[int] = ...) -> None: ...
+
+class WorkerReport(_message.Message):
+    __slots__ = ("info", "contexts", "view_id", "leaving")
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    CONTEXTS_FIELD_NUMBER: _ClassVar[int]
+    VIEW_ID_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
+    info: WorkerInfo
+    contexts: _containers.RepeatedCompositeFieldContainer[Lease]
+    view_id: int
+    leaving: bool
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., contexts: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., view_id: _Optional[int] = ..., leaving: bool = ...) -> None: ...
+
+class Directive(_message.Message):
+    __slots__ = ("view_id", "ended_contexts", "workers_on_cores")
+    VIEW_ID_FIELD_NUMBER: _ClassVar[int]
+    ENDED_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_ON_CORES_FIELD_NUMBER: _ClassVar[int]
+    view_id: int
+    ended_contexts: _containers.RepeatedScalarFieldContainer[int]
+    workers_on_cores: int
+    def __init__(self, view_id: _Optional[int] = ..., ended_contexts: _Optional[_Iterable[int]] = ..., workers_on_cores: _Optional[int] = ...) -> None: ...
+
+class WorkerStatus(_message.Message):
+    __slots__ = ("info", "answered", "threads", "contexts")
+    class ContextsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: _stream_pb2.Usage
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[_stream_pb2.Usage, _Mapping]] = ...) -> None: ...
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    ANSWERED_FIELD_NUMBER: _ClassVar[int]
+    THREADS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXTS_FIELD_NUMBER: _ClassVar[int]
+    info: WorkerInfo
+    answered: bool
+    threads: int
+    contexts: _containers.MessageMap[int, _stream_pb2.Usage]
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., answered: bool = ..., threads: _Optional[int] = ..., contexts: _Optional[_Mapping[int, _stream_pb2.Usage]] = ...) -> None: ...
+
+class ContextStatus(_message.Message):
+    __slots__ = ("id", "client", "lease_s")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    LEASE_S_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    client: str
+    lease_s: float
+    def __init__(self, id: _Optional[int] = ..., client: _Optional[str] = ..., lease_s: _Optional[float] = ...) -> None: ...
+
+class ClusterStatus(_message.Message):
+    __slots__ = ("view_id", "workers", "contexts")
+    VIEW_ID_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXTS_FIELD_NUMBER: _ClassVar[int]
+    view_id: int
+    workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
+    contexts: _containers.RepeatedCompositeFieldContainer[ContextStatus]
+    def __init__(self, view_id: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., contexts: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ...) -> None: ...

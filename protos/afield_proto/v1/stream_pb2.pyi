@@ -1,0 +1,255 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class FrameKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    FRAME_KIND_UNSPECIFIED: _ClassVar[FrameKind]
+    HELLO: _ClassVar[FrameKind]
+    ACK: _ClassVar[FrameKind]
+    PARCEL: _ClassVar[FrameKind]
+    CHUNK: _ClassVar[FrameKind]
+    END: _ClassVar[FrameKind]
+
+class Opcode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    OPCODE_UNSPECIFIED: _ClassVar[Opcode]
+    DEFINE: _ClassVar[Opcode]
+    ENTER: _ClassVar[Opcode]
+    RETIRE: _ClassVar[Opcode]
+    SYNC: _ClassVar[Opcode]
+    DESCRIBE: _ClassVar[Opcode]
+    READ: _ClassVar[Opcode]
+    SEND: _ClassVar[Opcode]
+    RECEIVE: _ClassVar[Opcode]
+    MEASURE: _ClassVar[Opcode]
+    FIRST_SLOT: _ClassVar[Opcode]
+FRAME_KIND_UNSPECIFIED: FrameKind
+HELLO: FrameKind
+ACK: FrameKind
+PARCEL: FrameKind
+CHUNK: FrameKind
+END: FrameKind
+OPCODE_UNSPECIFIED: Opcode
+DEFINE: Opcode
+ENTER: Opcode
+RETIRE: Opcode
+SYNC: Opcode
+DESCRIBE: Opcode
+READ: Opcode
+SEND: Opcode
+RECEIVE: Opcode
+MEASURE: Opcode
+FIRST_SLOT: Opcode
+
+class Frame(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("context_id", "context_key", "worker", "peer", "epoch", "resume")
+    CONTEXT_ID_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_KEY_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
+    context_id: int
+    context_key: bytes
+    worker: int
+    peer: int
+    epoch: int
+    resume: bool
+    def __init__(self, context_id: _Optional[int] = ..., context_key: _Optional[bytes] = ..., worker: _Optional[int] = ..., peer: _Optional[int] = ..., epoch: _Optional[int] = ..., resume: bool = ...) -> None: ...
+
+class Parcel(_message.Message):
+    __slots__ = ("scopes", "batches", "incidents", "answers", "payloads", "losses")
+    SCOPES_FIELD_NUMBER: _ClassVar[int]
+    BATCHES_FIELD_NUMBER: _ClassVar[int]
+    INCIDENTS_FIELD_NUMBER: _ClassVar[int]
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    PAYLOADS_FIELD_NUMBER: _ClassVar[int]
+    LOSSES_FIELD_NUMBER: _ClassVar[int]
+    scopes: _containers.RepeatedCompositeFieldContainer[Scope]
+    batches: _containers.RepeatedCompositeFieldContainer[Batch]
+    incidents: _containers.RepeatedCompositeFieldContainer[Incident]
+    answers: _containers.RepeatedCompositeFieldContainer[Answer]
+    payloads: _containers.RepeatedCompositeFieldContainer[Payload]
+    losses: _containers.RepeatedCompositeFieldContainer[Loss]
+    def __init__(self, scopes: _Optional[_Iterable[_Union[Scope, _Mapping]]] = ..., batches: _Optional[_Iterable[_Union[Batch, _Mapping]]] = ..., incidents: _Optional[_Iterable[_Union[Incident, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., payloads: _Optional[_Iterable[_Union[Payload, _Mapping]]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ...) -> None: ...
+
+class Batch(_message.Message):
+    __slots__ = ("words", "definitions", "constants")
+    WORDS_FIELD_NUMBER: _ClassVar[int]
+    DEFINITIONS_FIELD_NUMBER: _ClassVar[int]
+    CONSTANTS_FIELD_NUMBER: _ClassVar[int]
+    words: bytes
+    definitions: _containers.RepeatedCompositeFieldContainer[Definition]
+    constants: _containers.RepeatedCompositeFieldContainer[Value]
+    def __init__(self, words: _Optional[bytes] = ..., definitions: _Optional[_Iterable[_Union[Definition, _Mapping]]] = ..., constants: _Optional[_Iterable[_Union[Value, _Mapping]]] = ...) -> None: ...
+
+class Definition(_message.Message):
+    __slots__ = ("op", "attributes", "operands", "results", "site", "cost_ns", "result_bytes")
+    class AttributesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Value
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
+    OP_FIELD_NUMBER: _ClassVar[int]
+    ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+    OPERANDS_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    SITE_FIELD_NUMBER: _ClassVar[int]
+    COST_NS_FIELD_NUMBER: _ClassVar[int]
+    RESULT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    op: str
+    attributes: _containers.MessageMap[str, Value]
+    operands: int
+    results: int
+    site: str
+    cost_ns: float
+    result_bytes: float
+    def __init__(self, op: _Optional[str] = ..., attributes: _Optional[_Mapping[str, Value]] = ..., operands: _Optional[int] = ..., results: _Optional[int] = ..., site: _Optional[str] = ..., cost_ns: _Optional[float] = ..., result_bytes: _Optional[float] = ...) -> None: ...
+
+class Value(_message.Message):
+    __slots__ = ("boolean", "integer", "big_integer", "real", "complex", "typed_scalar", "text", "dtype", "tuple", "slice", "ellipsis")
+    class Values(_message.Message):
+        __slots__ = ("items",)
+        ITEMS_FIELD_NUMBER: _ClassVar[int]
+        items: _containers.RepeatedCompositeFieldContainer[Value]
+        def __init__(self, items: _Optional[_Iterable[_Union[Value, _Mapping]]] = ...) -> None: ...
+    class Complex(_message.Message):
+        __slots__ = ("real", "imag")
+        REAL_FIELD_NUMBER: _ClassVar[int]
+        IMAG_FIELD_NUMBER: _ClassVar[int]
+        real: float
+        imag: float
+        def __init__(self, real: _Optional[float] = ..., imag: _Optional[float] = ...) -> None: ...
+    class TypedScalar(_message.Message):
+        __slots__ = ("dtype", "data")
+        DTYPE_FIELD_NUMBER: _ClassVar[int]
+        DATA_FIELD_NUMBER: _ClassVar[int]
+        dtype: str
+        data: bytes
+        def __init__(self, dtype: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
+    BOOLEAN_FIELD_NUMBER: _ClassVar[int]
+    INTEGER_FIELD_NUMBER: _ClassVar[int]
+    BIG_INTEGER_FIELD_NUMBER: _ClassVar[int]
+    REAL_FIELD_NUMBER: _ClassVar[int]
+    COMPLEX_FIELD_NUMBER: _ClassVar[int]
+    TYPED_SCALAR_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    TUPLE_FIELD_NUMBER: _ClassVar[int]
+    SLICE_FIELD_NUMBER: _ClassVar[int]
+    ELLIPSIS_FIELD_NUMBER: _ClassVar[int]
+    boolean: bool
+    integer: int
+    big_integer: bytes
+    real: float
+    complex: Value.Complex
+    typed_scalar: Value.TypedScalar
+    text: str
+    dtype: str
+    tuple: Value.Values
+    slice: Value.Values
+    ellipsis: bool
+    def __init__(self, boolean: bool = ..., integer: _Optional[int] = ..., big_integer: _Optional[bytes] = ..., real: _Optional[float] = ..., complex: _Optional[_Union[Value.Complex, _Mapping]] = ..., typed_scalar: _Optional[_Union[Value.TypedScalar, _Mapping]] = ..., text: _Optional[str] = ..., dtype: _Optional[str] = ..., tuple: _Optional[_Union[Value.Values, _Mapping]] = ..., slice: _Optional[_Union[Value.Values, _Mapping]] = ..., ellipsis: bool = ...) -> None: ...
+
+class Scope(_message.Message):
+    __slots__ = ("id", "parent", "timeout_s", "fail_fast", "reason")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    FAIL_FAST_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    parent: int
+    timeout_s: float
+    fail_fast: bool
+    reason: Failure
+    def __init__(self, id: _Optional[int] = ..., parent: _Optional[int] = ..., timeout_s: _Optional[float] = ..., fail_fast: bool = ..., reason: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+
+class Spec(_message.Message):
+    __slots__ = ("dtype", "shape")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Payload(_message.Message):
+    __slots__ = ("id", "spec", "order", "data", "failure")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    spec: Spec
+    order: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    failure: Failure
+    def __init__(self, id: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., order: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("id", "kind", "message", "op", "site", "worker", "traceback")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    OP_FIELD_NUMBER: _ClassVar[int]
+    SITE_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    TRACEBACK_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    kind: str
+    message: str
+    op: str
+    site: str
+    worker: str
+    traceback: str
+    def __init__(self, id: _Optional[int] = ..., kind: _Optional[str] = ..., message: _Optional[str] = ..., op: _Optional[str] = ..., site: _Optional[str] = ..., worker: _Optional[str] = ..., traceback: _Optional[str] = ...) -> None: ...
+
+class Incident(_message.Message):
+    __slots__ = ("failure", "scopes", "first_hand")
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    SCOPES_FIELD_NUMBER: _ClassVar[int]
+    FIRST_HAND_FIELD_NUMBER: _ClassVar[int]
+    failure: Failure
+    scopes: _containers.RepeatedScalarFieldContainer[int]
+    first_hand: bool
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., scopes: _Optional[_Iterable[int]] = ..., first_hand: bool = ...) -> None: ...
+
+class Answer(_message.Message):
+    __slots__ = ("request", "spec", "usage", "failure")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    request: int
+    spec: Spec
+    usage: Usage
+    failure: Failure
+    def __init__(self, request: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+
+class Usage(_message.Message):
+    __slots__ = ("live_tensors", "live_bytes")
+    LIVE_TENSORS_FIELD_NUMBER: _ClassVar[int]
+    LIVE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    live_tensors: int
+    live_bytes: int
+    def __init__(self, live_tensors: _Optional[int] = ..., live_bytes: _Optional[int] = ...) -> None: ...
+
+class Loss(_message.Message):
+    __slots__ = ("incarnation", "reason")
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    incarnation: int
+    reason: str
+    def __init__(self, incarnation: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
