@@ -1,0 +1,3 @@
+from afield_service.cli import main
+
+main()

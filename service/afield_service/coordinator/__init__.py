@@ -1,0 +1,1 @@
+"""The coordinator: membership, contexts and the relay."""

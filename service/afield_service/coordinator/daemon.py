@@ -1,0 +1,55 @@
+"""Runs a coordinator in an event loop, which holds thousands of streams on one thread."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+from collections.abc import AsyncIterator
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+
+from afield_proto import rpc
+from afield_proto.address import Address
+from afield_service import serving
+from afield_service.coordinator.service import Coordinator
+from afield_service.settings import CoordinatorSettings
+
+_log = logging.getLogger("afield.coordinator")
+_STOP_GRACE_S = 0.1
+
+
+@contextlib.asynccontextmanager
+async def running(settings: CoordinatorSettings) -> AsyncIterator[tuple[Coordinator, Address]]:
+    coordinator = Coordinator(settings)
+    server = grpc.aio.server(
+        handlers=[serving.handlers(rpc.COORDINATOR, coordinator, settings.access)],
+        options=serving.server_options(coordinator.ping_interval_s),
+    )
+    health_service = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    address = serving.listen(server, settings.listen)
+    await server.start()
+    _log.info("coordinator listening on %s", address)
+    clock = asyncio.create_task(coordinator.keep_time())
+    try:
+        yield coordinator, address
+    finally:
+        clock.cancel()
+        coordinator.begin_to_stop()
+        await health_service.enter_graceful_shutdown()
+        await server.stop(_STOP_GRACE_S)
+
+
+def stop_signal() -> asyncio.Event:
+    """An event that SIGTERM and Ctrl-C set."""
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+async def serve(settings: CoordinatorSettings) -> None:
+    stop = stop_signal()
+    async with running(settings):
+        await stop.wait()

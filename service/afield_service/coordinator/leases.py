@@ -1,0 +1,59 @@
+"""Which contexts are open, and until when. No I/O: events and the time go in."""
+
+import hmac
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from afield_core.errors import ContextLostError
+from afield_proto.v1.cluster_pb2 import Lease
+
+_REMEMBERED_ENDINGS = 10_000
+
+
+@dataclass
+class OpenContext:
+    lease: Lease
+    renewed_at: float
+    # The incarnations of the workers that hold some of its state.
+    holders: set[int] = field(default_factory=set)
+
+
+class Leases:
+    def __init__(self) -> None:
+        self._open: dict[int, OpenContext] = {}
+        self._endings: dict[int, str] = {}
+
+    def __iter__(self) -> Iterator[OpenContext]:
+        return iter(list(self._open.values()))
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def is_unknown(self, context_id: int) -> bool:
+        return context_id not in self._open and context_id not in self._endings
+
+    def adopt(self, lease: Lease, now: float) -> OpenContext:
+        """Open a new context, or one from before a restart. A known one is not renewed by this."""
+        if self.is_unknown(lease.context_id):
+            self._open[lease.context_id] = OpenContext(lease, now)
+        return self.find(lease.context_id, lease.context_key)
+
+    def find(self, context_id: int, key: bytes | None) -> OpenContext:
+        context = self._open.get(context_id)
+        if context and (key is None or hmac.compare_digest(key, context.lease.context_key)):
+            return context
+        ending = self._endings.get(context_id, "it is not open on this cluster")
+        raise ContextLostError(f"context {context_id:016x} is gone: {ending}")
+
+    def end(self, context_id: int, reason: str) -> OpenContext:
+        self._endings[context_id] = reason
+        if len(self._endings) > _REMEMBERED_ENDINGS:
+            del self._endings[next(iter(self._endings))]
+        return self._open.pop(context_id)
+
+    def expire(self, now: float) -> list[OpenContext]:
+        return [
+            self.end(context.lease.context_id, f"its lease of {duration_s:g} s expired")
+            for context in self
+            if now - context.renewed_at > (duration_s := context.lease.duration_s)
+        ]

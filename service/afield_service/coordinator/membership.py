@@ -1,0 +1,112 @@
+"""Which workers belong to the cluster. No I/O: events and the time go in, views come out."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from afield_core.errors import ClusterUnreachableError, WorkerLostError
+from afield_proto.v1.cluster_pb2 import View, WorkerInfo
+from afield_proto.v1.stream_pb2 import Loss
+
+_REMEMBERED_LOSSES = 1024
+_LOSSES_IN_A_VIEW = 64
+
+
+@dataclass
+class _Member:
+    info: WorkerInfo
+    connections: int = 0
+    silent_since: float = 0.0
+
+
+class Membership:
+    def __init__(self, incarnation: int, now: float, grace_s: float, settle_s: float) -> None:
+        """A worker has `grace_s` to come back after a break, and `settle_s` after our own start."""
+        self.incarnation = incarnation
+        self.view_id = 0
+        self._grace_s = grace_s
+        self._complete_at = now + settle_s
+        self.is_complete = False
+        self._members: dict[int, _Member] = {}
+        self._losses: dict[int, str] = {}
+        self._on_cores: Counter[str] = Counter()
+
+    def __contains__(self, incarnation: int) -> bool:
+        return incarnation in self._members
+
+    @property
+    def workers(self) -> list[WorkerInfo]:
+        return [member.info for member in self._members.values()]
+
+    def find(self, incarnation: int) -> WorkerInfo:
+        if incarnation in self._members:
+            return self._members[incarnation].info
+        if incarnation in self._losses or self.is_complete:
+            raise WorkerLostError(self.loss_of(incarnation))
+        raise ClusterUnreachableError("the worker has not registered again since a restart")
+
+    def loss_of(self, incarnation: int) -> str:
+        return self._losses.get(incarnation, "it is no longer in the cluster")
+
+    def rivals(self, info: WorkerInfo) -> list[WorkerInfo]:
+        """The members that `info` would replace."""
+        return [
+            other
+            for other in self.workers
+            if other.incarnation != info.incarnation
+            and (other.name == info.name or other.address == info.address)
+        ]
+
+    def is_connected(self, incarnation: int) -> bool:
+        return incarnation in self._members and self._members[incarnation].connections > 0
+
+    def workers_on(self, cores: str) -> int:
+        return self._on_cores[cores]
+
+    def join(self, info: WorkerInfo) -> None:
+        if info.incarnation in self._losses:
+            raise WorkerLostError(self._losses[info.incarnation])
+        if info.incarnation not in self._members:
+            for rival in self.rivals(info):
+                self.lose(rival.incarnation, "it was restarted")
+            self._members[info.incarnation] = _Member(info)
+            self._on_cores[info.cores] += 1
+            self.view_id += 1
+        self._members[info.incarnation].connections += 1
+
+    def disconnect(self, incarnation: int, now: float) -> None:
+        if member := self._members.get(incarnation):
+            member.connections -= 1
+            member.silent_since = now
+
+    def lose(self, incarnation: int, reason: str) -> None:
+        if member := self._members.pop(incarnation, None):
+            self._on_cores -= Counter([member.info.cores])
+            self._losses[incarnation] = reason
+            if len(self._losses) > _REMEMBERED_LOSSES:
+                del self._losses[next(iter(self._losses))]
+            self.view_id += 1
+
+    def overtake(self, view_id: int) -> None:
+        """Rise above a view ID that someone saw before this coordinator started."""
+        self.view_id = max(self.view_id, view_id + 1)
+
+    def tick(self, now: float) -> None:
+        self.is_complete = now >= self._complete_at
+        for incarnation, member in list(self._members.items()):
+            if not member.connections and now - member.silent_since >= self._grace_s:
+                self.lose(incarnation, "it stopped answering")
+
+    @property
+    def revision(self) -> tuple[int, bool]:
+        """Changes whenever `view()` does."""
+        return self.view_id, self.is_complete
+
+    def view(self) -> View:
+        recent = list(self._losses.items())[-_LOSSES_IN_A_VIEW:]
+        return View(
+            id=self.view_id,
+            workers=self.workers,
+            losses=[Loss(incarnation=lost, reason=reason) for lost, reason in recent],
+            complete=self.is_complete,
+            coordinator=self.incarnation,
+        )

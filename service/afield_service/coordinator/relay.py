@@ -1,0 +1,33 @@
+"""Carries a client's stream to a worker and back, without decoding it."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+import grpc
+
+from afield_proto.rpc import Stub
+
+_EOF: Any = grpc.aio.EOF
+
+
+async def relay(hello_frame: bytes, client: Any, worker: Stub) -> None:
+    call = worker.start("Stream", None)
+    forward = asyncio.create_task(_forward(hello_frame, client, call))
+    try:
+        while (frame := await call.read()) is not _EOF:
+            await client.write(frame)
+    except grpc.aio.AioRpcError as failed:
+        raise worker.explain(failed) from None
+    finally:
+        forward.cancel()
+        call.cancel()
+
+
+async def _forward(frame: bytes, client: Any, call: Any) -> None:
+    # Whatever breaks this direction breaks the other too, and is reported there.
+    with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
+        while frame is not _EOF:
+            await call.write(frame)
+            frame = await client.read()
+        await call.done_writing()

@@ -1,0 +1,252 @@
+"""The coordinator's calls: a thin shell round the membership and the leases."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any
+
+from afield_core.errors import (
+    ClusterUnreachableError,
+    ContextLostError,
+    ResourceExhaustedError,
+)
+from afield_core.failure import random_id
+from afield_proto.link import read_hello
+from afield_proto.v1 import cluster_pb2 as pb
+from afield_service.coordinator.leases import Leases, OpenContext
+from afield_service.coordinator.membership import Membership
+from afield_service.coordinator.relay import relay
+from afield_service.coordinator.worker_line import WorkerLine
+from afield_service.settings import CoordinatorSettings
+
+_log = logging.getLogger("afield.coordinator")
+_TICK_S = 0.25
+_PROBE_INTERVAL_S = 0.1
+
+
+class Coordinator:
+    def __init__(self, settings: CoordinatorSettings) -> None:
+        self._settings = settings
+        # Two pings and the grace take four fifths of the timeout; the rest is for telling clients.
+        self.ping_interval_s = settings.liveness_timeout_s / 5
+        self.membership = Membership(
+            random_id(),
+            time.monotonic(),
+            grace_s=2 * self.ping_interval_s,
+            settle_s=settings.liveness_timeout_s,
+        )
+        self._leases = Leases()
+        self._lines: dict[int, WorkerLine] = {}
+        self._watchers: dict[asyncio.Event, int] = {}
+        self._announced = self.membership.revision
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._is_stopping = False
+
+    async def keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_S)
+            self.membership.tick(time.monotonic())
+            self._announce()
+            for context in self._leases.expire(time.monotonic()):
+                _log.warning("context %016x: the lease expired", context.lease.context_id)
+                self._tell_ended(context)
+
+    def begin_to_stop(self) -> None:
+        self._is_stopping = True
+        self._ring_everyone()
+
+    async def until_joined(self, workers: int) -> None:
+        bell = asyncio.Event()
+        self._watchers[bell] = 0
+        while len(self._lines) < workers:
+            await bell.wait()
+            bell.clear()
+        del self._watchers[bell]
+
+    async def CreateContext(self, request: pb.CreateContextRequest, _: Any) -> pb.ContextGrant:
+        self._refuse_if_stopping()
+        lease = pb.Lease(
+            context_id=secrets.randbits(64),
+            context_key=secrets.token_bytes(16),
+            duration_s=request.lease_s if request.lease_s > 0 else self._settings.lease_s,
+            client=request.client[:200],
+        )
+        self._leases.adopt(lease, time.monotonic())
+        _log.info("context %016x: opened by %r", lease.context_id, lease.client)
+        return pb.ContextGrant(lease=lease, view=self.membership.view())
+
+    async def Watch(self, renewals: AsyncIterator[pb.Renewal], call: Any) -> None:
+        if (first := await anext(aiter(renewals), None)) is None:
+            return
+        lease = first.lease
+        if first.coordinator != self.membership.incarnation:
+            self._leases.adopt(lease, time.monotonic())
+            self.membership.overtake(first.view_id)
+            self._announce()
+        context = self._leases.find(lease.context_id, lease.context_key)
+
+        async def renew() -> None:
+            context.renewed_at = time.monotonic()
+            async for _ in renewals:
+                context.renewed_at = time.monotonic()
+
+        renewing, bell = self._spawn(renew()), asyncio.Event()
+        self._watchers[bell] = lease.context_id
+        try:
+            while True:
+                self._refuse_if_stopping()
+                self._leases.find(lease.context_id, None)
+                await call.write(self.membership.view())
+                await bell.wait()
+                bell.clear()
+        finally:
+            renewing.cancel()
+            del self._watchers[bell]
+
+    async def Stream(self, frames: AsyncIterator[bytes], call: Any) -> None:
+        if (first := await anext(aiter(frames), None)) is not None:
+            worker = self.membership.find(read_hello(first).worker)
+            await relay(first, call, self._lines[worker.incarnation].streams)
+
+    async def Cancel(self, request: pb.CancelRequest, _: Any) -> pb.CancelReply:
+        key = request.context_key if request.scopes else None
+        holders = self._leases.find(request.context_id, key).holders
+        if not request.HasField("interrupt"):
+            holders = holders.intersection(request.workers)
+        lines = [self._lines[holder] for holder in holders if holder in self._lines]
+        await asyncio.gather(*(line.ask("Cancel", request) for line in lines))
+        return pb.CancelReply()
+
+    async def CloseContext(self, lease: pb.Lease, _: Any) -> pb.Empty:
+        self._leases.find(lease.context_id, lease.context_key)
+        self._tell_ended(self._leases.end(lease.context_id, "it was closed"))
+        _log.info("context %016x: closed", lease.context_id)
+        return pb.Empty()
+
+    async def Status(self, request: pb.Empty, _: Any) -> pb.ClusterStatus:
+        lines = sorted(self._lines.values(), key=lambda line: line.info.name)
+        return pb.ClusterStatus(
+            view_id=self.membership.view_id,
+            workers=await asyncio.gather(*(line.status() for line in lines)),
+            contexts=[
+                pb.ContextStatus(id=lease.context_id, client=lease.client, lease_s=lease.duration_s)
+                for lease in (context.lease for context in self._leases)
+            ],
+        )
+
+    async def Register(self, reports: AsyncIterator[pb.WorkerReport], call: Any) -> None:
+        if (first := await anext(aiter(reports), None)) is None:
+            return
+        line, bell = await self._join(first), asyncio.Event()
+        info = line.info
+
+        async def listen() -> None:
+            async for report in reports:
+                if report.leaving:
+                    self.membership.lose(info.incarnation, "it was shut down")
+                    self._announce()
+
+        listening = self._spawn(listen())
+        line.bells.add(bell)
+        try:
+            sharing = 0
+            while True:
+                self._refuse_if_stopping()
+                self.membership.find(info.incarnation)
+                if line.ended_contexts or sharing != self.membership.workers_on(info.cores):
+                    sharing = self.membership.workers_on(info.cores)
+                    ended, line.ended_contexts = line.ended_contexts, []
+                    await call.write(
+                        pb.Directive(
+                            view_id=self.membership.view_id,
+                            ended_contexts=ended,
+                            workers_on_cores=sharing,
+                        )
+                    )
+                await bell.wait()
+                bell.clear()
+        finally:
+            listening.cancel()
+            line.bells.discard(bell)
+            self.membership.disconnect(info.incarnation, time.monotonic())
+            self._spawn(self._probe(line))
+
+    async def Admit(self, request: pb.AdmitRequest, _: Any) -> pb.Lease:
+        lease = request.lease
+        if self._leases.is_unknown(lease.context_id) and not self.membership.is_complete:
+            raise ClusterUnreachableError("the context has not resumed since a restart")
+        context = self._leases.find(lease.context_id, lease.context_key)
+        context.holders.add(request.worker)
+        return context.lease
+
+    async def Locate(self, request: pb.WorkerInfo, _: Any) -> pb.WorkerInfo:
+        return self.membership.find(request.incarnation)
+
+    async def _join(self, report: pb.WorkerReport) -> WorkerLine:
+        info = report.info
+        for rival in self.membership.rivals(info):
+            if (line := self._lines.get(rival.incarnation)) and (await line.status()).answered:
+                raise ResourceExhaustedError(
+                    f"the name {info.name!r} is taken by a live worker, process {rival.pid} on "
+                    f"{rival.host}. Choose another with --name."
+                )
+        line = self._lines.get(info.incarnation) or WorkerLine(info, self._settings.access)
+        self.membership.join(info)
+        if info.incarnation not in self._lines:
+            self._lines[info.incarnation] = line
+            self.membership.overtake(report.view_id)
+            _log.info("worker %r joined from %s", info.name, info.address)
+        for lease in report.contexts:
+            try:
+                self._leases.adopt(lease, time.monotonic()).holders.add(info.incarnation)
+            except ContextLostError:
+                line.ended_contexts.append(lease.context_id)
+        self._announce()
+        return line
+
+    async def _probe(self, line: WorkerLine) -> None:
+        """A refused connection proves a worker dead, without waiting out its grace."""
+        incarnation = line.info.incarnation
+        while incarnation in self.membership and not self.membership.is_connected(incarnation):
+            if self._is_stopping:
+                return
+            if await line.refuses_connections() and not self.membership.is_connected(incarnation):
+                self.membership.lose(incarnation, "its process has ended")
+                self._announce()
+            await asyncio.sleep(_PROBE_INTERVAL_S)
+
+    def _announce(self) -> None:
+        if self._announced == self.membership.revision:
+            return
+        self._announced = self.membership.revision
+        self._ring_everyone()
+        for incarnation in [known for known in self._lines if known not in self.membership]:
+            line = self._lines.pop(incarnation)
+            _log.info("worker %r left: %s", line.info.name, self.membership.loss_of(incarnation))
+            self._spawn(line.close())
+
+    def _ring_everyone(self) -> None:
+        for bells in (self._watchers, *(line.bells for line in self._lines.values())):
+            for bell in bells:
+                bell.set()
+
+    def _tell_ended(self, context: OpenContext) -> None:
+        context_id = context.lease.context_id
+        bells = [bell for bell, watched in self._watchers.items() if watched == context_id]
+        for holder in context.holders & self._lines.keys():
+            self._lines[holder].ended_contexts.append(context_id)
+            bells += self._lines[holder].bells
+        for bell in bells:
+            bell.set()
+
+    def _refuse_if_stopping(self) -> None:
+        if self._is_stopping:
+            raise ClusterUnreachableError("it was shut down")
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task

@@ -1,0 +1,1 @@
+"""The worker: it holds tensors and runs their ops."""

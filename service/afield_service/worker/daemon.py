@@ -1,0 +1,69 @@
+"""Runs a worker until it is told to stop."""
+
+import gc
+import logging
+import os
+import queue
+import signal
+import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from typing import NoReturn
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+
+from afield_core import ops
+from afield_core.errors import AfieldError
+from afield_proto import rpc
+from afield_service import serving
+from afield_service.settings import SettingsError, WorkerSettings
+from afield_service.worker.registration import Registration
+from afield_service.worker.service import Worker
+
+_log = logging.getLogger("afield.worker")
+# Each open stream holds a thread. They are made on demand, so this only has to be out of reach.
+_CALL_THREADS = 100_000
+_FAREWELL_S = 1.0
+
+
+def serve(settings: WorkerSettings) -> NoReturn:
+    # NumPy's warnings concern a client's values, which whoever reads this log knows nothing of.
+    warnings.simplefilter("ignore")
+    # A cancel passes through several threads, and each would wait 5 ms behind a busy executor.
+    sys.setswitchinterval(0.0005)
+    ops.table()
+    worker = Worker(settings)
+    server = grpc.server(
+        ThreadPoolExecutor(_CALL_THREADS, "afield-call"),
+        handlers=[serving.handlers(rpc.WORKER, worker, settings.access)],
+        options=serving.server_options(ping_interval_s=10),
+    )
+    health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
+    worker.info.address = str(serving.listen(server, settings.listen))
+    server.start()
+    _log.info("worker %r listening on %s", worker.info.name, worker.info.address)
+    gc.freeze()
+
+    stop: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.put(None))
+    registration = Registration(worker)
+
+    def stay_registered() -> None:
+        try:
+            registration.maintain()
+        except Exception as error:
+            stop.put(error)
+
+    attendant = threading.Thread(target=stay_registered, name="afield-registration", daemon=True)
+    attendant.start()
+    if error := stop.get():
+        server.stop(None)
+        raise SettingsError(str(error)) if isinstance(error, AfieldError) else error
+    registration.leave()
+    attendant.join(_FAREWELL_S)
+    logging.shutdown()
+    # A kernel may be running, and the interpreter cannot be finalized under it.
+    os._exit(0)

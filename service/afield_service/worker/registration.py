@@ -1,0 +1,85 @@
+"""Keeps a worker registered with its coordinator, across breaks and restarts."""
+
+import logging
+import queue
+import threading
+import time
+
+import grpc
+
+from afield_core.errors import (
+    AfieldError,
+    ClusterUnreachableError,
+    ContextLostError,
+    WorkerLostError,
+)
+from afield_proto.v1 import cluster_pb2 as pb
+from afield_service.worker.service import Worker
+
+_log = logging.getLogger("afield.worker")
+_RETRY_S = 0.1
+
+
+class Registration:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._reports: queue.SimpleQueue[pb.WorkerReport | None] = queue.SimpleQueue()
+        self._is_leaving = threading.Event()
+        self._is_registered = False
+        self._view_id = 0
+        self._alone_since = time.monotonic()
+
+    def maintain(self) -> None:
+        """Returns after `leave`. Raises if the coordinator refuses the worker for good."""
+        worker, has_complained = self._worker, False
+        while not self._is_leaving.is_set():
+            error = self._attend()
+            if self._is_registered:
+                self._is_registered, has_complained = False, False
+                self._alone_since = time.monotonic()
+            if self._is_leaving.is_set():
+                return
+            if isinstance(error, WorkerLostError):
+                _log.warning("the cluster gave this worker up (%s); joining anew", error)
+                worker.reincarnate(str(error))
+            elif not isinstance(error, ClusterUnreachableError):
+                raise error
+            else:
+                if not has_complained:
+                    _log.info("waiting for the coordinator: %s", error)
+                    has_complained = True
+                self._expire_leases()
+                self._is_leaving.wait(_RETRY_S)
+
+    def leave(self) -> None:
+        self._is_leaving.set()
+        self._reports.put(pb.WorkerReport(leaving=True))
+
+    def _attend(self) -> AfieldError:
+        worker = self._worker
+        reports = self._reports = queue.SimpleQueue()
+        reports.put(
+            pb.WorkerReport(info=worker.info, contexts=worker.leases, view_id=self._view_id)
+        )
+        try:
+            for directive in worker.coordinator.start("Register", iter(reports.get, None)):
+                if not self._is_registered:
+                    self._is_registered = True
+                    _log.info("%r registered with %s", worker.info.name, worker.coordinator.address)
+                self._view_id = directive.view_id
+                worker.thread_share.divide_among(directive.workers_on_cores)
+                for context_id in directive.ended_contexts:
+                    why = f"context {context_id:016x} is gone: it was closed, or its lease expired"
+                    worker.drop(context_id, ContextLostError(why))
+        except grpc.RpcError as failed:
+            return worker.coordinator.explain(failed)
+        finally:
+            reports.put(None)
+        return ClusterUnreachableError("the coordinator ended the call")
+
+    def _expire_leases(self) -> None:
+        """Without a coordinator, no client can renew."""
+        for lease in self._worker.leases:
+            if time.monotonic() - self._alone_since > lease.duration_s:
+                why = f"context {lease.context_id:016x} is gone: its lease expired"
+                self._worker.drop(lease.context_id, ContextLostError(why))

@@ -1,0 +1,144 @@
+"""The worker's calls, and the contexts that it holds."""
+
+import functools
+import hmac
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from afield_core.errors import (
+    AfieldError,
+    ClusterUnreachableError,
+    ContextLostError,
+    WorkerLostError,
+)
+from afield_core.failure import random_id
+from afield_proto import codec, rpc
+from afield_proto.address import Address
+from afield_proto.link import read_hello
+from afield_proto.pipe import Pipe
+from afield_proto.v1 import cluster_pb2 as pb
+from afield_proto.v1.stream_pb2 import Hello
+from afield_service.settings import WorkerSettings
+from afield_service.worker import cores
+from afield_service.worker.allocator import Allocator
+from afield_service.worker.hosted import HostedContext
+
+_CALL_TIMEOUT_S = 5.0
+
+
+class Worker:
+    def __init__(self, settings: WorkerSettings) -> None:
+        self.settings = settings
+        self.coordinator = rpc.Stub(rpc.COORDINATOR, settings.coordinator, settings.access)
+        host = socket.gethostname()
+        self.info = pb.WorkerInfo(
+            name=settings.name or f"{host}-{os.getpid()}",
+            incarnation=random_id(),
+            host=host,
+            pid=os.getpid(),
+            devices=["cpu"],
+            cores=cores.fingerprint(),
+        )
+        self.thread_share = cores.ThreadShare(settings.threads)
+        self._memory = Allocator()
+        self._contexts: dict[int, HostedContext] = {}
+        # Held while a context is admitted, so that word of its end cannot slip in before it exists.
+        self._admission = threading.Lock()
+
+    @property
+    def leases(self) -> list[pb.Lease]:
+        with self._admission:
+            return [context.lease for context in self._contexts.values()]
+
+    def drop(self, context_id: int, why: AfieldError) -> None:
+        with self._admission:
+            context = self._contexts.pop(context_id, None)
+        if context:
+            context.end(why)
+
+    def reincarnate(self, reason: str) -> None:
+        """Give up everything: the cluster has told the clients that it is lost."""
+        self.info.incarnation = random_id()
+        for lease in self.leases:
+            self.drop(lease.context_id, WorkerLostError(reason))
+
+    def Stream(self, frames: Iterator[bytes], _: Any) -> Iterator[bytes]:
+        if (first := next(frames, None)) is not None:
+            hello = read_hello(first)
+            if hello.worker != self.info.incarnation:
+                raise WorkerLostError("it was restarted")
+            yield from self._admit(hello).serve(hello, first, frames)
+
+    def Cancel(self, request: pb.CancelRequest, _: Any) -> pb.CancelReply:
+        if context := self._contexts.get(request.context_id):
+            if request.scopes:
+                _check_key(context, request.context_key)
+            for scope in request.scopes:
+                context.scopes.update(scope)
+            if request.HasField("interrupt"):
+                context.scopes.cancel_all(codec.read_reason(request.interrupt))
+        return pb.CancelReply()
+
+    def Status(self, request: pb.Empty, _: Any) -> pb.WorkerStatus:
+        return pb.WorkerStatus(
+            info=self.info,
+            answered=True,
+            threads=self.thread_share.threads,
+            contexts={key: held.store.usage() for key, held in self._contexts.copy().items()},
+        )
+
+    def _admit(self, hello: Hello) -> HostedContext:
+        context = self._contexts.get(hello.context_id)
+        if context is None:
+            with self._admission:
+                context = self._contexts.get(hello.context_id) or self._host(hello)
+        _check_key(context, hello.context_key)
+        return context
+
+    def _host(self, hello: Hello) -> HostedContext:
+        claim = pb.Lease(context_id=hello.context_id, context_key=hello.context_key)
+        request = pb.AdmitRequest(lease=claim, worker=self.info.incarnation)
+        lease = self.coordinator.call("Admit", request, _CALL_TIMEOUT_S)
+        dial_peer = functools.partial(self._dial_peer, lease)
+        context = HostedContext(lease, self.info.name, self._memory, dial_peer)
+        self._contexts[lease.context_id] = context
+        return context
+
+    def _dial_peer(self, lease: pb.Lease, peer: int, pipe: Pipe) -> AfieldError | None:
+        deadline_s = self.settings.transport_deadline_s
+        try:
+            stub = rpc.Stub(rpc.WORKER, self._locate(peer, deadline_s), self.settings.access)
+        except AfieldError as error:
+            return error
+        hello = Hello(
+            context_id=lease.context_id,
+            context_key=lease.context_key,
+            worker=peer,
+            peer=self.info.incarnation,
+        )
+        try:
+            return pipe.keep_dialling(stub, hello, deadline_s)
+        finally:
+            stub.close()
+
+    def _locate(self, peer: int, deadline_s: float) -> Address:
+        give_up_at = time.monotonic() + deadline_s
+        while True:
+            try:
+                wanted = pb.WorkerInfo(incarnation=peer)
+                return Address.parse(
+                    self.coordinator.call("Locate", wanted, _CALL_TIMEOUT_S).address
+                )
+            except ClusterUnreachableError:
+                if time.monotonic() > give_up_at:
+                    raise
+                time.sleep(0.1)
+
+
+def _check_key(context: HostedContext, key: bytes) -> None:
+    if not hmac.compare_digest(key, context.lease.context_key):
+        raise ContextLostError(f"context {context.lease.context_id:016x} has another key")
