@@ -1,0 +1,68 @@
+"""Array code on other processes and machines.
+
+This is an Array API namespace whose tensors live on workers:
+
+    with afield.connect():
+        print((afield.arange(4) ** 2).sum().item())
+"""
+
+from afield import _beyond, _standard, fft, linalg, random, special
+from afield._ambient import device, forbid_downloads
+from afield._beyond import *  # noqa: F403
+from afield._connect import connect
+from afield._context import Context, Stats
+from afield._device import Device, Worker
+from afield._manager import CancellationManager
+from afield._standard import *  # noqa: F403
+from afield._tensor import Tensor
+from afield.linalg import matmul, tensordot, vecdot
+from afield_core.errors import (
+    AfieldError,
+    AuthenticationError,
+    CancelledError,
+    ClusterUnreachableError,
+    ContextLostError,
+    DeadlineExceededError,
+    DownloadForbiddenError,
+    NoContextError,
+    ProtocolError,
+    RemoteError,
+    ResourceExhaustedError,
+    WorkerLostError,
+    WrongContextError,
+)
+
+__version__ = "0.1.0"
+__all__ = [
+    "AfieldError",
+    "AuthenticationError",
+    "CancellationManager",
+    "CancelledError",
+    "ClusterUnreachableError",
+    "Context",
+    "ContextLostError",
+    "DeadlineExceededError",
+    "Device",
+    "DownloadForbiddenError",
+    "NoContextError",
+    "ProtocolError",
+    "RemoteError",
+    "ResourceExhaustedError",
+    "Stats",
+    "Tensor",
+    "Worker",
+    "WorkerLostError",
+    "WrongContextError",
+    "connect",
+    "device",
+    "fft",
+    "forbid_downloads",
+    "linalg",
+    "matmul",
+    "random",
+    "special",
+    "tensordot",
+    "vecdot",
+]
+__all__ += _standard.__all__
+__all__ += _beyond.__all__

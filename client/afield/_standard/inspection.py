@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from afield import _ambient, _context
+from afield import _ambient, _contexts
 from afield._device import Device
 from afield_core.dtypes import BY_NAME, DType
 
@@ -27,7 +27,7 @@ class Info:
 
     def devices(self) -> tuple[Device, ...]:
         """The devices of the default context."""
-        return tuple(_context.default_context().devices)
+        return tuple(_contexts.default_context().devices)
 
     def default_dtypes(self, *, device: Device | None = None) -> dict[str, DType]:
         """The dtype that each kind of Python number becomes, and that of indices."""

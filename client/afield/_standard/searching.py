@@ -38,7 +38,7 @@ def searchsorted(
     side: Literal["left", "right"] = "left",
     sorter: Operand | None = None,
 ) -> Tensor:
-    """Where each element of `x2` belongs in `x1`, which is sorted or is put in order by `sorter`."""
+    """Where each element of `x2` belongs in `x1`, which is sorted, or ordered by `sorter`."""
     order = () if sorter is None else (asarray(sorter),)
     return apply(sorting.SEARCHSORTED, x1, x2, *order, side=side)
 

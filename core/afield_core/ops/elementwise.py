@@ -26,12 +26,15 @@ def binary(name: str, cost: float = 1.5) -> Op:
     return elementwise(name, lambda xp, x1, x2: getattr(xp, name)(x1, x2), cost)
 
 
-def in_place(op: Op) -> Op:
-    """The augmented assignment, such as `+=`, of a binary op."""
+def in_place(op: Op, function: Callable[..., Any] | None = None) -> Op:
+    """The augmented assignment, such as `+=`, of a binary op: its ufunc, or else `function`."""
     name = op.name
 
     def kernel(xp: Any, target: Array, other: Array | Scalar) -> Any:
-        return getattr(xp, name)(target, other, out=target)
+        if function is None:
+            return getattr(xp, name)(target, other, out=target)
+        xp.copyto(target, function(xp, target, other))
+        return target
 
     def infer(target: Spec, other: Spec | Scalar) -> list[Spec]:
         require_writable(target)
@@ -56,6 +59,25 @@ def _clip(xp: Any, x: Array, *bounds: Array | Scalar, sides: tuple[str, ...]) ->
     return xp.clip(x, given.get("min"), given.get("max"))
 
 
+def _expm1(xp: Any, x: Array | Scalar) -> Any:
+    result = xp.expm1(x)
+    if result.dtype.kind != "c":
+        return result
+    # NumPy's complex formula gives NaN at infinities, where the standard follows `exp`.
+    ordinary = xp.isfinite(x) & (x != 0)
+    return result if ordinary.all() else xp.where(ordinary, result, xp.exp(x) - 1)
+
+
+def _floor_divide(xp: Any, x1: Array | Scalar, x2: Array | Scalar) -> Any:
+    result = xp.floor_divide(x1, x2)
+    if result.dtype.kind != "f":
+        return result
+    # With an infinity the standard prefers the true quotient to NumPy's NaN or -1.
+    x1, x2 = xp.asarray(x1, result.dtype), xp.asarray(x2, result.dtype)
+    infinite = xp.isinf(x1) | xp.isinf(x2)
+    return xp.where(infinite, xp.divide(x1, x2), result) if infinite.any() else result
+
+
 def _round(xp: Any, x: Array | Scalar, *, decimals: int) -> Any:
     rounded = xp.round(x, decimals)
     # Some NumPy releases hand an integer array back as it is.
@@ -75,7 +97,7 @@ CONJ = unary("conj")
 COS = unary("cos", cost=12)
 COSH = unary("cosh", cost=8)
 EXP = unary("exp", cost=5)
-EXPM1 = unary("expm1", cost=8)
+EXPM1 = elementwise("expm1", _expm1, cost=8)
 FLOOR = unary("floor")
 ISFINITE = unary("isfinite")
 ISINF = unary("isinf")
@@ -108,7 +130,7 @@ BITWISE_XOR = binary("bitwise_xor")
 COPYSIGN = binary("copysign", cost=2)
 DIVIDE = binary("divide", cost=2)
 EQUAL = binary("equal")
-FLOOR_DIVIDE = binary("floor_divide", cost=15)
+FLOOR_DIVIDE = elementwise("floor_divide", _floor_divide, cost=15)
 GREATER = binary("greater")
 GREATER_EQUAL = binary("greater_equal")
 HYPOT = binary("hypot", cost=15)
@@ -131,7 +153,7 @@ ADD_IN_PLACE = in_place(ADD)
 SUBTRACT_IN_PLACE = in_place(SUBTRACT)
 MULTIPLY_IN_PLACE = in_place(MULTIPLY)
 DIVIDE_IN_PLACE = in_place(DIVIDE)
-FLOOR_DIVIDE_IN_PLACE = in_place(FLOOR_DIVIDE)
+FLOOR_DIVIDE_IN_PLACE = in_place(FLOOR_DIVIDE, _floor_divide)
 REMAINDER_IN_PLACE = in_place(REMAINDER)
 POW_IN_PLACE = in_place(POW)
 BITWISE_AND_IN_PLACE = in_place(BITWISE_AND)

@@ -136,6 +136,9 @@ def _infer_setitem(
     if not isinstance(value, Spec):
         with np.errstate(all="ignore"):
             np.empty(1, target.dtype)[0 if ARRAY not in pattern else [0]] = value
+    elif value.ndim and not shape and Ellipsis not in pattern:
+        # Whether a single element takes an array of one depends on the dtype and on NumPy's age.
+        np.empty((), target.dtype)[()] = value.stand_in()
     elif not any(map(_is_mask, operands)):
         require_assignable(value.shape, shape)
     elif pattern == (ARRAY,) and shape_of(operands[0]) == target.shape and value.ndim > 1:
@@ -160,10 +163,8 @@ def _infer_take(x: Spec, indices: Spec | Scalar, *, axis: int | None) -> Spec:
         raise TypeError(f"take needs integer indices, not {indices.dtype}")
     shape = (x.size,) if axis is None or not x.shape else x.shape
     axis = normalize_axis_index(axis or 0, len(shape))
-    taken = allocatable(shape[:axis] + indices.shape + shape[axis + 1 :], x.dtype)
-    if taken.size and not shape[axis]:
-        raise IndexError("take cannot pick elements from an axis of length 0")
-    return taken
+    taken = shape[:axis] + indices.shape + shape[axis + 1 :]
+    return _picked_from(shape[axis], allocatable(taken, x.dtype))
 
 
 def _infer_take_along_axis(x: Spec, indices: Spec, *, axis: int | None) -> Spec:
@@ -175,9 +176,16 @@ def _infer_take_along_axis(x: Spec, indices: Spec, *, axis: int | None) -> Spec:
     )
     shape = (x.size,) if axis is None else x.shape
     try:
-        return allocatable(broadcast(with_length(shape, axis or 0, 1), indices.shape), x.dtype)
+        taken = broadcast(with_length(shape, axis or 0, 1), indices.shape)
     except ValueError:
         raise IndexError(f"indices of shape {indices.shape} do not match shape {shape}") from None
+    return _picked_from(shape[axis or 0], allocatable(taken, x.dtype))
+
+
+def _picked_from(length: int, result: Spec) -> Spec:
+    if result.size and not length:
+        raise IndexError("no element can be taken from an axis of length 0")
+    return result
 
 
 SLICE = Op("slice", _infer_slice, _select, Effect.VIEW)

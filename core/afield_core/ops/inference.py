@@ -19,8 +19,12 @@ def spec_of(operand: Spec | Scalar) -> Spec:
 
 
 def allocatable(shape: Shape, dtype: DType) -> Spec:
-    """The spec of a new array. NumPy refuses negative lengths and sizes that overflow."""
-    return Spec(Spec(shape, canonical(dtype)).stand_in().shape, canonical(dtype))
+    """The spec of a new array, unless NumPy would refuse its shape."""
+    if min(shape, default=0) < 0:
+        raise ValueError(f"a shape cannot have a negative length, as {shape} has")
+    spec = Spec(shape, canonical(dtype))
+    spec.stand_in()  # Raises for too many axes, or more bytes than can be counted.
+    return spec
 
 
 def broadcast(*shapes: Shape) -> Shape:

@@ -1,4 +1,4 @@
-"""Products of vectors, matrices and tensors."""
+"""Products of vectors, matrices and tensors, their diagonals and their norms."""
 
 import math
 from types import ModuleType
@@ -6,24 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from afield_core.dtypes import DType
-from afield_core.op import Family, Op
+from afield_core.op import Effect, Family, Op
+from afield_core.ops.inference import spec_of
+from afield_core.ops.probing import probed_op
+from afield_core.ops.reductions import reduced_shape, reduction
 from afield_core.spec import Array, Scalar, Shape, Spec
 
-# BLAS serves these four. NumPy multiplies the others in a plain loop, and float16 in software.
-_MULTIPLY_ADD_NS = {"f": 0.025, "d": 0.05, "F": 0.1, "D": 0.2, "e": 6.0}
-_UNACCELERATED_NS = 1.5
-_READ_NS_PER_BYTE = 0.1
+# By dtype character. BLAS serves the first four, and float16 is computed in software.
+_MULTIPLY_ADD_NS = {"f": 0.022, "d": 0.045, "F": 0.09, "D": 0.19, "e": 5.0}
+_INTEGER_MULTIPLY_ADD_NS = 1.0
+_MEMORY_NS_PER_BYTE = 0.1
 
 
-def product_ns(multiply_adds: float, *operands: Spec) -> float:
-    dtype = np.result_type(*(operand.dtype for operand in operands))
-    arithmetic = multiply_adds * _MULTIPLY_ADD_NS.get(dtype.char, _UNACCELERATED_NS)
-    return arithmetic + _READ_NS_PER_BYTE * sum(operand.nbytes for operand in operands)
-
-
-def _promote(x1: Spec, x2: Spec) -> DType:
-    return np.promote_types(x1.dtype, x2.dtype)
+def _product_ns(multiply_adds: int, x1: Spec, x2: Spec, result: Spec) -> float:
+    arithmetic = multiply_adds * _MULTIPLY_ADD_NS.get(result.dtype.char, _INTEGER_MULTIPLY_ADD_NS)
+    return arithmetic + _MEMORY_NS_PER_BYTE * (x1.nbytes + x2.nbytes + result.nbytes)
 
 
 def _infer_matmul(x1: Spec | Scalar, x2: Spec | Scalar) -> Spec:
@@ -37,12 +34,12 @@ def _infer_matmul(x1: Spec | Scalar, x2: Spec | Scalar) -> Spec:
         )
     stack = np.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
     columns = x2.shape[-1:] if x2.ndim > 1 else ()
-    return Spec((*stack, *x1.shape[-2:-1], *columns), _promote(x1, x2))
+    return Spec((*stack, *x1.shape[-2:-1], *columns), np.promote_types(x1.dtype, x2.dtype))
 
 
 def _matmul_ns(x1: Spec, x2: Spec) -> float:
     result = _infer_matmul(x1, x2)
-    return product_ns(result.size * x1.shape[-1], x1, x2, result)
+    return _product_ns(result.size * x1.shape[-1], x1, x2, result)
 
 
 MATMUL = Op(
@@ -54,54 +51,81 @@ MATMUL = Op(
 )
 
 
-def _without(shape: Shape, axes: tuple[int, ...]) -> Shape:
-    dropped = {axis % len(shape) for axis in axes}
-    if len(dropped) < len(axes):
-        raise ValueError(f"an axis is repeated in {axes}")
-    return tuple(length for axis, length in enumerate(shape) if axis not in dropped)
+def _without(x: Spec, axes: int | Shape) -> Shape:
+    return reduced_shape(x.shape, axes, keepdims=False)
 
 
-def _infer_tensordot(x1: Spec, x2: Spec, *, axes: tuple[Shape, Shape]) -> Spec:
-    axes1, axes2 = axes
-    if len(axes1) != len(axes2) or any(
-        x1.shape[axis1] != x2.shape[axis2] for axis1, axis2 in zip(axes1, axes2, strict=True)
-    ):
+def _tensordot_shape(x1: Spec, x2: Spec, *, axes: tuple[Shape, Shape]) -> Shape:
+    if [x1.shape[axis] for axis in axes[0]] != [x2.shape[axis] for axis in axes[1]]:
         raise ValueError(
-            f"tensordot cannot pair axes {axes1} of shape {x1.shape} "
-            f"with axes {axes2} of shape {x2.shape}"
+            f"tensordot cannot pair axes {axes[0]} of shape {x1.shape} "
+            f"with axes {axes[1]} of shape {x2.shape}"
         )
-    return Spec(_without(x1.shape, axes1) + _without(x2.shape, axes2), _promote(x1, x2))
+    return _without(x1, axes[0]) + _without(x2, axes[1])
 
 
 def _tensordot_ns(x1: Spec, x2: Spec, *, axes: tuple[Shape, Shape]) -> float:
-    result = _infer_tensordot(x1, x2, axes=axes)
-    return product_ns(result.size * math.prod(x1.shape[axis] for axis in axes[0]), x1, x2, result)
+    result = Spec(_tensordot_shape(x1, x2, axes=axes), np.promote_types(x1.dtype, x2.dtype))
+    return _product_ns(x1.size * math.prod(_without(x2, axes[1])), x1, x2, result)
 
 
-TENSORDOT = Op(
+TENSORDOT = probed_op(
     "tensordot",
-    _infer_tensordot,
     lambda xp, x1, x2, *, axes: xp.tensordot(x1, x2, axes=axes),
-    cost=_tensordot_ns,
+    _tensordot_shape,
+    _tensordot_ns,
 )
 
 
-def _infer_vecdot(x1: Spec, x2: Spec, *, axis: int) -> Spec:
-    np.vecdot(x1.miniature(), x2.miniature(), axis=axis)
+def _vector_stack(x1: Spec, x2: Spec, *, axis: int) -> Shape:
     if x1.shape[axis] != x2.shape[axis]:
         raise ValueError(
-            f"vecdot needs equal lengths on axis {axis}, not shapes {x1.shape} and {x2.shape}"
+            f"the vectors on axis {axis} of shapes {x1.shape} and {x2.shape} differ in length"
         )
-    shape = np.broadcast_shapes(_without(x1.shape, (axis,)), _without(x2.shape, (axis,)))
-    return Spec(shape, _promote(x1, x2))
+    return np.broadcast_shapes(_without(x1, axis), _without(x2, axis))
 
 
-def _vecdot(xp: ModuleType, x1: Array, x2: Array, *, axis: int) -> Any:
-    return xp.vecdot(x1, x2, axis=axis)
+VECDOT = probed_op(
+    "vecdot",
+    lambda xp, x1, x2, *, axis: xp.vecdot(x1, x2, axis=axis),
+    _vector_stack,
+    lambda x1, x2, *, axis: math.prod(_vector_stack(x1, x2, axis=axis)) * (10.0 + x1.shape[axis]),
+)
 
 
-def _vecdot_ns(x1: Spec, x2: Spec, *, axis: int) -> float:
-    return _infer_vecdot(x1, x2, axis=axis).size * (10.0 + x1.shape[axis])
+def _infer_cross(first: Spec | Scalar, second: Spec | Scalar, *, axis: int) -> Spec:
+    x1, x2 = spec_of(first), spec_of(second)
+    try:
+        lengths = x1.shape[axis], x2.shape[axis]
+    except IndexError:
+        raise IndexError(f"cross finds no axis {axis} in {x1.shape} and {x2.shape}") from None
+    if lengths != (3, 3):
+        raise ValueError(
+            f"cross needs vectors of length 3 on axis {axis}, not shapes {x1.shape} and {x2.shape}"
+        )
+    shape = list(_vector_stack(x1, x2, axis=axis))
+    shape.insert(axis % (len(shape) + 1), 3)
+    return Spec(tuple(shape), np.cross(np.ones(3, x1.dtype), np.ones(3, x2.dtype)).dtype)
 
 
-VECDOT = Op("vecdot", _infer_vecdot, _vecdot, cost=_vecdot_ns)
+CROSS = Op("cross", _infer_cross, lambda xp, x1, x2, *, axis: xp.linalg.cross(x1, x2, axis=axis))
+
+
+def _diagonal(xp: ModuleType, x: Array, *, offset: int) -> Any:
+    return xp.linalg.diagonal(x, offset=offset)
+
+
+def _infer_diagonal(x: Spec | Scalar, *, offset: int) -> Spec:
+    view = _diagonal(np, spec_of(x).stand_in(), offset=offset)
+    return Spec(view.shape, view.dtype, readonly=True)
+
+
+DIAGONAL = Op("diagonal", _infer_diagonal, _diagonal, effect=Effect.VIEW)
+
+VECTOR_NORM = reduction(
+    "vector_norm",
+    lambda xp, x, *, axis, keepdims, ord: xp.linalg.vector_norm(
+        x, axis=axis, keepdims=keepdims, ord=ord
+    ),
+    cost=3.0,
+)

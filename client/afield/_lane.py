@@ -1,0 +1,222 @@
+"""The client's end of the stream to one worker.
+
+The user's threads only append to a queue, which takes no lock and cannot be left half done by an
+interrupt. gRPC's sending thread packs what it finds there.
+"""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import functools
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from afield import _ambient, _waiting
+from afield._device import Device, Worker
+from afield._orders import Entry, Order
+from afield._packing import Draft, Packer
+from afield._waiting import Request
+from afield_core.errors import ProtocolError
+from afield_core.failure import Failure
+from afield_proto import codec, limits
+from afield_proto.link import Body
+from afield_proto.pipe import Pipe
+from afield_proto.transfer import Inbox, Outbox, Outcome
+from afield_proto.v1 import stream_pb2 as pb
+from afield_proto.v1.cluster_pb2 import WorkerInfo
+
+if TYPE_CHECKING:
+    from afield._manager import CancellationManager
+    from afield._session import Session
+
+# A producer that has queued this many entries waits for them to be packed. That also hands the
+# GIL to the sender, which would otherwise get it only every 5 ms.
+_QUEUED_ENTRIES = 2048
+_QUEUED_ARRAY_BYTES = limits.QUEUED_WEIGHT // 2
+_LINGER_S = 0.001
+
+
+class Lane:
+    def __init__(self, session: Session, info: WorkerInfo) -> None:
+        self.session, self.info = session, info
+        devices = [Device(self, kind) for kind in info.devices]
+        self.worker = Worker(info.name, info.host, info.pid, devices)
+        self.failure: Failure | None = None
+        self.is_started = False
+
+        self._queue: queue.SimpleQueue[Entry] = queue.SimpleQueue()
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.put: Callable[[Entry], None] = self._queue.put
+        self.hurry: Callable[[], None] = functools.partial(self._bell.put, None)
+        self.backlog = self._queue.qsize
+        # A producer calls `make_room` when the backlog is above this. It is negative while the
+        # lane is not running, so that one comparison covers both.
+        self.room = -1
+        self._unpaced_bytes = 0
+
+        self.packer = Packer(session)
+        self.reads = 0
+        self.bytes_received = 0
+        self._pending: dict[int, Request] = {}
+        self._outbox = Outbox()
+        self._pipe = Pipe(self, Inbox(self._on_parcel, self._on_payload))
+        self._running = threading.Lock()
+        self._is_behind = False
+        # The weight of the work that has been sent and not run, with and without a SYNC after it.
+        self._marked: deque[tuple[Request, int]] = deque()
+        self._unmarked_weight = 0
+        self._weight = 0
+
+    def prepare(self, array_bytes: int = 0) -> CancellationManager:
+        """Wait for room, and give the manager that the next instruction belongs to."""
+        manager = _ambient.current.get().manager or self.session.root
+        self._unpaced_bytes += array_bytes
+        if self.backlog() > self.room or self._unpaced_bytes - array_bytes > _QUEUED_ARRAY_BYTES:
+            self.make_room(manager)
+            self._unpaced_bytes = array_bytes
+        if self not in manager._open_lanes:
+            manager._join(self)
+        return manager
+
+    def make_room(self, manager: CancellationManager) -> None:
+        self.require_usable()
+        if not self.is_started:
+            # Unlike `Thread.start`, this is one step, which an interrupt cannot split.
+            _thread.start_new_thread(self._carry, ())
+            self.is_started = True
+        if self.room < 0:
+            self.room = _QUEUED_ENTRIES
+        else:
+            packed = self.expect()
+            self.put(packed)
+            self.hurry()
+            try:
+                _waiting.wait((packed,), self.session, manager)
+            finally:
+                self._pending.pop(packed.id, None)
+        self.require_usable()
+
+    def require_usable(self) -> None:
+        if self.failure:
+            self.room = -1
+            self.session.failures.raise_(self.session.ending or self.failure)
+
+    def expect(self) -> Request:
+        """A request that fails if the lane does."""
+        request = Request()
+        self._pending[request.id] = request
+        if self.failure:
+            self.answer(request.id, self.failure)
+        return request
+
+    def answer(self, request_id: int, outcome: Any = None) -> None:
+        if request := self._pending.pop(request_id, None):
+            request.resolve(outcome)
+
+    def ask(
+        self,
+        opcode: int,
+        *arguments: int,
+        manager: CancellationManager | None = None,
+        hurry: bool = True,
+    ) -> Request:
+        request = self.expect()
+        if not request.is_done:
+            self.put(Order((opcode, request.id, *arguments), manager))
+            if hurry:
+                self.hurry()
+        return request
+
+    def post(self, parcel: pb.Parcel) -> None:
+        """Send this ahead of the queue."""
+        if not self.failure:
+            self._outbox.add(parcel)
+            self.wake()
+
+    def fail(self, failure: Failure) -> None:
+        self.failure, self.room = self.failure or failure, -1
+        self._pipe.close()
+        for request_id in list(self._pending):
+            self.answer(request_id, self.failure)
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._queue.get_nowait()
+        self.wake()
+
+    def wake(self) -> None:
+        if self._queue.empty():
+            self.put(None)
+        self.hurry()
+
+    def take(self) -> tuple[int, Body] | None:
+        """Wait for the next frame. The pipe calls this, on gRPC's sending thread."""
+        try:
+            if frame := self._outbox.poll():
+                return frame
+            if self._has_window():
+                self._pack()
+            else:
+                self._bell.get()
+                self._is_behind = True
+            return self._outbox.poll()
+        except Exception as error:
+            # gRPC would only log it, and whoever waits for these entries would wait for ever.
+            if not self.failure:
+                self.session.end(ProtocolError(f"the client could not send its work: {error!r}"))
+            return None
+
+    def _has_window(self) -> bool:
+        while self._marked and self._marked[0][0].is_done:
+            self._weight -= self._marked.popleft()[1]
+        return self._weight < limits.QUEUED_WEIGHT
+
+    def _pack(self) -> None:
+        first = self._queue.get()
+        if not self._is_behind:
+            with contextlib.suppress(queue.Empty):
+                self._bell.get(timeout=_LINGER_S)
+        while not self._bell.empty():
+            self._bell.get()
+        draft = Draft()
+        self._is_behind = not self.packer.fill(draft, first, self._queue.get_nowait, self.backlog())
+        if not draft.words:
+            return
+        batch_bytes = 8 * len(draft.words) + draft.batch.ByteSize()
+        weight = limits.BATCH_BYTE_WEIGHT * batch_bytes + draft.array_bytes
+        self._weight += weight
+        self._unmarked_weight += weight
+        if self._unmarked_weight > limits.QUEUED_WEIGHT // 4:
+            mark = self.expect()
+            mark.listeners.append(self.hurry)
+            draft.words += (pb.SYNC, mark.id)
+            self._marked.append((mark, self._unmarked_weight))
+            self._unmarked_weight = 0
+        self._outbox.add(draft.seal(), draft.bulk)
+
+    def _carry(self) -> None:
+        if self._running.acquire(blocking=False):
+            self.session.carry(self, self._pipe)
+
+    def _on_parcel(self, parcel: pb.Parcel) -> None:
+        if parcel.incidents or parcel.scopes or parcel.losses:
+            self.session.take_news(self, parcel)
+        for answer in parcel.answers:
+            match answer.WhichOneof("content"):
+                case "spec":
+                    self.answer(answer.request, codec.read_spec(answer.spec))
+                case "failure":
+                    self.answer(answer.request, codec.read_failure(answer.failure))
+                case "usage":
+                    self.answer(answer.request, answer.usage)
+                case _:
+                    self.answer(answer.request)
+
+    def _on_payload(self, request_id: int, outcome: Outcome) -> None:
+        if not isinstance(outcome, Failure):
+            self.reads += 1
+            self.bytes_received += outcome.nbytes
+        self.answer(request_id, outcome)

@@ -1,0 +1,181 @@
+"""Cancellation managers."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn, Self
+
+from afield import _ambient, _contexts, _waiting
+from afield._orders import Order
+from afield_core.cancellation import Cancellable
+from afield_core.errors import CancelledError
+from afield_core.failure import Failure
+from afield_core.units import parse_duration
+from afield_proto.v1 import stream_pb2 as pb
+
+if TYPE_CHECKING:
+    from afield._context import Context
+    from afield._lane import Lane
+    from afield._session import Session
+
+
+class _Retirement:
+    """Tells a worker, when it is dropped, to forget a manager. See `Handle` for the slot."""
+
+    __slots__ = ("__del__",)
+    __del__: Callable[[], None]
+
+
+class CancellationManager(Cancellable):
+    """Owns the ops that are issued inside `with manager:`, and can stop them.
+
+    `timeout` counts from now, in seconds or as text such as "500ms". `parent` is by default the
+    manager in force; a context as the parent escapes it. With `fail_fast`, the first op that
+    fails cancels the rest.
+    """
+
+    def __init__(
+        self,
+        timeout: float | str | None = None,
+        parent: CancellationManager | Context | None = None,
+        fail_fast: bool = False,
+    ) -> None:
+        timeout_s = parse_duration(timeout) if isinstance(timeout, str) else timeout
+        self._start(_parent_from(parent), _waiting.checked_timeout(timeout_s), bool(fail_fast))
+
+    @classmethod
+    def _root(cls, session: Session) -> Self:
+        root = cls.__new__(cls)
+        root._start(None, None, fail_fast=False)
+        root._root_of = session
+        return root
+
+    def _start(
+        self, parent: CancellationManager | None, timeout_s: float | None, fail_fast: bool
+    ) -> None:
+        super().__init__()
+        self._id = _waiting.next_id()
+        self._fail_fast = fail_fast
+        self._root_of: Session | None = None
+        # Where it or a descendant has issued ops.
+        self._lanes: dict[Lane, _Retirement] = {}
+        # Where it may issue one without more ado. This is all that an op checks.
+        self._open_lanes: set[Lane] = set()
+        # Answered once its last op on that lane is done.
+        self._marks: dict[Lane, _waiting.Request] = {}
+        self._first_failure: tuple[Failure, Session] | None = None
+        self._open_blocks: list[None] = []
+        self._link(parent, timeout_s)
+
+    def __enter__(self) -> Self:
+        ambient = _ambient.current.get()
+        self._open_blocks.append(None)
+        _ambient.change(manager=self, outer_managers=(*ambient.outer_managers, ambient.manager))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        *rest, outer = _ambient.current.get().outer_managers or (None,)
+        _ambient.change(manager=outer, outer_managers=tuple(rest))
+        self._open_blocks.pop()
+        if not self._open_blocks and not self._children and self.reason is None:
+            # So that `wait` does not wait for whatever is issued after the block.
+            self._open_lanes.clear()
+            for lane in self._lanes.keys() - self._marks.keys():
+                self._marks[lane] = lane.ask(pb.SYNC, hurry=False)
+
+    def __repr__(self) -> str:
+        state = "live" if self.reason is None else f"cancelled: {self.reason}"
+        return f"<CancellationManager, {state}>"
+
+    def cancel(self, reason: str | BaseException | None = None) -> None:
+        """Stop its ops and its descendants'. It runs the callbacks, and waits for no worker."""
+        if isinstance(reason, CancelledError):
+            error = reason
+        else:
+            error = CancelledError("the work was cancelled" if reason is None else str(reason))
+            error.__cause__ = reason if isinstance(reason, BaseException) else None
+        self._cancel(error)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Wait for its ops and its descendants'. Raises their first failure, or else the reason."""
+        _waiting.checked_timeout(timeout)
+        lanes = list(self._lanes)
+        enclosing = _ambient.current.get().manager
+        watched = [self] if enclosing is None else [self, enclosing]
+        marks = [self._marks.get(lane) or lane.ask(pb.SYNC) for lane in lanes]
+        try:
+            is_done = _waiting.block(marks, watched, timeout)
+        except KeyboardInterrupt:
+            for session in {lane.session for lane in lanes}:
+                session.interrupt()
+            raise
+        if self._first_failure:
+            failure, session = self._first_failure
+            session.failures.raise_(failure)
+        for manager in watched:
+            if manager.reason is not None:
+                manager._raise()
+        if not is_done:
+            raise TimeoutError(f"the work is not done after {timeout:g} s. It goes on.")
+        for lane, mark in zip(lanes, marks, strict=True):
+            if isinstance(mark.outcome, Failure):
+                lane.session.failures.raise_(mark.outcome)
+
+    def _join(self, lane: Lane) -> None:
+        """Prepare to issue on this lane. A cancel either finds the lane here, or raises here."""
+        for manager in self._lineage_in(lane.session):
+            manager._marks.pop(lane, None)
+            if lane not in manager._lanes and self.reason is None:
+                retirement = _Retirement()
+                retirement.__del__ = functools.partial(lane.put, Order((pb.RETIRE, manager._id)))
+                lane.session.managers[manager._id] = manager
+                if manager._lanes.setdefault(lane, retirement) is not retirement:
+                    retirement.__del__ = tuple  # type: ignore[assignment]
+        self._open_lanes.add(lane)
+        if self.reason is not None:
+            self._open_lanes.clear()
+            lane.session.raise_cancelled(self)
+
+    def _lineage_in(self, session: Session) -> list[CancellationManager]:
+        """Itself and its ancestors, but for another context's root."""
+        return [each for each in self._lineage() if each._root_of in (None, session)]
+
+    def _describe(self, parent: CancellationManager | None, out: pb.Scope) -> None:
+        out.id, out.parent, out.fail_fast = self._id, parent._id if parent else 0, self._fail_fast
+        if self._deadline is not None:
+            out.timeout_s = self._deadline - time.monotonic()
+
+    def _note_failure(self, failure: Failure, session: Session) -> None:
+        if self._first_failure is None and self._root_of is None and self.reason is None:
+            self._first_failure = None if failure.is_cancel else (failure, session)
+            if self._fail_fast:
+                reason = CancelledError(failure.as_reason)
+                reason.__cause__ = failure.to_exception()
+                session.failures.see(failure)
+                self._cancel(reason, borrow_thread=False)
+
+    def _raise(self) -> NoReturn:
+        """Raise a copy of the reason: the threads that raise it must not share a traceback."""
+        assert self.reason is not None
+        for manager in self._lineage():
+            if manager._root_of and manager.reason is not None:
+                manager._root_of.replace_root(manager)
+        raise type(self.reason)(*self.reason.args) from self.reason.__cause__
+
+    def _on_cancel(self) -> None:
+        self._open_lanes.clear()
+        lanes = list(self._lanes)
+        for session in {lane.session for lane in lanes}:
+            session.canceller.tell(self, [lane for lane in lanes if lane.session is session])
+
+
+def _parent_from(parent: CancellationManager | Context | None) -> CancellationManager | None:
+    if parent is None:
+        parent = _ambient.current.get().manager or _contexts.newest()
+    if parent is None or isinstance(parent, CancellationManager):
+        return parent
+    if not hasattr(parent, "_session"):
+        raise TypeError(f"a parent is a manager or a context, not {type(parent).__name__}")
+    return parent._session.root

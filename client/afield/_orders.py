@@ -1,0 +1,29 @@
+"""What waits in a lane's queue."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from afield._waiting import Request
+from afield_core.spec import Array
+
+if TYPE_CHECKING:
+    from afield._manager import CancellationManager
+
+
+class Order(NamedTuple):
+    """An instruction other than an op or a release."""
+
+    words: tuple[int, ...]
+    manager: CancellationManager | None = None
+    # The array bytes that it brings to the worker.
+    nbytes: int = 0
+    # For a RECEIVE from the client: the values, and what to call when they have left.
+    array: Array | None = None
+    on_sent: Callable[[], object] | None = None
+
+
+# A negative number is a release. A list is an op: its plan, results, operands and manager. A
+# request is answered here, once all before it has been packed. None only wakes the sender.
+Entry: TypeAlias = int | list[Any] | Order | Request | None

@@ -1,0 +1,138 @@
+"""Turns a lane's entries into parcels. Only the lane's sending thread comes here."""
+
+from __future__ import annotations
+
+import array
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from afield._orders import Entry, Order
+from afield._waiting import Request
+from afield_core.failure import Failure
+from afield_proto import codec, limits
+from afield_proto.transfer import Bulk, write_payload
+from afield_proto.v1 import stream_pb2 as pb
+
+if TYPE_CHECKING:
+    from afield._manager import CancellationManager
+    from afield._plan import Plan
+    from afield._session import Session
+
+_BATCH_WORDS = 32_768
+
+
+class Draft:
+    """A parcel with one batch, while it is being filled."""
+
+    def __init__(self) -> None:
+        self.parcel = pb.Parcel()
+        self.batch = self.parcel.batches.add()
+        self.words: list[int] = []
+        self.bulk: Bulk | None = None
+        self.array_bytes = 0
+        self.inline_bytes = 0
+        # By identity, since `1 == 1.0` and `0.0 == -0.0`. Holding a value keeps its id its own.
+        self._constants: dict[int, tuple[int, Any]] = {}
+
+    def constant(self, value: Any) -> int:
+        known = self._constants.get(id(value))
+        if known is None:
+            known = self._constants[id(value)] = -len(self._constants), value
+            codec.write_value(value, self.batch.constants.add())
+        return known[0]
+
+    def seal(self) -> pb.Parcel:
+        self.batch.words = array.array("q", self.words).tobytes()
+        return self.parcel
+
+
+class Packer:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._slots: list[Plan | None] = [None] * limits.DEFINITION_SLOTS
+        self._defined = 0
+        self._known_managers: set[int] = set()
+        self._manager_id = 0
+        self.ops = 0
+        self.bytes_sent = 0
+        self.bytes_copied = 0
+
+    def fill(self, draft: Draft, entry: Entry, take: Callable[[], Entry], waiting: int) -> bool:
+        """Pack `entry` and up to `waiting` more. False if the draft was full before that."""
+        words, manager, ops = draft.words, None, 0
+        while True:
+            if type(entry) is list:
+                if entry[-1] is not manager:
+                    self._enter(manager := entry[-1], draft)
+                del entry[-1]
+                plan = entry[0]
+                entry[0] = plan.slot or self._define(plan, draft)
+                for place in plan.scalars:
+                    entry[place] = draft.constant(entry[place])
+                words += entry
+                ops += 1
+                is_full = len(words) > _BATCH_WORDS or draft.inline_bytes > limits.PARCEL_BYTES
+            elif type(entry) is int:
+                words.append(entry)
+                is_full = len(words) > _BATCH_WORDS
+            else:
+                is_full, manager = self._add_other(entry, draft), None
+            if is_full or not waiting:
+                self.ops += ops
+                return not waiting
+            entry = take()
+            waiting -= 1
+
+    def _add_other(self, entry: Entry, draft: Draft) -> bool:
+        if isinstance(entry, Request):
+            entry.resolve()
+        elif isinstance(entry, Order):
+            if entry.manager is not None:
+                self._enter(entry.manager, draft)
+            draft.words += entry.words
+            draft.array_bytes += entry.nbytes
+            if entry.words[0] == pb.RETIRE:
+                self._known_managers.discard(entry.words[1])
+            if entry.array is None:
+                self.bytes_copied += entry.nbytes
+            else:
+                self._attach(entry, draft)
+        is_full = len(draft.words) > _BATCH_WORDS or draft.inline_bytes > limits.PARCEL_BYTES
+        return is_full or draft.bulk is not None
+
+    def _attach(self, upload: Order, draft: Draft) -> None:
+        manager = upload.manager
+        assert upload.array is not None and manager is not None
+        self.bytes_sent += upload.nbytes
+        draft.bulk = write_payload(upload.words[1], upload.array, draft.parcel.payloads.add())
+        if draft.bulk is None:
+            draft.inline_bytes += upload.nbytes
+            return
+        draft.bulk.obstacle = lambda: Failure.of(manager.reason) if manager.reason else None
+        if upload.on_sent:
+            draft.bulk.on_finished = upload.on_sent
+
+    def _enter(self, manager: CancellationManager, draft: Draft) -> None:
+        if manager._id == self._manager_id:
+            return
+        if manager._id not in self._known_managers:
+            parent = None
+            for ancestor in reversed(manager._lineage_in(self._session)):
+                if ancestor._id not in self._known_managers:
+                    self._known_managers.add(ancestor._id)
+                    ancestor._describe(parent, draft.parcel.scopes.add())
+                parent = ancestor
+        self._manager_id = manager._id
+        draft.words += (pb.ENTER, manager._id)
+
+    def _define(self, plan: Plan, draft: Draft) -> int:
+        index = self._defined % limits.DEFINITION_SLOTS
+        self._defined += 1
+        if evicted := self._slots[index]:
+            evicted.slot = 0
+        self._slots[index] = plan
+        plan.slot = pb.FIRST_SLOT + index
+        draft.words += (pb.DEFINE, plan.slot, len(draft.batch.definitions))
+        draft.batch.definitions.append(plan.definition)
+        draft.inline_bytes += plan.definition.ByteSize()
+        return plan.slot

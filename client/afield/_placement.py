@@ -1,0 +1,40 @@
+"""Which device an op runs on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from afield import _ambient, _contexts
+from afield._device import Device, require_device
+from afield._handle import Handle
+from afield_core.errors import WrongContextError
+from afield_core.op import Effect, Op
+
+
+def for_new_tensor(named: Device | None) -> Device:
+    if named is not None:
+        return require_device(named)
+    return _ambient.current.get().device or _contexts.default_context()._default_device()
+
+
+def for_op(op: Op, operands: Sequence[Any], named: Device | None) -> Device:
+    tensors = [operand for operand in operands if isinstance(operand, Handle)]
+    if op.effect is not Effect.FRESH and isinstance(operands[0], Handle):
+        # On a copy, a write would be lost.
+        device = operands[0].device
+    elif named is not None or not tensors:
+        device = for_new_tensor(named)
+    else:
+        device = max(tensors, key=lambda tensor: tensor.nbytes).device
+    require_one_context([device, *(tensor.device for tensor in tensors)])
+    return device
+
+
+def require_one_context(devices: Sequence[Device]) -> None:
+    sessions = dict.fromkeys(device._lane.session for device in devices)
+    for session in sessions:
+        session.require_open()
+    if len(sessions) > 1:
+        raise WrongContextError(
+            f"an op cannot mix contexts {' and '.join(session.name for session in sessions)}. "
+            "Move the values with af.asarray(x.numpy(), device=...)."
+        )

@@ -1,0 +1,178 @@
+"""Everything about an op that is the same each time one line issues it on like operands."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from afield._device import Device
+from afield._handle import Handle, Kind, kind_of
+from afield_core.dtypes import canonical
+from afield_core.failure import printable
+from afield_core.op import DataDependent, Effect, Op
+from afield_core.spec import Scalar, Spec
+from afield_proto import codec, limits
+from afield_proto.v1 import stream_pb2 as pb
+
+_REMEMBERED = 8192
+# Work that takes longer than this leaves at once, since the worker would idle while it lingered.
+_URGENT_NS = 200_000
+
+plans: dict[Hashable, Plan] = {}
+_inferences: dict[Hashable, Inference] = {}
+
+
+class Inference(NamedTuple):
+    # None where the values decide the shapes.
+    specs: list[Spec] | None
+    is_several: bool
+    definition: pb.Definition
+
+
+class Plan:
+    __slots__ = (
+        "code",
+        "definition",
+        "device",
+        "inference",
+        "is_plain",
+        "is_urgent",
+        "kinds",
+        "lane",
+        "op",
+        "scalars",
+        "slot",
+    )
+
+    def __init__(
+        self,
+        op: Op,
+        operands: Sequence[Handle | Scalar],
+        attributes: Mapping[str, Any],
+        device: Device,
+        caller: FrameType,
+    ) -> None:
+        self.op, self.device, self.lane = op, device, device._lane
+        self.inference = inference = infer(op, operands, attributes)
+        self.kinds: list[Kind] = [kind_of(spec, device) for spec in inference.specs or ()]
+        self.definition = pb.Definition(site=site_of(caller))
+        self.definition.MergeFrom(inference.definition)
+        # The cache knows the caller by the id of its code, which this keeps from being reused.
+        self.code = caller.f_code
+        first_operand = 1 + self.definition.results
+        self.scalars = [
+            place
+            for place, operand in enumerate(operands, first_operand)
+            if not isinstance(operand, Handle)
+        ]
+        self.is_urgent = self.definition.cost_ns > _URGENT_NS
+        self.is_plain = len(self.kinds) == 1 and not (inference.is_several or op.checked)
+        # Where the worker keeps its definition, or 0. Only the lane's packer touches it.
+        self.slot = 0
+
+
+def site_of(frame: FrameType) -> str:
+    return printable(f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}")
+
+
+def remember(cache: dict[Hashable, Any], key: Hashable, value: object) -> None:
+    if len(cache) >= _REMEMBERED:
+        cache.clear()
+    cache[key] = value
+
+
+def forget_all() -> None:
+    plans.clear()
+    kind_of.cache_clear()
+
+
+def scalar_key(value: Any) -> object:
+    """All that inference may know of a scalar operand. None for anything else."""
+    kind = type(value)
+    if kind is float or kind is bool or kind is complex:
+        return kind
+    if kind is int:
+        return value.bit_length() if value >= 0 else ~(~value).bit_length()
+    if isinstance(value, np.integer):
+        return kind, scalar_key(int(value))
+    return kind if isinstance(value, np.inexact | np.bool) else None
+
+
+def attribute_key(value: Any) -> object:
+    """Tells apart what a dict would not: 1, 1.0 and True, and 0.0 and -0.0."""
+    kind = type(value)
+    if value is None or kind is int or kind is str or value is Ellipsis:
+        return value
+    if kind is bool:
+        return kind, value
+    if isinstance(value, tuple):
+        return tuple([each if type(each) is int else attribute_key(each) for each in value])
+    if isinstance(value, np.dtype):
+        return kind, value.isnative
+    if kind is slice:
+        return kind, attribute_key((value.start, value.stop, value.step))
+    if isinstance(value, float | complex | np.generic):
+        return kind, np.asarray(value).tobytes()
+    raise TypeError(f"an op cannot take a {kind.__name__} here: {value!r:.80}")
+
+
+def infer(op: Op, operands: Sequence[Any], attributes: Mapping[str, Any]) -> Inference:
+    """Raises what NumPy would. An operand is a tensor, a scalar or a NumPy array."""
+    abstract = [_abstract(operand) for operand in operands]
+    key = (
+        op,
+        *[each if type(each) is Spec else scalar_key(each) for each in abstract],
+        *attributes,
+        *map(attribute_key, attributes.values()),
+    )
+    inference = _inferences.get(key)
+    if inference is None:
+        inference = _infer_anew(op, abstract, {k: _plain(v) for k, v in attributes.items()})
+        remember(_inferences, key, inference)
+    return inference
+
+
+def _abstract(operand: Any) -> Spec | Scalar:
+    if isinstance(operand, Handle):
+        return operand._spec
+    if isinstance(operand, np.ndarray):
+        return Spec(operand.shape, canonical(operand.dtype))
+    scalar: Scalar = operand
+    return scalar
+
+
+def _plain(attribute: Any) -> Any:
+    if isinstance(attribute, tuple):
+        return tuple(map(_plain, attribute))
+    return attribute.item() if isinstance(attribute, np.integer | np.bool | np.str_) else attribute
+
+
+def _infer_anew(op: Op, operands: list[Spec | Scalar], attributes: dict[str, Any]) -> Inference:
+    if len(operands) > limits.OPERANDS:
+        raise ValueError(f"an op takes at most {limits.OPERANDS} operands, not {len(operands)}")
+    for operand in operands:
+        if type(operand) is not Spec:
+            # The sending thread must never meet a value that it cannot write.
+            codec.write_value(operand, pb.Value())
+    inferred = op.infer(*operands, **attributes)
+    if isinstance(inferred, DataDependent):
+        specs, results, is_several = None, inferred.results, inferred.results != 1
+    else:
+        specs = inferred if isinstance(inferred, list) else [inferred]
+        specs = [Spec(tuple(map(int, s.shape)), canonical(s.dtype), s.readonly) for s in specs]
+        results, is_several = len(specs), isinstance(inferred, list)
+    definition = pb.Definition(
+        op=op.name,
+        operands=len(operands),
+        results=results,
+        cost_ns=op.estimate_ns(operands, attributes, inferred),
+        result_bytes=sum(spec.nbytes for spec in specs or () if op.effect is Effect.FRESH),
+    )
+    for name, value in attributes.items():
+        codec.write_value(value, definition.attributes[name])
+    if definition.ByteSize() > limits.ATTRIBUTE_BYTES // 2 or results > limits.OPERANDS:
+        raise ValueError(f"the arguments of {op.name} are too long. Pass long lists as tensors.")
+    return Inference(specs, is_several, definition)

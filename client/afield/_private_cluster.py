@@ -1,0 +1,65 @@
+"""A cluster that this process starts for itself, and that ends with it."""
+
+import contextlib
+import json
+import os
+import selectors
+import signal
+import subprocess
+import sys
+from typing import Any
+
+from afield_core.errors import ClusterUnreachableError
+from afield_proto.address import Address
+
+_STOP_GRACE_S = 5.0
+
+
+class PrivateCluster:
+    def __init__(self, request: dict[str, Any], timeout_s: float) -> None:
+        """Returns once every worker has joined."""
+        # A new interpreter, since gRPC does not survive a fork, and a new session, so that Ctrl-C
+        # reaches the client alone. The cluster ends when its standard input does.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "afield_service.launch.private"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            start_new_session=True,
+        )
+        try:
+            self.address = self._introduce(request, timeout_s)
+        except BaseException:
+            self.stop()
+            raise
+
+    def has_exited(self) -> bool:
+        return self._process.poll() is not None
+
+    def let_go(self) -> None:
+        """Close this process's end of the lifeline."""
+        assert self._process.stdin
+        self._process.stdin.close()
+
+    def stop(self) -> None:
+        self.let_go()
+        try:
+            self._process.wait(_STOP_GRACE_S)
+        except subprocess.TimeoutExpired:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+    def _introduce(self, request: dict[str, Any], timeout_s: float) -> Address:
+        assert self._process.stdin and self._process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(json.dumps(request).encode() + b"\n")
+        with self._process.stdout as answers, selectors.DefaultSelector() as selector:
+            selector.register(answers, selectors.EVENT_READ)
+            if not selector.select(timeout_s):
+                raise ClusterUnreachableError(
+                    f"the private cluster did not start within {timeout_s:g} s. "
+                    "Ask for fewer workers, or pass a longer timeout."
+                )
+            if line := answers.readline():
+                return Address.parse(line.decode())
+        raise ClusterUnreachableError("the private cluster did not start; its message is above")

@@ -1,0 +1,271 @@
+"""A context's ties to its cluster: the lease, the view of the workers, and the lanes to them."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import grpc
+
+from afield import _waiting
+from afield._canceller import Canceller
+from afield._failures import Failures
+from afield._lane import Lane
+from afield._manager import CancellationManager
+from afield_core.errors import (
+    AfieldError,
+    CancelledError,
+    ClusterUnreachableError,
+    ContextLostError,
+    ProtocolError,
+    WorkerLostError,
+)
+from afield_core.failure import Failure
+from afield_proto import codec, rpc
+from afield_proto.address import Address
+from afield_proto.pipe import Pipe
+from afield_proto.v1 import cluster_pb2 as pb
+from afield_proto.v1 import stream_pb2
+
+_RETRY_S = 0.05
+_LONGEST_RENEWAL_S = 60.0
+_INTERRUPT_GRACE_S = 0.5
+# A lane outlasts the watch, so that a coordinator's silence is not blamed on a worker.
+_LANE_PATIENCE_S = 2.0
+
+
+@dataclass(frozen=True)
+class Route:
+    """How to reach a cluster."""
+
+    address: Address
+    access: rpc.Access
+    direct: bool
+    cluster_deadline_s: float
+    # Whether the coordinator is known to be gone for good, as a private cluster's can be.
+    is_gone: Callable[[], bool] = lambda: False
+
+
+class Session:
+    def __init__(self, route: Route, coordinator: rpc.Stub, grant: pb.ContextGrant) -> None:
+        self.route, self.lease, self._coordinator = route, grant.lease, coordinator
+        self.name = f"{self.lease.context_id:016x}"
+        self.ending: Failure | None = None
+        self.failures = Failures()
+        self.managers: weakref.WeakValueDictionary[int, CancellationManager] = (
+            weakref.WeakValueDictionary()
+        )
+        self.root = CancellationManager._root(self)
+        # Every worker that it has known, by incarnation: a loss is final.
+        self._lanes: dict[int, Lane] = {}
+        self.live_lanes: list[Lane] = []
+        self.view = grant.view
+        self.next_view = _waiting.Request()
+        # Only afield's own threads and `end` take this.
+        self._lock = threading.RLock()
+        self._has_ended = threading.Event()
+        # A connection of its own, so that a cancel never queues behind bulk data.
+        self._relay = rpc.Stub(rpc.COORDINATOR, route.address, route.access)
+        self.canceller = Canceller(coordinator, self.lease, self._has_ended)
+        self._take_view(grant.view)
+        threading.Thread(target=self._watch, name="afield-watch", daemon=True).start()
+
+    @property
+    def lanes(self) -> list[Lane]:
+        return list(self._lanes.values())
+
+    @property
+    def running_lanes(self) -> list[Lane]:
+        return [lane for lane in self.live_lanes if lane.is_started]
+
+    def require_open(self) -> None:
+        if self.ending:
+            self.failures.raise_(self.ending)
+
+    def raise_cancelled(self, manager: CancellationManager) -> NoReturn:
+        self.require_open()
+        manager._raise()
+
+    def replace_root(self, cancelled: CancellationManager) -> None:
+        if self.root is cancelled:
+            self.root = CancellationManager._root(self)
+
+    def settle(self, timeout_s: float | None) -> None:
+        """Let the queued work finish, for so long, whatever comes of it."""
+        _waiting.block([lane.ask(stream_pb2.SYNC) for lane in self.running_lanes], (), timeout_s)
+
+    def interrupt(self) -> None:
+        """What Ctrl-C does. A second one cuts the grace short."""
+        try:
+            self.settle(_INTERRUPT_GRACE_S)
+        finally:
+            root, reason = self.root, CancelledError("the work was interrupted with Ctrl-C")
+            self.replace_root(root)
+            for manager in [root, *self._known_managers()]:
+                if manager is not self.root:
+                    manager.cancel(reason)
+
+    def close(self, timeout_s: float) -> None:
+        was_open = self.ending is None
+        self.end(ContextLostError(f"context {self.name} was closed. Call af.connect() again."))
+        if was_open and timeout_s:
+            # If the coordinator cannot be told, the lease runs out instead.
+            with contextlib.suppress(AfieldError):
+                self._coordinator.call("CloseContext", self.lease, timeout_s)
+        self._coordinator.close()
+        self._relay.close()
+
+    def disown(self) -> None:
+        """In a forked child: refuse all use, and touch neither gRPC nor a lock."""
+        self.ending = Failure.of(
+            ContextLostError(
+                f"context {self.name} was opened before this process was forked, and gRPC does "
+                'not survive a fork. Start the process with the "spawn" method and connect there.'
+            )
+        )
+        for lane in self.lanes:
+            lane.failure, lane.room = self.ending, -1
+
+    def carry(self, lane: Lane, pipe: Pipe) -> None:
+        """Keep a lane's stream up, for as long as it can be."""
+        route, stub = self.route, self._relay
+        hello = stream_pb2.Hello(
+            context_id=self.lease.context_id,
+            context_key=self.lease.context_key,
+            worker=lane.info.incarnation,
+        )
+        try:
+            if route.direct:
+                stub = rpc.Stub(rpc.WORKER, Address.parse(lane.info.address), route.access)
+            error = pipe.keep_dialling(stub, hello, route.cluster_deadline_s + _LANE_PATIENCE_S)
+        except Exception as unexpected:
+            error = ProtocolError(f"the stream to {lane.info.name} failed: {unexpected!r}")
+        finally:
+            if stub is not self._relay:
+                stub.close()
+        if isinstance(error, WorkerLostError | ClusterUnreachableError):
+            self._lose(lane, str(error))
+        elif error:
+            self.end(error)
+
+    def take_news(self, lane: Lane, parcel: stream_pb2.Parcel) -> None:
+        """What a worker tells without being asked."""
+        for incident in parcel.incidents:
+            failure = codec.read_failure(incident.failure)
+            if incident.first_hand:
+                self.failures.add(failure)
+            for manager in filter(None, map(self.managers.get, incident.scopes)):
+                manager._note_failure(failure, self)
+        for scope in parcel.scopes:
+            if cancelled := self.managers.get(scope.id):
+                cancelled._cancel(codec.read_reason(scope.reason), borrow_thread=False)
+        for loss in parcel.losses:
+            if peer := self._lanes.get(loss.incarnation):
+                reason = f"worker {lane.info.name} cannot reach {peer.info.name}: {loss.reason}"
+                peer.post(_loss_of(lane, reason))
+
+    def _known_managers(self) -> list[CancellationManager]:
+        return list(filter(None, (known() for known in self.managers.valuerefs())))
+
+    def end(self, why: AfieldError) -> None:
+        with self._lock:
+            self.ending = self.ending or Failure.of(why)
+            self._has_ended.set()
+            self.canceller.stop()
+            for lane in self.lanes:
+                lane.fail(self.ending)
+            self.next_view.resolve()
+
+    def _lose(self, lane: Lane, reason: str) -> None:
+        with self._lock:
+            if lane.failure:
+                return
+            message = (
+                f"worker {lane.info.name} (process {lane.info.pid} on {lane.info.host}) is lost: "
+                f"{reason}. Its tensors are gone; create them again on another device."
+            )
+            failure = Failure.of(WorkerLostError(message), worker=lane.info.name)
+            self.live_lanes = [other for other in self.live_lanes if other is not lane]
+            if lane.is_started:
+                self.failures.add(failure)
+                for other in self.live_lanes:
+                    other.post(_loss_of(lane, message))
+            for manager in self._known_managers():
+                mark = manager._marks.get(lane)
+                if lane in manager._lanes and not (mark and mark.is_done):
+                    manager._note_failure(failure, self)
+            lane.fail(failure)
+
+    def _take_view(self, view: pb.View) -> None:
+        with self._lock:
+            if self.ending:
+                return
+            present = {info.incarnation for info in view.workers}
+            reasons = {loss.incarnation: loss.reason for loss in view.losses}
+            for lane in self.live_lanes:
+                incarnation = lane.info.incarnation
+                if incarnation in reasons or (view.complete and incarnation not in present):
+                    self._lose(lane, reasons.get(incarnation, "it is no longer in the cluster"))
+            joined = [info for info in view.workers if info.incarnation not in self._lanes]
+            fresh = [Lane(self, info) for info in sorted(joined, key=lambda info: info.name)]
+            self._lanes |= {lane.info.incarnation: lane for lane in fresh}
+            self.live_lanes = self.live_lanes + fresh
+            self.view = view
+            awaited, self.next_view = self.next_view, _waiting.Request()
+            awaited.resolve()
+
+    def sort_workers(self) -> None:
+        """Put the workers that are there by now in the order of their names."""
+        with self._lock:
+            self.live_lanes = sorted(self.live_lanes, key=lambda lane: lane.info.name)
+
+    def _watch(self) -> None:
+        deadline_s, down_since = self.route.cluster_deadline_s, time.monotonic()
+        while not self._has_ended.is_set():
+            hung_up: queue.SimpleQueue[None] = queue.SimpleQueue()
+            error: AfieldError = ClusterUnreachableError("it ended the call")
+            was_heard = False
+            try:
+                for view in self._coordinator.start("Watch", self._renewals(hung_up)):
+                    was_heard = True
+                    self._take_view(view)
+            except grpc.RpcError as failed:
+                error = self._coordinator.explain(failed)
+            except AfieldError as failed:
+                error = failed
+            finally:
+                hung_up.put(None)
+            if was_heard:
+                down_since = time.monotonic()
+            if not isinstance(error, ClusterUnreachableError):
+                self.end(error)
+            elif self.route.is_gone():
+                self.end(ContextLostError(f"context {self.name} is lost: its cluster has exited"))
+            elif time.monotonic() - down_since > deadline_s:
+                self.end(
+                    ContextLostError(
+                        f"context {self.name} is lost: the coordinator has been unreachable for "
+                        f"the cluster deadline of {deadline_s:g} s, and {error}"
+                    )
+                )
+            self._has_ended.wait(_RETRY_S)
+
+    def _renewals(self, hung_up: queue.SimpleQueue[Any]) -> Iterator[pb.Renewal]:
+        interval_s = min(self.lease.duration_s / 4, _LONGEST_RENEWAL_S)
+        while not self.ending:
+            view = self.view
+            yield pb.Renewal(lease=self.lease, coordinator=view.coordinator, view_id=view.id)
+            with contextlib.suppress(queue.Empty):
+                hung_up.get(timeout=interval_s)
+                return
+
+
+def _loss_of(lane: Lane, reason: str) -> stream_pb2.Parcel:
+    loss = stream_pb2.Loss(incarnation=lane.info.incarnation, reason=reason)
+    return stream_pb2.Parcel(losses=[loss])

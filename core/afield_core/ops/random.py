@@ -1,0 +1,189 @@
+"""Random draws. Each is a pure op from a generator's state to a sample and the next state."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from afield_core.dtypes import DType
+from afield_core.op import Effect, Op
+from afield_core.ops.inference import spec_of
+from afield_core.spec import Array, Scalar, Shape, Spec
+
+# PCG64's 128-bit position and increment as two words each, then its spare 32 bits and their flag.
+_STATE = Spec((6,), np.dtype(np.uint64))
+_WORD = 1 << 64
+
+
+def pack_state(bits: "np.random.PCG64") -> Array:
+    state = bits.state
+    words = (*divmod(state["state"]["state"], _WORD), *divmod(state["state"]["inc"], _WORD))
+    return np.array([*words, state["uinteger"], state["has_uint32"]], _STATE.dtype)
+
+
+def _unpack_state(packed: Array) -> "np.random.PCG64":
+    high, low, increment_high, increment_low, spare, has_spare = packed.tolist()
+    bits = np.random.PCG64(0)
+    bits.state = {
+        "bit_generator": "PCG64",
+        # A real increment is odd. With a forged zero, rejection sampling would never end.
+        "state": {"state": high * _WORD + low, "inc": increment_high * _WORD + increment_low | 1},
+        "uinteger": spare,
+        "has_uint32": has_spare,
+    }
+    return bits
+
+
+def _check_state(state: Spec | Scalar) -> None:
+    if state != _STATE:
+        raise TypeError(f"a generator's state is {_STATE}, not {state}")
+
+
+def _advance(xp: ModuleType, state: Array, following: Array) -> Array:
+    state[...] = following
+    return state[...]
+
+
+def _infer_advance(state: Spec, following: Spec) -> Spec:
+    _check_state(state)
+    _check_state(following)
+    return _STATE
+
+
+# It writes, yet is declared a view, for the sake of two rules. A view runs even when cancelled, so
+# a finished draw always moves the generator on. And a view of a failed draw fails only its own
+# result, where a write would fail the state for good. Nothing else holds the state tensor.
+ADVANCE = Op("random.advance", _infer_advance, _advance, effect=Effect.VIEW)
+
+
+def _draw(name: str, sample: Callable[..., Any], infer: Callable[..., Spec], cost: float) -> Op:
+    """`sample` takes a NumPy generator and the parameters, and `infer` just the parameters."""
+
+    def infer_both(state: Spec, *parameters: Spec | Scalar, **attributes: Any) -> list[Spec]:
+        _check_state(state)
+        return [infer(*map(spec_of, parameters), **attributes), _STATE]
+
+    def kernel(xp: ModuleType, state: Array, *parameters: Any, **attributes: Any) -> list[Any]:
+        bits = _unpack_state(state)
+        drawn = sample(np.random.Generator(bits), *parameters, **attributes)
+        return [xp.asarray(drawn), xp.asarray(pack_state(bits))]
+
+    return Op(f"random.{name}", infer_both, kernel, cost=cost)
+
+
+def _sample_shape(size: Shape | None, *parameter_shapes: Shape) -> Shape:
+    shape = np.broadcast_shapes(*parameter_shapes, size or ())
+    if size is not None and shape != size:
+        raise ValueError(f"parameters of shapes {parameter_shapes} do not fit the size {size}")
+    return shape
+
+
+def _distribution(name: str, cost: float, default_dtype: type = np.float64) -> Op:
+    """One whose parameters broadcast against each other and against the size."""
+
+    def sample(generator: "np.random.Generator", *parameters: Any, **attributes: Any) -> Any:
+        drawn = getattr(generator, name)(*parameters, **attributes)
+        return np.asarray(drawn, attributes.get("dtype", default_dtype))
+
+    def infer(*parameters: Spec, size: Shape | None, **attributes: Any) -> Spec:
+        if any(parameter.dtype.kind == "c" for parameter in parameters):
+            raise TypeError(f"the parameters of {name} must be real")
+        if not parameters:
+            sample(np.random.default_rng(0), size=0, **attributes)
+        shape = _sample_shape(size, *(parameter.shape for parameter in parameters))
+        dtype: DType = np.dtype(attributes.get("dtype", default_dtype))
+        if name == "integers" and dtype.kind not in "biu":
+            raise TypeError(f"integers cannot have dtype {dtype}")
+        return Spec(shape, dtype)
+
+    return _draw(name, sample, infer, cost)
+
+
+RANDOM = _distribution("random", 3.0)
+UNIFORM = _distribution("uniform", 4.0)
+INTEGERS = _distribution("integers", 4.0, np.int64)
+STANDARD_NORMAL = _distribution("standard_normal", 10.0)
+NORMAL = _distribution("normal", 11.0)
+LOGNORMAL = _distribution("lognormal", 18.0)
+EXPONENTIAL = _distribution("exponential", 7.0)
+LAPLACE = _distribution("laplace", 18.0)
+LOGISTIC = _distribution("logistic", 12.0)
+GUMBEL = _distribution("gumbel", 20.0)
+GAMMA = _distribution("gamma", 20.0)
+BETA = _distribution("beta", 45.0)
+CHISQUARE = _distribution("chisquare", 20.0)
+STANDARD_T = _distribution("standard_t", 35.0)
+BINOMIAL = _distribution("binomial", 50.0, np.int64)
+POISSON = _distribution("poisson", 45.0, np.int64)
+GEOMETRIC = _distribution("geometric", 20.0, np.int64)
+
+
+def _vector_length(name: str, vector: Spec) -> int:
+    if vector.ndim != 1:
+        raise ValueError(f"{name} must have one axis, not shape {vector.shape}")
+    return vector.size
+
+
+def _infer_multivariate_normal(mean: Spec, cov: Spec, *, size: Shape | None) -> Spec:
+    length = _vector_length("mean", mean)
+    if cov.shape != (length, length):
+        raise ValueError(f"a mean of length {length} cannot have a covariance of shape {cov.shape}")
+    return Spec((*_sample_shape(size), length), np.dtype(np.float64))
+
+
+MULTIVARIATE_NORMAL = _draw(
+    "multivariate_normal",
+    lambda generator, mean, cov, *, size: generator.multivariate_normal(mean, cov, size),
+    _infer_multivariate_normal,
+    100.0,
+)
+DIRICHLET = _draw(
+    "dirichlet",
+    lambda generator, alpha, *, size: generator.dirichlet(alpha, size),
+    lambda alpha, *, size: Spec(
+        (*_sample_shape(size), _vector_length("alpha", alpha)), np.dtype(np.float64)
+    ),
+    25.0,
+)
+
+
+def _infer_multinomial(n: Spec, pvals: Spec, *, size: Shape | None) -> Spec:
+    if not pvals.ndim or not pvals.shape[-1]:
+        raise ValueError(f"pvals needs outcomes on its last axis, but has shape {pvals.shape}")
+    stack = _sample_shape(size, n.shape, pvals.shape[:-1])
+    return Spec((*stack, pvals.shape[-1]), np.dtype(np.int64))
+
+
+MULTINOMIAL = _draw(
+    "multinomial",
+    lambda generator, n, pvals, *, size: generator.multinomial(n, pvals, size),
+    _infer_multinomial,
+    50.0,
+)
+PERMUTATION = _draw(
+    "permutation",
+    lambda generator, *, n: generator.permutation(n),
+    lambda *, n: Spec((max(n, 0),), np.dtype(np.int64)),
+    20.0,
+)
+
+
+def _choice(
+    generator: "np.random.Generator", p: Array | None = None, *, n: int, **attributes: Any
+) -> Any:
+    return generator.choice(n, p=p, **attributes)
+
+
+def _infer_choice(
+    p: Spec | None = None, *, n: int, size: Shape | None, replace: bool, shuffle: bool
+) -> Spec:
+    chosen = Spec(_sample_shape(size), np.dtype(np.int64))
+    if chosen.size and (n < 1 or (chosen.size > n and not replace)):
+        raise ValueError(f"cannot choose {chosen.size} of {n} items with replace={replace}")
+    if p is not None and _vector_length("p", p) != n:
+        raise ValueError(f"there are {p.size} probabilities for {n} items")
+    return chosen
+
+
+CHOICE = _draw("choice", _choice, _infer_choice, 40.0)

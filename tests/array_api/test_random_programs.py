@@ -1,0 +1,12 @@
+import os
+
+import pytest
+
+from array_api.programs import run_program
+
+PROGRAMS = int(os.environ.get("AFIELD_TEST_ROUNDS", "40"))
+
+
+@pytest.mark.parametrize("seed", range(PROGRAMS))
+def test_a_random_program_leaves_the_same_arrays_as_numpy(ctx, seed):
+    run_program(ctx, seed)

@@ -1,0 +1,48 @@
+import os
+
+# SciPy reads this when it is imported.
+os.environ["SCIPY_ARRAY_API"] = "1"
+for name in [name for name in os.environ if name.startswith("AFIELD_")]:
+    if not name.startswith("AFIELD_TEST_"):
+        del os.environ[name]
+
+import psutil  # noqa: E402
+import pytest  # noqa: E402
+
+import afield as af  # noqa: E402
+from afield import _contexts  # noqa: E402
+from daemons import Daemons  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_process_is_left_behind():
+    yield
+    _, alive = psutil.wait_procs(psutil.Process().children(recursive=True), timeout=10)
+    assert not [process.cmdline() for process in alive]
+
+
+@pytest.fixture(scope="session")
+def shared_context():
+    with af.connect(workers=2) as context:
+        _contexts.opened.remove(context)
+        yield context
+        _contexts.opened.append(context)
+
+
+@pytest.fixture
+def ctx(shared_context):
+    """A context on a private cluster of two workers. It is the default one during the test."""
+    _contexts.opened.append(shared_context)
+    yield shared_context
+    _contexts.opened.remove(shared_context)
+    session = shared_context._session
+    session.settle(60)
+    for failure in session.failures.unseen:
+        session.failures.see(failure)
+
+
+@pytest.fixture
+def daemons(tmp_path):
+    """Starts `afield` commands, and ends them after the test."""
+    with Daemons(tmp_path) as started:
+        yield started
