@@ -59,10 +59,12 @@ class Generator:
         return sample
 
     def _sample(self, op: Op, *parameters: Operand, size: Size, **attributes: Any) -> Tensor:
+        shape = _shape(size)
         if not any(isinstance(parameter, Tensor) for parameter in parameters):
             # Inference sees no values, but a negative scale should raise at the call.
-            getattr(self._local, op.name.removeprefix("random."))(*parameters, **attributes)
-        return self._draw(op, *parameters, size=_shape(size), **attributes)
+            trial = getattr(self._local, op.name.removeprefix("random."))
+            trial(*parameters, size=shape if shape and 0 in shape else None, **attributes)
+        return self._draw(op, *parameters, size=shape, **attributes)
 
     def random(self, size: Size = None, dtype: DTypeLike = np.float64) -> Tensor:
         """Uniform in [0, 1)."""
@@ -83,6 +85,9 @@ class Generator:
         """Uniform integers from `low` to below `high`, or from 0 to below `low`."""
         if high is None:
             low, high = 0, low
+        if isinstance(high, int) and high == 2**64 and not endpoint:
+            # No dtype holds this bound. The same range, closed, gives the same numbers.
+            high, endpoint = high - 1, True
         return self._sample(
             ops.INTEGERS, low, high, size=size, dtype=canonical(dtype), endpoint=bool(endpoint)
         )

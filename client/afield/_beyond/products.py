@@ -1,5 +1,6 @@
 """NumPy's products and diagonals."""
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from afield import _standard as xp
@@ -14,7 +15,8 @@ def einsum(subscripts: str, /, *operands: Operand, optimize: bool | str = False)
     """Einstein summation. With one operand and nothing to sum, the result is a view."""
     if not isinstance(subscripts, str):
         raise TypeError("einsum takes its subscripts as one string, such as 'ij,jk->ik'")
-    if len(operands) == 1 and only_rearranges(subscripts) and getattr(operands[0], "ndim", 0):
+    rank: int = getattr(operands[0], "ndim", 0) if len(operands) == 1 else 0
+    if rank and only_rearranges(subscripts):
         return apply(EINSUM_VIEW, *operands, subscripts=subscripts)
     return apply(EINSUM, *operands, subscripts=subscripts, optimize=optimize)
 
@@ -80,10 +82,16 @@ def diag(v: Operand, k: int = 0) -> Tensor:
 
 
 def fill_diagonal(a: Tensor, val: Operand) -> None:
-    """Writes `val` where all indices are equal. It must broadcast to the diagonal's length."""
+    """Writes `val` where all indices are equal. It is flattened, and repeated or cut to fit."""
     if not isinstance(a, Tensor):
         raise TypeError(f"fill_diagonal writes to a tensor, not to a {type(a).__name__}")
     if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
         raise ValueError(f"a tensor of shape {a.shape} has no main diagonal")
-    cube = a[(slice(min(a.shape)),) * a.ndim]
+    length = min(a.shape)
+    if not np.isscalar(val):
+        values = ravel(xp.asarray(val, device=a.device))
+        if not values.size:
+            return
+        val = xp.tile(values[:length], (-(-length // values.size),))[:length]
+    cube = a[(slice(length),) * a.ndim]
     einsum("i" * a.ndim + "->i", cube)[...] = val

@@ -143,7 +143,12 @@ def argwhere(a: Operand) -> Tensor:
     return xp.stack(xp.nonzero(atleast_1d(a)), axis=1)[:, : a.ndim]
 
 
-def pad(array: Operand, pad_width: ArrayLike, mode: str = "constant", **options: Any) -> Tensor:
+def pad(
+    array: Operand,
+    pad_width: ArrayLike | dict[int, int | tuple[int, int]],
+    mode: str = "constant",
+    **options: Any,
+) -> Tensor:
     """Extends each axis at both ends, with the named modes and the options of `numpy.pad`."""
     array = xp.asarray(array)
     if not isinstance(mode, str):
@@ -159,6 +164,10 @@ def pad(array: Operand, pad_width: ArrayLike, mode: str = "constant", **options:
 
 def _pairs(lengths: Any, ndim: int) -> tuple[tuple[int, ...], ...]:
     """A length for the start and for the end of each axis."""
+    if isinstance(lengths, dict):
+        by_axis, lengths = lengths, [(0, 0)] * ndim
+        for axis, length in by_axis.items():
+            (lengths[axis],) = _pairs(length, 1)
     given = np.asarray(lengths.numpy() if isinstance(lengths, Tensor) else lengths)
     if given.dtype.kind not in "iu":
         raise TypeError(f"pad's lengths must be integers, not {lengths!r}")

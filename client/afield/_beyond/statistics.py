@@ -170,7 +170,7 @@ def average(
     if weights.shape != a.shape:
         if axis is None:
             raise TypeError(f"weights of shape {weights.shape} for {a.shape} need an axis")
-        axes = normalize_axis_tuple(axis, a.ndim)
+        axes = normalize_axis_tuple(_arguments.integers(axis), a.ndim)
         if weights.shape != tuple(a.shape[each] for each in axes):
             raise ValueError(
                 f"weights of shape {weights.shape} do not fit axis {axis} of {a.shape}"

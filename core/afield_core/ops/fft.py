@@ -77,7 +77,7 @@ def _frequencies(name: str, count: Callable[[int], int]) -> Op:
         return Spec((count(n),), dtype)
 
     def kernel(xp: ModuleType, spacing: Array | Scalar, *, n: int, dtype: DType) -> Any:
-        return xp.asarray(getattr(xp.fft, name)(n, np.float64(spacing)), dtype=dtype)
+        return xp.asarray(getattr(xp.fft, name)(n, xp.float64(spacing)), dtype=dtype)
 
     return Op(name, infer, kernel, cost=3.0)
 
