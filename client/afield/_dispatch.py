@@ -25,7 +25,8 @@ from afield_proto.v1 import stream_pb2 as pb
 if TYPE_CHECKING:
     from afield._tensor import Tensor
 
-_OWN_PACKAGES = frozenset({"afield", "afield._standard", "afield._beyond"})
+# NumPy is among them since `numpy.take(x, ...)` and its kin only call the tensor's method.
+_OWN_PACKAGES = frozenset({"afield", "afield._standard", "afield._beyond", "numpy._core"})
 _current_ambient = _ambient.current.get
 _frame_at = sys._getframe
 _new = object.__new__
