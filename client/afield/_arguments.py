@@ -19,7 +19,9 @@ integer = operator.index
 
 def integers(values: Any) -> tuple[int, ...]:
     """A shape or a list of axes, in which a lone integer stands for a tuple of one."""
-    if type(values) is tuple or (isinstance(values, Iterable) and getattr(values, "ndim", 1)):
+    if type(values) is tuple:
+        return tuple(map(integer, values))
+    if isinstance(values, Iterable) and getattr(values, "ndim", None) != 0:
         return tuple(map(integer, values.tolist() if hasattr(values, "tolist") else values))
     return (integer(values),)
 

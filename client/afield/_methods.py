@@ -24,9 +24,10 @@ if TYPE_CHECKING:
     from afield._tensor import Operand, Tensor
 
 Order: TypeAlias = Literal["C", "F", "A", "K"]
+Method: TypeAlias = Callable[..., "Tensor"]
 
 
-def _calling(name: str, *positional: str) -> Callable[..., Tensor]:
+def _calling(name: str, *positional: str) -> Method:
     """The method that calls the function `name`, with NumPy's order of arguments."""
 
     def method(x: Tensor, /, *arguments: Any, **options: Any) -> Tensor:
@@ -35,26 +36,26 @@ def _calling(name: str, *positional: str) -> Callable[..., Tensor]:
                 raise TypeError(f"{name}() takes {', '.join(positional)}, each at most once")
             options.update(zip(positional, arguments, strict=False))
         out = options.pop("out", None)
-        return store(getattr(afield, name)(x, **options), out)
+        return store(getattr(afield, name)(x, **options), out, broadcasts=name == "clip")
 
     method.__name__ = method.__qualname__ = name
     method.__doc__ = f"`afield.{name}` of this tensor. It takes {', '.join(positional)}."
     return method
 
 
-all = _calling("all", "axis", "out", "keepdims")
-any = _calling("any", "axis", "out", "keepdims")
-argmax = _calling("argmax", "axis", "out")
-argmin = _calling("argmin", "axis", "out")
-max = _calling("max", "axis", "out", "keepdims")
-mean = _calling("mean", "axis", "dtype", "out", "keepdims")
-min = _calling("min", "axis", "out", "keepdims")
-prod = _calling("prod", "axis", "dtype", "out", "keepdims")
-std = _calling("std", "axis", "dtype", "out", "ddof", "keepdims")
-sum = _calling("sum", "axis", "dtype", "out", "keepdims")
-var = _calling("var", "axis", "dtype", "out", "ddof", "keepdims")
-clip = _calling("clip", "min", "max", "out")
-round = _calling("round", "decimals", "out")
+all: Method = _calling("all", "axis", "out", "keepdims")
+any: Method = _calling("any", "axis", "out", "keepdims")
+argmax: Method = _calling("argmax", "axis", "out")
+argmin: Method = _calling("argmin", "axis", "out")
+max: Method = _calling("max", "axis", "out", "keepdims")
+mean: Method = _calling("mean", "axis", "dtype", "out", "keepdims")
+min: Method = _calling("min", "axis", "out", "keepdims")
+prod: Method = _calling("prod", "axis", "dtype", "out", "keepdims")
+std: Method = _calling("std", "axis", "dtype", "out", "ddof", "keepdims")
+sum: Method = _calling("sum", "axis", "dtype", "out", "keepdims")
+var: Method = _calling("var", "axis", "dtype", "out", "ddof", "keepdims")
+clip: Method = _calling("clip", "min", "max", "out")
+round: Method = _calling("round", "decimals", "out")
 
 
 def argsort(
@@ -71,8 +72,16 @@ def argsort(
     return afield.argsort(x, axis, stable=stable is not False)
 
 
-def astype(x: Tensor, dtype: DTypeLike, *, copy: bool = True) -> Tensor:
-    """The tensor converted to `dtype`."""
+def astype(
+    x: Tensor,
+    dtype: DTypeLike,
+    *,
+    casting: Literal["no", "equiv", "safe", "same_kind", "unsafe"] = "unsafe",
+    copy: bool = True,
+) -> Tensor:
+    """The tensor converted to `dtype`, if NumPy's `casting` rule allows."""
+    if casting != "unsafe" and not np.can_cast(x.dtype, dtype, casting):
+        raise TypeError(f"the rule {casting!r} forbids a cast of {x.dtype} to {np.dtype(dtype)}")
     return afield.astype(x, dtype, copy=copy)
 
 
@@ -114,7 +123,7 @@ def dot(x: Tensor, other: Operand, out: Any = None) -> Tensor:
 
 def fill(x: Tensor, value: Operand) -> None:
     """Sets every element to `value`."""
-    if np.ndim(value):  # type: ignore[arg-type]
+    if np.ndim(value):
         raise ValueError("fill takes a single value")
     x[...] = value
 

@@ -19,7 +19,8 @@ from afield_core.spec import Array, Scalar
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _DLPACK_CPU = (1, 0)
-_ACCEPTED = (Handle, float, int, complex, np.ndarray, np.number, np.bool, list, tuple)
+_ACCEPTED = (Handle, float, int, complex, np.ndarray, np.number, np.bool, list, tuple, range)
+_REPEATABLE = frozenset({list, tuple})
 
 
 def _forward(op: Op) -> Callable[[Tensor, Operand], Tensor]:
@@ -32,6 +33,30 @@ def _forward(op: Op) -> Callable[[Tensor, Operand], Tensor]:
 def _reflected(op: Op) -> Callable[[Tensor, Operand], Tensor]:
     def method(self: Tensor, other: Operand, /) -> Any:
         return _dispatch.apply(op, other, self) if isinstance(other, _ACCEPTED) else NotImplemented
+
+    return method
+
+
+def _multiplying(op: Op, *, reflected: bool) -> Callable[[Tensor, Operand], Tensor]:
+    def method(self: Tensor, other: Operand, /) -> Any:
+        if type(other) in _REPEATABLE and not self.shape and self.dtype.kind in "iu":
+            # `[0] * count` repeats the list, as it does when `count` is a NumPy integer.
+            return operator.mul(other, int(self))
+        if not isinstance(other, _ACCEPTED):
+            return NotImplemented
+        return _dispatch.apply(op, other, self) if reflected else _dispatch.apply(op, self, other)
+
+    return method
+
+
+def _equality(op: Op, *, with_stranger: bool) -> Callable[[Tensor, Operand], Tensor]:
+    def method(self: Tensor, other: Operand, /) -> Any:
+        if isinstance(other, _ACCEPTED):
+            return _dispatch.apply(op, self, other)
+        if other is None or isinstance(other, str | bytes):
+            # Python's own answer is one bool, with which `x[x != None]` would add an axis.
+            return afield.full_like(self, with_stranger, bool)
+        return NotImplemented
 
     return method
 
@@ -64,8 +89,8 @@ class Tensor(Handle):
     __sub__ = _forward(elementwise.SUBTRACT)
     __rsub__ = _reflected(elementwise.SUBTRACT)
     __isub__ = _augmented(elementwise.SUBTRACT_IN_PLACE)
-    __mul__ = _forward(elementwise.MULTIPLY)
-    __rmul__ = _reflected(elementwise.MULTIPLY)
+    __mul__ = _multiplying(elementwise.MULTIPLY, reflected=False)
+    __rmul__ = _multiplying(elementwise.MULTIPLY, reflected=True)
     __imul__ = _augmented(elementwise.MULTIPLY_IN_PLACE)
     __truediv__ = _forward(elementwise.DIVIDE)
     __rtruediv__ = _reflected(elementwise.DIVIDE)
@@ -97,8 +122,8 @@ class Tensor(Handle):
     __matmul__ = _forward(linalg.MATMUL)
     __rmatmul__ = _reflected(linalg.MATMUL)
 
-    __eq__ = _forward(elementwise.EQUAL)  # type: ignore[assignment]
-    __ne__ = _forward(elementwise.NOT_EQUAL)  # type: ignore[assignment]
+    __eq__ = _equality(elementwise.EQUAL, with_stranger=False)  # type: ignore[assignment]
+    __ne__ = _equality(elementwise.NOT_EQUAL, with_stranger=True)  # type: ignore[assignment]
     __lt__ = _forward(elementwise.LESS)
     __le__ = _forward(elementwise.LESS_EQUAL)
     __gt__ = _forward(elementwise.GREATER)
@@ -144,10 +169,7 @@ class Tensor(Handle):
     conjugate = _methods.conj
 
     def __imatmul__(self, other: Operand, /) -> Tensor:
-        product = self @ other
-        if product.shape != self.shape:
-            raise ValueError(f"a product of shape {product.shape} does not fit in {self.shape}")
-        return _ufuncs.store(product, self)
+        return _ufuncs.store(self @ other, self)
 
     def __divmod__(self, other: Operand, /) -> tuple[Tensor, Tensor]:
         return self // other, self % other
@@ -240,6 +262,8 @@ class Tensor(Handle):
     def __int__(self) -> int:
         return int(self._as_number("int"))
 
+    __trunc__ = __int__
+
     def __float__(self) -> float:
         return float(self._as_number("float"))
 
@@ -295,11 +319,21 @@ class Tensor(Handle):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return _ufuncs.call(ufunc, method, inputs, options)
 
-    def __dlpack__(self, /, *, copy: bool | None = None, **options: Any) -> Any:
-        """Exports a downloaded copy. It takes `stream`, `max_version` and `dl_device` too."""
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Exports a downloaded copy."""
         if copy is False:
             raise BufferError("a tensor lives on a worker: it cannot be exported without a copy")
-        return self._download_implicitly("DLPack export").__dlpack__(copy=copy, **options)
+        return self._download_implicitly("DLPack export").__dlpack__(
+            stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+        )
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CPU

@@ -25,7 +25,8 @@ def call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[st
     """Runs on the worker what the op table has, and anything else here, on downloaded values."""
     outs = options.get("out", ())
     if method == "__call__" and ufunc in _REMOTE and options.keys() <= {"out"}:
-        return store(_dispatch.apply(_REMOTE[ufunc], *inputs), outs[0] if outs else None)
+        computed = _dispatch.apply(_REMOTE[ufunc], *inputs)
+        return store(computed, outs[0] if outs else None, broadcasts=not ufunc.signature)
     # A tensor that the ufunc writes to is downloaded like the others, and written back afterwards.
     written = inputs[:1] if method == "at" else outs
     tensors = [each for each in (*inputs, *outs, *options.values()) if isinstance(each, Handle)]
@@ -40,13 +41,13 @@ def call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[st
     return outs[0] if len(outs) == 1 else result
 
 
-def store(result: Tensor, out: Any) -> Tensor:
+def store(result: Tensor, out: Any, *, broadcasts: bool = False) -> Tensor:
     """Honours an `out` argument, which may be None, a tensor or a NumPy array."""
     if out is None:
         return result
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise TypeError(f"a result of {result.dtype} cannot be stored as {out.dtype}")
-    if result.ndim > out.ndim:
+    if result.ndim > out.ndim or not (broadcasts or result.shape == out.shape):
         raise ValueError(f"a result of shape {result.shape} does not fit in {out.shape}")
     is_remote = isinstance(out, Handle)
     out[...] = result if is_remote else result._download_implicitly("a write to a NumPy array")

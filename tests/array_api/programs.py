@@ -19,7 +19,18 @@ _MAX_SIZE = 2000
 _DTYPES = ["float64", "float64", "float32", "int64", "int64", "int8", "uint8", "bool", "complex128"]
 _BINARY = ["add", "sub", "mul", "floordiv", "mod", "and_", "or_", "xor", "lt", "ge", "eq", "ne"]
 _IN_PLACE = ["iadd", "iadd", "isub", "imul", "ifloordiv", "imod", "iand", "ixor"]
-_UNARY = ["abs", "negative", "positive", "sign", "square", "floor", "round", "logical_not", "conj", "isnan"]
+_UNARY = [
+    "abs",
+    "negative",
+    "positive",
+    "sign",
+    "square",
+    "floor",
+    "round",
+    "logical_not",
+    "conj",
+    "isnan",
+]
 
 
 class Pair:

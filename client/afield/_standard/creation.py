@@ -84,10 +84,10 @@ def linspace(
     stop: Operand,
     /,
     num: SupportsIndex = 50,
+    endpoint: bool = True,
     *,
     dtype: DTypeLike | None = None,
     device: Device | None = None,
-    endpoint: bool = True,
 ) -> Tensor:
     """`num` evenly spaced numbers from `start` to `stop`."""
     return apply(
@@ -105,9 +105,9 @@ def eye(
     n_rows: SupportsIndex,
     n_cols: SupportsIndex | None = None,
     /,
-    *,
     k: SupportsIndex = 0,
     dtype: DTypeLike | None = None,
+    *,
     device: Device | None = None,
 ) -> Tensor:
     """A matrix of zeros with ones on diagonal `k`, counted upwards from the main one."""

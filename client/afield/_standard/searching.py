@@ -1,6 +1,6 @@
 """Functions that find elements."""
 
-from typing import Literal, SupportsIndex
+from typing import Literal, SupportsIndex, overload
 
 from afield._arguments import Axes, axes, optional_integer
 from afield._dispatch import apply, apply_many
@@ -43,6 +43,16 @@ def searchsorted(
     return apply(sorting.SEARCHSORTED, x1, x2, *order, side=side)
 
 
-def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
-    """The element of `x1` where `condition` is true, and that of `x2` elsewhere."""
+@overload
+def where(condition: Operand, /) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor: ...
+def where(
+    condition: Operand, x1: Operand | None = None, x2: Operand | None = None, /
+) -> Tensor | tuple[Tensor, ...]:
+    """The element of `x1` where `condition` is true, else that of `x2`. With neither, `nonzero`."""
+    if x1 is None and x2 is None:
+        return nonzero(condition)
+    if x1 is None or x2 is None:
+        raise ValueError("where takes both x1 and x2, or neither")
     return apply(WHERE, condition, x1, x2)

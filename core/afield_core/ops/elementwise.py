@@ -26,15 +26,10 @@ def binary(name: str, cost: float = 1.5) -> Op:
     return elementwise(name, lambda xp, x1, x2: getattr(xp, name)(x1, x2), cost)
 
 
-def in_place(op: Op, function: Callable[..., Any] | None = None) -> Op:
-    """The augmented assignment, such as `+=`, of a binary op: its ufunc, or else `function`."""
+def in_place(op: Op, own_kernel: Callable[..., Any] | None = None) -> Op:
+    """The augmented assignment, such as `+=`, of a binary op. By default its ufunc does it."""
     name = op.name
-
-    def kernel(xp: Any, target: Array, other: Array | Scalar) -> Any:
-        if function is None:
-            return getattr(xp, name)(target, other, out=target)
-        xp.copyto(target, function(xp, target, other))
-        return target
+    kernel = own_kernel or (lambda xp, target, other: getattr(xp, name)(target, other, out=target))
 
     def infer(target: Spec, other: Spec | Scalar) -> list[Spec]:
         require_writable(target)
@@ -78,6 +73,23 @@ def _floor_divide(xp: Any, x1: Array | Scalar, x2: Array | Scalar) -> Any:
     return xp.where(infinite, xp.divide(x1, x2), result) if infinite.any() else result
 
 
+def _floor_divide_in_place(xp: Any, target: Array, other: Array | Scalar) -> Any:
+    if target.dtype.kind != "f":
+        return xp.floor_divide(target, other, out=target)
+    xp.copyto(target, _floor_divide(xp, target, other))
+    return target
+
+
+def _tanh(xp: Any, x: Array | Scalar) -> Any:
+    result = xp.tanh(x)
+    if result.dtype.kind != "c":
+        return result
+    # At an infinite real part C signs the zero as sin(2 * imag), and the standard as imag.
+    result, imag = xp.asarray(result), xp.imag(x)
+    xp.copysign(result.imag, imag, out=result.imag, where=xp.isinf(xp.real(x)) & xp.isfinite(imag))
+    return result
+
+
 def _round(xp: Any, x: Array | Scalar, *, decimals: int) -> Any:
     rounded = xp.round(x, decimals)
     # Some NumPy releases hand an integer array back as it is.
@@ -117,7 +129,7 @@ SINH = unary("sinh", cost=8)
 SQUARE = unary("square")
 SQRT = unary("sqrt", cost=2)
 TAN = unary("tan", cost=12)
-TANH = unary("tanh", cost=8)
+TANH = elementwise("tanh", _tanh, cost=8)
 TRUNC = unary("trunc")
 
 ADD = binary("add")
@@ -153,7 +165,7 @@ ADD_IN_PLACE = in_place(ADD)
 SUBTRACT_IN_PLACE = in_place(SUBTRACT)
 MULTIPLY_IN_PLACE = in_place(MULTIPLY)
 DIVIDE_IN_PLACE = in_place(DIVIDE)
-FLOOR_DIVIDE_IN_PLACE = in_place(FLOOR_DIVIDE, _floor_divide)
+FLOOR_DIVIDE_IN_PLACE = in_place(FLOOR_DIVIDE, _floor_divide_in_place)
 REMAINDER_IN_PLACE = in_place(REMAINDER)
 POW_IN_PLACE = in_place(POW)
 BITWISE_AND_IN_PLACE = in_place(BITWISE_AND)
