@@ -92,6 +92,9 @@ class Context:
 
     def close(self) -> None:
         """Cancel the queued work and free the tensors. It warns of failures that nobody saw."""
+        self._close()
+
+    def _close(self) -> None:
         try:
             _contexts.opened.remove(self)
         except ValueError:
@@ -112,14 +115,14 @@ class Context:
                 f"context {session.name} closed with {len(unseen)} failure(s) that nothing read. "
                 f"The first: {type(first).__name__}: {first}",
                 RuntimeWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        self._close()
 
     def __repr__(self) -> str:
         state = "closed" if self._session.ending else f"{len(self.workers)} worker(s)"
