@@ -66,20 +66,26 @@ class CancellationManager(Cancellable):
         # Answered once its last op on that lane is done.
         self._marks: dict[Lane, _waiting.Request] = {}
         self._first_failure: tuple[Failure, Session] | None = None
+        # One for each `with` block that is open on it or on a descendant.
         self._open_blocks: list[None] = []
         self._link(parent, timeout_s)
 
     def __enter__(self) -> Self:
         ambient = _ambient.current.get()
-        self._open_blocks.append(None)
+        for manager in self._lineage():
+            manager._open_blocks.append(None)
         _ambient.change(manager=self, outer_managers=(*ambient.outer_managers, ambient.manager))
         return self
 
     def __exit__(self, *exception: object) -> None:
         *rest, outer = _ambient.current.get().outer_managers or (None,)
         _ambient.change(manager=outer, outer_managers=tuple(rest))
+        for manager in self._lineage():
+            manager._leave_block()
+
+    def _leave_block(self) -> None:
         self._open_blocks.pop()
-        if not self._open_blocks and not self._children and self.reason is None:
+        if not self._open_blocks and self._root_of is None and self.reason is None:
             # So that `wait` does not wait for whatever is issued after the block.
             self._open_lanes.clear()
             for lane in self._lanes.keys() - self._marks.keys():
