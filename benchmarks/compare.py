@@ -1,0 +1,187 @@
+"""Compare afield with the peers that are installed, with bare grpcio and with local NumPy.
+
+The systems take turns, in a fresh process for each round. A figure is the median of its rounds.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import platform
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import report
+
+HERE = Path(__file__).resolve().parent
+RUN_TIMEOUT_S = 900
+# In the order of running. Memory comes before the other bulk work, which would fill the pools.
+WORKLOADS = [
+    "start_s",
+    "roundtrip_us",
+    "chain_us_per_op",
+    "train_step_us",
+    "peak_mib",
+    "put_gb_s",
+    "get_gb_s",
+    "copy_gb_s",
+    "six_ops_ms",
+]
+
+
+class System(NamedTuple):
+    adapter: str
+    # Each is set to 1 in the adapter's environment.
+    switches: tuple[str, ...] = ()
+    # What a peer's Python must be able to import.
+    package: str | None = None
+    script: str = "measure.py"
+
+
+SYSTEMS = {
+    "afield": System("afield_cluster"),
+    "afield-direct": System("afield_cluster", ("DIRECT",)),
+    "afield-tcp": System("afield_cluster", ("TCP",)),
+    "afield-direct-tcp": System("afield_cluster", ("DIRECT", "TCP")),
+    "monarch": System("monarch_actors", package="monarch"),
+    "torch": System("torch_rpc", package="torch"),
+    "torch-tcp": System("torch_rpc", ("TCP",), package="torch"),
+    "ray": System("ray_actors", package="ray"),
+    "tensorflow": System("tensorflow_eager", package="tensorflow"),
+    "tensorflow-async": System("tensorflow_eager", ("TF_ASYNC",), package="tensorflow"),
+    "dask": System("dask_futures", package="distributed"),
+    "grpc-relayed": System("relayed", script="bare_grpc.py"),
+    "grpc-direct": System("direct", script="bare_grpc.py"),
+    "numpy": System("numpy_local"),
+}
+OURS = [name for name in SYSTEMS if name.startswith("afield")]
+PEERS = [name for name, system in SYSTEMS.items() if system.package]
+RIVALS = {
+    "the best peer": dict.fromkeys(OURS, PEERS),
+    "bare grpcio over the same hops": {
+        name: ["grpc-direct" if "direct" in name else "grpc-relayed"] for name in OURS
+    },
+    "torch RPC over TCP": {name: ["torch-tcp"] for name in OURS if name.endswith("tcp")},
+    "Ray": {name: ["ray"] for name in OURS},
+    "local NumPy": {name: ["numpy"] for name in OURS},
+}
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for flag, choices in [("--systems", list(SYSTEMS)), ("--workloads", WORKLOADS)]:
+        parser.add_argument(
+            flag, nargs="+", choices=choices, default=choices, metavar="NAME", help="%(choices)s"
+        )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--scale", type=float, default=1, help="below 1, shrinks every workload")
+    parser.add_argument("--peers-python", default=sys.executable, help="a Python with the peers")
+    parser.add_argument("--tensorflow-python", help="by default, the peers' Python")
+    parser.add_argument("--json", type=Path, help="write every round and the ratios here")
+    options = parser.parse_args()
+    if options.rounds < 1 or not 0.001 <= options.scale <= 1:
+        parser.error("--rounds is at least 1, and --scale is from 0.001 to 1")
+    for python in filter(None, [options.peers_python, options.tensorflow_python]):
+        if not succeeds([python, "-c", ""]):
+            parser.error(f"{python} is not a Python that runs")
+    return options
+
+
+def succeeds(command):
+    try:
+        return subprocess.run(command, capture_output=True).returncode == 0
+    except OSError:
+        return False
+
+
+def commands_for(options):
+    """The command of each system that can run here, and the reason for each that cannot."""
+    isolation = [HERE / "isolated"] if succeeds([HERE / "isolated", "true"]) else []
+    workloads = [workload for workload in WORKLOADS if workload in options.workloads]
+    commands, skipped = {}, {}
+    for name in options.systems:
+        system, python = SYSTEMS[name], sys.executable
+        if system.package:
+            own_python = options.tensorflow_python if system.package == "tensorflow" else None
+            python = own_python or options.peers_python
+            finds = f"import importlib.util as u; assert u.find_spec({system.package!r})"
+            if not succeeds([python, "-c", finds]):
+                skipped[name] = f"{python} has no {system.package}"
+            elif not isolation:
+                skipped[name] = "no network namespace with loopback alone can be made here"
+        if name not in skipped:
+            commands[name] = [*isolation, python, HERE / system.script, system.adapter, *workloads]
+    return commands, skipped
+
+
+def run_once(system, command, scale):
+    """The figures of one run, or None if it failed."""
+    # A cluster's address in the environment would replace the private one that is to be measured.
+    env = {k: v for k, v in os.environ.items() if k not in ("AFIELD_ADDRESS", "RAY_ADDRESS")}
+    env |= {switch: "0" for each in SYSTEMS.values() for switch in each.switches}
+    env |= dict.fromkeys(system.switches, "1") | {"BENCH_SCALE": str(scale)}
+    # A file, since a peer's stray child would hold a pipe open.
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        process = subprocess.Popen(command, env=env, stdout=log, stderr=log, start_new_session=True)
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(RUN_TIMEOUT_S)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        log.seek(0)
+        output = log.read()
+    for line in output.splitlines():
+        if line.startswith("FIGURES "):
+            return json.loads(line.removeprefix("FIGURES "))
+    print(f"{output[-3000:]}\nIt gave no figures; its status was {process.returncode}.")
+    return None
+
+
+def main():
+    options = parse_options()
+    commands, skipped = commands_for(options)
+    for name, reason in skipped.items():
+        print(f"skipped {name}: {reason}")
+    rounds, failed = {}, []
+    for index in range(options.rounds):
+        for name, command in commands.items():
+            print(f"round {index + 1} of {options.rounds}: {name}", file=sys.stderr)
+            figures = run_once(SYSTEMS[name], command, options.scale)
+            if figures is None:
+                failed.append(name)
+            for line, value in (figures or {}).items():
+                rounds.setdefault(line, {}).setdefault(name, []).append(value)
+
+    medians = {
+        line: {name: statistics.median(values) for name, values in by_system.items()}
+        for line, by_system in rounds.items()
+    }
+    ratios = {rival: report.ratios(medians, pairs) for rival, pairs in RIVALS.items()}
+    setting = f"{options.rounds} round(s) at scale {options.scale:g} on {os.cpu_count()} cores"
+    print(report.table(f"Median of {setting}", medians, report.number))
+    for rival, cells in ratios.items():
+        if cells:
+            print(report.table(f"Speed over {rival} (above 1 is faster)", cells, report.ratio))
+    if options.json:
+        results = {
+            "setting": f"{setting}, {platform.platform()}, Python {platform.python_version()}",
+            "skipped": skipped,
+            "failed": failed,
+            "rounds": rounds,
+            "medians": medians,
+            "ratios": ratios,
+        }
+        options.json.write_text(json.dumps(results, indent=2) + "\n")
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
