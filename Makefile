@@ -4,7 +4,7 @@ PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -I protos protos/afield_p
 INSTALL := -m pip install --quiet --disable-pip-version-check
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
 
-.PHONY: setup demo test test-slow lint protos check-protos bench lock
+.PHONY: setup demo test test-slow test-lower-bounds lint protos check-protos bench lock
 
 setup: .venv/ready
 
@@ -27,6 +27,18 @@ test: setup
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+# Each dependency at the lowest version that pyproject.toml allows.
+.venv-lowest/ready: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-lowest
+	.venv-lowest/bin/python -c 'import tomllib; \
+	print(*tomllib.load(open("$<", "rb"))["project"]["dependencies"], sep="\n")' \
+	| sed 's/>=/==/' > .venv-lowest/pins.txt
+	.venv-lowest/bin/python $(INSTALL) -r .venv-lowest/pins.txt --editable . psutil pytest pytest-timeout
+	touch $@
+
+test-lower-bounds: .venv-lowest/ready
+	.venv-lowest/bin/pytest tests/spine --ignore tests/spine/test_demo.py
 
 lint: setup
 	$(BIN)/ruff check .

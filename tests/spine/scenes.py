@@ -1,0 +1,48 @@
+"""Work that fails or takes long, and what it leaves in the processes."""
+
+import contextlib
+import threading
+from concurrent.futures import Future
+
+import psutil
+
+import afield as af
+
+
+def failing(device=None):
+    """A tensor of one float whose op passes the client's checks and fails on the worker."""
+    return af.zeros(3, device=device)[af.asarray([99], device=device)]
+
+
+def minutes_of_work(device=None, products=1500):
+    """Many short kernels in a chain. A test that had to wait for them would time out."""
+    x = identity = af.eye(600, device=device)
+    batch = af.broadcast_to(identity, (16, 600, 600))
+    for _ in range(products):
+        x = batch @ x
+    return x
+
+
+@contextlib.contextmanager
+def paused(worker):
+    """Holds a worker still, so that the test decides what is queued when it goes on."""
+    process = psutil.Process(worker.pid)
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
+def in_thread(action, *arguments):
+    """A future. Unlike a pool's, its thread cannot keep a failed test from ending."""
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(action(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
