@@ -26,7 +26,7 @@ PUBLIC = [
 NOT_DISPATCHED = ("erfcinv", "log_expit")
 CALLS = [f"{name}({OPERANDS_OF.get(name, 'x')})" for name in PUBLIC] + lines("""
     zeta(k + 1, x); erf(x + 1j); gamma(xp.astype(x, xp.float32)); gammaln(xp.arange(4))
-    xlogy(2.0, xp.astype(x, xp.float32)); logsumexp(m, axis=1, keepdims=True); softmax(m, axis=0)
+    rel_entr(2, xp.astype(x, xp.float32)); logsumexp(m, axis=1, keepdims=True); softmax(m, axis=0)
     log_softmax(m, axis=1); logit(k)
 """)
 

@@ -1,6 +1,5 @@
 """NumPy's products and diagonals."""
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from afield import _standard as xp
@@ -88,7 +87,7 @@ def fill_diagonal(a: Tensor, val: Operand) -> None:
     if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
         raise ValueError(f"a tensor of shape {a.shape} has no main diagonal")
     length = min(a.shape)
-    if not np.isscalar(val):
+    if not isinstance(val, int | float | complex):
         values = ravel(xp.asarray(val, device=a.device))
         if not values.size:
             return
