@@ -1,12 +1,14 @@
 """The floor for anything built on grpcio: an echo on an open stream, and a stream of raw chunks.
 
-Usage: python bare_grpc.py direct|relayed WORKLOAD...
+Usage: python bare_grpc.py direct|threads|asyncio WORKLOAD...   (the last two are kinds of relay)
 
-The server and the relay are processes of their own. Whoever receives an array allocates a fresh
-one before the first chunk, and fills it in place.
+The server and the relay are processes of their own, and end when their standard input does.
+Whoever receives an array allocates a fresh one before the first chunk, and fills it in place.
 """
 
+import asyncio
 import contextlib
+import functools
 import json
 import queue
 import subprocess
@@ -37,34 +39,51 @@ def array_of(chunks):
     return array
 
 
-def dial(port):
-    channel = grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)])
+def dial(port, api=grpc):
+    channel = api.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)])
     return {name: channel.stream_stream(f"/Bare/{name}") for name in METHODS}
 
 
-def serve(upstream_port=None):
-    """Serve until standard input ends: as a relay, if there is an upstream."""
-    if upstream_port:
-        methods = dial(upstream_port)
-    else:
-        held = bulk()
-        methods = {
-            "echo": lambda messages: messages,
-            "put": lambda chunks: iter([array_of(chunks)[-1].tobytes()]),
-            "get": lambda _: chunks_of(held),
-        }
-    handlers = {
-        name: grpc.stream_stream_rpc_method_handler(lambda messages, _, call=call: call(messages))
-        for name, call in methods.items()
-    }
-    server = grpc.server(
-        ThreadPoolExecutor(4), [grpc.method_handlers_generic_handler("Bare", handlers)]
-    )
-    port = server.add_insecure_port("127.0.0.1:0")
+def listen(server, methods):
+    handlers = {name: grpc.stream_stream_rpc_method_handler(call) for name, call in methods.items()}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Bare", handlers)])
+    print(server.add_insecure_port("127.0.0.1:0"), flush=True)
+
+
+def serve(methods):
+    server = grpc.server(ThreadPoolExecutor(4))
+    listen(server, methods)
     server.start()
-    print(port, flush=True)
     sys.stdin.read()
     server.stop(0).wait()
+
+
+def endpoint():
+    held = bulk()
+    serve(
+        {
+            "echo": lambda messages, _: messages,
+            "put": lambda chunks, _: iter([array_of(chunks)[-1].tobytes()]),
+            "get": lambda *_: chunks_of(held),
+        }
+    )
+
+
+def relay_on_threads(port):
+    upstream = dial(port)
+    serve({name: lambda messages, _, name=name: upstream[name](messages) for name in METHODS})
+
+
+async def relay_on_asyncio(port):
+    async def forward(method, messages, call):
+        async for reply in method(messages):
+            await call.write(reply)
+
+    server, upstream = grpc.aio.server(), dial(port, grpc.aio)
+    listen(server, {name: functools.partial(forward, upstream[name]) for name in METHODS})
+    await server.start()
+    await asyncio.to_thread(sys.stdin.read)
+    await server.stop(0)
 
 
 def roundtrip_us(methods):
@@ -77,6 +96,7 @@ def roundtrip_us(methods):
 
     seconds = median_seconds(action, scaled(2000), warmups=30)
     outgoing.put(None)
+    assert not list(replies)
     return 1e6 * seconds
 
 
@@ -99,8 +119,8 @@ def get_gb_s(methods):
 def main(route, *wanted):
     with contextlib.ExitStack() as servers:
         port = ""
-        for _ in range({"direct": 1, "relayed": 2}[route]):
-            command = [sys.executable, __file__, "serve", port]
+        for role in ["direct"] if route == "direct" else ["direct", route]:
+            command = [sys.executable, __file__, "serve", role, port]
             server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             port = servers.enter_context(server).stdout.readline().decode().strip()
         methods = dial(port)
@@ -113,7 +133,12 @@ def main(route, *wanted):
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "serve":
-        serve(sys.argv[2])
-    else:
-        main(*sys.argv[1:])
+    match sys.argv[1:]:
+        case ["serve", "direct", _]:
+            endpoint()
+        case ["serve", "threads", port]:
+            relay_on_threads(port)
+        case ["serve", "asyncio", port]:
+            asyncio.run(relay_on_asyncio(port))
+        case arguments:
+            main(*arguments)

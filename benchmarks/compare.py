@@ -55,16 +55,18 @@ SYSTEMS = {
     "tensorflow": System("tensorflow_eager", package="tensorflow"),
     "tensorflow-async": System("tensorflow_eager", ("TF_ASYNC",), package="tensorflow"),
     "dask": System("dask_futures", package="distributed"),
-    "grpc-relayed": System("relayed", script="bare_grpc.py"),
+    "grpc-relay-threads": System("threads", script="bare_grpc.py"),
+    "grpc-relay-asyncio": System("asyncio", script="bare_grpc.py"),
     "grpc-direct": System("direct", script="bare_grpc.py"),
     "numpy": System("numpy_local"),
 }
 OURS = [name for name in SYSTEMS if name.startswith("afield")]
 PEERS = [name for name, system in SYSTEMS.items() if system.package]
+RELAYS = [name for name in SYSTEMS if name.startswith("grpc-relay")]
 RIVALS = {
     "the best peer": dict.fromkeys(OURS, PEERS),
     "bare grpcio over the same hops": {
-        name: ["grpc-direct" if "direct" in name else "grpc-relayed"] for name in OURS
+        name: ["grpc-direct"] if "direct" in name else RELAYS for name in OURS
     },
     "torch RPC over TCP": {name: ["torch-tcp"] for name in OURS if name.endswith("tcp")},
     "Ray": {name: ["ray"] for name in OURS},
