@@ -55,6 +55,8 @@ class Program:
 
     def both(self, label, function, *arguments):
         """Calls `function(xp, ...)` on each side. Either both give a result or both refuse."""
+        if "floordiv" in label and any(np.isinf(each).any() for each in _side(arguments, "local")):
+            return  # Here afield follows the standard, and NumPy follows Python.
         self.log.append(f"{label} {[_describe(each) for each in arguments]}")
         try:
             local = function(np, *_side(arguments, "local"))

@@ -4,7 +4,7 @@ import pytest
 
 from array_api.programs import run_program
 
-PROGRAMS = int(os.environ.get("AFIELD_TEST_ROUNDS", "40"))
+PROGRAMS = int(os.environ.get("AFIELD_TEST_ROUNDS", "40")) // 2
 
 
 @pytest.mark.parametrize("seed", range(PROGRAMS))

@@ -47,8 +47,8 @@ def _full(xp: Any, fill: Array | Scalar, *, shape: Shape, dtype: DType | None) -
 
 
 def _infer_linspace(start: Spec | Scalar, stop: Spec | Scalar, *, num: int, **options: Any) -> Spec:
-    dtype = trial(_linspace, start, stop, num=min(num, 2), **options)
-    return allocatable((num, *broadcast(shape_of(start), shape_of(stop))), dtype)
+    shape = (num, *broadcast(shape_of(start), shape_of(stop)))
+    return allocatable(shape, trial(_linspace, start, stop, num=min(num, 2), **options))
 
 
 def _linspace(xp: Any, start: Any, stop: Any, *, num: int, dtype: DType, endpoint: bool) -> Any:
