@@ -34,7 +34,6 @@ class Cancellable:
         self._parent: Self | None = None
         self._children: weakref.WeakSet[Self] | None = None
         self._deadline: float | None = None
-        self._timeout_s: float | None = None
         self._callbacks: dict[int, Callback] = {}
         self._callbacks_done: threading.Event | None = None
         # Woken before any callback runs, so that a slow callback holds up no waiting thread.
@@ -85,7 +84,7 @@ class Cancellable:
             if parent.reason is not None:
                 self._cancel(parent.reason)
         if timeout_s is not None:
-            self._timeout_s, self._deadline = timeout_s, time.monotonic() + timeout_s
+            self._deadline = time.monotonic() + timeout_s
             if timeout_s <= 0:
                 self._expire()
             else:
@@ -98,7 +97,7 @@ class Cancellable:
             node = node._parent
 
     def _expire(self) -> None:
-        reason = DeadlineExceededError(f"the timeout of {self._timeout_s:.3g} s has passed")
+        reason = DeadlineExceededError("the manager's timeout has passed")
         self._cancel(reason, borrow_thread=False)
 
     def _cancel(self, reason: CancelledError, *, borrow_thread: bool = True) -> None:
@@ -113,10 +112,11 @@ class Cancellable:
                     node.reason = reason
                     reached.append(node)
                     frontier.extend(node._children or ())
-        for node in reached:
-            node._on_cancel()
-            for wake in list(node._sleepers):
-                wake()
+        try:
+            _announce(reached)
+        except KeyboardInterrupt:
+            _announce(reached)
+            raise
         if calling := [node for node in reached if node._callbacks]:
             if borrow_thread:
                 _run_callbacks(calling, reason)
@@ -124,7 +124,14 @@ class Cancellable:
                 threading.Thread(target=_run_callbacks, args=(calling, reason), daemon=True).start()
 
     def _on_cancel(self) -> None:
-        """Runs once, as soon as `reason` is set. It must not block."""
+        """Runs as soon as `reason` is set, and again if Ctrl-C cuts it short. It must not block."""
+
+
+def _announce(nodes: Sequence[Cancellable]) -> None:
+    for node in nodes:
+        node._on_cancel()
+        for wake in list(node._sleepers):
+            wake()
 
 
 def _run_callbacks(nodes: Sequence[Cancellable], reason: CancelledError) -> None:

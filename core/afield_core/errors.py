@@ -33,6 +33,10 @@ class RemoteError(AfieldError):
     """An op failed on a worker with an exception that is not Python's or NumPy's own."""
 
 
+class ResourceLostError(RemoteError):
+    """A resource was deleted, or lost with the process that held it."""
+
+
 class NoContextError(AfieldError, RuntimeError):
     """An op was issued with no context open."""
 

@@ -64,6 +64,13 @@ class Failure(NamedTuple):
         return error
 
 
+class Failed(Exception):
+    """Carries a failure that has its name already up a thread's stack."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
 def printable(text: str) -> str:
     """`text` without the lone surrogates that file names can hold and protobuf cannot."""
     return text.encode(errors="backslashreplace").decode()

@@ -60,6 +60,10 @@ class Op:
     family: Family = Family.OTHER
     # The caller waits for it, so that a `try` around the call catches its failure.
     checked: bool = False
+    # Its effects can outlive the context, so `close` waits for it.
+    outlives: bool = False
+    # The NumPy ufunc that the kernel is, which can write into a buffer that it is given.
+    ufunc: str | None = None
     # Roughly the nanoseconds that one core needs: a number for each element of the largest operand
     # or result, or a function of the same arguments as `infer` that gives the total.
     cost: float | Callable[..., float] = 10.0

@@ -25,7 +25,7 @@ _SECONDS = {
 
 def _parse(text: str | float, units: dict[str, float] | dict[str, int], expected: str) -> float:
     match = _QUANTITY.fullmatch(str(text).strip().lower())
-    if not match or match[2] not in units or float(match[1]) <= 0:
+    if not match or match[2] not in units:
         raise ValueError(f"{text!r} is not {expected}")
     return float(match[1]) * units[match[2]]
 
@@ -38,9 +38,12 @@ def parse_size(text: str | float) -> int:
     return round(size)
 
 
-def parse_duration(text: str | float) -> float:
+def parse_duration(text: str | float, *, may_be_zero: bool = False) -> float:
     """Seconds."""
-    return _parse(text, _SECONDS, "a positive duration such as 500ms, 30s or 2m")
+    expected = "a positive duration such as 500ms, 30s or 2m"
+    if not ((seconds := _parse(text, _SECONDS, expected)) or may_be_zero):
+        raise ValueError(f"{text!r} is not {expected}")
+    return seconds
 
 
 def format_size(size: float) -> str:

@@ -16,10 +16,10 @@ class Address(NamedTuple):
     port: int
 
     @classmethod
-    def parse(cls, text: str) -> "Address":
+    def parse(cls, text: str, default_port: int = DEFAULT_PORT) -> "Address":
         match = _FORM.fullmatch(text.strip().lower()) if isinstance(text, str) else None
         if match and (match["v6"] or match["host"] or match["port"]):
-            host, port = match["v6"] or match["host"], int(match["port"] or DEFAULT_PORT)
+            host, port = match["v6"] or match["host"], int(match["port"] or default_port)
             if port < 2**16 and not host.isdigit():
                 return cls(host or "127.0.0.1", port)
         raise ValueError(
@@ -33,6 +33,10 @@ class Address(NamedTuple):
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
             return self.host == "localhost"
+
+    @property
+    def is_wildcard(self) -> bool:
+        return self.host in ("0.0.0.0", "::")
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

@@ -1,5 +1,7 @@
 """Limits that both ends of a stream rely on."""
 
+from afield_core.errors import ResourceExhaustedError
+
 MiB = 2**20
 
 CHUNK_BYTES = MiB
@@ -7,17 +9,24 @@ CHUNK_BYTES = MiB
 INLINE_BYTES = MiB // 4
 # A parcel takes no more once it has reached this size.
 PARCEL_BYTES = MiB
-MESSAGE_BYTES = 16 * MiB
 # What a stream keeps until it is acknowledged.
 UNACKNOWLEDGED_BYTES = 24 * MiB
 
-# Work that is sent and not yet run: array bytes, plus the batches' bytes times their weight.
-QUEUED_WEIGHT = 64 * MiB
+# From this size a shared segment becomes a tensor's storage, where a smaller one is copied out.
+ADOPTED_BYTES = 16 * MiB
+
+# In the queued work of a stream, a byte of instructions counts as this many bytes of arrays.
 BATCH_BYTE_WEIGHT = 32
 
-DEFINITION_SLOTS = 4096
 OPERANDS = 2**19
 RANK = 64
 ATTRIBUTE_DEPTH = 8
 ATTRIBUTE_BYTES = MiB
 INTEGER_BYTES = 256
+
+
+def require_rank(rank: int, most: int) -> None:
+    if rank > most:
+        raise ResourceExhaustedError(
+            f"a tensor has at most {most} axes here (--max-rank), not {rank}"
+        )

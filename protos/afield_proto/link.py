@@ -52,6 +52,7 @@ class Link:
         self._received = 0
         self._unacknowledged_bytes = 0
         self._must_greet = False
+        self._due = 0
 
     def dial(self, hello: Hello) -> bytes:
         """Begin a new epoch, and give its first frame."""
@@ -82,8 +83,14 @@ class Link:
         return self._kept_bytes < self._window_bytes
 
     @property
-    def acknowledged(self) -> int:
-        return self._acknowledged
+    def progress(self) -> int:
+        """The frames that are known to have arrived, at either end."""
+        return self._acknowledged + self._received
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether a frame was still on its way when this epoch was answered."""
+        return self.progress < self._due
 
     @property
     def owes_ack(self) -> bool:
@@ -102,7 +109,7 @@ class Link:
         """The next frame to send in this epoch."""
         if self.owes_ack:
             self._must_greet, self._unacknowledged_bytes = False, 0
-            return _HEADER.pack(ACK, 0, self._received)
+            return _HEADER.pack(ACK, self._acknowledged + len(self._kept), self._received)
         index = self._sent - self._acknowledged
         if not self._may_send or index == len(self._kept):
             return None
@@ -115,6 +122,8 @@ class Link:
         if kind not in (ACK, PARCEL, CHUNK, END):
             raise ProtocolError(f"unexpected frame of kind {kind}")
         self._note_ack(ack)
+        if not self._may_send:
+            self._due = self._acknowledged + len(self._kept) + number
         self.was_answered = self._may_send = True
         if kind == ACK or number <= self._received:
             return None

@@ -35,10 +35,6 @@ class Pipe:
         self._closed = threading.Event()
         self._call: Any = None
 
-    @property
-    def acknowledged(self) -> int:
-        return self._link.acknowledged
-
     def answer(self, hello_frame: bytes) -> int | None:
         """Accept a dial, and give its epoch, or None if a later one has fenced it."""
         with self._changed:
@@ -48,13 +44,13 @@ class Pipe:
             return self._link.epoch
 
     def keep_dialling(self, stub: Stub, hello: Hello, deadline_s: float) -> AfieldError | None:
-        """Carry the stream until it is closed, refused, or down for `deadline_s`."""
+        """Carry the stream until it is closed, refused, or stuck for `deadline_s`."""
         down_since, pause_s = time.monotonic(), 0.0
         while not self._closed.wait(pause_s):
             with self._changed:
                 greeting = self._link.dial(hello)
                 self._stir()
-            epoch, heard = hello.epoch, False
+            epoch, heard, progress = hello.epoch, False, self._link.progress
             error: AfieldError = ClusterUnreachableError(f"{stub.address} ended the stream")
             try:
                 self._call = stub.start("Stream", self.outgoing(epoch, greeting))
@@ -72,12 +68,16 @@ class Pipe:
                 self.hang_up(epoch)
                 if self._call is not None:
                     self._call.cancel()
-            if heard:
+            if heard and (self._link.progress > progress or not self._link.is_behind):
                 down_since, pause_s = time.monotonic(), 0.0
             else:
                 pause_s = min(2 * pause_s + 0.005, _LONGEST_PAUSE_S)
             transient = isinstance(error, ClusterUnreachableError)
             if not transient or time.monotonic() - down_since > deadline_s:
+                if transient:
+                    error = ClusterUnreachableError(
+                        f"nothing got through for {deadline_s:g} s: {error}"
+                    )
                 return None if self._closed.is_set() else error
         return None
 

@@ -1,7 +1,7 @@
 """Calling afield's gRPC services: channels, the handshake, and errors as status codes."""
 
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
@@ -9,13 +9,15 @@ from google.protobuf import message_factory
 from google.protobuf.descriptor import Descriptor, ServiceDescriptor
 
 from afield_core import errors
-from afield_proto import limits
+from afield_proto.access import Access
 from afield_proto.address import Address
 from afield_proto.v1 import cluster_pb2
 
 PROTOCOL_VERSION = 1
 VERSION_KEY = "afield-protocol"
 TOKEN_KEY = "afield-token-bin"
+# gRPC takes a deadline that is too far off for one that has passed.
+_LONGEST_CALL_S = 1e7
 
 COORDINATOR: ServiceDescriptor = cluster_pb2.DESCRIPTOR.services_by_name["Coordinator"]
 WORKER: ServiceDescriptor = cluster_pb2.DESCRIPTOR.services_by_name["Worker"]
@@ -30,25 +32,15 @@ STATUS_OF: dict[type[errors.AfieldError], grpc.StatusCode] = {
     errors.ClusterUnreachableError: grpc.StatusCode.UNAVAILABLE,
 }
 _ERROR_OF = {status: error for error, status in STATUS_OF.items()}
-
-
-@dataclass(frozen=True)
-class Access:
-    """What a process presents to the cluster, and a daemon demands of its callers."""
-
-    token: str | None = field(default=None, repr=False)
-
-    @property
-    def metadata(self) -> tuple[tuple[str, str | bytes], ...]:
-        version = (VERSION_KEY, str(PROTOCOL_VERSION))
-        return (version, (TOKEN_KEY, self.token.encode())) if self.token else (version,)
+_REFUSED_CERTIFICATE = re.compile(
+    "CERTIFICATE_VERIFY_FAILED|not in peer cert|verification check", re.I
+)
 
 
 def transport_options(ping_interval_s: float) -> list[tuple[str, Any]]:
     """Options for both ends. A silent peer is noticed within two ping intervals."""
     ping_ms = round(1000 * ping_interval_s)
     return [
-        ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
         ("grpc.keepalive_time_ms", ping_ms),
         ("grpc.keepalive_timeout_ms", ping_ms),
         ("grpc.http2.ping_timeout_ms", ping_ms),
@@ -59,6 +51,8 @@ def transport_options(ping_interval_s: float) -> list[tuple[str, Any]]:
 
 _CHANNEL_OPTIONS = [
     *transport_options(ping_interval_s=5),
+    # Answers are bounded by how they are made, but for the status of a very large cluster.
+    ("grpc.max_receive_message_length", 64 * 2**20),
     # An http_proxy variable would otherwise capture the cluster's traffic.
     ("grpc.enable_http_proxy", 0),
     # A connection for each channel, so that a cancel never queues behind bulk data.
@@ -88,9 +82,16 @@ class Stub:
     ) -> None:
         self.address = address
         self._name = service.name.lower()
-        self._metadata = access.metadata
+        version = (VERSION_KEY, str(PROTOCOL_VERSION))
+        self._metadata = (
+            (version, (TOKEN_KEY, access.token.encode())) if access.token else (version,)
+        )
         api: Any = grpc.aio if aio else grpc
-        self._channel = api.insecure_channel(f"dns:///{address}", _CHANNEL_OPTIONS)
+        target = f"dns:///{address}"
+        if access.uses_tls:
+            self._channel = api.secure_channel(target, access.channel_credentials, _CHANNEL_OPTIONS)
+        else:
+            self._channel = api.insecure_channel(target, _CHANNEL_OPTIONS)
         self._methods = {}
         for method in service.methods:
             make = (
@@ -104,21 +105,21 @@ class Stub:
                 codec_of(method.output_type)[1],
             )
 
-    def start(
-        self, method: str, request: Any, timeout_s: float | None = None, **options: Any
-    ) -> Any:
+    def start(self, method: str, request: Any, timeout_s: float | None = None) -> Any:
         """The call as gRPC returns it: an answer, a stream of them, or an awaitable."""
         try:
             return self._methods[method](
-                request, timeout=timeout_s, metadata=self._metadata, **options
+                request,
+                timeout=timeout_s and min(timeout_s, _LONGEST_CALL_S),
+                metadata=self._metadata,
             )
         except ValueError as closed:
             raise errors.ClusterUnreachableError(str(closed)) from None
 
-    def call(self, method: str, request: Any, timeout_s: float, *, patient: bool = False) -> Any:
-        """A blocking call that raises afield's errors. A patient one waits for a connection."""
+    def call(self, method: str, request: Any, timeout_s: float) -> Any:
+        """A blocking call that raises afield's errors."""
         try:
-            return self.start(method, request, timeout_s, wait_for_ready=patient)
+            return self.start(method, request, timeout_s)
         except grpc.RpcError as failed:
             raise self.explain(failed) from None
 
@@ -128,10 +129,20 @@ class Stub:
             return errors.ProtocolError(
                 f"the server at {self.address} is not an afield {self._name}. Check the address."
             )
+        if code is grpc.StatusCode.UNAVAILABLE and _REFUSED_CERTIFICATE.search(details or ""):
+            return errors.AuthenticationError(
+                f"the TLS certificate of the {self._name} at {self.address} is not trusted, or is "
+                f"not for that address ({details})"
+            )
         error = _ERROR_OF.get(code, errors.ClusterUnreachableError)
-        if error is errors.ClusterUnreachableError:
+        if error is errors.ClusterUnreachableError and not _is_ours(failed):
             return error(f"the {self._name} at {self.address} does not answer ({details})")
         return error(details)
 
     def close(self) -> Any:
         return self._channel.close()
+
+
+def _is_ours(failed: Any) -> bool:
+    """Whether a daemon gave this status itself, with a message that needs no more words."""
+    return any(key == VERSION_KEY for key, _ in failed.trailing_metadata() or ())

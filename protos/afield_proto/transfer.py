@@ -8,12 +8,13 @@ from typing import TypeAlias
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from afield_core import dtypes
+from afield_core import blocks, dtypes
 from afield_core.errors import ProtocolError, ResourceExhaustedError
 from afield_core.failure import Failure
 from afield_core.spec import Array, Spec
 from afield_proto import codec, limits
 from afield_proto.link import Body
+from afield_proto.sharing import Sharing
 from afield_proto.v1 import stream_pb2 as pb
 
 Outcome: TypeAlias = Array | Failure
@@ -44,7 +45,7 @@ def write_payload(payload_id: int, outcome: Outcome, out: pb.Payload) -> Bulk | 
     if not (array.dtype.isnative and (array.flags.c_contiguous or array.flags.f_contiguous)):
         array = array.astype(dtypes.canonical(array.dtype), order="K")
     if not array.flags.c_contiguous:
-        order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+        order = blocks.order_of(array)
         out.order.extend(order)
         array = array.transpose(order)
     if array.nbytes > limits.INLINE_BYTES:
@@ -56,13 +57,13 @@ def write_payload(payload_id: int, outcome: Outcome, out: pb.Payload) -> Bulk | 
 class Outbox:
     """Parcels waiting for a stream. Those that wait together leave as one frame."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_taken: Callable[[], object] = lambda: None) -> None:
         self._waiting: deque[tuple[bytes, Bulk | None]] = deque()
         self._bulk: Bulk | None = None
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._posted_bytes = 0
         self._taken_bytes = 0
-        self.on_taken: Callable[[], object] = lambda: None
+        self._on_taken = on_taken
 
     @property
     def backlog_bytes(self) -> int:
@@ -106,7 +107,7 @@ class Outbox:
         if not bodies:
             return None
         self._taken_bytes += size
-        self.on_taken()
+        self._on_taken()
         return pb.PARCEL, b"".join(bodies)
 
 
@@ -117,8 +118,13 @@ class Inbox:
         self,
         on_parcel: Callable[[pb.Parcel], None],
         on_payload: Callable[[int, Outcome], None],
-        allocate: Callable[[Spec], Array] = lambda spec: np.empty(spec.shape, spec.dtype),
+        sharing: Sharing,
+        allocate: Callable[[int, Spec], Array] = lambda _, spec: np.empty(spec.shape, spec.dtype),
+        *,
+        adopts: bool = False,
     ) -> None:
+        """One that `adopts` gives a large array in the shared segment that it came in."""
+        self._sharing, self._adopts = sharing, adopts
         self._on_parcel, self._on_payload, self._allocate = on_parcel, on_payload, allocate
         self._open: tuple[int, Outcome] | None = None
         self._unfilled = memoryview(b"")
@@ -140,6 +146,7 @@ class Inbox:
 
     def _read_parcel(self, parcel: pb.Parcel) -> None:
         self._on_parcel(parcel)
+        self._sharing.read(parcel)
         for payload in parcel.payloads:
             if self._open:
                 raise ProtocolError("an open payload must come last in its parcel")
@@ -150,6 +157,7 @@ class Inbox:
             self._open = payload.id, self._make_room(payload, is_inline=content == "data")
             if content == "data":
                 self._read_chunk(payload.data)
+            if content:
                 self._close(None)
 
     def _make_room(self, payload: pb.Payload, *, is_inline: bool) -> Outcome:
@@ -161,14 +169,25 @@ class Inbox:
                 raise ProtocolError("a payload's order must name each of its axes once")
             spec = Spec(tuple(spec.shape[axis] for axis in order), spec.dtype)
         try:
-            array = self._allocate(spec)
-        except (MemoryError, ResourceExhaustedError) as error:
+            if payload.HasField("segment"):
+                array = self._take_shared(payload, spec)
+            else:
+                array = self._allocate(payload.id, spec)
+                self._unfilled = _bytes_of(array)
+        except (MemoryError, OSError, ResourceExhaustedError) as error:
             return Failure.of(error)
-        self._unfilled = _bytes_of(array)
         return array.transpose(np.argsort(order)) if order else array
 
+    def _take_shared(self, payload: pb.Payload, spec: Spec) -> Array:
+        shared = self._sharing.borrow(payload.segment, spec).reshape(spec.shape)
+        if self._adopts and spec.nbytes >= limits.ADOPTED_BYTES:
+            return shared
+        array = self._allocate(payload.id, spec)
+        blocks.copy(array, shared)
+        return array
+
     def _read_chunk(self, chunk: Body) -> None:
-        if self._open and isinstance(self._open[1], Failure):
+        if not chunk or (self._open and isinstance(self._open[1], Failure)):
             return
         if len(chunk) > len(self._unfilled):
             raise ProtocolError("a payload has more bytes than its shape holds")

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import logging
 import pkgutil
 from collections.abc import Mapping
 
@@ -15,4 +16,24 @@ def table() -> Mapping[str, Op]:
         for value in vars(importlib.import_module(f"{__name__}.{family.name}")).values():
             if isinstance(value, Op) and found.setdefault(value.name, value) is not value:
                 raise ValueError(f"two ops are named {value.name!r}")
+    return found
+
+
+def find(name: str) -> Op | None:
+    """An op of the table, or of an installed plugin."""
+    return table().get(name) or _plugins().get(name)
+
+
+@functools.cache
+def _plugins() -> Mapping[str, Op]:
+    # The search reads every installed package's metadata, so it waits until it is needed.
+    from importlib.metadata import entry_points
+
+    found: dict[str, Op] = {}
+    for entry in entry_points(group="afield.ops"):
+        try:
+            loaded = entry.load()
+            found |= {op.name: op for op in ([loaded] if isinstance(loaded, Op) else loaded)}
+        except Exception:
+            logging.getLogger("afield").exception("the plugin %r cannot be loaded", entry.name)
     return found

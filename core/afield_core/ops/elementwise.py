@@ -9,21 +9,25 @@ from afield_core.ops.inference import allocatable, broadcast, require_writable, 
 from afield_core.spec import Array, Scalar, Spec
 
 
-def elementwise(name: str, kernel: Callable[..., Any], cost: float = 1.5) -> Op:
+def elementwise(
+    name: str, kernel: Callable[..., Any], cost: float = 1.5, ufunc: str | None = None
+) -> Op:
+    """An op whose dtype and errors are those that its kernel gives on tiny operands."""
+
     def infer(*operands: Spec | Scalar, **attributes: Any) -> Spec:
         dtype = trial(kernel, *operands, **attributes)
         return allocatable(broadcast(*map(shape_of, operands)), dtype)
 
-    return Op(name, infer, kernel, family=Family.ELEMENTWISE, cost=cost)
+    return Op(name, infer, kernel, family=Family.ELEMENTWISE, ufunc=ufunc, cost=cost)
 
 
 # The arities are fixed because a ufunc would take one more operand as the array to write to.
 def unary(name: str, cost: float = 1.5) -> Op:
-    return elementwise(name, lambda xp, x: getattr(xp, name)(x), cost)
+    return elementwise(name, lambda xp, x: getattr(xp, name)(x), cost, ufunc=name)
 
 
 def binary(name: str, cost: float = 1.5) -> Op:
-    return elementwise(name, lambda xp, x1, x2: getattr(xp, name)(x1, x2), cost)
+    return elementwise(name, lambda xp, x1, x2: getattr(xp, name)(x1, x2), cost, ufunc=name)
 
 
 def in_place(op: Op, own_kernel: Callable[..., Any] | None = None) -> Op:

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from afield_proto.v1 import stream_pb2 as afield__proto_dot_v1_dot_stream__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x61\x66ield_proto/v1/cluster.proto\x12\tafield.v1\x1a\x1c\x61\x66ield_proto/v1/stream.proto\"\x07\n\x05\x45mpty\"{\n\nWorkerInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\x03\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\r\x12\x0f\n\x07\x64\x65vices\x18\x06 \x03(\t\x12\r\n\x05\x63ores\x18\x07 \x01(\t\"\x82\x01\n\x04View\x12\n\n\x02id\x18\x01 \x01(\x04\x12&\n\x07workers\x18\x02 \x03(\x0b\x32\x15.afield.v1.WorkerInfo\x12\x1f\n\x06losses\x18\x03 \x03(\x0b\x32\x0f.afield.v1.Loss\x12\x10\n\x08\x63omplete\x18\x04 \x01(\x08\x12\x13\n\x0b\x63oordinator\x18\x05 \x01(\x03\"T\n\x05Lease\x12\x12\n\ncontext_id\x18\x01 \x01(\x06\x12\x13\n\x0b\x63ontext_key\x18\x02 \x01(\x0c\x12\x12\n\nduration_s\x18\x03 \x01(\x01\x12\x0e\n\x06\x63lient\x18\x04 \x01(\t\"H\n\x14\x43reateContextRequest\x12\x14\n\x07lease_s\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06\x63lient\x18\x02 \x01(\tB\n\n\x08_lease_s\"N\n\x0c\x43ontextGrant\x12\x1f\n\x05lease\x18\x01 \x01(\x0b\x32\x10.afield.v1.Lease\x12\x1d\n\x04view\x18\x02 \x01(\x0b\x32\x0f.afield.v1.View\"P\n\x07Renewal\x12\x1f\n\x05lease\x18\x01 \x01(\x0b\x32\x10.afield.v1.Lease\x12\x13\n\x0b\x63oordinator\x18\x02 \x01(\x03\x12\x0f\n\x07view_id\x18\x03 \x01(\x04\"\x92\x01\n\rCancelRequest\x12\x12\n\ncontext_id\x18\x01 \x01(\x06\x12\x13\n\x0b\x63ontext_key\x18\x02 \x01(\x0c\x12 \n\x06scopes\x18\x03 \x03(\x0b\x32\x10.afield.v1.Scope\x12%\n\tinterrupt\x18\x04 \x01(\x0b\x32\x12.afield.v1.Failure\x12\x0f\n\x07workers\x18\x05 \x03(\x03\"\r\n\x0b\x43\x61ncelReply\"?\n\x0c\x41\x64mitRequest\x12\x1f\n\x05lease\x18\x01 \x01(\x0b\x32\x10.afield.v1.Lease\x12\x0e\n\x06worker\x18\x02 \x01(\x03\"y\n\x0cWorkerReport\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.afield.v1.WorkerInfo\x12\"\n\x08\x63ontexts\x18\x02 \x03(\x0b\x32\x10.afield.v1.Lease\x12\x0f\n\x07view_id\x18\x03 \x01(\x04\x12\x0f\n\x07leaving\x18\x04 \x01(\x08\"N\n\tDirective\x12\x0f\n\x07view_id\x18\x01 \x01(\x04\x12\x16\n\x0e\x65nded_contexts\x18\x02 \x03(\x06\x12\x18\n\x10workers_on_cores\x18\x03 \x01(\r\"\xd2\x01\n\x0cWorkerStatus\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.afield.v1.WorkerInfo\x12\x10\n\x08\x61nswered\x18\x02 \x01(\x08\x12\x0f\n\x07threads\x18\x03 \x01(\r\x12\x37\n\x08\x63ontexts\x18\x04 \x03(\x0b\x32%.afield.v1.WorkerStatus.ContextsEntry\x1a\x41\n\rContextsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x06\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.afield.v1.Usage:\x02\x38\x01\"<\n\rContextStatus\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x0e\n\x06\x63lient\x18\x02 \x01(\t\x12\x0f\n\x07lease_s\x18\x03 \x01(\x01\"v\n\rClusterStatus\x12\x0f\n\x07view_id\x18\x01 \x01(\x04\x12(\n\x07workers\x18\x02 \x03(\x0b\x32\x17.afield.v1.WorkerStatus\x12*\n\x08\x63ontexts\x18\x03 \x03(\x0b\x32\x18.afield.v1.ContextStatus2\x8d\x04\n\x0b\x43oordinator\x12I\n\rCreateContext\x12\x1f.afield.v1.CreateContextRequest\x1a\x17.afield.v1.ContextGrant\x12\x30\n\x05Watch\x12\x12.afield.v1.Renewal\x1a\x0f.afield.v1.View(\x01\x30\x01\x12\x30\n\x06Stream\x12\x10.afield.v1.Frame\x1a\x10.afield.v1.Frame(\x01\x30\x01\x12:\n\x06\x43\x61ncel\x12\x18.afield.v1.CancelRequest\x1a\x16.afield.v1.CancelReply\x12\x32\n\x0c\x43loseContext\x12\x10.afield.v1.Lease\x1a\x10.afield.v1.Empty\x12\x34\n\x06Status\x12\x10.afield.v1.Empty\x1a\x18.afield.v1.ClusterStatus\x12=\n\x08Register\x12\x17.afield.v1.WorkerReport\x1a\x14.afield.v1.Directive(\x01\x30\x01\x12\x32\n\x05\x41\x64mit\x12\x17.afield.v1.AdmitRequest\x1a\x10.afield.v1.Lease\x12\x36\n\x06Locate\x12\x15.afield.v1.WorkerInfo\x1a\x15.afield.v1.WorkerInfo2\xab\x01\n\x06Worker\x12\x30\n\x06Stream\x12\x10.afield.v1.Frame\x1a\x10.afield.v1.Frame(\x01\x30\x01\x12:\n\x06\x43\x61ncel\x12\x18.afield.v1.CancelRequest\x1a\x16.afield.v1.CancelReply\x12\x33\n\x06Status\x12\x10.afield.v1.Empty\x1a\x17.afield.v1.WorkerStatusb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x61\x66ield_proto/v1/cluster.proto\x12\tafield.v1\x1a\x1c\x61\x66ield_proto/v1/stream.proto\"\x07\n\x05\x45mpty\"{\n\nWorkerInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\x03\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\r\x12\x0f\n\x07\x64\x65vices\x18\x06 \x03(\t\x12\r\n\x05\x63ores\x18\x07 \x01(\t\"\x82\x01\n\x04View\x12\n\n\x02id\x18\x01 \x01(\x04\x12&\n\x07workers\x18\x02 \x03(\x0b\x32\x15.afield.v1.WorkerInfo\x12\x1f\n\x06losses\x18\x03 \x03(\x0b\x32\x0f.afield.v1.Loss\x12\x10\n\x08\x63omplete\x18\x04 \x01(\x08\x12\x13\n\x0b\x63oordinator\x18\x05 \x01(\x03\"\x8e\x01\n\x05Lease\x12\x12\n\ncontext_id\x18\x01 \x01(\x06\x12\x13\n\x0b\x63ontext_key\x18\x02 \x01(\x0c\x12\x12\n\nduration_s\x18\x03 \x01(\x01\x12\x0e\n\x06\x63lient\x18\x04 \x01(\t\x12!\n\x06limits\x18\x05 \x01(\x0b\x32\x11.afield.v1.Limits\x12\x15\n\rshared_memory\x18\x06 \x01(\x08\"X\n\x06Limits\x12\x15\n\rmessage_bytes\x18\x01 \x01(\x04\x12\x14\n\x0cqueued_bytes\x18\x02 \x01(\x04\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x13\n\x0b\x64\x65\x66initions\x18\x04 \x01(\r\"_\n\x14\x43reateContextRequest\x12\x14\n\x07lease_s\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06\x63lient\x18\x02 \x01(\t\x12\x15\n\rshared_memory\x18\x03 \x01(\x08\x42\n\n\x08_lease_s\"N\n\x0c\x43ontextGrant\x12\x1f\n\x05lease\x18\x01 \x01(\x0b\x32\x10.afield.v1.Lease\x12\x1d\n\x04view\x18\x02 \x01(\x0b\x32\x0f.afield.v1.View\"P\n\x07Renewal\x12\x1f\n\x05lease\x18\x01 \x01(\x0b\x32\x10.afield.v1.Lease\x12\x13\n\x0b\x63oordinator\x18\x02 \x01(\x03\x12\x0f\n\x07view_id\x18\x03 \x01(\x04\"\x92\x01\n\rCancelRequest\x12\x12\n\ncontext_id\x18\x01 \x01(\x06\x12\x13\n\x0b\x63ontext_key\x18\x02 \x01(\x0c\x12 \n\x06scopes\x18\x03 \x03(\x0b\x32\x10.afield.v1.Scope\x12%\n\tinterrupt\x18\x04 \x01(\x0b\x32\x12.afield.v1.Failure\x12\x0f\n\x07workers\x18\x05 \x03(\x03\"\r\n\x0b\x43\x61ncelReply\"?\n\x0c\x41\x64mitRequest\x12\x1f\n\x05lease\x18\x01 \x01(\x0b\x32\x10.afield.v1.Lease\x12\x0e\n\x06worker\x18\x02 \x01(\x03\"y\n\x0cWorkerReport\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.afield.v1.WorkerInfo\x12\"\n\x08\x63ontexts\x18\x02 \x03(\x0b\x32\x10.afield.v1.Lease\x12\x0f\n\x07view_id\x18\x03 \x01(\x04\x12\x0f\n\x07leaving\x18\x04 \x01(\x08\"N\n\tDirective\x12\x0f\n\x07view_id\x18\x01 \x01(\x04\x12\x16\n\x0e\x65nded_contexts\x18\x02 \x03(\x06\x12\x18\n\x10workers_on_cores\x18\x03 \x01(\r\"\xd2\x01\n\x0cWorkerStatus\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.afield.v1.WorkerInfo\x12\x10\n\x08\x61nswered\x18\x02 \x01(\x08\x12\x0f\n\x07threads\x18\x03 \x01(\r\x12\x37\n\x08\x63ontexts\x18\x04 \x03(\x0b\x32%.afield.v1.WorkerStatus.ContextsEntry\x1a\x41\n\rContextsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x06\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.afield.v1.Usage:\x02\x38\x01\"<\n\rContextStatus\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x0e\n\x06\x63lient\x18\x02 \x01(\t\x12\x0f\n\x07lease_s\x18\x03 \x01(\x01\"v\n\rClusterStatus\x12\x0f\n\x07view_id\x18\x01 \x01(\x04\x12(\n\x07workers\x18\x02 \x03(\x0b\x32\x17.afield.v1.WorkerStatus\x12*\n\x08\x63ontexts\x18\x03 \x03(\x0b\x32\x18.afield.v1.ContextStatus2\xba\x04\n\x0b\x43oordinator\x12+\n\x05Greet\x12\x10.afield.v1.Empty\x1a\x10.afield.v1.Empty\x12I\n\rCreateContext\x12\x1f.afield.v1.CreateContextRequest\x1a\x17.afield.v1.ContextGrant\x12\x30\n\x05Watch\x12\x12.afield.v1.Renewal\x1a\x0f.afield.v1.View(\x01\x30\x01\x12\x30\n\x06Stream\x12\x10.afield.v1.Frame\x1a\x10.afield.v1.Frame(\x01\x30\x01\x12:\n\x06\x43\x61ncel\x12\x18.afield.v1.CancelRequest\x1a\x16.afield.v1.CancelReply\x12\x32\n\x0c\x43loseContext\x12\x10.afield.v1.Lease\x1a\x10.afield.v1.Empty\x12\x34\n\x06Status\x12\x10.afield.v1.Empty\x1a\x18.afield.v1.ClusterStatus\x12=\n\x08Register\x12\x17.afield.v1.WorkerReport\x1a\x14.afield.v1.Directive(\x01\x30\x01\x12\x32\n\x05\x41\x64mit\x12\x17.afield.v1.AdmitRequest\x1a\x10.afield.v1.Lease\x12\x36\n\x06Locate\x12\x15.afield.v1.WorkerInfo\x1a\x15.afield.v1.WorkerInfo2\xab\x01\n\x06Worker\x12\x30\n\x06Stream\x12\x10.afield.v1.Frame\x1a\x10.afield.v1.Frame(\x01\x30\x01\x12:\n\x06\x43\x61ncel\x12\x18.afield.v1.CancelRequest\x1a\x16.afield.v1.CancelReply\x12\x33\n\x06Status\x12\x10.afield.v1.Empty\x1a\x17.afield.v1.WorkerStatusb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,34 +40,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKERINFO']._serialized_end=206
   _globals['_VIEW']._serialized_start=209
   _globals['_VIEW']._serialized_end=339
-  _globals['_LEASE']._serialized_start=341
-  _globals['_LEASE']._serialized_end=425
-  _globals['_CREATECONTEXTREQUEST']._serialized_start=427
-  _globals['_CREATECONTEXTREQUEST']._serialized_end=499
-  _globals['_CONTEXTGRANT']._serialized_start=501
-  _globals['_CONTEXTGRANT']._serialized_end=579
-  _globals['_RENEWAL']._serialized_start=581
-  _globals['_RENEWAL']._serialized_end=661
-  _globals['_CANCELREQUEST']._serialized_start=664
-  _globals['_CANCELREQUEST']._serialized_end=810
-  _globals['_CANCELREPLY']._serialized_start=812
-  _globals['_CANCELREPLY']._serialized_end=825
-  _globals['_ADMITREQUEST']._serialized_start=827
-  _globals['_ADMITREQUEST']._serialized_end=890
-  _globals['_WORKERREPORT']._serialized_start=892
-  _globals['_WORKERREPORT']._serialized_end=1013
-  _globals['_DIRECTIVE']._serialized_start=1015
-  _globals['_DIRECTIVE']._serialized_end=1093
-  _globals['_WORKERSTATUS']._serialized_start=1096
-  _globals['_WORKERSTATUS']._serialized_end=1306
-  _globals['_WORKERSTATUS_CONTEXTSENTRY']._serialized_start=1241
-  _globals['_WORKERSTATUS_CONTEXTSENTRY']._serialized_end=1306
-  _globals['_CONTEXTSTATUS']._serialized_start=1308
-  _globals['_CONTEXTSTATUS']._serialized_end=1368
-  _globals['_CLUSTERSTATUS']._serialized_start=1370
-  _globals['_CLUSTERSTATUS']._serialized_end=1488
-  _globals['_COORDINATOR']._serialized_start=1491
-  _globals['_COORDINATOR']._serialized_end=2016
-  _globals['_WORKER']._serialized_start=2019
-  _globals['_WORKER']._serialized_end=2190
+  _globals['_LEASE']._serialized_start=342
+  _globals['_LEASE']._serialized_end=484
+  _globals['_LIMITS']._serialized_start=486
+  _globals['_LIMITS']._serialized_end=574
+  _globals['_CREATECONTEXTREQUEST']._serialized_start=576
+  _globals['_CREATECONTEXTREQUEST']._serialized_end=671
+  _globals['_CONTEXTGRANT']._serialized_start=673
+  _globals['_CONTEXTGRANT']._serialized_end=751
+  _globals['_RENEWAL']._serialized_start=753
+  _globals['_RENEWAL']._serialized_end=833
+  _globals['_CANCELREQUEST']._serialized_start=836
+  _globals['_CANCELREQUEST']._serialized_end=982
+  _globals['_CANCELREPLY']._serialized_start=984
+  _globals['_CANCELREPLY']._serialized_end=997
+  _globals['_ADMITREQUEST']._serialized_start=999
+  _globals['_ADMITREQUEST']._serialized_end=1062
+  _globals['_WORKERREPORT']._serialized_start=1064
+  _globals['_WORKERREPORT']._serialized_end=1185
+  _globals['_DIRECTIVE']._serialized_start=1187
+  _globals['_DIRECTIVE']._serialized_end=1265
+  _globals['_WORKERSTATUS']._serialized_start=1268
+  _globals['_WORKERSTATUS']._serialized_end=1478
+  _globals['_WORKERSTATUS_CONTEXTSENTRY']._serialized_start=1413
+  _globals['_WORKERSTATUS_CONTEXTSENTRY']._serialized_end=1478
+  _globals['_CONTEXTSTATUS']._serialized_start=1480
+  _globals['_CONTEXTSTATUS']._serialized_end=1540
+  _globals['_CLUSTERSTATUS']._serialized_start=1542
+  _globals['_CLUSTERSTATUS']._serialized_end=1660
+  _globals['_COORDINATOR']._serialized_start=1663
+  _globals['_COORDINATOR']._serialized_end=2233
+  _globals['_WORKER']._serialized_start=2236
+  _globals['_WORKER']._serialized_end=2407
 # @@protoc_insertion_point(module_scope)

@@ -43,24 +43,42 @@ class View(_message.Message):
     def __init__(self, id: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerInfo, _Mapping]]] = ..., losses: _Optional[_Iterable[_Union[_stream_pb2.Loss, _Mapping]]] = ..., complete: bool = ..., coordinator: _Optional[int] = ...) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("context_id", "context_key", "duration_s", "client")
+    __slots__ = ("context_id", "context_key", "duration_s", "client", "limits", "shared_memory")
     CONTEXT_ID_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_KEY_FIELD_NUMBER: _ClassVar[int]
     DURATION_S_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     context_id: int
     context_key: bytes
     duration_s: float
     client: str
-    def __init__(self, context_id: _Optional[int] = ..., context_key: _Optional[bytes] = ..., duration_s: _Optional[float] = ..., client: _Optional[str] = ...) -> None: ...
+    limits: Limits
+    shared_memory: bool
+    def __init__(self, context_id: _Optional[int] = ..., context_key: _Optional[bytes] = ..., duration_s: _Optional[float] = ..., client: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., shared_memory: bool = ...) -> None: ...
+
+class Limits(_message.Message):
+    __slots__ = ("message_bytes", "queued_bytes", "rank", "definitions")
+    MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    DEFINITIONS_FIELD_NUMBER: _ClassVar[int]
+    message_bytes: int
+    queued_bytes: int
+    rank: int
+    definitions: int
+    def __init__(self, message_bytes: _Optional[int] = ..., queued_bytes: _Optional[int] = ..., rank: _Optional[int] = ..., definitions: _Optional[int] = ...) -> None: ...
 
 class CreateContextRequest(_message.Message):
-    __slots__ = ("lease_s", "client")
+    __slots__ = ("lease_s", "client", "shared_memory")
     LEASE_S_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
+    SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     lease_s: float
     client: str
-    def __init__(self, lease_s: _Optional[float] = ..., client: _Optional[str] = ...) -> None: ...
+    shared_memory: bool
+    def __init__(self, lease_s: _Optional[float] = ..., client: _Optional[str] = ..., shared_memory: bool = ...) -> None: ...
 
 class ContextGrant(_message.Message):
     __slots__ = ("lease", "view")

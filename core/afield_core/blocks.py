@@ -1,0 +1,100 @@
+"""Cutting arrays into blocks, and working through blocks on several threads."""
+
+import _thread
+import math
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from afield_core.spec import Array, Shape
+
+Block: TypeAlias = tuple[slice, ...]
+# Called between blocks. It raises to stop the work.
+Check: TypeAlias = Callable[[], object]
+# Axes, from the slowest in memory to the fastest.
+Order: TypeAlias = Sequence[int]
+
+_COPY_BLOCK_BYTES = 4 * 2**20
+# Memory bandwidth runs out at about this many.
+_COPY_THREADS = min(4, os.cpu_count() or 1)
+
+
+def cut(shape: Shape, most: int) -> Iterator[Block]:
+    """Blocks of at most `most` elements, in C order. Each has a slice for every axis."""
+    if math.prod(shape) <= most:
+        yield tuple(slice(0, length) for length in shape)
+        return
+    inner = math.prod(shape[1:])
+    step = max(most // inner, 1)
+    for start in range(0, shape[0], step):
+        for rest in cut(shape[1:], most):
+            yield (slice(start, min(start + step, shape[0])), *rest)
+
+
+def order_of(array: Array) -> list[int]:
+    return sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+
+
+def laid_out(flat: Array, shape: Shape, order: Order) -> Array:
+    return flat.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
+
+
+def corner(operand: Array) -> Array:
+    """A few elements with the same strides, from which a kernel makes the same memory order."""
+    index: Any = (*[slice(2)] * operand.ndim, ...)
+    return np.asarray(operand[index])
+
+
+def work_through(
+    blocks: Iterator[Block], work: Callable[[Iterator[Block]], None], threads: int, check: Check
+) -> None:
+    """Have each thread's `work` take blocks until there are none. This thread is one of them."""
+    taking = threading.Lock()
+    errors: list[BaseException] = []
+    finished: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def take() -> Block | None:
+        check()
+        with taking:
+            return None if errors else next(blocks, None)
+
+    def run() -> None:
+        try:
+            with np.errstate(all="ignore"):
+                work(iter(take, None))
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            finished.put(None)
+
+    # A client comes here too, and Ctrl-C can leave `threading`'s own locks held.
+    for _ in range(threads - 1):
+        _thread.start_new_thread(run, ())
+    run()
+    for _ in range(threads):
+        finished.get()
+    if errors:
+        # The traceback holds these frames, and with them the arrays.
+        del errors[1:]
+        raise errors.pop()
+
+
+def copy(target: Array, source: Array, check: Check = lambda: None) -> None:
+    """Assign, for arrays that do not overlap."""
+    if target.nbytes <= _COPY_BLOCK_BYTES:
+        target[...] = source
+        return
+    order = order_of(target)
+    source = np.broadcast_to(source, target.shape).transpose(order)
+    target = target.transpose(order)
+
+    def work(blocks: Iterator[Block]) -> None:
+        for block in blocks:
+            target[block] = source[block]
+
+    most = _COPY_BLOCK_BYTES // target.itemsize
+    work_through(cut(target.shape, most), work, _COPY_THREADS, check)

@@ -1,0 +1,16 @@
+"""What the client, the worker and the process that runs a user's Python agree on."""
+
+from collections.abc import Callable
+
+# These ops are not in the op table: a worker runs them with more than an array namespace.
+CALL = "py_function"
+UNPACK = "py_function.results"
+CREATE_RESOURCE = "resource"
+DELETE_RESOURCE = "resource.delete"
+
+# How a call with undeclared results says what it returned, where that is no tuple of some length.
+RETURNED_NONE = -1
+RETURNED_ONE = -2
+
+# Set in the process that runs the user's Python.
+is_cancelled: Callable[[], bool] | None = None

@@ -1,0 +1,68 @@
+"""Memory that two processes can map. It has no name in any folder, so no crash can leak it."""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import secrets
+import tempfile
+import weakref
+from typing import Self
+
+from afield_proto.v1 import stream_pb2 as pb
+
+# Elsewhere a segment can only be handed to a child, by its descriptor.
+CAN_BE_LENT = hasattr(os, "memfd_create")
+
+
+class Segment:
+    def __init__(self, descriptor: int, name: str) -> None:
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        self.descriptor, self.name = descriptor, name
+        self.memory = mmap.mmap(descriptor, 0)
+        self.nbytes = len(self.memory)
+
+    @classmethod
+    def create(cls, nbytes: int) -> Self:
+        name = f"afield-{secrets.token_hex(16)}"
+        if CAN_BE_LENT:
+            descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            os.fchmod(descriptor, 0o600)
+            os.ftruncate(descriptor, nbytes)
+            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        else:
+            with tempfile.TemporaryFile() as file:
+                descriptor = os.dup(file.fileno())
+            os.ftruncate(descriptor, nbytes)
+        return cls(descriptor, name)
+
+    @classmethod
+    def open(cls, reference: pb.Segment) -> Self:
+        """Map another process's segment, or raise OSError.
+
+        The name is a secret that only the stream has carried. Finding it behind the descriptor
+        proves that the sender is on this host and that the segment is the sender's to give.
+        """
+        path = f"/proc/{reference.pid}/fd/{reference.descriptor}"
+        expected = f"/memfd:{reference.name} (deleted)"
+        if not (reference.name.startswith("afield-") and os.readlink(path) == expected):
+            raise FileNotFoundError("no such segment")
+        descriptor = os.open(path, os.O_RDWR | os.O_CLOEXEC | os.O_NOCTTY)
+        # A segment that could shrink would let its owner crash this process.
+        if (
+            os.readlink(f"/proc/self/fd/{descriptor}") != expected
+            or not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+            or not os.fstat(descriptor).st_size
+        ):
+            os.close(descriptor)
+            raise FileNotFoundError("no such segment")
+        return cls(descriptor, reference.name)
+
+    @property
+    def reference(self) -> pb.Segment:
+        return pb.Segment(pid=os.getpid(), descriptor=self.descriptor, name=self.name)
+
+    def discard(self) -> None:
+        """Free the pages now, although other processes may still have them mapped."""
+        with contextlib.suppress(AttributeError, OSError):
+            self.memory.madvise(mmap.MADV_REMOVE)

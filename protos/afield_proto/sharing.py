@@ -1,0 +1,120 @@
+"""Arrays through shared memory, between the two ends of a stream that are on one host.
+
+The sender copies an array into a segment of its own and lends it. The receiver returns the
+segment once it has copied the array out or, if it made the segment a tensor's storage, freed it.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import ClassVar
+
+import numpy as np
+
+from afield_core import blocks
+from afield_core.dtypes import canonical
+from afield_core.errors import ProtocolError
+from afield_core.spec import Array, Spec
+from afield_proto import codec
+from afield_proto.pool import Pool, storage_in
+from afield_proto.segments import CAN_BE_LENT, Segment
+from afield_proto.v1 import stream_pb2 as pb
+
+# Each holds two descriptors, of the 1,024 that a process commonly has.
+_MOST_LENT = 128
+_MAPPINGS_KEPT = 8
+
+
+class Sharing:
+    _lent_by_process: ClassVar[set[str]] = set()
+
+    def __init__(
+        self, post: Callable[[pb.Parcel], None], on_verdict: Callable[[], object], is_allowed: bool
+    ) -> None:
+        self._post, self._on_verdict = post, on_verdict
+        self._is_allowed = is_allowed and CAN_BE_LENT
+        # None until the other end has said whether it can map our segments.
+        self.can_lend: bool | None = None if self._is_allowed else False
+        self._probe: Segment | None = None
+        self._pool = Pool(Segment.create)
+        self._lent: dict[str, Segment] = {}
+        # A mapping that is kept costs no page faults the next time.
+        self._mapped: dict[str, Segment] = {}
+
+    def offer(self) -> None:
+        if self.can_lend is None:
+            try:
+                self._probe = Segment.create(1)
+                self._post(pb.Parcel(probes=[self._probe.reference]))
+            except OSError:
+                self._settle(False)
+
+    def read(self, parcel: pb.Parcel) -> None:
+        for probe in parcel.probes[:1]:
+            self._post(pb.Parcel(verdicts=[self._is_allowed and _can_map(probe)]))
+        for verdict in parcel.verdicts:
+            self._settle(verdict and self._is_allowed)
+        for name in parcel.returned:
+            self._take_back(name)
+
+    def lend(self, payload_id: int, array: Array, check: blocks.Check) -> pb.Payload | None:
+        """Copy the array into a segment. None if it has to go in chunks instead."""
+        if not self.can_lend or len(self._lent_by_process) >= _MOST_LENT:
+            return None
+        try:
+            segment = self._pool.take(array.nbytes)
+        except OSError:
+            return None
+        order = list(range(array.ndim)) if array.flags.c_contiguous else _copy_order(array)
+        flat = np.frombuffer(segment.memory, canonical(array.dtype), array.size)
+        blocks.copy(blocks.laid_out(flat, array.shape, order), array, check)
+        self._lent[segment.name] = segment
+        self._lent_by_process.add(segment.name)
+        if not self.can_lend:
+            self.close()
+        payload = pb.Payload(id=payload_id, order=order, segment=segment.reference)
+        codec.write_spec(array.shape, array.dtype, payload.spec)
+        return payload
+
+    def borrow(self, reference: pb.Segment, spec: Spec) -> Array:
+        """The flat array in a lent segment, which goes back when the array is freed."""
+        if not self._is_allowed:
+            raise ProtocolError("this stream does not use shared memory")
+        give_back = functools.partial(self._post, pb.Parcel(returned=[reference.name]))
+        try:
+            segment = self._mapped.pop(reference.name, None) or Segment.open(reference)
+        except OSError:
+            give_back()
+            raise
+        if spec.nbytes > segment.nbytes:
+            raise ProtocolError("a payload is larger than its segment")
+        self._mapped[segment.name] = segment
+        if len(self._mapped) > _MAPPINGS_KEPT:
+            self._mapped.pop(next(iter(self._mapped)), None)
+        return storage_in(segment.memory, spec.dtype, spec.size, give_back)
+
+    def close(self) -> None:
+        """What is lent stays with the borrower, and is never written again."""
+        self._settle(False)
+        self._lent_by_process.difference_update(list(self._lent))
+        self._lent, self._mapped = {}, {}
+        self._pool.close()
+
+    def _settle(self, can_lend: bool) -> None:
+        self.can_lend, self._probe = can_lend, None
+        self._on_verdict()
+
+    def _take_back(self, name: str) -> None:
+        if segment := self._lent.pop(name, None):
+            self._lent_by_process.discard(name)
+            self._pool.give_back(segment)
+
+
+def _copy_order(array: Array) -> list[int]:
+    return blocks.order_of(blocks.corner(array).copy("K"))
+
+
+def _can_map(probe: pb.Segment) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(Segment.open(probe))
+    return False
