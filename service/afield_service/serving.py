@@ -1,7 +1,10 @@
 """What both daemons do to serve gRPC: take a port, check each caller, and report errors."""
 
+import contextlib
 import hmac
 import inspect
+import logging
+import resource
 import socket
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,34 +14,57 @@ from google.protobuf.descriptor import ServiceDescriptor
 
 from afield_core.errors import AfieldError, AuthenticationError, ProtocolError
 from afield_proto import rpc
+from afield_proto.access import Access
 from afield_proto.address import Address
-from afield_service.settings import SettingsError
+from afield_service.settings import DaemonSettings, SettingsError
 
 # Status details travel in a header, which holds about 8 KB.
 _DETAILS_LIMIT = 2000
+_log = logging.getLogger("afield")
 
 
-def server_options(ping_interval_s: float) -> list[tuple[str, Any]]:
+def allow_many_descriptors() -> None:
+    """Each connection and each shared segment takes some, and the soft limit is often 1,024."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def server_options(settings: DaemonSettings, ping_interval_s: float) -> list[tuple[str, Any]]:
     return [
         *rpc.transport_options(ping_interval_s),
+        ("grpc.max_receive_message_length", settings.message_bytes),
         # Otherwise two daemons share one port, and neither is told.
         ("grpc.so_reuseport", 0),
-        ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+        ("grpc.http2.min_ping_interval_without_data_ms", 50),
         ("grpc.http2.max_ping_strikes", 0),
     ]
 
 
-def listen(server: grpc.Server | grpc.aio.Server, address: Address) -> Address:
+def listen(server: grpc.Server | grpc.aio.Server, address: Address, access: Access) -> Address:
     """Give the server its port, and return the address with the port that was taken."""
-    if not address.is_loopback:
-        raise SettingsError(f"cannot listen on {address}: only loopback addresses are allowed")
+    if not (address.is_loopback or access.token):
+        raise SettingsError(
+            f"cannot listen on {address}: beyond loopback, a token is needed. "
+            "Set AFIELD_TOKEN, or pass --token-file."
+        )
+    if access.uses_tls and not access.cert:
+        raise SettingsError("with TLS, each daemon needs --tls-cert and --tls-key")
+    if not (address.is_loopback or access.uses_tls):
+        _log.warning(
+            "without TLS on %s, the token and all data cross the network in clear", address
+        )
     try:
         # gRPC does not say why it cannot bind, and for a name it is content with any one address.
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
         family, *_, target = min(found, key=lambda entry: entry[0])
         socket.create_server(target, family=family).close()
         numeric = Address(str(target[0]), address.port)
-        return numeric._replace(port=server.add_insecure_port(str(numeric)))
+        if access.uses_tls:
+            port = server.add_secure_port(str(numeric), access.server_credentials)
+        else:
+            port = server.add_insecure_port(str(numeric))
+        return numeric._replace(port=port)
     except (OSError, RuntimeError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise SettingsError(
@@ -46,7 +72,7 @@ def listen(server: grpc.Server | grpc.aio.Server, address: Address) -> Address:
         ) from None
 
 
-def handlers(service: ServiceDescriptor, servicer: object, access: rpc.Access) -> Any:
+def handlers(service: ServiceDescriptor, servicer: object, access: Access) -> Any:
     """Serve each method of `service` by the method of `servicer` with the same name."""
     table = {}
     for method in service.methods:
@@ -63,7 +89,7 @@ def handlers(service: ServiceDescriptor, servicer: object, access: rpc.Access) -
     return grpc.method_handlers_generic_handler(service.full_name, table)
 
 
-def _check_caller(call: Any, daemon: str, access: rpc.Access) -> None:
+def _check_caller(call: Any, daemon: str, access: Access) -> None:
     metadata = dict(call.invocation_metadata())
     version = metadata.get(rpc.VERSION_KEY, "none")
     if version != str(rpc.PROTOCOL_VERSION):
@@ -79,10 +105,11 @@ def _check_caller(call: Any, daemon: str, access: rpc.Access) -> None:
 
 def _abort(call: Any, error: AfieldError) -> Any:
     status = rpc.STATUS_OF.get(type(error), grpc.StatusCode.INTERNAL)
+    call.set_trailing_metadata(((rpc.VERSION_KEY, str(rpc.PROTOCOL_VERSION)),))
     return call.abort(status, str(error)[:_DETAILS_LIMIT])
 
 
-def _guarded(method: Callable[..., Any], daemon: str, access: rpc.Access) -> Callable[..., Any]:
+def _guarded(method: Callable[..., Any], daemon: str, access: Access) -> Callable[..., Any]:
     async def coroutine(request: Any, call: Any) -> Any:
         try:
             _check_caller(call, daemon, access)

@@ -1,28 +1,220 @@
-"""What can be set on the daemons, with the defaults."""
+"""What can be set on the daemons. Each setting is a flag, and an AFIELD_* variable."""
 
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
+from afield_core.units import parse_duration, parse_size
+from afield_proto import limits
+from afield_proto.access import Access
 from afield_proto.address import DEFAULT_PORT, Address
-from afield_proto.rpc import Access
 
 
 class SettingsError(Exception):
     """A daemon cannot start as it was told to. The message is all that its user needs."""
 
 
-@dataclass(frozen=True)
-class CoordinatorSettings:
-    listen: Address = field(default=Address("127.0.0.1", DEFAULT_PORT))
-    access: Access = field(default_factory=Access)
-    lease_s: float = 60.0
-    liveness_timeout_s: float = 10.0
+class Form(NamedTuple):
+    """How a value is typed. `parse` raises a ValueError that says what it expected."""
+
+    name: str
+    parse: Callable[[str], Any]
+
+
+class Option(NamedTuple):
+    flag: str
+    form: Form
+    default: str | None
+    help: str
+
+    @property
+    def variable(self) -> str:
+        return "AFIELD_" + self.flag.removeprefix("--").replace("-", "_").upper()
+
+
+def count(least: int, most: int) -> Form:
+    def parse(text: str) -> int:
+        if not (text.strip().isdecimal() and least <= int(text) <= most):
+            raise ValueError(f"{text!r} is not a whole number from {least} to {most}")
+        return int(text)
+
+    return Form("N", parse)
+
+
+def size(least: str, most: str) -> Form:
+    def parse(text: str) -> int:
+        if not parse_size(least) <= parse_size(text) <= parse_size(most):
+            raise ValueError(f"{text!r} is not a size from {least} to {most}")
+        return parse_size(text)
+
+    return Form("SIZE", parse)
+
+
+def _parse_switch(text: str) -> bool:
+    word = text.strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError(f"{text!r} is neither true nor false")
+    return word in ("1", "true", "yes", "on")
+
+
+def _parse_wait(text: str) -> float:
+    if parse_duration(text) > _LONGEST_WAIT_S:
+        raise ValueError(f"{text!r} is longer than a day")
+    return parse_duration(text)
+
+
+def _parse_name(text: str) -> str:
+    if not (0 < len(text.strip()) <= 100 and text.strip().isprintable()):
+        raise ValueError(f"{text!r:.120} is not a name of 1 to 100 printable characters")
+    return text.strip()
+
+
+_LONGEST_WAIT_S = 86_400
+ADDRESS = Form("HOST:PORT", Address.parse)
+DURATION = Form("DURATION", parse_duration)
+WAIT = Form("DURATION", _parse_wait)
+SIZE = Form("SIZE", parse_size)
+SWITCH = Form("", _parse_switch)
+NAME = Form("NAME", _parse_name)
+LOCAL = f"127.0.0.1:{DEFAULT_PORT}"
+
+
+def _setting(flag: str, form: Form, default: str | None, help: str) -> Any:
+    value = None if default is None else form.parse(default)
+    return field(default=value, metadata={"option": Option(flag, form, default, help)})
 
 
 @dataclass(frozen=True)
-class WorkerSettings:
-    coordinator: Address = field(default=Address("127.0.0.1", DEFAULT_PORT))
-    listen: Address = field(default=Address("127.0.0.1", 0))
+class DaemonSettings:
     access: Access = field(default_factory=Access)
-    name: str | None = None
-    threads: int | None = None
-    transport_deadline_s: float = 30.0
+    max_requests: int = _setting(
+        "--max-requests",
+        count(1, 10**6),
+        "50000",
+        "Streams and calls at once. Cancels, renewals and health checks need no slot.",
+    )
+    queue_timeout_s: float = _setting(
+        "--queue-timeout", WAIT, "5s", "How long a request or a new context waits for a slot."
+    )
+    message_bytes: int = _setting(
+        "--max-message-size",
+        size("4MiB", "1GiB"),
+        "16MiB",
+        "The largest message. Arrays travel in chunks, and have no limit.",
+    )
+    cluster_deadline_s: float = _setting(
+        "--cluster-deadline", WAIT, "30s", "How long a control call to another daemon may take."
+    )
+
+
+@dataclass(frozen=True)
+class CoordinatorSettings(DaemonSettings):
+    listen: Address = _setting(
+        "--listen", ADDRESS, LOCAL, "Beyond loopback it needs a token. Port 0 takes a free one."
+    )
+    lease_s: float = _setting(
+        "--lease", DURATION, "60s", "How long a context outlives a client that has gone silent."
+    )
+    liveness_timeout_s: float = _setting(
+        "--liveness-timeout", WAIT, "10s", "How soon a silent worker is given up."
+    )
+    max_contexts: int = _setting("--max-contexts", count(1, 10**6), "10000", "Open contexts.")
+    queued_bytes: int = _setting(
+        "--max-queued",
+        size("1MiB", "64GiB"),
+        "64MiB",
+        "Work that a context has sent to one worker and that has not run. A faster client waits.",
+    )
+    rank: int = _setting(
+        "--max-rank", count(1, limits.RANK), str(limits.RANK), "The axes of a tensor."
+    )
+    definitions: int = _setting(
+        "--max-definitions",
+        count(1, 2**20),
+        "4096",
+        "Ops with their attributes that a stream keeps interned. Older ones are sent again.",
+    )
+
+
+@dataclass(frozen=True)
+class WorkerSettings(DaemonSettings):
+    coordinator: Address = _setting("--coordinator", ADDRESS, LOCAL, "It may start later.")
+    listen: Address = _setting(
+        "--listen",
+        ADDRESS,
+        "127.0.0.1:0",
+        "Beyond loopback it needs a token. Port 0 takes a free one.",
+    )
+    advertise: Address | None = _setting(
+        "--advertise",
+        Form("HOST[:PORT]", lambda text: Address.parse(text, default_port=0)),
+        None,
+        "Where the coordinator and other workers reach it, if that is not where it listens.",
+    )
+    name: str | None = _setting("--name", NAME, None, "By default the host's, with the process ID.")
+    threads: int | None = _setting(
+        "--threads",
+        count(1, 4096),
+        None,
+        "For kernels. By default, workers on a host share its cores.",
+    )
+    allow_code: bool = _setting(
+        "--allow-code", SWITCH, "false", "Run clients' own Python. It needs a token."
+    )
+    memory_limit_bytes: int | None = _setting(
+        "--memory-limit",
+        SIZE,
+        None,
+        "For all tensors. By default 80% of the cgroup's or the host's.",
+    )
+    context_memory_limit_bytes: int | None = _setting(
+        "--context-memory-limit", SIZE, None, "For one context's tensors. By default the worker's."
+    )
+    transport_deadline_s: float = _setting(
+        "--transport-deadline",
+        WAIT,
+        "30s",
+        "How long a transfer to another worker may make no progress.",
+    )
+    step_s: float = _setting(
+        "--kernel-step", WAIT, "25ms", "A longer kernel runs in steps of this, or in a helper."
+    )
+    fuse_above_bytes: int = _setting(
+        "--fuse-above", SIZE, "4MiB", "Elementwise ops of this size run fused, in blocks."
+    )
+    # Where a private cluster's client finds its modules, for the functions that it sends.
+    python_path: tuple[str, ...] = ()
+
+    def check(self) -> None:
+        if self.allow_code and not self.access.token:
+            raise SettingsError(
+                "--allow-code lets every client run programs here, so it needs a token. "
+                "Set AFIELD_TOKEN, or pass --token-file."
+            )
+
+
+Settings = TypeVar("Settings", CoordinatorSettings, WorkerSettings)
+# They differ between the daemons of a cluster that is started as a whole.
+PER_DAEMON = frozenset({"coordinator", "listen", "advertise", "name"})
+
+
+def options_of(kind: type[DaemonSettings]) -> Iterator[tuple[str, Option]]:
+    for each in dataclasses.fields(kind):
+        if "option" in each.metadata:
+            yield each.name, each.metadata["option"]
+
+
+def from_environment(kind: type[Settings], given: Mapping[str, str], **fixed: Any) -> Settings:
+    """Settings without a command line. `given` has text by flag, and goes before the variables."""
+    values = {}
+    for name, option in options_of(kind):
+        text = given.get(option.flag) or os.environ.get(option.variable, "").strip()
+        if text and name not in PER_DAEMON:
+            try:
+                values[name] = option.form.parse(text)
+            except ValueError as error:
+                source = option.flag if option.flag in given else option.variable
+                raise SettingsError(f"{source}: {error}") from None
+    return kind(**(values | fixed))

@@ -21,14 +21,15 @@ _STOP_GRACE_S = 0.1
 
 @contextlib.asynccontextmanager
 async def running(settings: CoordinatorSettings) -> AsyncIterator[tuple[Coordinator, Address]]:
+    serving.allow_many_descriptors()
     coordinator = Coordinator(settings)
     server = grpc.aio.server(
         handlers=[serving.handlers(rpc.COORDINATOR, coordinator, settings.access)],
-        options=serving.server_options(coordinator.ping_interval_s),
+        options=serving.server_options(settings, coordinator.ping_interval_s),
     )
     health_service = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-    address = serving.listen(server, settings.listen)
+    address = serving.listen(server, settings.listen, settings.access)
     await server.start()
     _log.info("coordinator listening on %s", address)
     clock = asyncio.create_task(coordinator.keep_time())

@@ -18,8 +18,9 @@ from afield_proto.v1 import cluster_pb2 as pb
 from afield_service.coordinator.leases import Leases, OpenContext
 from afield_service.coordinator.membership import Membership
 from afield_service.coordinator.relay import relay
-from afield_service.coordinator.worker_line import WorkerLine
+from afield_service.coordinator.worker_line import WorkerLine, address_of
 from afield_service.settings import CoordinatorSettings
+from afield_service.slots import TaskSlots
 
 _log = logging.getLogger("afield.coordinator")
 _TICK_S = 0.25
@@ -43,6 +44,10 @@ class Coordinator:
         self._announced = self.membership.revision
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_stopping = False
+        self._slots = TaskSlots(
+            settings.max_requests, settings.queue_timeout_s, "requests", "--max-requests"
+        )
+        self._context_ended = asyncio.Event()
 
     async def keep_time(self) -> None:
         while True:
@@ -65,13 +70,26 @@ class Coordinator:
             bell.clear()
         del self._watchers[bell]
 
+    async def Greet(self, request: pb.Empty, _: Any) -> pb.Empty:
+        return request
+
     async def CreateContext(self, request: pb.CreateContextRequest, _: Any) -> pb.ContextGrant:
+        settings = self._settings
+        async with self._slots:
+            await self._until_a_context_fits()
         self._refuse_if_stopping()
         lease = pb.Lease(
             context_id=secrets.randbits(64),
             context_key=secrets.token_bytes(16),
             duration_s=request.lease_s if request.lease_s > 0 else self._settings.lease_s,
             client=request.client[:200],
+            shared_memory=request.shared_memory,
+            limits=pb.Limits(
+                message_bytes=settings.message_bytes,
+                queued_bytes=settings.queued_bytes,
+                rank=settings.rank,
+                definitions=settings.definitions,
+            ),
         )
         self._leases.adopt(lease, time.monotonic())
         _log.info("context %016x: opened by %r", lease.context_id, lease.client)
@@ -107,8 +125,9 @@ class Coordinator:
 
     async def Stream(self, frames: AsyncIterator[bytes], call: Any) -> None:
         if (first := await anext(aiter(frames), None)) is not None:
-            worker = self.membership.find(read_hello(first).worker)
-            await relay(first, call, self._lines[worker.incarnation].streams)
+            async with self._slots:
+                worker = self.membership.find(read_hello(first).worker)
+                await relay(first, call, self._lines[worker.incarnation].streams)
 
     async def Cancel(self, request: pb.CancelRequest, _: Any) -> pb.CancelReply:
         key = request.context_key if request.scopes else None
@@ -116,7 +135,9 @@ class Coordinator:
         if not request.HasField("interrupt"):
             holders = holders.intersection(request.workers)
         lines = [self._lines[holder] for holder in holders if holder in self._lines]
-        await asyncio.gather(*(line.ask("Cancel", request) for line in lines))
+        await asyncio.gather(
+            *(line.ask("Cancel", request, self._settings.cluster_deadline_s) for line in lines)
+        )
         return pb.CancelReply()
 
     async def CloseContext(self, lease: pb.Lease, _: Any) -> pb.Empty:
@@ -139,7 +160,7 @@ class Coordinator:
     async def Register(self, reports: AsyncIterator[pb.WorkerReport], call: Any) -> None:
         if (first := await anext(aiter(reports), None)) is None:
             return
-        line, bell = await self._join(first), asyncio.Event()
+        line, bell = await self._join(first, call.peer()), asyncio.Event()
         info = line.info
 
         async def listen() -> None:
@@ -184,18 +205,35 @@ class Coordinator:
     async def Locate(self, request: pb.WorkerInfo, _: Any) -> pb.WorkerInfo:
         return self.membership.find(request.incarnation)
 
-    async def _join(self, report: pb.WorkerReport) -> WorkerLine:
+    async def _until_a_context_fits(self) -> None:
+        most, timeout_s = self._settings.max_contexts, self._settings.queue_timeout_s
+        try:
+            async with asyncio.timeout(timeout_s):
+                while len(self._leases) >= most:
+                    self._context_ended.clear()
+                    await self._context_ended.wait()
+        except TimeoutError:
+            raise ResourceExhaustedError(
+                f"the cluster has had its limit of {most} open context(s) for {timeout_s:g} s. "
+                "Close one, or raise --max-contexts."
+            ) from None
+
+    async def _join(self, report: pb.WorkerReport, peer: str) -> WorkerLine:
         info = report.info
-        for rival in self.membership.rivals(info):
-            if (line := self._lines.get(rival.incarnation)) and (await line.status()).answered:
-                raise ResourceExhaustedError(
-                    f"the name {info.name!r} is taken by a live worker, process {rival.pid} on "
-                    f"{rival.host}. Choose another with --name."
-                )
+        info.address = str(address_of(info, peer))
         line = self._lines.get(info.incarnation) or WorkerLine(info, self._settings.access)
-        self.membership.join(info)
-        if info.incarnation not in self._lines:
-            self._lines[info.incarnation] = line
+        try:
+            if is_new := info.incarnation not in self._lines:
+                await line.require_reachable(self._settings.cluster_deadline_s)
+            await self._require_no_rival(info)
+            self.membership.join(info)
+        finally:
+            if info.incarnation not in self.membership:
+                self._spawn(line.close())
+        if self._lines.setdefault(info.incarnation, line) is not line:
+            self._spawn(line.close())
+            line = self._lines[info.incarnation]
+        if is_new:
             self.membership.overtake(report.view_id)
             _log.info("worker %r joined from %s", info.name, info.address)
         for lease in report.contexts:
@@ -205,6 +243,14 @@ class Coordinator:
                 line.ended_contexts.append(lease.context_id)
         self._announce()
         return line
+
+    async def _require_no_rival(self, info: pb.WorkerInfo) -> None:
+        for rival in self.membership.rivals(info):
+            if (line := self._lines.get(rival.incarnation)) and (await line.status()).answered:
+                raise ResourceExhaustedError(
+                    f"the name {info.name!r} is taken by a live worker, process {rival.pid} on "
+                    f"{rival.host}. Choose another with --name."
+                )
 
     async def _probe(self, line: WorkerLine) -> None:
         """A refused connection proves a worker dead, without waiting out its grace."""
@@ -234,6 +280,7 @@ class Coordinator:
 
     def _tell_ended(self, context: OpenContext) -> None:
         context_id = context.lease.context_id
+        self._context_ended.set()
         bells = [bell for bell, watched in self._watchers.items() if watched == context_id]
         for holder in context.holders & self._lines.keys():
             self._lines[holder].ended_contexts.append(context_id)
@@ -243,7 +290,7 @@ class Coordinator:
 
     def _refuse_if_stopping(self) -> None:
         if self._is_stopping:
-            raise ClusterUnreachableError("it was shut down")
+            raise ClusterUnreachableError("the coordinator was shut down")
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

@@ -3,23 +3,22 @@
 import asyncio
 import contextlib
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 
-from afield_core.errors import AfieldError, ProtocolError
+from afield_core.errors import AfieldError, ClusterUnreachableError, ProtocolError
 from afield_proto import rpc
+from afield_proto.access import Access
 from afield_proto.address import Address
 from afield_proto.v1 import cluster_pb2 as pb
 
-_WORKER_CALL_TIMEOUT_S = 2.0
+_STATUS_TIMEOUT_S = 2.0
 
 
 class WorkerLine:
-    def __init__(self, info: pb.WorkerInfo, access: rpc.Access) -> None:
-        try:
-            self.address = Address.parse(info.address)
-        except ValueError as error:
-            raise ProtocolError(str(error)) from None
+    def __init__(self, info: pb.WorkerInfo, access: Access) -> None:
+        self.address = Address.parse(info.address)
         self.info = info
         # Two connections, so that a cancel never queues behind relayed data.
         self.control = rpc.Stub(rpc.WORKER, self.address, access, aio=True)
@@ -27,18 +26,30 @@ class WorkerLine:
         self.ended_contexts: list[int] = []
         self.bells: set[asyncio.Event] = set()
 
-    async def ask(self, method: str, request: Any) -> Any:
+    async def ask(self, method: str, request: Any, timeout_s: float) -> Any:
         try:
-            return await self.control.start(method, request, _WORKER_CALL_TIMEOUT_S)
+            return await self.control.start(method, request, timeout_s)
         except grpc.aio.AioRpcError as failed:
             raise self.control.explain(failed) from None
 
     async def status(self) -> pb.WorkerStatus:
         with contextlib.suppress(AfieldError):
-            status: pb.WorkerStatus = await self.ask("Status", pb.Empty())
+            status: pb.WorkerStatus = await self.ask("Status", pb.Empty(), _STATUS_TIMEOUT_S)
             if status.info.incarnation == self.info.incarnation:
                 return status
         return pb.WorkerStatus(info=self.info)
+
+    async def require_reachable(self, timeout_s: float) -> None:
+        try:
+            reached = (await self.ask("Status", pb.Empty(), timeout_s)).info.incarnation
+            problem = None if reached == self.info.incarnation else "another worker answers there"
+        except AfieldError as error:
+            problem = str(error)
+        if problem:
+            raise ClusterUnreachableError(
+                f"the coordinator cannot reach this worker at {self.address}. Check its --listen "
+                f"and --advertise, and its certificate ({problem})"
+            )
 
     async def refuses_connections(self) -> bool:
         try:
@@ -52,3 +63,15 @@ class WorkerLine:
     async def close(self) -> None:
         await self.control.close()
         await self.streams.close()
+
+
+def address_of(info: pb.WorkerInfo, peer: str) -> Address:
+    """A worker that listens on every interface is reached at the one that it called from."""
+    try:
+        address = Address.parse(info.address)
+        if address.is_wildcard:
+            # gRPC gives "ipv4:10.0.0.1:5000", or "ipv6:%5B::1%5D:5000".
+            return address._replace(host=Address.parse(unquote(peer).partition(":")[2]).host)
+    except ValueError as error:
+        raise ProtocolError(str(error)) from None
+    return address

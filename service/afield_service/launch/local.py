@@ -54,10 +54,14 @@ async def serve(
     stop, loop = daemon.stop_signal(), asyncio.get_running_loop()
     exits = [asyncio.Event() for _ in children]
     async with daemon.running(coordinator_settings) as (coordinator, address):
+        listen = coordinator_settings.listen
+        nearby = address._replace(host="localhost" if listen.is_wildcard else listen.host)
         digits = len(str(len(children) - 1))
         for index, (child, exited) in enumerate(zip(children, exits, strict=True)):
             name = f"worker-{index:0{digits}}"
-            settings = dataclasses.replace(worker_settings, coordinator=address, name=name)
+            settings = dataclasses.replace(
+                worker_settings, coordinator=nearby, listen=listen._replace(port=0), name=name
+            )
             assert child.stdin
             with contextlib.suppress(BrokenPipeError):
                 pickle.dump((settings, log_level), child.stdin)

@@ -1,6 +1,6 @@
 """A client's private cluster.
 
-The client writes one line of JSON to our standard input, and reads the address from our standard
+The client writes one line of JSON to our standard input, and reads another from our standard
 output. The cluster ends when that input closes.
 """
 
@@ -10,7 +10,6 @@ import os
 import signal
 import sys
 
-from afield_service import logs
 from afield_service.launch import local
 from afield_service.launch.lifeline import when_stdin_closes
 
@@ -19,24 +18,42 @@ def main() -> None:
     request = json.loads(sys.stdin.buffer.readline())
     with local.worker_processes(request["workers"]) as children:
         # These bring in gRPC, which can load while the children start.
+        from afield_proto.access import Access
         from afield_proto.address import Address
-        from afield_proto.rpc import Access
-        from afield_service.settings import CoordinatorSettings, SettingsError, WorkerSettings
+        from afield_service import logs
+        from afield_service.settings import (
+            CoordinatorSettings,
+            SettingsError,
+            WorkerSettings,
+            from_environment,
+        )
 
         when_stdin_closes(lambda: os.kill(os.getpid(), signal.SIGTERM))
-        logs.configure("warning")
-        access = Access(request["token"])
-        cluster = local.serve(
-            children,
-            CoordinatorSettings(listen=Address("127.0.0.1", 0), access=access),
-            WorkerSettings(access=access),
-            "warning",
-            on_ready=lambda address: print(address, flush=True),
-        )
+        logs.configure("error")
+        access, given = Access(request["token"]), request["flags"]
         try:
+            cluster = local.serve(
+                children,
+                from_environment(
+                    CoordinatorSettings, given, access=access, listen=Address("127.0.0.1", 0)
+                ),
+                from_environment(
+                    WorkerSettings,
+                    given,
+                    access=access,
+                    allow_code=True,
+                    python_path=tuple(request["python_path"]),
+                ),
+                "error",
+                on_ready=lambda address: _answer(address=str(address)),
+            )
             asyncio.run(cluster)
         except SettingsError as error:
-            sys.exit(f"afield: {error}")
+            _answer(error=str(error))
+
+
+def _answer(**fields: str) -> None:
+    print(json.dumps(fields), flush=True)
 
 
 if __name__ == "__main__":

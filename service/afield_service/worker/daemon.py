@@ -24,7 +24,7 @@ from afield_service.worker.service import Worker
 
 _log = logging.getLogger("afield.worker")
 # Each open stream holds a thread. They are made on demand, so this only has to be out of reach.
-_CALL_THREADS = 100_000
+_CALL_THREADS = 2_000_000
 _FAREWELL_S = 1.0
 
 
@@ -33,17 +33,21 @@ def serve(settings: WorkerSettings) -> NoReturn:
     warnings.simplefilter("ignore")
     # A cancel passes through several threads, and each would wait 5 ms behind a busy executor.
     sys.setswitchinterval(0.0005)
+    settings.check()
+    serving.allow_many_descriptors()
     ops.table()
     worker = Worker(settings)
     server = grpc.server(
         ThreadPoolExecutor(_CALL_THREADS, "afield-call"),
         handlers=[serving.handlers(rpc.WORKER, worker, settings.access)],
-        options=serving.server_options(ping_interval_s=10),
+        options=serving.server_options(settings, ping_interval_s=10),
     )
     health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
-    worker.info.address = str(serving.listen(server, settings.listen))
+    address = serving.listen(server, settings.listen, settings.access)
+    advertised = settings.advertise or settings.listen
+    worker.info.address = str(advertised._replace(port=advertised.port or address.port))
     server.start()
-    _log.info("worker %r listening on %s", worker.info.name, worker.info.address)
+    _log.info("worker %r listening on %s", worker.info.name, address)
     gc.freeze()
 
     stop: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
@@ -64,6 +68,7 @@ def serve(settings: WorkerSettings) -> NoReturn:
         raise SettingsError(str(error)) if isinstance(error, AfieldError) else error
     registration.leave()
     attendant.join(_FAREWELL_S)
+    worker.host.close()
     logging.shutdown()
     # A kernel may be running, and the interpreter cannot be finalized under it.
     os._exit(0)

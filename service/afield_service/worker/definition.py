@@ -1,42 +1,83 @@
 """An op with its attributes, ready to run."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import numpy as np
 
 from afield_core import ops
-from afield_core.errors import ProtocolError
-from afield_core.op import Effect, Op
+from afield_core.errors import CancelledError, ProtocolError
+from afield_core.failure import Failure
+from afield_core.op import Effect, Family, Op
 from afield_proto import codec, limits
 from afield_proto.v1 import stream_pb2 as pb
-from afield_service.worker.allocator import LARGE_BYTES
+from afield_service.settings import WorkerSettings
+from afield_service.worker.memory import TENSOR_OVERHEAD_BYTES
+
+# Results below this are counted against the memory limit in lots, after they are made.
+UNCHECKED_BYTES = 2**20
 
 
 class Definition:
-    def __init__(self, message: pb.Definition) -> None:
+    def __init__(
+        self, message: pb.Definition, settings: WorkerSettings, hosted: Container[str]
+    ) -> None:
+        """An op in `hosted` is not in the op table: it needs more than an array namespace."""
         if max(message.operands, message.results) > limits.OPERANDS:
             raise ProtocolError(f"an op has at most {limits.OPERANDS} operands and results")
         if message.ByteSize() > limits.ATTRIBUTE_BYTES:
             raise ProtocolError(f"an op's attributes take at most {limits.ATTRIBUTE_BYTES} bytes")
-        self.op = ops.table().get(message.op) or _missing(message.op)
+        if not (message.cost_ns >= 0 and 0 <= message.result_bytes < 2**100):
+            raise ProtocolError("an op's estimates must be numbers, and not negative")
+        self.is_hosted = message.op in hosted
+        found = None if self.is_hosted else ops.find(message.op)
+        op = self.op = found or _missing(message)
         self.site = message.site
         self.attributes = {key: codec.read_value(item) for key, item in message.attributes.items()}
-        self.kernel: Callable[..., Any] = functools.partial(self.op.kernel, np, **self.attributes)
+        self.kernel: Callable[..., Any] = functools.partial(op.kernel, np, **self.attributes)
         self.results = message.results
         self.words = 1 + message.results + message.operands
-        self.is_write = self.op.effect in (Effect.UPDATE, Effect.ASSIGN)
+        self.is_write = op.effect in (Effect.UPDATE, Effect.ASSIGN)
         if self.is_write and (message.results or not message.operands):
-            raise ProtocolError(f"{self.op.name} needs a target, and has no result")
+            raise ProtocolError(f"{op.name} needs a target, and has no result")
+
+        self.cost_ns = message.cost_ns if found else 0.0
         self.result_bytes = message.result_bytes
-        self.is_quick = message.results == 1 and message.result_bytes < LARGE_BYTES
-
-
-def _missing(name: str) -> Op:
-    def refuse(*operands: Any, **attributes: Any) -> Any:
-        raise NotImplementedError(
-            f"this worker has no op {name!r:.80}. Install the client's release of afield on it."
+        self.footprint = int(message.result_bytes) + TENSOR_OVERHEAD_BYTES * message.results
+        # An op's cost is about a nanosecond for each element.
+        self.is_large = max(self.result_bytes, 4 * self.cost_ns) >= settings.fuse_above_bytes
+        self.is_fusable = (
+            op.family is Family.ELEMENTWISE
+            and self.is_large
+            and (self.is_write or self.results == 1)
+            # That order depends on the whole operand's flags, which no block has.
+            and self.attributes.get("order") != "A"
         )
+        self.is_quick = (
+            self.results == 1
+            and 0 < message.result_bytes < UNCHECKED_BYTES
+            and self.cost_ns < settings.step_s * 1e9 / 5
+            and not (self.is_fusable or self.is_hosted)
+        )
+        # The last cancel that skipped it, since a queue may hold it thousands of times.
+        self.skipped: tuple[CancelledError, Failure] | None = None
 
-    return Op(name[:80], refuse, refuse)
+    @property
+    def kernel_into(self) -> Callable[..., Any]:
+        """The kernel, with the array to write its result to as one more operand."""
+        if self.op.ufunc and self.words - 2 == (ufunc := getattr(np, self.op.ufunc)).nin:
+            return ufunc  # type: ignore[no-any-return]
+        return lambda *arrays: np.copyto(arrays[-1], self.kernel(*arrays[:-1]))
+
+
+def _missing(message: pb.Definition) -> Op:
+    remedy = "Install the client's release of afield on it."
+    if message.package != "afield_core":
+        remedy = f"It lacks the plugin {message.package!r:.80}: install that package on it."
+    text = f"this worker has no op {message.op!r:.80}. {remedy}"
+
+    def refuse(*operands: Any, **attributes: Any) -> Any:
+        raise NotImplementedError(text)
+
+    return Op(message.op[:80], refuse, refuse)

@@ -4,36 +4,105 @@ import queue
 import threading
 from collections.abc import Callable
 
-from afield_core.errors import AfieldError, ContextLostError, WorkerLostError
+from afield_core.errors import (
+    AfieldError,
+    CancelledError,
+    ContextLostError,
+    ResourceExhaustedError,
+    WorkerLostError,
+)
 from afield_core.failure import Failure
+from afield_core.spec import Array, Spec
 from afield_proto import limits
 from afield_proto.pipe import Pipe
-from afield_proto.transfer import Outbox, Outcome, write_payload
+from afield_proto.sharing import Sharing
+from afield_proto.transfer import Inbox, Outbox, Outcome, write_payload
 from afield_proto.v1 import stream_pb2 as pb
+from afield_service.worker.memory import Account
 from afield_service.worker.scopes import Scope
 
 CLIENT = 0
 _BACKLOG_BYTES = 8 * limits.MiB
+_RELEASES_DUE_S = 2.0
+
+
+class Route:
+    """This worker's end of one stream."""
+
+    def __init__(self, exchange: "Exchange", on_parcel: Callable[[pb.Parcel], None]) -> None:
+        self.outbox = Outbox(on_taken=exchange.wake)
+        self.sharing = Sharing(self.outbox.post, exchange.wake, exchange.may_share)
+        inbox = Inbox(on_parcel, exchange.arrive, self.sharing, exchange.allocate, adopts=True)
+        self.pipe = Pipe(self.outbox, inbox)
+
+    @property
+    def has_room(self) -> bool:
+        return self.outbox.backlog_bytes < _BACKLOG_BYTES
+
+    def write(self, text: str, *, is_error: bool) -> None:
+        self.outbox.post(pb.Parcel(outputs=[pb.Output(text=text, is_error=is_error)]))
+
+    def close(self) -> None:
+        self.pipe.close()
+        self.sharing.close()
 
 
 class Exchange:
     """Only the context's executor waits in here. Any thread may bring what it waits for."""
 
-    def __init__(self, dial_peer: Callable[[int, Pipe], AfieldError | None]) -> None:
-        self._dial_peer = dial_peer
+    def __init__(
+        self,
+        account: Account,
+        dial_peer: Callable[[int, Pipe], AfieldError | None],
+        on_client_parcel: Callable[[pb.Parcel], None],
+        *,
+        may_share: bool,
+    ) -> None:
+        self._account, self._dial_peer, self.may_share = account, dial_peer, may_share
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._arrived: dict[int, Outcome] = {}
+        self._awaited = 0
         self._unwanted: set[int] = set()
         self._lost: dict[int, Failure] = {}
-        self._peer_pipes: dict[int, Pipe] = {}
-        self._outboxes: dict[int, Outbox] = {}
-        self.to_client = self._new_outbox(CLIENT)
         self.is_closed = False
+        self.client = Route(self, on_client_parcel)
+        self._outgoing = {CLIENT: self.client}
+        self._incoming = {CLIENT: self.client}
+        self.client.sharing.offer()
 
     def wake(self) -> None:
         if self._bell.empty():
             self._bell.put(None)
+
+    def wait(self, is_over: Callable[[], object]) -> None:
+        while not is_over():
+            if self.is_closed:
+                raise ContextLostError("the context has ended")
+            self._bell.get()
+
+    def route_from(self, peer: int) -> Route:
+        with self._lock:
+            if peer not in self._incoming:
+                self._incoming[peer] = Route(self, lambda parcel: None)
+            route = self._incoming[peer]
+        if self.is_closed:
+            route.close()
+        return route
+
+    def allocate(self, transfer_id: int, spec: Spec) -> Array:
+        """Room for a payload that is on its way. It is charged when its RECEIVE runs."""
+        account = self._account
+        if spec.nbytes > limits.INLINE_BYTES and account.refusal(spec.nbytes):
+            # Releases that make the room may still be queued. The wait is bounded because this
+            # thread also brings the acknowledgements that the executor may be waiting for.
+            with self._lock:
+                is_due = spec.nbytes > account.limit or self._lock.wait_for(
+                    lambda: self._awaited == transfer_id or self.is_closed, _RELEASES_DUE_S
+                )
+            if is_due and (refusal := account.refusal(spec.nbytes)):
+                raise ResourceExhaustedError(refusal)
+        return account.empty(spec)
 
     def arrive(self, transfer_id: int, outcome: Outcome) -> None:
         with self._lock:
@@ -45,50 +114,61 @@ class Exchange:
 
     def lose(self, peer: int, reason: str) -> None:
         """Nothing more comes from this peer, and nothing more goes to it."""
-        self._lost.setdefault(peer, Failure.of(WorkerLostError(reason)))
-        self._outboxes.pop(peer, None)
-        if pipe := self._peer_pipes.pop(peer, None):
-            pipe.close()
-        self.wake()
+        if peer != CLIENT:
+            self._lost.setdefault(peer, Failure.of(WorkerLostError(reason)))
+            if route := self._outgoing.pop(peer, None):
+                route.close()
+            self.wake()
 
     def close(self) -> None:
         with self._lock:
             self.is_closed = True
             self._arrived.clear()
-        for pipe in list(self._peer_pipes.values()):
-            pipe.close()
+            self._lock.notify_all()
+        for route in [*self._outgoing.values(), *self._incoming.values()]:
+            route.close()
         self.wake()
 
-    def receive(self, transfer_id: int, peer: int, scope: Scope) -> Outcome | None:
-        """The payload, or None if the scope is cancelled first."""
-        self._wait(lambda: transfer_id in self._arrived or peer in self._lost or scope.reason)
+    def receive(
+        self, transfer_id: int, peer: int, stop_reason: Callable[[], CancelledError | None]
+    ) -> Outcome:
+        with self._lock:
+            self._awaited = transfer_id
+            self._lock.notify_all()
+        self.wait(lambda: transfer_id in self._arrived or peer in self._lost or stop_reason())
         with self._lock:
             outcome = self._arrived.pop(transfer_id, None)
-            if outcome is None and peer not in self._lost:
+            if outcome is None:
                 self._unwanted.add(transfer_id)
-        if scope.reason:
-            return None
-        return self._lost[peer] if outcome is None else outcome
+        if reason := stop_reason():
+            return Failure.of(reason)
+        if outcome is None:
+            return self._lost.get(peer) or Failure.of(CancelledError("the transfer was cancelled"))
+        return outcome
 
     def answer(self, parcel: pb.Parcel) -> None:
         """Post to the client. One that stops reading holds up its own context and no other."""
-        self._wait(lambda: self.to_client.backlog_bytes < _BACKLOG_BYTES)
-        self.to_client.post(parcel)
+        self.wait(lambda: self.client.has_room)
+        self.client.outbox.post(parcel)
 
     def send(self, payload_id: int, outcome: Outcome, peer: int, scope: Scope) -> None:
         """Returns once the value has been taken, so that later writes do not change it."""
         if peer in self._lost:
             return
-        outbox = self._outboxes.get(peer) or self._open_route(peer)
-        self._wait(
-            lambda: outbox.backlog_bytes < _BACKLOG_BYTES or peer in self._lost or scope.reason
-        )
-        if scope.reason and not isinstance(outcome, Failure):
-            outcome = Failure.of(scope.reason)
+        route = self._outgoing.get(peer) or self._open_route(peer)
+        if not route.has_room:
+            self.wait(lambda: route.has_room or peer in self._lost or scope.reason)
+        if not isinstance(outcome, Failure):
+            if outcome.nbytes > limits.INLINE_BYTES and self._lend(
+                payload_id, outcome, peer, scope
+            ):
+                return
+            if scope.reason:
+                outcome = Failure.of(scope.reason)
         parcel = pb.Parcel()
         bulk = write_payload(payload_id, outcome, parcel.payloads.add())
         if bulk is None:
-            outbox.post(parcel)
+            route.outbox.post(parcel)
             return
         finished = threading.Event()
 
@@ -98,32 +178,36 @@ class Exchange:
 
         bulk.obstacle = lambda: Failure.of(scope.reason) if scope.reason else None
         bulk.on_finished = finish
-        outbox.post(parcel, bulk)
-        self._wait(lambda: finished.is_set() or peer in self._lost or scope.reason)
+        route.outbox.post(parcel, bulk)
+        self.wait(lambda: finished.is_set() or peer in self._lost or scope.reason)
 
-    def _wait(self, is_over: Callable[[], object]) -> None:
-        while not is_over():
-            if self.is_closed:
-                raise ContextLostError("the context has ended")
-            self._bell.get()
+    def _lend(self, payload_id: int, array: Array, peer: int, scope: Scope) -> bool:
+        """Send through shared memory, if that is open to both ends and fits the limit."""
+        if not (route := self._outgoing.get(peer)):
+            return False
+        sharing = route.sharing
+        self.wait(lambda: sharing.can_lend is not None or scope.reason)
+        if not sharing.can_lend or self._account.refusal(array.nbytes):
+            return False
+        try:
+            payload = sharing.lend(payload_id, array, scope.check)
+        except CancelledError:
+            return False
+        if payload:
+            route.outbox.post(pb.Parcel(payloads=[payload]))
+        return payload is not None
 
-    def _new_outbox(self, peer: int) -> Outbox:
-        outbox = self._outboxes[peer] = Outbox()
-        outbox.on_taken = self.wake
-        return outbox
-
-    def _open_route(self, peer: int) -> Outbox:
-        outbox = self._new_outbox(peer)
-        pipe = self._peer_pipes[peer] = Pipe(outbox, lambda kind, body: None)
-        if self.is_closed:
-            pipe.close()
+    def _open_route(self, peer: int) -> Route:
+        route = self._outgoing[peer] = Route(self, lambda parcel: None)
+        route.sharing.offer()
+        if self.is_closed or peer in self._lost:
+            route.close()
 
         def carry() -> None:
-            if error := self._dial_peer(peer, pipe):
+            if error := self._dial_peer(peer, route.pipe):
                 self.lose(peer, str(error))
-                self.to_client.post(
-                    pb.Parcel(losses=[pb.Loss(incarnation=peer, reason=str(error))])
-                )
+                loss = pb.Loss(incarnation=peer, reason=str(error))
+                self.client.outbox.post(pb.Parcel(losses=[loss]))
 
         threading.Thread(target=carry, name="afield-peer", daemon=True).start()
-        return outbox
+        return route

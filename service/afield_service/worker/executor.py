@@ -1,60 +1,92 @@
-"""Runs one context's instructions in order, on that context's thread."""
+"""Reads one context's instructions and runs them in order, on that context's thread."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from afield_core.errors import CancelledError, ContextLostError, ProtocolError
+from afield_core.errors import ProtocolError, ResourceExhaustedError
 from afield_core.failure import Failure
-from afield_core.op import Effect
-from afield_core.spec import Array
-from afield_proto import codec, limits
+from afield_proto import codec
+from afield_proto.limits import require_rank
 from afield_proto.transfer import Outcome
 from afield_proto.v1 import stream_pb2 as pb
-from afield_service.worker.allocator import Allocator
-from afield_service.worker.definition import Definition
+from afield_proto.v1.cluster_pb2 import Limits
+from afield_service.worker.backlog import ARGUMENT_COUNTS, Backlog, words_of
+from afield_service.worker.chain import Chain
+from afield_service.worker.definition import UNCHECKED_BYTES, Definition
 from afield_service.worker.exchange import CLIENT, Exchange
-from afield_service.worker.scopes import Scope, Scopes
-from afield_service.worker.store import Store, storage_of
+from afield_service.worker.memory import TENSOR_OVERHEAD_BYTES
+from afield_service.worker.runner import Runner, as_results
+from afield_service.worker.scopes import Scopes
+
+# How long a held-back chain waits for the releases and ops that may follow it.
+_CHAIN_LINGER_S = 0.001
+_SCALARS = (int, float, complex, np.generic)
 
 
 class Executor:
     def __init__(
-        self, worker_name: str, store: Store, scopes: Scopes, exchange: Exchange, memory: Allocator
+        self, runner: Runner, scopes: Scopes, exchange: Exchange, backlog: Backlog, limits: Limits
     ) -> None:
-        self._worker_name = worker_name
-        self._store, self._scopes, self._exchange, self._memory = store, scopes, exchange, memory
-        self._scope = scopes.initial
+        self._limits = limits
+        self._runner, self._store = runner, runner.store
+        self._scopes, self._exchange, self._backlog = scopes, exchange, backlog
         self._definitions: dict[int, Definition] = {}
         self._batch = pb.Batch()
-        # Each opcode's handler, and the number of its arguments.
-        self._controls: dict[int, tuple[Callable[..., None], int]] = {
-            pb.DEFINE: (self._define, 2),
-            pb.ENTER: (self._enter, 1),
-            pb.RETIRE: (scopes.retire, 1),
-            pb.SYNC: (self._sync, 1),
-            pb.DESCRIBE: (self._describe, 2),
-            pb.READ: (self._read, 2),
-            pb.SEND: (self._send, 3),
-            pb.RECEIVE: (self._receive, 2),
-            pb.MEASURE: (self._measure, 1),
+        self._chain: Chain | None = None
+        # What quick ops may still make before the memory limit is looked at again.
+        self._allowance = self._granted = 0
+        self._controls: dict[int, Callable[..., None]] = {
+            pb.DEFINE: self._define,
+            pb.ENTER: self._enter,
+            pb.RETIRE: scopes.retire,
+            pb.SYNC: self._sync,
+            pb.DESCRIBE: self._describe,
+            pb.READ: self._read,
+            pb.SEND: self._send,
+            pb.RECEIVE: self._receive,
+            pb.MEASURE: self._measure,
         }
 
-    def run(self, batch: pb.Batch) -> None:
-        packed = batch.words
-        if len(packed) % 8:
-            raise ProtocolError("a batch must hold whole 64-bit words")
-        words: list[int] = np.frombuffer(packed, "<i8").tolist()
+    def serve(self) -> None:
+        """Returns when the context has ended."""
+        backlog = self._backlog
+        while not self._exchange.is_closed:
+            batch = backlog.next(_CHAIN_LINGER_S if self._chain else None)
+            if batch is None:
+                self._flush()
+            else:
+                self._run(batch)
+                backlog.finish(self._definitions)
+            if backlog.abandoned and not self._chain:
+                backlog.forget_abandoned()
+
+    def clear(self) -> None:
+        self._chain = None
+        self._store.clear()
+
+    def _run(self, batch: pb.Batch) -> None:
+        words = words_of(batch)
         constants = [codec.read_value(constant) for constant in batch.constants]
-        if not all(
-            isinstance(constant, int | float | complex | np.generic) for constant in constants
-        ):
+        if not all(isinstance(constant, _SCALARS) for constant in constants):
             raise ProtocolError("an operand must be a tensor or a scalar")
         self._batch = batch
+        if batch.definitions:
+            # The backlog keeps the table as it was where this batch starts.
+            self._definitions = self._definitions.copy()
+        at = 0
+        while at < len(words):
+            if not self._chain:
+                at = self._run_quick(words, at, constants)
+            if at < len(words):
+                at = self._run_one(words, at, constants)
+
+    def _run_quick(self, words: list[int], at: int, constants: list[Any]) -> int:
+        """The hot loop. It stops at the first instruction that needs any care."""
         arrays, failures, damaged = self._store.arrays, self._store.failures, self._store.damaged
-        definitions, scope, ndarray = self._definitions, self._scope, np.ndarray
-        at, end = 0, len(words)
+        definitions, scope, ndarray = self._definitions, self._runner.scope, np.ndarray
+        abandoned, allowance, end = self._backlog.abandoned, self._allowance, len(words)
         while at < end:
             word = words[at]
             if word < 0:
@@ -63,121 +95,86 @@ class Executor:
                 at += 1
                 continue
             definition = definitions.get(word)
-            if definition is None:
-                at = self._control(words, at)
-                scope = self._scope
-                continue
-            start, at = at, at + definition.words
-            if at > end:
-                raise ProtocolError("the batch ends in the middle of an instruction")
-            if definition.is_quick and scope.reason is None and not damaged:
-                try:
+            if definition is None or not definition.is_quick:
+                break
+            following = at + definition.words
+            allowance -= definition.footprint
+            if allowance < 0 or following > end or scope.reason or damaged or abandoned:
+                break
+            try:
+                if following == at + 4:
+                    first, second = words[at + 2], words[at + 3]
                     result = definition.kernel(
-                        *[arrays[n] if n > 0 else constants[-n] for n in words[start + 2 : at]]
+                        arrays[first] if first > 0 else constants[-first],
+                        arrays[second] if second > 0 else constants[-second],
                     )
-                except Exception:
-                    # Whatever went wrong does so again below, where it is given its name.
-                    pass
                 else:
-                    if type(result) is not ndarray:
-                        [result] = _as_results(result, 1)
-                    arrays[words[start + 1]] = result
-                    del result
-                    continue
-            self._run_op(definition, words[start + 1 : at], constants)
+                    result = definition.kernel(
+                        *[arrays[n] if n > 0 else constants[-n] for n in words[at + 2 : following]]
+                    )
+                if type(result) is not ndarray:
+                    [result] = as_results(result, 1)
+            except Exception:
+                # Whatever went wrong does so again in the runner, where it is given its name.
+                break
+            arrays[words[at + 1]] = result
+            del result
+            at = following
+        if allowance < 0:
+            room = self._runner.account.note(self._granted)
+            allowance = self._granted = max(0, min(UNCHECKED_BYTES, int(room)))
+        self._allowance = allowance
+        return at
+
+    def _run_one(self, words: list[int], at: int, constants: list[Any]) -> int:
+        word, chain = words[at], self._chain
+        if word < 0:
+            if not (chain and chain.holds_back(-word)):
+                self._store.release(-word)
+            return at + 1
+        definition = self._definitions.get(word)
+        if definition is None and word not in ARGUMENT_COUNTS:
+            raise ProtocolError(f"{word} is neither an opcode nor a defined slot")
+        following = at + (definition.words if definition else 1 + ARGUMENT_COUNTS[word])
+        if following > len(words):
+            raise ProtocolError("the batch ends in the middle of an instruction")
+        arguments = words[at + 1 : following]
+        if definition:
+            self._run_op(definition, arguments, constants)
+        else:
+            if chain and word != pb.DEFINE:
+                self._flush()
+            self._controls[word](*arguments)
+        return following
 
     def _run_op(self, definition: Definition, arguments: list[int], constants: list[Any]) -> None:
-        if self._exchange.is_closed:
-            raise ContextLostError("the context has ended")
-        store, effect = self._store, definition.op.effect
-        result_ids = arguments[: definition.results]
-        # A view of a failed storage stays an alias of it, and an assignment may mend it.
-        spares_first = effect in (Effect.VIEW, Effect.ASSIGN)
-        try:
-            operands = [
-                store.get(n, even_if_damaged=spares_first and not index) if n > 0 else constants[-n]
-                for index, n in enumerate(arguments[definition.results :])
-            ]
-        except IndexError:
-            raise ProtocolError("an operand names a constant that the batch lacks") from None
-        outcome = self._attempt(definition, operands)
-        if isinstance(outcome, Failure):
-            store.failures.update(dict.fromkeys(result_ids, outcome))
-            if definition.is_write and arguments[0] in store.arrays:
-                store.damage(store.arrays[arguments[0]], outcome)
-            return
-        store.arrays.update(zip(result_ids, outcome, strict=True))
-        if spares_first and operands and isinstance(operands[0], np.ndarray):
-            self._carry_damage(definition, operands, outcome)
+        if chain := self._chain:
+            if chain.add(definition, arguments, constants):
+                return
+            if not chain.lets_pass(definition, arguments):
+                self._flush()
+        if definition.is_fusable and not self._chain and not self._runner.scope.reason:
+            chain = Chain(self._store)
+            if chain.add(definition, arguments, constants):
+                self._chain = chain
+                return
+        self._runner.run(definition, arguments, constants)
 
-    def _attempt(self, definition: Definition, operands: list[Any]) -> list[Array] | Failure:
-        for operand in operands:
-            if isinstance(operand, Failure):
-                self._report(operand, first_hand=False)
-                return operand
-        scope = self._scope
-        if scope.reason and definition.op.effect is not Effect.VIEW:
-            return self._failure(scope.reason, definition)
-        try:
-            if definition.op.effect is not Effect.VIEW:
-                self._memory.admit(definition.result_bytes)
-            returned = definition.kernel(*operands)
-            return _as_results(returned, definition.results)
-        except Exception as error:
-            failure = self._failure(error, definition)
-        self._report(failure, first_hand=True)
-        return failure
-
-    def _carry_damage(
-        self, definition: Definition, operands: list[Any], results: list[Array]
-    ) -> None:
-        store, (first, *others) = self._store, operands
-        if not (failure := store.damage_of(first)):
-            return
-        if definition.is_write:
-            store.note_overwrite(first, lambda flags: definition.kernel(flags, True, *others[1:]))
-        for result in results:
-            if storage_of(result) is not storage_of(first):
-                store.damage(result, failure)
-
-    def _failure(self, error: Exception, definition: Definition) -> Failure:
-        return Failure.of(error, definition.op.name, definition.site, self._worker_name)
-
-    def _report(self, failure: Failure, *, first_hand: bool) -> None:
-        scope = self._scope
-        if scope.reason or (scope.has_reported_failure and not first_hand):
-            return
-        scope.has_reported_failure = True
-        lineage = scope.lineage
-        incident = pb.Incident(
-            failure=codec.write_failure(failure),
-            scopes=[ancestor.id for ancestor in lineage],
-            first_hand=first_hand,
-        )
-        self._exchange.answer(pb.Parcel(incidents=[incident]))
-        for ancestor in lineage:
-            if ancestor.fail_fast:
-                ancestor.cancel(CancelledError(failure.as_reason))
-
-    def _control(self, words: list[int], at: int) -> int:
-        if words[at] not in self._controls:
-            raise ProtocolError(f"{words[at]} is neither an opcode nor a defined slot")
-        handler, count = self._controls[words[at]]
-        arguments = words[at + 1 : at + 1 + count]
-        if len(arguments) < count:
-            raise ProtocolError("the batch ends in the middle of an instruction")
-        handler(*arguments)
-        return at + 1 + count
+    def _flush(self) -> None:
+        chain, self._chain = self._chain, None
+        if chain:
+            self._runner.run_chain(chain)
 
     def _define(self, slot: int, index: int) -> None:
-        if not 0 <= slot - pb.FIRST_SLOT < limits.DEFINITION_SLOTS:
+        if not 0 <= slot - pb.FIRST_SLOT < self._limits.definitions:
             raise ProtocolError(f"there is no slot {slot}")
         if not 0 <= index < len(self._batch.definitions):
             raise ProtocolError(f"the batch has no definition {index}")
-        self._definitions[slot] = Definition(self._batch.definitions[index])
+        runner, message = self._runner, self._batch.definitions[index]
+        self._definitions[slot] = Definition(message, runner.host.settings, runner.hosted_kernels)
 
     def _enter(self, scope_id: int) -> None:
-        self._scope = self._scopes[scope_id]
+        self._runner.scope = self._scopes[scope_id]
 
     def _sync(self, request: int) -> None:
         self._exchange.answer(pb.Parcel(answers=[pb.Answer(request=request)]))
@@ -199,33 +196,28 @@ class Executor:
         self._send(request, tensor_id, CLIENT)
 
     def _send(self, transfer_id: int, tensor_id: int, peer: int) -> None:
-        outcome, scope = self._store.get(tensor_id), self._scope
+        outcome, runner = self._store.get(tensor_id), self._runner
         try:
-            self._exchange.send(transfer_id, outcome, peer, scope)
-        except (MemoryError, TypeError) as error:
-            failure = Failure.of(error, "send", "", self._worker_name)
-            self._exchange.send(transfer_id, failure, peer, scope)
+            self._exchange.send(transfer_id, outcome, peer, runner.scope)
+        except (MemoryError, ResourceExhaustedError, TypeError) as error:
+            self._exchange.send(transfer_id, runner.failure(error, "send"), peer, runner.scope)
 
     def _receive(self, transfer_id: int, peer: int) -> None:
-        scope: Scope = self._scope
-        outcome: Outcome | None = self._exchange.receive(transfer_id, peer, scope)
-        if outcome is None:
-            assert scope.reason
-            outcome = Failure.of(scope.reason)
-        elif isinstance(outcome, Failure):
+        runner = self._runner
+        outcome: Outcome = self._exchange.receive(
+            transfer_id, peer, lambda: runner.stop_reason(runner.scope, (transfer_id,))
+        )
+        if not isinstance(outcome, Failure):
+            try:
+                require_rank(outcome.ndim, self._limits.rank)
+                runner.account.reserve(outcome.nbytes + TENSOR_OVERHEAD_BYTES)
+            except ResourceExhaustedError as error:
+                outcome = Failure.of(error)
+        if isinstance(outcome, Failure):
             # One that names no worker arose on the way here, and nobody has reported it.
             first_hand = not outcome.worker and not outcome.is_cancel
             if first_hand:
-                outcome = outcome._replace(op="receive", worker=self._worker_name)
-            self._report(outcome, first_hand=first_hand)
+                outcome = outcome._replace(op="receive", worker=runner.host.name)
+            runner.report(outcome, first_hand=first_hand)
         self._store.put(transfer_id, outcome)
-
-
-def _as_results(returned: Any, count: int) -> list[Array]:
-    if not count:
-        return []
-    several = returned if isinstance(returned, list | tuple) else [returned]
-    results = [np.asarray(each) for each in several]
-    if len(results) != count:
-        raise RuntimeError(f"the kernel gave {len(results)} results where {count} were due")
-    return results
+        runner.account.settle()

@@ -1,56 +1,59 @@
 """Everything that one context has on one worker."""
 
 import logging
-import queue
 import threading
 from collections.abc import Callable, Iterator
 
 import grpc
 import numpy as np
 
-from afield_core.errors import AfieldError, CancelledError, ContextLostError, ProtocolError
-from afield_proto import limits
+from afield_core.errors import AfieldError, CancelledError, ProtocolError
 from afield_proto.pipe import Pipe
-from afield_proto.transfer import Inbox, Outbox
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Lease
-from afield_service.worker.allocator import Allocator
-from afield_service.worker.exchange import CLIENT, Exchange
+from afield_service.worker.backlog import Backlog
+from afield_service.worker.exchange import Exchange
 from afield_service.worker.executor import Executor
+from afield_service.worker.host import Host
+from afield_service.worker.memory import Account
+from afield_service.worker.processes.user_python import UserPython
+from afield_service.worker.runner import Runner
 from afield_service.worker.scopes import Scopes
 from afield_service.worker.store import Store
 
 _log = logging.getLogger("afield.worker")
-# A client stays within its window by itself, but for its last batch.
-_QUEUED_BYTES = limits.QUEUED_WEIGHT // limits.BATCH_BYTE_WEIGHT + 2 * limits.MESSAGE_BYTES
 
 
 class HostedContext:
     def __init__(
-        self,
-        lease: Lease,
-        worker_name: str,
-        memory: Allocator,
-        dial_peer: Callable[[int, Pipe], AfieldError | None],
+        self, lease: Lease, host: Host, dial_peer: Callable[[int, Pipe], AfieldError | None]
     ) -> None:
         self.lease = lease
         self.ending: AfieldError | None = None
         self.store = Store()
-        self._memory = memory
-        self._exchange = Exchange(dial_peer)
-        self.scopes = Scopes(self._exchange.wake, self._exchange.to_client.post)
-        self._executor = Executor(worker_name, self.store, self.scopes, self._exchange, memory)
-        self._batches: queue.SimpleQueue[tuple[pb.Batch, int] | None] = queue.SimpleQueue()
-        self._arrived_bytes = 0
-        self._finished_bytes = 0
-        self._pipes: dict[int, Pipe] = {}
+        self._account = Account(host.memory, self.store, f"context {lease.context_id:016x}")
+        self._backlog = Backlog(lease.limits)
+        exchange = self._exchange = Exchange(
+            self._account, dial_peer, self._take_from_client, may_share=lease.shared_memory
+        )
+        self.scopes = Scopes(exchange.wake, exchange.client.outbox.post)
+        self._user_python = UserPython(host.containers, exchange.client)
+        self.runner = Runner(
+            host,
+            self._account,
+            exchange,
+            self.scopes[0],
+            self._backlog.abandoned,
+            self._user_python.kernels,
+        )
+        self._executor = Executor(self.runner, self.scopes, exchange, self._backlog, lease.limits)
         self._lock = threading.Lock()
         threading.Thread(target=self._execute, name="afield-executor", daemon=True).start()
 
     def serve(self, hello: pb.Hello, first: bytes, frames: Iterator[bytes]) -> Iterator[bytes]:
         """Carry one epoch of the stream from the client or from a peer."""
-        pipe = self._pipe_from(hello)
-        if (epoch := pipe.answer(first)) is not None:
+        pipe = self._exchange.route_from(hello.peer).pipe
+        if not self.ending and (epoch := pipe.answer(first)) is not None:
             reader = threading.Thread(target=self._listen, args=(pipe, epoch, frames), daemon=True)
             reader.start()
             yield from pipe.outgoing(epoch)
@@ -63,26 +66,11 @@ class HostedContext:
             if self.ending:
                 return
             self.ending = type(why)(*why.args)
-        for pipe in self._pipes.values():
-            pipe.close()
         self._exchange.close()
-        self.scopes.cancel_all(CancelledError("the context has ended"))
-        self._batches.put(None)
-
-    def _pipe_from(self, hello: pb.Hello) -> Pipe:
-        with self._lock:
-            if self.ending:
-                raise type(self.ending)(*self.ending.args)
-            if hello.peer not in self._pipes:
-                if hello.resume:
-                    raise ContextLostError("the worker has dropped the context: its lease expired")
-                is_client = hello.peer == CLIENT
-                on_parcel = self._take_from_client if is_client else lambda parcel: None
-                self._pipes[hello.peer] = Pipe(
-                    self._exchange.to_client if is_client else Outbox(),
-                    Inbox(on_parcel, self._exchange.arrive, self._memory.empty),
-                )
-            return self._pipes[hello.peer]
+        reason = CancelledError("the context has ended")
+        self.scopes.cancel_all(reason)
+        self.scopes[0].cancel(reason)
+        self._backlog.close()
 
     def _listen(self, pipe: Pipe, epoch: int, frames: Iterator[bytes]) -> None:
         try:
@@ -100,22 +88,22 @@ class HostedContext:
         for loss in parcel.losses:
             self._exchange.lose(loss.incarnation, loss.reason)
         for batch in parcel.batches:
-            size = batch.ByteSize() + 1
-            self._arrived_bytes += size
-            if self._arrived_bytes - self._finished_bytes > _QUEUED_BYTES:
-                raise ProtocolError("the client queued more work than a stream allows")
-            self._batches.put((batch, size))
+            self._backlog.add(batch)
+        if parcel.abandoned:
+            elsewhere = self._backlog.abandon({each.tensor for each in parcel.abandoned})
+            self._exchange.client.outbox.post(pb.Parcel(abandoned=elsewhere))
+            self._exchange.wake()
 
     def _execute(self) -> None:
         np.seterr(all="ignore")
         try:
-            while not self.ending and (queued := self._batches.get()):
-                self._executor.run(queued[0])
-                self._finished_bytes += queued[1]
+            self._executor.serve()
         except Exception as error:
             self._fail(error)
         finally:
-            self.store.clear()
+            self._executor.clear()
+            self._account.close()
+            self._user_python.close()
 
     def _fail(self, error: Exception) -> None:
         if not self.ending:

@@ -31,11 +31,11 @@ class Registration:
 
     def maintain(self) -> None:
         """Returns after `leave`. Raises if the coordinator refuses the worker for good."""
-        worker, has_complained = self._worker, False
+        worker, complaint = self._worker, ""
         while not self._is_leaving.is_set():
             error = self._attend()
             if self._is_registered:
-                self._is_registered, has_complained = False, False
+                self._is_registered, complaint = False, ""
                 self._alone_since = time.monotonic()
             if self._is_leaving.is_set():
                 return
@@ -45,9 +45,8 @@ class Registration:
             elif not isinstance(error, ClusterUnreachableError):
                 raise error
             else:
-                if not has_complained:
-                    _log.info("waiting for the coordinator: %s", error)
-                    has_complained = True
+                if complaint != (complaint := str(error).partition("(")[0]):
+                    _log.warning("waiting to join: %s", error)
                 self._expire_leases()
                 self._is_leaving.wait(_RETRY_S)
 
@@ -67,7 +66,7 @@ class Registration:
                     self._is_registered = True
                     _log.info("%r registered with %s", worker.info.name, worker.coordinator.address)
                 self._view_id = directive.view_id
-                worker.thread_share.divide_among(directive.workers_on_cores)
+                worker.host.thread_share.divide_among(directive.workers_on_cores)
                 for context_id in directive.ended_contexts:
                     why = f"context {context_id:016x} is gone: it was closed, or its lease expired"
                     worker.drop(context_id, ContextLostError(why))

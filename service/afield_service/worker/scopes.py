@@ -27,6 +27,10 @@ class Scope(Cancellable):
     def cancel(self, reason: CancelledError) -> None:
         self._cancel(reason)
 
+    def check(self) -> None:
+        if self.reason:
+            raise type(self.reason)(*self.reason.args)
+
     def _on_cancel(self) -> None:
         self._tell(self)
 
@@ -36,8 +40,9 @@ class Scopes:
         self._wake, self._tell_client = wake, tell_client
         self._by_id: dict[int, Scope] = {}
         self._lock = threading.Lock()
-        # In force until the client names a manager.
-        self.initial = Scope(0, lambda _: wake())
+        # In force until the client names a manager. Only the end of the context cancels it.
+        self._by_id[0] = Scope(0, lambda _: wake())
+        self._by_id[0].is_defined = True
 
     def __getitem__(self, scope_id: int) -> Scope:
         try:
@@ -61,11 +66,13 @@ class Scopes:
             scope._link(parent, message.timeout_s if message.HasField("timeout_s") else None)
 
     def retire(self, scope_id: int) -> None:
-        self._by_id.pop(scope_id, None)
+        if scope_id:
+            self._by_id.pop(scope_id, None)
 
     def cancel_all(self, reason: CancelledError) -> None:
-        for scope in [self.initial, *self._by_id.values()]:
-            scope.cancel(reason)
+        for scope in list(self._by_id.values()):
+            if scope.id:
+                scope.cancel(reason)
 
     def _report(self, scope: Scope) -> None:
         # Told before the executor wakes, so that the client hears of a cancel before its effects.

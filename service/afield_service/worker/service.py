@@ -23,28 +23,28 @@ from afield_proto.pipe import Pipe
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_proto.v1.stream_pb2 import Hello
 from afield_service.settings import WorkerSettings
+from afield_service.slots import ThreadSlots
 from afield_service.worker import cores
-from afield_service.worker.allocator import Allocator
+from afield_service.worker.host import Host
 from afield_service.worker.hosted import HostedContext
-
-_CALL_TIMEOUT_S = 5.0
 
 
 class Worker:
     def __init__(self, settings: WorkerSettings) -> None:
         self.settings = settings
         self.coordinator = rpc.Stub(rpc.COORDINATOR, settings.coordinator, settings.access)
-        host = socket.gethostname()
+        self.host = Host(settings)
         self.info = pb.WorkerInfo(
-            name=settings.name or f"{host}-{os.getpid()}",
+            name=self.host.name,
             incarnation=random_id(),
-            host=host,
+            host=socket.gethostname(),
             pid=os.getpid(),
             devices=["cpu"],
             cores=cores.fingerprint(),
         )
-        self.thread_share = cores.ThreadShare(settings.threads)
-        self._memory = Allocator()
+        self._slots = ThreadSlots(
+            settings.max_requests, settings.queue_timeout_s, "a worker's streams", "--max-requests"
+        )
         self._contexts: dict[int, HostedContext] = {}
         # Held while a context is admitted, so that word of its end cannot slip in before it exists.
         self._admission = threading.Lock()
@@ -71,7 +71,8 @@ class Worker:
             hello = read_hello(first)
             if hello.worker != self.info.incarnation:
                 raise WorkerLostError("it was restarted")
-            yield from self._admit(hello).serve(hello, first, frames)
+            with self._slots.one():
+                yield from self._admit(hello).serve(hello, first, frames)
 
     def Cancel(self, request: pb.CancelRequest, _: Any) -> pb.CancelReply:
         if context := self._contexts.get(request.context_id):
@@ -87,7 +88,7 @@ class Worker:
         return pb.WorkerStatus(
             info=self.info,
             answered=True,
-            threads=self.thread_share.threads,
+            threads=self.host.thread_share.threads,
             contexts={key: held.store.usage() for key, held in self._contexts.copy().items()},
         )
 
@@ -100,11 +101,14 @@ class Worker:
         return context
 
     def _host(self, hello: Hello) -> HostedContext:
+        if hello.resume:
+            raise ContextLostError(f"context {hello.context_id:016x} is gone: its lease expired")
         claim = pb.Lease(context_id=hello.context_id, context_key=hello.context_key)
         request = pb.AdmitRequest(lease=claim, worker=self.info.incarnation)
-        lease = self.coordinator.call("Admit", request, _CALL_TIMEOUT_S)
+        lease = self.coordinator.call("Admit", request, self.settings.cluster_deadline_s)
         dial_peer = functools.partial(self._dial_peer, lease)
-        context = HostedContext(lease, self.info.name, self._memory, dial_peer)
+        context = HostedContext(lease, self.host, dial_peer)
+        self.host.warm_up()
         self._contexts[lease.context_id] = context
         return context
 
@@ -131,7 +135,9 @@ class Worker:
             try:
                 wanted = pb.WorkerInfo(incarnation=peer)
                 return Address.parse(
-                    self.coordinator.call("Locate", wanted, _CALL_TIMEOUT_S).address
+                    self.coordinator.call(
+                        "Locate", wanted, self.settings.cluster_deadline_s
+                    ).address
                 )
             except ClusterUnreachableError:
                 if time.monotonic() > give_up_at:

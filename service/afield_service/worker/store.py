@@ -21,6 +21,26 @@ def storage_of(array: Array) -> Array:
     return array
 
 
+class Bundle(np.ndarray[Any, Any]):
+    """A tensor that carries a function's results until the client has learnt how many there are."""
+
+    results: list[Array]
+
+    @classmethod
+    def pack(cls, count: Array, results: list[Array]) -> Array:
+        bundle = count.view(cls).copy()
+        bundle.results = results
+        return np.asarray(bundle)
+
+    @staticmethod
+    def unpack(count: Array) -> list[Array]:
+        bundle = storage_of(count)
+        if not isinstance(bundle, Bundle):
+            raise TypeError("the tensor carries no results")
+        results, bundle.results = bundle.results, []
+        return results
+
+
 @dataclass
 class _Damage:
     failure: Failure
@@ -35,6 +55,13 @@ class Store:
         self.failures: dict[int, Failure] = {}
         # Storages whose last write failed, by `id`. It is nearly always empty.
         self.damaged: dict[int, _Damage] = {}
+
+    def __len__(self) -> int:
+        return len(self.arrays) + len(self.failures)
+
+    def release(self, tensor_id: int) -> None:
+        if self.arrays.pop(tensor_id, None) is None:
+            self.failures.pop(tensor_id, None)
 
     def put(self, tensor_id: int, outcome: Outcome) -> None:
         if isinstance(outcome, Failure):
@@ -81,8 +108,7 @@ class Store:
             del self.damaged[id(storage)]
 
     def usage(self) -> Usage:
-        arrays = list(self.arrays.values())
-        return Usage(live_tensors=len(arrays) + len(self.failures), live_bytes=held_bytes(arrays))
+        return Usage(live_tensors=len(self), live_bytes=held_bytes(list(self.arrays.values())))
 
     def clear(self) -> None:
         self.arrays.clear()

@@ -1,0 +1,78 @@
+"""Turns settings into the flags of a command, and the flags back into settings."""
+
+import os
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeVar
+
+import click
+
+from afield_proto.access import Access
+from afield_service.settings import SWITCH, Form, Option, Settings, SettingsError, options_of
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+_FILE = Form("FILE", str)
+
+CREDENTIALS = {
+    "token_file": Option(
+        "--token-file", _FILE, None, "It holds the token, in place of AFIELD_TOKEN."
+    ),
+    "tls_ca": Option(
+        "--tls-ca", _FILE, None, "The authority that signs the daemons' certificates."
+    ),
+    "tls_cert": Option("--tls-cert", _FILE, None, "This process's certificate."),
+    "tls_key": Option("--tls-key", _FILE, None, "The key of that certificate."),
+}.items()
+DAEMON_CREDENTIALS = [
+    *CREDENTIALS,
+    (
+        "mutual_tls",
+        Option("--mutual-tls", SWITCH, "false", "Demand a certificate of every caller."),
+    ),
+]
+
+
+class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    def __init__(self, form: Form) -> None:
+        self.name, self._parse = form
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(str(value))
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+def flags(*groups: Iterable[tuple[str, Option]]) -> Callable[[_Command], _Command]:
+    """A flag for each option, passed to the command by the option's name."""
+
+    def add_all(command: _Command) -> _Command:
+        for name, option in reversed({n: o for group in groups for n, o in group}.items()):
+            details: dict[str, Any] = {"type": _Parsed(option.form), "default": option.default}
+            command = click.option(
+                option.flag,
+                name,
+                envvar=option.variable,
+                show_envvar=True,
+                show_default=True,
+                help=option.help,
+                **({"is_flag": True} if option.form is SWITCH else details),
+            )(command)
+        return command
+
+    return add_all
+
+
+def access_from(values: dict[str, Any]) -> Access:
+    files = {name: values[name] for name, _ in CREDENTIALS}
+    try:
+        is_mutual = values.get("mutual_tls", False)
+        return Access.load(os.environ.get("AFIELD_TOKEN"), **files, is_mutual=is_mutual)
+    except ValueError as error:
+        raise SettingsError(str(error)) from None
+
+
+def settings_from(
+    kind: type[Settings], values: dict[str, Any], leave_out: Collection[str] = ()
+) -> Settings:
+    names = {name for name, _ in options_of(kind)}.difference(leave_out)
+    return kind(access=access_from(values), **{name: values[name] for name in names})

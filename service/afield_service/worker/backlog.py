@@ -1,0 +1,121 @@
+"""The batches that a context has sent to a worker, and that have not finished running."""
+
+import queue
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from afield_core.errors import ProtocolError
+from afield_proto import limits
+from afield_proto.v1 import stream_pb2 as pb
+from afield_proto.v1.cluster_pb2 import Limits
+from afield_service.worker.definition import Definition
+
+ARGUMENT_COUNTS: dict[int, int] = {
+    pb.DEFINE: 2,
+    pb.ENTER: 1,
+    pb.RETIRE: 1,
+    pb.SYNC: 1,
+    pb.DESCRIBE: 2,
+    pb.READ: 2,
+    pb.SEND: 3,
+    pb.RECEIVE: 2,
+    pb.MEASURE: 1,
+}
+
+
+class _Instruction(NamedTuple):
+    results: Sequence[int]
+    operands: Sequence[int]
+    # The worker that a RECEIVE waits for.
+    peer: int = 0
+
+
+def words_of(batch: pb.Batch) -> list[int]:
+    packed = batch.words
+    if len(packed) % 8:
+        raise ProtocolError("a batch must hold whole 64-bit words")
+    words: list[int] = np.frombuffer(packed, "<i8").tolist()
+    return words
+
+
+class Backlog:
+    def __init__(self, allowed: Limits) -> None:
+        # A client stays within its window by itself, but for its last batch.
+        self._most_bytes = (
+            allowed.queued_bytes // limits.BATCH_BYTE_WEIGHT + 2 * allowed.message_bytes
+        )
+        self._waiting: queue.SimpleQueue[pb.Batch | None] = queue.SimpleQueue()
+        self._unfinished: deque[tuple[int, pb.Batch, int]] = deque()
+        self._arrived, self._arrived_bytes, self._finished_bytes = 0, 0, 0
+        # The number of the first unfinished batch, and the definitions in force where it starts.
+        self._start: tuple[int, Mapping[int, Definition]] = 0, {}
+        # Tensors that nobody waits for any more. It is nearly always empty.
+        self.abandoned: set[int] = set()
+
+    def add(self, batch: pb.Batch) -> None:
+        size = batch.ByteSize() + 32
+        self._arrived_bytes += size
+        if self._arrived_bytes - self._finished_bytes > self._most_bytes:
+            raise ProtocolError("the client queued more work than a stream allows")
+        self._unfinished.append((self._arrived, batch, size))
+        self._arrived += 1
+        self._waiting.put(batch)
+
+    def close(self) -> None:
+        self._waiting.put(None)
+
+    def next(self, timeout_s: float | None = None) -> pb.Batch | None:
+        """None once it is closed, or when the time is up."""
+        try:
+            return self._waiting.get(timeout=timeout_s)
+        except queue.Empty:
+            return None
+
+    def finish(self, definitions: Mapping[int, Definition]) -> None:
+        number, _, size = self._unfinished[0]
+        self._start = number + 1, definitions
+        self._unfinished.popleft()
+        self._finished_bytes += size
+
+    def forget_abandoned(self) -> None:
+        """Call this with no op pending."""
+        known = self.abandoned.copy()
+        if not self._unfinished:
+            self.abandoned -= known
+
+    def abandon(self, tensor_ids: set[int]) -> list[pb.Abandoned]:
+        """Mark the unfinished ops that lead to the tensors. Gives those on other workers."""
+        needed, elsewhere = set(tensor_ids), []
+        for results, operands, peer in reversed(list(self._instructions())):
+            # A write has no result, and leads to its first operand.
+            if not needed.isdisjoint(results or operands[:1]):
+                needed.update(operand for operand in operands if operand > 0)
+                if peer:
+                    elsewhere.append(pb.Abandoned(tensor=results[0], worker=peer))
+        self.abandoned |= needed
+        return elsewhere
+
+    def _instructions(self) -> Iterator[_Instruction]:
+        unfinished = list(self._unfinished.copy())
+        first, definitions = self._start
+        sizes = {slot: (known.results, known.words) for slot, known in definitions.items()}
+        for batch in (batch for number, batch, _ in unfinished if number >= first):
+            words, at = words_of(batch), 0
+            while at < len(words):
+                word = words[at]
+                results, length = sizes.get(word) or (0, 1 + ARGUMENT_COUNTS.get(word, 0))
+                arguments, at = words[at + 1 : at + length], at + length
+                if at > len(words):
+                    return
+                if word == pb.DEFINE and 0 <= arguments[1] < len(batch.definitions):
+                    defined = batch.definitions[arguments[1]]
+                    sizes[arguments[0]] = defined.results, 1 + defined.results + defined.operands
+                elif word == pb.SEND:
+                    yield _Instruction(arguments[:1], arguments[1:2])
+                elif word == pb.RECEIVE:
+                    yield _Instruction(arguments[:1], (), arguments[1])
+                elif word in sizes:
+                    yield _Instruction(arguments[:results], arguments[results:])

@@ -1,0 +1,64 @@
+"""Large elementwise ops that are held back, until it is known which results anyone keeps."""
+
+from typing import Any
+
+import numpy as np
+
+from afield_core.ops.inference import broadcast
+from afield_core.spec import Shape
+from afield_service.worker.definition import Definition
+from afield_service.worker.kernels.fusion import Pending, Step
+from afield_service.worker.store import Store
+
+_MOST_STEPS = 48
+
+
+class Chain:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.shape: Shape = ()
+        self.steps: list[Step] = []
+        self.results: set[int] = set()
+        # The instructions as they came, releases too, in case they have to run one by one.
+        self.held: list[tuple[Definition, list[int], list[Any]] | int] = []
+        self._inputs: set[int] = set()
+
+    @property
+    def released(self) -> list[int]:
+        return [held for held in self.held if isinstance(held, int)]
+
+    def add(self, definition: Definition, arguments: list[int], constants: list[Any]) -> bool:
+        """False if the op cannot join. It writes only to results, which nothing else can see."""
+        if not definition.is_fusable or len(self.steps) == _MOST_STEPS or self._store.damaged:
+            return False
+        if definition.is_write and arguments[0] not in self.results:
+            return False
+        numbers = arguments[definition.results :]
+        try:
+            operands = [self._operand(n) if n > 0 else constants[-n] for n in numbers]
+            shape = broadcast(
+                *[self.shape if type(x) is Pending else np.shape(x) for x in operands]
+            )
+        except (LookupError, ValueError):
+            return False
+        if not (shape and all(shape)) or (self.steps and shape != self.shape):
+            return False
+        self.shape = shape
+        self.steps.append(Step(definition, arguments[0], operands))
+        self.results.add(arguments[0])
+        self._inputs.update(numbers)
+        self.held.append((definition, arguments, constants))
+        return True
+
+    def holds_back(self, released_id: int) -> bool:
+        if released_id in self.results or released_id in self._inputs:
+            self.held.append(released_id)
+            return True
+        return False
+
+    def lets_pass(self, definition: Definition, arguments: list[int]) -> bool:
+        """Whether an op can run ahead of the chain."""
+        return definition.is_quick and self.results.isdisjoint(arguments)
+
+    def _operand(self, tensor_id: int) -> Any:
+        return Pending(tensor_id) if tensor_id in self.results else self._store.arrays[tensor_id]

@@ -1,0 +1,38 @@
+"""What all of a worker's contexts share."""
+
+import os
+import socket
+import threading
+
+from afield_service.settings import WorkerSettings
+from afield_service.worker.cores import ThreadShare
+from afield_service.worker.memory import Memory
+from afield_service.worker.processes.kernel_helpers import KernelHelpers
+from afield_service.worker.processes.nursery import Nursery
+from afield_service.worker.processes.user_python import Containers
+
+# The helpers' imports would otherwise compete with those of a cluster that is starting.
+_HELPERS_AFTER_S = 0.5
+
+
+class Host:
+    def __init__(self, settings: WorkerSettings) -> None:
+        self.settings = settings
+        self.name = settings.name or f"{socket.gethostname()}-{os.getpid()}"
+        self.thread_share = ThreadShare(settings.threads)
+        self.memory = Memory(settings.memory_limit_bytes, settings.context_memory_limit_bytes)
+        self._nursery = Nursery(settings.python_path)
+        self.helpers = KernelHelpers(self._nursery)
+        self.containers = Containers(self._nursery, allows_code=settings.allow_code)
+        self._is_warming = False
+
+    def warm_up(self) -> None:
+        """Have a helper ready before the first large kernel."""
+        if not self._is_warming:
+            self._is_warming = True
+            timer = threading.Timer(_HELPERS_AFTER_S, self.helpers.stand_by)
+            timer.daemon = True
+            timer.start()
+
+    def close(self) -> None:
+        self._nursery.close()

@@ -1,0 +1,1 @@
+"""Ways to run a large kernel so that it can be stopped."""

@@ -1,0 +1,136 @@
+"""Elementwise ops of one shape, run together block by block, so that temporaries stay in cache."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from afield_core import blocks
+from afield_core.blocks import Block
+from afield_core.spec import Array, Shape, Spec
+from afield_service.worker.definition import Definition
+from afield_service.worker.kernels.job import Job
+
+
+class Pending(NamedTuple):
+    """An operand that an earlier step gives."""
+
+    tensor_id: int
+
+
+class Step(NamedTuple):
+    definition: Definition
+    # The tensor that it gives, or else the earlier result that it updates in place.
+    tensor_id: int
+    operands: Sequence[Any]
+
+
+def run(steps: Sequence[Step], shape: Shape, kept: set[int], job: Job) -> dict[int, Array]:
+    """The results in `kept`. No other is ever built at full size."""
+    # A trial on the operands' corners gives the dtypes and memory orders that NumPy would.
+    samples: dict[int, Array] = {}
+    for definition, tensor_id, operands in steps:
+        sample = definition.kernel(*[_sampled(operand, samples) for operand in operands])
+        samples.setdefault(tensor_id, np.asarray(sample))
+    specs = {tensor_id: Spec(shape, samples[tensor_id].dtype) for tensor_id in kept}
+    job.memory.reserve(sum(spec.nbytes for spec in specs.values()))
+    results = {
+        tensor_id: job.memory.empty(spec, blocks.order_of(samples[tensor_id]))
+        for tensor_id, spec in specs.items()
+    }
+    order = blocks.order_of(samples[steps[-1].tensor_id])
+    _run_blocks(_Program(steps, samples, results, shape, order), job)
+    return results
+
+
+def update(definition: Definition, target: Array, others: Sequence[Any], job: Job) -> None:
+    """An in-place op on an array that no operand overlaps."""
+    step = Step(definition, 0, [Pending(0), *others])
+    _run_blocks(_Program([step], {}, {0: target}, target.shape, blocks.order_of(target)), job)
+
+
+def _sampled(operand: Any, samples: dict[int, Array]) -> Any:
+    if isinstance(operand, Pending):
+        return samples[operand.tensor_id]
+    return blocks.corner(operand) if isinstance(operand, np.ndarray) else operand
+
+
+class _Program:
+    """The steps as calls on registers, each of which holds one block of an array, or a scalar."""
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        samples: dict[int, Array],
+        results: dict[int, Array],
+        shape: Shape,
+        order: blocks.Order,
+    ) -> None:
+        self.shape = tuple(shape[axis] for axis in order)
+        self.registers: list[Any] = []
+        self.whole: dict[int, Array] = {}
+        self.scratch: dict[int, np.dtype[Any]] = {}
+        self.calls: list[tuple[Callable[..., Any], list[int]]] = []
+        self._full_shape, self._order = shape, order
+
+        places = {tensor_id: self._place_whole(array) for tensor_id, array in results.items()}
+        last_use = {step.tensor_id: index for index, step in enumerate(steps)}
+        for index, step in enumerate(steps):
+            for operand in step.operands:
+                if isinstance(operand, Pending):
+                    last_use[operand.tensor_id] = max(index, last_use.get(operand.tensor_id, 0))
+        free: list[int] = []
+        for index, (definition, tensor_id, operands) in enumerate(steps):
+            inputs = [self._place(operand, places) for operand in operands]
+            if definition.is_write:
+                self.calls.append((definition.kernel, inputs))
+            else:
+                if tensor_id not in places:
+                    places[tensor_id] = self._place_scratch(samples[tensor_id].dtype, free)
+                self.calls.append((definition.kernel_into, [*inputs, places[tensor_id]]))
+            done = [places[used] for used, last in last_use.items() if last == index]
+            free += [register for register in done if register in self.scratch]
+
+    def _add(self, value: Any = None) -> int:
+        self.registers.append(value)
+        return len(self.registers) - 1
+
+    def _place(self, operand: Any, places: dict[int, int]) -> int:
+        if isinstance(operand, Pending):
+            return places[operand.tensor_id]
+        if isinstance(operand, np.ndarray) and operand.ndim:
+            return self._place_whole(np.broadcast_to(operand, self._full_shape))
+        return self._add(operand)
+
+    def _place_whole(self, array: Array) -> int:
+        register = self._add()
+        self.whole[register] = array.transpose(self._order)
+        return register
+
+    def _place_scratch(self, dtype: np.dtype[Any], free: list[int]) -> int:
+        for register in reversed(free):
+            if self.scratch[register] == dtype:
+                free.remove(register)
+                return register
+        register = self._add()
+        self.scratch[register] = dtype
+        return register
+
+
+def _run_blocks(program: _Program, job: Job) -> None:
+    whole, calls = list(program.whole.items()), program.calls
+
+    def work(share: Iterator[Block]) -> None:
+        registers = program.registers.copy()
+        scratch = {at: np.empty(job.block_size, dtype) for at, dtype in program.scratch.items()}
+        shape = None
+        for block in share:
+            if shape != (shape := [part.stop - part.start for part in block]):
+                for at, buffer in scratch.items():
+                    registers[at] = np.ndarray(shape, buffer.dtype, buffer)
+            for at, array in whole:
+                registers[at] = array[block]
+            for call, arguments in calls:
+                call(*[registers[at] for at in arguments])
+
+    blocks.work_through(blocks.cut(program.shape, job.block_size), work, job.threads, job.check)

@@ -1,0 +1,17 @@
+"""What a large kernel has at hand while it runs."""
+
+from dataclasses import dataclass
+
+from afield_core.blocks import Check
+from afield_service.worker.memory import Account
+
+
+@dataclass(frozen=True)
+class Job:
+    check: Check
+    memory: Account
+    threads: int
+    # How long one step between checks should take, on one core.
+    step_ns: float
+    # The elements in a block of elementwise work.
+    block_size: int

@@ -1,0 +1,94 @@
+"""Picks the way to run an op that is too large to run unwatched."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from afield_core import blocks
+from afield_core.op import Effect, Family
+from afield_core.ops import creation, indexing
+from afield_core.spec import Array, Spec
+from afield_service.worker.definition import Definition
+from afield_service.worker.kernels import fusion, reducing, tiles
+from afield_service.worker.kernels.job import Job
+from afield_service.worker.processes.kernel_helpers import KernelHelpers
+
+# Copying an operand into a helper, or a result out of one.
+_COPY_NS_PER_BYTE = 0.1
+# Up to this many steps, a kernel that would mostly be copying stays out of the helper.
+_STEPS_LEFT_TO_FINISH = 4
+
+
+class Way(NamedTuple):
+    run: Callable[[], Any]
+    # On a thread of its own, so that a cancel need not wait for the current step.
+    is_aside: bool = False
+
+
+def choose(definition: Definition, operands: list[Any], job: Job, helpers: KernelHelpers) -> Way:
+    op, cost_ns = definition.op, definition.cost_ns
+    plain = Way(lambda: definition.kernel(*operands))
+    if definition.is_write:
+        return _write(definition, operands, job) or plain
+    if op.effect is Effect.VIEW or op is creation.ZEROS or cost_ns < job.step_ns / 5:
+        return plain
+    if op in (creation.FULL, creation.FULL_LIKE):
+        return Way(lambda: _fill(definition, operands, job))
+    arrays = [operand for operand in operands if isinstance(operand, np.ndarray)]
+    if cost_ns < job.step_ns:
+        return plain._replace(is_aside=True)
+    if op.family is Family.MATMUL:
+        x1, x2 = operands
+        return Way(lambda: tiles.matmul(x1, x2, job), is_aside=True)
+    if op.family is Family.REDUCTION and len(arrays) == len(operands) == 1:
+        reduction = reducing.Reduction(definition, arrays[0], job)
+        if reduction.way:
+            return Way(reduction.run, is_aside=True)
+    copy_ns = _COPY_NS_PER_BYTE * (definition.result_bytes + sum(x.nbytes for x in arrays))
+    if copy_ns > cost_ns / 5 and cost_ns < _STEPS_LEFT_TO_FINISH * job.step_ns:
+        return plain._replace(is_aside=True)
+    return Way(lambda: helpers.run(definition, operands, job), is_aside=True)
+
+
+def _write(definition: Definition, operands: list[Any], job: Job) -> Way | None:
+    target, value, *rest = operands
+    if not definition.is_large:
+        return None
+    if definition.op is indexing.SETITEM:
+        pattern = definition.attributes["pattern"]
+        if indexing.ARRAY in pattern or any(isinstance(entry, bool) for entry in pattern):
+            return None
+        target = indexing.SLICE.kernel(np, target, *rest, pattern=pattern)
+    elif definition.op.family is not Family.ELEMENTWISE:
+        return None
+    if not target.ndim or np.ndim(value) > target.ndim or _overlap(target, value):
+        return None
+    if definition.op is not indexing.SETITEM:
+        return Way(lambda: fusion.update(definition, target, [value], job))
+    if not isinstance(value, np.ndarray):
+        scalar, value = value, np.empty((), target.dtype)
+        value[()] = scalar
+    return Way(lambda: blocks.copy(target, value, job.check))
+
+
+def _overlap(target: Array, value: Any) -> bool:
+    """Whether one block's write could change what another block reads."""
+    if not isinstance(value, np.ndarray) or not np.may_share_memory(target, value):
+        return False
+    return value.__array_interface__ != target.__array_interface__
+
+
+def _fill(definition: Definition, operands: list[Any], job: Job) -> Array:
+    *models, value = operands
+    if models:
+        shape, sample = models[0].shape, definition.kernel(blocks.corner(models[0]), 0)
+    else:
+        shape, sample = definition.attributes["shape"], None
+    filling = creation.FULL.kernel(
+        np, value, shape=np.shape(value)[-len(shape) :], dtype=definition.attributes["dtype"]
+    )
+    order = None if sample is None else blocks.order_of(sample)
+    result = job.memory.empty(Spec(shape, filling.dtype), order)
+    blocks.copy(result, filling, job.check)
+    return result

@@ -1,0 +1,132 @@
+"""Reductions in blocks."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from afield_core import blocks
+from afield_core.blocks import Block
+from afield_core.ops.reductions import reduced_shape
+from afield_core.spec import Array, Spec
+from afield_service.worker.definition import Definition
+from afield_service.worker.kernels.job import Job
+
+_COMBINED_BY: dict[str, np.ufunc] = {
+    "all": np.logical_and,
+    "any": np.logical_or,
+    "count_nonzero": np.add,
+    "max": np.maximum,
+    "min": np.minimum,
+    "prod": np.multiply,
+    "sum": np.add,
+}
+# A reduction builds little, so its blocks can be larger than elementwise ones.
+_BLOCKS_IN_ONE = 8
+
+
+class Reduction:
+    def __init__(self, definition: Definition, x: Array, job: Job) -> None:
+        self._definition, self._x, self._job = definition, x, job
+        self._axis = definition.attributes["axis"]
+        every = range(x.ndim)
+        self._axes = normalize_axis_tuple(every if self._axis is None else self._axis, x.ndim)
+        self._count = math.prod(x.shape[axis] for axis in self._axes)
+        self._most = job.block_size * _BLOCKS_IN_ONE
+
+    @property
+    def way(self) -> Callable[[Array], None] | None:
+        """How to fill the result, if it can be done in blocks."""
+        name, x, options = self._definition.op.name, self._x, self._definition.attributes
+        if not x.size:
+            return None
+        if name in ("argmax", "argmin"):
+            return self._find
+        # Partial results in float16, or in a dtype of the caller's, could round differently.
+        if x.dtype != np.float16 and (options.get("dtype") is None or name in ("sum", "prod")):
+            if name in _COMBINED_BY and options.get("dtype") != np.float16:
+                return lambda out: self._combine(
+                    out, lambda b: self._kernel(x[b]), _COMBINED_BY[name]
+                )
+            if name == "mean":
+                return self._mean
+            if name in ("var", "std"):
+                return self._spread
+        is_small = self._count * self._definition.cost_ns / x.size <= self._job.step_ns
+        return self._each_whole if is_small else None
+
+    def run(self) -> Array:
+        sample, fill = self._kernel(blocks.corner(self._x)), self.way
+        assert fill
+        spec = Spec(reduced_shape(self._x.shape, self._axes, keepdims=True), sample.dtype)
+        out = self._job.memory.empty(spec, blocks.order_of(sample))
+        fill(out)
+        return out if self._definition.attributes["keepdims"] else out.squeeze(self._axes)
+
+    def _kernel(self, part: Array) -> Array:
+        return np.asarray(self._definition.kernel(part, keepdims=True))
+
+    def _blocks(self, order: blocks.Order, most: int) -> Iterator[tuple[Block, Block, bool]]:
+        """Each block, its place in the result, and whether it is the first for that place."""
+        for cut in blocks.cut(tuple(self._x.shape[axis] for axis in order), most):
+            self._job.check()
+            block = tuple(cut[order.index(axis)] for axis in range(len(cut)))
+            place = tuple(slice(1) if at in self._axes else part for at, part in enumerate(block))
+            yield block, place, not any(block[axis].start for axis in self._axes)
+
+    def _combine(self, out: Array, partial: Callable[[Block], Any], combine: np.ufunc) -> None:
+        for block, place, is_first in self._blocks(blocks.order_of(self._x), self._most):
+            if is_first:
+                out[place] = partial(block)
+            else:
+                combine(out[place], partial(block), out=out[place])
+
+    def _each_whole(self, out: Array) -> None:
+        order = sorted(blocks.order_of(self._x), key=self._axes.__contains__)
+        for block, place, _ in self._blocks(order, max(self._most, self._count)):
+            out[place] = self._kernel(self._x[block])
+
+    def _mean(self, out: Array) -> None:
+        x, axes = self._x, self._axes
+        self._combine(out, lambda block: x[block].sum(axes, out.dtype, keepdims=True), np.add)
+        out /= self._count
+
+    def _spread(self, out: Array) -> None:
+        x, axes = self._x, self._axes
+        mean = np.empty_like(out, x.dtype if x.dtype.kind == "c" else out.dtype)
+        self._mean(mean)
+        centre = np.broadcast_to(mean, x.shape)
+
+        def squares(block: Block) -> Any:
+            deviation = x[block] - centre[block]
+            deviation *= deviation.conj()
+            return deviation.real.sum(axes, keepdims=True)
+
+        self._combine(out, squares, np.add)
+        out /= max(self._count - self._definition.attributes["correction"], 0)
+        if self._definition.op.name == "std":
+            np.sqrt(out, out=out)
+
+    def _find(self, out: Array) -> None:
+        """Blocks come in C order, and a later one wins only where NumPy would pick it."""
+        x, axis = self._x, self._axis
+        best = np.empty(out.shape, x.dtype)
+        for block, place, is_first in self._blocks(range(x.ndim), self._most):
+            part = x[block]
+            found = self._kernel(part)
+            if axis is None:
+                values = part.flat[found]
+                found += np.ravel_multi_index([cut.start for cut in block], x.shape)
+            else:
+                values = np.take_along_axis(part, found, axis)
+                found += block[axis].start
+            if not is_first:
+                pair = np.stack([best[place], values])
+                wins = getattr(pair, self._definition.op.name)(axis=0) == 1
+                values, found = (
+                    np.where(wins, values, best[place]),
+                    np.where(wins, found, out[place]),
+                )
+            best[place], out[place] = values, found

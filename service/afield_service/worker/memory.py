@@ -1,0 +1,143 @@
+"""The worker's memory: its limits, who holds it, and where large storages come from.
+
+Counting each release would cost more than a small op. So each context keeps an upper bound that
+only grows, and the true figures are counted when a bound reaches a limit.
+"""
+
+import contextlib
+import functools
+import math
+import os
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from afield_core import blocks
+from afield_core.errors import ResourceExhaustedError
+from afield_core.spec import Array, Spec
+from afield_core.units import format_size
+from afield_proto import pool
+from afield_service.worker.store import Store
+
+# What a tensor takes beside its elements.
+TENSOR_OVERHEAD_BYTES = 192
+_POOLED_BYTES = 4 * 2**20
+# The rest is for kernels' scratch space, transfers on their way in, and the interpreter.
+_DEFAULT_SHARE = 0.8
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+
+
+def default_limit(root: Path = _CGROUP_ROOT, membership: Path = Path("/proc/self/cgroup")) -> int:
+    """A share of the host's memory, or of the tightest cgroup that this process is in."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            own = Path(group.lstrip("/"))
+            for folder in (own, *own.parents):
+                with contextlib.suppress(OSError, ValueError):
+                    limits.append(int((root / controllers / folder / name).read_text()))
+    return int(_DEFAULT_SHARE * min(limits))
+
+
+class Memory:
+    def __init__(self, limit: int | None, context_limit: int | None) -> None:
+        self.limit = limit or default_limit()
+        self.context_limit = context_limit or math.inf
+        self.accounts: set[Account] = set()
+        self.bound = 0.0
+        self.lock = threading.Lock()
+        pool.idle.most_bytes = min(pool.idle.most_bytes, self.limit // 4)
+
+    def recount(self) -> None:
+        for account in self.accounts:
+            reserved, usage = account.reserved, account.store.usage()
+            account.bound = reserved + usage.live_bytes + TENSOR_OVERHEAD_BYTES * usage.live_tensors
+        self.bound = sum(account.bound for account in self.accounts)
+
+
+class Account:
+    """One holder's part: a context's, mostly."""
+
+    def __init__(self, memory: Memory, store: Store, name: str) -> None:
+        self._memory, self.store, self.name = memory, store, name
+        self.bound = 0.0
+        # Granted to the running op, and not yet in the store.
+        self.reserved = 0.0
+        self._buffers = pool.Pool(lambda nbytes: np.empty(nbytes, np.uint8))
+        with memory.lock:
+            memory.accounts.add(self)
+
+    @property
+    def limit(self) -> float:
+        return min(self._memory.limit, self._memory.context_limit)
+
+    def reserve(self, nbytes: float) -> None:
+        """Make room until `settle`, or raise."""
+        with self._memory.lock:
+            if refusal := self._refusal(nbytes):
+                raise ResourceExhaustedError(refusal)
+            self.reserved += nbytes
+            self.bound += nbytes
+            self._memory.bound += nbytes
+
+    def settle(self) -> None:
+        self.reserved = 0.0
+
+    def note(self, nbytes: float) -> float:
+        """Count what is in the store already, and give the room that is surely left."""
+        with self._memory.lock:
+            self.bound += nbytes
+            self._memory.bound += nbytes
+            return self._room
+
+    def refusal(self, nbytes: float) -> str | None:
+        with self._memory.lock:
+            return self._refusal(nbytes)
+
+    def empty(self, spec: Spec, order: blocks.Order | None = None) -> Array:
+        if spec.nbytes < _POOLED_BYTES:
+            flat = np.empty(spec.size, spec.dtype)
+        else:
+            buffer = self._buffers.take(spec.nbytes)
+            give_back = functools.partial(self._buffers.give_back, buffer)
+            flat = pool.storage_in(buffer, spec.dtype, spec.size, give_back)
+        return blocks.laid_out(flat, spec.shape, order) if order else flat.reshape(spec.shape)
+
+    def close(self) -> None:
+        self._buffers.close()
+        with self._memory.lock:
+            if self in self._memory.accounts:
+                self._memory.accounts.remove(self)
+                self._memory.bound -= self.bound
+
+    @property
+    def _room(self) -> float:
+        memory = self._memory
+        return min(memory.limit - memory.bound - pool.idle.nbytes, self.limit - self.bound)
+
+    def _refusal(self, nbytes: float) -> str | None:
+        memory = self._memory
+        if nbytes <= self._room:
+            return None
+        memory.recount()
+        if memory.bound + nbytes > memory.limit:
+            limit = f"the worker's memory limit of {format_size(memory.limit)} (--memory-limit)"
+        elif self.bound + nbytes > self.limit:
+            limit = (
+                f"a context's memory limit of {format_size(self.limit)} (--context-memory-limit)"
+            )
+        else:
+            pool.idle.drop(lambda _: memory.bound + nbytes + pool.idle.nbytes > memory.limit)
+            return None
+        others = sorted(memory.accounts - {self}, key=lambda account: -account.bound)
+        holders = [f"this context holds {format_size(self.bound)} in {len(self.store)} tensor(s)"]
+        holders += [
+            f"{other.name} {format_size(other.bound)}" for other in others[:3] if other.bound
+        ]
+        return (
+            f"{format_size(nbytes)} more would pass {limit}: {', '.join(holders)}. "
+            "Drop tensors, or raise the limit."
+        )

@@ -1,0 +1,1 @@
+"""The worker's helper processes, which can be killed without losing a tensor."""

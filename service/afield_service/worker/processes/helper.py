@@ -1,0 +1,204 @@
+"""The worker's hold on one helper process."""
+
+import codecs
+import contextlib
+import functools
+import os
+import select
+import signal
+import socket
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from afield_core import blocks
+from afield_core.errors import CancelledError, RemoteError
+from afield_core.failure import Failed, Failure
+from afield_core.spec import Array, Spec
+from afield_proto import limits
+from afield_proto.pool import Pool, storage_in
+from afield_proto.segments import Segment
+from afield_service.worker.kernels.job import Job
+from afield_service.worker.processes import channel, inside
+from afield_service.worker.processes.channel import Channel, Placed
+from afield_service.worker.processes.nursery import Nursery
+
+_CHECK_INTERVAL_MS = 4
+# How long a user's function has after it is asked to stop, and then after it is interrupted.
+_ASKED_S = 0.03
+_INTERRUPTED_S = 0.03
+_PIPE_BYTES = 2**16
+
+
+class Printer(Protocol):
+    @property
+    def has_room(self) -> bool: ...
+    def write(self, text: str, *, is_error: bool) -> None: ...
+
+
+class Helper:
+    def __init__(self, nursery: Nursery, segments: Pool[Segment], *, runs_user_code: bool) -> None:
+        self._nursery, self._segments, self._runs_user_code = nursery, segments, runs_user_code
+        self._flag = Segment.create(1)
+        pipes = [os.pipe() for _ in range(2 * runs_user_code)]
+        self._outputs = {
+            reading: codecs.getincrementaldecoder("utf-8")("replace") for reading, _ in pipes
+        }
+        ours, theirs = socket.socketpair()
+        self._channel = Channel(ours.detach())
+        self._printer: Printer | None = None
+        self.is_alive, self.pid = True, 0
+        try:
+            given = [theirs.fileno(), self._flag.descriptor, *(writing for _, writing in pipes)]
+            self.pid = nursery.spawn(given)
+        except BaseException:
+            self.kill()
+            raise
+        finally:
+            theirs.close()
+            for reading, writing in pipes:
+                os.close(writing)
+                if self.is_alive:
+                    os.set_blocking(reading, False)
+
+    @property
+    def has_died(self) -> bool:
+        """Between calls, its channel stirs only by closing."""
+        return not self.is_alive or self._is_ready(0)
+
+    def call(
+        self,
+        function: Callable[..., list[Any]],
+        operands: list[Any],
+        options: dict[str, Any],
+        job: Job,
+        printer: Printer | None = None,
+    ) -> list[Array]:
+        placed, nbytes = channel.place(operands)
+        segment = self._segments.take(nbytes) if nbytes else None
+        self._flag.memory[0], self._printer = 0, printer
+        held = [segment] if segment else []
+        try:
+            if segment:
+                channel.write(operands, placed, segment.memory, job.check)
+            call = inside.Call(
+                function, placed, options, segment.name if segment else "", job.threads
+            )
+            self._channel.send(call, [segment.descriptor] if segment else [])
+            return self._collect(self._await_answer(job.check), held, job)
+        except (EOFError, ConnectionError):
+            self._forward_output()
+            raise RemoteError(self._obituary(self.kill())) from None
+        finally:
+            self._printer = None
+            for segment in held:
+                self._segments.give_back(segment)
+
+    def kill(self) -> int | None:
+        if not self.is_alive:
+            return None
+        self.is_alive = False
+        code = self._nursery.end(self.pid) if self.pid else None
+        self._channel.close()
+        for descriptor in self._outputs:
+            os.close(descriptor)
+        return code
+
+    def _await_answer(self, check: blocks.Check) -> Any:
+        try:
+            while not self._is_ready(_CHECK_INTERVAL_MS):
+                check()
+        except CancelledError:
+            if not (self._runs_user_code and self._stops_when_told()):
+                self.kill()
+            raise
+        answer = self._channel.receive()[0]
+        self._forward_output()
+        return answer
+
+    def _stops_when_told(self) -> bool:
+        self._flag.memory[0] = 1
+        if not self._answers_within(_ASKED_S):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, inside.INTERRUPT)
+            if not self._answers_within(_INTERRUPTED_S):
+                return False
+        answer = self._channel.receive()[0]
+        self._forward_output()
+        if isinstance(answer, inside.Results) and answer.nbytes:
+            self._decline_results()
+        return True
+
+    def _answers_within(self, wait_s: float) -> bool:
+        give_up_at = time.monotonic() + wait_s
+        while not self._is_ready(_CHECK_INTERVAL_MS):
+            if time.monotonic() > give_up_at:
+                return False
+        return True
+
+    def _decline_results(self) -> None:
+        self._channel.send("")
+        self._channel.receive()
+
+    def _collect(
+        self, answer: inside.Results | Failure, held: list[Segment], job: Job
+    ) -> list[Array]:
+        if isinstance(answer, Failure):
+            raise Failed(answer)
+        if not answer.nbytes:
+            return answer.placed
+        if answer.nbytes > job.memory.limit:
+            self._decline_results()
+            job.memory.reserve(answer.nbytes)
+        if not held or held[0].nbytes < answer.nbytes:
+            if held:
+                self._segments.give_back(held.pop())
+            held.append(self._segments.take(answer.nbytes))
+        segment = held[0]
+        self._channel.send(segment.name, [segment.descriptor])
+        self._await_answer(job.check)
+        first = answer.placed[0]
+        if (
+            not self._runs_user_code
+            and len(answer.placed) == 1
+            and answer.nbytes >= max(limits.ADOPTED_BYTES, 0.8 * segment.nbytes)
+            and first.shape == first.stored_shape
+        ):
+            give_back = functools.partial(self._segments.give_back, held.pop())
+            flat = storage_in(segment.memory, first.dtype, first.size, give_back)
+            return [blocks.laid_out(flat, first.shape, first.order)]
+        return [_copied(x, segment, job) if isinstance(x, Placed) else x for x in answer.placed]
+
+    def _is_ready(self, wait_ms: int) -> bool:
+        poll = select.poll()
+        poll.register(self._channel, select.POLLIN)
+        # While the client is behind, the pipes fill up and the function waits in `print`.
+        if self._printer and self._printer.has_room:
+            for descriptor in self._outputs:
+                poll.register(descriptor, select.POLLIN)
+        ready = dict(poll.poll(wait_ms))
+        if ready.keys() & self._outputs.keys():
+            self._forward_output()
+        return self._channel.fileno() in ready
+
+    def _forward_output(self) -> None:
+        if not self.is_alive:
+            return
+        for index, (descriptor, decoder) in enumerate(self._outputs.items()):
+            with contextlib.suppress(BlockingIOError):
+                if (text := decoder.decode(os.read(descriptor, _PIPE_BYTES))) and self._printer:
+                    self._printer.write(text, is_error=bool(index))
+
+    def _obituary(self, code: int | None) -> str:
+        how = "ended" if code is None else f"exited with status {code}"
+        if code is not None and code < 0:
+            how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        if self._runs_user_code:
+            return f"the process that ran the function {how}. Its resources are lost; no tensor is."
+        return f"the process that ran the kernel {how}. The host may be out of memory."
+
+
+def _copied(placed: Placed, segment: Segment, job: Job) -> Array:
+    result = job.memory.empty(Spec(placed.shape, placed.dtype), placed.order)
+    blocks.copy(result, placed.stored_in(segment.memory), job.check)
+    return result

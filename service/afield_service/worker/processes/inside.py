@@ -1,0 +1,141 @@
+"""What a helper process does: it takes calls from its worker, one at a time."""
+
+import contextlib
+import mmap
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import threadpoolctl
+
+from afield_core import ops, user_code
+from afield_core.failure import Failure
+from afield_service.worker.processes import channel
+from afield_service.worker.processes.channel import Channel, Placed
+
+INTERRUPT = signal.SIGUSR1
+_MAPPINGS_KEPT = 4
+
+
+class Call(NamedTuple):
+    """`function(*operands, **options)` gives a list of arrays."""
+
+    function: Callable[..., list[Any]]
+    operands: list[Any]
+    options: dict[str, Any]
+    segment: str
+    threads: int
+
+
+class Results(NamedTuple):
+    """If some of them need room, the worker answers with a segment, and is told when it is full."""
+
+    placed: list[Any]
+    nbytes: int
+
+
+class Interrupted(BaseException):
+    """Raised in a user's function that goes on after a cancel. `except Exception` lets it pass."""
+
+
+def preload() -> None:
+    from afield_service.worker.processes import user_side  # noqa: F401
+
+    ops.table()
+
+
+def run_kernel(*operands: Any, op: str, attributes: dict[str, Any]) -> list[Any]:
+    found = ops.find(op)
+    assert found
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        returned = found.kernel(np, *operands, **attributes)
+    return list(map(np.asarray, returned if isinstance(returned, list | tuple) else [returned]))
+
+
+class _Helper:
+    def __init__(self, worker: Channel, flag: mmap.mmap) -> None:
+        self._worker, self._flag = worker, flag
+        self._mappings: dict[str, mmap.mmap] = {}
+        self._is_interruptible = False
+        self._pools = threadpoolctl.ThreadpoolController()
+        self._threads = 0
+        user_code.is_cancelled = lambda: bool(flag[0])
+        signal.signal(INTERRUPT, self._interrupt)
+
+    def serve_one(self) -> None:
+        call, descriptors = self._worker.receive()
+        if call.threads != self._threads:
+            self._pools.limit(limits=call.threads)
+            self._threads = call.threads
+        memory = self._map(call.segment, descriptors)
+        operands = [x.found_in(memory) if isinstance(x, Placed) else x for x in call.operands]
+        try:
+            try:
+                self._is_interruptible = True
+                results = call.function(*operands, **call.options)
+            finally:
+                self._is_interruptible = False
+        except BaseException as error:
+            outcome: Failure | None = Failure.of(error)
+        else:
+            outcome = None
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        if outcome or self._flag[0]:
+            self._worker.send(outcome or Results([], 0))
+        else:
+            self._hand_over(results, operands)
+
+    def _hand_over(self, results: list[Any], operands: list[Any]) -> None:
+        # The results may be written over the operands.
+        results[:] = [x.copy("K") if _aliases(x, operands) else x for x in results]
+        placed, nbytes = channel.place(results)
+        self._worker.send(Results(placed, nbytes))
+        if nbytes:
+            name, descriptors = self._worker.receive()
+            if descriptors:
+                channel.write(results, placed, self._map(name, descriptors), lambda: None)
+            results.clear()
+            self._worker.send(None)
+
+    def _map(self, name: str, descriptors: list[int]) -> mmap.mmap | None:
+        if not descriptors:
+            return None
+        known = self._mappings.pop(name, None)
+        self._mappings[name] = known or mmap.mmap(descriptors[0], 0)
+        os.close(descriptors[0])
+        if len(self._mappings) > _MAPPINGS_KEPT:
+            del self._mappings[next(iter(self._mappings))]
+        return self._mappings[name]
+
+    def _interrupt(self, *_: object) -> None:
+        if self._is_interruptible and self._flag[0]:
+            self._is_interruptible = False
+            raise Interrupted("the call was cancelled")
+
+
+def _aliases(result: Any, operands: list[Any]) -> bool:
+    return any(isinstance(x, np.ndarray) and np.may_share_memory(result, x) for x in operands)
+
+
+def serve(channel_descriptor: int, flag_descriptor: int, *outputs: int) -> None:
+    for standard, descriptor in enumerate(outputs, start=1):
+        os.dup2(descriptor, standard)
+        os.close(descriptor)
+    if outputs:
+        sys.stdout, sys.stderr = (
+            open(number, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+            for number in (1, 2)
+        )
+    # Or every helper would draw the numbers of the process that it was forked from.
+    np.random.seed()
+    os.set_inheritable(channel_descriptor, False)
+    helper = _Helper(Channel(channel_descriptor), mmap.mmap(flag_descriptor, 0))
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            helper.serve_one()

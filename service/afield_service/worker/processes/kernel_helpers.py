@@ -1,0 +1,49 @@
+"""Helpers for the large kernels that cannot be split. They hold no state, and are simply killed."""
+
+import contextlib
+from typing import Any
+
+from afield_core.spec import Array
+from afield_proto.pool import Pool
+from afield_proto.segments import Segment
+from afield_service.worker.definition import Definition
+from afield_service.worker.kernels.job import Job
+from afield_service.worker.processes import inside
+from afield_service.worker.processes.helper import Helper
+from afield_service.worker.processes.nursery import Nursery
+
+
+class KernelHelpers:
+    """Each running kernel has one to itself, and one more stands ready."""
+
+    def __init__(self, nursery: Nursery) -> None:
+        self._nursery = nursery
+        self._segments = Pool(Segment.create)
+        self._ready: list[Helper] = []
+
+    def stand_by(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            if not self._ready:
+                self._ready.append(self._start())
+
+    def run(self, definition: Definition, operands: list[Any], job: Job) -> list[Array]:
+        helper = self._take()
+        try:
+            options = {"op": definition.op.name, "attributes": definition.attributes}
+            return helper.call(inside.run_kernel, operands, options, job)
+        finally:
+            if helper.is_alive and not self._ready:
+                self._ready.append(helper)
+            else:
+                helper.kill()
+                self.stand_by()
+
+    def _take(self) -> Helper:
+        with contextlib.suppress(IndexError):
+            while (helper := self._ready.pop()).has_died:
+                helper.kill()
+            return helper
+        return self._start()
+
+    def _start(self) -> Helper:
+        return Helper(self._nursery, self._segments, runs_user_code=False)

@@ -1,0 +1,135 @@
+"""A process that has done its imports and forks helpers, so that a new one takes milliseconds.
+
+The worker cannot fork, since it runs gRPC. This process and its helpers end when the worker does.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from afield_service.worker.processes.channel import Channel
+
+
+class Nursery:
+    """The worker's end."""
+
+    def __init__(self, python_path: Sequence[str]) -> None:
+        self._python_path = list(python_path)
+        self._lock = threading.Lock()
+        self._running: tuple[subprocess.Popen[bytes], Channel] | None = None
+        self._is_closed = False
+
+    def warm_up(self) -> None:
+        with self._lock:
+            self._channel()
+
+    def spawn(self, descriptors: Sequence[int]) -> int:
+        """Start a helper on a channel, a flag, and perhaps its output and error. Gives its id."""
+        try:
+            pid: int = self._ask(None, descriptors)
+        except (EOFError, OSError):
+            pid = self._ask(None, descriptors)
+        return pid
+
+    def end(self, pid: int) -> int | None:
+        """Kill a helper with whatever it started, and give its exit code."""
+        try:
+            code: int | None = self._ask(pid)
+        except (EOFError, OSError):
+            return None
+        return code
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._stop()
+
+    def _ask(self, pid: int | None, descriptors: Sequence[int] = ()) -> Any:
+        with self._lock:
+            try:
+                self._channel().send(pid, descriptors)
+                return self._channel().receive()[0]
+            except (EOFError, OSError):
+                self._stop()
+                raise
+
+    def _channel(self) -> Channel:
+        if self._is_closed:
+            raise EOFError("the worker is stopping")
+        if self._running is None:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", __name__, *self._python_path],
+                    stdin=theirs.fileno(),
+                    process_group=0,
+                    env={key: text for key, text in os.environ.items() if key != "AFIELD_TOKEN"},
+                )
+            self._running = process, Channel(ours.detach())
+        return self._running[1]
+
+    def _stop(self) -> None:
+        if self._running:
+            (process, channel), self._running = self._running, None
+            channel.close()
+            process.wait()
+
+
+def _kill(pid: int) -> int:
+    # The helper has not been waited for, so its id is still its own.
+    for kill in (os.killpg, os.kill):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _become_helper(worker: Channel, descriptors: list[int]) -> NoReturn:
+    from afield_service.worker.processes import inside
+
+    try:
+        os.setpgid(0, 0)
+        worker.close()
+        inside.serve(*descriptors)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def main() -> None:
+    worker = Channel(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    from afield_service.worker.processes import inside
+
+    inside.preload()
+    sys.path[:0] = [folder for folder in sys.argv[1:] if folder not in sys.path]
+    helpers: set[int] = set()
+    try:
+        while True:
+            doomed, descriptors = worker.receive()
+            if doomed is not None:
+                worker.send(_kill(doomed) if doomed in helpers else None)
+                helpers.discard(doomed)
+                continue
+            if not (pid := os.fork()):
+                _become_helper(worker, descriptors)
+            helpers.add(pid)
+            for descriptor in descriptors:
+                os.close(descriptor)
+            worker.send(pid)
+    except (EOFError, OSError):
+        pass
+    finally:
+        for pid in helpers:
+            _kill(pid)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,144 @@
+"""Runs users' own Python: in one helper for each context, and one for each named container."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from afield_core import user_code
+from afield_core.errors import AuthenticationError, ResourceExhaustedError
+from afield_core.spec import Array
+from afield_proto.pool import Pool
+from afield_proto.segments import Segment
+from afield_service.worker.kernels.job import Job
+from afield_service.worker.processes import user_side
+from afield_service.worker.processes.helper import Helper, Printer
+from afield_service.worker.processes.nursery import Nursery
+from afield_service.worker.store import Bundle
+
+_CHECK_INTERVAL_S = 0.004
+_MOST_CONTAINERS = 256
+
+
+class _Home:
+    """Where some resources live. One call runs there at a time, so each is created just once."""
+
+    def __init__(self, nursery: Nursery) -> None:
+        self._nursery = nursery
+        self._segments = Pool(Segment.create)
+        self._helper: Helper | None = None
+        self.turn = threading.Lock()
+        self.holds_resources = False
+        self.callers = 0
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(
+            self.callers or (self.holds_resources and self._helper and self._helper.is_alive)
+        )
+
+    @contextlib.contextmanager
+    def entered(self, job: Job) -> Iterator[Helper]:
+        while not self.turn.acquire(timeout=_CHECK_INTERVAL_S):
+            job.check()
+        try:
+            job.check()
+            if self._helper is None or self._helper.has_died:
+                self._vacate()
+                self._helper = Helper(self._nursery, self._segments, runs_user_code=True)
+            yield self._helper
+        finally:
+            self.turn.release()
+
+    def close(self) -> None:
+        with self.turn:
+            self._vacate()
+        self._segments.close()
+
+    def _vacate(self) -> None:
+        self.holds_resources = False
+        if self._helper:
+            self._helper.kill()
+
+
+class Containers:
+    """The worker's named homes, which outlive contexts."""
+
+    def __init__(self, nursery: Nursery, *, allows_code: bool) -> None:
+        self.nursery, self.allows_code = nursery, allows_code
+        self._homes: dict[str, _Home] = {}
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def visit(self, name: str) -> Iterator[_Home]:
+        with self._lock:
+            if name not in self._homes and len(self._homes) >= _MOST_CONTAINERS:
+                raise ResourceExhaustedError(
+                    f"a worker has at most {_MOST_CONTAINERS} containers. Delete some resources."
+                )
+            home = self._homes.get(name) or self._homes.setdefault(name, _Home(self.nursery))
+            home.callers += 1
+        try:
+            yield home
+        finally:
+            with self._lock:
+                home.callers -= 1
+                is_unused = not home.is_needed and self._homes.pop(name)
+            if is_unused:
+                home.close()
+
+
+class UserPython:
+    """One context's way to run the ops of `user_code`."""
+
+    def __init__(self, containers: Containers, printer: Printer) -> None:
+        self._containers, self._printer = containers, printer
+        self._own = _Home(containers.nursery)
+        self.kernels: dict[str, Callable[..., Any]] = {
+            user_code.CALL: self._call,
+            user_code.UNPACK: lambda job, count, *, results: Bundle.unpack(count),
+            user_code.CREATE_RESOURCE: self._create,
+            user_code.DELETE_RESOURCE: self._delete,
+        }
+
+    def close(self) -> None:
+        self._own.close()
+
+    @contextlib.contextmanager
+    def _enter(self, container: str | None, job: Job) -> Iterator[tuple[_Home, Helper]]:
+        if not self._containers.allows_code:
+            raise AuthenticationError(
+                "this worker does not run its clients' Python. Start it with --allow-code."
+            )
+        visit = (
+            self._containers.visit(container) if container else contextlib.nullcontext(self._own)
+        )
+        with visit as home, home.entered(job) as helper:
+            yield home, helper
+
+    def _call(
+        self, job: Job, *operands: Array, container: str | None, **options: Any
+    ) -> list[Array]:
+        with self._enter(container, job) as (_, helper):
+            results = helper.call(user_side.call, list(operands), options, job, self._printer)
+        # What comes through a pickle may be read-only, or a view.
+        results = [x if x.flags.writeable else np.array(x) for x in results]
+        if options["declared"] is not None:
+            return results
+        count, *returned = results
+        return [Bundle.pack(count, returned)]
+
+    def _create(self, job: Job, factory: Array, *, container: str | None, name: str) -> list[Array]:
+        with self._enter(container, job) as (home, helper):
+            options = {"name": name}
+            made = helper.call(user_side.create_resource, [factory], options, job, self._printer)
+            home.holds_resources = True
+            return made
+
+    def _delete(self, job: Job, *, container: str | None, **options: Any) -> list[Array]:
+        with self._enter(container, job) as (home, helper):
+            left = helper.call(user_side.delete_resource, [], options, job, self._printer)
+            home.holds_resources = bool(left[0])
+            return left

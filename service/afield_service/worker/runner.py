@@ -1,0 +1,246 @@
+"""Runs one op with every care: failures, cancels, memory, and the way that its size calls for."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from afield_core.errors import (
+    CancelledError,
+    ContextLostError,
+    ProtocolError,
+    ResourceExhaustedError,
+)
+from afield_core.failure import Failed, Failure
+from afield_core.op import Effect
+from afield_core.spec import Array
+from afield_proto import codec
+from afield_proto.v1 import stream_pb2 as pb
+from afield_service.worker.chain import Chain
+from afield_service.worker.definition import UNCHECKED_BYTES, Definition
+from afield_service.worker.exchange import Exchange
+from afield_service.worker.host import Host
+from afield_service.worker.kernels import fusion, large
+from afield_service.worker.kernels.job import Job
+from afield_service.worker.memory import Account
+from afield_service.worker.scopes import Scope
+from afield_service.worker.store import Store, held_bytes, storage_of
+
+# Three operands of this many float32 stay within a core's own cache.
+_BLOCK_SIZE = 2**15
+
+
+class Runner:
+    def __init__(
+        self,
+        host: Host,
+        account: Account,
+        exchange: Exchange,
+        scope: Scope,
+        abandoned: set[int],
+        hosted_kernels: Mapping[str, Callable[..., Any]],
+    ) -> None:
+        self.host, self.account, self.hosted_kernels = host, account, hosted_kernels
+        self.store: Store = account.store
+        self._exchange, self._abandoned = exchange, abandoned
+        # The manager of the instructions that are running.
+        self.scope = scope
+        # A large op that is running, and since when.
+        self.running: tuple[Definition, float] | None = None
+        # Set by the thread of a cancelled kernel, once its last step is over.
+        self._straggler: threading.Event | None = None
+
+    def run(self, definition: Definition, arguments: list[int], constants: list[Any]) -> None:
+        if self._exchange.is_closed:
+            raise ContextLostError("the context has ended")
+        store, result_ids = self.store, arguments[: definition.results]
+        # A view of a failed storage stays an alias of it, and an assignment may mend it.
+        spares_first = definition.op.effect in (Effect.VIEW, Effect.ASSIGN)
+        try:
+            operands = [
+                store.get(n, even_if_damaged=spares_first and not index) if n > 0 else constants[-n]
+                for index, n in enumerate(arguments[definition.results :])
+            ]
+        except IndexError:
+            raise ProtocolError("an operand names a constant that the batch lacks") from None
+        outcome = self._attempt(definition, operands, result_ids)
+        if isinstance(outcome, Failure):
+            store.failures.update(dict.fromkeys(result_ids, outcome))
+            if definition.is_write and arguments[0] in store.arrays:
+                store.damage(store.arrays[arguments[0]], outcome)
+        else:
+            store.arrays.update(zip(result_ids, outcome, strict=True))
+            if spares_first and store.damaged and operands and isinstance(operands[0], np.ndarray):
+                self._carry_damage(definition, operands, outcome)
+        self.account.settle()
+
+    def run_chain(self, chain: Chain) -> None:
+        released = chain.released
+        kept = chain.results.difference(released)
+        self.running = chain.steps[-1].definition, time.monotonic()
+        try:
+            self.store.arrays.update(
+                fusion.run(chain.steps, chain.shape, kept, self._job(chain.results))
+            )
+        except Exception:
+            # One by one, the ops meet it again, and the failure gets its own op's line.
+            is_done = False
+        else:
+            is_done = True
+        self.running = None
+        self.account.settle()
+        chain.steps.clear()
+        for held in released if is_done else chain.held:
+            if isinstance(held, int):
+                self.store.release(held)
+            else:
+                self.run(*held)
+
+    def stop_reason(self, scope: Scope, result_ids: Collection[int]) -> CancelledError | None:
+        if scope.reason is None and not self._abandoned.isdisjoint(result_ids):
+            return CancelledError("the task that awaited this work was cancelled")
+        return scope.reason
+
+    def failure(self, error: Exception, op: str, site: str = "") -> Failure:
+        if isinstance(error, MemoryError):
+            error = ResourceExhaustedError(f"the worker's host is out of memory: {error}")
+        if isinstance(error, Failed):
+            return error.failure._replace(op=op, site=site, worker=self.host.name)
+        return Failure.of(error, op, site, self.host.name)
+
+    def report(self, failure: Failure, *, first_hand: bool) -> None:
+        scope = self.scope
+        if scope.reason or failure.is_cancel or (scope.has_reported_failure and not first_hand):
+            return
+        scope.has_reported_failure = True
+        lineage = scope.lineage
+        incident = pb.Incident(
+            failure=codec.write_failure(failure),
+            scopes=[ancestor.id for ancestor in lineage],
+            first_hand=first_hand,
+        )
+        self._exchange.answer(pb.Parcel(incidents=[incident]))
+        for ancestor in lineage:
+            if ancestor.fail_fast:
+                ancestor.cancel(CancelledError(failure.as_reason))
+
+    def _attempt(
+        self, definition: Definition, operands: list[Any], result_ids: list[int]
+    ) -> list[Array] | Failure:
+        for operand in operands:
+            if type(operand) is Failure:
+                self.report(operand, first_hand=False)
+                return operand
+        op = definition.op
+        if op.effect is not Effect.VIEW and (reason := self.stop_reason(self.scope, result_ids)):
+            if not definition.skipped or definition.skipped[0] is not reason:
+                definition.skipped = reason, self.failure(reason, op.name, definition.site)
+            return definition.skipped[1]
+        try:
+            return self._compute(definition, operands, result_ids)
+        except Exception as error:
+            failure = self.failure(error, op.name, definition.site)
+        finally:
+            self.running = None
+        self.report(failure, first_hand=True)
+        return failure
+
+    def _compute(
+        self, definition: Definition, operands: list[Any], result_ids: list[int]
+    ) -> list[Array]:
+        is_view = definition.op.effect is Effect.VIEW
+        if definition.is_write:
+            # A cancelled kernel may still be reading the target.
+            self._outwait_straggler(result_ids)
+            if not definition.is_large:
+                definition.kernel(*operands)
+                return []
+        elif not is_view:
+            self.account.reserve(definition.footprint)
+        self.running = definition, time.monotonic()
+        job = self._job(result_ids)
+        if definition.is_hosted:
+            kernel = self.hosted_kernels[definition.op.name]
+            way = large.Way(lambda: kernel(job, *operands, **definition.attributes), is_aside=True)
+        else:
+            way = large.choose(definition, operands, job, self.host.helpers)
+        returned = self._run_aside(way.run, result_ids) if way.is_aside else way.run()
+        results = as_results(returned, definition.results)
+        if is_view or not definition.result_bytes:
+            # The values, or the strides, have decided how much was needed.
+            old = [storage_of(operand) for operand in operands if isinstance(operand, np.ndarray)]
+            if (
+                fresh := held_bytes(old + results) - held_bytes(old)
+            ) >= UNCHECKED_BYTES or not is_view:
+                self.account.reserve(fresh)
+        return results
+
+    def _job(self, result_ids: Collection[int]) -> Job:
+        scope, settings = self.scope, self.host.settings
+
+        def check() -> None:
+            if reason := self.stop_reason(scope, result_ids):
+                raise type(reason)(*reason.args)
+
+        block_size = max(1, min(_BLOCK_SIZE, settings.fuse_above_bytes // 8))
+        threads = self.host.thread_share.threads
+        return Job(check, self.account, threads, settings.step_s * 1e9, block_size)
+
+    def _run_aside(self, run: Callable[[], Any], result_ids: list[int]) -> Any:
+        """The next instruction follows a cancel at once, while the kernel winds down."""
+        self._outwait_straggler(result_ids)
+        finished, outcome = threading.Event(), []
+
+        def work() -> None:
+            try:
+                with np.errstate(all="ignore"):
+                    outcome.append(run())
+            except Exception as error:
+                outcome.append(Failed(self.failure(error, "")))
+            finally:
+                finished.set()
+                self._exchange.wake()
+
+        threading.Thread(target=work, name="afield-kernel", daemon=True).start()
+        self._straggler = finished
+        self._outwait_straggler(result_ids)
+        if isinstance(outcome[0], Failed):
+            raise outcome.pop()
+        return outcome.pop()
+
+    def _outwait_straggler(self, result_ids: list[int]) -> None:
+        if finished := self._straggler:
+            with contextlib.suppress(ContextLostError):
+                self._exchange.wait(
+                    lambda: finished.is_set() or self.stop_reason(self.scope, result_ids)
+                )
+            if not finished.is_set():
+                raise Failed(
+                    Failure.of(self.stop_reason(self.scope, result_ids) or CancelledError())
+                )
+            self._straggler = None
+
+    def _carry_damage(
+        self, definition: Definition, operands: list[Any], results: list[Array]
+    ) -> None:
+        store, (first, *others) = self.store, operands
+        if not (failure := store.damage_of(first)):
+            return
+        if definition.is_write:
+            store.note_overwrite(first, lambda flags: definition.kernel(flags, True, *others[1:]))
+        for result in results:
+            if storage_of(result) is not storage_of(first):
+                store.damage(result, failure)
+
+
+def as_results(returned: Any, count: int) -> list[Array]:
+    if not count:
+        return []
+    several = returned if isinstance(returned, list | tuple) else [returned]
+    results = [np.asarray(each) for each in several]
+    if len(results) != count:
+        raise RuntimeError(f"the kernel gave {len(results)} results where {count} were due")
+    return results
