@@ -6,13 +6,14 @@ This is an Array API namespace whose tensors live on workers:
         print((afield.arange(4) ** 2).sum().item())
 """
 
-from afield import _beyond, _standard, fft, linalg, random, special
+from afield import _beyond, _standard, fft, linalg, plugins, random, special
 from afield._ambient import device, forbid_downloads
 from afield._beyond import *  # noqa: F403
 from afield._connect import connect
 from afield._context import Context, Stats
 from afield._device import Device, Worker
 from afield._manager import CancellationManager
+from afield._py_function import Resource, is_cancelled, py_function, resource
 from afield._standard import *  # noqa: F403
 from afield._tensor import Tensor
 from afield.linalg import matmul, tensordot, vecdot
@@ -28,6 +29,7 @@ from afield_core.errors import (
     ProtocolError,
     RemoteError,
     ResourceExhaustedError,
+    ResourceLostError,
     WorkerLostError,
     WrongContextError,
 )
@@ -47,7 +49,9 @@ __all__ = [
     "NoContextError",
     "ProtocolError",
     "RemoteError",
+    "Resource",
     "ResourceExhaustedError",
+    "ResourceLostError",
     "Stats",
     "Tensor",
     "Worker",
@@ -57,9 +61,13 @@ __all__ = [
     "device",
     "fft",
     "forbid_downloads",
+    "is_cancelled",
     "linalg",
     "matmul",
+    "plugins",
+    "py_function",
     "random",
+    "resource",
     "special",
     "tensordot",
     "vecdot",

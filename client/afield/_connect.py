@@ -2,10 +2,12 @@
 
 import contextlib
 import getpass
+import logging
 import math
 import os
 import secrets
 import socket
+import sys
 import time
 
 from afield import _contexts, _waiting
@@ -15,6 +17,7 @@ from afield._session import Route, Session
 from afield_core.errors import ClusterUnreachableError, ContextLostError
 from afield_core.units import parse_duration
 from afield_proto import rpc
+from afield_proto.access import Access, FilePath
 from afield_proto.address import Address
 from afield_proto.v1 import cluster_pb2 as pb
 
@@ -22,7 +25,9 @@ _MOST_PRIVATE_WORKERS = 1024
 _ANSWER_TIMEOUT_S = 5.0
 _JOIN_TIMEOUT_S = 30.0
 _START_TIMEOUT_S = 120.0
-_CLUSTER_DEADLINE_S = 30.0
+_DEADLINE_S = 30.0
+_RETRY_S = 0.05
+_log = logging.getLogger("afield")
 
 # The process in which this module first used gRPC.
 _grpc_pid: int | None = None
@@ -36,44 +41,79 @@ def connect(
     direct: bool = False,
     shared_memory: bool = True,
     lease: float | str | None = None,
+    tls_ca: FilePath | None = None,
+    tls_cert: FilePath | None = None,
+    tls_key: FilePath | None = None,
     timeout: float | str | None = None,
     cluster_deadline: float | str | None = None,
+    transport_deadline: float | str | None = None,
+    memory_limit: int | str | None = None,
+    threads: int | None = None,
 ) -> Context:
     """Open a context, which becomes the default one.
 
-    With no `address` and no AFIELD_ADDRESS, this starts a private cluster of `workers`. With one,
-    it waits up to `timeout` until `workers` have joined. `direct` sends ops straight to the
-    workers. The context outlives a silent client by `lease`, and an unreachable coordinator by
-    `cluster_deadline`. Durations are seconds, or text such as "500ms".
+    With no `address` and no AFIELD_ADDRESS, this starts a private cluster of `workers`, each with
+    `memory_limit` and `threads`. With one, it waits up to `timeout` until `workers` have joined.
+    `direct` sends ops straight to the workers. The context outlives a silent client by `lease`, and
+    an unreachable coordinator by `cluster_deadline`. A worker is given up when nothing has reached
+    it for `transport_deadline`. Durations are seconds, or text such as "500ms".
     """
     _refuse_after_fork()
     count = _worker_count(workers)
-    address = address or _variable("ADDRESS")
-    token = (token or "").strip() or _variable("TOKEN")
-    lease_s = _duration("lease", lease)
-    timeout_s = _duration("timeout", timeout)
-    deadline_s = _duration("cluster_deadline", cluster_deadline) or _CLUSTER_DEADLINE_S
+    address = address or _variable("address")
+    lease_s, timeout_s = _duration("lease", lease), _duration("timeout", timeout)
+    deadlines = (
+        _duration("cluster_deadline", cluster_deadline) or _DEADLINE_S,
+        _duration("transport_deadline", transport_deadline) or _DEADLINE_S,
+    )
+    given = {"--memory-limit": memory_limit, "--threads": threads}
+    worker_flags = {flag: str(value) for flag, value in given.items() if value is not None}
+    access = Access.load(
+        token or _variable("token"),
+        None if token else _variable("token_file"),
+        tls_ca or _variable("tls_ca"),
+        tls_cert or _variable("tls_cert"),
+        tls_key or _variable("tls_key"),
+    )
 
     with contextlib.ExitStack() as on_error:
         cluster = None
         if address is None:
-            if not 1 <= count <= _MOST_PRIVATE_WORKERS:
-                raise ValueError(f"a private cluster has 1 to {_MOST_PRIVATE_WORKERS} workers")
-            access = rpc.Access(token or secrets.token_urlsafe(32))
-            request = {"workers": count, "token": access.token}
-            cluster = PrivateCluster(request, timeout_s or _START_TIMEOUT_S)
+            access = Access(access.token or secrets.token_urlsafe(32))
+            cluster = _start_cluster(count, access, worker_flags, timeout_s or _START_TIMEOUT_S)
             on_error.callback(cluster.stop)
-            route = Route(cluster.address, access, direct, deadline_s, cluster.has_exited)
+            route = Route(cluster.address, access, direct, *deadlines, cluster.has_exited)
             # A debugger may pause the client for any length of time.
             lease_s = lease_s or math.inf
+        elif worker_flags:
+            raise ValueError(
+                f"start the workers of a running cluster with {', '.join(worker_flags)}"
+            )
         else:
             where = Address.parse(address)
-            route = Route(where, rpc.Access(token or _own_token(where)), direct, deadline_s)
-        session = _open_session(route, lease_s, timeout_s or _ANSWER_TIMEOUT_S)
+            route = Route(where, _access_to(where, access), direct, *deadlines)
+        request = pb.CreateContextRequest(
+            lease_s=lease_s, client=_who_we_are(), shared_memory=bool(shared_memory)
+        )
+        session = _open_session(route, request, timeout_s or _ANSWER_TIMEOUT_S)
         on_error.callback(session.close, _ANSWER_TIMEOUT_S)
         _await_workers(session, count, timeout_s or _JOIN_TIMEOUT_S)
         on_error.pop_all()
     return Context(session, cluster)
+
+
+def _start_cluster(
+    workers: int, access: Access, flags: dict[str, str], timeout_s: float
+) -> PrivateCluster:
+    if not 1 <= workers <= _MOST_PRIVATE_WORKERS:
+        raise ValueError(f"a private cluster has 1 to {_MOST_PRIVATE_WORKERS} workers")
+    request = {
+        "workers": workers,
+        "token": access.token,
+        "flags": flags,
+        "python_path": [os.path.abspath(folder) for folder in sys.path],
+    }
+    return PrivateCluster(request, timeout_s)
 
 
 def _refuse_after_fork() -> None:
@@ -106,31 +146,48 @@ def _worker_count(workers: int | None) -> int:
     return int(workers)
 
 
-def _own_token(address: Address) -> str | None:
-    """The token of this process's private cluster at that address."""
+def _access_to(address: Address, access: Access) -> Access:
+    """A process knows the token of its own private cluster."""
     for context in _contexts.opened:
-        if context._cluster and context._cluster.address == address:
-            return context._session.route.access.token
-    return None
+        if context._cluster and context._cluster.address == address and not access.token:
+            return context._session.route.access
+    if access.token and not (access.uses_tls or address.is_loopback):
+        _log.warning("without TLS, the token and all data go to %s in clear", address)
+    return access
 
 
-def _open_session(route: Route, lease_s: float | None, timeout_s: float) -> Session:
+def _who_we_are() -> str:
     user = "someone"
     with contextlib.suppress(KeyError, OSError):
         user = getpass.getuser()
-    client = f"{user}@{socket.gethostname()}, process {os.getpid()}"
+    return f"{user}@{socket.gethostname()}, process {os.getpid()}"
+
+
+def _open_session(route: Route, request: pb.CreateContextRequest, timeout_s: float) -> Session:
     coordinator = rpc.Stub(rpc.COORDINATOR, route.address, route.access)
     try:
-        request = pb.CreateContextRequest(lease_s=lease_s, client=client)
-        grant = coordinator.call("CreateContext", request, timeout_s, patient=True)
-    except BaseException as error:
+        _greet(coordinator, timeout_s)
+        grant = coordinator.call("CreateContext", request, route.cluster_deadline_s)
+    except BaseException:
         coordinator.close()
-        if isinstance(error, ClusterUnreachableError):
-            raise ClusterUnreachableError(
-                f"{error}. Check the address, or start a cluster there with `afield up`."
-            ) from None
         raise
     return Session(route, coordinator, grant)
+
+
+def _greet(coordinator: rpc.Stub, timeout_s: float) -> None:
+    """Wait for a coordinator that is just starting, and keep the reason why it does not answer."""
+    give_up_at = time.monotonic() + timeout_s
+    while True:
+        try:
+            coordinator.call("Greet", pb.Empty(), max(give_up_at - time.monotonic(), 1))
+            return
+        except ClusterUnreachableError as error:
+            if time.monotonic() >= give_up_at:
+                raise ClusterUnreachableError(
+                    f"{error}. Check the address and the TLS settings on both sides, or start a "
+                    "cluster there with `afield up`."
+                ) from None
+        time.sleep(_RETRY_S)
 
 
 def _await_workers(session: Session, count: int, timeout_s: float) -> None:

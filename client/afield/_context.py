@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import sys
 import warnings
 from dataclasses import dataclass
 from typing import Self
@@ -36,6 +37,14 @@ class Stats:
     bytes_copied: int
 
 
+class _ContextId(int):
+    def __str__(self) -> str:
+        return f"{self:016x}"
+
+    def __repr__(self) -> str:
+        return f"0x{self}"
+
+
 class Context:
     """What `connect` returns. The newest open one is the default."""
 
@@ -46,8 +55,8 @@ class Context:
 
     @property
     def id(self) -> int:
-        """64 random bits from the coordinator. `afield status` shows them in hexadecimal."""
-        return self._session.lease.context_id
+        """64 random bits from the coordinator. It prints in hexadecimal, as in `afield status`."""
+        return _ContextId(self._session.lease.context_id)
 
     @property
     def view_id(self) -> int:
@@ -74,9 +83,10 @@ class Context:
         outcomes = self._ask_every_worker(pb.MEASURE)
         usages = [outcome for outcome in outcomes if isinstance(outcome, pb.Usage)]
         lanes = self._session.lanes
+        code = [pickled for lane in lanes for pickled in list(lane.code.values())]
         return Stats(
-            live_tensors=sum(usage.live_tensors for usage in usages),
-            live_bytes=sum(usage.live_bytes for usage in usages),
+            live_tensors=sum(usage.live_tensors for usage in usages) - len(code),
+            live_bytes=sum(usage.live_bytes for usage in usages) - sum(x.nbytes for x in code),
             ops=sum(lane.packer.ops for lane in lanes),
             reads=sum(lane.reads for lane in lanes),
             bytes_sent=sum(lane.packer.bytes_sent for lane in lanes),
@@ -91,7 +101,11 @@ class Context:
             self._session.failures.raise_(unseen[0])
 
     def close(self) -> None:
-        """Cancel the queued work and free the tensors. It warns of failures that nobody saw."""
+        """Free the tensors, and warn of failures that nobody saw.
+
+        It waits for work whose effects outlive the context, such as a `py_function`, and cancels
+        the rest.
+        """
         self._close()
 
     def _close(self) -> None:
@@ -103,6 +117,9 @@ class Context:
             return
         session = self._session
         try:
+            if not isinstance(sys.exc_info()[1], KeyboardInterrupt):
+                lasting = [lane.lasting_work for lane in session.lanes if lane.lasting_work]
+                _waiting.block(lasting, (), None)
             session.settle(_LAST_WORDS_S)
         finally:
             session.close(0 if self._cluster else _CLOSE_TIMEOUT_S)

@@ -148,6 +148,7 @@ def _issue_converted(
 def _as_operand(given: Any) -> Any:
     if isinstance(given, Handle) or scalar_key(given) is not None:
         return given
+    plain: Any
     for plain in (int, float, complex):
         if isinstance(given, plain):
             return plain(given)
@@ -163,6 +164,8 @@ def _issue_unusual(plan: Plan, entry: list[Any]) -> Any:
     lane.put(entry)
     if plan.is_urgent:
         lane.hurry()
+    if plan.op.outlives:
+        lane.lasting_work = lane.ask(pb.SYNC)
     if is_unknown:
         for result in results:
             result._kind = kind_of(ask(lane, pb.DESCRIBE, result._id), plan.device)

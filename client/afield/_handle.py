@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Self
 
 import afield
-from afield import _ambient, _waiting
+from afield import _ambient, _awaiting, _waiting
 from afield._device import Device
 from afield_core.dtypes import DType
 from afield_core.errors import DownloadForbiddenError, ProtocolError
@@ -91,9 +91,14 @@ class Handle:
             )
         return values
 
-    def wait(self, timeout: float | None = None) -> Self:
+    def wait(self, timeout: float | str | None = None) -> Self:
         """Wait until it is computed, or raise its failure. A `TimeoutError` cancels nothing."""
         ask(self._kind.lane, pb.DESCRIBE, self._id, timeout_s=_waiting.checked_timeout(timeout))
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        """Like `wait`, without blocking the loop. Cancelling the task cancels the awaited work."""
+        yield from _awaiting.until_computed(self._kind.lane, self._id).__await__()
         return self
 
     def to_device(self, device: Device, /, *, stream: None = None) -> Tensor:

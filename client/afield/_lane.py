@@ -25,6 +25,7 @@ from afield_core.failure import Failure
 from afield_proto import codec, limits
 from afield_proto.link import Body
 from afield_proto.pipe import Pipe
+from afield_proto.sharing import Sharing
 from afield_proto.transfer import Inbox, Outbox, Outcome
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import WorkerInfo
@@ -32,11 +33,11 @@ from afield_proto.v1.cluster_pb2 import WorkerInfo
 if TYPE_CHECKING:
     from afield._manager import CancellationManager
     from afield._session import Session
+    from afield._tensor import Tensor
 
 # A producer that has queued this many entries waits for them to be packed. That also hands the
 # GIL to the sender, which would otherwise get it only every 5 ms.
 _QUEUED_ENTRIES = 2048
-_QUEUED_ARRAY_BYTES = limits.QUEUED_WEIGHT // 2
 _LINGER_S = 0.001
 
 
@@ -63,7 +64,15 @@ class Lane:
         self.bytes_received = 0
         self._pending: dict[int, Request] = {}
         self._outbox = Outbox()
-        self._pipe = Pipe(self, Inbox(self._on_parcel, self._on_payload))
+        # Answered once it is known whether the worker can map this process's memory.
+        self.sharing_settled = Request()
+        self.sharing = Sharing(self.post, self.sharing_settled.resolve, session.lease.shared_memory)
+        self._pipe = Pipe(self, Inbox(self._on_parcel, self._on_payload, self.sharing))
+        self._window = session.lease.limits.queued_bytes
+        # Users' functions that the worker has, by digest.
+        self.code: dict[str, Tensor] = {}
+        # Answered once the last op whose effects outlive the context is done.
+        self.lasting_work: Request | None = None
         self._running = threading.Lock()
         self._is_behind = False
         # The weight of the work that has been sent and not run, with and without a SYNC after it.
@@ -75,7 +84,7 @@ class Lane:
         """Wait for room, and give the manager that the next instruction belongs to."""
         manager = _ambient.current.get().manager or self.session.root
         self._unpaced_bytes += array_bytes
-        if self.backlog() > self.room or self._unpaced_bytes - array_bytes > _QUEUED_ARRAY_BYTES:
+        if self.backlog() > self.room or self._unpaced_bytes - array_bytes > self._window // 2:
             self.make_room(manager)
             self._unpaced_bytes = array_bytes
         if self not in manager._open_lanes:
@@ -137,9 +146,18 @@ class Lane:
             self._outbox.add(parcel)
             self.wake()
 
+    def abandon(self, tensor_id: int) -> None:
+        """Stop the ops that lead to the tensor: those that have left, and then the rest."""
+        parcel = pb.Parcel(abandoned=[pb.Abandoned(tensor=tensor_id)])
+        self.post(parcel)
+        self.put(Order((), enclosure=parcel))
+        self.hurry()
+
     def fail(self, failure: Failure) -> None:
         self.failure, self.room = self.failure or failure, -1
         self._pipe.close()
+        self.sharing.close()
+        self.code.clear()
         for request_id in list(self._pending):
             self.answer(request_id, self.failure)
         with contextlib.suppress(queue.Empty):
@@ -172,7 +190,7 @@ class Lane:
     def _has_window(self) -> bool:
         while self._marked and self._marked[0][0].is_done:
             self._weight -= self._marked.popleft()[1]
-        return self._weight < limits.QUEUED_WEIGHT
+        return self._weight < self._window
 
     def _pack(self) -> None:
         first = self._queue.get()
@@ -183,13 +201,13 @@ class Lane:
             self._bell.get()
         draft = Draft()
         self._is_behind = not self.packer.fill(draft, first, self._queue.get_nowait, self.backlog())
-        if not draft.words:
+        if not (draft.words or draft.parcel.abandoned):
             return
         batch_bytes = 8 * len(draft.words) + draft.batch.ByteSize()
         weight = limits.BATCH_BYTE_WEIGHT * batch_bytes + draft.array_bytes
         self._weight += weight
         self._unmarked_weight += weight
-        if self._unmarked_weight > limits.QUEUED_WEIGHT // 4:
+        if self._unmarked_weight > self._window // 4:
             mark = self.expect()
             mark.listeners.append(self.hurry)
             draft.words += (pb.SYNC, mark.id)
@@ -199,11 +217,11 @@ class Lane:
 
     def _carry(self) -> None:
         if self._running.acquire(blocking=False):
+            self.sharing.offer()
             self.session.carry(self, self._pipe)
 
     def _on_parcel(self, parcel: pb.Parcel) -> None:
-        if parcel.incidents or parcel.scopes or parcel.losses:
-            self.session.take_news(self, parcel)
+        self.session.take_news(self, parcel)
         for answer in parcel.answers:
             match answer.WhichOneof("content"):
                 case "spec":

@@ -12,7 +12,6 @@ from afield._orders import Order
 from afield_core.cancellation import Cancellable
 from afield_core.errors import CancelledError
 from afield_core.failure import Failure
-from afield_core.units import parse_duration
 from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
@@ -42,8 +41,7 @@ class CancellationManager(Cancellable):
         parent: CancellationManager | Context | None = None,
         fail_fast: bool = False,
     ) -> None:
-        timeout_s = parse_duration(timeout) if isinstance(timeout, str) else timeout
-        self._start(_parent_from(parent), _waiting.checked_timeout(timeout_s), bool(fail_fast))
+        self._start(_parent_from(parent), _waiting.checked_timeout(timeout), bool(fail_fast))
 
     @classmethod
     def _root(cls, session: Session) -> Self:
@@ -104,9 +102,9 @@ class CancellationManager(Cancellable):
             error.__cause__ = reason if isinstance(reason, BaseException) else None
         self._cancel(error)
 
-    def wait(self, timeout: float | None = None) -> None:
+    def wait(self, timeout: float | str | None = None) -> None:
         """Wait for its ops and its descendants'. Raises their first failure, or else the reason."""
-        _waiting.checked_timeout(timeout)
+        timeout = _waiting.checked_timeout(timeout)
         lanes = list(self._lanes)
         enclosing = _ambient.current.get().manager
         watched = [self] if enclosing is None else [self, enclosing]

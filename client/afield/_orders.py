@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from afield._waiting import Request
 from afield_core.spec import Array
+from afield_proto.v1.stream_pb2 import Parcel
 
 if TYPE_CHECKING:
     from afield._manager import CancellationManager
@@ -22,6 +23,8 @@ class Order(NamedTuple):
     # For a RECEIVE from the client: the values, and what to call when they have left.
     array: Array | None = None
     on_sent: Callable[[], object] | None = None
+    # More for the parcel that it goes in.
+    enclosure: Parcel | None = None
 
 
 # A negative number is a release. A list is an op: its plan, results, operands and manager. A

@@ -49,9 +49,9 @@ class Draft:
 class Packer:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._slots: list[Plan | None] = [None] * limits.DEFINITION_SLOTS
+        self._slots: list[Plan | None] = [None] * session.lease.limits.definitions
         self._defined = 0
-        self._known_managers: set[int] = set()
+        self._known_managers: set[int] = {session.steady._id}
         self._manager_id = 0
         self.ops = 0
         self.bytes_sent = 0
@@ -91,11 +91,16 @@ class Packer:
                 self._enter(entry.manager, draft)
             draft.words += entry.words
             draft.array_bytes += entry.nbytes
-            if entry.words[0] == pb.RETIRE:
-                self._known_managers.discard(entry.words[1])
-            if entry.array is None:
-                self.bytes_copied += entry.nbytes
-            else:
+            match entry.words:
+                case (pb.RETIRE, manager_id):
+                    self._known_managers.discard(manager_id)
+                case (pb.RECEIVE, _, 0):
+                    self.bytes_sent += entry.nbytes
+                case (pb.RECEIVE, _, _):
+                    self.bytes_copied += entry.nbytes
+            if entry.enclosure is not None:
+                draft.parcel.MergeFrom(entry.enclosure)
+            if entry.array is not None:
                 self._attach(entry, draft)
         is_full = len(draft.words) > _BATCH_WORDS or draft.inline_bytes > limits.PARCEL_BYTES
         return is_full or draft.bulk is not None
@@ -103,7 +108,6 @@ class Packer:
     def _attach(self, upload: Order, draft: Draft) -> None:
         manager = upload.manager
         assert upload.array is not None and manager is not None
-        self.bytes_sent += upload.nbytes
         draft.bulk = write_payload(upload.words[1], upload.array, draft.parcel.payloads.add())
         if draft.bulk is None:
             draft.inline_bytes += upload.nbytes
@@ -126,7 +130,7 @@ class Packer:
         draft.words += (pb.ENTER, manager._id)
 
     def _define(self, plan: Plan, draft: Draft) -> int:
-        index = self._defined % limits.DEFINITION_SLOTS
+        index = self._defined % len(self._slots)
         self._defined += 1
         if evicted := self._slots[index]:
             evicted.slot = 0

@@ -11,15 +11,19 @@ import numpy as np
 from afield._device import Device
 from afield._handle import Handle, Kind, kind_of
 from afield_core.dtypes import canonical
+from afield_core.errors import ResourceExhaustedError
 from afield_core.failure import printable
-from afield_core.op import DataDependent, Effect, Op
+from afield_core.op import DataDependent, Op
 from afield_core.spec import Scalar, Spec
 from afield_proto import codec, limits
 from afield_proto.v1 import stream_pb2 as pb
+from afield_proto.v1.cluster_pb2 import Limits
 
 _REMEMBERED = 8192
 # Work that takes longer than this leaves at once, since the worker would idle while it lingered.
 _URGENT_NS = 200_000
+_SHARED_MESSAGE_BYTES = 7 * limits.MiB // 2
+_OPERAND_BYTES = 24
 
 plans: dict[Hashable, Plan] = {}
 _inferences: dict[Hashable, Inference] = {}
@@ -57,6 +61,7 @@ class Plan:
     ) -> None:
         self.op, self.device, self.lane = op, device, device._lane
         self.inference = inference = infer(op, operands, attributes)
+        _require_within(device._lane.session.lease.limits, inference)
         self.kinds: list[Kind] = [kind_of(spec, device) for spec in inference.specs or ()]
         self.definition = pb.Definition(site=site_of(caller))
         self.definition.MergeFrom(inference.definition)
@@ -69,9 +74,22 @@ class Plan:
             if not isinstance(operand, Handle)
         ]
         self.is_urgent = self.definition.cost_ns > _URGENT_NS
-        self.is_plain = len(self.kinds) == 1 and not (inference.is_several or op.checked)
+        self.is_plain = len(self.kinds) == 1 and not (
+            inference.is_several or op.checked or op.outlives
+        )
         # Where the worker keeps its definition, or 0. Only the lane's packer touches it.
         self.slot = 0
+
+
+def _require_within(allowed: Limits, inference: Inference) -> None:
+    for spec in inference.specs or ():
+        limits.require_rank(spec.ndim, allowed.rank)
+    # The rest of a message may be taken by other ops and their arrays.
+    most = (allowed.message_bytes - _SHARED_MESSAGE_BYTES) // _OPERAND_BYTES
+    if inference.definition.operands + inference.definition.results > most:
+        raise ResourceExhaustedError(
+            f"an op has at most {most} operands and results here (--max-message-size)"
+        )
 
 
 def site_of(frame: FrameType) -> str:
@@ -169,7 +187,8 @@ def _infer_anew(op: Op, operands: list[Spec | Scalar], attributes: dict[str, Any
         operands=len(operands),
         results=results,
         cost_ns=op.estimate_ns(operands, attributes, inferred),
-        result_bytes=sum(spec.nbytes for spec in specs or () if op.effect is Effect.FRESH),
+        result_bytes=sum(spec.nbytes for spec in specs or ()),
+        package=str(getattr(op.kernel, "__module__", "")).partition(".")[0],
     )
     for name, value in attributes.items():
         codec.write_value(value, definition.attributes[name])

@@ -60,6 +60,7 @@ class PrivateCluster:
                     f"the private cluster did not start within {timeout_s:g} s. "
                     "Ask for fewer workers, or pass a longer timeout."
                 )
-            if line := answers.readline():
-                return Address.parse(line.decode())
-        raise ClusterUnreachableError("the private cluster did not start; its message is above")
+            answer = json.loads(answers.readline() or b'{"error": "its message is above"}')
+        if "error" in answer:
+            raise ClusterUnreachableError(f"the private cluster did not start: {answer['error']}")
+        return Address.parse(answer["address"])

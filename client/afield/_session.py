@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import queue
+import sys
 import threading
 import time
 import weakref
@@ -28,6 +30,7 @@ from afield_core.errors import (
 )
 from afield_core.failure import Failure
 from afield_proto import codec, rpc
+from afield_proto.access import Access
 from afield_proto.address import Address
 from afield_proto.pipe import Pipe
 from afield_proto.v1 import cluster_pb2 as pb
@@ -36,8 +39,6 @@ from afield_proto.v1 import stream_pb2
 _RETRY_S = 0.05
 _LONGEST_RENEWAL_S = 60.0
 _INTERRUPT_GRACE_S = 0.5
-# A lane outlasts the watch, so that a coordinator's silence is not blamed on a worker.
-_LANE_PATIENCE_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,10 @@ class Route:
     """How to reach a cluster."""
 
     address: Address
-    access: rpc.Access
+    access: Access
     direct: bool
     cluster_deadline_s: float
+    transport_deadline_s: float
     # Whether the coordinator is known to be gone for good, as a private cluster's can be.
     is_gone: Callable[[], bool] = lambda: False
 
@@ -62,10 +64,14 @@ class Session:
             weakref.WeakValueDictionary()
         )
         self.root = CancellationManager._root(self)
+        # For what must arrive whatever is cancelled. Workers know it from the start.
+        self.steady = CancellationManager._root(self)
+        self.steady._id = 0
         # Every worker that it has known, by incarnation: a loss is final.
         self._lanes: dict[int, Lane] = {}
         self.live_lanes: list[Lane] = []
         self.view = grant.view
+        self._unwatched_at = -math.inf
         self.next_view = _waiting.Request()
         # Only afield's own threads and `end` take this.
         self._lock = threading.RLock()
@@ -143,7 +149,13 @@ class Session:
         try:
             if route.direct:
                 stub = rpc.Stub(rpc.WORKER, Address.parse(lane.info.address), route.access)
-            error = pipe.keep_dialling(stub, hello, route.cluster_deadline_s + _LANE_PATIENCE_S)
+            while True:
+                error = pipe.keep_dialling(stub, hello, route.transport_deadline_s)
+                # A coordinator's silence must not be blamed on a worker. The watch judges that.
+                if not isinstance(error, ClusterUnreachableError) or (
+                    time.monotonic() - self._unwatched_at > route.transport_deadline_s
+                ):
+                    break
         except Exception as unexpected:
             error = ProtocolError(f"the stream to {lane.info.name} failed: {unexpected!r}")
         finally:
@@ -165,6 +177,17 @@ class Session:
         for scope in parcel.scopes:
             if cancelled := self.managers.get(scope.id):
                 cancelled._cancel(codec.read_reason(scope.reason), borrow_thread=False)
+        for abandoned in parcel.abandoned:
+            if peer := self._lanes.get(abandoned.worker):
+                peer.abandon(abandoned.tensor)
+        for output in parcel.outputs:
+            with contextlib.suppress(Exception):
+                print(
+                    output.text,
+                    end="",
+                    file=sys.stderr if output.is_error else sys.stdout,
+                    flush=True,
+                )
         for loss in parcel.losses:
             if peer := self._lanes.get(loss.incarnation):
                 reason = f"worker {lane.info.name} cannot reach {peer.info.name}: {loss.reason}"
@@ -227,6 +250,7 @@ class Session:
 
     def _watch(self) -> None:
         deadline_s, down_since = self.route.cluster_deadline_s, time.monotonic()
+        first_error: AfieldError | None = None
         while not self._has_ended.is_set():
             hung_up: queue.SimpleQueue[None] = queue.SimpleQueue()
             error: AfieldError = ClusterUnreachableError("it ended the call")
@@ -241,8 +265,9 @@ class Session:
                 error = failed
             finally:
                 hung_up.put(None)
+            self._unwatched_at = time.monotonic()
             if was_heard:
-                down_since = time.monotonic()
+                down_since, first_error = time.monotonic(), error
             if not isinstance(error, ClusterUnreachableError):
                 self.end(error)
             elif self.route.is_gone():
@@ -251,7 +276,7 @@ class Session:
                 self.end(
                     ContextLostError(
                         f"context {self.name} is lost: the coordinator has been unreachable for "
-                        f"the cluster deadline of {deadline_s:g} s, and {error}"
+                        f"the cluster deadline of {deadline_s:g} s: {first_error or error}"
                     )
                 )
             self._has_ended.wait(_RETRY_S)

@@ -124,6 +124,8 @@ class Tensor(Handle):
 
     __eq__ = _equality(elementwise.EQUAL, with_stranger=False)  # type: ignore[assignment]
     __ne__ = _equality(elementwise.NOT_EQUAL, with_stranger=True)  # type: ignore[assignment]
+    # By identity, which lets `asyncio.gather` take tensors.
+    __hash__ = object.__hash__
     __lt__ = _forward(elementwise.LESS)
     __le__ = _forward(elementwise.LESS_EQUAL)
     __gt__ = _forward(elementwise.GREATER)

@@ -16,34 +16,58 @@ from afield_proto import limits
 from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
+    from afield._lane import Lane
+    from afield._manager import CancellationManager
     from afield._tensor import Tensor
 
 _FROM_CLIENT = 0
-# A larger array is sent from where it lies while the caller waits, which saves a copy of it.
+# Without shared memory, a larger array is sent from where it lies while the caller waits.
 _SNAPSHOT_BYTES = 32 * limits.MiB
 
 
-def upload(array: Array, device: Device | None) -> Tensor:
-    """A tensor of the values that the array has now."""
+def upload(array: Array, device: Device | None, *, is_steady: bool = False) -> Tensor:
+    """A tensor of the values that the array has now. No cancel stops a steady upload."""
     spec = Spec(array.shape, canonical(array.dtype))
     device = _placement.for_new_tensor(device)
     lane = device._lane
+    limits.require_rank(array.ndim, lane.session.lease.limits.rank)
     manager = lane.prepare(array.nbytes)
+    owner = lane.session.steady if is_steady else manager
     tensor = new_tensor(kind_of(spec, device))
-    words = (pb.RECEIVE, tensor._id, _FROM_CLIENT)
-    if array.nbytes <= _SNAPSHOT_BYTES:
-        lane.put(Order(words, manager, array.nbytes, array.astype(spec.dtype, order="K")))
-        if array.nbytes > limits.INLINE_BYTES:
-            lane.hurry()
+    order = Order((pb.RECEIVE, tensor._id, _FROM_CLIENT), owner, array.nbytes)
+    if array.nbytes <= limits.INLINE_BYTES:
+        lane.put(order._replace(array=array.astype(spec.dtype, order="K")))
         return tensor
+    if payload := _lend(array, tensor._id, lane, manager):
+        lane.put(order._replace(enclosure=pb.Parcel(payloads=[payload])))
+    elif array.nbytes <= _SNAPSHOT_BYTES:
+        lane.put(order._replace(array=array.astype(spec.dtype, order="K")))
+    else:
+        _stream(array, order, lane, manager)
+    lane.hurry()
+    return tensor
+
+
+def _lend(
+    array: Array, tensor_id: int, lane: Lane, manager: CancellationManager
+) -> pb.Payload | None:
+    def check() -> None:
+        if manager.reason is not None:
+            lane.session.raise_cancelled(manager)
+
+    if lane.sharing.can_lend is None and array.nbytes > _SNAPSHOT_BYTES:
+        _waiting.wait((lane.sharing_settled,), lane.session, manager)
+    return lane.sharing.lend(tensor_id, array, check)
+
+
+def _stream(array: Array, order: Order, lane: Lane, manager: CancellationManager) -> None:
     if not (array.dtype.isnative and array.flags.forc):
-        array = array.astype(spec.dtype, order="K")
+        array = array.astype(canonical(array.dtype), order="K")
     sent = lane.expect()
-    lane.put(Order(words, manager, array.nbytes, array, functools.partial(lane.answer, sent.id)))
+    lane.put(order._replace(array=array, on_sent=functools.partial(lane.answer, sent.id)))
     lane.hurry()
     _waiting.wait((sent,), lane.session, manager)
     lane.require_usable()
-    return tensor
 
 
 def copy(x: Handle, device: Device) -> Tensor:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from afield_core.cancellation import Cancellable
+from afield_core.units import parse_duration
 
 if TYPE_CHECKING:
     from afield._manager import CancellationManager
@@ -38,7 +39,9 @@ class Request:
             listener()
 
 
-def checked_timeout(timeout: float | None) -> float | None:
+def checked_timeout(timeout: float | str | None) -> float | None:
+    if isinstance(timeout, str):
+        return parse_duration(timeout, may_be_zero=True)
     if timeout is not None and math.isnan(timeout):
         raise ValueError("a timeout is a number of seconds or None, not NaN")
     return timeout

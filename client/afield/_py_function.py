@@ -1,0 +1,184 @@
+"""Users' own Python on a worker."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+from numpy.typing import DTypeLike
+
+from afield import _ambient, _placement
+from afield._arguments import integers
+from afield._device import Device
+from afield._dispatch import apply, apply_many
+from afield._shipping import Code, ResourceName, Shipment
+from afield_core import user_code
+from afield_core.dtypes import BY_NAME, DType, canonical
+from afield_core.op import DataDependent, Inferred, Op
+from afield_core.ops.inference import allocatable
+from afield_core.spec import Shape, Spec
+
+_NUMBER = Spec((), BY_NAME["int64"])
+_NAME_LENGTH = 1000
+
+
+def _hosted(name: str, infer: Callable[..., Inferred]) -> Op:
+    def kernel(*operands: Any, **attributes: Any) -> Any:
+        raise NotImplementedError(f"only a worker can run {name}")
+
+    return Op(name, infer, kernel, cost=lambda *operands, **attributes: 1e6, outlives=True)
+
+
+def _infer_call(*_: Spec, declared: Sequence[tuple[Shape, DType]] | None, **__: Any) -> Inferred:
+    return _NUMBER if declared is None else [allocatable(*spec) for spec in declared]
+
+
+CALL = _hosted(user_code.CALL, _infer_call)
+UNPACK = _hosted(user_code.UNPACK, lambda count, *, results: DataDependent(results))
+CREATE_RESOURCE = _hosted(user_code.CREATE_RESOURCE, lambda factory, **_: _NUMBER)
+DELETE_RESOURCE = _hosted(user_code.DELETE_RESOURCE, lambda **_: _NUMBER)
+
+
+class PyFunction:
+    """What `py_function` returns."""
+
+    def __init__(self, fn: Callable[..., Any], shape: Any, dtype: Any) -> None:
+        if not callable(fn):
+            raise TypeError(f"py_function needs a function, not {type(fn).__name__}")
+        functools.update_wrapper(self, fn, updated=())
+        self._fn = fn
+        self._is_several, self._declared = _declaration(shape, dtype)
+
+    @functools.cached_property
+    def _code(self) -> Code:
+        return Code(self._fn)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """On a worker, where one such function may call another, it is the plain function."""
+        return functools.partial, (self._fn,)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if user_code.is_cancelled:
+            # A worker has imported the module that this is in.
+            return self._fn(*args, **kwargs)
+        code, arguments = self._code, Shipment((args, kwargs))
+        resources = list(dict.fromkeys(code.resources + arguments.resources))
+        if len({(each.device, each.container) for each in resources}) > 1:
+            raise ValueError(
+                "one call can use the resources of one container on one device, since each "
+                f"container is a process of its own. These differ: {resources}"
+            )
+        named = resources[0].device if resources else _ambient.current.get().device
+        device = _placement.for_op(CALL, arguments.tensors, named)
+        returned: Any = apply(
+            CALL,
+            code.on(device),
+            arguments.data,
+            *arguments.tensors,
+            device=device,
+            digest=code.digest,
+            container=resources[0].container if resources else None,
+            resources=tuple((each.name, each._instance) for each in resources),
+            declared=self._declared,
+        )
+        if self._declared is not None:
+            return tuple(returned) if self._is_several else returned[0]
+        count = int(returned)
+        if count in (0, user_code.RETURNED_NONE):
+            return None if count else ()
+        if count in (1, user_code.RETURNED_ONE):
+            result = apply(UNPACK, returned, device=device, results=1)
+            return (result,) if count == 1 else result
+        return tuple(apply_many(UNPACK, returned, device=device, results=count))
+
+
+def _declaration(shape: Any, dtype: Any) -> tuple[bool, tuple[tuple[Shape, DType], ...] | None]:
+    if shape is None and dtype is None:
+        return False, None
+    if shape is None or dtype is None:
+        raise ValueError("declare both the shape and the dtype of the results, or neither")
+    is_sequence = isinstance(shape, list | tuple)
+    if isinstance(dtype, list | tuple):
+        if not is_sequence or len(shape) != len(dtype):
+            raise ValueError(f"{len(dtype)} dtypes need a list of as many shapes, not {shape}")
+    elif is_sequence and shape and all(isinstance(each, list | tuple) for each in shape):
+        dtype = [dtype] * len(shape)
+    else:
+        return False, (allocatable(integers(shape), canonical(dtype))[:2],)
+    pairs = zip(map(integers, shape), map(canonical, dtype), strict=True)
+    return True, tuple(allocatable(*pair)[:2] for pair in pairs)
+
+
+@overload
+def py_function(fn: Callable[..., Any], *, shape: Any = None, dtype: Any = None) -> PyFunction: ...
+@overload
+def py_function(
+    *, shape: Any = None, dtype: Any = None
+) -> Callable[[Callable[..., Any]], PyFunction]: ...
+def py_function(
+    fn: Callable[..., Any] | None = None,
+    *,
+    shape: Any = None,
+    dtype: DTypeLike | Sequence[DTypeLike] | None = None,
+) -> Any:
+    """Make `fn` run on a worker, where its tensor arguments are NumPy arrays.
+
+    It returns an array, a tuple of them, or None. With the result's `shape` and `dtype`, or a list
+    of each, a call does not wait. The function is pickled at its first call, with the values that
+    it refers to then.
+    """
+    if fn is None:
+        return functools.partial(py_function, shape=shape, dtype=dtype)
+    return PyFunction(fn, shape, dtype)
+
+
+def is_cancelled() -> bool:
+    """Inside a `py_function`, whether to stop. Elsewhere, whether the manager in force has."""
+    if user_code.is_cancelled:
+        return user_code.is_cancelled()
+    manager = _ambient.current.get().manager
+    return manager is not None and manager.reason is not None
+
+
+class Resource(ResourceName):
+    """A Python object on a worker. A `py_function` that is given this gets the object."""
+
+    def delete(self) -> None:
+        """Drop the object, for every client that shares it."""
+        apply(
+            DELETE_RESOURCE,
+            name=self.name,
+            instance=self._instance,
+            container=self.container,
+            device=self.device,
+        ).wait()
+
+
+def resource(
+    name: str,
+    factory: Callable[[], Any],
+    container: str | None = None,
+    *,
+    device: Device | None = None,
+) -> Resource:
+    """Look an object up on a worker, or create it there with `factory()`, once.
+
+    One in a named container is shared between clients, and outlives them until it is deleted.
+    """
+    require_name("a resource's name", name)
+    if container is not None:
+        require_name("a container's name", container)
+    if not callable(factory):
+        raise TypeError(f"a factory is a function that makes the object, not {factory!r:.80}")
+    device = _placement.for_new_tensor(device)
+    made = apply(CREATE_RESOURCE, Code(factory).data, name=name, container=container, device=device)
+    return Resource(name, container, device, int(made))
+
+
+def require_name(what: str, name: object) -> None:
+    if not (isinstance(name, str) and 0 < len(name) <= _NAME_LENGTH):
+        raise ValueError(f"{what} is text of 1 to {_NAME_LENGTH} characters, not {name!r:.80}")

@@ -1,0 +1,210 @@
+import asyncio
+import os
+import signal
+
+import pytest
+from jupyter_client.manager import start_new_kernel
+
+import afield as af
+from daemons import afield
+from usage import until_busy, until_idle
+
+ENDLESS = "af.sum(af.broadcast_to(af.ones(10**5), (10**7, 10**5)))"
+
+
+def endless():
+    return af.sum(af.broadcast_to(af.ones(10**5), (10**7, 10**5)))
+
+
+def test_ctrl_c_cancels_the_work_and_the_script_goes_on(daemons):
+    client = daemons.script(
+        f"""
+        import afield as af
+
+        ctx = af.connect()
+        kept = af.arange(3)
+        result = {ENDLESS}
+        try:
+            print("worker", ctx.workers[0].pid)
+            result.item()
+        except KeyboardInterrupt:
+            print("after", (kept + 1).tolist(), repr(result))
+        input()
+        """
+    )
+    pid = int(client.expect(r"worker (\d+)")[1])
+    until_busy(pid)
+    os.killpg(client.pid, signal.SIGINT)
+    client.expect(r"after \[1, 2, 3\] .*CancelledError: .*Ctrl-C")
+    assert until_idle(pid) < 1
+
+
+def test_ctrl_c_lets_the_queued_step_finish_and_cancels_the_rest(daemons, tmp_path):
+    client = daemons.script(
+        f"""
+        import pathlib, signal, sys, time
+        import afield as af
+
+        go = pathlib.Path(sys.argv[1])
+
+        @af.py_function(shape=(), dtype="float64")
+        def gradient():
+            print("computing")
+            while not go.exists():
+                time.sleep(0.001)
+            return 1.0
+
+        def interrupt(*_):
+            go.touch()
+            raise KeyboardInterrupt
+
+        signal.signal(signal.SIGINT, interrupt)
+        af.connect()
+        weights = af.zeros(2) - gradient()
+        rest = {ENDLESS}
+        try:
+            rest.wait()
+        except KeyboardInterrupt:
+            print("weights", weights.tolist(), rest)
+        """,
+        tmp_path / "go",
+    )
+    client.expect("computing")
+    client.send_signal(signal.SIGINT)
+    client.expect(r"weights \[-1.0, -1.0\] <CancelledError")
+
+
+def test_interrupts_at_random_moments_leave_the_stream_intact(daemons):
+    client = daemons.script(
+        """
+        import contextvars, random, signal, sys
+        import numpy as np
+        import afield as af
+
+        sys.unraisablehook = lambda unraisable: None
+        ctx = af.connect(workers=2)
+        rng, large = random.Random(5), np.ones(100_000)
+        is_armed = False
+
+        def interrupt(*_):
+            if is_armed:
+                raise KeyboardInterrupt
+
+        def work():
+            x = af.asarray([1.0, 2.0])
+            for _ in range(40):
+                x = x * 1.0 + 0
+            there = x.to_device(ctx.devices[1])
+            there[0] = 1
+            u, s, v = af.linalg.svd(af.eye(2))
+            with af.CancellationManager(parent=ctx):
+                assert (there + af.asarray(large)[:2]).tolist() == [2, 3]
+            assert x[x > 1].tolist() == [2]
+
+        work()
+        signal.signal(signal.SIGALRM, interrupt)
+        landed = 0
+        while landed < 400:
+            try:
+                is_armed = True
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 6e-3))
+                contextvars.copy_context().run(work)
+                is_armed = False
+            except KeyboardInterrupt:
+                is_armed = False
+                landed += 1
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        work()
+        ctx.sync()
+        print("live", ctx.stats().live_tensors)
+        """
+    )
+    assert client.wait(100) == 0, client.log
+    assert client.log == "live 0\n"
+
+
+def test_an_interrupt_in_an_ipython_kernel_leaves_the_context_usable(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    manager, kernel = start_new_kernel(cwd=str(tmp_path))
+
+    def run(code):
+        seen = []
+        kernel.execute_interactive(code, timeout=60, output_hook=seen.append)
+        return "".join(message["content"].get("text", "") for message in seen)
+
+    try:
+        pid = int(run("import afield as af; x = af.connect().workers[0].pid; print(x)"))
+        run("kept = af.arange(3)")
+        until_idle(pid)
+        kernel.execute(f"{ENDLESS}.item()")
+        until_busy(pid, 0.6)
+        manager.interrupt_kernel()
+        assert kernel.get_shell_msg(timeout=60)["content"]["ename"] == "KeyboardInterrupt"
+        assert until_idle(pid) < 1
+        assert run("print(kept + 1)") == "[1 2 3]\n"
+        assert run("af.py_function(lambda: print('from afar'))()") == "from afar\n"
+    finally:
+        kernel.stop_channels()
+        manager.shutdown_kernel()
+
+
+def test_afield_cancel_stops_a_clients_work_and_the_client_goes_on(daemons):
+    cluster = daemons.up()
+    ctx = daemons.connect(cluster.address)
+    for typed in (ctx.id, int(ctx.id), f" 0X{ctx.id:X} "):
+        kept, result = af.arange(3).wait(), endless()
+        until_busy(ctx.workers[0].pid, 0.1)
+        done = afield("cancel", typed, "--address", cluster.address, "--reason", "my turn")
+        assert done.returncode == 0, done.stderr
+        with pytest.raises(af.CancelledError, match=r"afield cancel.*my turn"):
+            result.item()
+        assert (kept + 1).tolist() == [1, 2, 3]
+    assert (
+        "no context 'beef' is open" in afield("cancel", "beef", "--address", cluster.address).stderr
+    )
+
+
+def test_awaiting_leaves_the_loop_free(ctx, tmp_path):
+    go = tmp_path / "go"
+
+    def patient():
+        while not go.exists():
+            pass
+        return 5
+
+    async def release():
+        await asyncio.sleep(0)
+        go.touch()
+
+    async def main():
+        x = af.py_function(patient, shape=(), dtype="int64")()
+        return await asyncio.gather(x, x + 1, release())
+
+    first, second, _ = asyncio.run(main())
+    assert (first.item(), second.item()) == (5, 6)
+
+
+def test_awaiting_raises_the_failure_or_the_managers_reason(ctx):
+    async def main():
+        with pytest.raises(IndexError):
+            await af.arange(2)[af.asarray([5])]
+        with pytest.raises(af.DeadlineExceededError), af.CancellationManager(timeout=0.05):
+            await endless()
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("device", [0, 1])
+def test_cancelling_a_task_cancels_what_it_awaited_and_nothing_else(ctx, device):
+    async def main():
+        awaited = endless().to_device(ctx.devices[device]) * 2
+        unrelated = af.arange(3) + 1
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(awaited, 0.1)
+        return awaited, await unrelated
+
+    awaited, unrelated = asyncio.run(main())
+    assert unrelated.tolist() == [1, 2, 3]
+    with pytest.raises(af.CancelledError, match="task"):
+        awaited.wait()
+    assert until_idle(ctx.workers[0].pid) < 1
