@@ -3,9 +3,9 @@
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
-from afield_core.spec import Scalar, Spec
+from afield_core.spec import Scalar, Shape, Spec
 
 
 class Effect(enum.Enum):
@@ -42,6 +42,43 @@ class DataDependent:
 Inferred: TypeAlias = Spec | list[Spec] | DataDependent
 
 
+class Recorded(Protocol):
+    """One op as a tape saw it. A rule asks only for the values that it needs."""
+
+    @property
+    def attributes(self) -> Mapping[str, Any]: ...
+    @property
+    def count(self) -> int:
+        """The number of operands."""
+
+    def shape(self, index: int) -> Shape:
+        """An operand's shape. A scalar's is ()."""
+
+    def operand(self, index: int) -> Any:
+        """A tensor or a scalar. It raises if the tensor has been overwritten since."""
+
+    def result(self, index: int = 0) -> Any:
+        """Likewise."""
+
+
+# rule(xp, at, gradient, index) gives the gradient for one real floating operand, by ops of `xp` so
+# that it can be differentiated again, or None where the result does not vary with that operand.
+# `gradient` is that of the result: for several results a list, with None for those that have none.
+# The tape sums what a rule gives over broadcast axes, and casts it to the operand's dtype.
+GradientRule: TypeAlias = Callable[[Any, Recorded, Any, int], Any]
+
+
+@dataclass(frozen=True)
+class NotDifferentiable:
+    """A tape that has to go back through the op raises, with this reason."""
+
+    reason: str
+
+
+# For an op whose results are not floating, or do not vary with its operands. A tape passes it by.
+CONSTANT = NotDifferentiable("its result is constant")
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     """One op. Operands are tensors and scalars; everything else is a keyword attribute.
@@ -60,6 +97,7 @@ class Op:
     family: Family = Family.OTHER
     # The caller waits for it, so that a `try` around the call catches its failure.
     checked: bool = False
+    gradient: GradientRule | NotDifferentiable | None = None
     # Its effects can outlive the context, so `close` waits for it.
     outlives: bool = False
     # The NumPy ufunc that the kernel is, which can write into a buffer that it is given.
