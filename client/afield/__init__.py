@@ -9,6 +9,7 @@ This is an Array API namespace whose tensors live on workers:
 from afield import _beyond, _standard, fft, linalg, plugins, random, special
 from afield._ambient import device, forbid_downloads
 from afield._beyond import *  # noqa: F403
+from afield._checkpoint import CheckpointReader, load, save
 from afield._connect import connect
 from afield._context import Context, Stats
 from afield._device import Device, Worker
@@ -40,6 +41,7 @@ __all__ = [
     "AuthenticationError",
     "CancellationManager",
     "CancelledError",
+    "CheckpointReader",
     "ClusterUnreachableError",
     "Context",
     "ContextLostError",
@@ -63,11 +65,13 @@ __all__ = [
     "forbid_downloads",
     "is_cancelled",
     "linalg",
+    "load",
     "matmul",
     "plugins",
     "py_function",
     "random",
     "resource",
+    "save",
     "special",
     "tensordot",
     "vecdot",

@@ -1,0 +1,112 @@
+"""Reading a checkpoint, or any other safetensors file."""
+
+import math
+import os
+import threading
+import weakref
+from pathlib import Path
+from typing import Any, Self
+
+from afield import _placement
+from afield._checkpoint import layout
+from afield._device import Device
+from afield._standard.creation import asarray, empty
+from afield._tensor import Tensor
+from afield_core import safetensors
+from afield_core.dtypes import BY_NAME, DType
+from afield_core.spec import Array, Shape
+
+
+class CheckpointReader:
+    """Lists a file's tensors, which needs no cluster, and reads one without the rest.
+
+    It keeps the file open, so a later save to the same path does not change what it reads.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._label = os.fspath(path)
+        self._file = Path(path).expanduser().open("rb")
+        self._close = weakref.finalize(self, self._file.close)
+        self._position_lock = threading.Lock()
+        file_bytes = os.fstat(self._file.fileno()).st_size
+        self._header = safetensors.decode_header(self._file.read, file_bytes, self._label)
+        self._structure, self._paired = layout.decode_metadata(
+            self._header.metadata, self._header.entries, self._label
+        )
+
+    @property
+    def names(self) -> list[str]:
+        """The tensors' names, sorted. A nested tensor's is its keys and indices, joined by dots."""
+        return list(self._header.entries)
+
+    def shape(self, name: str) -> Shape:
+        shape = self._header.entry(name, self._label).shape
+        return shape[:-1] if name in self._paired else shape
+
+    def dtype(self, name: str) -> DType:
+        """The dtype that `read` gives: float32 for a tensor that is stored as bfloat16."""
+        entry = self._header.entry(name, self._label)
+        return BY_NAME["complex128"] if name in self._paired else entry.dtype
+
+    def read(self, name: str, *, device: Device | None = None) -> Tensor:
+        """Send one tensor to a worker."""
+        shape, dtype = self.shape(name), self.dtype(name)
+        device = _placement.for_new_tensor(device)
+        size, step = math.prod(shape), layout.PIECE_BYTES // dtype.itemsize
+        # Each wait keeps pieces from queueing up in the client.
+        if size <= step:
+            return asarray(self._piece(name, 0, size).reshape(shape), device=device).wait()
+        result = empty(shape, dtype, device=device).wait()
+        flat = result.reshape(-1)
+        for first in range(0, size, step):
+            flat[first : first + step] = self._piece(name, first, min(step, size - first))
+            flat.wait()
+        return result
+
+    def _piece(self, name: str, first: int, count: int) -> Array:
+        entry = self._header.entries[name]
+        itemsize = entry.itemsize * (2 if name in self._paired else 1)
+        with self._position_lock:
+            self._file.seek(entry.start + first * itemsize)
+            raw = self._file.read(count * itemsize)
+        if len(raw) < count * itemsize:
+            raise ValueError(f"{self._label} was truncated while it was open. Open it again.")
+        values = entry.decode(raw)
+        return values.view("<c16") if name in self._paired else values
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def load(path: str | os.PathLike[str], *, device: Device | None = None, into: Any = None) -> Any:
+    """What `save` was given, with a tensor for each variable and array.
+
+    Another program's file gives a dict by name. `into` is nested as the file is, or as a part of
+    it: each variable in it is assigned, once all are known to fit and have arrived.
+    """
+    variables, _ = layout.flatten(into)
+    with CheckpointReader(path) as reader:
+        for name, variable in variables.items():
+            _require_fit(reader, name, variable)
+        homes = {name: variable.device for name, variable in variables.items()}
+        tensors = {name: reader.read(name, device=homes.get(name, device)) for name in reader.names}
+    for name, variable in variables.items():
+        variable.assign(tensors[name])
+    return layout.rebuild(reader._structure, tensors.__getitem__)
+
+
+def _require_fit(reader: CheckpointReader, name: str, variable: Any) -> None:
+    if not hasattr(variable, "assign"):
+        raise TypeError(f"`into` takes variables, and {name!r} is a {type(variable).__name__}")
+    shape, dtype = reader.shape(name), reader.dtype(name)
+    if (shape, dtype) != (variable.shape, variable.dtype):
+        raise ValueError(
+            f"{name!r} is {dtype} of shape {shape} in {reader._label}, but its variable is "
+            f"{variable.dtype} of shape {variable.shape}. Nothing was assigned."
+        )

@@ -1,0 +1,71 @@
+"""Writing a checkpoint."""
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from afield._checkpoint import layout
+from afield._tensor import Tensor
+from afield_core import safetensors
+from afield_core.dtypes import BY_NAME, canonical
+from afield_core.spec import Array, Spec
+
+
+def save(path: str | os.PathLike[str], tensors: Any) -> None:
+    """Write tensors and variables, nested in dicts, lists and tuples, to a file of the client's.
+
+    NumPy arrays, real numbers, text and None may be among them. Until the new file is whole, an
+    earlier one at `path` stays as it was.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError("the path comes first: af.save(path, tensors)")
+    arrays, structure = layout.flatten(tensors)
+    specs = {name: Spec(tuple(x.shape), canonical(x.dtype)) for name, x in arrays.items()}
+    paired = [name for name, spec in specs.items() if spec.dtype == np.complex128]
+    specs |= {name: Spec((*specs[name].shape, 2), BY_NAME["float64"]) for name in paired}
+    # Widest first, so that every tensor is aligned for those who map the file.
+    specs = dict(sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize))
+    header = safetensors.encode_header(specs, layout.encode_metadata(structure, paired))
+    with _replacing(Path(path).expanduser().resolve()) as file:
+        file.write(header)
+        for name in specs:
+            for piece in _pieces(getattr(arrays[name], "value", arrays[name])):
+                file.write(safetensors.encode(piece).data)
+
+
+def _pieces(x: Tensor | Array) -> Iterator[Array]:
+    """The values in row-major order."""
+    if x.nbytes <= layout.PIECE_BYTES:
+        yield x.numpy() if isinstance(x, Tensor) else np.asarray(x)
+    elif rows := layout.PIECE_BYTES // (x.nbytes // len(x)):
+        for first in range(0, len(x), rows):
+            yield from _pieces(x[first : first + rows])
+    else:
+        for row in x:
+            yield from _pieces(row)
+
+
+@contextlib.contextmanager
+def _replacing(target: Path) -> Iterator[BinaryIO]:
+    if target.is_dir():
+        raise IsADirectoryError(f"{target} is a folder. A checkpoint is one file: name it.")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"the folder {target.parent} does not exist. Create it first.")
+    draft = target.with_name(f".afield-{secrets.token_hex(6)}.partial")
+    try:
+        with draft.open("xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(target, draft)
+            yield file
+            file.flush()
+            # Or a power cut could keep the new name and lose the bytes.
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
