@@ -147,7 +147,7 @@ class Directive(_message.Message):
     def __init__(self, view_id: _Optional[int] = ..., ended_contexts: _Optional[_Iterable[int]] = ..., workers_on_cores: _Optional[int] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("info", "answered", "threads", "contexts")
+    __slots__ = ("info", "answered", "threads", "contexts", "activities", "totals", "mishaps", "memory_limit_bytes", "cpu_s")
     class ContextsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -155,15 +155,64 @@ class WorkerStatus(_message.Message):
         key: int
         value: _stream_pb2.Usage
         def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[_stream_pb2.Usage, _Mapping]] = ...) -> None: ...
+    class ActivitiesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: _stream_pb2.Activity
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[_stream_pb2.Activity, _Mapping]] = ...) -> None: ...
     INFO_FIELD_NUMBER: _ClassVar[int]
     ANSWERED_FIELD_NUMBER: _ClassVar[int]
     THREADS_FIELD_NUMBER: _ClassVar[int]
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
+    ACTIVITIES_FIELD_NUMBER: _ClassVar[int]
+    TOTALS_FIELD_NUMBER: _ClassVar[int]
+    MISHAPS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CPU_S_FIELD_NUMBER: _ClassVar[int]
     info: WorkerInfo
     answered: bool
     threads: int
     contexts: _containers.MessageMap[int, _stream_pb2.Usage]
-    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., answered: bool = ..., threads: _Optional[int] = ..., contexts: _Optional[_Mapping[int, _stream_pb2.Usage]] = ...) -> None: ...
+    activities: _containers.MessageMap[int, _stream_pb2.Activity]
+    totals: Totals
+    mishaps: _containers.RepeatedCompositeFieldContainer[Mishap]
+    memory_limit_bytes: int
+    cpu_s: float
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., answered: bool = ..., threads: _Optional[int] = ..., contexts: _Optional[_Mapping[int, _stream_pb2.Usage]] = ..., activities: _Optional[_Mapping[int, _stream_pb2.Activity]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., mishaps: _Optional[_Iterable[_Union[Mishap, _Mapping]]] = ..., memory_limit_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ...) -> None: ...
+
+class Totals(_message.Message):
+    __slots__ = ("ops", "failures", "sent_bytes", "received_bytes")
+    OPS_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ops: int
+    failures: int
+    sent_bytes: int
+    received_bytes: int
+    def __init__(self, ops: _Optional[int] = ..., failures: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., received_bytes: _Optional[int] = ...) -> None: ...
+
+class Mishap(_message.Message):
+    __slots__ = ("age_s", "count", "kind", "message", "context_id", "worker", "op", "site")
+    AGE_S_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_ID_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    OP_FIELD_NUMBER: _ClassVar[int]
+    SITE_FIELD_NUMBER: _ClassVar[int]
+    age_s: float
+    count: int
+    kind: str
+    message: str
+    context_id: int
+    worker: str
+    op: str
+    site: str
+    def __init__(self, age_s: _Optional[float] = ..., count: _Optional[int] = ..., kind: _Optional[str] = ..., message: _Optional[str] = ..., context_id: _Optional[int] = ..., worker: _Optional[str] = ..., op: _Optional[str] = ..., site: _Optional[str] = ...) -> None: ...
 
 class ContextStatus(_message.Message):
     __slots__ = ("id", "client", "lease_s")
@@ -176,11 +225,13 @@ class ContextStatus(_message.Message):
     def __init__(self, id: _Optional[int] = ..., client: _Optional[str] = ..., lease_s: _Optional[float] = ...) -> None: ...
 
 class ClusterStatus(_message.Message):
-    __slots__ = ("view_id", "workers", "contexts")
+    __slots__ = ("view_id", "workers", "contexts", "mishaps")
     VIEW_ID_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
+    MISHAPS_FIELD_NUMBER: _ClassVar[int]
     view_id: int
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     contexts: _containers.RepeatedCompositeFieldContainer[ContextStatus]
-    def __init__(self, view_id: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., contexts: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ...) -> None: ...
+    mishaps: _containers.RepeatedCompositeFieldContainer[Mishap]
+    def __init__(self, view_id: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., contexts: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ..., mishaps: _Optional[_Iterable[_Union[Mishap, _Mapping]]] = ...) -> None: ...

@@ -27,6 +27,8 @@ class Opcode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     SEND: _ClassVar[Opcode]
     RECEIVE: _ClassVar[Opcode]
     MEASURE: _ClassVar[Opcode]
+    RECORD: _ClassVar[Opcode]
+    COLLECT: _ClassVar[Opcode]
     FIRST_SLOT: _ClassVar[Opcode]
 FRAME_KIND_UNSPECIFIED: FrameKind
 HELLO: FrameKind
@@ -44,6 +46,8 @@ READ: Opcode
 SEND: Opcode
 RECEIVE: Opcode
 MEASURE: Opcode
+RECORD: Opcode
+COLLECT: Opcode
 FIRST_SLOT: Opcode
 
 class Frame(_message.Message):
@@ -67,7 +71,7 @@ class Hello(_message.Message):
     def __init__(self, context_id: _Optional[int] = ..., context_key: _Optional[bytes] = ..., worker: _Optional[int] = ..., peer: _Optional[int] = ..., epoch: _Optional[int] = ..., resume: bool = ...) -> None: ...
 
 class Parcel(_message.Message):
-    __slots__ = ("scopes", "batches", "incidents", "answers", "payloads", "losses", "abandoned", "outputs", "probes", "verdicts", "returned")
+    __slots__ = ("scopes", "batches", "incidents", "answers", "payloads", "losses", "abandoned", "outputs", "probes", "verdicts", "returned", "inquiries", "activities")
     SCOPES_FIELD_NUMBER: _ClassVar[int]
     BATCHES_FIELD_NUMBER: _ClassVar[int]
     INCIDENTS_FIELD_NUMBER: _ClassVar[int]
@@ -79,6 +83,8 @@ class Parcel(_message.Message):
     PROBES_FIELD_NUMBER: _ClassVar[int]
     VERDICTS_FIELD_NUMBER: _ClassVar[int]
     RETURNED_FIELD_NUMBER: _ClassVar[int]
+    INQUIRIES_FIELD_NUMBER: _ClassVar[int]
+    ACTIVITIES_FIELD_NUMBER: _ClassVar[int]
     scopes: _containers.RepeatedCompositeFieldContainer[Scope]
     batches: _containers.RepeatedCompositeFieldContainer[Batch]
     incidents: _containers.RepeatedCompositeFieldContainer[Incident]
@@ -90,7 +96,9 @@ class Parcel(_message.Message):
     probes: _containers.RepeatedCompositeFieldContainer[Segment]
     verdicts: _containers.RepeatedScalarFieldContainer[bool]
     returned: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, scopes: _Optional[_Iterable[_Union[Scope, _Mapping]]] = ..., batches: _Optional[_Iterable[_Union[Batch, _Mapping]]] = ..., incidents: _Optional[_Iterable[_Union[Incident, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., payloads: _Optional[_Iterable[_Union[Payload, _Mapping]]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., abandoned: _Optional[_Iterable[_Union[Abandoned, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., probes: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., verdicts: _Optional[_Iterable[bool]] = ..., returned: _Optional[_Iterable[str]] = ...) -> None: ...
+    inquiries: _containers.RepeatedScalarFieldContainer[bool]
+    activities: _containers.RepeatedCompositeFieldContainer[Activity]
+    def __init__(self, scopes: _Optional[_Iterable[_Union[Scope, _Mapping]]] = ..., batches: _Optional[_Iterable[_Union[Batch, _Mapping]]] = ..., incidents: _Optional[_Iterable[_Union[Incident, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., payloads: _Optional[_Iterable[_Union[Payload, _Mapping]]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., abandoned: _Optional[_Iterable[_Union[Abandoned, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., probes: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., verdicts: _Optional[_Iterable[bool]] = ..., returned: _Optional[_Iterable[str]] = ..., inquiries: _Optional[_Iterable[bool]] = ..., activities: _Optional[_Iterable[_Union[Activity, _Mapping]]] = ...) -> None: ...
 
 class Batch(_message.Message):
     __slots__ = ("words", "definitions", "constants")
@@ -251,16 +259,80 @@ class Incident(_message.Message):
     def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., scopes: _Optional[_Iterable[int]] = ..., first_hand: bool = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("request", "spec", "usage", "failure")
+    __slots__ = ("request", "spec", "usage", "failure", "timeline")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    TIMELINE_FIELD_NUMBER: _ClassVar[int]
     request: int
     spec: Spec
     usage: Usage
     failure: Failure
-    def __init__(self, request: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+    timeline: Timeline
+    def __init__(self, request: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., timeline: _Optional[_Union[Timeline, _Mapping]] = ...) -> None: ...
+
+class Activity(_message.Message):
+    __slots__ = ("ops", "busy", "op", "site", "running_s", "arrived_bytes", "arriving_bytes")
+    OPS_FIELD_NUMBER: _ClassVar[int]
+    BUSY_FIELD_NUMBER: _ClassVar[int]
+    OP_FIELD_NUMBER: _ClassVar[int]
+    SITE_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_S_FIELD_NUMBER: _ClassVar[int]
+    ARRIVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ARRIVING_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ops: int
+    busy: bool
+    op: str
+    site: str
+    running_s: float
+    arrived_bytes: int
+    arriving_bytes: int
+    def __init__(self, ops: _Optional[int] = ..., busy: bool = ..., op: _Optional[str] = ..., site: _Optional[str] = ..., running_s: _Optional[float] = ..., arrived_bytes: _Optional[int] = ..., arriving_bytes: _Optional[int] = ...) -> None: ...
+
+class Span(_message.Message):
+    __slots__ = ("kind", "start_ns", "end_ns", "op", "site", "failure", "bytes", "transfer", "peer", "fused")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        KERNEL: _ClassVar[Span.Kind]
+        SEND: _ClassVar[Span.Kind]
+        RECEIVE: _ClassVar[Span.Kind]
+        IDLE: _ClassVar[Span.Kind]
+    KERNEL: Span.Kind
+    SEND: Span.Kind
+    RECEIVE: Span.Kind
+    IDLE: Span.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    START_NS_FIELD_NUMBER: _ClassVar[int]
+    END_NS_FIELD_NUMBER: _ClassVar[int]
+    OP_FIELD_NUMBER: _ClassVar[int]
+    SITE_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    FUSED_FIELD_NUMBER: _ClassVar[int]
+    kind: Span.Kind
+    start_ns: int
+    end_ns: int
+    op: str
+    site: str
+    failure: str
+    bytes: int
+    transfer: int
+    peer: int
+    fused: str
+    def __init__(self, kind: _Optional[_Union[Span.Kind, str]] = ..., start_ns: _Optional[int] = ..., end_ns: _Optional[int] = ..., op: _Optional[str] = ..., site: _Optional[str] = ..., failure: _Optional[str] = ..., bytes: _Optional[int] = ..., transfer: _Optional[int] = ..., peer: _Optional[int] = ..., fused: _Optional[str] = ...) -> None: ...
+
+class Timeline(_message.Message):
+    __slots__ = ("spans", "dropped", "clock_ns")
+    SPANS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_NS_FIELD_NUMBER: _ClassVar[int]
+    spans: _containers.RepeatedCompositeFieldContainer[Span]
+    dropped: int
+    clock_ns: int
+    def __init__(self, spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., dropped: _Optional[int] = ..., clock_ns: _Optional[int] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("live_tensors", "live_bytes")
