@@ -28,7 +28,7 @@ class Bulk:
     """A large array that leaves chunk by chunk, straight from its own memory."""
 
     def __init__(self, data: memoryview) -> None:
-        self.unsent = data
+        self.unsent, self.nbytes = data, len(data)
         # Asked between chunks. Once it has given a failure, the receiver drops what it has.
         self.obstacle: Callable[[], Failure | None] = lambda: None
         self.on_finished: Callable[[], object] = lambda: None
@@ -68,6 +68,12 @@ class Outbox:
     @property
     def backlog_bytes(self) -> int:
         return self._posted_bytes - self._taken_bytes
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """The bytes that have left of the array that is leaving in chunks, and all of its bytes."""
+        bulk = self._bulk
+        return (bulk.nbytes - len(bulk.unsent), bulk.nbytes) if bulk else (0, 0)
 
     def add(self, parcel: pb.Parcel, bulk: Bulk | None = None) -> None:
         body = parcel.SerializeToString()
@@ -128,6 +134,14 @@ class Inbox:
         self._on_parcel, self._on_payload, self._allocate = on_parcel, on_payload, allocate
         self._open: tuple[int, Outcome] | None = None
         self._unfilled = memoryview(b"")
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """The bytes that have come of the array that is coming in chunks, and all of its bytes."""
+        opened, missing = self._open, len(self._unfilled)
+        if not (opened and missing) or isinstance(opened[1], Failure):
+            return 0, 0
+        return max(0, opened[1].nbytes - missing), opened[1].nbytes
 
     def __call__(self, kind: int, body: memoryview) -> None:
         if (kind == pb.PARCEL) != (self._open is None):

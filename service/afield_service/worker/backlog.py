@@ -23,6 +23,8 @@ ARGUMENT_COUNTS: dict[int, int] = {
     pb.SEND: 3,
     pb.RECEIVE: 2,
     pb.MEASURE: 1,
+    pb.RECORD: 1,
+    pb.COLLECT: 1,
 }
 
 
@@ -54,6 +56,10 @@ class Backlog:
         self._start: tuple[int, Mapping[int, Definition]] = 0, {}
         # Tensors that nobody waits for any more. It is nearly always empty.
         self.abandoned: set[int] = set()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._unfinished
 
     def add(self, batch: pb.Batch) -> None:
         size = batch.ByteSize() + 32

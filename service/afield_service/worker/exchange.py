@@ -32,8 +32,8 @@ class Route:
     def __init__(self, exchange: "Exchange", on_parcel: Callable[[pb.Parcel], None]) -> None:
         self.outbox = Outbox(on_taken=exchange.wake)
         self.sharing = Sharing(self.outbox.post, exchange.wake, exchange.may_share)
-        inbox = Inbox(on_parcel, exchange.arrive, self.sharing, exchange.allocate, adopts=True)
-        self.pipe = Pipe(self.outbox, inbox)
+        self.inbox = Inbox(on_parcel, exchange.arrive, self.sharing, exchange.allocate, adopts=True)
+        self.pipe = Pipe(self.outbox, self.inbox)
 
     @property
     def has_room(self) -> bool:
@@ -70,6 +70,12 @@ class Exchange:
         self._outgoing = {CLIENT: self.client}
         self._incoming = {CLIENT: self.client}
         self.client.sharing.offer()
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """That of the largest array that is coming in chunks."""
+        routes = list(self._incoming.values())
+        return max((route.inbox.progress for route in routes), key=lambda each: each[1])
 
     def wake(self) -> None:
         if self._bell.empty():

@@ -1,5 +1,6 @@
 """Reads one context's instructions and runs them in order, on that context's thread."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -19,9 +20,11 @@ from afield_service.worker.exchange import CLIENT, Exchange
 from afield_service.worker.memory import TENSOR_OVERHEAD_BYTES
 from afield_service.worker.runner import Runner, as_results
 from afield_service.worker.scopes import Scopes
+from afield_service.worker.timeline import Timeline
 
 # How long a held-back chain waits for the releases and ops that may follow it.
 _CHAIN_LINGER_S = 0.001
+_SITE_LIMIT = 400
 _SCALARS = (int, float, complex, np.generic)
 
 
@@ -37,6 +40,9 @@ class Executor:
         self._chain: Chain | None = None
         # What quick ops may still make before the memory limit is looked at again.
         self._allowance = self._granted = 0
+        self._tally, self._timeline = runner.tally, Timeline(runner.store)
+        # A send or a receive that is running, and since when.
+        self._transfer: tuple[str, float] | None = None
         self._controls: dict[int, Callable[..., None]] = {
             pb.DEFINE: self._define,
             pb.ENTER: self._enter,
@@ -47,13 +53,18 @@ class Executor:
             pb.SEND: self._send,
             pb.RECEIVE: self._receive,
             pb.MEASURE: self._measure,
+            pb.RECORD: self._timeline.switch,
+            pb.COLLECT: self._collect,
         }
 
     def serve(self) -> None:
         """Returns when the context has ended."""
-        backlog = self._backlog
+        backlog, timeline = self._backlog, self._timeline
         while not self._exchange.is_closed:
+            timeline.begin()
             batch = backlog.next(_CHAIN_LINGER_S if self._chain else None)
+            if timeline.is_on:
+                timeline.add_idle()
             if batch is None:
                 self._flush()
             else:
@@ -61,6 +72,17 @@ class Executor:
                 backlog.finish(self._definitions)
             if backlog.abandoned and not self._chain:
                 backlog.forget_abandoned()
+
+    def activity(self) -> pb.Activity:
+        """Any thread may ask."""
+        activity = pb.Activity(ops=self._tally.ops, busy=not self._backlog.is_empty)
+        activity.arrived_bytes, activity.arriving_bytes = self._exchange.progress
+        if running := self._runner.running:
+            activity.op, activity.site = running[0].op.name, running[0].site[:_SITE_LIMIT]
+            activity.busy, activity.running_s = True, time.monotonic() - running[1]
+        elif transfer := self._transfer:
+            activity.op, activity.running_s = transfer[0], time.monotonic() - transfer[1]
+        return activity
 
     def clear(self) -> None:
         self._chain = None
@@ -77,7 +99,7 @@ class Executor:
             self._definitions = self._definitions.copy()
         at = 0
         while at < len(words):
-            if not self._chain:
+            if not (self._chain or self._timeline.is_on):
                 at = self._run_quick(words, at, constants)
             if at < len(words):
                 at = self._run_one(words, at, constants)
@@ -87,6 +109,7 @@ class Executor:
         arrays, failures, damaged = self._store.arrays, self._store.failures, self._store.damaged
         definitions, scope, ndarray = self._definitions, self._runner.scope, np.ndarray
         abandoned, allowance, end = self._backlog.abandoned, self._allowance, len(words)
+        tally = self._tally
         while at < end:
             word = words[at]
             if word < 0:
@@ -119,6 +142,7 @@ class Executor:
                 break
             arrays[words[at + 1]] = result
             del result
+            tally.ops += 1
             at = following
         if allowance < 0:
             room = self._runner.account.note(self._granted)
@@ -158,12 +182,21 @@ class Executor:
             if chain.add(definition, arguments, constants):
                 self._chain = chain
                 return
+        self._timeline.begin()
         self._runner.run(definition, arguments, constants)
+        self._tally.ops += 1
+        if self._timeline.is_on:
+            self._timeline.add_op(definition, arguments)
 
     def _flush(self) -> None:
         chain, self._chain = self._chain, None
         if chain:
+            ops = len(chain.steps)
+            self._timeline.begin()
             self._runner.run_chain(chain)
+            self._tally.ops += ops
+            if self._timeline.is_on:
+                self._timeline.add_chain(chain)
 
     def _define(self, slot: int, index: int) -> None:
         if not 0 <= slot - pb.FIRST_SLOT < self._limits.definitions:
@@ -183,6 +216,10 @@ class Executor:
         answer = pb.Answer(request=request, usage=self._store.usage())
         self._exchange.answer(pb.Parcel(answers=[answer]))
 
+    def _collect(self, request: int) -> None:
+        answer = pb.Answer(request=request, timeline=self._timeline.collect())
+        self._exchange.answer(pb.Parcel(answers=[answer]))
+
     def _describe(self, request: int, tensor_id: int) -> None:
         outcome, parcel = self._store.get(tensor_id), pb.Parcel()
         answer = parcel.answers.add(request=request)
@@ -197,13 +234,16 @@ class Executor:
 
     def _send(self, transfer_id: int, tensor_id: int, peer: int) -> None:
         outcome, runner = self._store.get(tensor_id), self._runner
+        self._begin_transfer("send")
         try:
             self._exchange.send(transfer_id, outcome, peer, runner.scope)
         except (MemoryError, ResourceExhaustedError, TypeError) as error:
             self._exchange.send(transfer_id, runner.failure(error, "send"), peer, runner.scope)
+        self._tally.sent_bytes += self._end_transfer(pb.Span.SEND, transfer_id, peer, outcome)
 
     def _receive(self, transfer_id: int, peer: int) -> None:
         runner = self._runner
+        self._begin_transfer("receive")
         outcome: Outcome = self._exchange.receive(
             transfer_id, peer, lambda: runner.stop_reason(runner.scope, (transfer_id,))
         )
@@ -221,3 +261,19 @@ class Executor:
             runner.report(outcome, first_hand=first_hand)
         self._store.put(transfer_id, outcome)
         runner.account.settle()
+        self._tally.received_bytes += self._end_transfer(
+            pb.Span.RECEIVE, transfer_id, peer, outcome
+        )
+
+    def _begin_transfer(self, name: str) -> None:
+        self._transfer = name, time.monotonic()
+        self._timeline.begin()
+
+    def _end_transfer(
+        self, kind: "pb.Span.Kind", transfer_id: int, peer: int, outcome: Outcome
+    ) -> int:
+        """Gives the bytes that it moved."""
+        self._transfer = None
+        if self._timeline.is_on:
+            self._timeline.add_transfer(kind, transfer_id, peer, outcome)
+        return 0 if isinstance(outcome, Failure) else outcome.nbytes

@@ -45,6 +45,7 @@ class HostedContext:
             self.scopes[0],
             self._backlog.abandoned,
             self._user_python.kernels,
+            host.ledger.open(lease.context_id),
         )
         self._executor = Executor(self.runner, self.scopes, exchange, self._backlog, lease.limits)
         self._lock = threading.Lock()
@@ -59,6 +60,9 @@ class HostedContext:
             yield from pipe.outgoing(epoch)
         if self.ending:
             raise type(self.ending)(*self.ending.args)
+
+    def activity(self) -> pb.Activity:
+        return self._executor.activity()
 
     def end(self, why: AfieldError) -> None:
         """Stop its work and free its tensors."""
@@ -89,6 +93,8 @@ class HostedContext:
             self._exchange.lose(loss.incarnation, loss.reason)
         for batch in parcel.batches:
             self._backlog.add(batch)
+        if parcel.inquiries and self._exchange.client.has_room:
+            self._exchange.client.outbox.post(pb.Parcel(activities=[self.activity()]))
         if parcel.abandoned:
             elsewhere = self._backlog.abandon({each.tensor for each in parcel.abandoned})
             self._exchange.client.outbox.post(pb.Parcel(abandoned=elsewhere))
@@ -103,6 +109,7 @@ class HostedContext:
         finally:
             self._executor.clear()
             self._account.close()
+            self.runner.host.ledger.close(self.runner.tally)
             self._user_python.close()
 
     def _fail(self, error: Exception) -> None:

@@ -28,6 +28,7 @@ from afield_service.worker.kernels.job import Job
 from afield_service.worker.memory import Account
 from afield_service.worker.scopes import Scope
 from afield_service.worker.store import Store, held_bytes, storage_of
+from afield_service.worker.tally import Tally
 
 # Three operands of this many float32 stay within a core's own cache.
 _BLOCK_SIZE = 2**15
@@ -42,7 +43,9 @@ class Runner:
         scope: Scope,
         abandoned: set[int],
         hosted_kernels: Mapping[str, Callable[..., Any]],
+        tally: Tally,
     ) -> None:
+        self.tally = tally
         self.host, self.account, self.hosted_kernels = host, account, hosted_kernels
         self.store: Store = account.store
         self._exchange, self._abandoned = exchange, abandoned
@@ -116,6 +119,8 @@ class Runner:
         if scope.reason or failure.is_cancel or (scope.has_reported_failure and not first_hand):
             return
         scope.has_reported_failure = True
+        if first_hand:
+            self.tally.add_failure(failure)
         lineage = scope.lineage
         incident = pb.Incident(
             failure=codec.write_failure(failure),

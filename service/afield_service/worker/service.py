@@ -85,11 +85,17 @@ class Worker:
         return pb.CancelReply()
 
     def Status(self, request: pb.Empty, _: Any) -> pb.WorkerStatus:
+        contexts = self._contexts.copy().items()
         return pb.WorkerStatus(
             info=self.info,
             answered=True,
             threads=self.host.thread_share.threads,
-            contexts={key: held.store.usage() for key, held in self._contexts.copy().items()},
+            contexts={key: held.store.usage() for key, held in contexts},
+            activities={key: held.activity() for key, held in contexts},
+            totals=self.host.ledger.totals(),
+            mishaps=self.host.ledger.mishaps.describe(),
+            memory_limit_bytes=self.host.memory.limit,
+            cpu_s=time.process_time(),
         )
 
     def _admit(self, hello: Hello) -> HostedContext:
