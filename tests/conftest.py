@@ -21,6 +21,11 @@ def no_process_is_left_behind():
     assert not [process.cmdline() for process in alive]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def the_users_warm_cluster_is_out_of_sight(tmp_path_factory):
+    os.environ["AFIELD_STATE_DIR"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="session")
 def shared_context():
     with af.connect(workers=2) as context:

@@ -10,13 +10,13 @@ import socket
 import sys
 import time
 
-from afield import _contexts, _waiting
+from afield import _contexts, _waiting, _warm_cluster
 from afield._context import Context
 from afield._private_cluster import PrivateCluster
 from afield._session import Route, Session
 from afield_core.errors import ClusterUnreachableError, ContextLostError
 from afield_core.units import parse_duration
-from afield_proto import rpc
+from afield_proto import rpc, warm
 from afield_proto.access import Access, FilePath
 from afield_proto.address import Address
 from afield_proto.v1 import cluster_pb2 as pb
@@ -25,6 +25,7 @@ _MOST_PRIVATE_WORKERS = 1024
 _ANSWER_TIMEOUT_S = 5.0
 _JOIN_TIMEOUT_S = 30.0
 _START_TIMEOUT_S = 120.0
+_WITHDRAWAL_S = 3.0
 _DEADLINE_S = 30.0
 _RETRY_S = 0.05
 _log = logging.getLogger("afield")
@@ -41,6 +42,7 @@ def connect(
     direct: bool = False,
     shared_memory: bool = True,
     lease: float | str | None = None,
+    reuse: bool = False,
     tls_ca: FilePath | None = None,
     tls_cert: FilePath | None = None,
     tls_key: FilePath | None = None,
@@ -54,12 +56,15 @@ def connect(
 
     With no `address` and no AFIELD_ADDRESS, this starts a private cluster of `workers`, each with
     `memory_limit` and `threads`. With one, it waits up to `timeout` until `workers` have joined.
+    With `reuse`, the warm cluster takes the private one's place, and is started if need be.
     `direct` sends ops straight to the workers. The context outlives a silent client by `lease`, and
     an unreachable coordinator by `cluster_deadline`. A worker is given up when nothing has reached
     it for `transport_deadline`. Durations are seconds, or text such as "500ms".
     """
     _refuse_after_fork()
     count = _worker_count(workers)
+    if reuse and address:
+        raise ValueError("reuse=True finds the warm cluster by itself: leave out the address")
     address = address or _variable("address")
     lease_s, timeout_s = _duration("lease", lease), _duration("timeout", timeout)
     deadlines = (
@@ -75,6 +80,28 @@ def connect(
         tls_cert or _variable("tls_cert"),
         tls_key or _variable("tls_key"),
     )
+
+    def open_session(route: Route, join_timeout_s: float = _JOIN_TIMEOUT_S) -> Session:
+        request = pb.CreateContextRequest(
+            lease_s=lease_s, client=_who_we_are(), shared_memory=bool(shared_memory)
+        )
+        session = _open_session(route, request, timeout_s or _ANSWER_TIMEOUT_S)
+        try:
+            _await_workers(session, count, timeout_s or join_timeout_s)
+        except BaseException:
+            session.close(_ANSWER_TIMEOUT_S)
+            raise
+        return session
+
+    while reuse and address is None:
+        record = _warm_cluster.find_or_start(count, worker_flags, timeout_s or _START_TIMEOUT_S)
+        route = Route(Address.parse(record.address), record.access, direct, *deadlines)
+        try:
+            return Context(open_session(route, _WITHDRAWAL_S), None)
+        except ClusterUnreachableError:
+            # A cluster that is ending, or has lost a worker, withdraws its record.
+            if warm.find() == record:
+                raise
 
     with contextlib.ExitStack() as on_error:
         cluster = None
@@ -92,12 +119,7 @@ def connect(
         else:
             where = Address.parse(address)
             route = Route(where, _access_to(where, access), direct, *deadlines)
-        request = pb.CreateContextRequest(
-            lease_s=lease_s, client=_who_we_are(), shared_memory=bool(shared_memory)
-        )
-        session = _open_session(route, request, timeout_s or _ANSWER_TIMEOUT_S)
-        on_error.callback(session.close, _ANSWER_TIMEOUT_S)
-        _await_workers(session, count, timeout_s or _JOIN_TIMEOUT_S)
+        session = open_session(route)
         on_error.pop_all()
     return Context(session, cluster)
 
@@ -147,10 +169,12 @@ def _worker_count(workers: int | None) -> int:
 
 
 def _access_to(address: Address, access: Access) -> Access:
-    """A process knows the token of its own private cluster."""
+    """A process knows the tokens of its own private cluster and of the warm one."""
     for context in _contexts.opened:
         if context._cluster and context._cluster.address == address and not access.token:
             return context._session.route.access
+    if not access.token and (record := warm.find()) and record.address == str(address):
+        return record.access
     if access.token and not (access.uses_tls or address.is_loopback):
         _log.warning("without TLS, the token and all data go to %s in clear", address)
     return access

@@ -78,10 +78,16 @@ class Stub:
     """A channel to one daemon. With `aio`, its calls are awaited."""
 
     def __init__(
-        self, service: ServiceDescriptor, address: Address, access: Access, *, aio: bool = False
+        self,
+        service: ServiceDescriptor,
+        address: Address,
+        access: Access,
+        *,
+        aio: bool = False,
+        name: str | None = None,
     ) -> None:
         self.address = address
-        self._name = service.name.lower()
+        self._name = name or service.name.lower()
         version = (VERSION_KEY, str(PROTOCOL_VERSION))
         self._metadata = (
             (version, (TOKEN_KEY, access.token.encode())) if access.token else (version,)

@@ -2,20 +2,26 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import json
+import secrets
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from afield_core.errors import AfieldError, CancelledError
 from afield_core.failure import Failure
-from afield_proto import rpc
+from afield_proto import rpc, warm
+from afield_proto.access import Access
 from afield_proto.address import Address
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_proto.v1 import stream_pb2
-from afield_service import logs, settings, status
+from afield_service import health, logs, settings, status
 from afield_service.flags import CREDENTIALS, DAEMON_CREDENTIALS, access_from, flags, settings_from
+from afield_service.launch import warm as warm_cluster
 from afield_service.settings import (
     PER_DAEMON,
     CoordinatorSettings,
@@ -26,11 +32,22 @@ from afield_service.settings import (
 )
 
 _CALL_TIMEOUT_S = 8.0
-_ADDRESS = [("address", Option("--address", settings.ADDRESS, settings.LOCAL, "The coordinator."))]
+_DEFAULT = ParameterSource.DEFAULT
+_WHERE = f"By default the warm cluster's coordinator, or else {settings.LOCAL}."
+_ADDRESS = [("address", Option("--address", settings.ADDRESS, None, _WHERE))]
+
+
+def _target(values: dict[str, Any]) -> tuple[Address, Access]:
+    """Where to call, and with what. It notes the address in `values`."""
+    address, access, record = values["address"], access_from(values), warm.find()
+    if record and (address is None or (str(address) == record.address and not access.token)):
+        address, access = Address.parse(record.address), record.access
+    values["address"] = address or Address.parse(settings.LOCAL)
+    return values["address"], access
 
 
 def _ask(values: dict[str, Any], method: str, request: object) -> Any:
-    stub = rpc.Stub(rpc.COORDINATOR, values["address"], access_from(values))
+    stub = rpc.Stub(rpc.COORDINATOR, *_target(values))
     with contextlib.closing(stub):
         return stub.call(method, request, _CALL_TIMEOUT_S)
 
@@ -85,26 +102,57 @@ def worker(log_level: str, **values: Any) -> None:
 @main.command()
 @flags(
     [("workers", Option("--workers", settings.count(0, 1024), "1", "How many to start."))],
+    warm_cluster.OPTIONS,
     options_of(CoordinatorSettings),
     [(name, option) for name, option in options_of(WorkerSettings) if name not in PER_DAEMON],
     DAEMON_CREDENTIALS,
     logs.OPTIONS,
 )
-def up(workers: int, log_level: str, **values: Any) -> None:
-    """Run a coordinator and its workers in the foreground."""
+def up(workers: int, detach: bool, idle_timeout_s: float, log_level: str, **values: Any) -> None:
+    """Run a coordinator and its workers, in the foreground or as the warm cluster."""
     from afield_service.launch import local
 
     def announce(address: Address) -> None:
         click.echo(f'afield is ready at {address}. Connect with af.connect("{address}").')
 
     logs.configure(log_level)
+    if detach and click.get_current_context().get_parameter_source("listen") is _DEFAULT:
+        values["listen"] = values["listen"]._replace(port=0)
     coordinator_settings = settings_from(CoordinatorSettings, values)
     worker_settings = settings_from(WorkerSettings, values, leave_out=PER_DAEMON)
+    keeper = None
+    if detach:
+        if not warm_cluster.is_detached():
+            click.echo(warm_cluster.ensure(sys.argv[1:]))
+            return
+        access = coordinator_settings.access
+        access = dataclasses.replace(access, token=access.token or secrets.token_urlsafe(32))
+        coordinator_settings = dataclasses.replace(coordinator_settings, access=access)
+        worker_settings = dataclasses.replace(worker_settings, access=access)
+        tls_files = [values[name] for name in ("tls_ca", "tls_cert", "tls_key")]
+        keeper = warm_cluster.Keeper(workers, worker_settings, tls_files, idle_timeout_s).keep
     worker_settings.check()
     with local.worker_processes(workers) as children:
         asyncio.run(
-            local.serve(children, coordinator_settings, worker_settings, log_level, announce)
+            local.serve(
+                children, coordinator_settings, worker_settings, log_level, announce, keeper
+            )
         )
+
+
+@main.command()
+def down() -> None:
+    """End the warm cluster, with all of its contexts."""
+    address = warm_cluster.stop()
+    click.echo(f"Ended the warm cluster at {address}." if address else "No warm cluster is up.")
+
+
+@main.command("health")
+@flags(_ADDRESS, CREDENTIALS)
+def check_health(**values: Any) -> None:
+    """Exit with 0 if a coordinator answers, or a worker has joined its cluster."""
+    health.require_ready(*_target(values))
+    click.echo(f"{values['address']} is ready.")
 
 
 @main.command("status")

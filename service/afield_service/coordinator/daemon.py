@@ -7,12 +7,13 @@ import signal
 from collections.abc import AsyncIterator
 
 import grpc
-from grpc_health.v1 import health, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from afield_proto import rpc
 from afield_proto.address import Address
 from afield_service import serving
 from afield_service.coordinator.service import Coordinator
+from afield_service.health import READY
 from afield_service.settings import CoordinatorSettings
 
 _log = logging.getLogger("afield.coordinator")
@@ -28,6 +29,7 @@ async def running(settings: CoordinatorSettings) -> AsyncIterator[tuple[Coordina
         options=serving.server_options(settings, coordinator.ping_interval_s),
     )
     health_service = health.aio.HealthServicer()
+    await health_service.set(READY, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     address = serving.listen(server, settings.listen, settings.access)
     await server.start()

@@ -48,6 +48,12 @@ class Coordinator:
             settings.max_requests, settings.queue_timeout_s, "requests", "--max-requests"
         )
         self._context_ended = asyncio.Event()
+        self._last_used_at = time.monotonic()
+
+    @property
+    def idle_s(self) -> float:
+        """How long it has had no context."""
+        return 0.0 if len(self._leases) else time.monotonic() - self._last_used_at
 
     async def keep_time(self) -> None:
         while True:
@@ -281,6 +287,7 @@ class Coordinator:
     def _tell_ended(self, context: OpenContext) -> None:
         context_id = context.lease.context_id
         self._context_ended.set()
+        self._last_used_at = time.monotonic()
         bells = [bell for bell, watched in self._watchers.items() if watched == context_id]
         for holder in context.holders & self._lines.keys():
             self._lines[holder].ended_contexts.append(context_id)

@@ -7,11 +7,12 @@ import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from afield_proto.address import Address
+    from afield_service.coordinator.service import Coordinator
     from afield_service.settings import CoordinatorSettings, WorkerSettings
 
 _STOP_GRACE_S = 2.0
@@ -45,8 +46,9 @@ async def serve(
     worker_settings: "WorkerSettings",
     log_level: str,
     on_ready: Callable[["Address"], None],
+    until: Callable[["Coordinator", "Address"], Awaitable[None]] | None = None,
 ) -> None:
-    """Run the cluster until SIGTERM or Ctrl-C."""
+    """Run the cluster until SIGTERM or Ctrl-C, or until `until` returns."""
     # Imported only now, so that the children start on their own imports first.
     from afield_service.coordinator import daemon
     from afield_service.settings import SettingsError
@@ -73,6 +75,9 @@ async def serve(
         await asyncio.wait([joined, *mishaps], return_when=asyncio.FIRST_COMPLETED)
         if joined.done():
             on_ready(address)
+            if until:
+                keeper = asyncio.ensure_future(until(coordinator, nearby))
+                keeper.add_done_callback(lambda _: stop.set())
         elif not stop.is_set():
             raise SettingsError("a worker exited before it joined; its message is above")
         await stop.wait()

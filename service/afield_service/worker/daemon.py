@@ -42,7 +42,9 @@ def serve(settings: WorkerSettings) -> NoReturn:
         handlers=[serving.handlers(rpc.WORKER, worker, settings.access)],
         options=serving.server_options(settings, ping_interval_s=10),
     )
-    health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
+    health_service = health.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    registration = Registration(worker, health_service)
     address = serving.listen(server, settings.listen, settings.access)
     advertised = settings.advertise or settings.listen
     worker.info.address = str(advertised._replace(port=advertised.port or address.port))
@@ -53,7 +55,6 @@ def serve(settings: WorkerSettings) -> NoReturn:
     stop: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.put(None))
-    registration = Registration(worker)
 
     def stay_registered() -> None:
         try:

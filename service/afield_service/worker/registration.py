@@ -6,6 +6,8 @@ import threading
 import time
 
 import grpc
+from grpc_health.v1.health import HealthServicer
+from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from afield_core.errors import (
     AfieldError,
@@ -14,6 +16,7 @@ from afield_core.errors import (
     WorkerLostError,
 )
 from afield_proto.v1 import cluster_pb2 as pb
+from afield_service.health import READY
 from afield_service.worker.service import Worker
 
 _log = logging.getLogger("afield.worker")
@@ -21,8 +24,9 @@ _RETRY_S = 0.1
 
 
 class Registration:
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+    def __init__(self, worker: Worker, health: HealthServicer) -> None:
+        self._worker, self._health = worker, health
+        health.set(READY, HealthCheckResponse.NOT_SERVING)
         self._reports: queue.SimpleQueue[pb.WorkerReport | None] = queue.SimpleQueue()
         self._is_leaving = threading.Event()
         self._is_registered = False
@@ -36,6 +40,7 @@ class Registration:
             error = self._attend()
             if self._is_registered:
                 self._is_registered, complaint = False, ""
+                self._health.set(READY, HealthCheckResponse.NOT_SERVING)
                 self._alone_since = time.monotonic()
             if self._is_leaving.is_set():
                 return
@@ -64,6 +69,7 @@ class Registration:
             for directive in worker.coordinator.start("Register", iter(reports.get, None)):
                 if not self._is_registered:
                     self._is_registered = True
+                    self._health.set(READY, HealthCheckResponse.SERVING)
                     _log.info("%r registered with %s", worker.info.name, worker.coordinator.address)
                 self._view_id = directive.view_id
                 worker.host.thread_share.divide_among(directive.workers_on_cores)

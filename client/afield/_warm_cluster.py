@@ -1,0 +1,41 @@
+"""Finds the user's warm cluster, or has one started."""
+
+import subprocess
+import sys
+
+from afield_core.errors import ClusterUnreachableError
+from afield_core.units import parse_size
+from afield_proto import warm
+
+
+def find_or_start(workers: int, flags: dict[str, str], timeout_s: float) -> warm.Record:
+    record = warm.find() or _start(workers, flags, timeout_s)
+    memory_limit, threads = flags.get("--memory-limit"), flags.get("--threads")
+    if record.workers < workers:
+        problem = f"has {record.workers} worker(s), not {workers}"
+    elif memory_limit and parse_size(memory_limit) != record.memory_limit_bytes:
+        problem = f"was not started with a memory limit of {memory_limit}"
+    elif threads and threads != str(record.threads):
+        problem = f"was not started with {threads} thread(s)"
+    else:
+        return record
+    raise ValueError(f"the warm cluster {problem}. End it with `afield down`, and connect again.")
+
+
+def _start(workers: int, flags: dict[str, str], timeout_s: float) -> warm.Record:
+    # Like a private cluster, it runs its user's Python, and only on loopback.
+    command = [sys.executable, "-P", "-m", "afield_service", "up", "--detach", "--allow-code"]
+    command += ["--listen=127.0.0.1:0", f"--workers={workers}"]
+    command += [f"{flag}={value}" for flag, value in flags.items()]
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=timeout_s
+        )
+    except subprocess.TimeoutExpired:
+        raise ClusterUnreachableError(
+            f"the warm cluster did not start within {timeout_s:g} s. Pass a longer timeout."
+        ) from None
+    if record := warm.find():
+        return record
+    cause = done.stderr.strip().removeprefix("Error: ") or f"see {warm.folder() / 'cluster.log'}"
+    raise ClusterUnreachableError(f"the warm cluster did not start: {cause}")

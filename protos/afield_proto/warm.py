@@ -1,0 +1,103 @@
+"""The record by which clients and commands find a user's warm cluster.
+
+The cluster holds a lock on its record for as long as it runs. So a record is stale exactly when it
+can be locked, whatever has become of its process ID and its port.
+"""
+
+import dataclasses
+import json
+import os
+import socket
+import stat
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+from afield_core.errors import AuthenticationError, ClusterUnreachableError
+from afield_proto.access import Access
+from afield_proto.rpc import PROTOCOL_VERSION
+
+
+@dataclass(frozen=True)
+class Record:
+    installation: str
+    pid: int
+    address: str
+    token: str = field(repr=False)
+    # The paths of the authority, the certificate and its key.
+    tls_files: list[str | None]
+    workers: int
+    memory_limit_bytes: int | None
+    threads: int | None
+
+    @property
+    def access(self) -> Access:
+        ca, cert, key = self.tls_files
+        return Access.load(self.token, None, ca, cert, key)
+
+    def encode(self) -> bytes:
+        return json.dumps(dataclasses.asdict(self)).encode()
+
+
+def installation() -> str:
+    """Differs between environments, and after an upgrade, even one that keeps the version."""
+    return f"{sys.prefix} protocol {PROTOCOL_VERSION} of {os.stat(__file__).st_mtime_ns}"
+
+
+def folder() -> Path:
+    """One for each host, since hosts often share a home."""
+    state = os.environ.get("AFIELD_STATE_DIR", "").strip() or os.path.join(
+        os.environ.get("XDG_STATE_HOME") or "~/.local/state", "afield"
+    )
+    return Path(os.path.abspath(os.path.expanduser(state)), socket.gethostname())
+
+
+def record_path() -> Path:
+    return folder() / "cluster.json"
+
+
+def try_lock(file: BinaryIO, *, shared: bool = False) -> bool:
+    # Imported here, since a client that starts no cluster may run where there is no such module.
+    import fcntl
+
+    try:
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def open_live_record() -> BinaryIO | None:
+    """The record, if its cluster is running."""
+    path = record_path()
+    try:
+        file = path.open("rb")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise ClusterUnreachableError(
+            f"cannot read {path}: {error.strerror}. Choose another folder with AFIELD_STATE_DIR."
+        ) from None
+    if try_lock(file, shared=True):
+        file.close()
+        return None
+    details = os.fstat(file.fileno())
+    if details.st_uid != os.geteuid() or stat.S_IMODE(details.st_mode) & 0o077:
+        file.close()
+        raise AuthenticationError(
+            f"{path} holds a token, and is not yours alone. Remove it, which also ends its cluster."
+        )
+    return file
+
+
+def find() -> Record | None:
+    """The running warm cluster, unless another installation of afield started it."""
+    if (file := open_live_record()) is None:
+        return None
+    with file:
+        try:
+            record = Record(**json.load(file))
+        except (TypeError, ValueError):
+            return None
+    return record if record.installation == installation() else None

@@ -1,0 +1,26 @@
+"""What `afield health` asks: gRPC's standard health check, which needs no token."""
+
+import contextlib
+
+from grpc_health.v1 import health_pb2
+
+from afield_core.errors import ClusterUnreachableError
+from afield_proto import rpc
+from afield_proto.access import Access
+from afield_proto.address import Address
+
+# The unnamed service tells that a daemon is alive. This one tells that it can take work, which a
+# worker can only while it is registered with its coordinator.
+READY = "ready"
+_HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
+_TIMEOUT_S = 4.0
+
+
+def require_ready(address: Address, access: Access) -> None:
+    stub = rpc.Stub(_HEALTH, address, access, name="daemon")
+    with contextlib.closing(stub):
+        answer = stub.call("Check", health_pb2.HealthCheckRequest(service=READY), _TIMEOUT_S)
+    if answer.status != health_pb2.HealthCheckResponse.SERVING:
+        raise ClusterUnreachableError(
+            f"the daemon at {address} is running, but is not in a cluster. Its log says why."
+        )

@@ -1,0 +1,136 @@
+"""`afield up --detach`, `af.connect(reuse=True)` and `afield down`."""
+
+import json
+import os
+import signal
+import stat
+
+import pytest
+
+import afield as af
+from afield_proto import warm
+from daemons import afield, is_running, until
+from usage import family
+
+pytestmark = pytest.mark.usefixtures("state")
+
+ATTACH = """
+import afield as af
+print("imported")
+input()
+with af.connect(reuse=True) as ctx:
+    print("sum", af.arange(4).sum().item(), "at", ctx.address)
+"""
+
+
+def until_gone(processes):
+    until(lambda: not any(is_running(process.pid) for process in processes))
+
+
+def test_a_detached_cluster_is_found_by_clients_and_commands_until_it_is_ended(state):
+    assert afield("up", "--detach", "--workers", 2).returncode == 0
+    record = warm.find()
+    assert {stat.S_IMODE(path.stat().st_mode) for path in state.iterdir()} == {0o600}
+    assert record.token not in (state / "cluster.log").read_text()
+    assert "already up" in afield("up", "--detach").stdout
+
+    with af.connect(reuse=True) as context:
+        assert (context.address, len(context.workers)) == (record.address, 2)
+        assert str(context.id) in afield("status").stdout
+    with af.connect(record.address):
+        assert af.ones(2).tolist() == [1, 1]
+    with pytest.raises(af.AuthenticationError):
+        af.connect(record.address, token="a guess")
+    for wish in ({"workers": 3}, {"memory_limit": "1GiB"}, {"threads": 1}):
+        with pytest.raises(ValueError, match="afield down"):
+            af.connect(reuse=True, **wish)
+
+    processes = family(record.pid)
+    assert record.address in afield("down").stdout
+    assert not is_running(record.pid) and not warm.record_path().exists()
+    until_gone(processes)
+    again = afield("down")
+    assert (again.returncode, again.stdout) == (0, "No warm cluster is up.\n")
+
+
+def test_two_clients_at_once_start_one_cluster_that_outlives_them(daemons):
+    clients = [daemons.script(ATTACH) for _ in range(2)]
+    for client in clients:
+        client.expect("imported")
+    for client in clients:
+        client.tell()
+    addresses = {client.expect(r"sum 6 at (\S+)\n")[1] for client in clients}
+    assert [client.wait() for client in clients] == [0, 0]
+    assert addresses == {warm.find().address}
+    with af.connect(reuse=True) as context:
+        where = af.py_function(lambda: os.getsid(0))()
+        assert (context.address, int(where)) == (warm.find().address, warm.find().pid)
+
+
+def test_a_killed_cluster_is_replaced_and_so_is_one_that_lost_a_worker():
+    af.connect(reuse=True, memory_limit="1GiB").close()
+    killed = warm.find()
+    processes = family(killed.pid)
+    os.kill(killed.pid, signal.SIGKILL)
+    until_gone(processes)
+    assert warm.record_path().exists()
+
+    with af.connect(reuse=True, memory_limit="1GiB") as context:
+        maimed, worker = warm.find(), context.workers[0]
+        assert maimed.pid != killed.pid
+        os.kill(worker.pid, signal.SIGKILL)
+        until(lambda: not context.workers)
+    with af.connect(reuse=True, memory_limit="1 gib"):
+        assert af.ones(2).tolist() == [1, 1]
+    until(lambda: not is_running(maimed.pid))
+
+
+def test_another_versions_cluster_is_replaced_but_serves_its_last_context():
+    with af.connect(reuse=True) as old:
+        kept, record = af.arange(3).wait(), warm.find()
+        fields = json.loads(warm.record_path().read_text())
+        warm.record_path().write_text(json.dumps(fields | {"installation": "older"}))
+        with af.connect(reuse=True) as new:
+            assert new.address != old.address
+        assert (kept + 1).tolist() == [1, 2, 3]
+    until(lambda: not is_running(record.pid))
+    assert warm.find().address == new.address
+
+
+def test_it_ends_when_idle_but_not_under_an_open_context(monkeypatch):
+    monkeypatch.setenv("AFIELD_IDLE_TIMEOUT", "1s")
+    with af.connect(reuse=True):
+        record = warm.find()
+        processes = family(record.pid)
+        with pytest.raises(AssertionError, match="not true"):
+            until(lambda: warm.find() is None, 2)
+    until_gone(processes)
+    assert not warm.record_path().exists()
+
+
+def test_down_does_not_signal_the_process_that_a_stale_record_names(state, daemons):
+    bystander = daemons.script("print(input())")
+    state.mkdir(parents=True)
+    warm.record_path().write_text(json.dumps({"pid": bystander.pid, "address": "127.0.0.1:1"}))
+    assert afield("down").stdout == "No warm cluster is up.\n"
+    bystander.tell("unharmed")
+    bystander.expect("unharmed")
+
+
+def test_a_record_that_others_can_read_is_refused(state):
+    state.mkdir(parents=True)
+    with warm.record_path().open("wb") as record:
+        assert warm.try_lock(record)
+        warm.record_path().chmod(0o644)
+        with pytest.raises(af.AuthenticationError, match="not yours alone"):
+            af.connect(reuse=True)
+
+
+def test_a_start_that_fails_says_why(ctx):
+    done = afield("up", "--detach", "--listen", ctx.address)
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1 and ctx.address in line and "in use" in line
+    with pytest.raises(af.AfieldError, match=r"--memory-limit.*'lots'"):
+        af.connect(reuse=True, memory_limit="lots")
+    with pytest.raises(ValueError, match="leave out the address"):
+        af.connect(ctx.address, reuse=True)
