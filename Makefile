@@ -5,6 +5,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
 
 .PHONY: setup demo test test-slow test-lower-bounds lint protos check-protos bench lock
+.PHONY: cluster cluster-down test-containers check-deploy reference
 
 setup: .venv/ready
 
@@ -57,6 +58,44 @@ check-protos: .venv-protoc/ready
 bench: setup
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
+COMPOSE ?= docker compose
+CLUSTER_ENV ?= docker/.env
+CLUSTER_PORT ?= 7410
+WORKERS ?= 2
+CLUSTER = $(COMPOSE) --file docker/compose.yaml --env-file $(CLUSTER_ENV)
+
+$(CLUSTER_ENV):
+	token=$$($(PYTHON) -c 'import secrets; print(secrets.token_hex(32))') && umask 077 && \
+	printf 'export %s\n' AFIELD_TOKEN=$$token \
+	AFIELD_ADDRESS=127.0.0.1:$(CLUSTER_PORT) CLUSTER_PORT=$(CLUSTER_PORT) > $@
+
+cluster: $(CLUSTER_ENV)
+	$(CLUSTER) build
+	$(CLUSTER) up --wait --scale worker=$(WORKERS)
+	@echo 'Ready. Run `. $(CLUSTER_ENV)`, and af.connect() goes to this cluster.'
+
+cluster-down: $(CLUSTER_ENV)
+	$(CLUSTER) down
+
+test-containers: setup
+	tests/containers/run $(BIN)/pytest tests/containers/check_compose.py
+
+.venv-validate/ready: requirements/validate.txt
+	$(PYTHON) -m venv .venv-validate
+	.venv-validate/bin/python $(INSTALL) --require-hashes -r requirements/validate.txt
+	touch $@
+
+check-deploy: setup .venv-validate/ready
+	deploy/check
+
+reference: setup
+	$(BIN)/python tests/reference.py
+
 lock:
 	$(LOCK) pyproject.toml requirements/dev.in -o requirements/dev.txt
 	$(LOCK) requirements/protoc.in -o requirements/protoc.txt
+	$(LOCK) requirements/validate.in -o requirements/validate.txt
+	$(LOCK) requirements/build.in -c requirements/dev.txt -o requirements/build.txt
+	$(LOCK) pyproject.toml --extra special -c requirements/dev.txt -o requirements/image-cpu.txt
+	$(LOCK) pyproject.toml --extra special requirements/image-cuda.in -c requirements/image-cpu.txt \
+	-o requirements/image-cuda.txt
