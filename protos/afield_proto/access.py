@@ -1,5 +1,6 @@
 """Tokens and certificates: what a process presents to the cluster, and a daemon demands."""
 
+import codecs
 import os
 import ssl
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ class Access:
     key: bytes | None = field(default=None, repr=False)
     # Whether a daemon demands a certificate of its callers.
     is_mutual: bool = False
+    # Where the certificate and its key lie, for the `ssl` module, which reads only files.
+    identity_files: tuple[Path, Path] | None = None
 
     @classmethod
     def load(
@@ -35,6 +38,8 @@ class Access:
         is_mutual: bool = False,
     ) -> Self:
         """Raises a ValueError that names the file at fault."""
+        if not isinstance(token, str | None):
+            raise TypeError(f"a token is text, not {type(token).__name__}")
         token = _read_token(token_file) if token_file else (token or "").strip()
         if not token.isprintable() or len(token.encode()) > _TOKEN_BYTES:
             source = f"the token file {token_file}" if token_file else "the token"
@@ -44,11 +49,14 @@ class Access:
         if is_mutual and not tls_ca:
             raise ValueError("mutual TLS needs the authority that signs the callers: give --tls-ca")
         ca, cert, key = (
-            _read(what, path) if path else None
+            _read(what, path).removeprefix(codecs.BOM_UTF8) if path else None
             for what, path in (("CA", tls_ca), ("certificate", tls_cert), ("key", tls_key))
         )
         _check_tls(tls_ca, tls_cert, tls_key)
-        return cls(token or None, ca, cert, key, is_mutual)
+        files = None
+        if tls_cert and tls_key:
+            files = Path(tls_cert).expanduser().absolute(), Path(tls_key).expanduser().absolute()
+        return cls(token or None, ca, cert, key, is_mutual, files)
 
     @property
     def uses_tls(self) -> bool:

@@ -85,7 +85,7 @@ def coordinator(log_level: str, **values: Any) -> None:
     """Run a coordinator, which clients and workers connect to."""
     from afield_service.coordinator import daemon
 
-    logs.configure(log_level)
+    logs.configure(log_level, values["log_format"])
     asyncio.run(daemon.serve(settings_from(CoordinatorSettings, values)))
 
 
@@ -95,7 +95,7 @@ def worker(log_level: str, **values: Any) -> None:
     """Run a worker, which holds tensors and runs their ops."""
     from afield_service.worker import daemon
 
-    logs.configure(log_level)
+    logs.configure(log_level, values["log_format"])
     daemon.serve(settings_from(WorkerSettings, values))
 
 
@@ -115,7 +115,7 @@ def up(workers: int, detach: bool, idle_timeout_s: float, log_level: str, **valu
     def announce(address: Address) -> None:
         click.echo(f'afield is ready at {address}. Connect with af.connect("{address}").')
 
-    logs.configure(log_level)
+    logs.configure(log_level, values["log_format"])
     if detach and click.get_current_context().get_parameter_source("listen") is _DEFAULT:
         values["listen"] = values["listen"]._replace(port=0)
     coordinator_settings = settings_from(CoordinatorSettings, values)
@@ -162,7 +162,7 @@ def check_health(**values: Any) -> None:
     CREDENTIALS,
 )
 def show_status(as_json: bool, **values: Any) -> None:
-    """List the workers and the contexts."""
+    """List the workers, the contexts, what is running and what has failed."""
     data = status.as_data(_ask(values, "Status", pb.Empty()), str(values["address"]))
     click.echo(json.dumps(data, indent=2) if as_json else status.as_text(data))
 

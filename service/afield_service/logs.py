@@ -1,23 +1,73 @@
-"""The daemons' logs."""
+"""The daemons' logs, as plain lines or as JSON.
 
+A message about a context starts with "context %016x", which is how JSON logs learn the ID.
+"""
+
+import datetime
+import json
 import logging
+import os
+import textwrap
 
 from afield_service.settings import Form, Option
 
-_LEVELS = ("debug", "info", "warning", "error")
+_ABOUT_A_CONTEXT = "context %016x"
 
 
-def _parse_level(text: str) -> str:
-    if text.strip().lower() not in _LEVELS:
-        raise ValueError(f"{text!r} is not one of {', '.join(_LEVELS)}")
-    return text.strip().lower()
+def _one_of(name: str, *words: str) -> Form:
+    def parse(text: str) -> str:
+        if text.strip().lower() not in words:
+            raise ValueError(f"{text!r} is not one of {', '.join(words)}")
+        return text.strip().lower()
+
+    return Form(name, parse)
 
 
+_LEVEL = _one_of("LEVEL", "debug", "info", "warning", "error")
+_FORMAT = Option(
+    "--log-format", _one_of("FORMAT", "plain", "json"), "plain", "plain, or json for programs."
+)
 OPTIONS = [
-    ("log_level", Option("--log-level", Form("LEVEL", _parse_level), "info", "The least to log."))
+    ("log_level", Option("--log-level", _LEVEL, "info", "The least to log.")),
+    ("log_format", _FORMAT),
 ]
 
 
-def configure(level: str) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+class _Plain(logging.Formatter):
+    """Users' text can neither forge a record nor steer the terminal."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        lines = [f"{self.formatTime(record)} {record.levelname} {record.getMessage()}"]
+        if record.exc_info:
+            lines += textwrap.indent(self.formatException(record.exc_info), "  ").split("\n")
+        return "\n".join(
+            "".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines
+        )
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        moment = datetime.datetime.fromtimestamp(record.created, datetime.UTC)
+        fields = {
+            "time": moment.isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "pid": record.process,
+            "message": record.getMessage(),
+        }
+        if str(record.msg).startswith(_ABOUT_A_CONTEXT) and isinstance(record.args, tuple):
+            fields["context"] = f"{record.args[0]:016x}"
+        if record.exc_info:
+            fields["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(fields)
+
+
+def configure(level: str, form: str | None = None) -> None:
+    """Processes that this one starts inherit the form, and so give none."""
+    if form:
+        os.environ[_FORMAT.variable] = form
+    is_json = os.environ.get(_FORMAT.variable, "").strip().lower() == "json"
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if is_json else _Plain())
+    logging.basicConfig(handlers=[handler])
     logging.getLogger("afield").setLevel(level.upper())

@@ -41,8 +41,7 @@ def server_options(settings: DaemonSettings, ping_interval_s: float) -> list[tup
     ]
 
 
-def listen(server: grpc.Server | grpc.aio.Server, address: Address, access: Access) -> Address:
-    """Give the server its port, and return the address with the port that was taken."""
+def require_protected(address: Address, access: Access) -> None:
     if not (address.is_loopback or access.token):
         raise SettingsError(
             f"cannot listen on {address}: beyond loopback, a token is needed. "
@@ -54,6 +53,11 @@ def listen(server: grpc.Server | grpc.aio.Server, address: Address, access: Acce
         _log.warning(
             "without TLS on %s, the token and all data cross the network in clear", address
         )
+
+
+def listen(server: grpc.Server | grpc.aio.Server, address: Address, access: Access) -> Address:
+    """Give the server its port, and return the address with the port that was taken."""
+    require_protected(address, access)
     try:
         # gRPC does not say why it cannot bind, and for a name it is content with any one address.
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)

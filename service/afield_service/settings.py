@@ -114,6 +114,12 @@ class CoordinatorSettings(DaemonSettings):
     listen: Address = _setting(
         "--listen", ADDRESS, LOCAL, "Beyond loopback it needs a token. Port 0 takes a free one."
     )
+    http: Address | None = _setting(
+        "--http",
+        Form("HOST:PORT", lambda text: Address.parse(text, default_port=DEFAULT_PORT + 1)),
+        None,
+        "Serve a read-only page and /metrics here, under the cluster's token and TLS.",
+    )
     lease_s: float = _setting(
         "--lease", DURATION, "60s", "How long a context outlives a client that has gone silent."
     )
@@ -197,7 +203,7 @@ class WorkerSettings(DaemonSettings):
 
 Settings = TypeVar("Settings", CoordinatorSettings, WorkerSettings)
 # They differ between the daemons of a cluster that is started as a whole.
-PER_DAEMON = frozenset({"coordinator", "listen", "advertise", "name"})
+PER_DAEMON = frozenset({"coordinator", "listen", "advertise", "name", "http"})
 
 
 def options_of(kind: type[DaemonSettings]) -> Iterator[tuple[str, Option]]:

@@ -11,6 +11,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from afield_proto import rpc
 from afield_proto.address import Address
+from afield_proto.v1.cluster_pb2 import Empty
 from afield_service import serving
 from afield_service.coordinator.service import Coordinator
 from afield_service.health import READY
@@ -33,15 +34,28 @@ async def running(settings: CoordinatorSettings) -> AsyncIterator[tuple[Coordina
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     address = serving.listen(server, settings.listen, settings.access)
     await server.start()
-    _log.info("coordinator listening on %s", address)
     clock = asyncio.create_task(coordinator.keep_time())
     try:
-        yield coordinator, address
+        async with _page(coordinator, address, settings):
+            _log.info("coordinator listening on %s", address)
+            yield coordinator, address
     finally:
         clock.cancel()
         coordinator.begin_to_stop()
         await health_service.enter_graceful_shutdown()
         await server.stop(_STOP_GRACE_S)
+
+
+def _page(
+    coordinator: Coordinator, address: Address, settings: CoordinatorSettings
+) -> contextlib.AbstractAsyncContextManager[None]:
+    if not settings.http:
+        return contextlib.nullcontext()
+    from afield_service.coordinator.web import server
+
+    return server.running(
+        settings.http, settings.access, lambda: coordinator.Status(Empty(), None), address
+    )
 
 
 def stop_signal() -> asyncio.Event:

@@ -1,10 +1,11 @@
 """The coordinator's calls: a thin shell round the membership and the leases."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any
 
 from afield_core.errors import (
@@ -19,12 +20,17 @@ from afield_service.coordinator.leases import Leases, OpenContext
 from afield_service.coordinator.membership import Membership
 from afield_service.coordinator.relay import relay
 from afield_service.coordinator.worker_line import WorkerLine, address_of
+from afield_service.mishaps import Mishaps
 from afield_service.settings import CoordinatorSettings
 from afield_service.slots import TaskSlots
 
 _log = logging.getLogger("afield.coordinator")
 _TICK_S = 0.25
+_CLIENT_LENGTH = 200
 _PROBE_INTERVAL_S = 0.1
+# News of a change waits this long for each listener, so that a burst of changes is told once.
+_NEWS_DELAY_S = 0.001
+_LONGEST_CLIENT_DELAY_S = 0.25
 
 
 class Coordinator:
@@ -39,8 +45,11 @@ class Coordinator:
             settle_s=settings.liveness_timeout_s,
         )
         self._leases = Leases()
+        self._mishaps = Mishaps()
         self._lines: dict[int, WorkerLine] = {}
-        self._watchers: dict[asyncio.Event, int] = {}
+        # The bells of those who follow the view, by context.
+        self._watchers: dict[int, set[asyncio.Event]] = {}
+        self._rings_due: set[Callable[[], None]] = set()
         self._announced = self.membership.revision
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_stopping = False
@@ -62,19 +71,20 @@ class Coordinator:
             self._announce()
             for context in self._leases.expire(time.monotonic()):
                 _log.warning("context %016x: the lease expired", context.lease.context_id)
+                why = f"the lease of {context.lease.client} expired"
+                self._mishaps.add("ContextLostError", why, context.lease.context_id)
                 self._tell_ended(context)
 
     def begin_to_stop(self) -> None:
         self._is_stopping = True
-        self._ring_everyone()
+        self._ring_clients()
+        self._ring_workers()
 
     async def until_joined(self, workers: int) -> None:
-        bell = asyncio.Event()
-        self._watchers[bell] = 0
-        while len(self._lines) < workers:
-            await bell.wait()
-            bell.clear()
-        del self._watchers[bell]
+        with self._watching(0) as bell:
+            while len(self._lines) < workers:
+                await bell.wait()
+                bell.clear()
 
     async def Greet(self, request: pb.Empty, _: Any) -> pb.Empty:
         return request
@@ -88,7 +98,7 @@ class Coordinator:
             context_id=secrets.randbits(64),
             context_key=secrets.token_bytes(16),
             duration_s=request.lease_s if request.lease_s > 0 else self._settings.lease_s,
-            client=request.client[:200],
+            client=request.client[:_CLIENT_LENGTH],
             shared_memory=request.shared_memory,
             limits=pb.Limits(
                 message_bytes=settings.message_bytes,
@@ -106,7 +116,7 @@ class Coordinator:
             return
         lease = first.lease
         if first.coordinator != self.membership.incarnation:
-            self._leases.adopt(lease, time.monotonic())
+            self._adopt(lease)
             self.membership.overtake(first.view_id)
             self._announce()
         context = self._leases.find(lease.context_id, lease.context_key)
@@ -116,23 +126,24 @@ class Coordinator:
             async for _ in renewals:
                 context.renewed_at = time.monotonic()
 
-        renewing, bell = self._spawn(renew()), asyncio.Event()
-        self._watchers[bell] = lease.context_id
+        renewing = self._spawn(renew())
         try:
-            while True:
-                self._refuse_if_stopping()
-                self._leases.find(lease.context_id, None)
-                await call.write(self.membership.view())
-                await bell.wait()
-                bell.clear()
+            with self._watching(lease.context_id) as bell:
+                while True:
+                    self._refuse_if_stopping()
+                    self._leases.find(lease.context_id, None)
+                    await call.write(self.membership.view())
+                    await bell.wait()
+                    bell.clear()
         finally:
             renewing.cancel()
-            del self._watchers[bell]
 
     async def Stream(self, frames: AsyncIterator[bytes], call: Any) -> None:
         if (first := await anext(aiter(frames), None)) is not None:
-            async with self._slots:
-                worker = self.membership.find(read_hello(first).worker)
+            hello = read_hello(first)
+            # A stream that resumes fences its last epoch. Refusing it would lose its tensors.
+            async with contextlib.nullcontext() if hello.resume else self._slots:
+                worker = self.membership.find(hello.worker)
                 await relay(first, call, self._lines[worker.incarnation].streams)
 
     async def Cancel(self, request: pb.CancelRequest, _: Any) -> pb.CancelReply:
@@ -140,6 +151,9 @@ class Coordinator:
         holders = self._leases.find(request.context_id, key).holders
         if not request.HasField("interrupt"):
             holders = holders.intersection(request.workers)
+        else:
+            _log.info("context %016x: %.400s", request.context_id, request.interrupt.message)
+            self._mishaps.add("CancelledError", request.interrupt.message, request.context_id)
         lines = [self._lines[holder] for holder in holders if holder in self._lines]
         await asyncio.gather(
             *(line.ask("Cancel", request, self._settings.cluster_deadline_s) for line in lines)
@@ -155,6 +169,7 @@ class Coordinator:
     async def Status(self, request: pb.Empty, _: Any) -> pb.ClusterStatus:
         lines = sorted(self._lines.values(), key=lambda line: line.info.name)
         return pb.ClusterStatus(
+            mishaps=self._mishaps.describe(),
             view_id=self.membership.view_id,
             workers=await asyncio.gather(*(line.status() for line in lines)),
             contexts=[
@@ -178,18 +193,19 @@ class Coordinator:
         listening = self._spawn(listen())
         line.bells.add(bell)
         try:
-            sharing = 0
+            told = None
             while True:
                 self._refuse_if_stopping()
                 self.membership.find(info.incarnation)
-                if line.ended_contexts or sharing != self.membership.workers_on(info.cores):
-                    sharing = self.membership.workers_on(info.cores)
+                # Each view ID is told, since a restarted coordinator must rise above them all.
+                if line.ended_contexts or told != self.membership.view_id:
+                    told = self.membership.view_id
                     ended, line.ended_contexts = line.ended_contexts, []
                     await call.write(
                         pb.Directive(
-                            view_id=self.membership.view_id,
+                            view_id=told,
                             ended_contexts=ended,
-                            workers_on_cores=sharing,
+                            workers_on_cores=self.membership.workers_on(info.cores),
                         )
                     )
                 await bell.wait()
@@ -252,10 +268,19 @@ class Coordinator:
 
     async def _require_no_rival(self, info: pb.WorkerInfo) -> None:
         for rival in self.membership.rivals(info):
-            if (line := self._lines.get(rival.incarnation)) and (await line.status()).answered:
+            line = self._lines.get(rival.incarnation)
+            # The newcomer has just answered at its address, so nobody else lives there.
+            if line is None or rival.address == info.address:
+                continue
+            if (await line.status()).answered:
                 raise ResourceExhaustedError(
                     f"the name {info.name!r} is taken by a live worker, process {rival.pid} on "
                     f"{rival.host}. Choose another with --name."
+                )
+            if self.membership.is_connected(rival.incarnation):
+                raise ClusterUnreachableError(
+                    f"the name {info.name!r} is held by process {rival.pid} on {rival.host}, "
+                    "which is busy or has only just gone silent"
                 )
 
     async def _probe(self, line: WorkerLine) -> None:
@@ -273,27 +298,61 @@ class Coordinator:
         if self._announced == self.membership.revision:
             return
         self._announced = self.membership.revision
-        self._ring_everyone()
-        for incarnation in [known for known in self._lines if known not in self.membership]:
+        # A client is sent the whole view, and a worker a few numbers.
+        workers_s = _NEWS_DELAY_S * len(self._lines)
+        clients_s = min(workers_s * len(self._watchers) / 10, _LONGEST_CLIENT_DELAY_S)
+        self._ring_after(clients_s, self._ring_clients)
+        self._ring_after(workers_s, self._ring_workers)
+        for incarnation in self._lines.keys() - self.membership.incarnations:
             line = self._lines.pop(incarnation)
-            _log.info("worker %r left: %s", line.info.name, self.membership.loss_of(incarnation))
+            _ring(line.bells)
+            why = self.membership.loss_of(incarnation)
+            _log.info("worker %r left: %s", line.info.name, why)
+            self._mishaps.add("WorkerLostError", why, worker=line.info.name)
             self._spawn(line.close())
 
-    def _ring_everyone(self) -> None:
-        for bells in (self._watchers, *(line.bells for line in self._lines.values())):
-            for bell in bells:
-                bell.set()
+    def _ring_after(self, delay_s: float, ring: Callable[[], None]) -> None:
+        if ring not in self._rings_due:
+            self._rings_due.add(ring)
+            asyncio.get_running_loop().call_later(delay_s, ring)
+
+    def _ring_clients(self) -> None:
+        self._rings_due.discard(self._ring_clients)
+        for bells in self._watchers.values():
+            _ring(bells)
+
+    def _ring_workers(self) -> None:
+        self._rings_due.discard(self._ring_workers)
+        for line in self._lines.values():
+            _ring(line.bells)
+
+    @contextlib.contextmanager
+    def _watching(self, context_id: int) -> Iterator[asyncio.Event]:
+        bell, bells = asyncio.Event(), self._watchers.setdefault(context_id, set())
+        bells.add(bell)
+        try:
+            yield bell
+        finally:
+            bells.remove(bell)
+            if not bells:
+                del self._watchers[context_id]
+
+    def _adopt(self, lease: pb.Lease) -> None:
+        """Take over a context that its client says an earlier coordinator granted."""
+        most = self._settings.max_contexts
+        if self._leases.is_unknown(lease.context_id) and len(self._leases) >= most:
+            raise ClusterUnreachableError(f"it has its limit of {most} contexts (--max-contexts)")
+        lease.client = lease.client[:_CLIENT_LENGTH]
+        self._leases.adopt(lease, time.monotonic())
 
     def _tell_ended(self, context: OpenContext) -> None:
         context_id = context.lease.context_id
         self._context_ended.set()
         self._last_used_at = time.monotonic()
-        bells = [bell for bell, watched in self._watchers.items() if watched == context_id]
+        _ring(self._watchers.get(context_id, set()))
         for holder in context.holders & self._lines.keys():
             self._lines[holder].ended_contexts.append(context_id)
-            bells += self._lines[holder].bells
-        for bell in bells:
-            bell.set()
+            _ring(self._lines[holder].bells)
 
     def _refuse_if_stopping(self) -> None:
         if self._is_stopping:
@@ -304,3 +363,8 @@ class Coordinator:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+
+def _ring(bells: set[asyncio.Event]) -> None:
+    for bell in bells:
+        bell.set()
