@@ -12,11 +12,15 @@ from afield._beyond import *  # noqa: F403
 from afield._checkpoint import CheckpointReader, load, save
 from afield._connect import connect
 from afield._context import Context, Stats
+from afield._custom_gradients import custom_gradient, register_gradient, stop_gradient
 from afield._device import Device, Worker
+from afield._function import RetracingWarning, function
 from afield._manager import CancellationManager
 from afield._py_function import Resource, is_cancelled, py_function, resource
 from afield._standard import *  # noqa: F403
+from afield._tape import GradientTape, grad, value_and_grad
 from afield._tensor import Tensor
+from afield._variable import Variable
 from afield.linalg import matmul, tensordot, vecdot
 from afield_core.errors import (
     AfieldError,
@@ -26,11 +30,13 @@ from afield_core.errors import (
     ContextLostError,
     DeadlineExceededError,
     DownloadForbiddenError,
+    GradientError,
     NoContextError,
     ProtocolError,
     RemoteError,
     ResourceExhaustedError,
     ResourceLostError,
+    TracingError,
     WorkerLostError,
     WrongContextError,
 )
@@ -48,21 +54,29 @@ __all__ = [
     "DeadlineExceededError",
     "Device",
     "DownloadForbiddenError",
+    "GradientError",
+    "GradientTape",
     "NoContextError",
     "ProtocolError",
     "RemoteError",
     "Resource",
     "ResourceExhaustedError",
     "ResourceLostError",
+    "RetracingWarning",
     "Stats",
     "Tensor",
+    "TracingError",
+    "Variable",
     "Worker",
     "WorkerLostError",
     "WrongContextError",
     "connect",
+    "custom_gradient",
     "device",
     "fft",
     "forbid_downloads",
+    "function",
+    "grad",
     "is_cancelled",
     "linalg",
     "load",
@@ -70,10 +84,13 @@ __all__ = [
     "plugins",
     "py_function",
     "random",
+    "register_gradient",
     "resource",
     "save",
     "special",
+    "stop_gradient",
     "tensordot",
+    "value_and_grad",
     "vecdot",
 ]
 __all__ += _standard.__all__

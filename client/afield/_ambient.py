@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,6 +11,9 @@ from afield._device import Device, require_device
 
 if TYPE_CHECKING:
     from afield._manager import CancellationManager
+    from afield._recording import Recorder
+    from afield._tensor import Tensor
+    from afield._trace import Trace
 
 
 class Ambient(NamedTuple):
@@ -20,6 +23,10 @@ class Ambient(NamedTuple):
     outer_managers: tuple[CancellationManager | None, ...] = ()
     device: Device | None = None
     forbids_downloads: bool = False
+    tapes: tuple[Recorder, ...] = ()
+    trace: Trace | None = None
+    # While a gradient rule from inside a traced function runs: the call's tensors, by traced id.
+    bindings: Mapping[int, Tensor] | None = None
 
 
 _NOTHING = Ambient()

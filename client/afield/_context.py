@@ -124,6 +124,8 @@ class Context:
         finally:
             session.close(0 if self._cluster else _CLOSE_TIMEOUT_S)
             _plan.forget_all()
+            for function in list(session.functions):
+                function.forget(session)
             if self._cluster:
                 self._cluster.stop()
         if unseen := session.failures.unseen:

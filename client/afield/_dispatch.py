@@ -15,6 +15,7 @@ from afield import _ambient, _placement, _plan, _transfer
 from afield._device import Device, require_device
 from afield._handle import Handle, Kind, ask, kind_of, new_tensor
 from afield._plan import Plan, attribute_key, plans, scalar_key
+from afield._recording import Event, announce, share_storage, storage_of
 from afield._subscripts import holds_tensors
 from afield._waiting import next_id
 from afield_core.dtypes import BY_NAME
@@ -50,6 +51,8 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
         device = ambient.device
     elif type(device) is not Device:
         require_device(device)
+    if ambient.trace:
+        return ambient.trace.issue(op, operands, device, attributes, caller)
 
     result_id = next_id()
     entry: list[Any] = [None, result_id]
@@ -80,14 +83,21 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
         manager = lane.prepare()
     entry.append(manager)
     if not plan.is_plain:
-        return _issue_unusual(plan, entry)
+        results = _issue_unusual(plan, entry)
+        announce(Event(op, operands, attributes, results, plan.site, next_id()), ambient.tapes)
+        return results if plan.inference.is_several else results[0]
     result = _new(tensor_type)
     result._kind = plan.kinds[0]
     result._id = result_id
+    result._storage = None
     result.__del__ = partial(lane.put, -result_id)
     lane.put(entry)
     if plan.is_urgent:
         lane.hurry()
+    if ambient.tapes:
+        announce(Event(op, operands, attributes, (result,), plan.site, next_id()), ambient.tapes)
+    elif plan.is_view:
+        share_storage(result, storage_of(operands[0]))
     return result
 
 
@@ -127,7 +137,10 @@ def _issue_converted(
     op: Op, given: Sequence[Any], named: Device | None, attributes: dict[str, Any]
 ) -> Any:
     """Bring every operand to the op's device, and issue it there."""
-    operands = [_as_operand(operand) for operand in given]
+    operands = [as_operand(operand) for operand in given]
+    for before, after in zip(given, operands, strict=True):
+        if before is not after and isinstance(before, Handle):
+            return _issue(op, *operands, device=named, **attributes)
     if op.effect is not Effect.FRESH and not isinstance(operands[0], Handle):
         operands[0] = np.asarray(operands[0])
     device = _placement.for_op(op, operands, named)
@@ -145,8 +158,19 @@ def _issue_converted(
     )
 
 
-def _as_operand(given: Any) -> Any:
-    if isinstance(given, Handle) or scalar_key(given) is not None:
+def calling_site() -> str:
+    """The user's line that has led here."""
+    caller = _frame_at(1)
+    while caller.f_globals.get("__package__") in _OWN_PACKAGES and caller.f_back:
+        caller = caller.f_back
+    return _plan.site_of(caller)
+
+
+def as_operand(given: Any) -> Any:
+    """A plain tensor, a scalar, or a NumPy array."""
+    if isinstance(given, Handle):
+        return given._as_operand()
+    if scalar_key(given) is not None:
         return given
     plain: Any
     for plain in (int, float, complex):
@@ -155,7 +179,7 @@ def _as_operand(given: Any) -> Any:
     return afield.asarray(given) if holds_tensors(given) else np.asarray(given)
 
 
-def _issue_unusual(plan: Plan, entry: list[Any]) -> Any:
+def _issue_unusual(plan: Plan, entry: list[Any]) -> list[Tensor]:
     """A write, an op with several results, or one that the caller waits for."""
     lane, is_unknown = plan.lane, plan.inference.specs is None
     kinds = [_placeholder(plan.device)] * plan.definition.results if is_unknown else plan.kinds
@@ -171,7 +195,7 @@ def _issue_unusual(plan: Plan, entry: list[Any]) -> Any:
             result._kind = kind_of(ask(lane, pb.DESCRIBE, result._id), plan.device)
     elif plan.op.checked:
         results[0].wait()
-    return results if plan.inference.is_several else results[0]
+    return results
 
 
 def _placeholder(device: Device) -> Kind:

@@ -19,6 +19,7 @@ from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
     from afield._lane import Lane
+    from afield._recording import Storage
     from afield._tensor import Tensor
 
 _REMEMBERED_KINDS = 8192
@@ -40,10 +41,11 @@ kind_of = functools.lru_cache(_REMEMBERED_KINDS)(Kind)
 class Handle:
     # Each handle gets a `__del__` of its own that is C code alone. Ctrl-C could land in a Python
     # finalizer, where it would be swallowed along with the release.
-    __slots__ = ("__del__", "__weakref__", "_id", "_kind")
+    __slots__ = ("__del__", "__weakref__", "_id", "_kind", "_storage")
 
     _id: int
     _kind: Kind
+    _storage: Storage | None
     __del__: Callable[[], None]
 
     if TYPE_CHECKING:
@@ -107,6 +109,10 @@ class Handle:
             raise ValueError("afield has no streams. Leave out `stream`.")
         return afield._transfer.copy(self, device)
 
+    def _as_operand(self) -> Tensor:
+        """The plain tensor that an op takes for it."""
+        return self  # type: ignore[return-value]
+
     def _download_implicitly(self, what: str) -> Array:
         if _ambient.current.get().forbids_downloads:
             raise DownloadForbiddenError(
@@ -120,7 +126,7 @@ class Handle:
 def new_tensor(kind: Kind) -> Tensor:
     """It is made before its instruction is queued, so that no interrupt can leak the array."""
     tensor = object.__new__(afield.Tensor)
-    tensor._kind = kind
+    tensor._kind, tensor._storage = kind, None
     tensor._id = tensor_id = _waiting.next_id()
     tensor.__del__ = functools.partial(kind.lane.put, -tensor_id)
     return tensor
@@ -128,6 +134,8 @@ def new_tensor(kind: Kind) -> Tensor:
 
 def ask(lane: Lane, opcode: int, tensor_id: int, timeout_s: float | None = None) -> Any:
     """What the worker answers about a tensor, once the work before it is done."""
+    if trace := _ambient.current.get().trace:
+        trace.refuse_read()
     manager = lane.prepare()
     request = lane.ask(opcode, tensor_id, manager=manager)
     _waiting.wait((request,), lane.session, manager, timeout_s)

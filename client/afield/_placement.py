@@ -16,15 +16,24 @@ def for_new_tensor(named: Device | None) -> Device:
     return _ambient.current.get().device or _contexts.default_context()._default_device()
 
 
+def of_largest(tensors: Sequence[Handle]) -> Device:
+    """Where the fewest bytes have to be copied to."""
+    if not tensors:
+        return for_new_tensor(None)
+    device = tensors[0].device
+    for tensor in tensors:
+        if tensor.device is not device:
+            return max(tensors, key=lambda tensor: tensor.nbytes).device
+    return device
+
+
 def for_op(op: Op, operands: Sequence[Any], named: Device | None) -> Device:
     tensors = [operand for operand in operands if isinstance(operand, Handle)]
     if op.effect is not Effect.FRESH and isinstance(operands[0], Handle):
         # On a copy, a write would be lost.
         device = operands[0].device
-    elif named is not None or not tensors:
-        device = for_new_tensor(named)
     else:
-        device = max(tensors, key=lambda tensor: tensor.nbytes).device
+        device = of_largest(tensors) if named is None else require_device(named)
     require_one_context([device, *(tensor.device for tensor in tensors)])
     return device
 

@@ -13,7 +13,7 @@ from afield._handle import Handle, Kind, kind_of
 from afield_core.dtypes import canonical
 from afield_core.errors import ResourceExhaustedError
 from afield_core.failure import printable
-from afield_core.op import DataDependent, Op
+from afield_core.op import DataDependent, Effect, Op
 from afield_core.spec import Scalar, Spec
 from afield_proto import codec, limits
 from afield_proto.v1 import stream_pb2 as pb
@@ -44,10 +44,12 @@ class Plan:
         "inference",
         "is_plain",
         "is_urgent",
+        "is_view",
         "kinds",
         "lane",
         "op",
         "scalars",
+        "site",
         "slot",
     )
 
@@ -63,7 +65,8 @@ class Plan:
         self.inference = inference = infer(op, operands, attributes)
         _require_within(device._lane.session.lease.limits, inference)
         self.kinds: list[Kind] = [kind_of(spec, device) for spec in inference.specs or ()]
-        self.definition = pb.Definition(site=site_of(caller))
+        self.site = site_of(caller)
+        self.definition = pb.Definition(site=self.site)
         self.definition.MergeFrom(inference.definition)
         # The cache knows the caller by the id of its code, which this keeps from being reused.
         self.code = caller.f_code
@@ -73,6 +76,7 @@ class Plan:
             for place, operand in enumerate(operands, first_operand)
             if not isinstance(operand, Handle)
         ]
+        self.is_view = op.effect is Effect.VIEW
         self.is_urgent = self.definition.cost_ns > _URGENT_NS
         self.is_plain = len(self.kinds) == 1 and not (
             inference.is_several or op.checked or op.outlives

@@ -15,7 +15,7 @@ from afield._dispatch import apply, apply_many
 from afield._shipping import Code, ResourceName, Shipment
 from afield_core import user_code
 from afield_core.dtypes import BY_NAME, DType, canonical
-from afield_core.op import DataDependent, Inferred, Op
+from afield_core.op import CONSTANT, DataDependent, Inferred, NotDifferentiable, Op
 from afield_core.ops.inference import allocatable
 from afield_core.spec import Shape, Spec
 
@@ -23,21 +23,32 @@ _NUMBER = Spec((), BY_NAME["int64"])
 _NAME_LENGTH = 1000
 
 
-def _hosted(name: str, infer: Callable[..., Inferred]) -> Op:
+def hosted_op(name: str, infer: Callable[..., Inferred], gradient: NotDifferentiable) -> Op:
+    """An op that a worker runs with more than an array namespace."""
+
     def kernel(*operands: Any, **attributes: Any) -> Any:
         raise NotImplementedError(f"only a worker can run {name}")
 
-    return Op(name, infer, kernel, cost=lambda *operands, **attributes: 1e6, outlives=True)
+    return Op(
+        name,
+        infer,
+        kernel,
+        cost=lambda *operands, **attributes: 1e6,
+        outlives=True,
+        gradient=gradient,
+    )
 
 
 def _infer_call(*_: Spec, declared: Sequence[tuple[Shape, DType]] | None, **__: Any) -> Inferred:
     return _NUMBER if declared is None else [allocatable(*spec) for spec in declared]
 
 
-CALL = _hosted(user_code.CALL, _infer_call)
-UNPACK = _hosted(user_code.UNPACK, lambda count, *, results: DataDependent(results))
-CREATE_RESOURCE = _hosted(user_code.CREATE_RESOURCE, lambda factory, **_: _NUMBER)
-DELETE_RESOURCE = _hosted(user_code.DELETE_RESOURCE, lambda **_: _NUMBER)
+_OPAQUE = NotDifferentiable("the tape cannot see into Python. Wrap it in af.custom_gradient")
+CALL = hosted_op(user_code.CALL, _infer_call, _OPAQUE)
+# It takes the call's tensors too, so that a tape sees what its results depend on.
+UNPACK = hosted_op(user_code.UNPACK, lambda *_, results: DataDependent(results), _OPAQUE)
+CREATE_RESOURCE = hosted_op(user_code.CREATE_RESOURCE, lambda factory, **_: _NUMBER, CONSTANT)
+DELETE_RESOURCE = hosted_op(user_code.DELETE_RESOURCE, lambda **_: _NUMBER, CONSTANT)
 
 
 class PyFunction:
@@ -74,11 +85,12 @@ class PyFunction:
             )
         named = resources[0].device if resources else _ambient.current.get().device
         device = _placement.for_op(CALL, arguments.tensors, named)
+        tensors = [tensor.to_device(device) for tensor in arguments.tensors]
         returned: Any = apply(
             CALL,
             code.on(device),
             arguments.data,
-            *arguments.tensors,
+            *tensors,
             device=device,
             digest=code.digest,
             container=resources[0].container if resources else None,
@@ -91,9 +103,9 @@ class PyFunction:
         if count in (0, user_code.RETURNED_NONE):
             return None if count else ()
         if count in (1, user_code.RETURNED_ONE):
-            result = apply(UNPACK, returned, device=device, results=1)
+            result = apply(UNPACK, returned, *tensors, device=device, results=1)
             return (result,) if count == 1 else result
-        return tuple(apply_many(UNPACK, returned, device=device, results=count))
+        return tuple(apply_many(UNPACK, returned, *tensors, device=device, results=count))
 
 
 def _declaration(shape: Any, dtype: Any) -> tuple[bool, tuple[tuple[Shape, DType], ...] | None]:

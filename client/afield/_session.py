@@ -26,6 +26,7 @@ from afield_core.errors import (
     ClusterUnreachableError,
     ContextLostError,
     ProtocolError,
+    ResourceExhaustedError,
     WorkerLostError,
 )
 from afield_core.failure import Failure
@@ -63,11 +64,13 @@ class Session:
         self.managers: weakref.WeakValueDictionary[int, CancellationManager] = (
             weakref.WeakValueDictionary()
         )
+        # The traced functions that have programs here.
+        self.functions: weakref.WeakSet[Any] = weakref.WeakSet()
         self.root = CancellationManager._root(self)
         # For what must arrive whatever is cancelled. Workers know it from the start.
         self.steady = CancellationManager._root(self)
         self.steady._id = 0
-        # Every worker that it has known, by incarnation: a loss is final.
+        # By incarnation: the live workers, and the lost ones that it used. A loss is final.
         self._lanes: dict[int, Lane] = {}
         self.live_lanes: list[Lane] = []
         self.view = grant.view
@@ -77,7 +80,9 @@ class Session:
         self._lock = threading.RLock()
         self._has_ended = threading.Event()
         # A connection of its own, so that a cancel never queues behind bulk data.
-        self._relay = rpc.Stub(rpc.COORDINATOR, route.address, route.access)
+        self._relay = rpc.Stub(
+            rpc.COORDINATOR, route.address, route.access, patience_s=route.transport_deadline_s
+        )
         self.canceller = Canceller(coordinator, self.lease, self._has_ended)
         self._take_view(grant.view)
         threading.Thread(target=self._watch, name="afield-watch", daemon=True).start()
@@ -148,13 +153,12 @@ class Session:
         )
         try:
             if route.direct:
-                stub = rpc.Stub(rpc.WORKER, Address.parse(lane.info.address), route.access)
+                address, patience_s = Address.parse(lane.info.address), route.transport_deadline_s
+                stub = rpc.Stub(rpc.WORKER, address, route.access, patience_s=patience_s)
             while True:
                 error = pipe.keep_dialling(stub, hello, route.transport_deadline_s)
                 # A coordinator's silence must not be blamed on a worker. The watch judges that.
-                if not isinstance(error, ClusterUnreachableError) or (
-                    time.monotonic() - self._unwatched_at > route.transport_deadline_s
-                ):
+                if not isinstance(error, ClusterUnreachableError) or self._coordinator_is_steady():
                     break
         except Exception as unexpected:
             error = ProtocolError(f"the stream to {lane.info.name} failed: {unexpected!r}")
@@ -163,8 +167,19 @@ class Session:
                 stub.close()
         if isinstance(error, WorkerLostError | ClusterUnreachableError):
             self._lose(lane, str(error))
+        elif isinstance(error, ResourceExhaustedError):
+            self._lose(lane, f"its stream was refused: {error}".rstrip("."), type(error))
         elif error:
             self.end(error)
+
+    def _coordinator_is_steady(self) -> bool:
+        """Whether it answers, and has done so for a transport deadline."""
+        deadline_s = self.route.transport_deadline_s
+        try:
+            self._coordinator.call("Greet", pb.Empty(), deadline_s)
+        except AfieldError:
+            return False
+        return time.monotonic() - self._unwatched_at > deadline_s
 
     def take_news(self, lane: Lane, parcel: stream_pb2.Parcel) -> None:
         """What a worker tells without being asked."""
@@ -205,7 +220,7 @@ class Session:
                 lane.fail(self.ending)
             self.next_view.resolve()
 
-    def _lose(self, lane: Lane, reason: str) -> None:
+    def _lose(self, lane: Lane, reason: str, kind: type[AfieldError] = WorkerLostError) -> None:
         with self._lock:
             if lane.failure:
                 return
@@ -213,17 +228,21 @@ class Session:
                 f"worker {lane.info.name} (process {lane.info.pid} on {lane.info.host}) is lost: "
                 f"{reason}. Its tensors are gone; create them again on another device."
             )
-            failure = Failure.of(WorkerLostError(message), worker=lane.info.name)
+            failure = Failure.of(kind(message), worker=lane.info.name)
             self.live_lanes = [other for other in self.live_lanes if other is not lane]
             if lane.is_started:
                 self.failures.add(failure)
-                for other in self.live_lanes:
-                    other.post(_loss_of(lane, message))
             for manager in self._known_managers():
                 mark = manager._marks.get(lane)
                 if lane in manager._lanes and not (mark and mark.is_done):
                     manager._note_failure(failure, self)
             lane.fail(failure)
+            # Only now is it certain that no thread starts the lane and issues a copy from it.
+            if lane.is_started:
+                for other in self.live_lanes:
+                    other.post(_loss_of(lane, message))
+            else:
+                del self._lanes[lane.info.incarnation]
 
     def _take_view(self, view: pb.View) -> None:
         with self._lock:
@@ -267,7 +286,8 @@ class Session:
                 hung_up.put(None)
             self._unwatched_at = time.monotonic()
             if was_heard:
-                down_since, first_error = time.monotonic(), error
+                down_since = time.monotonic() - self._coordinator.silence_before(error)
+                first_error = error
             if not isinstance(error, ClusterUnreachableError):
                 self.end(error)
             elif self.route.is_gone():

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 import numpy as np
 
-from afield import _transfer
+from afield import _ambient, _transfer
 from afield._device import Device
 from afield._handle import Handle
 from afield_core.spec import Array
@@ -76,7 +76,8 @@ class Code(Shipment):
         if tensor is None:
             tensor = _transfer.upload(self.data, lane.worker.devices[0], is_steady=True)
             if tensor.nbytes > _CHECKED_BYTES:
-                tensor.wait()
+                with _ambient.changed(trace=None):
+                    tensor.wait()
             if len(lane.code) >= _FUNCTIONS_KEPT:
                 lane.code.pop(next(iter(lane.code)), None)
             lane.code[self.digest] = tensor

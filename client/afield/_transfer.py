@@ -6,10 +6,12 @@ import functools
 import operator
 from typing import TYPE_CHECKING, cast
 
-from afield import _placement, _waiting
+import afield
+from afield import _ambient, _placement, _waiting
 from afield._device import Device, require_device
 from afield._handle import Handle, kind_of, new_tensor
 from afield._orders import Order
+from afield._recording import Event, announce, marker
 from afield_core.dtypes import canonical
 from afield_core.spec import Array, Spec
 from afield_proto import limits
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from afield._tensor import Tensor
 
 _FROM_CLIENT = 0
+# The tape moves each gradient to its operand's device.
+_TO_DEVICE = marker("to_device", lambda xp, at, gradient, index: gradient)
 # Without shared memory, a larger array is sent from where it lies while the caller waits.
 _SNAPSHOT_BYTES = 32 * limits.MiB
 
@@ -28,6 +32,9 @@ _SNAPSHOT_BYTES = 32 * limits.MiB
 def upload(array: Array, device: Device | None, *, is_steady: bool = False) -> Tensor:
     """A tensor of the values that the array has now. No cancel stops a steady upload."""
     spec = Spec(array.shape, canonical(array.dtype))
+    if not is_steady and (trace := _ambient.current.get().trace):
+        trace.visit(device)
+        return trace.upload(array)
     device = _placement.for_new_tensor(device)
     lane = device._lane
     limits.require_rank(array.ndim, lane.session.lease.limits.rank)
@@ -72,7 +79,10 @@ def _stream(array: Array, order: Order, lane: Lane, manager: CancellationManager
 
 def copy(x: Handle, device: Device) -> Tensor:
     source, target = x._kind.lane, require_device(device)._lane
-    if device is x.device:
+    ambient = _ambient.current.get()
+    if ambient.trace:
+        ambient.trace.visit(device)
+    if device is x.device or ambient.trace:
         return cast("Tensor", x)
     _placement.require_one_context([x.device, device])
     source.prepare()
@@ -87,4 +97,7 @@ def copy(x: Handle, device: Device) -> Tensor:
     list(map(operator.call, (source.put, target.put), (send, receive)))
     source.hurry()
     target.hurry()
+    if ambient.tapes:
+        site = afield._dispatch.calling_site()
+        announce(Event(_TO_DEVICE, (x,), {}, (tensor,), site, _waiting.next_id()), ambient.tapes)
     return tensor

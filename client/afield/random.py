@@ -1,5 +1,6 @@
 """Seeded random numbers, drawn on the worker. They equal NumPy's for the same seed and calls."""
 
+import contextlib
 import threading
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
-from afield import _arguments
+from afield import _ambient, _arguments
 from afield import _standard as xp
 from afield._device import Device
 from afield._dispatch import apply, apply_many
@@ -32,7 +33,9 @@ class Generator:
 
     def __init__(self, seed: Seed = None, *, device: Device | None = None) -> None:
         bits = np.random.PCG64(seed)
-        self._state = xp.asarray(ops.pack_state(bits), device=device)
+        # In a traced function each call starts from the seed again, unless there is none.
+        with _ambient.changed(trace=None) if seed is None else contextlib.nullcontext():
+            self._state = xp.asarray(ops.pack_state(bits), device=device)
         # Its numbers are thrown away: it checks parameters, and keeps the seed for `spawn`.
         self._local = np.random.Generator(bits)
         self._lock = threading.Lock()

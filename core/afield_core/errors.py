@@ -45,6 +45,14 @@ class WrongContextError(AfieldError, ValueError):
     """An op mixes tensors or devices of different contexts."""
 
 
+class GradientError(AfieldError, RuntimeError):
+    """A tape cannot give a gradient that would be right."""
+
+
+class TracingError(AfieldError, RuntimeError):
+    """Something was done that `af.function` cannot trace."""
+
+
 class DownloadForbiddenError(AfieldError, RuntimeError):
     """A tensor was about to be downloaded implicitly inside `forbid_downloads`."""
 

@@ -6,6 +6,7 @@ import logging
 import pkgutil
 from collections.abc import Mapping
 
+from afield_core import variables
 from afield_core.op import Op
 
 
@@ -20,8 +21,8 @@ def table() -> Mapping[str, Op]:
 
 
 def find(name: str) -> Op | None:
-    """An op of the table, or of an installed plugin."""
-    return table().get(name) or _plugins().get(name)
+    """An op of the table, on variables, or of an installed plugin."""
+    return table().get(name) or variables.BY_OP_NAME.get(name) or _plugins().get(name)
 
 
 @functools.cache

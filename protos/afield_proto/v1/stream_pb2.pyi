@@ -365,3 +365,15 @@ class Output(_message.Message):
     text: str
     is_error: bool
     def __init__(self, text: _Optional[str] = ..., is_error: bool = ...) -> None: ...
+
+class Program(_message.Message):
+    __slots__ = ("batch", "inputs", "outputs", "commit_at")
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_AT_FIELD_NUMBER: _ClassVar[int]
+    batch: Batch
+    inputs: int
+    outputs: _containers.RepeatedScalarFieldContainer[int]
+    commit_at: int
+    def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., inputs: _Optional[int] = ..., outputs: _Optional[_Iterable[int]] = ..., commit_at: _Optional[int] = ...) -> None: ...

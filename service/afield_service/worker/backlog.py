@@ -3,12 +3,12 @@
 import queue
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from afield_core.errors import ProtocolError
-from afield_proto import limits
+from afield_proto import codec, limits
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Limits
 from afield_service.worker.definition import Definition
@@ -41,6 +41,13 @@ def words_of(batch: pb.Batch) -> list[int]:
         raise ProtocolError("a batch must hold whole 64-bit words")
     words: list[int] = np.frombuffer(packed, "<i8").tolist()
     return words
+
+
+def constants_of(batch: pb.Batch) -> list[Any]:
+    constants = [codec.read_value(constant) for constant in batch.constants]
+    if not all(isinstance(constant, int | float | complex | np.generic) for constant in constants):
+        raise ProtocolError("an operand must be a tensor or a scalar")
+    return constants
 
 
 class Backlog:
@@ -94,6 +101,7 @@ class Backlog:
 
     def abandon(self, tensor_ids: set[int]) -> list[pb.Abandoned]:
         """Mark the unfinished ops that lead to the tensors. Gives those on other workers."""
+        limits.require_room(self.abandoned, limits.TABLE_ENTRIES, "abandoned tensors")
         needed, elsewhere = set(tensor_ids), []
         for results, operands, peer in reversed(list(self._instructions())):
             # A write has no result, and leads to its first operand.

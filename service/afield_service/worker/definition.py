@@ -10,7 +10,7 @@ from afield_core import ops
 from afield_core.errors import CancelledError, ProtocolError
 from afield_core.failure import Failure
 from afield_core.op import Effect, Family, Op
-from afield_proto import codec, limits
+from afield_proto import codec, limits, programs
 from afield_proto.v1 import stream_pb2 as pb
 from afield_service.settings import WorkerSettings
 from afield_service.worker.memory import TENSOR_OVERHEAD_BYTES
@@ -31,10 +31,14 @@ class Definition:
         if not (message.cost_ns >= 0 and 0 <= message.result_bytes < 2**100):
             raise ProtocolError("an op's estimates must be numbers, and not negative")
         self.is_hosted = message.op in hosted
-        found = None if self.is_hosted else ops.find(message.op)
+        self.is_call = message.op == programs.CALL
+        found = None if self.is_hosted or self.is_call else ops.find(message.op)
         op = self.op = found or _missing(message)
         self.site = message.site
         self.attributes = {key: codec.read_value(item) for key, item in message.attributes.items()}
+        # NumPy would take text for a dtype, and make arrays of objects or of raw memory from it.
+        if found and not isinstance(self.attributes.get("dtype"), np.dtype | None):
+            raise ProtocolError("the attribute dtype must be one of afield's dtypes")
         self.kernel: Callable[..., Any] = functools.partial(op.kernel, np, **self.attributes)
         self.results = message.results
         self.words = 1 + message.results + message.operands
@@ -58,7 +62,7 @@ class Definition:
             self.results == 1
             and 0 < message.result_bytes < UNCHECKED_BYTES
             and self.cost_ns < settings.step_s * 1e9 / 5
-            and not (self.is_fusable or self.is_hosted)
+            and not (self.is_fusable or self.is_hosted or self.is_call)
         )
         # The last cancel that skipped it, since a queue may hold it thousands of times.
         self.skipped: tuple[CancelledError, Failure] | None = None

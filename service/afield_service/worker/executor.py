@@ -13,7 +13,8 @@ from afield_proto.limits import require_rank
 from afield_proto.transfer import Outcome
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Limits
-from afield_service.worker.backlog import ARGUMENT_COUNTS, Backlog, words_of
+from afield_service.worker.backlog import ARGUMENT_COUNTS, Backlog, constants_of, words_of
+from afield_service.worker.calls import Calls
 from afield_service.worker.chain import Chain
 from afield_service.worker.definition import UNCHECKED_BYTES, Definition
 from afield_service.worker.exchange import CLIENT, Exchange
@@ -25,7 +26,6 @@ from afield_service.worker.timeline import Timeline
 # How long a held-back chain waits for the releases and ops that may follow it.
 _CHAIN_LINGER_S = 0.001
 _SITE_LIMIT = 400
-_SCALARS = (int, float, complex, np.generic)
 
 
 class Executor:
@@ -37,6 +37,7 @@ class Executor:
         self._scopes, self._exchange, self._backlog = scopes, exchange, backlog
         self._definitions: dict[int, Definition] = {}
         self._batch = pb.Batch()
+        self._calls = Calls(runner, self._run_function)
         self._chain: Chain | None = None
         # What quick ops may still make before the memory limit is looked at again.
         self._allowance = self._granted = 0
@@ -89,14 +90,21 @@ class Executor:
         self._store.clear()
 
     def _run(self, batch: pb.Batch) -> None:
-        words = words_of(batch)
-        constants = [codec.read_value(constant) for constant in batch.constants]
-        if not all(isinstance(constant, _SCALARS) for constant in constants):
-            raise ProtocolError("an operand must be a tensor or a scalar")
         self._batch = batch
         if batch.definitions:
             # The backlog keeps the table as it was where this batch starts.
             self._definitions = self._definitions.copy()
+        self._run_words(words_of(batch), constants_of(batch))
+
+    def _run_function(
+        self, words: list[int], definitions: dict[int, Definition], constants: list[Any]
+    ) -> None:
+        outer, self._definitions = self._definitions, definitions
+        self._run_words(words, constants)
+        self._flush()
+        self._definitions = outer
+
+    def _run_words(self, words: list[int], constants: list[Any]) -> None:
         at = 0
         while at < len(words):
             if not (self._chain or self._timeline.is_on):
@@ -177,6 +185,9 @@ class Executor:
                 return
             if not chain.lets_pass(definition, arguments):
                 self._flush()
+        if definition.is_call:
+            self._calls.run(definition, arguments)
+            return
         if definition.is_fusable and not self._chain and not self._runner.scope.reason:
             chain = Chain(self._store)
             if chain.add(definition, arguments, constants):
@@ -203,8 +214,7 @@ class Executor:
             raise ProtocolError(f"there is no slot {slot}")
         if not 0 <= index < len(self._batch.definitions):
             raise ProtocolError(f"the batch has no definition {index}")
-        runner, message = self._runner, self._batch.definitions[index]
-        self._definitions[slot] = Definition(message, runner.host.settings, runner.hosted_kernels)
+        self._definitions[slot] = self._runner.define(self._batch.definitions[index])
 
     def _enter(self, scope_id: int) -> None:
         self._runner.scope = self._scopes[scope_id]

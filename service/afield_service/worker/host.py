@@ -10,6 +10,7 @@ from afield_service.worker.memory import Memory
 from afield_service.worker.processes.kernel_helpers import KernelHelpers
 from afield_service.worker.processes.nursery import Nursery
 from afield_service.worker.processes.user_python import Containers
+from afield_service.worker.shared_variables import SharedVariables
 from afield_service.worker.tally import Ledger
 
 # The helpers' imports would otherwise compete with those of a cluster that is starting.
@@ -25,6 +26,7 @@ class Host:
         self._nursery = Nursery(settings.python_path)
         self.helpers = KernelHelpers(self._nursery)
         self.containers = Containers(self._nursery, allows_code=settings.allow_code)
+        self.shared_variables = SharedVariables(self.memory)
         self.ledger = Ledger()
         self._is_warming = False
 

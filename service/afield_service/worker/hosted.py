@@ -34,7 +34,11 @@ class HostedContext:
         self._account = Account(host.memory, self.store, f"context {lease.context_id:016x}")
         self._backlog = Backlog(lease.limits)
         exchange = self._exchange = Exchange(
-            self._account, dial_peer, self._take_from_client, may_share=lease.shared_memory
+            self._account,
+            dial_peer,
+            self._take_from_client,
+            may_share=lease.shared_memory,
+            queued_bytes=lease.limits.queued_bytes,
         )
         self.scopes = Scopes(exchange.wake, exchange.client.outbox.post)
         self._user_python = UserPython(host.containers, exchange.client)
@@ -44,7 +48,7 @@ class HostedContext:
             exchange,
             self.scopes[0],
             self._backlog.abandoned,
-            self._user_python.kernels,
+            self._user_python.kernels | host.shared_variables.kernels,
             host.ledger.open(lease.context_id),
         )
         self._executor = Executor(self.runner, self.scopes, exchange, self._backlog, lease.limits)
@@ -87,6 +91,7 @@ class HostedContext:
             pipe.hang_up(epoch)
 
     def _take_from_client(self, parcel: pb.Parcel) -> None:
+        self._exchange.client.require_reader()
         for scope in parcel.scopes:
             self.scopes.update(scope)
         for loss in parcel.losses:

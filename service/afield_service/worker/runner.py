@@ -22,6 +22,7 @@ from afield_proto.v1 import stream_pb2 as pb
 from afield_service.worker.chain import Chain
 from afield_service.worker.definition import UNCHECKED_BYTES, Definition
 from afield_service.worker.exchange import Exchange
+from afield_service.worker.forecast import hidden_bytes
 from afield_service.worker.host import Host
 from afield_service.worker.kernels import fusion, large
 from afield_service.worker.kernels.job import Job
@@ -55,6 +56,12 @@ class Runner:
         self.running: tuple[Definition, float] | None = None
         # Set by the thread of a cancelled kernel, once its last step is over.
         self._straggler: threading.Event | None = None
+        # While a traced function runs: the call's line and results, and what has failed in it.
+        self.call: tuple[str, list[int]] | None = None
+        self.first_failure: Failure | None = None
+
+    def define(self, message: pb.Definition) -> Definition:
+        return Definition(message, self.host.settings, self.hosted_kernels)
 
     def run(self, definition: Definition, arguments: list[int], constants: list[Any]) -> None:
         if self._exchange.is_closed:
@@ -71,6 +78,7 @@ class Runner:
             raise ProtocolError("an operand names a constant that the batch lacks") from None
         outcome = self._attempt(definition, operands, result_ids)
         if isinstance(outcome, Failure):
+            self.first_failure = self.first_failure or outcome
             store.failures.update(dict.fromkeys(result_ids, outcome))
             if definition.is_write and arguments[0] in store.arrays:
                 store.damage(store.arrays[arguments[0]], outcome)
@@ -103,11 +111,14 @@ class Runner:
                 self.run(*held)
 
     def stop_reason(self, scope: Scope, result_ids: Collection[int]) -> CancelledError | None:
-        if scope.reason is None and not self._abandoned.isdisjoint(result_ids):
+        awaited = self.call[1] if self.call else result_ids
+        if scope.reason is None and not self._abandoned.isdisjoint(awaited):
             return CancelledError("the task that awaited this work was cancelled")
         return scope.reason
 
     def failure(self, error: Exception, op: str, site: str = "") -> Failure:
+        if self.call:
+            site = f"{site}, called at {self.call[0]}"
         if isinstance(error, MemoryError):
             error = ResourceExhaustedError(f"the worker's host is out of memory: {error}")
         if isinstance(error, Failed):
@@ -165,6 +176,8 @@ class Runner:
                 return []
         elif not is_view:
             self.account.reserve(definition.footprint)
+        if hidden := hidden_bytes(definition.op, operands, definition.attributes):
+            self.account.require(hidden)
         self.running = definition, time.monotonic()
         job = self._job(result_ids)
         if definition.is_hosted:

@@ -10,6 +10,7 @@ import numpy as np
 from afield_core.errors import ProtocolError
 from afield_core.failure import Failure
 from afield_core.spec import Array
+from afield_core.variables import Cell
 from afield_proto.transfer import Outcome
 from afield_proto.v1.stream_pb2 import Usage
 
@@ -50,7 +51,8 @@ class _Damage:
 
 
 class Store:
-    def __init__(self) -> None:
+    def __init__(self, *, counts_shared: bool = False) -> None:
+        self._counts_shared = counts_shared
         self.arrays: dict[int, Array] = {}
         self.failures: dict[int, Failure] = {}
         # Storages whose last write failed, by `id`. It is nearly always empty.
@@ -108,12 +110,20 @@ class Store:
             del self.damaged[id(storage)]
 
     def usage(self) -> Usage:
-        return Usage(live_tensors=len(self), live_bytes=held_bytes(list(self.arrays.values())))
+        return Usage(
+            live_tensors=len(self),
+            live_bytes=held_bytes(list(self.arrays.values()), self._counts_shared),
+        )
 
     def clear(self) -> None:
         self.arrays.clear()
         self.failures.clear()
 
 
-def held_bytes(arrays: Iterable[Array]) -> int:
-    return sum({id(storage): storage.nbytes for storage in map(storage_of, arrays)}.values())
+def held_bytes(arrays: Iterable[Array], counts_shared: bool = False) -> int:
+    """A variable in a container is not the context's, and counts only if asked for."""
+    storages = (
+        each.value if type(each) is Cell and (counts_shared or not each.shared_as) else each
+        for each in map(storage_of, arrays)
+    )
+    return sum({id(storage): storage.nbytes for storage in storages}.values())

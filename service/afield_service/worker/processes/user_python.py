@@ -98,7 +98,7 @@ class UserPython:
         self._own = _Home(containers.nursery)
         self.kernels: dict[str, Callable[..., Any]] = {
             user_code.CALL: self._call,
-            user_code.UNPACK: lambda job, count, *, results: Bundle.unpack(count),
+            user_code.UNPACK: lambda job, count, *_, results: Bundle.unpack(count),
             user_code.CREATE_RESOURCE: self._create,
             user_code.DELETE_RESOURCE: self._delete,
         }

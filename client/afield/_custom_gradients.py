@@ -1,0 +1,129 @@
+"""Gradients that the user decides."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import afield
+from afield import _ambient, _trees
+from afield._dispatch import apply, calling_site
+from afield._graph import Node, registered_rules
+from afield._handle import Handle
+from afield._recording import Event, announce, marker
+from afield._tensor import Operand, Tensor
+from afield._waiting import next_id
+from afield_core import ops
+from afield_core.errors import GradientError
+from afield_core.op import CONSTANT, GradientRule, Op
+from afield_core.ops.views import RESHAPE
+
+_STOP = replace(RESHAPE, gradient=CONSTANT)
+
+
+def stop_gradient(x: Operand, /) -> Tensor:
+    """A view of `x` that every tape takes for a constant."""
+    tensor = afield.asarray(x)
+    return apply(_STOP, tensor, shape=tensor.shape)
+
+
+def register_gradient(op: Op | str, rule: GradientRule | None = None) -> Any:
+    """Give an op, or the op of that name, a rule in place of its own. It is a decorator too.
+
+    `rule(xp, at, gradient, index)` returns the gradient for operand `index`, given that of the
+    result. `at.operand(i)`, `at.result()` and `at.attributes` are the op's.
+    """
+    found = ops.find(op) if isinstance(op, str) else op
+    if not isinstance(found, Op):
+        raise ValueError(f"there is no op {op!r}. For a function, use af.custom_gradient.")
+    if rule is None:
+        return functools.partial(register_gradient, found)
+    registered_rules[found] = rule
+    return rule
+
+
+class _Outsiders:
+    """Notes the tensors that a function uses without being given them."""
+
+    def __init__(self) -> None:
+        self._started = next_id()
+        self.used: dict[int, Handle] = {}
+
+    def record(self, event: Event) -> None:
+        if event.op.gradient is not CONSTANT:
+            for operand in event.operands:
+                if isinstance(operand, Handle) and operand._id < self._started:
+                    self.used[operand._id] = operand
+
+
+def custom_gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a function whose gradient is its own.
+
+    `fn(*args)` returns its result and a function. That takes the result's gradient, or one for
+    each of several results, and returns a gradient or None for each tensor among `args`.
+    """
+    name = getattr(fn, "__name__", "a custom gradient")
+
+    @functools.wraps(fn)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        leaves, nesting = _trees.flatten(args)
+        leaves = [x._as_operand() if isinstance(x, Handle) else x for x in leaves]
+        # The tapes record `fn` too, for higher derivatives through what its rule closes over.
+        tapes, outsiders = _ambient.current.get().tapes, _Outsiders()
+        with _ambient.changed(tapes=(*tapes, outsiders) if tapes else ()):
+            returned = fn(*nesting.unflatten(leaves), **kwargs)
+        if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
+            raise TypeError(f"{name} must return a pair: its result, and its gradient function")
+        if not tapes:
+            return returned[0]
+        given, result_nesting = _trees.flatten(returned[0])
+        results = [stop_gradient(each) for each in given]
+        places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Handle)]
+        arguments = [leaves[place] for place in places]
+        others = [x for x in outsiders.used.values() if not any(x is each for each in arguments)]
+        rule = functools.partial(_call_rule, returned[1], places, len(leaves))
+        event = Event(
+            marker(name, rule), arguments + others, {}, results, calling_site(), next_id()
+        )
+        announce(event, tapes)
+        return result_nesting.unflatten(results)
+
+    return wrapped
+
+
+def _call_rule(
+    gradient_fn: Callable[..., Any],
+    places: list[int],
+    leaf_count: int,
+    xp: Any,
+    at: Node,
+    gradient: Any,
+    index: int,
+) -> Any:
+    where = f"{at.event.op.name} at {at.event.site}"
+    if index >= len(places):
+        raise GradientError(
+            f"{where} uses a watched tensor or a variable that is not among its positional "
+            "arguments, so its custom gradient leaves that out. Pass it as one."
+        )
+    if at.memo is None:
+        for each in range(len(places)):
+            at.operand(each)
+        upstream = [
+            xp.zeros_like(at.result(place)) if each is None else each
+            for place, each in enumerate(gradient if isinstance(gradient, list) else [gradient])
+        ]
+        returned = _trees.flatten(gradient_fn(*upstream), keeps_none=True)[0]
+        # It may answer for the arguments that are not tensors as well.
+        if len(returned) == leaf_count:
+            returned = [returned[place] for place in places]
+        if len(returned) != len(places):
+            raise GradientError(
+                f"the gradient function of {where} gave {len(returned)} gradient(s) for "
+                f"{len(places)} tensor(s)"
+            )
+        # Now, while a traced function's tensors stand for this call's.
+        at.memo = [x._as_operand() if isinstance(x, Handle) else x for x in returned]
+    return at.memo[index]

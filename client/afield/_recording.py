@@ -1,0 +1,74 @@
+"""What the dispatch point tells of an op: to the tapes, and to the tensors' shared storage."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from afield_core.op import Effect, GradientRule, Op
+from afield_core.ops.views import RESHAPE
+
+if TYPE_CHECKING:
+    from afield._handle import Handle
+    from afield._tensor import Tensor
+
+WRITES = (Effect.UPDATE, Effect.ASSIGN)
+
+
+class Storage:
+    """Held by tensors that may share memory. One that was never viewed or written has none."""
+
+    __slots__ = ("has_views", "written_at", "written_by")
+
+    def __init__(self) -> None:
+        self.has_views = False
+        # Ids only rise, so they serve as the clock.
+        self.written_at = 0
+        self.written_by = ""
+
+    def note_write(self, when: int, site: str) -> None:
+        self.written_at, self.written_by = when, site
+
+
+class Event(NamedTuple):
+    op: Op
+    operands: Sequence[Any]
+    attributes: Mapping[str, Any]
+    results: Sequence[Tensor]
+    site: str
+    # Its operands are read just before this time, and its results and its write come at it.
+    when: int
+    # For an op of a traced function: the tensor of this call for each traced one, by id.
+    bindings: Mapping[int, Tensor] | None = None
+
+
+class Recorder(Protocol):
+    def record(self, event: Event) -> None:
+        """For a write, this comes before the storage notes it."""
+
+
+def marker(name: str, gradient: GradientRule | None) -> Op:
+    """Stands on a tape for a step that is no op of the table. It is never issued."""
+    return replace(RESHAPE, name=name, effect=Effect.FRESH, gradient=gradient)
+
+
+def storage_of(tensor: Handle) -> Storage:
+    if tensor._storage is None:
+        tensor._storage = Storage()
+    return tensor._storage
+
+
+def share_storage(view: Handle, storage: Storage) -> None:
+    view._storage, storage.has_views = storage, True
+
+
+def announce(event: Event, recorders: Sequence[Recorder]) -> None:
+    effect = event.op.effect
+    if effect is Effect.VIEW:
+        for result in event.results:
+            share_storage(result, storage_of(event.operands[0]))
+    for recorder in recorders:
+        recorder.record(event)
+    if effect in WRITES:
+        storage_of(event.operands[0]).note_write(event.when, event.site)

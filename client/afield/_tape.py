@@ -1,0 +1,241 @@
+"""Gradients. The tape lives in the client, and its backward pass issues ordinary ops."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self
+
+import afield
+from afield import _ambient, _trees
+from afield._dispatch import calling_site
+from afield._graph import Graph, Node, Value, leading_from
+from afield._tensor import Tensor
+from afield._waiting import next_id
+from afield_core.errors import GradientError
+from afield_core.op import NotDifferentiable
+
+
+class GradientTape:
+    """Records the ops in its block that depend on watched tensors. Variables are watched unasked.
+
+    It gives gradients once, and frees what it saved as it goes, unless it is `persistent`.
+    """
+
+    def __init__(self, persistent: bool = False) -> None:
+        self._persistent = persistent
+        self._graph: Graph | None = Graph()
+        self._trace = _ambient.current.get().trace
+
+    def __enter__(self) -> Self:
+        tapes = _ambient.current.get().tapes
+        if self in tapes:
+            raise GradientError("the tape is already recording. Make another for a nested block.")
+        self._usable_graph()
+        _ambient.change(tapes=(*tapes, self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _ambient.change(tapes=tuple(t for t in _ambient.current.get().tapes if t is not self))
+
+    def record(self, event: Any) -> None:
+        """Called for each op in the block."""
+        if self._graph:
+            self._graph.record(event)
+
+    def watch(self, tensors: Any) -> None:
+        """Follow a tensor, or nested lists and dicts of them, from here on."""
+        graph, site = self._usable_graph(), calling_site()
+        for tensor in _trees.flatten(tensors)[0]:
+            graph.watch(_require_real(tensor, "a watched tensor"), site)
+
+    def gradient(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        unconnected: Literal["none", "zero"] = "none",
+    ) -> Any:
+        """The gradient of the target's sum for each source, nested as the sources are.
+
+        `output_gradients` weighs the target's elements. A source that the target does not depend
+        on gets None, or zeros with `unconnected="zero"`.
+        """
+        if unconnected not in ("none", "zero"):
+            raise ValueError(f'unconnected is "none" or "zero", not {unconnected!r}')
+        graph, started = self._usable_graph(), next_id()
+        leaves, nesting = _trees.flatten(sources)
+        wanted = [graph.values.get(_require_real(leaf, "a source")._id) for leaf in leaves]
+        gradients: dict[Value, Tensor] = {}
+        with _ambient.changed(device=None):
+            for tensor, seed in _seeds(target, output_gradients):
+                if value := graph.value_of(tensor):
+                    _accumulate(gradients, value, seed)
+            nodes = graph.nodes.copy() if self._persistent else graph.nodes
+            if not self._persistent:
+                self._graph = None
+            _backward(nodes, gradients, set(filter(None, wanted)))
+            found, handed_out = [], set[int]()
+            for leaf, value in zip(leaves, wanted, strict=True):
+                gradient = gradients.get(value) if value else None
+                if gradient is None:
+                    gradient = afield.zeros_like(leaf) if unconnected == "zero" else None
+                # The caller may write to it, so it shares memory with nothing.
+                elif gradient._storage or gradient._id < started or gradient._id in handed_out:
+                    gradient = gradient.copy("K")
+                else:
+                    handed_out.add(gradient._id)
+                found.append(gradient)
+        return nesting.unflatten(found)
+
+    def _usable_graph(self) -> Graph:
+        if self._graph is None:
+            raise GradientError(
+                "the tape has given its gradients already. To ask more than once, make it with "
+                "GradientTape(persistent=True)."
+            )
+        if self._trace is not _ambient.current.get().trace:
+            raise GradientError(
+                "a tape is used on the side of af.function where it was made. Make it inside the "
+                "function, or ask for gradients outside."
+            )
+        return self._graph
+
+
+def _require_real(tensor: Any, role: str) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{role} must be a tensor, not {type(tensor).__name__}. Use af.asarray.")
+    if tensor.dtype.kind != "f":
+        raise TypeError(
+            f"{role} must be real floating to have a gradient, not {tensor.dtype}. "
+            "Convert it with af.astype first."
+        )
+    return tensor
+
+
+def _seeds(target: Any, output_gradients: Any) -> list[tuple[Tensor, Tensor]]:
+    targets, nesting = _trees.flatten(target)
+    weights = [None] * len(targets)
+    if output_gradients is not None:
+        weights = nesting.flatten_up_to(output_gradients)
+    seeds = []
+    for each, weight in zip(targets, weights, strict=True):
+        tensor = _require_real(each, "a target")._as_operand()
+        if weight is None:
+            seed = afield.ones(tensor.shape, tensor.dtype, device=tensor.device)
+        else:
+            seed = afield.asarray(weight, tensor.dtype, device=tensor.device)._as_operand()
+            if seed.shape != tensor.shape:
+                seed = afield.broadcast_to(seed, tensor.shape)
+        seeds.append((tensor, seed))
+    return seeds
+
+
+def _backward(nodes: list[Node], gradients: dict[Value, Tensor], sources: set[Value]) -> None:
+    needed = leading_from(nodes, sources)
+    while nodes:
+        node = nodes.pop()
+        upstream = [
+            gradients.get(value) if value in sources else gradients.pop(value, None)  # type: ignore[arg-type]
+            for value in node.outputs
+        ]
+        if all(each is None for each in upstream) or needed.isdisjoint(node.inputs):
+            continue
+        event, rule = node.event, node.rule
+        if isinstance(rule, NotDifferentiable):
+            raise GradientError(
+                f"no gradient passes through {event.op.name} at {event.site}: {rule.reason}."
+            )
+        if event.bindings is not None:
+            rule = _ambient.changed(bindings=event.bindings)(rule)
+        node.memo = None
+        for index, value in enumerate(node.inputs):
+            if value in needed:
+                gradient = rule(afield, node, upstream if len(upstream) > 1 else upstream[0], index)
+                if gradient is not None:
+                    _accumulate(gradients, value, _fitted(gradient, node, index))
+        node.memo = None
+
+
+def _accumulate(gradients: dict[Value, Tensor], value: Value, gradient: Tensor) -> None:
+    earlier = gradients.get(value)
+    gradients[value] = gradient if earlier is None else earlier + gradient
+
+
+def _fitted(given: Any, node: Node, index: int) -> Tensor:
+    """Undo the operand's broadcasting, and give the gradient its dtype and device."""
+    operand = node.event.operands[index]
+    if type(given) is Tensor and given._kind is operand._kind:
+        return given
+    gradient, shape = afield.asarray(given)._as_operand(), operand.shape
+    if gradient.shape != shape:
+        try:
+            full = afield.broadcast_shapes(gradient.shape, shape)
+        except ValueError:
+            raise GradientError(
+                f"the rule for {node.event.op.name} at {node.event.site} gave a gradient of shape "
+                f"{gradient.shape} for an operand of shape {shape}"
+            ) from None
+        if gradient.shape != full:
+            gradient = afield.broadcast_to(gradient, full)
+        added = len(full) - len(shape)
+        if stretched := tuple(added + at for at, n in enumerate(shape) if n != full[added + at]):
+            gradient = afield.sum(gradient, axis=stretched, keepdims=True)
+        if added:
+            gradient = afield.sum(gradient, axis=tuple(range(added)))
+    return afield.asarray(gradient, operand.dtype, device=operand.device)
+
+
+def value_and_grad(
+    fn: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that gives `fn`'s scalar value, and its gradient for the arguments at `argnums`.
+
+    With `has_aux`, `fn` returns a pair, whose second part is passed on with the value.
+    """
+    places = [argnums] if isinstance(argnums, int) else list(argnums)
+
+    @functools.wraps(fn)
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        if not all(-len(args) <= place < len(args) for place in places):
+            raise TypeError(f"argnums is {argnums}, but {len(args)} positional argument(s) came")
+        arguments = list(args)
+        for place in places:
+            leaves, nesting = _trees.flatten(arguments[place])
+            arguments[place] = nesting.unflatten(map(_distinct, leaves))
+        sources = tuple(arguments[place] for place in places)
+        with GradientTape() as tape:
+            tape.watch(sources)
+            returned = fn(*arguments, **kwargs)
+        value = afield.asarray(returned[0] if has_aux else returned)
+        if value.shape:
+            raise ValueError(
+                f"the function must return a scalar, not a tensor of shape {value.shape}. "
+                "Sum it, or use a GradientTape with output_gradients."
+            )
+        gradients = tape.gradient(value, sources, unconnected="zero")
+        return returned, gradients[0] if isinstance(argnums, int) else gradients
+
+    return differentiated
+
+
+def _distinct(leaf: Any) -> Tensor:
+    """A view of its own, since `fn` may also reach the same tensor another way."""
+    if isinstance(leaf, afield.Variable):
+        return leaf
+    tensor = afield.asarray(leaf)
+    return afield.reshape(tensor, tensor.shape)
+
+
+def grad(
+    fn: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
+) -> Callable[..., Any]:
+    """Like `value_and_grad`, without the value."""
+    both = value_and_grad(fn, argnums, has_aux=has_aux)
+
+    @functools.wraps(fn)
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        returned, gradients = both(*args, **kwargs)
+        return (gradients, returned[1]) if has_aux else gradients
+
+    return differentiated

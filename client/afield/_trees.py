@@ -1,0 +1,11 @@
+"""Nested lists, tuples and dicts."""
+
+from typing import Any
+
+
+def flatten(tree: Any, *, keeps_none: bool = False) -> tuple[list[Any], Any]:
+    """The leaves, and optree's description of the nesting. None is by default no leaf."""
+    # Imported on first use, which spares a client that does not train 20 ms of its start.
+    import optree
+
+    return optree.tree_flatten(tree, none_is_leaf=keeps_none)
