@@ -4,7 +4,7 @@ PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -I protos protos/afield_p
 INSTALL := -m pip install --quiet --disable-pip-version-check
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
 
-.PHONY: setup demo test test-slow test-lower-bounds lint protos check-protos bench lock
+.PHONY: setup demo test test-slow test-torch test-lower-bounds lint protos check-protos bench lock
 .PHONY: cluster cluster-down test-containers check-deploy reference
 
 setup: .venv/ready
@@ -40,6 +40,17 @@ test-slow: setup
 
 test-lower-bounds: .venv-lowest/ready
 	.venv-lowest/bin/pytest tests/spine --ignore tests/spine/test_demo.py
+
+# PyTorch is large, so the suites that need it have an environment of their own.
+.venv-torch/ready: pyproject.toml requirements/dev.txt requirements/torch.txt
+	$(PYTHON) -m venv .venv-torch
+	.venv-torch/bin/python $(INSTALL) --require-hashes -r requirements/dev.txt
+	.venv-torch/bin/python $(INSTALL) -r requirements/torch.txt
+	.venv-torch/bin/python $(INSTALL) --no-deps --no-build-isolation --editable .
+	touch $@
+
+test-torch: .venv-torch/ready
+	AFIELD_BACKEND=torch .venv-torch/bin/pytest tests/array_api tests/tape
 
 lint: setup
 	$(BIN)/ruff check .
