@@ -157,7 +157,7 @@ def _encode(
     }
     kept = {x._id for x in (*inputs, *outputs)}
     message = pb.Program(inputs=len(inputs), outputs=[local[x._id] for x in outputs])
-    batch, words = message.batch, []
+    batch, words = message.batch, list[int]()
     for index, (definition, results, operands) in enumerate(steps):
         if ends_in_commit and index == len(steps) - 1:
             message.commit_at = len(words)

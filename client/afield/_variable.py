@@ -124,8 +124,8 @@ class Variable(Tensor):
     def __reduce__(self) -> tuple[Any, ...]:
         return Variable, (self._download_implicitly("pickle"), self.name)
 
-    __iadd__ = assign_add  # type: ignore[assignment]
-    __isub__ = assign_sub  # type: ignore[assignment]
+    __iadd__ = assign_add
+    __isub__ = assign_sub
     __imul__ = _by_assignment(Tensor.__mul__)
     __itruediv__ = _by_assignment(Tensor.__truediv__)
 

@@ -58,7 +58,7 @@ def _commit(xp: Any, *operands: Any, modes: str) -> Any:
                 np.copyto(fresh, value)
             else:
                 (np.add if mode == ADD else np.subtract)(cell.value, value, fresh)
-            fresh.setflags(False)
+            fresh.setflags(write=False)
             updates.append((cell, fresh))
         for cell, fresh in updates:
             cell.value = fresh
@@ -67,7 +67,7 @@ def _commit(xp: Any, *operands: Any, modes: str) -> Any:
 
 def _free(name: str, infer: Callable[..., Spec], kernel: Callable[..., Any], **more: Any) -> Op:
     """With no cost, it never leaves the executor's thread, where a cancel cannot split it."""
-    return Op(f"variable.{name}", infer, kernel, cost=0.0, **{"gradient": CONSTANT} | more)
+    return replace(Op(f"variable.{name}", infer, kernel, gradient=CONSTANT, cost=0.0), **more)
 
 
 CREATE = _free(
