@@ -10,13 +10,16 @@ from afield import _beyond, _standard, fft, linalg, plugins, random, special
 from afield._ambient import device, forbid_downloads
 from afield._beyond import *  # noqa: F403
 from afield._checkpoint import CheckpointReader, load, save
+from afield._collectives import all_gather, all_reduce, gather, reduce_scatter, replicate, shard
 from afield._connect import connect
 from afield._context import Context, Stats
 from afield._custom_gradients import custom_gradient, register_gradient, stop_gradient
 from afield._device import Device, Worker
 from afield._function import RetracingWarning, function
 from afield._manager import CancellationManager
+from afield._profile import profile
 from afield._py_function import Resource, is_cancelled, py_function, resource
+from afield._read import read
 from afield._standard import *  # noqa: F403
 from afield._tape import GradientTape, grad, value_and_grad
 from afield._tensor import Tensor
@@ -70,11 +73,14 @@ __all__ = [
     "Worker",
     "WorkerLostError",
     "WrongContextError",
+    "all_gather",
+    "all_reduce",
     "connect",
     "custom_gradient",
     "device",
     "fft",
     "forbid_downloads",
+    "gather",
     "function",
     "grad",
     "is_cancelled",
@@ -82,11 +88,16 @@ __all__ = [
     "load",
     "matmul",
     "plugins",
+    "profile",
     "py_function",
     "random",
     "register_gradient",
+    "read",
+    "reduce_scatter",
+    "replicate",
     "resource",
     "save",
+    "shard",
     "special",
     "stop_gradient",
     "tensordot",

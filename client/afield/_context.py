@@ -10,7 +10,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Self
 
-from afield import _ambient, _contexts, _plan, _waiting
+from afield import _ambient, _contexts, _notebook, _plan, _waiting
 from afield._device import Device, Worker
 from afield._private_cluster import PrivateCluster
 from afield._session import Session
@@ -146,6 +146,9 @@ class Context:
     def __repr__(self) -> str:
         state = "closed" if self._session.ending else f"{len(self.workers)} worker(s)"
         return f"<afield.Context {self._session.name} at {self.address}, {state}>"
+
+    def _repr_html_(self) -> str:
+        return _notebook.context_as_html(self._session)
 
     def _default_device(self) -> Device:
         self._session.require_open()

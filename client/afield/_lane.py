@@ -67,7 +67,10 @@ class Lane:
         # Answered once it is known whether the worker can map this process's memory.
         self.sharing_settled = Request()
         self.sharing = Sharing(self.post, self.sharing_settled.resolve, session.lease.shared_memory)
-        self._pipe = Pipe(self, Inbox(self._on_parcel, self._on_payload, self.sharing))
+        self._inbox = Inbox(self._on_parcel, self._on_payload, self.sharing)
+        self._pipe = Pipe(self, self._inbox)
+        # The worker's answer to the last inquiry.
+        self.activity: pb.Activity | None = None
         self._window = session.lease.limits.queued_bytes
         # Users' functions that the worker has, by digest.
         self.code: dict[str, Tensor] = {}
@@ -97,6 +100,8 @@ class Lane:
             # Unlike `Thread.start`, this is one step, which an interrupt cannot split.
             _thread.start_new_thread(self._carry, ())
             self.is_started = True
+            if recorder := self.session.recorder:
+                recorder.enlist(self)
         if self.room < 0:
             self.room = _QUEUED_ENTRIES
         else:
@@ -145,6 +150,16 @@ class Lane:
         if not self.failure:
             self._outbox.add(parcel)
             self.wake()
+
+    def owes(self, request: Request) -> bool:
+        return request.id in self._pending
+
+    def transfers(self) -> dict[str, tuple[int, int]]:
+        """The progress, each way, of the array that is moving in chunks."""
+        return {"sending to": self._outbox.progress, "reading from": self._inbox.progress}
+
+    def inquire(self) -> None:
+        self.post(pb.Parcel(inquiries=[True]))
 
     def abandon(self, tensor_id: int) -> None:
         """Stop the ops that lead to the tensor: those that have left, and then the rest."""
@@ -222,6 +237,8 @@ class Lane:
 
     def _on_parcel(self, parcel: pb.Parcel) -> None:
         self.session.take_news(self, parcel)
+        for activity in parcel.activities:
+            self.activity = activity
         for answer in parcel.answers:
             match answer.WhichOneof("content"):
                 case "spec":
@@ -230,6 +247,8 @@ class Lane:
                     self.answer(answer.request, codec.read_failure(answer.failure))
                 case "usage":
                     self.answer(answer.request, answer.usage)
+                case "timeline":
+                    self.answer(answer.request, answer.timeline)
                 case _:
                     self.answer(answer.request)
 

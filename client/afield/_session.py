@@ -11,11 +11,11 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import grpc
 
-from afield import _waiting
+from afield import _progress, _waiting
 from afield._canceller import Canceller
 from afield._failures import Failures
 from afield._lane import Lane
@@ -36,6 +36,9 @@ from afield_proto.address import Address
 from afield_proto.pipe import Pipe
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_proto.v1 import stream_pb2
+
+if TYPE_CHECKING:
+    from afield._profile.recorder import Recorder
 
 _RETRY_S = 0.05
 _LONGEST_RENEWAL_S = 60.0
@@ -61,6 +64,8 @@ class Session:
         self.name = f"{self.lease.context_id:016x}"
         self.ending: Failure | None = None
         self.failures = Failures()
+        # Set while a profile is being taken.
+        self.recorder: Recorder | None = None
         self.managers: weakref.WeakValueDictionary[int, CancellationManager] = (
             weakref.WeakValueDictionary()
         )
@@ -197,6 +202,7 @@ class Session:
                 peer.abandon(abandoned.tensor)
         for output in parcel.outputs:
             with contextlib.suppress(Exception):
+                _progress.make_way()
                 print(
                     output.text,
                     end="",

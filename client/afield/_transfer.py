@@ -41,6 +41,8 @@ def upload(array: Array, device: Device | None, *, is_steady: bool = False) -> T
     manager = lane.prepare(array.nbytes)
     owner = lane.session.steady if is_steady else manager
     tensor = new_tensor(kind_of(spec, device))
+    if recorder := lane.session.recorder:
+        recorder.note_transfer(tensor._id)
     order = Order((pb.RECEIVE, tensor._id, _FROM_CLIENT), owner, array.nbytes)
     if array.nbytes <= limits.INLINE_BYTES:
         lane.put(order._replace(array=array.astype(spec.dtype, order="K")))
@@ -90,6 +92,8 @@ def copy(x: Handle, device: Device) -> Tensor:
     if source not in manager._open_lanes:
         manager._join(source)
     tensor = new_tensor(kind_of(Spec(x.shape, x.dtype), device))
+    if recorder := target.session.recorder:
+        recorder.note_transfer(tensor._id)
     send = Order((pb.SEND, tensor._id, x._id, target.info.incarnation), manager)
     receive = Order((pb.RECEIVE, tensor._id, source.info.incarnation), manager, x.nbytes)
     # One call into C queues both halves, so neither a thread nor an interrupt comes between them.

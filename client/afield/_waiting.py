@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from afield import _progress
 from afield_core.cancellation import Cancellable
 from afield_core.units import parse_duration
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 # Tensors, transfers, requests and managers share one sequence, for the whole process.
 next_id = itertools.count(1).__next__
 _LONGEST_SLEEP_S = 3600.0
+# Profiles, which are told of each wait as it ends, and of when it began.
+observers: list[Callable[[Sequence[Request], float], None]] = []
 
 
 class Request:
@@ -53,7 +56,9 @@ def block(
     """True once every request is answered. False on a cancel, or when the time is up."""
     bell: queue.SimpleQueue[None] = queue.SimpleQueue()
     ring = functools.partial(bell.put, None)
-    deadline = None if timeout_s is None else time.monotonic() + timeout_s
+    began_at, bar = time.perf_counter(), None
+    deadline = math.inf if timeout_s is None else began_at + timeout_s
+    wake_at = min(deadline, began_at + _progress.PATIENCE_S)
     try:
         for manager in managers:
             manager._sleepers.add(ring)
@@ -63,19 +68,22 @@ def block(
                 for manager in managers:
                     if manager.reason is not None:
                         return False
-                if deadline is None:
-                    bell.get()
-                    continue
                 try:
-                    bell.get(timeout=min(max(deadline - time.monotonic(), 0), _LONGEST_SLEEP_S))
+                    bell.get(timeout=min(max(wake_at - time.perf_counter(), 0), _LONGEST_SLEEP_S))
                 except queue.Empty:
-                    if time.monotonic() >= deadline:
+                    if time.perf_counter() >= deadline:
                         request.listeners.remove(ring)
                         return False
+                    bar = bar or _progress.Bar(requests, began_at)
+                    wake_at = min(deadline, time.perf_counter() + bar.tick())
         return True
     finally:
         for manager in managers:
             manager._sleepers.discard(ring)
+        for observe in observers:
+            observe(requests, began_at)
+        if bar:
+            bar.close()
 
 
 def wait(

@@ -1,0 +1,48 @@
+"""`profile`: a timeline of a context's work, in a file that Perfetto opens."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator
+
+from afield import _contexts
+from afield._profile import trace_events
+from afield._profile.recorder import Recorder
+
+# How long a block that has raised waits for its queued work, to get its timeline.
+_AFTER_AN_ERROR_S = 2.0
+
+
+@contextlib.contextmanager
+def profile(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Record the default context's kernels, transfers and waits, each with its issuing line.
+
+    Leaving the block waits for the queued work, and writes Trace Event JSON to `path`. Small ops
+    run several times slower meanwhile.
+    """
+    session = _contexts.default_context()._session
+    session.require_open()
+    if session.recorder:
+        raise RuntimeError("this context is being profiled already. Profiles do not nest.")
+    # A bad path fails before the work, and an older profile lasts until there is a new one.
+    with open(os.path.expanduser(path), "a", encoding="utf-8") as file:
+        recorder, patience_s = Recorder(session), None
+        try:
+            recorder.start()
+            yield
+        except BaseException:
+            patience_s = _AFTER_AN_ERROR_S
+            raise
+        finally:
+            try:
+                recorder.stop()
+                recorder.collect(patience_s)
+            finally:
+                if file.seekable() and file.tell():
+                    file.truncate(0)
+                trace_events.write(recorder, file)
+                if gaps := recorder.gaps():
+                    message = f"the profile {path} lacks {'; '.join(gaps)}"
+                    warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -1,0 +1,148 @@
+"""Gathers a profile: the client's own waits, and the workers' timelines."""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import TYPE_CHECKING, NamedTuple
+
+from afield import _waiting
+from afield._orders import Order
+from afield_proto.v1 import stream_pb2 as pb
+
+if TYPE_CHECKING:
+    from afield._lane import Lane
+    from afield._session import Session
+
+_MOST_NOTES = 200_000
+_CLOCK_READINGS = 5
+
+
+class Wait(NamedTuple):
+    thread: str
+    # The function of afield's that the program called, and from where.
+    call: str
+    site: str
+    start_ns: float
+    end_ns: float
+
+
+@dataclass
+class Track:
+    """What one worker has recorded."""
+
+    spans: list[pb.Span] = field(default_factory=list)
+    dropped: int = 0
+    is_complete: bool = False
+    # What can be added to its clock to give ours lies between these.
+    least_offset_ns: float = -math.inf
+    most_offset_ns: float = math.inf
+
+    @property
+    def offset_ns(self) -> float:
+        """0 wherever that is possible, which is exact for a worker on this host."""
+        least, most = self.least_offset_ns, self.most_offset_ns
+        return 0 if least <= 0 <= most else (least + most) / 2
+
+
+class Recorder:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.start_ns = time.perf_counter_ns()
+        self.tracks: dict[Lane, Track] = {}
+        self.waits: list[Wait] = []
+        # The issuing lines of transfers and reads, by id: their instructions carry none.
+        self.sites: dict[int, str] = {}
+        self._dropped_waits = 0
+
+    def start(self) -> None:
+        self.session.recorder = self
+        _waiting.observers.append(self._note_wait)
+        for lane in self.session.running_lanes:
+            self.enlist(lane)
+
+    def enlist(self, lane: Lane) -> None:
+        self.tracks.setdefault(lane, Track())
+        lane.put(Order((pb.RECORD, 1)))
+
+    def note_transfer(self, transfer_id: int) -> None:
+        if len(self.sites) < _MOST_NOTES:
+            self.sites[transfer_id] = _origin()[1]
+
+    def stop(self) -> None:
+        self.session.recorder = None
+        for lane in list(self.tracks):
+            lane.put(Order((pb.RECORD, 0)))
+        if self._note_wait in _waiting.observers:
+            _waiting.observers.remove(self._note_wait)
+
+    def collect(self, timeout_s: float | None) -> None:
+        """No cancel ends this wait: it stops the work, whose timeline is then wanted the more."""
+        try:
+            marks = {lane: lane.ask(pb.SYNC) for lane in list(self.tracks)}
+            _waiting.block(list(marks.values()), (), timeout_s)
+            for lane, mark in marks.items():
+                if mark.is_done:
+                    _fetch(lane, self.tracks[lane], timeout_s)
+        except KeyboardInterrupt:
+            self.session.interrupt()
+            raise
+
+    def gaps(self) -> list[str]:
+        gaps = [f"the client's last {self._dropped_waits:,} waits"] if self._dropped_waits else []
+        for lane, track in self.tracks.items():
+            if not track.is_complete:
+                why = "its tensors were gone" if lane.failure else "it was still at work"
+                gaps.append(f"the timeline of {lane.info.name}: {why} when the block ended")
+            elif track.dropped:
+                gaps.append(
+                    f"the last {track.dropped:,} spans of {lane.info.name}, which keeps "
+                    f"{len(track.spans):,}. Profile a shorter stretch"
+                )
+        return gaps
+
+    def _note_wait(self, requests: Sequence[_waiting.Request], began_at: float) -> None:
+        end_ns = time.perf_counter_ns()
+        if len(self.waits) >= _MOST_NOTES:
+            self._dropped_waits += 1
+            return
+        call, site = _origin()
+        self.waits.append(Wait(threading.current_thread().name, call, site, began_at * 1e9, end_ns))
+        self.sites.update((request.id, site) for request in requests)
+
+
+def _fetch(lane: Lane, track: Track, timeout_s: float | None) -> None:
+    """Each answer also bounds the offset: it was made after the question, and before now."""
+    empty_pages = 0
+    while empty_pages < _CLOCK_READINGS:
+        asked_ns = time.perf_counter_ns()
+        request = lane.ask(pb.COLLECT)
+        _waiting.block([request], (), timeout_s)
+        if not isinstance(page := request.outcome, pb.Timeline):
+            return
+        track.most_offset_ns = min(track.most_offset_ns, time.perf_counter_ns() - page.clock_ns)
+        track.least_offset_ns = max(track.least_offset_ns, asked_ns - page.clock_ns)
+        track.spans += page.spans
+        track.dropped = page.dropped
+        empty_pages += not page.spans
+    track.is_complete = True
+
+
+def _origin() -> tuple[str, str]:
+    """The outermost function of afield's on this stack, and the line that called it."""
+    inner: FrameType = sys._getframe()
+    while (outer := inner.f_back) and _is_library(outer):
+        inner = outer
+    outer = outer or inner
+    site = f"{outer.f_code.co_filename}:{outer.f_lineno} in {outer.f_code.co_name}"
+    return inner.f_code.co_name, site
+
+
+def _is_library(frame: FrameType) -> bool:
+    package = frame.f_globals.get("__package__") or ""
+    return package.partition(".")[0] == "afield" or package == "numpy._core"

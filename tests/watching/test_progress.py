@@ -1,0 +1,169 @@
+"""Progress bars on a real terminal, in a pipe and in a real kernel, and the HTML of a context."""
+
+import os
+import re
+import sys
+import textwrap
+
+import pexpect
+import pytest
+from jupyter_client.manager import start_new_kernel
+
+from daemons import Daemons
+
+TOKEN = {"AFIELD_TOKEN": "for the tests"}
+PRELUDE = """
+import os, sys, time
+import numpy as np
+import afield as af
+
+af._progress.PATIENCE_S = 0.2
+ctx = af.connect({address!r}, shared_memory=False)
+
+def until_told(step):
+    def wait():
+        print("from afar")
+        while not os.path.exists(f"{folder}/{{step}}"):
+            time.sleep(0.01)
+        return 1
+    return af.py_function(wait, shape=(), dtype="int64")()
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with Daemons(tmp_path_factory.mktemp("cluster")) as daemons:
+        yield daemons.up("--allow-code", env=TOKEN)
+
+
+@pytest.fixture
+def prelude(cluster, tmp_path):
+    return PRELUDE.format(address=cluster.address, folder=tmp_path)
+
+
+@pytest.fixture
+def on_terminal(prelude, tmp_path):
+    children = []
+
+    def start(source, **env):
+        (script := tmp_path / "job.py").write_text(prelude + textwrap.dedent(source))
+        env = os.environ | TOKEN | {"LC_ALL": "C.UTF-8"} | env
+        child = pexpect.spawn(sys.executable, [str(script)], 60, env=env, encoding="utf-8")
+        children.append(child)
+        return child
+
+    yield start
+    for child in children:
+        child.close(force=True)
+
+
+def last_line(output):
+    """What a terminal shows of it."""
+    shown = ""
+    for part in output.rpartition("\n")[2].split("\r"):
+        shown = part + shown[len(part) :]
+    return shown.strip()
+
+
+def test_a_terminal_shows_the_op_and_the_count_and_is_clean_after_ctrl_c(on_terminal, tmp_path):
+    child = on_terminal(
+        """
+        kept = af.arange(3)
+        try:
+            (until_told("first") + until_told("never")).item()
+        except KeyboardInterrupt:
+            print("<stopped>", kept + 1)
+        """
+    )
+    child.expect(r"afield: py_function on worker-0 \(job.py:\d+\) +\d+%.* \d+/\d+ ops")
+    (tmp_path / "first").touch()
+    child.expect(r"[1-9]\d*%[^\r]* ops")
+    bar = child.after
+    child.sendintr()
+    child.expect_exact("<stopped> [1 2 3]")
+    assert last_line(bar + child.before) == ""
+    child.expect(pexpect.EOF)
+    assert "Traceback" not in child.before and child.wait() == 0
+
+
+def test_a_terminal_shows_the_bytes_of_an_upload_and_of_a_read(on_terminal, tmp_path):
+    child = on_terminal(
+        f"""
+        from afield_proto.transfer import Inbox, Outbox
+
+        def slowed(method, step):
+            def call(*arguments):
+                time.sleep(0 if os.path.exists(f"{tmp_path}/{{step}}") else 0.2)
+                return method(*arguments)
+            return call
+
+        Outbox.poll, Inbox._read_chunk = slowed(Outbox.poll, "up"), slowed(Inbox._read_chunk, "down")
+        print("<sum>", af.asarray(np.ones(2**23)).numpy().sum())
+        """
+    )
+    for step, label in {"up": "sending to", "down": "reading from"}.items():
+        child.expect(rf"afield: {label} worker-0 +[1-9]\d?%[^\r]*/64.0MiB")
+        (tmp_path / step).touch()
+    child.expect_exact(f"<sum> {2.0**23}")
+
+
+QUIET = """
+try:
+    until_told("never").wait(timeout=0.8)
+except TimeoutError:
+    print("<tqdm>", "tqdm" in sys.modules, flush=True)
+    ctx._session.root.cancel()
+"""
+
+
+def test_a_pipe_gets_no_bar(daemons, prelude):
+    script = daemons.script(prelude + QUIET, env=TOKEN)
+    assert script.wait(60) == 0
+    assert script.log.replace("from afar\n", "") == "<tqdm> False\n"
+
+
+@pytest.mark.parametrize(
+    ("setup", "env"), [("", {"AFIELD_PROGRESS": " Off"}), ("af._progress.PATIENCE_S = 60", {})]
+)
+def test_a_terminal_gets_none_when_told_so_or_for_a_short_wait(on_terminal, setup, env):
+    child = on_terminal(setup + QUIET, **env)
+    child.expect_exact("<tqdm> False")
+    assert "afield:" not in child.before
+
+
+def test_a_notebook_shows_the_context_and_a_bar_that_an_interrupt_removes(prelude, tmp_path):
+    env = os.environ | TOKEN | {"IPYTHONDIR": str(tmp_path)}
+    manager, kernel = start_new_kernel(cwd=str(tmp_path), env=env)
+    shown = []
+
+    def run(code, on_markup=lambda markup: None):
+        def hook(message):
+            if "data" in message["content"]:
+                shown.append(message["content"]["data"].get("text/html", ""))
+                on_markup(shown[-1])
+
+        return kernel.execute_interactive(code, timeout=60, output_hook=hook)["content"]
+
+    def interrupt_once(markup):
+        if "py_function on worker-0" in markup and sum("py_function" in s for s in shown) == 1:
+            manager.interrupt_kernel()
+
+    try:
+        assert run(prelude)["status"] == "ok"
+        reply = run("until_told('never').item()", interrupt_once)
+        assert reply["ename"] == "KeyboardInterrupt"
+        assert any(markup.startswith("<progress") for markup in shown) and shown[-1] == ""
+        assert run("assert af.ones(1).item() == 1\nctx")["status"] == "ok"
+        assert re.search(r"afield context <code>[0-9a-f]{16}<.*<td>worker-0</td>", shown[-1])
+    finally:
+        kernel.stop_channels()
+        manager.shutdown_kernel()
+
+
+def test_the_html_of_a_context_keeps_names_as_text(daemons):
+    address = daemons.coordinator().address
+    daemons.worker(address, "<b>&")
+    context = daemons.connect(address, workers=1)
+    assert "<td>&lt;b&gt;&amp;</td>" in context._repr_html_()
+    context.close()
+    assert "was closed" in context._repr_html_()
