@@ -6,7 +6,7 @@ This is an Array API namespace whose tensors live on workers:
         print((afield.arange(4) ** 2).sum().item())
 """
 
-from afield import _beyond, _standard, fft, linalg, plugins, random, special
+from afield import _beyond, _standard, fft, linalg, nn, plugins, random, special, testing
 from afield._ambient import device, forbid_downloads
 from afield._beyond import *  # noqa: F403
 from afield._checkpoint import CheckpointReader, load, save
@@ -87,6 +87,7 @@ __all__ = [
     "linalg",
     "load",
     "matmul",
+    "nn",
     "plugins",
     "profile",
     "py_function",
@@ -101,6 +102,7 @@ __all__ = [
     "special",
     "stop_gradient",
     "tensordot",
+    "testing",
     "value_and_grad",
     "vecdot",
 ]

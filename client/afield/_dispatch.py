@@ -27,7 +27,9 @@ if TYPE_CHECKING:
     from afield._tensor import Tensor
 
 # NumPy is among them since `numpy.take(x, ...)` and its kin only call the tensor's method.
-_OWN_PACKAGES = frozenset({"afield", "afield._standard", "afield._beyond", "numpy._core"})
+_OWN_PACKAGES = frozenset(
+    {"afield", "afield._standard", "afield._beyond", "afield.nn", "numpy._core"}
+)
 _current_ambient = _ambient.current.get
 _frame_at = sys._getframe
 _new = object.__new__

@@ -143,18 +143,25 @@ def _backward(nodes: list[Node], gradients: dict[Value, Tensor], sources: set[Va
             continue
         event, rule = node.event, node.rule
         if isinstance(rule, NotDifferentiable):
-            raise GradientError(
-                f"no gradient passes through {event.op.name} at {event.site}: {rule.reason}."
-            )
+            raise _refusal(node, rule)
         if event.bindings is not None:
             rule = _ambient.changed(bindings=event.bindings)(rule)
         node.memo = None
         for index, value in enumerate(node.inputs):
             if value in needed:
                 gradient = rule(afield, node, upstream if len(upstream) > 1 else upstream[0], index)
+                if type(gradient) is NotDifferentiable:
+                    raise _refusal(node, gradient)
                 if gradient is not None:
                     _accumulate(gradients, value, _fitted(gradient, node, index))
         node.memo = None
+
+
+def _refusal(node: Node, why: NotDifferentiable) -> GradientError:
+    event = node.event
+    return GradientError(
+        f"no gradient passes through {event.op.name} at {event.site}: {why.reason}."
+    )
 
 
 def _accumulate(gradients: dict[Value, Tensor], value: Value, gradient: Tensor) -> None:

@@ -60,9 +60,13 @@ class Recorded(Protocol):
     def result(self, index: int = 0) -> Any:
         """Likewise."""
 
+    def issue(self, op: "Op", /, *operands: Any, **attributes: Any) -> Any:
+        """Issues an op that has no public function."""
+
 
 # rule(xp, at, gradient, index) gives the gradient for one real floating operand, by ops of `xp` so
 # that it can be differentiated again, or None where the result does not vary with that operand.
+# It gives a NotDifferentiable where this operand, or these attributes, have no rule.
 # `gradient` is that of the result: for several results a list, with None for those that have none.
 # The tape sums what a rule gives over broadcast axes, and casts it to the operand's dtype.
 GradientRule: TypeAlias = Callable[[Any, Recorded, Any, int], Any]
@@ -77,6 +81,7 @@ class NotDifferentiable:
 
 # For an op whose results are not floating, or do not vary with its operands. A tape passes it by.
 CONSTANT = NotDifferentiable("its result is constant")
+Gradient: TypeAlias = GradientRule | NotDifferentiable
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +102,7 @@ class Op:
     family: Family = Family.OTHER
     # The caller waits for it, so that a `try` around the call catches its failure.
     checked: bool = False
-    gradient: GradientRule | NotDifferentiable | None = None
+    gradient: Gradient | None = None
     # Its effects can outlive the context, so `close` waits for it.
     outlives: bool = False
     # The NumPy ufunc that the kernel is, which can write into a buffer that it is given.

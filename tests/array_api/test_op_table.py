@@ -14,8 +14,9 @@ from afield_core.spec import Spec
 from array_api.op_cases import CASES as STANDARD_CASES
 from array_api.refusals import builtin_class
 from beyond.op_cases import CASES as BEYOND_CASES
+from training.op_cases import CASES as TRAINING_CASES
 
-CASES = STANDARD_CASES | BEYOND_CASES
+CASES = STANDARD_CASES | BEYOND_CASES | TRAINING_CASES
 ROUNDS = int(os.environ.get("AFIELD_TEST_ROUNDS", "40"))
 
 

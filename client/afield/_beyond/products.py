@@ -4,7 +4,7 @@ from numpy.typing import DTypeLike
 
 from afield import _standard as xp
 from afield import linalg
-from afield._beyond.shapes import ravel
+from afield._beyond.shapes import pad, ravel
 from afield._dispatch import apply
 from afield._tensor import Operand, Tensor
 from afield_core.ops.einsum import EINSUM, EINSUM_VIEW, only_rearranges
@@ -73,11 +73,9 @@ def diag(v: Operand, k: int = 0) -> Tensor:
         return diagonal(v, k)
     if v.ndim != 1:
         raise ValueError(f"diag needs a vector or a matrix, not shape {v.shape}")
-    side = v.size + abs(k)
-    matrix = xp.zeros((side, side), dtype=v.dtype, device=v.device)
-    top, left = max(-k, 0), max(k, 0)
-    einsum("ii->i", matrix[top : top + v.size, left : left + v.size])[...] = v
-    return matrix
+    by_column = pad(v, (max(k, 0), max(-k, 0))) if k else v
+    # False is a zero that promotes no dtype.
+    return xp.where(xp.eye(by_column.size, k=k, dtype=bool, device=v.device), by_column, False)
 
 
 def fill_diagonal(a: Tensor, val: Operand) -> None:

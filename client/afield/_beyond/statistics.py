@@ -218,6 +218,8 @@ def corrcoef(x: Operand, y: Operand | None = None, rowvar: bool = True) -> Tenso
     deviations = xp.sqrt(linalg.diagonal(matrix).real)
     matrix = matrix / deviations[:, None] / deviations
     # Rounding can take a coefficient just beyond one.
-    for part in (matrix.real, matrix.imag) if matrix.dtype.kind == "c" else (matrix,):
+    if matrix.dtype.kind != "c":
+        return xp.clip(matrix, -1, 1)
+    for part in (matrix.real, matrix.imag):
         part[...] = xp.clip(part, -1, 1)
     return matrix

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from afield_core.dtypes import DType
-from afield_core.op import Op
+from afield_core.op import CONSTANT, Op, Recorded
 from afield_core.ops.inference import (
     allocatable,
     broadcast,
@@ -46,6 +46,14 @@ def _full(xp: Any, fill: Array | Scalar, *, shape: Shape, dtype: DType | None) -
     return xp.full(shape, fill, dtype=dtype)
 
 
+def _fill_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    if index < at.count - 1:
+        return None
+    # The value may have more axes than the result, if they are leading 1s.
+    spare = len(at.shape(index)) - g.ndim
+    return g[(None,) * spare] if spare > 0 else g
+
+
 def _infer_linspace(start: Spec | Scalar, stop: Spec | Scalar, *, num: int, **options: Any) -> Spec:
     shape = (num, *broadcast(shape_of(start), shape_of(stop)))
     return allocatable(shape, trial(_linspace, start, stop, num=min(num, 2), **options))
@@ -55,6 +63,12 @@ def _linspace(xp: Any, start: Any, stop: Any, *, num: int, dtype: DType, endpoin
     return xp.linspace(start, stop, num, dtype=dtype, endpoint=endpoint)
 
 
+def _linspace_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    num, endpoint = at.attributes["num"], at.attributes["endpoint"]
+    shares = xp.linspace(1 - index, index, num, endpoint, dtype=g.dtype, device=g.device)
+    return g * xp.reshape(shares, (num,) + (1,) * (g.ndim - 1))
+
+
 def _triangle(name: str) -> Op:
     def kernel(xp: Any, x: Array, *, k: int) -> Any:
         return getattr(xp, name)(x, k=k)
@@ -62,7 +76,10 @@ def _triangle(name: str) -> Op:
     def infer(x: Spec, *, k: int) -> Spec:
         return allocatable(x.shape * 2 if x.ndim == 1 else x.shape, trial(kernel, x, k=k))
 
-    return Op(name, infer, kernel, cost=3)
+    def gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+        return kernel(xp, g, **at.attributes)
+
+    return Op(name, infer, kernel, gradient=gradient, cost=3)
 
 
 ARANGE = Op(
@@ -70,22 +87,25 @@ ARANGE = Op(
     _infer_arange,
     lambda xp, *, start, stop, step, dtype: xp.arange(start, stop, step, dtype=dtype),
     cost=1.5,
+    gradient=CONSTANT,
 )
 EYE = Op(
     "eye",
     lambda *, shape, k, dtype: allocatable(shape, dtype),
     lambda xp, *, shape, k, dtype: xp.eye(shape[0], shape[1], k=k, dtype=dtype),
     cost=0.5,
+    gradient=CONSTANT,
 )
-FULL = Op("full", _infer_full, _full, cost=1)
+FULL = Op("full", _infer_full, _full, cost=1, gradient=_fill_gradient)
 # It takes the tensor, not only its shape, to give the result the same memory order.
 FULL_LIKE = Op(
     "full_like",
     lambda x, fill, *, dtype: _infer_full(fill, shape=x.shape, dtype=dtype),
     lambda xp, x, fill, *, dtype: xp.full_like(x, fill, dtype=dtype),
     cost=1,
+    gradient=_fill_gradient,
 )
-LINSPACE = Op("linspace", _infer_linspace, _linspace, cost=3)
+LINSPACE = Op("linspace", _infer_linspace, _linspace, cost=3, gradient=_linspace_gradient)
 TRIL = _triangle("tril")
 TRIU = _triangle("triu")
 ZEROS = Op(
@@ -93,4 +113,5 @@ ZEROS = Op(
     lambda *, shape, dtype: allocatable(shape, dtype),
     lambda xp, *, shape, dtype: xp.zeros(shape, dtype=dtype),
     cost=0.1,
+    gradient=CONSTANT,
 )

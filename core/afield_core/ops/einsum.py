@@ -1,12 +1,14 @@
 """Einstein summation."""
 
 import math
+import string
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from afield_core.op import Effect, Op
+from afield_core.op import Effect, Op, Recorded
+from afield_core.ops.indexing import ARRAY, SCATTER_ADD, grid_line
 from afield_core.ops.probing import probed_op
 from afield_core.spec import Array, Shape, Spec
 
@@ -63,7 +65,40 @@ def _einsum(xp: ModuleType, *operands: Array, subscripts: str, optimize: bool | 
     return result
 
 
-EINSUM = probed_op("einsum", _einsum, _shape, _einsum_ns)
+def _spelled_out(at: Recorded, result_rank: int) -> list[str]:
+    """The terms of the operands and then of the result, with letters for each ellipsis."""
+    subscripts = at.attributes["subscripts"]
+    terms, output = split_subscripts(subscripts)
+    ranks = [*(len(at.shape(each)) for each in range(at.count)), result_rank]
+    spare = "".join(letter for letter in string.ascii_letters if letter not in subscripts)
+    return [
+        term.replace(".", spare[: rank - len(term) + 1][::-1])
+        for term, rank in zip([*terms, output], ranks, strict=True)
+    ]
+
+
+def _gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    terms, shape = _spelled_out(at, g.ndim), at.shape(index)
+    own = terms.pop(index)
+    lengths = dict(zip(own, shape, strict=True))
+    # An axis of length 1 may have been broadcast, so it is summed. An axis that only this operand
+    # has was summed, so it is broadcast.
+    kept = "".join(label for label in lengths if lengths[label] != 1 and label in "".join(terms))
+    others = [at.operand(each) for each in range(at.count) if each != index]
+    optimize = at.attributes.get("optimize", False)
+    g = xp.einsum(f"{','.join(terms)}->{kept}", *others, g, optimize=optimize)
+    if g.shape == shape:
+        return g
+    g = g[tuple(slice(None) if label in kept else None for label in lengths)]
+    g = xp.broadcast_to(g, tuple(lengths.values()))
+    if len(lengths) == len(own):
+        return g
+    lines = {label: grid_line(xp, g, axis, lengths[label]) for axis, label in enumerate(lengths)}
+    diagonal = [lines[label] for label in own]
+    return at.issue(SCATTER_ADD, g, *diagonal, pattern=(ARRAY,) * len(own), shape=shape)
+
+
+EINSUM = probed_op("einsum", _einsum, _shape, _einsum_ns, gradient=_gradient)
 
 
 def only_rearranges(subscripts: str) -> bool:
@@ -82,4 +117,4 @@ def _infer_view(x: Spec, *, subscripts: str) -> Spec:
     return x._replace(shape=_einsum_view(np, x.stand_in(), subscripts=subscripts).shape)
 
 
-EINSUM_VIEW = Op("einsum_view", _infer_view, _einsum_view, effect=Effect.VIEW)
+EINSUM_VIEW = Op("einsum_view", _infer_view, _einsum_view, effect=Effect.VIEW, gradient=_gradient)

@@ -1,16 +1,39 @@
 """Ops that compute each element of the result from the same element of their operands."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from afield_core.dtypes import DType
-from afield_core.op import Effect, Family, Op
+from afield_core.op import (
+    CONSTANT,
+    Effect,
+    Family,
+    Gradient,
+    Op,
+    Recorded,
+)
+from afield_core.ops.chain_rule import (
+    WRITES,
+    by_both,
+    by_operands,
+    by_result,
+    floating,
+    one_for_zero,
+    unchanged,
+)
 from afield_core.ops.inference import allocatable, broadcast, require_writable, shape_of, trial
 from afield_core.spec import Array, Scalar, Spec
 
 
 def elementwise(
-    name: str, kernel: Callable[..., Any], cost: float = 1.5, ufunc: str | None = None
+    name: str,
+    kernel: Callable[..., Any],
+    cost: float = 1.5,
+    ufunc: str | None = None,
+    gradient: Gradient | None = None,
 ) -> Op:
     """An op whose dtype and errors are those that its kernel gives on tiny operands."""
 
@@ -18,16 +41,18 @@ def elementwise(
         dtype = trial(kernel, *operands, **attributes)
         return allocatable(broadcast(*map(shape_of, operands)), dtype)
 
-    return Op(name, infer, kernel, family=Family.ELEMENTWISE, ufunc=ufunc, cost=cost)
+    return Op(
+        name, infer, kernel, family=Family.ELEMENTWISE, gradient=gradient, ufunc=ufunc, cost=cost
+    )
 
 
 # The arities are fixed because a ufunc would take one more operand as the array to write to.
-def unary(name: str, cost: float = 1.5) -> Op:
-    return elementwise(name, lambda xp, x: getattr(xp, name)(x), cost, ufunc=name)
+def unary(name: str, gradient: Gradient, cost: float = 1.5) -> Op:
+    return elementwise(name, lambda xp, x: getattr(xp, name)(x), cost, name, gradient)
 
 
-def binary(name: str, cost: float = 1.5) -> Op:
-    return elementwise(name, lambda xp, x1, x2: getattr(xp, name)(x1, x2), cost, ufunc=name)
+def binary(name: str, gradient: Gradient, cost: float = 1.5) -> Op:
+    return elementwise(name, lambda xp, x1, x2: getattr(xp, name)(x1, x2), cost, name, gradient)
 
 
 def in_place(op: Op, own_kernel: Callable[..., Any] | None = None) -> Op:
@@ -46,7 +71,15 @@ def in_place(op: Op, own_kernel: Callable[..., Any] | None = None) -> Op:
             raise ValueError(f"a result of shape {shape} does not fit in place in {target.shape}")
         return []
 
-    return Op(f"{name}_in_place", infer, kernel, Effect.UPDATE, Family.ELEMENTWISE, cost=op.cost)
+    return Op(
+        f"{name}_in_place",
+        infer,
+        kernel,
+        Effect.UPDATE,
+        Family.ELEMENTWISE,
+        gradient=WRITES,
+        cost=op.cost,
+    )
 
 
 def _astype(xp: Any, x: Array | Scalar, *, dtype: DType) -> Any:
@@ -100,70 +133,128 @@ def _round(xp: Any, x: Array | Scalar, *, decimals: int) -> Any:
     return xp.copy(x) if rounded is x else rounded
 
 
-ABS = unary("abs")
-ACOS = unary("acos", cost=8)
-ACOSH = unary("acosh", cost=12)
-ASIN = unary("asin", cost=8)
-ASINH = unary("asinh", cost=12)
-ATAN = unary("atan", cost=8)
-ATANH = unary("atanh", cost=12)
-BITWISE_INVERT = unary("bitwise_invert")
-CEIL = unary("ceil")
-CONJ = unary("conj")
-COS = unary("cos", cost=12)
-COSH = unary("cosh", cost=8)
-EXP = unary("exp", cost=5)
-EXPM1 = elementwise("expm1", _expm1, cost=8)
-FLOOR = unary("floor")
-ISFINITE = unary("isfinite")
-ISINF = unary("isinf")
-ISNAN = unary("isnan")
-LOG = unary("log", cost=5)
-LOG1P = unary("log1p", cost=8)
-LOG2 = unary("log2", cost=5)
-LOG10 = unary("log10", cost=8)
-LOGICAL_NOT = unary("logical_not")
-NEGATIVE = unary("negative")
-POSITIVE = unary("positive")
-RECIPROCAL = unary("reciprocal", cost=2)
-SIGN = unary("sign", cost=2)
-SIGNBIT = unary("signbit")
-SIN = unary("sin", cost=12)
-SINH = unary("sinh", cost=8)
-SQUARE = unary("square")
-SQRT = unary("sqrt", cost=2)
-TAN = unary("tan", cost=12)
-TANH = elementwise("tanh", _tanh, cost=8)
-TRUNC = unary("trunc")
+def _tanh_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return at.issue(TANH_GRADIENT, g, at.result())
 
-ADD = binary("add")
-ATAN2 = binary("atan2", cost=20)
-BITWISE_AND = binary("bitwise_and")
-BITWISE_LEFT_SHIFT = binary("bitwise_left_shift")
-BITWISE_OR = binary("bitwise_or")
-BITWISE_RIGHT_SHIFT = binary("bitwise_right_shift")
-BITWISE_XOR = binary("bitwise_xor")
-COPYSIGN = binary("copysign", cost=2)
-DIVIDE = binary("divide", cost=2)
-EQUAL = binary("equal")
-FLOOR_DIVIDE = elementwise("floor_divide", _floor_divide, cost=15)
-GREATER = binary("greater")
-GREATER_EQUAL = binary("greater_equal")
-HYPOT = binary("hypot", cost=15)
-LESS = binary("less")
-LESS_EQUAL = binary("less_equal")
-LOGADDEXP = binary("logaddexp", cost=30)
-LOGICAL_AND = binary("logical_and")
-LOGICAL_OR = binary("logical_or")
-LOGICAL_XOR = binary("logical_xor")
-MAXIMUM = binary("maximum")
-MINIMUM = binary("minimum")
-MULTIPLY = binary("multiply")
-NEXTAFTER = binary("nextafter", cost=8)
-NOT_EQUAL = binary("not_equal")
-POW = binary("pow", cost=15)
-REMAINDER = binary("remainder", cost=15)
-SUBTRACT = binary("subtract")
+
+def _tanh_second_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    if index == 0:
+        return at.issue(TANH_GRADIENT, g, at.operand(1))
+    return -2 * g * at.operand(0) * at.operand(1)
+
+
+def _divide_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    quotient = g / at.operand(1)
+    return quotient if index == 0 else -quotient * at.result()
+
+
+def _pow_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    base, exponent = at.operand(0), at.operand(1)
+    if index == 1:
+        return g * at.result() * xp.log(one_for_zero(xp, floating(xp, base, g)))
+    if not np.isscalar(exponent):
+        exponent = floating(xp, exponent, g)
+        # Zero to the power of zero has the slope 0, where the formula gives 0 * inf.
+        return g * exponent * base ** xp.where((exponent == 0) & (base == 0), 1, exponent - 1)
+    if exponent == 0:
+        return None
+    return g * exponent * (base if exponent == 2 else base ** (exponent - 1))
+
+
+def _winner_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    """Of `maximum` and `minimum`. Operands that tie get half each."""
+    own, other = at.operand(index), at.operand(1 - index)
+    return xp.where(own == at.result(), xp.where(own == other, 0.5 * g, g), 0)
+
+
+def _clip_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    """It goes to the first operand that equals the result, so at a bound to `x`."""
+    result = at.result()
+    for earlier in range(index):
+        g = xp.where(result == at.operand(earlier), 0, g)
+    return xp.where(result == at.operand(index), g, 0)
+
+
+def _where_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    if index == 0:
+        return None
+    return xp.where(at.operand(0), g, 0) if index == 1 else xp.where(at.operand(0), 0, g)
+
+
+ABS = unary("abs", by_operands(lambda xp, x: xp.sign(x)))
+ACOS = unary("acos", by_operands(lambda xp, x: -1 / xp.sqrt((1 - x) * (1 + x))), cost=8)
+ACOSH = unary("acosh", by_result(lambda xp, y: 1 / xp.sinh(y)), cost=12)
+ASIN = unary("asin", by_operands(lambda xp, x: 1 / xp.sqrt((1 - x) * (1 + x))), cost=8)
+ASINH = unary("asinh", by_operands(lambda xp, x: 1 / xp.hypot(x, 1)), cost=12)
+ATAN = unary("atan", by_operands(lambda xp, x: 1 / (1 + x * x)), cost=8)
+ATANH = unary("atanh", by_operands(lambda xp, x: 1 / ((1 - x) * (1 + x))), cost=12)
+BITWISE_INVERT = unary("bitwise_invert", CONSTANT)
+CEIL = unary("ceil", CONSTANT)
+CONJ = unary("conj", unchanged)
+COS = unary("cos", by_operands(lambda xp, x: -xp.sin(x)), cost=12)
+COSH = unary("cosh", by_operands(lambda xp, x: xp.sinh(x)), cost=8)
+EXP = unary("exp", by_result(lambda xp, y: y), cost=5)
+EXPM1 = elementwise("expm1", _expm1, cost=8, gradient=by_operands(lambda xp, x: xp.exp(x)))
+FLOOR = unary("floor", CONSTANT)
+ISFINITE = unary("isfinite", CONSTANT)
+ISINF = unary("isinf", CONSTANT)
+ISNAN = unary("isnan", CONSTANT)
+LOG = unary("log", by_operands(lambda xp, x: 1 / x), cost=5)
+LOG1P = unary("log1p", by_operands(lambda xp, x: 1 / (1 + x)), cost=8)
+LOG2 = unary("log2", by_operands(lambda xp, x: math.log2(math.e) / x), cost=5)
+LOG10 = unary("log10", by_operands(lambda xp, x: math.log10(math.e) / x), cost=8)
+LOGICAL_NOT = unary("logical_not", CONSTANT)
+NEGATIVE = unary("negative", lambda xp, at, g, index: -g)
+POSITIVE = unary("positive", unchanged)
+RECIPROCAL = unary("reciprocal", by_result(lambda xp, y: -y * y), cost=2)
+SIGN = unary("sign", CONSTANT, cost=2)
+SIGNBIT = unary("signbit", CONSTANT)
+SIN = unary("sin", by_operands(lambda xp, x: xp.cos(x)), cost=12)
+SINH = unary("sinh", by_operands(lambda xp, x: xp.cosh(x)), cost=8)
+SQUARE = unary("square", by_operands(lambda xp, x: 2 * x))
+SQRT = unary("sqrt", by_result(lambda xp, y: 0.5 / y), cost=2)
+TAN = unary("tan", by_result(lambda xp, y: 1 + y * y), cost=12)
+TANH = elementwise("tanh", _tanh, cost=8, gradient=_tanh_gradient)
+TRUNC = unary("trunc", CONSTANT)
+
+ADD = binary("add", unchanged)
+ATAN2 = binary(
+    "atan2",
+    by_operands(lambda xp, y, x: x / (x * x + y * y), lambda xp, y, x: -y / (x * x + y * y)),
+    cost=20,
+)
+BITWISE_AND = binary("bitwise_and", CONSTANT)
+BITWISE_LEFT_SHIFT = binary("bitwise_left_shift", CONSTANT)
+BITWISE_OR = binary("bitwise_or", CONSTANT)
+BITWISE_RIGHT_SHIFT = binary("bitwise_right_shift", CONSTANT)
+BITWISE_XOR = binary("bitwise_xor", CONSTANT)
+COPYSIGN = binary("copysign", by_both(lambda xp, y, x, _: xp.sign(x) * xp.sign(y), None), cost=2)
+DIVIDE = binary("divide", _divide_gradient, cost=2)
+EQUAL = binary("equal", CONSTANT)
+FLOOR_DIVIDE = elementwise("floor_divide", _floor_divide, cost=15, gradient=CONSTANT)
+GREATER = binary("greater", CONSTANT)
+GREATER_EQUAL = binary("greater_equal", CONSTANT)
+HYPOT = binary(
+    "hypot", lambda xp, at, g, index: g * at.operand(index) / one_for_zero(xp, at.result()), cost=15
+)
+LESS = binary("less", CONSTANT)
+LESS_EQUAL = binary("less_equal", CONSTANT)
+LOGADDEXP = binary(
+    "logaddexp", lambda xp, at, g, index: g * xp.exp(at.operand(index) - at.result()), cost=30
+)
+LOGICAL_AND = binary("logical_and", CONSTANT)
+LOGICAL_OR = binary("logical_or", CONSTANT)
+LOGICAL_XOR = binary("logical_xor", CONSTANT)
+MAXIMUM = binary("maximum", _winner_gradient)
+MINIMUM = binary("minimum", _winner_gradient)
+MULTIPLY = binary("multiply", lambda xp, at, g, index: g * at.operand(1 - index))
+NEXTAFTER = binary("nextafter", lambda xp, at, g, index: None if index else g, cost=8)
+NOT_EQUAL = binary("not_equal", CONSTANT)
+POW = binary("pow", _pow_gradient, cost=15)
+REMAINDER = binary(
+    "remainder", by_operands(lambda xp, x1, x2: 1, lambda xp, x1, x2: -(x1 // x2)), cost=15
+)
+SUBTRACT = binary("subtract", lambda xp, at, g, index: -g if index else g)
 
 ADD_IN_PLACE = in_place(ADD)
 SUBTRACT_IN_PLACE = in_place(SUBTRACT)
@@ -178,8 +269,17 @@ BITWISE_XOR_IN_PLACE = in_place(BITWISE_XOR)
 BITWISE_LEFT_SHIFT_IN_PLACE = in_place(BITWISE_LEFT_SHIFT)
 BITWISE_RIGHT_SHIFT_IN_PLACE = in_place(BITWISE_RIGHT_SHIFT)
 
-ASTYPE = elementwise("astype", _astype)
-CLIP = elementwise("clip", _clip, cost=2)
-COPY = elementwise("copy", lambda xp, x, *, order: xp.copy(x, order=order))
-ROUND = elementwise("round", _round, cost=3)
-WHERE = elementwise("where", lambda xp, condition, x1, x2: xp.where(condition, x1, x2), cost=4)
+ASTYPE = elementwise("astype", _astype, gradient=unchanged)
+CLIP = elementwise("clip", _clip, cost=2, gradient=_clip_gradient)
+COPY = elementwise("copy", lambda xp, x, *, order: xp.copy(x, order=order), gradient=unchanged)
+ROUND = elementwise("round", _round, cost=3, gradient=CONSTANT)
+WHERE = elementwise(
+    "where",
+    lambda xp, condition, x1, x2: xp.where(condition, x1, x2),
+    cost=4,
+    gradient=_where_gradient,
+)
+# One op in place of three, since a training step pays for each.
+TANH_GRADIENT = elementwise(
+    "tanh_gradient", lambda xp, g, y: g * (1 - y * y), cost=3, gradient=_tanh_second_gradient
+)

@@ -8,12 +8,16 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_index
 
 from afield_core.dtypes import DType
-from afield_core.op import Op
+from afield_core.op import NotDifferentiable, Op
+from afield_core.ops.chain_rule import (
+    by_both,
+)
 from afield_core.ops.inference import spec_of, trial, with_length
 from afield_core.spec import Array, Scalar, Spec
 
 _BUTTERFLY_NS = 1.5
 _BLUESTEIN_SLOWDOWN = 6
+_COMPLEX = NotDifferentiable("a spectrum is complex, and gradients are for real tensors")
 
 
 def _has_large_factor(n: int) -> bool:
@@ -52,7 +56,7 @@ def _transform(name: str, *, halved_input: bool = False, halved_output: bool = F
         slowdown = _BLUESTEIN_SLOWDOWN if _has_large_factor(n) else 1
         return _BUTTERFLY_NS * slowdown * rows * n * n.bit_length()
 
-    return Op(name, infer, kernel, cost=total_ns)
+    return Op(name, infer, kernel, gradient=_COMPLEX, cost=total_ns)
 
 
 FFT = _transform("fft")
@@ -78,7 +82,7 @@ def _frequencies(name: str, count: Callable[[int], int]) -> Op:
     def kernel(xp: ModuleType, spacing: Array | Scalar, *, n: int, dtype: DType) -> Any:
         return xp.asarray(getattr(xp.fft, name)(n, xp.float64(spacing)), dtype=dtype)
 
-    return Op(name, infer, kernel, cost=3.0)
+    return Op(name, infer, kernel, gradient=by_both(lambda xp, y, d: -y / d), cost=3.0)
 
 
 FFTFREQ = _frequencies("fftfreq", lambda n: n)

@@ -13,7 +13,15 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from afield_core.op import DataDependent, Effect, Op
+from afield_core.op import (
+    DataDependent,
+    Effect,
+    Op,
+    Recorded,
+)
+from afield_core.ops.chain_rule import (
+    WRITES,
+)
 from afield_core.ops.inference import (
     allocatable,
     broadcast,
@@ -188,9 +196,72 @@ def _picked_from(length: int, result: Spec) -> Spec:
     return result
 
 
-SLICE = Op("slice", _infer_slice, _select, Effect.VIEW)
+def _infer_scatter_add(
+    values: Spec, *operands: Spec | Scalar, pattern: Pattern, shape: Shape
+) -> Spec:
+    selected = _selected_shape(shape, pattern, operands)
+    if values.shape != selected and not any(map(_is_mask, operands)):
+        raise ValueError(f"values of shape {values.shape} do not fit an index of shape {selected}")
+    return allocatable(shape, values.dtype)
+
+
+def _scatter_add(xp: Any, values: Array, *operands: Any, pattern: Pattern, shape: Shape) -> Any:
+    """Zeros of `shape`, with `values` added where the index points, as often as it does."""
+    total, key = xp.zeros(shape, dtype=values.dtype), _key(pattern, operands)
+    if ARRAY in pattern:
+        xp.add.at(total, key, values)
+    else:
+        total[key] = values
+    return total
+
+
+def _index_of(at: Recorded) -> list[Any]:
+    return [at.operand(each) for each in range(1, at.count)]
+
+
+def _select_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return at.issue(SCATTER_ADD, g, *_index_of(at), shape=at.shape(0), **at.attributes)
+
+
+def _scatter_add_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    pattern = at.attributes["pattern"]
+    return at.issue(GATHER if ARRAY in pattern else SLICE, g, *_index_of(at), pattern=pattern)
+
+
+def untaken(xp: Any, at: Recorded, g: Any, positions: Any, shape: Shape, axis: int | None) -> Any:
+    """The gradient of a `take` from a tensor of `shape`."""
+    if axis is None or not shape:
+        return xp.reshape(untaken(xp, at, g, positions, (math.prod(shape),), 0), shape)
+    if positions.dtype.kind == "b":
+        positions = xp.astype(positions, xp.int64)
+    pattern = (WHOLE,) * (axis % len(shape)) + (ARRAY,)
+    return at.issue(SCATTER_ADD, g, positions, pattern=pattern, shape=shape)
+
+
+def _take_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return untaken(xp, at, g, at.operand(1), at.shape(0), at.attributes["axis"])
+
+
+def grid_line(xp: Any, g: Any, axis: int, length: int) -> Any:
+    """Positions that count along one axis of `g`, and broadcast along the others."""
+    return xp.reshape(xp.arange(length, device=g.device), with_length((1,) * g.ndim, axis, length))
+
+
+def untaken_along(xp: Any, at: Recorded, g: Any, positions: Any, axis: int | None) -> Any:
+    """The gradient of a `take_along_axis` from the first operand."""
+    shape = at.shape(0)
+    if axis is None:
+        return untaken(xp, at, g, positions, shape, None)
+    lines = [
+        positions if each == axis % g.ndim else grid_line(xp, g, each, length)
+        for each, length in enumerate(shape)
+    ]
+    return at.issue(SCATTER_ADD, g, *lines, pattern=(ARRAY,) * g.ndim, shape=shape)
+
+
+SLICE = Op("slice", _infer_slice, _select, Effect.VIEW, gradient=_select_gradient)
 # An index with arrays or bools, or one that names a single element: NumPy copies these.
-GATHER = Op("getitem", _infer_gather, _select, cost=_indexing_cost)
+GATHER = Op("getitem", _infer_gather, _select, cost=_indexing_cost, gradient=_select_gradient)
 SETITEM = Op(
     "setitem",
     _infer_setitem,
@@ -199,16 +270,28 @@ SETITEM = Op(
     cost=lambda target, value, *operands, pattern: _indexing_cost(
         target, *operands, pattern=pattern
     ),
+    gradient=WRITES,
 )
 TAKE = Op(
     "take",
     _infer_take,
     lambda xp, x, indices, *, axis: xp.take(x, indices, axis=axis),
     cost=lambda x, indices, *, axis: 4.0 * _infer_take(x, indices, axis=axis).size,
+    gradient=_take_gradient,
 )
 TAKE_ALONG_AXIS = Op(
     "take_along_axis",
     _infer_take_along_axis,
     lambda xp, x, indices, *, axis: xp.take_along_axis(x, indices, axis=axis),
     cost=lambda x, indices, *, axis: 8.0 * _infer_take_along_axis(x, indices, axis=axis).size,
+    gradient=lambda xp, at, g, index: untaken_along(xp, at, g, at.operand(1), **at.attributes),
+)
+SCATTER_ADD = Op(
+    "scatter_add",
+    _infer_scatter_add,
+    _scatter_add,
+    gradient=_scatter_add_gradient,
+    cost=lambda values, *operands, pattern, shape: (
+        math.prod(shape) + values.size * (20.0 if ARRAY in pattern else 1.0)
+    ),
 )

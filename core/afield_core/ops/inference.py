@@ -47,6 +47,11 @@ def require_assignable(value: Shape, target: Shape) -> None:
         raise ValueError(f"a value of shape {value} cannot be broadcast into shape {target}")
 
 
+def require_floating(what: str, x: Spec) -> None:
+    if x.dtype.kind != "f":
+        raise TypeError(f"{what} needs a real floating tensor, not {x.dtype}. Use astype first.")
+
+
 def require_writable(target: Spec) -> None:
     if target.readonly:
         raise ValueError("the tensor is a read-only view. Write to a copy of it instead.")

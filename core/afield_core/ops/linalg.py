@@ -5,8 +5,21 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
-from afield_core.op import Effect, Family, Op
+from afield_core.op import (
+    Effect,
+    Family,
+    Op,
+    Recorded,
+)
+from afield_core.ops.chain_rule import (
+    one_for_zero,
+    reduced_axes,
+    shared_among,
+    unreduced,
+)
+from afield_core.ops.indexing import ARRAY, SCATTER_ADD
 from afield_core.ops.inference import spec_of
 from afield_core.ops.probing import probed_op
 from afield_core.ops.reductions import reduced_shape, reduction
@@ -42,12 +55,28 @@ def _matmul_ns(x1: Spec, x2: Spec) -> float:
     return _product_ns(result.size * x1.shape[-1], x1, x2, result)
 
 
+def _matmul_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    other = at.operand(1 - index)
+    left, right = len(at.shape(0)), len(at.shape(1))
+    if index == 0:
+        if right == 1:
+            return g[..., None] * other
+        return (g[..., None, :] @ other.mT)[..., 0, :] if left == 1 else g @ other.mT
+    if left == 1:
+        return g * other if right == 1 else other[:, None] * g[..., None, :]
+    if right <= 2 and left > 2:
+        # One product over the whole stack, rather than a stack of products for the tape to sum.
+        return xp.tensordot(other, g, axes=(range(left - 1), range(left - 1)))
+    return g @ other if right == 1 else other.mT @ g
+
+
 MATMUL = Op(
     "matmul",
     _infer_matmul,
     lambda xp, x1, x2: xp.matmul(x1, x2),
     family=Family.MATMUL,
     cost=_matmul_ns,
+    gradient=_matmul_gradient,
 )
 
 
@@ -69,11 +98,25 @@ def _tensordot_ns(x1: Spec, x2: Spec, *, axes: tuple[Shape, Shape]) -> float:
     return _product_ns(x1.size * math.prod(_without(x2, axes[1])), x1, x2, result)
 
 
+def _tensordot_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    other, rank = at.operand(1 - index), len(at.shape(index))
+    other_rank = len(at.shape(1 - index))
+    paired = normalize_axis_tuple(at.attributes["axes"][index], rank)
+    other_paired = normalize_axis_tuple(at.attributes["axes"][1 - index], other_rank)
+    free = [axis for axis in range(rank) if axis not in paired]
+    other_free = [axis for axis in range(other_rank) if axis not in other_paired]
+    in_result = range(len(free), g.ndim) if index == 0 else range(len(other_free))
+    product = xp.tensordot(g, other, axes=(in_result, other_free))
+    partners = [axis for _, axis in sorted(zip(other_paired, paired, strict=True))]
+    return xp.moveaxis(product, range(rank), free + partners)
+
+
 TENSORDOT = probed_op(
     "tensordot",
     lambda xp, x1, x2, *, axes: xp.tensordot(x1, x2, axes=axes),
     _tensordot_shape,
     _tensordot_ns,
+    gradient=_tensordot_gradient,
 )
 
 
@@ -85,11 +128,23 @@ def _vector_stack(x1: Spec, x2: Spec, *, axis: int) -> Shape:
     return np.broadcast_shapes(_without(x1, axis), _without(x2, axis))
 
 
+def _vectors_put_back(xp: Any, at: Recorded, vectors: Any, index: int) -> Any:
+    """From the last axis. The place counts from the end, since broadcasting adds axes in front."""
+    rank = len(at.shape(index))
+    return xp.moveaxis(vectors, -1, at.attributes["axis"] % rank - rank)
+
+
+def _vecdot_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    other = xp.moveaxis(at.operand(1 - index), at.attributes["axis"], -1)
+    return _vectors_put_back(xp, at, g[..., None] * other, index)
+
+
 VECDOT = probed_op(
     "vecdot",
     lambda xp, x1, x2, *, axis: xp.vecdot(x1, x2, axis=axis),
     _vector_stack,
     lambda x1, x2, *, axis: math.prod(_vector_stack(x1, x2, axis=axis)) * (10.0 + x1.shape[axis]),
+    gradient=_vecdot_gradient,
 )
 
 
@@ -108,7 +163,17 @@ def _infer_cross(first: Spec | Scalar, second: Spec | Scalar, *, axis: int) -> S
     return Spec(tuple(shape), np.cross(np.ones(3, x1.dtype), np.ones(3, x2.dtype)).dtype)
 
 
-CROSS = Op("cross", _infer_cross, lambda xp, x1, x2, *, axis: xp.linalg.cross(x1, x2, axis=axis))
+def _cross_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    other, g = (xp.moveaxis(x, at.attributes["axis"], -1) for x in (at.operand(1 - index), g))
+    return _vectors_put_back(xp, at, xp.cross(g, other) if index else xp.cross(other, g), index)
+
+
+CROSS = Op(
+    "cross",
+    _infer_cross,
+    lambda xp, x1, x2, *, axis: xp.linalg.cross(x1, x2, axis=axis),
+    gradient=_cross_gradient,
+)
 
 
 def _diagonal(xp: ModuleType, x: Array, *, offset: int) -> Any:
@@ -120,7 +185,28 @@ def _infer_diagonal(x: Spec | Scalar, *, offset: int) -> Spec:
     return Spec(view.shape, view.dtype, readonly=True)
 
 
-DIAGONAL = Op("diagonal", _infer_diagonal, _diagonal, effect=Effect.VIEW)
+def _diagonal_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    offset, steps = at.attributes["offset"], xp.arange(g.shape[-1], device=g.device)
+    rows, columns = steps + max(-offset, 0), steps + max(offset, 0)
+    return at.issue(SCATTER_ADD, g, rows, columns, pattern=(..., ARRAY, ARRAY), shape=at.shape(0))
+
+
+DIAGONAL = Op(
+    "diagonal", _infer_diagonal, _diagonal, effect=Effect.VIEW, gradient=_diagonal_gradient
+)
+
+
+def _vector_norm_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    x, order = at.operand(0), at.attributes["ord"]
+    if order == 0:
+        return None
+    g, norm = unreduced(xp, at, g), unreduced(xp, at, at.result())
+    if order in (2, None):
+        return g / one_for_zero(xp, norm) * x
+    if math.isinf(order):
+        return xp.sign(x) * shared_among(xp, abs(x) == norm, g, reduced_axes(at))
+    return g * xp.sign(x) * one_for_zero(xp, abs(x) / one_for_zero(xp, norm)) ** (order - 1)
+
 
 VECTOR_NORM = reduction(
     "vector_norm",
@@ -128,4 +214,5 @@ VECTOR_NORM = reduction(
         x, axis=axis, keepdims=keepdims, ord=ord
     ),
     cost=3.0,
+    gradient=_vector_norm_gradient,
 )

@@ -6,7 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from afield_core.op import DataDependent, Op
+from afield_core.op import (
+    DataDependent,
+    Op,
+    Recorded,
+)
+from afield_core.ops.chain_rule import (
+    along,
+    padded_along,
+)
+from afield_core.ops.indexing import untaken
 from afield_core.ops.inference import allocatable, spec_of, trial, with_length
 from afield_core.spec import Array, Scalar, Shape, Spec
 
@@ -25,6 +34,14 @@ def _concat(xp: Any, *operands: Array, axis: int | None) -> Any:
     return xp.concat(operands, axis=axis)
 
 
+def _concat_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    axis = at.attributes["axis"]
+    shapes = [at.shape(each) for each in range(index + 1)]
+    *earlier, length = [math.prod(shape) if axis is None else shape[axis] for shape in shapes]
+    part = along(g, axis or 0, slice(sum(earlier), sum(earlier) + length))
+    return xp.reshape(part, shapes[-1]) if axis is None else part
+
+
 def _infer_stack(*operands: Spec | Scalar, axis: int) -> Spec:
     dtype = trial(_stack, *operands, axis=axis)
     shape, *others = {spec_of(operand).shape for operand in operands}
@@ -38,18 +55,24 @@ def _stack(xp: Any, *operands: Array, axis: int) -> Any:
     return xp.stack(operands, axis=axis)
 
 
-def _along(x: Spec, axis: int | None) -> tuple[Shape, int]:
-    shape = (x.size,) if axis is None or not x.shape else x.shape
+def _repeated(shape: Shape, axis: int | None) -> tuple[Shape, int]:
+    shape = (math.prod(shape),) if axis is None or not shape else shape
     return shape, normalize_axis_index(axis or 0, len(shape))
 
 
 def _infer_repeat(x: Spec, *, repeats: int, axis: int | None) -> Spec:
-    shape, axis = _along(x, axis)
+    shape, axis = _repeated(x.shape, axis)
     return allocatable(with_length(shape, axis, shape[axis] * repeats), x.dtype)
 
 
+def _repeat_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    shape, axis = _repeated(at.shape(0), at.attributes["axis"])
+    copies = xp.reshape(g, (*shape[: axis + 1], at.attributes["repeats"], *shape[axis + 1 :]))
+    return xp.reshape(xp.sum(copies, axis=axis + 1), at.shape(0))
+
+
 def _infer_repeat_each(x: Spec, repeats: Spec, *, axis: int | None) -> DataDependent:
-    shape, axis = _along(x, axis)
+    shape, axis = _repeated(x.shape, axis)
     if repeats.dtype.kind not in "biu":
         raise TypeError(f"repeats must be integers, not {repeats.dtype}")
     if repeats.shape not in ((), (1,), (shape[axis],)):
@@ -62,8 +85,20 @@ def _repeat_each(xp: Any, x: Array, repeats: Array, *, axis: int | None) -> Any:
     return xp.repeat(x, repeats.astype(np.intp), axis=axis)
 
 
+def _repeat_each_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    # Unlike a second `repeat`, this search does not wait for its own length.
+    shape, axis = _repeated(at.shape(0), at.attributes["axis"])
+    ends = xp.cumulative_sum(xp.broadcast_to(at.operand(1), (shape[axis],)), dtype=xp.int64)
+    positions = xp.searchsorted(ends, xp.arange(g.shape[axis], device=g.device), side="right")
+    return untaken(xp, at, g, positions, at.shape(0), at.attributes["axis"])
+
+
 def _roll(xp: Any, x: Array, *, shift: tuple[int, ...], axis: tuple[int, ...] | None) -> Any:
     return xp.roll(x, shift, axis=axis)
+
+
+def _roll_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return xp.roll(g, [-shift for shift in at.attributes["shift"]], axis=at.attributes["axis"])
 
 
 def _infer_tile(x: Spec, *, repetitions: tuple[int, ...]) -> Spec:
@@ -74,6 +109,15 @@ def _infer_tile(x: Spec, *, repetitions: tuple[int, ...]) -> Spec:
 
 def _tile(xp: Any, x: Array, *, repetitions: tuple[int, ...]) -> Any:
     return xp.tile(x, repetitions)
+
+
+def _tile_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    shape = at.shape(0)
+    counts, lengths = (
+        (1,) * (g.ndim - len(each)) + each for each in (at.attributes["repetitions"], shape)
+    )
+    tiles = xp.reshape(g, [n for pair in zip(counts, lengths, strict=True) for n in pair])
+    return xp.reshape(xp.sum(tiles, axis=tuple(range(0, tiles.ndim, 2))), shape)
 
 
 def _infer_diff(x: Spec, *, axis: int, n: int) -> Spec:
@@ -87,15 +131,37 @@ def _diff(xp: Any, x: Array, *, axis: int, n: int) -> Any:
     return xp.diff(x, n=n, axis=axis)
 
 
-CONCAT = Op("concat", _infer_concat, _concat, cost=1.5)
-DIFF = Op("diff", _infer_diff, _diff, cost=lambda x, *, axis, n: 1.5 * x.size * n)
+def _diff_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    axis, n = at.attributes["axis"], at.attributes["n"]
+    if not g.shape[axis]:
+        return None
+    return xp.diff(padded_along(xp, -g if n % 2 else g, axis, n, n), n=n, axis=axis)
+
+
+CONCAT = Op("concat", _infer_concat, _concat, cost=1.5, gradient=_concat_gradient)
+DIFF = Op(
+    "diff", _infer_diff, _diff, cost=lambda x, *, axis, n: 1.5 * x.size * n, gradient=_diff_gradient
+)
 REPEAT = Op(
     "repeat",
     _infer_repeat,
     lambda xp, x, *, repeats, axis: xp.repeat(x, repeats, axis=axis),
     cost=3,
+    gradient=_repeat_gradient,
 )
-REPEAT_EACH = Op("repeat_each", _infer_repeat_each, _repeat_each)
-ROLL = Op("roll", lambda x, **how: Spec(x.shape, trial(_roll, x, **how)), _roll, cost=1.5)
-STACK = Op("stack", _infer_stack, _stack, cost=1.5)
-TILE = Op("tile", _infer_tile, _tile, cost=2)
+REPEAT_EACH = Op("repeat_each", _infer_repeat_each, _repeat_each, gradient=_repeat_each_gradient)
+ROLL = Op(
+    "roll",
+    lambda x, **how: Spec(x.shape, trial(_roll, x, **how)),
+    _roll,
+    cost=1.5,
+    gradient=_roll_gradient,
+)
+STACK = Op(
+    "stack",
+    _infer_stack,
+    _stack,
+    cost=1.5,
+    gradient=lambda xp, at, g, index: along(g, at.attributes["axis"], index),
+)
+TILE = Op("tile", _infer_tile, _tile, cost=2, gradient=_tile_gradient)

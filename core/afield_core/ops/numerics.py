@@ -6,8 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from afield_core.op import Family, Op
-from afield_core.ops.inference import allocatable, broadcast, shape_of, spec_of, trial
+from afield_core.op import CONSTANT, Family, NotDifferentiable, Op, Recorded
+from afield_core.ops.chain_rule import (
+    floating,
+    one_for_zero,
+    padded_along,
+)
+from afield_core.ops.indexing import untaken
+from afield_core.ops.inference import allocatable, broadcast, shape_of, spec_of, trial, with_length
 from afield_core.ops.probing import probed_op
 from afield_core.spec import Array, Scalar, Shape, Spec
 
@@ -21,7 +27,9 @@ def _infer_isclose(*operands: Spec | Scalar, equal_nan: bool) -> Spec:
     return Spec(broadcast(*map(shape_of, operands)), np.dtype(bool))
 
 
-ISCLOSE = Op("isclose", _infer_isclose, _isclose, family=Family.ELEMENTWISE, cost=3.0)
+ISCLOSE = Op(
+    "isclose", _infer_isclose, _isclose, family=Family.ELEMENTWISE, cost=3.0, gradient=CONSTANT
+)
 
 
 def _nan_to_num(xp: ModuleType, x: Array, **replacements: float | None) -> Any:
@@ -34,8 +42,16 @@ def _infer_nan_to_num(
     return Spec(shape_of(x), trial(_nan_to_num, x, nan=nan, posinf=posinf, neginf=neginf))
 
 
-NAN_TO_NUM = Op("nan_to_num", _infer_nan_to_num, _nan_to_num, family=Family.ELEMENTWISE, cost=3.0)
+NAN_TO_NUM = Op(
+    "nan_to_num",
+    _infer_nan_to_num,
+    _nan_to_num,
+    family=Family.ELEMENTWISE,
+    cost=3.0,
+    gradient=lambda xp, at, g, index: xp.where(xp.isfinite(at.operand(0)), g, 0),
+)
 
+_COPYING_MODES = ("edge", "reflect", "symmetric", "wrap")
 _PAD_VALUE_KEYWORDS = {"constant": "constant_values", "linear_ramp": "end_values"}
 
 
@@ -60,13 +76,53 @@ def _infer_pad(
     return allocatable(tuple(lengths), dtype)
 
 
-PAD = Op("pad", _infer_pad, _pad, cost=1.0)
+def _pad_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    shape, widths, mode = at.shape(0), at.attributes["widths"], at.attributes["mode"]
+    if index == 0 and mode in ("constant", "empty"):
+        return g[tuple(slice(w[0], w[0] + n) for w, n in zip(widths, shape, strict=True))]
+    # Padding the positions in the same way tells where each element came from.
+    if mode == "constant":
+        size = math.prod(at.shape(1))
+        values = xp.reshape(xp.arange(size, device=g.device), at.shape(1))
+        origins = xp.pad(xp.full(shape, size, device=g.device), widths, constant_values=values)
+        return xp.reshape(untaken(xp, at, g, origins, (size + 1,), 0)[:size], at.shape(1))
+    if mode not in _COPYING_MODES or at.attributes.get("reflect_type") == "odd":
+        return NotDifferentiable(f"only constant padding and plain {_COPYING_MODES} have a rule")
+    for axis, length in enumerate(shape):
+        origins = xp.pad(xp.arange(length, device=g.device), widths[axis], mode)
+        g = untaken(xp, at, g, origins, with_length(g.shape, axis, length), axis)
+    return g
+
+
+PAD = Op("pad", _infer_pad, _pad, cost=1.0, gradient=_pad_gradient)
 
 
 def _interp_shape(x: Spec, points: Spec, values: Spec, **_: object) -> Shape:
     if points.shape != values.shape:
         raise ValueError(f"interp has {points.size} points but {values.size} values")
     return x.shape
+
+
+def _interp_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    if at.attributes["period"] is not None:
+        return NotDifferentiable("there is no rule with a period. Wrap the points yourself")
+    x, points, values = (floating(xp, at.operand(each), g) for each in range(3))
+    for side, is_beyond in (("left", x < points[0]), ("right", x > points[-1])):
+        if at.attributes[side] is not None:
+            g = xp.where(is_beyond, 0, g)
+    # Beyond either end both neighbours are the same point, so the line is flat there.
+    after = xp.searchsorted(points, x, side="right")
+    low, high = xp.maximum(after - 1, 0), xp.minimum(after, points.size - 1)
+    width = one_for_zero(xp, xp.take(points, high) - xp.take(points, low))
+    if index < 2:
+        g = g * (xp.take(values, high) - xp.take(values, low)) / width
+    if index == 0:
+        return g
+    share = xp.where(low == high, 0, (x - xp.take(points, low)) / width)
+    total = untaken(
+        xp, at, xp.stack([g - g * share, g * share]), xp.stack([low, high]), points.shape, 0
+    )
+    return -total if index == 1 else total
 
 
 INTERP = probed_op(
@@ -76,6 +132,7 @@ INTERP = probed_op(
     ),
     _interp_shape,
     40.0,
+    gradient=_interp_gradient,
 )
 
 
@@ -91,15 +148,36 @@ def _convolution_ns(a: Spec, v: Spec, *, mode: str) -> float:
     return math.prod(_convolution_shape(a, v, mode=mode)) * (5.0 + 0.3 * min(a.size, v.size))
 
 
+def _as_if_full(xp: Any, at: Recorded, g: Any, *, leans_right: bool = False) -> Any:
+    """With zeros for the ends that the mode cut off. An odd one out is cut from the right."""
+    cut = math.prod(at.shape(0)) + math.prod(at.shape(1)) - 1 - g.size
+    before = (cut + leans_right) // 2
+    return padded_along(xp, g, 0, before, cut - before)
+
+
+def _convolve_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return xp.correlate(_as_if_full(xp, at, g), xp.atleast_1d(at.operand(1 - index)), "valid")
+
+
+def _correlate_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    # NumPy swaps a shorter first operand with the second, and reverses the result.
+    g = _as_if_full(xp, at, g, leans_right=at.shape(0) < at.shape(1))
+    if index == 0:
+        return xp.convolve(g, at.operand(1), "valid")
+    return xp.correlate(g, at.operand(0), "valid")[::-1]
+
+
 CONVOLVE = probed_op(
     "convolve",
     lambda xp, a, v, *, mode: xp.convolve(a, v, mode),
     _convolution_shape,
     _convolution_ns,
+    gradient=_convolve_gradient,
 )
 CORRELATE = probed_op(
     "correlate",
     lambda xp, a, v, *, mode: xp.correlate(a, v, mode),
     _convolution_shape,
     _convolution_ns,
+    gradient=_correlate_gradient,
 )

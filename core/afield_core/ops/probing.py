@@ -5,7 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from afield_core.op import Inferred, Op
+from afield_core.op import (
+    Gradient,
+    Inferred,
+    Op,
+)
 from afield_core.ops.inference import spec_of
 from afield_core.spec import Scalar, Shape, Spec
 
@@ -22,6 +26,7 @@ def probed_op(
     shapes: Callable[..., Shape | list[Shape]],
     cost: float | Callable[..., float],
     *,
+    gradient: Gradient,
     checked: bool = False,
 ) -> Op:
     """`shapes` and `cost` see only specs. `shapes` makes the checks that miniatures cannot."""
@@ -38,4 +43,4 @@ def probed_op(
         return cost(*map(spec_of, operands), **attributes)
 
     estimate = total_ns if callable(cost) else cost
-    return Op(name, infer, kernel, checked=checked, cost=estimate)
+    return Op(name, infer, kernel, checked=checked, gradient=gradient, cost=estimate)

@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 
 from afield_core.dtypes import DType
-from afield_core.op import Effect, Op
+from afield_core.op import CONSTANT, Effect, Gradient, NotDifferentiable, Op, Recorded
 from afield_core.ops.inference import spec_of
 from afield_core.spec import Array, Scalar, Shape, Spec
 
 # PCG64's 128-bit position and increment as two words each, then its spare 32 bits and their flag.
 _STATE = Spec((6,), np.dtype(np.uint64))
 _WORD = 1 << 64
+_NO_PATH = NotDifferentiable(
+    "its sample is no shifted and scaled draw. Use stop_gradient on the parameters"
+)
 
 
 def pack_state(bits: "np.random.PCG64") -> Array:
@@ -54,10 +57,16 @@ def _infer_advance(state: Spec, following: Spec) -> Spec:
 # It writes, yet is declared a view, for the sake of two rules. A view runs even when cancelled, so
 # a finished draw always moves the generator on. And a view of a failed draw fails only its own
 # result, where a write would fail the state for good. Nothing else holds the state tensor.
-ADVANCE = Op("random.advance", _infer_advance, _advance, effect=Effect.VIEW)
+ADVANCE = Op("random.advance", _infer_advance, _advance, effect=Effect.VIEW, gradient=CONSTANT)
 
 
-def _draw(name: str, sample: Callable[..., Any], infer: Callable[..., Spec], cost: float) -> Op:
+def _draw(
+    name: str,
+    sample: Callable[..., Any],
+    infer: Callable[..., Spec],
+    cost: float,
+    gradient: Gradient,
+) -> Op:
     """`sample` takes a NumPy generator and the parameters, and `infer` just the parameters."""
 
     def infer_both(state: Spec, *parameters: Spec | Scalar, **attributes: Any) -> list[Spec]:
@@ -69,7 +78,7 @@ def _draw(name: str, sample: Callable[..., Any], infer: Callable[..., Spec], cos
         drawn = sample(np.random.Generator(bits), *parameters, **attributes)
         return [xp.asarray(drawn), xp.asarray(pack_state(bits))]
 
-    return Op(f"random.{name}", infer_both, kernel, cost=cost)
+    return Op(f"random.{name}", infer_both, kernel, gradient=gradient, cost=cost)
 
 
 def _sample_shape(size: Shape | None, *parameter_shapes: Shape) -> Shape:
@@ -79,7 +88,9 @@ def _sample_shape(size: Shape | None, *parameter_shapes: Shape) -> Shape:
     return shape
 
 
-def _distribution(name: str, cost: float, default_dtype: type = np.float64) -> Op:
+def _distribution(
+    name: str, cost: float, gradient: Gradient, default_dtype: type = np.float64
+) -> Op:
     """One whose parameters broadcast against each other and against the size."""
 
     def sample(generator: "np.random.Generator", *parameters: Any, **attributes: Any) -> Any:
@@ -97,26 +108,45 @@ def _distribution(name: str, cost: float, default_dtype: type = np.float64) -> O
             raise TypeError(f"integers cannot have dtype {dtype}")
         return Spec(shape, dtype)
 
-    return _draw(name, sample, infer, cost)
+    return _draw(name, sample, infer, cost, gradient)
 
 
-RANDOM = _distribution("random", 3.0)
-UNIFORM = _distribution("uniform", 4.0)
-INTEGERS = _distribution("integers", 4.0, np.int64)
-STANDARD_NORMAL = _distribution("standard_normal", 10.0)
-NORMAL = _distribution("normal", 11.0)
-LOGNORMAL = _distribution("lognormal", 18.0)
-EXPONENTIAL = _distribution("exponential", 7.0)
-LAPLACE = _distribution("laplace", 18.0)
-LOGISTIC = _distribution("logistic", 12.0)
-GUMBEL = _distribution("gumbel", 20.0)
-GAMMA = _distribution("gamma", 20.0)
-BETA = _distribution("beta", 45.0)
-CHISQUARE = _distribution("chisquare", 20.0)
-STANDARD_T = _distribution("standard_t", 35.0)
-BINOMIAL = _distribution("binomial", 50.0, np.int64)
-POISSON = _distribution("poisson", 45.0, np.int64)
-GEOMETRIC = _distribution("geometric", 20.0, np.int64)
+# These rules hold the underlying draw fixed. The state is operand 0, and the sample result 0.
+def _shifted_and_scaled(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return g[0] if index == 1 else g[0] * (at.result() - at.operand(1)) / at.operand(2)
+
+
+def _scaled_by_last(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return g[0] * at.result() / at.operand(index) if index == at.count - 1 else _NO_PATH
+
+
+def _lognormal_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    sample = at.result()
+    return g[0] * sample * (1 if index == 1 else (xp.log(sample) - at.operand(1)) / at.operand(2))
+
+
+def _uniform_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    opposite = at.operand(3 - index)
+    return g[0] * (at.result() - opposite) / (at.operand(index) - opposite)
+
+
+RANDOM = _distribution("random", 3.0, CONSTANT)
+UNIFORM = _distribution("uniform", 4.0, _uniform_gradient)
+INTEGERS = _distribution("integers", 4.0, CONSTANT, np.int64)
+STANDARD_NORMAL = _distribution("standard_normal", 10.0, CONSTANT)
+NORMAL = _distribution("normal", 11.0, _shifted_and_scaled)
+LOGNORMAL = _distribution("lognormal", 18.0, _lognormal_gradient)
+EXPONENTIAL = _distribution("exponential", 7.0, _scaled_by_last)
+LAPLACE = _distribution("laplace", 18.0, _shifted_and_scaled)
+LOGISTIC = _distribution("logistic", 12.0, _shifted_and_scaled)
+GUMBEL = _distribution("gumbel", 20.0, _shifted_and_scaled)
+GAMMA = _distribution("gamma", 20.0, _scaled_by_last)
+BETA = _distribution("beta", 45.0, _NO_PATH)
+CHISQUARE = _distribution("chisquare", 20.0, _NO_PATH)
+STANDARD_T = _distribution("standard_t", 35.0, _NO_PATH)
+BINOMIAL = _distribution("binomial", 50.0, CONSTANT, np.int64)
+POISSON = _distribution("poisson", 45.0, CONSTANT, np.int64)
+GEOMETRIC = _distribution("geometric", 20.0, CONSTANT, np.int64)
 
 
 def _vector_length(name: str, vector: Spec) -> int:
@@ -137,6 +167,7 @@ MULTIVARIATE_NORMAL = _draw(
     lambda generator, mean, cov, *, size: generator.multivariate_normal(mean, cov, size),
     _infer_multivariate_normal,
     100.0,
+    _NO_PATH,
 )
 DIRICHLET = _draw(
     "dirichlet",
@@ -145,6 +176,7 @@ DIRICHLET = _draw(
         (*_sample_shape(size), _vector_length("alpha", alpha)), np.dtype(np.float64)
     ),
     25.0,
+    _NO_PATH,
 )
 
 
@@ -160,12 +192,14 @@ MULTINOMIAL = _draw(
     lambda generator, n, pvals, *, size: generator.multinomial(n, pvals, size),
     _infer_multinomial,
     50.0,
+    CONSTANT,
 )
 PERMUTATION = _draw(
     "permutation",
     lambda generator, *, n: generator.permutation(n),
     lambda *, n: Spec((max(n, 0),), np.dtype(np.int64)),
     20.0,
+    CONSTANT,
 )
 
 
@@ -186,4 +220,4 @@ def _infer_choice(
     return chosen
 
 
-CHOICE = _draw("choice", _choice, _infer_choice, 40.0)
+CHOICE = _draw("choice", _choice, _infer_choice, 40.0, CONSTANT)

@@ -1,12 +1,23 @@
 """Ops that combine the elements along some axes."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from afield_core.dtypes import DType
-from afield_core.op import Family, Op
+from afield_core.op import CONSTANT, Family, Gradient, Op, Recorded
+from afield_core.ops.chain_rule import (
+    along,
+    on_rows,
+    one_for_zero,
+    padded_along,
+    reduced_axes,
+    reduced_count,
+    shared_among,
+    unreduced,
+)
 from afield_core.ops.inference import spec_of, trial, with_length
 from afield_core.spec import Array, Scalar, Shape, Spec
 
@@ -24,30 +35,30 @@ def reduced_shape(shape: Shape, axis: Axes, keepdims: bool) -> Shape:
     )
 
 
-def reduction(name: str, kernel: Callable[..., Any], cost: float = 1.0) -> Op:
+def reduction(name: str, kernel: Callable[..., Any], gradient: Gradient, cost: float = 1.0) -> Op:
     def infer(x: Spec | Scalar, *, axis: Axes, keepdims: bool, **options: Any) -> Spec:
         dtype = trial(kernel, x, axis=axis, keepdims=keepdims, **options)
         return Spec(reduced_shape(spec_of(x).shape, axis, keepdims), dtype)
 
-    return Op(name, infer, kernel, family=Family.REDUCTION, cost=cost)
+    return Op(name, infer, kernel, family=Family.REDUCTION, gradient=gradient, cost=cost)
 
 
-def _plain(name: str) -> Op:
+def _plain(name: str, gradient: Gradient) -> Op:
     # The method skips the Python wrapper of the function, which costs more than a small kernel.
     def kernel(xp: Any, x: Array | Scalar, *, axis: Axes, keepdims: bool) -> Any:
         return getattr(xp.asarray(x), name)(axis=axis, keepdims=keepdims)
 
-    return reduction(name, kernel)
+    return reduction(name, kernel, gradient)
 
 
-def _widening(name: str) -> Op:
+def _widening(name: str, gradient: Gradient) -> Op:
     def kernel(xp: Any, x: Any, *, axis: Axes, keepdims: bool, dtype: DType | None = None) -> Any:
         return getattr(xp.asarray(x), name)(axis=axis, keepdims=keepdims, dtype=dtype)
 
-    return reduction(name, kernel)
+    return reduction(name, kernel, gradient)
 
 
-def _moment(name: str, kernel: Callable[..., Any], cost: float) -> Op:
+def _moment(name: str, kernel: Callable[..., Any], gradient: Gradient, cost: float) -> Op:
     """NumPy warns when these have too few elements, so they are tried on enough."""
 
     def infer(x: Spec | Scalar, *, axis: Axes, keepdims: bool, **options: Any) -> Spec:
@@ -58,10 +69,10 @@ def _moment(name: str, kernel: Callable[..., Any], cost: float) -> Op:
         dtype = trial(kernel, single, axis=axis, keepdims=keepdims, **options)
         return Spec(reduced_shape(x.shape, axis, keepdims), dtype)
 
-    return Op(name, infer, kernel, family=Family.REDUCTION, cost=cost)
+    return Op(name, infer, kernel, family=Family.REDUCTION, gradient=gradient, cost=cost)
 
 
-def _spread(name: str) -> Op:
+def _spread(name: str, gradient: Gradient) -> Op:
     def kernel(
         xp: Any,
         x: Any,
@@ -75,10 +86,10 @@ def _spread(name: str) -> Op:
             x, axis=axis, keepdims=keepdims, correction=correction, dtype=dtype
         )
 
-    return _moment(name, kernel, cost=4)
+    return _moment(name, kernel, gradient, cost=4)
 
 
-def _cumulative(name: str) -> Op:
+def _cumulative(name: str, gradient: Gradient) -> Op:
     def kernel(
         xp: Any, x: Array, *, axis: int | None, dtype: DType | None, include_initial: bool
     ) -> Any:
@@ -89,7 +100,7 @@ def _cumulative(name: str) -> Op:
         shape, axis = spec_of(x).shape or (1,), axis or 0
         return Spec(with_length(shape, axis, shape[axis] + bool(include_initial)), dtype)
 
-    return Op(name, infer, kernel, cost=4)
+    return Op(name, infer, kernel, gradient=gradient, cost=4)
 
 
 def _mean(xp: Any, x: Any, *, axis: Axes, keepdims: bool, dtype: DType | None = None) -> Any:
@@ -100,18 +111,75 @@ def _count_nonzero(xp: Any, x: Array, *, axis: Axes, keepdims: bool) -> Any:
     return xp.asarray(xp.count_nonzero(x, axis=axis, keepdims=keepdims))
 
 
-ALL = _plain("all")
-ANY = _plain("any")
-ARGMAX = _plain("argmax")
-ARGMIN = _plain("argmin")
-COUNT_NONZERO = reduction("count_nonzero", _count_nonzero, cost=1.5)
-MAX = _plain("max")
-MEAN = _moment("mean", _mean, cost=1)
-MIN = _plain("min")
-PROD = _widening("prod")
-STD = _spread("std")
-SUM = _widening("sum")
-VAR = _spread("var")
+def _sum_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return xp.broadcast_to(unreduced(xp, at, g), at.shape(0))
 
-CUMULATIVE_PROD = _cumulative("cumulative_prod")
-CUMULATIVE_SUM = _cumulative("cumulative_sum")
+
+def _mean_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    # The count itself may be too large for float16.
+    return _sum_gradient(xp, at, g * (1 / max(reduced_count(at), 1)), index)
+
+
+def extreme_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    winners = at.operand(0) == unreduced(xp, at, at.result())
+    return shared_among(xp, winners, unreduced(xp, at, g), reduced_axes(at))
+
+
+def _product_before(xp: Any, rows: Any) -> Any:
+    return xp.cumulative_prod(rows, axis=-1, include_initial=True)[..., :-1]
+
+
+def product_of_others(xp: Any, rows: Any) -> Any:
+    """Along the last axis. It divides by nothing, so it holds where there are zeros."""
+    return _product_before(xp, rows) * _product_before(xp, rows[..., ::-1])[..., ::-1]
+
+
+def _prod_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    others = on_rows(xp, at, at.operand(0), lambda rows: product_of_others(xp, rows))
+    return unreduced(xp, at, g) * others
+
+
+def _var_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    x, freedom = at.operand(0), reduced_count(at) - at.attributes["correction"]
+    centred = x - xp.mean(x, axis=reduced_axes(at), keepdims=True)
+    return unreduced(xp, at, g) * (2 / freedom if freedom > 0 else math.nan) * centred
+
+
+def _std_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return _var_gradient(xp, at, 0.5 * g / one_for_zero(xp, at.result()), index)
+
+
+def _cumulative_sum_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    axis = at.attributes["axis"] or 0
+    from_here_on = xp.flip(xp.cumulative_sum(xp.flip(g, axis), axis=axis), axis)
+    return along(from_here_on, axis, slice(bool(at.attributes["include_initial"]), None))
+
+
+def _cumulative_prod_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    axis = at.attributes["axis"] or 0
+    x = xp.moveaxis(xp.atleast_1d(at.operand(0)), axis, -1)
+    later = xp.moveaxis(g, axis, -1)[..., bool(at.attributes["include_initial"]) :]
+    # Dividing by x would fail at zeros. This solves later[i] = g[i] + x[i + 1] * later[i + 1]
+    # instead, in steps that double their reach.
+    factors, reach = x[..., 1:], 1
+    while reach < x.shape[-1]:
+        later = later + padded_along(xp, factors * later[..., reach:], -1, 0, reach)
+        factors, reach = factors[..., :-reach] * factors[..., reach:], 2 * reach
+    return xp.moveaxis(_product_before(xp, x) * later, -1, axis)
+
+
+ALL = _plain("all", CONSTANT)
+ANY = _plain("any", CONSTANT)
+ARGMAX = _plain("argmax", CONSTANT)
+ARGMIN = _plain("argmin", CONSTANT)
+COUNT_NONZERO = reduction("count_nonzero", _count_nonzero, CONSTANT, cost=1.5)
+MAX = _plain("max", extreme_gradient)
+MEAN = _moment("mean", _mean, _mean_gradient, cost=1)
+MIN = _plain("min", extreme_gradient)
+PROD = _widening("prod", _prod_gradient)
+STD = _spread("std", _std_gradient)
+SUM = _widening("sum", _sum_gradient)
+VAR = _spread("var", _var_gradient)
+
+CUMULATIVE_PROD = _cumulative("cumulative_prod", _cumulative_prod_gradient)
+CUMULATIVE_SUM = _cumulative("cumulative_sum", _cumulative_sum_gradient)

@@ -6,9 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from afield_core.op import DataDependent, Op
+from afield_core.op import (
+    CONSTANT,
+    DataDependent,
+    Gradient,
+    NotDifferentiable,
+    Op,
+    Recorded,
+)
+from afield_core.ops.indexing import untaken_along
 from afield_core.ops.inference import shape_of, spec_of, trial
 from afield_core.spec import Array, Scalar, Spec
+
+MERGES = NotDifferentiable("it merges equal elements, which any change would part. Use sort")
 
 
 def _n_log_n(step_ns: float) -> Callable[..., float]:
@@ -41,11 +51,16 @@ def _argsort(xp: Any, x: Array, *, axis: int, descending: bool, stable: bool) ->
     return x.shape[axis] - 1 - xp.flip(order, axis)
 
 
-def _ordering(name: str, kernel: Callable[..., Any], step_ns: float) -> Op:
+def _sort_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    order = xp.argsort(at.operand(0), **at.attributes)
+    return untaken_along(xp, at, g, order, at.attributes["axis"])
+
+
+def _ordering(name: str, kernel: Callable[..., Any], gradient: Gradient, step_ns: float) -> Op:
     def infer(x: Spec, **attributes: Any) -> Spec:
         return Spec(x.shape or (1,), trial(kernel, x, **attributes))
 
-    return Op(name, infer, kernel, cost=_n_log_n(step_ns))
+    return Op(name, infer, kernel, gradient=gradient, cost=_n_log_n(step_ns))
 
 
 def _infer_searchsorted(x1: Spec, x2: Spec | Scalar, *sorter: Spec, side: str) -> Spec:
@@ -78,25 +93,28 @@ def _unique(name: str, step_ns: float, **extras: bool) -> Op:
         name,
         lambda x: DataDependent(1 + len(extras)),
         lambda xp, x: xp.unique(x, equal_nan=False, **extras),
+        gradient=MERGES,
         cost=_n_log_n(step_ns),
     )
 
 
-ARGSORT = _ordering("argsort", _argsort, step_ns=6)
-SORT = _ordering("sort", _sort, step_ns=1)
+ARGSORT = _ordering("argsort", _argsort, CONSTANT, step_ns=6)
+SORT = _ordering("sort", _sort, _sort_gradient, step_ns=1)
 
 ISIN = Op(
     "isin",
     lambda x1, x2, *, invert: Spec(shape_of(x1), np.dtype(bool)),
     lambda xp, x1, x2, *, invert: xp.isin(x1, x2, invert=invert),
     cost=_n_log_n(6),
+    gradient=CONSTANT,
 )
-NONZERO = Op("nonzero", _infer_nonzero, _nonzero, cost=5)
+NONZERO = Op("nonzero", _infer_nonzero, _nonzero, cost=5, gradient=CONSTANT)
 SEARCHSORTED = Op(
     "searchsorted",
     _infer_searchsorted,
     _searchsorted,
     cost=lambda x1, x2, *sorter, side: 10 * spec_of(x2).size * math.log2(2 + x1.size),
+    gradient=CONSTANT,
 )
 
 UNIQUE_ALL = _unique("unique_all", 8, return_index=True, return_inverse=True, return_counts=True)

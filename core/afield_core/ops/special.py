@@ -1,176 +1,267 @@
-"""SciPy's special functions. Only a worker that runs one needs SciPy."""
+"""SciPy's special functions, but for the distribution functions."""
 
-import importlib
-from collections.abc import Callable
+import math
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from afield_core.dtypes import DType
-from afield_core.op import Family, Op
+from afield_core.op import CONSTANT, Family, Gradient, NotDifferentiable, Op, Recorded
+from afield_core.ops.activations import log_softmax_gradient, softmax_gradient
+from afield_core.ops.chain_rule import by_both, by_operands, by_result, one_for_zero, unreduced
 from afield_core.ops.inference import spec_of
 from afield_core.ops.reductions import reduced_shape
+from afield_core.ops.scipy_kernels import from_scipy, result_dtype, scipy_op
 from afield_core.spec import Array, Scalar, Shape, Spec
 
-
-def _from_scipy(name: str) -> Callable[..., Any]:
-    try:
-        special = importlib.import_module("scipy.special")
-    except ImportError as error:
-        raise ImportError(
-            f"af.special.{name} needs SciPy on the worker. Install afield[special] there."
-        ) from error
-    function: Callable[..., Any] = getattr(special, name)
-    return function
+_DEGREE = math.pi / 180
+_ERF_SLOPE = 2 / math.sqrt(math.pi)
+_FIXED = NotDifferentiable("only its last operand has a rule. Use stop_gradient on the others")
+_NO_FORMULA = NotDifferentiable("its derivative is not in af.special. Use custom_gradient")
 
 
-def _result_dtype(*operands: Any) -> DType:
-    """Single precision stays, and all else is computed in double.
-
-    SciPy's own choice for small integers and float16 differs from function to function, and the
-    client has no SciPy to ask.
-    """
-    promoted = np.result_type(*(getattr(operand, "dtype", operand) for operand in operands))
-    return promoted if promoted.char in "fFD" else np.dtype(np.float64)
+def _exprel_slope(xp: Any, x: Any) -> Any:
+    return 0.5 * xp.special.hyp1f1(2, 3, x)
 
 
-def _elementwise(name: str, arity: int, cost: float, *complex_at: int, scipy_name: str = "") -> Op:
-    """`complex_at` are the positions of the operands that may be complex."""
-
-    def infer(*operands: Spec | Scalar) -> Spec:
-        if len(operands) != arity:
-            raise TypeError(f"{name} takes {arity} operands, not {len(operands)}")
-        specs = [spec_of(operand) for operand in operands]
-        for position, spec in enumerate(specs):
-            if spec.dtype.kind == "c" and position not in complex_at:
-                raise TypeError(f"operand {position + 1} of {name} must be real")
-        return Spec(np.broadcast_shapes(*(spec.shape for spec in specs)), _result_dtype(*operands))
-
-    def kernel(xp: ModuleType, *operands: Array | Scalar) -> Any:
-        dtype = _result_dtype(*operands)
-        real = np.finfo(dtype).dtype
-        arrays = [xp.asarray(x, dtype=dtype if xp.iscomplexobj(x) else real) for x in operands]
-        return xp.asarray(_from_scipy(scipy_name or name)(*arrays), dtype=dtype)
-
-    return Op(f"special.{name}", infer, kernel, family=Family.ELEMENTWISE, cost=cost)
+def _boxcox_by_power(xp: Any, log_x: Any, power: Any) -> Any:
+    return log_x * log_x * _exprel_slope(xp, power * log_x)
 
 
-BDTR = _elementwise("bdtr", 3, 200.0)
-BDTRC = _elementwise("bdtrc", 3, 200.0)
-BDTRI = _elementwise("bdtri", 3, 1000.0)
-BETAINC = _elementwise("betainc", 3, 200.0)
-BETAINCC = _elementwise("betaincc", 3, 400.0)
-BETAINCINV = _elementwise("betaincinv", 3, 1500.0)
-BETALN = _elementwise("betaln", 2, 60.0)
-BINOM = _elementwise("binom", 2, 60.0)
-BOXCOX = _elementwise("boxcox", 2, 20.0)
-BOXCOX1P = _elementwise("boxcox1p", 2, 20.0)
-CBRT = _elementwise("cbrt", 1, 15.0)
-CHDTR = _elementwise("chdtr", 2, 60.0)
-CHDTRC = _elementwise("chdtrc", 2, 60.0)
-CHDTRI = _elementwise("chdtri", 2, 500.0)
-COSDG = _elementwise("cosdg", 1, 10.0)
-COSM1 = _elementwise("cosm1", 1, 10.0)
-COTDG = _elementwise("cotdg", 1, 15.0)
-ELLIPK = _elementwise("ellipk", 1, 15.0)
-ELLIPKM1 = _elementwise("ellipkm1", 1, 15.0)
-ENTR = _elementwise("entr", 1, 8.0)
-ERF = _elementwise("erf", 1, 10.0, 0)
-ERFC = _elementwise("erfc", 1, 10.0, 0)
-ERFCINV = _elementwise("erfcinv", 1, 20.0)
-ERFCX = _elementwise("erfcx", 1, 10.0, 0)
-ERFINV = _elementwise("erfinv", 1, 20.0)
-EXP1 = _elementwise("exp1", 1, 100.0, 0)
-EXP10 = _elementwise("exp10", 1, 10.0)
-EXP2 = _elementwise("exp2", 1, 10.0)
-EXPI = _elementwise("expi", 1, 100.0, 0)
-EXPIT = _elementwise("expit", 1, 8.0)
-EXPN = _elementwise("expn", 2, 100.0)
-EXPREL = _elementwise("exprel", 1, 10.0)
-FDTR = _elementwise("fdtr", 3, 200.0)
-FDTRC = _elementwise("fdtrc", 3, 200.0)
-FDTRI = _elementwise("fdtri", 3, 1500.0)
-GAMMA = _elementwise("gamma", 1, 20.0, 0)
-GAMMAINC = _elementwise("gammainc", 2, 60.0)
-GAMMAINCC = _elementwise("gammaincc", 2, 60.0)
-GAMMAINCCINV = _elementwise("gammainccinv", 2, 500.0)
-GAMMAINCINV = _elementwise("gammaincinv", 2, 500.0)
-GAMMALN = _elementwise("gammaln", 1, 15.0)
-GAMMASGN = _elementwise("gammasgn", 1, 5.0)
-GDTR = _elementwise("gdtr", 3, 60.0)
-GDTRC = _elementwise("gdtrc", 3, 60.0)
-HUBER = _elementwise("huber", 2, 5.0)
-HYP1F1 = _elementwise("hyp1f1", 3, 500.0, 2)
-I0 = _elementwise("i0", 1, 45.0)
-I0E = _elementwise("i0e", 1, 45.0)
-I1 = _elementwise("i1", 1, 45.0)
-I1E = _elementwise("i1e", 1, 45.0)
-INV_BOXCOX = _elementwise("inv_boxcox", 2, 20.0)
-INV_BOXCOX1P = _elementwise("inv_boxcox1p", 2, 20.0)
-J0 = _elementwise("j0", 1, 20.0)
-J1 = _elementwise("j1", 1, 20.0)
-K0 = _elementwise("k0", 1, 60.0)
-K0E = _elementwise("k0e", 1, 60.0)
-K1 = _elementwise("k1", 1, 60.0)
-K1E = _elementwise("k1e", 1, 60.0)
-KL_DIV = _elementwise("kl_div", 2, 10.0)
-LOG_EXPIT = _elementwise("log_expit", 1, 20.0)
-LOG_NDTR = _elementwise("log_ndtr", 1, 25.0, 0)
-LOGGAMMA = _elementwise("loggamma", 1, 20.0, 0)
-LOGIT = _elementwise("logit", 1, 10.0)
-LPMV = _elementwise("lpmv", 3, 200.0)
-NBDTR = _elementwise("nbdtr", 3, 200.0)
-NBDTRC = _elementwise("nbdtrc", 3, 200.0)
-NBDTRI = _elementwise("nbdtri", 3, 1000.0)
-NDTR = _elementwise("ndtr", 1, 15.0, 0)
-NDTRI = _elementwise("ndtri", 1, 15.0)
-PDTR = _elementwise("pdtr", 2, 60.0)
-PDTRC = _elementwise("pdtrc", 2, 60.0)
-PDTRI = _elementwise("pdtri", 2, 500.0)
-POCH = _elementwise("poch", 2, 50.0)
-POLYGAMMA = _elementwise("polygamma", 2, 300.0)
-PSEUDO_HUBER = _elementwise("pseudo_huber", 2, 20.0)
-PSI = _elementwise("psi", 1, 15.0, 0)
-RADIAN = _elementwise("radian", 3, 3.0)
-REL_ENTR = _elementwise("rel_entr", 2, 10.0)
-RGAMMA = _elementwise("rgamma", 1, 30.0, 0)
-SINC = _elementwise("sinc", 1, 20.0, 0)
-SINDG = _elementwise("sindg", 1, 10.0)
-SPENCE = _elementwise("spence", 1, 20.0, 0)
-STDTR = _elementwise("stdtr", 2, 200.0)
-STDTRIT = _elementwise("stdtrit", 2, 400.0)
-TANDG = _elementwise("tandg", 1, 15.0)
-XLOG1PY = _elementwise("xlog1py", 2, 12.0, 0, 1)
-XLOGY = _elementwise("xlogy", 2, 6.0, 0, 1)
-Y0 = _elementwise("y0", 1, 25.0)
-Y1 = _elementwise("y1", 1, 25.0)
-YN = _elementwise("yn", 2, 60.0)
-ZETAC = _elementwise("zetac", 1, 30.0)
-RIEMANN_ZETA = _elementwise("riemann_zeta", 1, 50.0, 0, scipy_name="zeta")
-HURWITZ_ZETA = _elementwise("hurwitz_zeta", 2, 300.0, 0, scipy_name="zeta")
+def _expn_slope(xp: Any, n: Any, x: Any) -> Any:
+    of_order_zero = xp.exp(-x) * (1 + x) / (x * x)
+    return -xp.where(n < 1, of_order_zero, xp.special.expn(xp.maximum(n - 1, 0), x))
 
 
-def _along_axes(name: str, family: Family) -> Op:
+def _sinc_slope(xp: Any, y: Any, x: Any) -> Any:
+    # Near zero the closed form cancels, and two terms of the series are more exact.
+    angle = math.pi * x
+    series = math.pi * angle * (angle * angle / 30 - 1 / 3)
+    return xp.where(abs(x) < 1e-3, series, (xp.cos(angle) - y) / one_for_zero(xp, x))
+
+
+def _ratio(xp: Any, y: Any, x: Any) -> Any:
+    """`y / x` for a Bessel function of order 1, with its limit at zero."""
+    return xp.where(x == 0, 0.5, y / one_for_zero(xp, x))
+
+
+def _quotient(xp: Any, x: Any, y: Any) -> Any:
+    """With 0 / 0 as 0, since these functions take 0 log 0 as 0."""
+    return x / xp.where((x == 0) & (y == 0), 1, y)
+
+
+BETALN = scipy_op(
+    "betaln",
+    2,
+    60.0,
+    by_operands(
+        lambda xp, a, b: xp.special.psi(a) - xp.special.psi(a + b),
+        lambda xp, a, b: xp.special.psi(b) - xp.special.psi(a + b),
+    ),
+)
+BINOM = scipy_op(
+    "binom",
+    2,
+    60.0,
+    by_both(
+        lambda xp, y, n, k: y * (xp.special.psi(n + 1) - xp.special.psi(n - k + 1)),
+        lambda xp, y, n, k: y * (xp.special.psi(n - k + 1) - xp.special.psi(k + 1)),
+    ),
+)
+BOXCOX = scipy_op(
+    "boxcox",
+    2,
+    20.0,
+    by_operands(
+        lambda xp, x, power: x ** (power - 1),
+        lambda xp, x, power: _boxcox_by_power(xp, xp.log(x), power),
+    ),
+)
+BOXCOX1P = scipy_op(
+    "boxcox1p",
+    2,
+    20.0,
+    by_operands(
+        lambda xp, x, power: (1 + x) ** (power - 1),
+        lambda xp, x, power: _boxcox_by_power(xp, xp.log1p(x), power),
+    ),
+)
+CBRT = scipy_op("cbrt", 1, 15.0, by_result(lambda xp, y: 1 / (3 * y * y)))
+COSDG = scipy_op("cosdg", 1, 10.0, by_operands(lambda xp, x: -_DEGREE * xp.special.sindg(x)))
+COSM1 = scipy_op("cosm1", 1, 10.0, by_operands(lambda xp, x: -xp.sin(x)))
+COTDG = scipy_op("cotdg", 1, 15.0, by_result(lambda xp, y: -_DEGREE * (1 + y * y)))
+ELLIPK = scipy_op("ellipk", 1, 15.0, _NO_FORMULA)
+ELLIPKM1 = scipy_op("ellipkm1", 1, 15.0, _NO_FORMULA)
+ENTR = scipy_op("entr", 1, 8.0, by_operands(lambda xp, x: -1 - xp.log(x)))
+ERF = scipy_op("erf", 1, 10.0, by_operands(lambda xp, x: _ERF_SLOPE * xp.exp(-x * x)), 0)
+ERFC = scipy_op("erfc", 1, 10.0, by_operands(lambda xp, x: -_ERF_SLOPE * xp.exp(-x * x)), 0)
+ERFCINV = scipy_op("erfcinv", 1, 20.0, by_result(lambda xp, y: -xp.exp(y * y) / _ERF_SLOPE))
+ERFCX = scipy_op("erfcx", 1, 10.0, by_both(lambda xp, y, x: 2 * x * y - _ERF_SLOPE), 0)
+ERFINV = scipy_op("erfinv", 1, 20.0, by_result(lambda xp, y: xp.exp(y * y) / _ERF_SLOPE))
+EXP1 = scipy_op("exp1", 1, 100.0, by_operands(lambda xp, x: -xp.exp(-x) / x), 0)
+EXP10 = scipy_op("exp10", 1, 10.0, by_result(lambda xp, y: math.log(10) * y))
+EXP2 = scipy_op("exp2", 1, 10.0, by_result(lambda xp, y: math.log(2) * y))
+EXPI = scipy_op("expi", 1, 100.0, by_operands(lambda xp, x: xp.exp(x) / x), 0)
+EXPIT = scipy_op("expit", 1, 8.0, by_result(lambda xp, y: y * (1 - y)))
+EXPN = scipy_op("expn", 2, 100.0, by_operands(_FIXED, _expn_slope))
+EXPREL = scipy_op("exprel", 1, 10.0, by_operands(_exprel_slope))
+GAMMA = scipy_op("gamma", 1, 20.0, by_both(lambda xp, y, x: y * xp.special.psi(x)), 0)
+GAMMALN = scipy_op("gammaln", 1, 15.0, by_operands(lambda xp, x: xp.special.psi(x)))
+GAMMASGN = scipy_op("gammasgn", 1, 5.0, CONSTANT)
+HUBER = scipy_op(
+    "huber",
+    2,
+    5.0,
+    by_operands(
+        lambda xp, delta, r: xp.maximum(abs(r) - delta, 0),
+        lambda xp, delta, r: xp.clip(r, -delta, delta),
+    ),
+)
+HYP1F1 = scipy_op(
+    "hyp1f1",
+    3,
+    500.0,
+    by_operands(_FIXED, _FIXED, lambda xp, a, b, x: a / b * xp.special.hyp1f1(a + 1, b + 1, x)),
+    2,
+)
+I0 = scipy_op("i0", 1, 45.0, by_operands(lambda xp, x: xp.special.i1(x)))
+I0E = scipy_op("i0e", 1, 45.0, by_both(lambda xp, y, x: xp.special.i1e(x) - xp.sign(x) * y))
+I1 = scipy_op("i1", 1, 45.0, by_both(lambda xp, y, x: xp.special.i0(x) - _ratio(xp, y, x)))
+I1E = scipy_op(
+    "i1e", 1, 45.0, by_both(lambda xp, y, x: xp.special.i0e(x) - xp.sign(x) * y - _ratio(xp, y, x))
+)
+INV_BOXCOX = scipy_op(
+    "inv_boxcox",
+    2,
+    20.0,
+    by_both(
+        lambda xp, y, _, power: y ** (1 - power),
+        lambda xp, y, _, power: -(y ** (1 - power)) * _boxcox_by_power(xp, xp.log(y), power),
+    ),
+)
+INV_BOXCOX1P = scipy_op(
+    "inv_boxcox1p",
+    2,
+    20.0,
+    by_both(
+        lambda xp, y, _, power: (1 + y) ** (1 - power),
+        lambda xp, y, _, power: (
+            -((1 + y) ** (1 - power)) * _boxcox_by_power(xp, xp.log1p(y), power)
+        ),
+    ),
+)
+J0 = scipy_op("j0", 1, 20.0, by_operands(lambda xp, x: -xp.special.j1(x)))
+J1 = scipy_op("j1", 1, 20.0, by_both(lambda xp, y, x: xp.special.j0(x) - _ratio(xp, y, x)))
+K0 = scipy_op("k0", 1, 60.0, by_operands(lambda xp, x: -xp.special.k1(x)))
+K0E = scipy_op("k0e", 1, 60.0, by_both(lambda xp, y, x: y - xp.special.k1e(x)))
+K1 = scipy_op("k1", 1, 60.0, by_both(lambda xp, y, x: -xp.special.k0(x) - y / x))
+K1E = scipy_op("k1e", 1, 60.0, by_both(lambda xp, y, x: y - xp.special.k0e(x) - y / x))
+KL_DIV = scipy_op(
+    "kl_div",
+    2,
+    10.0,
+    by_operands(lambda xp, p, q: xp.log(p / q), lambda xp, p, q: 1 - _quotient(xp, p, q)),
+)
+LOG_EXPIT = scipy_op("log_expit", 1, 20.0, by_operands(lambda xp, x: xp.special.expit(-x)))
+LOGGAMMA = scipy_op("loggamma", 1, 20.0, by_operands(lambda xp, x: xp.special.psi(x)), 0)
+LOGIT = scipy_op("logit", 1, 10.0, by_operands(lambda xp, x: 1 / (x * (1 - x))))
+LPMV = scipy_op("lpmv", 3, 200.0, _NO_FORMULA)
+POCH = scipy_op(
+    "poch",
+    2,
+    50.0,
+    by_both(
+        lambda xp, y, z, m: y * (xp.special.psi(z + m) - xp.special.psi(z)),
+        lambda xp, y, z, m: y * xp.special.psi(z + m),
+    ),
+)
+POLYGAMMA = scipy_op(
+    "polygamma", 2, 300.0, by_operands(_FIXED, lambda xp, n, x: xp.special.polygamma(n + 1, x))
+)
+PSEUDO_HUBER = scipy_op(
+    "pseudo_huber",
+    2,
+    20.0,
+    by_both(
+        lambda xp, y, delta, r: 2 * y / delta - r * r / xp.hypot(delta, r),
+        lambda xp, y, delta, r: delta * r / xp.hypot(delta, r),
+    ),
+)
+PSI = scipy_op("psi", 1, 15.0, by_operands(lambda xp, x: xp.special.polygamma(1, x)), 0)
+RADIAN = scipy_op("radian", 3, 3.0, lambda xp, at, g, index: g * (_DEGREE / 60**index))
+REL_ENTR = scipy_op(
+    "rel_entr",
+    2,
+    10.0,
+    by_operands(lambda xp, p, q: 1 + xp.log(p / q), lambda xp, p, q: -_quotient(xp, p, q)),
+)
+RGAMMA = scipy_op("rgamma", 1, 30.0, by_both(lambda xp, y, x: -y * xp.special.psi(x)), 0)
+SINC = scipy_op("sinc", 1, 20.0, by_both(_sinc_slope), 0)
+SINDG = scipy_op("sindg", 1, 10.0, by_operands(lambda xp, x: _DEGREE * xp.special.cosdg(x)))
+SPENCE = scipy_op(
+    "spence", 1, 20.0, by_operands(lambda xp, x: -1 / xp.special.exprel(xp.log(x))), 0
+)
+TANDG = scipy_op("tandg", 1, 15.0, by_result(lambda xp, y: _DEGREE * (1 + y * y)))
+XLOG1PY = scipy_op(
+    "xlog1py",
+    2,
+    12.0,
+    by_operands(lambda xp, x, y: xp.log1p(y), lambda xp, x, y: _quotient(xp, x, 1 + y)),
+    0,
+    1,
+)
+XLOGY = scipy_op(
+    "xlogy",
+    2,
+    6.0,
+    by_operands(lambda xp, x, y: xp.log(y), lambda xp, x, y: _quotient(xp, x, y)),
+    0,
+    1,
+)
+Y0 = scipy_op("y0", 1, 25.0, by_operands(lambda xp, x: -xp.special.y1(x)))
+Y1 = scipy_op("y1", 1, 25.0, by_both(lambda xp, y, x: xp.special.y0(x) - y / x))
+YN = scipy_op(
+    "yn",
+    2,
+    60.0,
+    by_both(_FIXED, lambda xp, y, n, x: xp.trunc(n) * y / x - xp.special.yn(xp.trunc(n) + 1, x)),
+)
+ZETAC = scipy_op("zetac", 1, 30.0, _NO_FORMULA)
+RIEMANN_ZETA = scipy_op("riemann_zeta", 1, 50.0, _NO_FORMULA, 0, scipy_name="zeta")
+HURWITZ_ZETA = scipy_op(
+    "hurwitz_zeta",
+    2,
+    300.0,
+    by_operands(_FIXED, lambda xp, s, q: -s * xp.special.zeta(s + 1, q)),
+    0,
+    scipy_name="zeta",
+)
+
+
+def _along_axes(name: str, family: Family, gradient: Gradient) -> Op:
     def infer(operand: Spec | Scalar, *, axis: int | Shape | None, **attributes: bool) -> Spec:
         x = spec_of(operand)
         reduces = family is Family.REDUCTION
         # Only a sum is defined over an empty axis, and softmax starts by taking a maximum.
         (np.sum if reduces else np.max)(x.miniature(), axis=axis)
         shape = reduced_shape(x.shape, axis, **attributes) if reduces else x.shape
-        return Spec(shape, _result_dtype(x))
+        return Spec(shape, result_dtype(x))
 
     def kernel(xp: ModuleType, x: Array, **attributes: Any) -> Any:
         x = xp.asarray(x)
         result = infer(Spec(x.shape, x.dtype), **attributes)
         if not x.size:
             return xp.full(result.shape, -np.inf, dtype=result.dtype)
-        computed = _from_scipy(name)(xp.asarray(x, dtype=result.dtype), **attributes)
+        computed = from_scipy(name)(xp.asarray(x, dtype=result.dtype), **attributes)
         return xp.reshape(computed, result.shape)
 
-    return Op(f"special.{name}", infer, kernel, family=family, cost=20.0)
+    return Op(f"special.{name}", infer, kernel, family=family, gradient=gradient, cost=20.0)
 
 
-LOGSUMEXP = _along_axes("logsumexp", Family.REDUCTION)
-SOFTMAX = _along_axes("softmax", Family.OTHER)
-LOG_SOFTMAX = _along_axes("log_softmax", Family.OTHER)
+def _logsumexp_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return unreduced(xp, at, g) * xp.exp(at.operand(0) - unreduced(xp, at, at.result()))
+
+
+LOGSUMEXP = _along_axes("logsumexp", Family.REDUCTION, _logsumexp_gradient)
+SOFTMAX = _along_axes("softmax", Family.OTHER, softmax_gradient)
+LOG_SOFTMAX = _along_axes("log_softmax", Family.OTHER, log_softmax_gradient)

@@ -1,15 +1,37 @@
 """Order statistics, counts, and reductions that skip NaN."""
 
+import math
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from afield_core.op import DataDependent, Family, Op
+from afield_core.op import (
+    CONSTANT,
+    DataDependent,
+    Family,
+    Gradient,
+    NotDifferentiable,
+    Op,
+    Recorded,
+)
+from afield_core.ops.chain_rule import (
+    on_rows,
+    one_for_zero,
+    reduced_axes,
+    unreduced,
+)
 from afield_core.ops.inference import spec_of, trial
 from afield_core.ops.probing import probe
-from afield_core.ops.reductions import Axes, reduced_shape, reduction
+from afield_core.ops.reductions import (
+    Axes,
+    extreme_gradient,
+    product_of_others,
+    reduced_shape,
+    reduction,
+)
+from afield_core.ops.sorting import MERGES
 from afield_core.spec import Array, Scalar, Spec
 
 
@@ -17,15 +39,26 @@ def _numpy_function(name: str) -> Callable[..., Any]:
     return lambda xp, x, **attributes: xp.asarray(getattr(xp, name)(x, **attributes))
 
 
-NANSUM = reduction("nansum", _numpy_function("nansum"), cost=2.0)
-NANPROD = reduction("nanprod", _numpy_function("nanprod"), cost=2.0)
-NANMIN = reduction("nanmin", _numpy_function("nanmin"))
-NANMAX = reduction("nanmax", _numpy_function("nanmax"))
-NANARGMIN = reduction("nanargmin", _numpy_function("nanargmin"), cost=2.0)
-NANARGMAX = reduction("nanargmax", _numpy_function("nanargmax"), cost=2.0)
+def _nansum_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return xp.where(xp.isnan(at.operand(0)), 0, unreduced(xp, at, g))
 
 
-def _summary(name: str, cost: float, family: Family = Family.REDUCTION) -> Op:
+def _nanprod_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    x = at.operand(0)
+    missing = xp.isnan(x)
+    others = on_rows(xp, at, xp.where(missing, 1, x), lambda rows: product_of_others(xp, rows))
+    return xp.where(missing, 0, unreduced(xp, at, g) * others)
+
+
+NANSUM = reduction("nansum", _numpy_function("nansum"), _nansum_gradient, cost=2.0)
+NANPROD = reduction("nanprod", _numpy_function("nanprod"), _nanprod_gradient, cost=2.0)
+NANMIN = reduction("nanmin", _numpy_function("nanmin"), extreme_gradient)
+NANMAX = reduction("nanmax", _numpy_function("nanmax"), extreme_gradient)
+NANARGMIN = reduction("nanargmin", _numpy_function("nanargmin"), CONSTANT, cost=2.0)
+NANARGMAX = reduction("nanargmax", _numpy_function("nanargmax"), CONSTANT, cost=2.0)
+
+
+def _summary(name: str, gradient: Gradient, cost: float, family: Family = Family.REDUCTION) -> Op:
     """One that is NaN for too few values. A second operand holds quantiles, whose axes lead."""
 
     def compute(xp: ModuleType, *operands: Array | Scalar, **attributes: Any) -> Any:
@@ -54,18 +87,52 @@ def _summary(name: str, cost: float, family: Family = Family.REDUCTION) -> Op:
             return xp.full(result.shape, np.nan, dtype=result.dtype)
         return xp.asarray(compute(xp, *operands, **attributes), dtype=result.dtype)
 
-    return Op(name, infer, kernel, family=family, cost=cost)
+    return Op(name, infer, kernel, family=family, gradient=gradient, cost=cost)
 
 
-NANMEAN = _summary("nanmean", 2.0)
-NANVAR = _summary("nanvar", 4.0)
-NANSTD = _summary("nanstd", 4.0)
-MEDIAN = _summary("median", 10.0)
-NANMEDIAN = _summary("nanmedian", 30.0)
-QUANTILE = _summary("quantile", 15.0, Family.OTHER)
-PERCENTILE = _summary("percentile", 15.0, Family.OTHER)
-NANQUANTILE = _summary("nanquantile", 40.0, Family.OTHER)
-NANPERCENTILE = _summary("nanpercentile", 40.0, Family.OTHER)
+def _present(xp: Any, at: Recorded) -> Any:
+    return xp.sum(~xp.isnan(at.operand(0)), axis=reduced_axes(at), keepdims=True)
+
+
+def _nanmean_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return xp.where(xp.isnan(at.operand(0)), 0, unreduced(xp, at, g) / _present(xp, at))
+
+
+def _nanvar_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    x, freedom = at.operand(0), xp.maximum(_present(xp, at) - at.attributes["ddof"], 0)
+    centred = xp.where(xp.isnan(x), 0, x - xp.nanmean(x, axis=reduced_axes(at), keepdims=True))
+    return 2 * unreduced(xp, at, g) / freedom * centred
+
+
+def _nanstd_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return _nanvar_gradient(xp, at, 0.5 * g / one_for_zero(xp, at.result()), index)
+
+
+def _order_statistic(name: str, cost: float, family: Family = Family.OTHER) -> Op:
+    def gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+        """The same statistic of the ranks tells which two elements were mixed, and how."""
+        if index:
+            return NotDifferentiable("there is no rule for the levels. Use stop_gradient on them")
+        x, levels = at.operand(0), [at.operand(each) for each in range(1, at.count)]
+        missing = xp.isnan(x)
+        ranks = on_rows(xp, at, x, lambda rows: xp.argsort(xp.argsort(rows)))
+        ranks = xp.where(missing, math.nan, ranks)
+        place = getattr(xp, name)(ranks, *levels, **{**at.attributes, "keepdims": True})
+        shares = xp.maximum(1 - abs(ranks - place), 0)
+        return xp.reshape(g, place.shape) * xp.where(missing, 0, shares)
+
+    return _summary(name, gradient, cost, family)
+
+
+NANMEAN = _summary("nanmean", _nanmean_gradient, 2.0)
+NANVAR = _summary("nanvar", _nanvar_gradient, 4.0)
+NANSTD = _summary("nanstd", _nanstd_gradient, 4.0)
+MEDIAN = _order_statistic("median", 10.0, Family.REDUCTION)
+NANMEDIAN = _order_statistic("nanmedian", 30.0, Family.REDUCTION)
+QUANTILE = _order_statistic("quantile", 15.0)
+PERCENTILE = _order_statistic("percentile", 15.0)
+NANQUANTILE = _order_statistic("nanquantile", 40.0)
+NANPERCENTILE = _order_statistic("nanpercentile", 40.0)
 
 
 def _bincount(xp: ModuleType, x: Array, weights: Array | None = None, *, minlength: int) -> Any:
@@ -79,7 +146,11 @@ def _infer_bincount(x: Spec | Scalar, *weights: Spec | Scalar, minlength: int) -
     return DataDependent()
 
 
-BINCOUNT = Op("bincount", _infer_bincount, _bincount, cost=2.0)
+def _bincount_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return xp.take(g, at.operand(0))
+
+
+BINCOUNT = Op("bincount", _infer_bincount, _bincount, cost=2.0, gradient=_bincount_gradient)
 
 
 def _histogram(
@@ -96,7 +167,13 @@ def _infer_histogram(x: Spec | Scalar, *rest: Spec, **_: object) -> DataDependen
     return DataDependent(2)
 
 
-HISTOGRAM = Op("histogram", _infer_histogram, _histogram, cost=8.0)
+HISTOGRAM = Op(
+    "histogram",
+    _infer_histogram,
+    _histogram,
+    cost=8.0,
+    gradient=NotDifferentiable("it counts. For a weighted sum in each bin, use bincount"),
+)
 
 
 def _unique(xp: ModuleType, x: Array, *, wanted: tuple[bool, bool, bool], **options: Any) -> Any:
@@ -109,4 +186,4 @@ def _infer_unique(x: Spec | Scalar, *, wanted: tuple[bool, ...], **options: Any)
     return DataDependent(1 + sum(wanted))
 
 
-UNIQUE = Op("unique", _infer_unique, _unique, cost=60.0)
+UNIQUE = Op("unique", _infer_unique, _unique, cost=60.0, gradient=MERGES)

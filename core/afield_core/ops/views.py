@@ -5,16 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from afield_core.op import Effect, Op
+from afield_core.op import Effect, Gradient, NotDifferentiable, Op, Recorded
+from afield_core.ops.chain_rule import (
+    unchanged,
+)
 from afield_core.spec import Array, Shape, Spec
 
 
-def view(name: str, kernel: Callable[..., Any], checked: bool = False) -> Op:
+def view(name: str, kernel: Callable[..., Any], gradient: Gradient, checked: bool = False) -> Op:
     def infer(x: Spec, **attributes: Any) -> Spec:
         viewed = kernel(np, x.stand_in(), **attributes)
         return Spec(viewed.shape, viewed.dtype, x.readonly)
 
-    return Op(name, infer, kernel, Effect.VIEW, checked=checked)
+    return Op(name, infer, kernel, Effect.VIEW, checked=checked, gradient=gradient)
 
 
 def _infer_broadcast_to(x: Spec, *, shape: Shape) -> Spec:
@@ -31,29 +34,67 @@ def _reshape_without_copy(xp: Any, x: Array, *, shape: Shape) -> Any:
     return xp.reshape(x, shape, copy=False)
 
 
+def _reshaped_back(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return xp.reshape(g, at.shape(0))
+
+
+def _moved_back(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return xp.moveaxis(g, at.attributes["destination"], at.attributes["source"])
+
+
+def _permuted_back(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    axes = at.attributes["axes"]
+    return g.T if axes is None else xp.moveaxis(g, range(g.ndim), axes)
+
+
+def _ravel_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    order, shape = (at.attributes["order"] or "C").upper(), at.shape(0)
+    if order in "AK":
+        return NotDifferentiable(f"order {order!r} depends on the memory layout. Use 'C' or 'F'")
+    return g.reshape(shape, order=order)
+
+
 BROADCAST_TO = Op(
     "broadcast_to",
     _infer_broadcast_to,
     lambda xp, x, *, shape: xp.broadcast_to(x, shape),
     Effect.VIEW,
+    gradient=unchanged,
 )
-EXPAND_DIMS = view("expand_dims", lambda xp, x, *, axis: xp.expand_dims(x, axis))
-FLIP = view("flip", lambda xp, x, *, axis: xp.flip(x, axis))
-IMAG = Op("imag", _infer_imag, lambda xp, x: xp.imag(x), Effect.VIEW)
-MATRIX_TRANSPOSE = view("matrix_transpose", lambda xp, x: xp.matrix_transpose(x))
+EXPAND_DIMS = view("expand_dims", lambda xp, x, *, axis: xp.expand_dims(x, axis), _reshaped_back)
+FLIP = view(
+    "flip",
+    lambda xp, x, *, axis: xp.flip(x, axis),
+    lambda xp, at, g, index: xp.flip(g, **at.attributes),
+)
+IMAG = Op(
+    "imag",
+    _infer_imag,
+    lambda xp, x: xp.imag(x),
+    Effect.VIEW,
+    gradient=lambda xp, at, g, index: None,
+)
+MATRIX_TRANSPOSE = view(
+    "matrix_transpose", lambda xp, x: xp.matrix_transpose(x), lambda xp, at, g, index: g.mT
+)
 MOVEAXIS = view(
-    "moveaxis", lambda xp, x, *, source, destination: xp.moveaxis(x, source, destination)
+    "moveaxis",
+    lambda xp, x, *, source, destination: xp.moveaxis(x, source, destination),
+    _moved_back,
 )
-PERMUTE_DIMS = view("permute_dims", lambda xp, x, *, axes: x.transpose(axes))
+PERMUTE_DIMS = view("permute_dims", lambda xp, x, *, axes: x.transpose(axes), _permuted_back)
 RAVEL = Op(
     "ravel",
     # Unlike a reshape, it copies whatever is not contiguous.
     lambda x, *, order: Spec((x.size,), np.ravel(x.miniature(), order).dtype, x.readonly),
     lambda xp, x, *, order: xp.ravel(x, order),
     Effect.VIEW,
+    gradient=_ravel_gradient,
 )
-REAL = view("real", lambda xp, x: xp.real(x))
-RESHAPE = view("reshape", lambda xp, x, *, shape: x.reshape(shape))
+REAL = view("real", lambda xp, x: xp.real(x), unchanged)
+RESHAPE = view("reshape", lambda xp, x, *, shape: x.reshape(shape), _reshaped_back)
 # Only the worker knows the strides, which decide whether a view is possible.
-RESHAPE_WITHOUT_COPY = view("reshape_without_copy", _reshape_without_copy, checked=True)
-SQUEEZE = view("squeeze", lambda xp, x, *, axis: xp.squeeze(x, axis))
+RESHAPE_WITHOUT_COPY = view(
+    "reshape_without_copy", _reshape_without_copy, _reshaped_back, checked=True
+)
+SQUEEZE = view("squeeze", lambda xp, x, *, axis: xp.squeeze(x, axis), _reshaped_back)
