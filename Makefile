@@ -4,7 +4,7 @@ PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -I protos protos/afield_p
 INSTALL := -m pip install --quiet --disable-pip-version-check
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
 
-.PHONY: setup demo test test-slow test-torch test-lower-bounds lint protos check-protos bench lock
+.PHONY: setup demo test test-slow test-page test-torch test-lower-bounds lint protos check-protos bench lock
 .PHONY: cluster cluster-down test-containers check-deploy reference
 
 setup: .venv/ready
@@ -28,6 +28,9 @@ test: setup
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+test-page: setup
+	$(BIN)/pytest -m page tests/watching
 
 # Each dependency at the lowest version that pyproject.toml allows.
 .venv-lowest/ready: pyproject.toml

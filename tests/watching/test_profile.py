@@ -155,6 +155,7 @@ def test_late_lost_and_overfull_workers_and_one_with_another_clock(daemons, path
         until(lambda: len(context.workers) == 1)
     with pytest.raises(af.WorkerLostError):
         context.sync()
+    context.close()
     slices = read(path)
     answer, wait = only(slices["far"], "send to client"), only(slices["client"], "wait in numpy")
     # The clocks are an hour apart, and are brought to within half of a round trip.
