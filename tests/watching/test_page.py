@@ -50,7 +50,13 @@ def test_the_page_follows_a_cluster_from_its_start_to_its_end(daemons, page):
     x = af.zeros(2**17).wait()
     shows("#workers", re.escape(MARKUP) + r"(?s:.*)1\.0 MiB of")
     shows("#contexts", f"{context.id}")
-    until(lambda: (x + 1).wait() is not x and re.match("[1-9]", page.inner_text("#total-rate")))
+
+    def is_seen_at_work():
+        for _ in range(100):
+            (x + 1).wait()
+        return re.search(r"second\n[1-9](?s:.*)(small ops|add)\t", page.inner_text("main"))
+
+    until(is_seen_at_work, 60)
     shows("#total-rate", "^0$")
 
     lingering = af.py_function(linger, shape=(), dtype="int64")()

@@ -1,6 +1,8 @@
 """The batches that a context has sent to a worker, and that have not finished running."""
 
+import math
 import queue
+import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +15,8 @@ from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Limits
 from afield_service.worker.definition import Definition
 
+# A worker that keeps up with its client is between two batches most of the time.
+_PAUSE_S = 0.1
 ARGUMENT_COUNTS: dict[int, int] = {
     pb.DEFINE: 2,
     pb.ENTER: 1,
@@ -22,6 +26,7 @@ ARGUMENT_COUNTS: dict[int, int] = {
     pb.READ: 2,
     pb.SEND: 3,
     pb.RECEIVE: 2,
+    pb.RECEIVE_ON: 3,
     pb.MEASURE: 1,
     pb.RECORD: 1,
     pb.COLLECT: 1,
@@ -59,14 +64,15 @@ class Backlog:
         self._waiting: queue.SimpleQueue[pb.Batch | None] = queue.SimpleQueue()
         self._unfinished: deque[tuple[int, pb.Batch, int]] = deque()
         self._arrived, self._arrived_bytes, self._finished_bytes = 0, 0, 0
+        self._finished_at = -math.inf
         # The number of the first unfinished batch, and the definitions in force where it starts.
         self._start: tuple[int, Mapping[int, Definition]] = 0, {}
         # Tensors that nobody waits for any more. It is nearly always empty.
         self.abandoned: set[int] = set()
 
     @property
-    def is_empty(self) -> bool:
-        return not self._unfinished
+    def is_busy(self) -> bool:
+        return bool(self._unfinished) or time.monotonic() - self._finished_at < _PAUSE_S
 
     def add(self, batch: pb.Batch) -> None:
         size = batch.ByteSize() + 32
@@ -92,6 +98,7 @@ class Backlog:
         self._start = number + 1, definitions
         self._unfinished.popleft()
         self._finished_bytes += size
+        self._finished_at = time.monotonic()
 
     def forget_abandoned(self) -> None:
         """Call this with no op pending."""
@@ -129,7 +136,7 @@ class Backlog:
                     sizes[arguments[0]] = defined.results, 1 + defined.results + defined.operands
                 elif word == pb.SEND:
                     yield _Instruction(arguments[:1], arguments[1:2])
-                elif word == pb.RECEIVE:
+                elif word in (pb.RECEIVE, pb.RECEIVE_ON):
                     yield _Instruction(arguments[:1], (), arguments[1])
                 elif word in sizes:
                     yield _Instruction(arguments[:results], arguments[results:])

@@ -13,6 +13,7 @@ from afield_proto.limits import require_rank
 from afield_proto.transfer import Outcome
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Limits
+from afield_service.backends.resident import fetched
 from afield_service.worker.backlog import ARGUMENT_COUNTS, Backlog, constants_of, words_of
 from afield_service.worker.calls import Calls
 from afield_service.worker.chain import Chain
@@ -53,6 +54,7 @@ class Executor:
             pb.READ: self._read,
             pb.SEND: self._send,
             pb.RECEIVE: self._receive,
+            pb.RECEIVE_ON: self._receive,
             pb.MEASURE: self._measure,
             pb.RECORD: self._timeline.switch,
             pb.COLLECT: self._collect,
@@ -76,7 +78,7 @@ class Executor:
 
     def activity(self) -> pb.Activity:
         """Any thread may ask."""
-        activity = pb.Activity(ops=self._tally.ops, busy=not self._backlog.is_empty)
+        activity = pb.Activity(ops=self._tally.ops, busy=self._backlog.is_busy)
         activity.arrived_bytes, activity.arriving_bytes = self._exchange.progress
         if running := self._runner.running:
             activity.op, activity.site = running[0].op.name, running[0].site[:_SITE_LIMIT]
@@ -246,13 +248,14 @@ class Executor:
         outcome, runner = self._store.get(tensor_id), self._runner
         self._begin_transfer("send")
         try:
-            self._exchange.send(transfer_id, outcome, peer, runner.scope)
-        except (MemoryError, ResourceExhaustedError, TypeError) as error:
+            self._exchange.send(transfer_id, fetched(outcome), peer, runner.scope)
+        except (MemoryError, ResourceExhaustedError, RuntimeError, TypeError) as error:
             self._exchange.send(transfer_id, runner.failure(error, "send"), peer, runner.scope)
         self._tally.sent_bytes += self._end_transfer(pb.Span.SEND, transfer_id, peer, outcome)
 
-    def _receive(self, transfer_id: int, peer: int) -> None:
+    def _receive(self, transfer_id: int, peer: int, device_index: int = 0) -> None:
         runner = self._runner
+        device = runner.host.device(device_index)
         self._begin_transfer("receive")
         outcome: Outcome = self._exchange.receive(
             transfer_id, peer, lambda: runner.stop_reason(runner.scope, (transfer_id,))
@@ -261,7 +264,8 @@ class Executor:
             try:
                 require_rank(outcome.ndim, self._limits.rank)
                 runner.account.reserve(outcome.nbytes + TENSOR_OVERHEAD_BYTES)
-            except ResourceExhaustedError as error:
+                outcome = device.place(outcome)
+            except (ResourceExhaustedError, RuntimeError) as error:
                 outcome = Failure.of(error)
         if isinstance(outcome, Failure):
             # One that names no worker arose on the way here, and nobody has reported it.
