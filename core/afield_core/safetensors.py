@@ -16,11 +16,15 @@ from afield_core.dtypes import BY_NAME, DType
 from afield_core.spec import Array, Shape, Spec
 
 METADATA = "__metadata__"
+# The format has no complex128. This entry of the metadata lists the tensors that are stored as
+# float64 with a last axis of two instead.
+_PAIRED = "afield.complex128"
 _LENGTH_BYTES = 8
 _HEADER_LIMIT_BYTES = 100_000_000  # The format's own.
 _DTYPES = {
     "BOOL": BY_NAME["bool"],
     "C64": BY_NAME["complex64"],
+    "C128": BY_NAME["complex128"],
     **{f"I{bits}": BY_NAME[f"int{bits}"] for bits in (8, 16, 32, 64)},
     **{f"U{bits}": BY_NAME[f"uint{bits}"] for bits in (8, 16, 32, 64)},
     **{f"F{bits}": BY_NAME[f"float{bits}"] for bits in (16, 32, 64)},
@@ -84,11 +88,14 @@ class Header(NamedTuple):
 
 def encode_header(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
     """What goes before the tensors' bytes, which follow in the order of `specs`."""
-    table: dict[str, Any] = {METADATA: metadata}
+    paired = [name for name, spec in specs.items() if spec.dtype == np.complex128]
+    table: dict[str, Any] = {METADATA: {**metadata, _PAIRED: json.dumps(paired)}}
     offset = 0
     for name, spec in specs.items():
         span = [offset, offset := offset + spec.nbytes]
         table[name] = {"dtype": _CODES[spec.dtype], "shape": spec.shape, "data_offsets": span}
+    for name in paired:
+        table[name] |= {"dtype": "F64", "shape": (*specs[name].shape, 2)}
     text = json.dumps(table, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > _HEADER_LIMIT_BYTES:
@@ -101,27 +108,29 @@ def encode(array: Array) -> Array:
     return np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
 
 
-def decode_header(read: Callable[[int], bytes], file_bytes: int, label: str) -> Header:
-    """Check a file's header against its size. `read` gives the file's bytes from the start on."""
-    opening = read(_LENGTH_BYTES + 1)
+def decode_header(
+    opening: bytes, read: Callable[[int], bytes], file_bytes: int, label: str, expected: str
+) -> Header:
+    """Check a file's header against its size. `read` goes on after its first bytes, `opening`."""
+    opening += read(_LENGTH_BYTES + 1 - len(opening))
     if not opening:
         raise ValueError(f"{label} is empty. Save or download it again.")
     length = int.from_bytes(opening[:_LENGTH_BYTES], "little")
     if opening[_LENGTH_BYTES:] not in (b"{", b"") or not 2 <= length <= _HEADER_LIMIT_BYTES:
         known = (what for magic, what in _OTHER_FORMATS.items() if opening.startswith(magic))
         raise ValueError(
-            f"{label} is not a safetensors file: it is {next(known, 'in some other format')}. "
+            f"{label} is not {expected}: it is {next(known, 'in some other format')}. "
             "Open it with the program that wrote it, and save it as safetensors."
         )
     data_start = _LENGTH_BYTES + length
-    _require_bytes(data_start, file_bytes, label)
+    require_bytes(data_start, file_bytes, label)
     try:
         header, end = _parse(b"{" + read(length - 1), data_start)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ValueError(
             f"{label} has a damaged safetensors header ({error!r:.200}). Save or download it again."
         ) from None
-    _require_bytes(end, file_bytes, label)
+    require_bytes(end, file_bytes, label)
     if end < file_bytes:
         raise ValueError(
             f"{label} is damaged: {file_bytes - end:,} bytes follow its last tensor. "
@@ -130,7 +139,7 @@ def decode_header(read: Callable[[int], bytes], file_bytes: int, label: str) -> 
     return header
 
 
-def _require_bytes(needed: int, file_bytes: int, label: str) -> None:
+def require_bytes(needed: int, file_bytes: int, label: str) -> None:
     if file_bytes < needed:
         raise ValueError(
             f"{label} is truncated: it has {file_bytes:,} bytes, and its header asks for "
@@ -155,4 +164,8 @@ def _parse(text: bytes, data_start: int) -> tuple[Header, int]:
         if (begin, end) != (offset, offset + nbytes):
             raise ValueError(f"the offsets of {name} do not fit its shape and its neighbours")
         entries[name], offset = entry, end
+    for name in json.loads(metadata.get(_PAIRED, "[]")):
+        if (entries[name].code, entries[name].shape[-1:]) != ("F64", (2,)):
+            raise ValueError(f"{name} is not made of pairs of float64")
+        entries[name] = entries[name]._replace(code="C128", shape=entries[name].shape[:-1])
     return Header(dict(sorted(entries.items())), metadata), data_start + offset

@@ -55,24 +55,20 @@ def _where(path: tuple[str, ...]) -> str:
     return repr(".".join(path)) if path else "the top"
 
 
-def encode_metadata(structure: Any, paired: list[str]) -> dict[str, str]:
-    """`paired` names the complex128 tensors, which the format lacks: they are pairs of floats."""
+def encode_metadata(structure: Any) -> dict[str, str]:
     return {
         # Some readers in the Hugging Face libraries refuse metadata without this.
         "format": "pt",
         "afield.version": str(VERSION),
         "afield.structure": json.dumps(structure, separators=(",", ":")),
-        "afield.complex128": json.dumps(paired),
     }
 
 
-def decode_metadata(
-    metadata: Mapping[str, str], names: Mapping[str, object], label: str
-) -> tuple[Any, frozenset[str]]:
-    """The structure and the paired names. Another program's file is one flat dict."""
+def decode_metadata(metadata: Mapping[str, str], names: Mapping[str, object], label: str) -> Any:
+    """The structure. Another program's file is one flat dict."""
     version = metadata.get("afield.version")
     if version is None:
-        return {"dict": [[name, {"tensor": name}] for name in names]}, frozenset()
+        return {"dict": [[name, {"tensor": name}] for name in names]}
     if version != str(VERSION):
         raise ValueError(
             f"{label} is a checkpoint of version {version!r:.20}, and this afield reads version "
@@ -81,7 +77,7 @@ def decode_metadata(
     try:
         structure = json.loads(metadata["afield.structure"])
         rebuild(structure, names.__getitem__)
-        return structure, frozenset(json.loads(metadata["afield.complex128"]))
+        return structure
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ValueError(
             f"{label} is damaged: its metadata does not fit its tensors ({error!r:.200}). If a "

@@ -12,8 +12,9 @@ from afield._checkpoint import layout
 from afield._device import Device
 from afield._standard.creation import asarray, empty
 from afield._tensor import Tensor
+from afield._variable import Variable
 from afield_core import safetensors
-from afield_core.dtypes import BY_NAME, DType
+from afield_core.dtypes import DType
 from afield_core.spec import Array, Shape
 
 
@@ -29,8 +30,10 @@ class CheckpointReader:
         self._close = weakref.finalize(self, self._file.close)
         self._position_lock = threading.Lock()
         file_bytes = os.fstat(self._file.fileno()).st_size
-        self._header = safetensors.decode_header(self._file.read, file_bytes, self._label)
-        self._structure, self._paired = layout.decode_metadata(
+        self._header = safetensors.decode_header(
+            b"", self._file.read, file_bytes, self._label, expected="a safetensors file"
+        )
+        self._structure = layout.decode_metadata(
             self._header.metadata, self._header.entries, self._label
         )
 
@@ -40,13 +43,11 @@ class CheckpointReader:
         return list(self._header.entries)
 
     def shape(self, name: str) -> Shape:
-        shape = self._header.entry(name, self._label).shape
-        return shape[:-1] if name in self._paired else shape
+        return self._header.entry(name, self._label).shape
 
     def dtype(self, name: str) -> DType:
         """The dtype that `read` gives: float32 for a tensor that is stored as bfloat16."""
-        entry = self._header.entry(name, self._label)
-        return BY_NAME["complex128"] if name in self._paired else entry.dtype
+        return self._header.entry(name, self._label).dtype
 
     def read(self, name: str, *, device: Device | None = None) -> Tensor:
         """Send one tensor to a worker."""
@@ -65,14 +66,13 @@ class CheckpointReader:
 
     def _piece(self, name: str, first: int, count: int) -> Array:
         entry = self._header.entries[name]
-        itemsize = entry.itemsize * (2 if name in self._paired else 1)
+        itemsize = entry.itemsize
         with self._position_lock:
             self._file.seek(entry.start + first * itemsize)
             raw = self._file.read(count * itemsize)
         if len(raw) < count * itemsize:
             raise ValueError(f"{self._label} was truncated while it was open. Open it again.")
-        values = entry.decode(raw)
-        return values.view("<c16") if name in self._paired else values
+        return entry.decode(raw)
 
     def close(self) -> None:
         self._close()
@@ -102,7 +102,7 @@ def load(path: str | os.PathLike[str], *, device: Device | None = None, into: An
 
 
 def _require_fit(reader: CheckpointReader, name: str, variable: Any) -> None:
-    if not hasattr(variable, "assign"):
+    if not isinstance(variable, Variable):
         raise TypeError(f"`into` takes variables, and {name!r} is a {type(variable).__name__}")
     shape, dtype = reader.shape(name), reader.dtype(name)
     if (shape, dtype) != (variable.shape, variable.dtype):

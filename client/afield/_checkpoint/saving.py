@@ -12,8 +12,9 @@ import numpy as np
 
 from afield._checkpoint import layout
 from afield._tensor import Tensor
+from afield._variable import Variable
 from afield_core import safetensors
-from afield_core.dtypes import BY_NAME, canonical
+from afield_core.dtypes import canonical
 from afield_core.spec import Array, Spec
 
 
@@ -27,15 +28,15 @@ def save(path: str | os.PathLike[str], tensors: Any) -> None:
         raise TypeError("the path comes first: af.save(path, tensors)")
     arrays, structure = layout.flatten(tensors)
     specs = {name: Spec(tuple(x.shape), canonical(x.dtype)) for name, x in arrays.items()}
-    paired = [name for name, spec in specs.items() if spec.dtype == np.complex128]
-    specs |= {name: Spec((*specs[name].shape, 2), BY_NAME["float64"]) for name in paired}
     # Widest first, so that every tensor is aligned for those who map the file.
     specs = dict(sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize))
-    header = safetensors.encode_header(specs, layout.encode_metadata(structure, paired))
+    header = safetensors.encode_header(specs, layout.encode_metadata(structure))
     with _replacing(Path(path).expanduser().resolve()) as file:
         file.write(header)
         for name in specs:
-            for piece in _pieces(getattr(arrays[name], "value", arrays[name])):
+            x = arrays[name]
+            # One read for all of a variable's pieces, since another client may assign to it.
+            for piece in _pieces(x._as_operand() if isinstance(x, Variable) else x):
                 file.write(safetensors.encode(piece).data)
 
 
