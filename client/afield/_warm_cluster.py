@@ -25,7 +25,7 @@ def find_or_start(workers: int, flags: dict[str, str], timeout_s: float) -> warm
 def _start(workers: int, flags: dict[str, str], timeout_s: float) -> warm.Record:
     # Like a private cluster, it runs its user's Python, and only on loopback.
     command = [sys.executable, "-P", "-m", "afield_service", "up", "--detach", "--allow-code"]
-    command += ["--listen=127.0.0.1:0", f"--workers={workers}"]
+    command += ["--listen=127.0.0.1:0", "--data-root=*", f"--workers={workers}"]
     command += [f"{flag}={value}" for flag, value in flags.items()]
     try:
         done = subprocess.run(

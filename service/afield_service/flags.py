@@ -32,6 +32,8 @@ DAEMON_CREDENTIALS = [
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    envvar_list_splitter = ","
+
     def __init__(self, form: Form) -> None:
         self.name, self._parse = form
 
@@ -52,6 +54,7 @@ def flags(*groups: Iterable[tuple[str, Option]]) -> Callable[[_Command], _Comman
                 option.flag,
                 name,
                 envvar=option.variable,
+                multiple=option.repeats,
                 show_envvar=True,
                 show_default=True,
                 help=option.help,

@@ -10,6 +10,7 @@ from afield_core.units import parse_duration, parse_size
 from afield_proto import limits
 from afield_proto.access import Access
 from afield_proto.address import DEFAULT_PORT, Address
+from afield_service import data_roots as roots
 
 
 class SettingsError(Exception):
@@ -28,6 +29,8 @@ class Option(NamedTuple):
     form: Form
     default: str | None
     help: str
+    # Its value is then a tuple, and its variable a list with commas.
+    repeats: bool = False
 
     @property
     def variable(self) -> str:
@@ -84,6 +87,10 @@ LOCAL = f"127.0.0.1:{DEFAULT_PORT}"
 def _setting(flag: str, form: Form, default: str | None, help: str) -> Any:
     value = None if default is None else form.parse(default)
     return field(default=value, metadata={"option": Option(flag, form, default, help)})
+
+
+def _repeated_setting(flag: str, form: Form, help: str) -> Any:
+    return field(default=(), metadata={"option": Option(flag, form, None, help, repeats=True)})
 
 
 @dataclass(frozen=True)
@@ -166,8 +173,19 @@ class WorkerSettings(DaemonSettings):
         None,
         "For kernels. By default, workers on a host share its cores.",
     )
+    backend: str = _setting(
+        "--backend",
+        Form("NAME", lambda text: _parse_name(text).lower()),
+        "numpy",
+        "What holds the tensors and runs the kernels: numpy, torch, or an installed plugin.",
+    )
     allow_code: bool = _setting(
         "--allow-code", SWITCH, "false", "Run clients' own Python. It needs a token."
+    )
+    data_roots: tuple[str, ...] = _repeated_setting(
+        "--data-root",
+        Form("FOLDER|URL", roots.parse),
+        "Clients may have it read files under this, or anything with '*'. It can be repeated.",
     )
     memory_limit_bytes: int | None = _setting(
         "--memory-limit",
@@ -219,7 +237,8 @@ def from_environment(kind: type[Settings], given: Mapping[str, str], **fixed: An
         text = given.get(option.flag) or os.environ.get(option.variable, "").strip()
         if text and name not in PER_DAEMON:
             try:
-                values[name] = option.form.parse(text)
+                parse = option.form.parse
+                values[name] = tuple(map(parse, text.split(","))) if option.repeats else parse(text)
             except ValueError as error:
                 source = option.flag if option.flag in given else option.variable
                 raise SettingsError(f"{source}: {error}") from None

@@ -20,7 +20,7 @@ def main() -> None:
         # These bring in gRPC, which can load while the children start.
         from afield_proto.access import Access
         from afield_proto.address import Address
-        from afield_service import logs
+        from afield_service import data_roots, logs
         from afield_service.settings import (
             CoordinatorSettings,
             SettingsError,
@@ -31,6 +31,8 @@ def main() -> None:
         when_stdin_closes(lambda: os.kill(os.getpid(), signal.SIGTERM))
         logs.configure("error")
         access, given = Access(request["token"]), request["flags"]
+        # Its workers run their user's own Python, so there is nothing to keep from that user.
+        os.environ.setdefault("AFIELD_DATA_ROOT", data_roots.ANYWHERE)
         try:
             cluster = local.serve(
                 children,

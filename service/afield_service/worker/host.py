@@ -4,12 +4,16 @@ import os
 import socket
 import threading
 
+from afield_core.errors import ProtocolError
+from afield_service import backends
+from afield_service.backends.device import Device
 from afield_service.settings import WorkerSettings
 from afield_service.worker.cores import ThreadShare
 from afield_service.worker.memory import Memory
 from afield_service.worker.processes.kernel_helpers import KernelHelpers
 from afield_service.worker.processes.nursery import Nursery
 from afield_service.worker.processes.user_python import Containers
+from afield_service.worker.reading.reader import Reader
 from afield_service.worker.shared_variables import SharedVariables
 from afield_service.worker.tally import Ledger
 
@@ -21,14 +25,21 @@ class Host:
     def __init__(self, settings: WorkerSettings) -> None:
         self.settings = settings
         self.name = settings.name or f"{socket.gethostname()}-{os.getpid()}"
-        self.thread_share = ThreadShare(settings.threads)
+        self.devices = backends.devices_of(settings.backend)
+        self.thread_share = ThreadShare(settings.threads, self.devices)
         self.memory = Memory(settings.memory_limit_bytes, settings.context_memory_limit_bytes)
         self._nursery = Nursery(settings.python_path)
         self.helpers = KernelHelpers(self._nursery)
         self.containers = Containers(self._nursery, allows_code=settings.allow_code)
         self.shared_variables = SharedVariables(self.memory)
         self.ledger = Ledger()
+        self.reader = Reader(settings, self.memory.limit)
         self._is_warming = False
+
+    def device(self, index: int) -> Device:
+        if not 0 <= index < len(self.devices):
+            raise ProtocolError(f"the worker has no device {index}")
+        return self.devices[index]
 
     def warm_up(self) -> None:
         """Have a helper ready before the first large kernel."""

@@ -48,7 +48,7 @@ class HostedContext:
             exchange,
             self.scopes[0],
             self._backlog.abandoned,
-            self._user_python.kernels | host.shared_variables.kernels,
+            self._user_python.kernels | {"read": host.reader.read} | host.shared_variables.kernels,
             host.ledger.open(lease.context_id),
         )
         self._executor = Executor(self.runner, self.scopes, exchange, self._backlog, lease.limits)

@@ -1,0 +1,53 @@
+"""Has a worker read an array from a file or a URL."""
+
+import dataclasses
+import operator
+import os
+from typing import Any
+
+from afield import _placement
+from afield._device import Device
+from afield._dispatch import apply
+from afield._py_function import hosted_op
+from afield._tensor import Tensor
+from afield_core.op import CONSTANT, DataDependent
+
+# It changes nothing, so `close` may cancel it.
+READ = dataclasses.replace(hosted_op("read", lambda **_: DataDependent(), CONSTANT), outlives=False)
+
+
+def read(
+    url: str | os.PathLike[str],
+    *,
+    name: str | None = None,
+    rows: slice | range | tuple[int, int] | None = None,
+    device: Device | None = None,
+) -> Tensor:
+    """An array that the worker reads from a .npy or safetensors file. The call waits for it.
+
+    `url` is a path on the worker, or a URL that fsspec knows. `name` picks a tensor of a
+    safetensors file. `rows` is a slice of the first axis, or its start and stop.
+    """
+    location = os.fsdecode(url).strip()
+    if not location:
+        raise ValueError("the path is empty. Name a .npy or safetensors file.")
+    if not isinstance(name, str | None):
+        raise TypeError(f"name is a tensor's name in the file, not {name!r:.80}")
+    return apply(
+        READ,
+        url=location,
+        folder=os.getcwd(),
+        name=name,
+        rows=None if rows is None else _as_slice(rows),
+        device=_placement.for_new_tensor(device),
+    )
+
+
+def _as_slice(rows: Any) -> slice:
+    if isinstance(rows, tuple | list) and len(rows) == 2:
+        rows = slice(*rows)
+    if not isinstance(rows, slice | range) or rows.step not in (None, 1):
+        raise ValueError(
+            f"rows is one run of rows, such as slice(100, 200) or (100, 200), not {rows!r:.80}"
+        )
+    return slice(*[None if end is None else operator.index(end) for end in (rows.start, rows.stop)])
