@@ -1,6 +1,7 @@
 """A failure as a value, which stands in for a result and becomes an exception where it is read."""
 
 import builtins
+import functools
 import secrets
 import traceback
 from typing import NamedTuple
@@ -29,7 +30,7 @@ class Failure(NamedTuple):
     def of(cls, error: BaseException, op: str = "", site: str = "", worker: str = "") -> "Failure":
         trace = ""
         if error.__traceback__ and not isinstance(error, errors.AfieldError):
-            trace = "".join(traceback.format_exception(error))
+            trace = _trace_of(error)
         message, trace = printable(str(error)[:_TEXT_LIMIT]), printable(trace[-_TEXT_LIMIT:])
         return cls(random_id(), _kind_of(type(error)), message, op, site, worker, trace)
 
@@ -71,6 +72,22 @@ class Failed(Exception):
         self.failure = failure
 
 
+def _trace_of(error: BaseException) -> str:
+    if error.__cause__ or error.__context__ or isinstance(error, BaseExceptionGroup):
+        return "".join(traceback.format_exception(error))
+    frames = tuple(
+        (frame.f_code.co_filename, line, frame.f_code.co_name, None)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    )
+    return _formatted(frames) + "".join(traceback.format_exception_only(error))
+
+
+# Formatting a stack costs far more than a small op, and a loop may fail the same way each time.
+@functools.lru_cache(256)
+def _formatted(frames: tuple[tuple[str, int, str, None], ...]) -> str:
+    return "".join(["Traceback (most recent call last):\n", *traceback.format_list(list(frames))])
+
+
 def printable(text: str) -> str:
     """`text` without the lone surrogates that file names can hold and protobuf cannot."""
     return text.encode(errors="backslashreplace").decode()
@@ -83,6 +100,7 @@ class _Verbatim(str):
         return str(self)
 
 
+@functools.cache
 def _carried_classes() -> dict[str, type[Exception]]:
     # Imported here so that the coordinator, which needs no NumPy, starts without it.
     from numpy import exceptions, linalg

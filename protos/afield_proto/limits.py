@@ -1,6 +1,8 @@
 """Limits that both ends of a stream rely on."""
 
-from afield_core.errors import ResourceExhaustedError
+from collections.abc import Sized
+
+from afield_core.errors import ProtocolError, ResourceExhaustedError
 
 MiB = 2**20
 
@@ -23,6 +25,15 @@ RANK = 64
 ATTRIBUTE_DEPTH = 8
 ATTRIBUTE_BYTES = MiB
 INTEGER_BYTES = 256
+# For one context on one worker: the workers that it has exchanged arrays with or heard of as lost,
+PEERS = 2**14
+# and each of its live managers, abandoned tensors and transfers that were given up.
+TABLE_ENTRIES = 2**18
+
+
+def require_room(table: Sized, most: int, what: str) -> None:
+    if len(table) >= most:
+        raise ProtocolError(f"a context has at most {most} {what} on a worker")
 
 
 def require_rank(rank: int, most: int) -> None:

@@ -69,7 +69,7 @@ class Pipe:
                 if self._call is not None:
                     self._call.cancel()
             if heard and (self._link.progress > progress or not self._link.is_behind):
-                down_since, pause_s = time.monotonic(), 0.0
+                down_since, pause_s = time.monotonic() - stub.silence_before(error), 0.0
             else:
                 pause_s = min(2 * pause_s + 0.005, _LONGEST_PAUSE_S)
             transient = isinstance(error, ClusterUnreachableError)

@@ -35,6 +35,8 @@ _ERROR_OF = {status: error for error, status in STATUS_OF.items()}
 _REFUSED_CERTIFICATE = re.compile(
     "CERTIFICATE_VERIFY_FAILED|not in peer cert|verification check", re.I
 )
+_ANSWERED_WITHOUT_TLS = "WRONG_VERSION_NUMBER"
+_UNANSWERED_PING = re.compile("ping timeout|keepalive", re.I)
 
 
 def transport_options(ping_interval_s: float) -> list[tuple[str, Any]]:
@@ -50,7 +52,6 @@ def transport_options(ping_interval_s: float) -> list[tuple[str, Any]]:
 
 
 _CHANNEL_OPTIONS = [
-    *transport_options(ping_interval_s=5),
     # Answers are bounded by how they are made, but for the status of a very large cluster.
     ("grpc.max_receive_message_length", 64 * 2**20),
     # An http_proxy variable would otherwise capture the cluster's traffic.
@@ -85,8 +86,17 @@ class Stub:
         *,
         aio: bool = False,
         name: str | None = None,
+        patience_s: float = 30.0,
     ) -> None:
+        """A daemon that has gone silent is noticed well within `patience_s`."""
         self.address = address
+        self._ping_interval_s = min(max(patience_s / 6, 0.5), 5.0)
+        options = [
+            *_CHANNEL_OPTIONS,
+            *transport_options(self._ping_interval_s),
+            # Despite its name, this is how long one try to connect may take.
+            ("grpc.min_reconnect_backoff_ms", round(2000 * self._ping_interval_s)),
+        ]
         self._name = name or service.name.lower()
         version = (VERSION_KEY, str(PROTOCOL_VERSION))
         self._metadata = (
@@ -95,9 +105,9 @@ class Stub:
         api: Any = grpc.aio if aio else grpc
         target = f"dns:///{address}"
         if access.uses_tls:
-            self._channel = api.secure_channel(target, access.channel_credentials, _CHANNEL_OPTIONS)
+            self._channel = api.secure_channel(target, access.channel_credentials, options)
         else:
-            self._channel = api.insecure_channel(target, _CHANNEL_OPTIONS)
+            self._channel = api.insecure_channel(target, options)
         self._methods = {}
         for method in service.methods:
             make = (
@@ -140,15 +150,24 @@ class Stub:
                 f"the TLS certificate of the {self._name} at {self.address} is not trusted, or is "
                 f"not for that address ({details})"
             )
+        if code is grpc.StatusCode.UNAVAILABLE and _ANSWERED_WITHOUT_TLS in (details or ""):
+            return errors.AuthenticationError(
+                f"the {self._name} at {self.address} does not use TLS. Start it with --tls-cert "
+                "and --tls-key, or connect without the TLS settings."
+            )
         error = _ERROR_OF.get(code, errors.ClusterUnreachableError)
-        if error is errors.ClusterUnreachableError and not _is_ours(failed):
+        if error is errors.ClusterUnreachableError and not is_ours(failed):
             return error(f"the {self._name} at {self.address} does not answer ({details})")
         return error(details)
+
+    def silence_before(self, error: errors.AfieldError) -> float:
+        """The seconds for which the daemon may have been gone when a call ended with `error`."""
+        return 2 * self._ping_interval_s if _UNANSWERED_PING.search(str(error)) else 0.0
 
     def close(self) -> Any:
         return self._channel.close()
 
 
-def _is_ours(failed: Any) -> bool:
+def is_ours(failed: Any) -> bool:
     """Whether a daemon gave this status itself, with a message that needs no more words."""
     return any(key == VERSION_KEY for key, _ in failed.trailing_metadata() or ())

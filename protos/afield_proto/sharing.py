@@ -13,7 +13,7 @@ import numpy as np
 
 from afield_core import blocks
 from afield_core.dtypes import canonical
-from afield_core.errors import ProtocolError
+from afield_core.errors import ProtocolError, WorkerLostError
 from afield_core.spec import Array, Spec
 from afield_proto import codec
 from afield_proto.pool import Pool, storage_in
@@ -36,10 +36,15 @@ class Sharing:
         # None until the other end has said whether it can map our segments.
         self.can_lend: bool | None = None if self._is_allowed else False
         self._probe: Segment | None = None
+        self._was_probed = False
         self._pool = Pool(Segment.create)
         self._lent: dict[str, Segment] = {}
         # A mapping that is kept costs no page faults the next time.
         self._mapped: dict[str, Segment] = {}
+
+    @property
+    def lent_sizes(self) -> list[int]:
+        return [segment.nbytes for segment in list(self._lent.values())]
 
     def offer(self) -> None:
         if self.can_lend is None:
@@ -50,8 +55,9 @@ class Sharing:
                 self._settle(False)
 
     def read(self, parcel: pb.Parcel) -> None:
-        for probe in parcel.probes[:1]:
-            self._post(pb.Parcel(verdicts=[self._is_allowed and _can_map(probe)]))
+        if parcel.probes and not self._was_probed:
+            self._was_probed = True
+            self._post(pb.Parcel(verdicts=[self._is_allowed and _can_map(parcel.probes[0])]))
         for verdict in parcel.verdicts:
             self._settle(verdict and self._is_allowed)
         for name in parcel.returned:
@@ -83,8 +89,13 @@ class Sharing:
         give_back = functools.partial(self._post, pb.Parcel(returned=[reference.name]))
         try:
             segment = self._mapped.pop(reference.name, None) or Segment.open(reference)
-        except OSError:
+        except OSError as error:
             give_back()
+            if isinstance(error, FileNotFoundError | ProcessLookupError | PermissionError):
+                raise WorkerLostError(
+                    f"process {reference.pid} sent this tensor in shared memory, and was lost "
+                    "before it was read"
+                ) from None
             raise
         if spec.nbytes > segment.nbytes:
             raise ProtocolError("a payload is larger than its segment")

@@ -9,7 +9,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from afield_core import blocks, dtypes
-from afield_core.errors import ProtocolError, ResourceExhaustedError
+from afield_core.errors import ProtocolError, ResourceExhaustedError, WorkerLostError
 from afield_core.failure import Failure
 from afield_core.spec import Array, Spec
 from afield_proto import codec, limits
@@ -18,6 +18,8 @@ from afield_proto.sharing import Sharing
 from afield_proto.v1 import stream_pb2 as pb
 
 Outcome: TypeAlias = Array | Failure
+# What keeping a parcel costs beside its bytes, so that tiny ones are bounded too.
+_PARCEL_OVERHEAD_BYTES = 128
 
 
 def _bytes_of(contiguous: Array) -> memoryview:
@@ -67,7 +69,7 @@ class Outbox:
 
     @property
     def backlog_bytes(self) -> int:
-        return self._posted_bytes - self._taken_bytes
+        return self._posted_bytes - self._taken_bytes + _PARCEL_OVERHEAD_BYTES * len(self._waiting)
 
     @property
     def progress(self) -> tuple[int, int]:
@@ -77,8 +79,7 @@ class Outbox:
 
     def add(self, parcel: pb.Parcel, bulk: Bulk | None = None) -> None:
         body = parcel.SerializeToString()
-        size = len(body)
-        self._posted_bytes += size
+        self._posted_bytes += len(body)
         self._waiting.append((body, bulk))
 
     def post(self, parcel: pb.Parcel, bulk: Bulk | None = None) -> None:
@@ -188,7 +189,7 @@ class Inbox:
             else:
                 array = self._allocate(payload.id, spec)
                 self._unfilled = _bytes_of(array)
-        except (MemoryError, OSError, ResourceExhaustedError) as error:
+        except (MemoryError, OSError, ResourceExhaustedError, WorkerLostError) as error:
             return Failure.of(error)
         return array.transpose(np.argsort(order)) if order else array
 

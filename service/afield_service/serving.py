@@ -78,23 +78,49 @@ def listen(server: grpc.Server | grpc.aio.Server, address: Address, access: Acce
 
 def handlers(service: ServiceDescriptor, servicer: object, access: Access) -> Any:
     """Serve each method of `service` by the method of `servicer` with the same name."""
-    table = {}
-    for method in service.methods:
-        make: Any = (
-            grpc.stream_stream_rpc_method_handler
-            if method.server_streaming
-            else grpc.unary_unary_rpc_method_handler
-        )
-        table[method.name] = make(
-            _guarded(getattr(servicer, method.name), service.name.lower(), access),
-            rpc.codec_of(method.input_type)[1],
-            rpc.codec_of(method.output_type)[0],
-        )
-    return grpc.method_handlers_generic_handler(service.full_name, table)
+    return _Gate(service, servicer, access)
 
 
-def _check_caller(call: Any, daemon: str, access: Access) -> None:
-    metadata = dict(call.invocation_metadata())
+class _Gate:
+    """Checks a caller by its headers, so that nothing a stranger sends is awaited or parsed."""
+
+    def __init__(self, service: ServiceDescriptor, servicer: object, access: Access) -> None:
+        self._daemon, self._access = service.name.lower(), access
+        self._handlers = {}
+        for method in service.methods:
+            make: Any = (
+                grpc.stream_stream_rpc_method_handler
+                if method.server_streaming
+                else grpc.unary_unary_rpc_method_handler
+            )
+            served = getattr(servicer, method.name)
+            self._is_async = inspect.iscoroutinefunction(served)
+            self._handlers[f"/{service.full_name}/{method.name}"] = make(
+                _reporting(served),
+                rpc.codec_of(method.input_type)[1],
+                rpc.codec_of(method.output_type)[0],
+            )
+
+    def service(self, details: Any) -> Any:
+        if handler := self._handlers.get(details.method):
+            try:
+                _check_caller(dict(details.invocation_metadata), self._daemon, self._access)
+            except AfieldError as error:
+                return self._refusal(error)
+        return handler
+
+    def _refusal(self, error: AfieldError) -> Any:
+        def refuse(_: Any, call: Any) -> Any:
+            return _abort(call, error)
+
+        async def refuse_in_a_task(_: Any, call: Any) -> None:
+            await _abort(call, error)
+
+        way: Any = refuse_in_a_task if self._is_async else refuse
+        return grpc.stream_stream_rpc_method_handler(way)
+
+
+def _check_caller(metadata: dict[str, Any], daemon: str, access: Access) -> None:
     version = metadata.get(rpc.VERSION_KEY, "none")
     if version != str(rpc.PROTOCOL_VERSION):
         raise ProtocolError(
@@ -113,24 +139,21 @@ def _abort(call: Any, error: AfieldError) -> Any:
     return call.abort(status, str(error)[:_DETAILS_LIMIT])
 
 
-def _guarded(method: Callable[..., Any], daemon: str, access: Access) -> Callable[..., Any]:
+def _reporting(method: Callable[..., Any]) -> Callable[..., Any]:
     async def coroutine(request: Any, call: Any) -> Any:
         try:
-            _check_caller(call, daemon, access)
             return await method(request, call)
         except AfieldError as error:
             await _abort(call, error)
 
     def generator(request: Any, call: Any) -> Iterator[Any]:
         try:
-            _check_caller(call, daemon, access)
             yield from method(request, call)
         except AfieldError as error:
             _abort(call, error)
 
     def function(request: Any, call: Any) -> Any:
         try:
-            _check_caller(call, daemon, access)
             return method(request, call)
         except AfieldError as error:
             _abort(call, error)

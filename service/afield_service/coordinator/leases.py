@@ -43,7 +43,7 @@ class Leases:
         if context and (key is None or hmac.compare_digest(key, context.lease.context_key)):
             return context
         ending = self._endings.get(context_id, "it is not open on this cluster")
-        raise ContextLostError(f"context {context_id:016x} is gone: {ending}")
+        raise ContextLostError(f"context {context_id:016x} is gone: {ending}. Connect again.")
 
     def end(self, context_id: int, reason: str) -> OpenContext:
         self._endings[context_id] = reason

@@ -1,6 +1,7 @@
 """Which workers belong to the cluster. No I/O: events and the time go in, views come out."""
 
 from collections import Counter
+from collections.abc import KeysView
 from dataclasses import dataclass
 
 from afield_core.errors import ClusterUnreachableError, WorkerLostError
@@ -18,6 +19,10 @@ class _Member:
     silent_since: float = 0.0
 
 
+def _claims_of(info: WorkerInfo) -> tuple[tuple[str, str], ...]:
+    return ("name", info.name), ("address", info.address)
+
+
 class Membership:
     def __init__(self, incarnation: int, now: float, grace_s: float, settle_s: float) -> None:
         """A worker has `grace_s` to come back after a break, and `settle_s` after our own start."""
@@ -29,9 +34,15 @@ class Membership:
         self._members: dict[int, _Member] = {}
         self._losses: dict[int, str] = {}
         self._on_cores: Counter[str] = Counter()
+        # Who has each name and each address.
+        self._claims: dict[tuple[str, str], WorkerInfo] = {}
 
     def __contains__(self, incarnation: int) -> bool:
         return incarnation in self._members
+
+    @property
+    def incarnations(self) -> KeysView[int]:
+        return self._members.keys()
 
     @property
     def workers(self) -> list[WorkerInfo]:
@@ -49,12 +60,10 @@ class Membership:
 
     def rivals(self, info: WorkerInfo) -> list[WorkerInfo]:
         """The members that `info` would replace."""
-        return [
-            other
-            for other in self.workers
-            if other.incarnation != info.incarnation
-            and (other.name == info.name or other.address == info.address)
-        ]
+        holders = filter(None, map(self._claims.get, _claims_of(info)))
+        others = {other.incarnation: other for other in holders}
+        others.pop(info.incarnation, None)
+        return list(others.values())
 
     def is_connected(self, incarnation: int) -> bool:
         return incarnation in self._members and self._members[incarnation].connections > 0
@@ -69,6 +78,7 @@ class Membership:
             for rival in self.rivals(info):
                 self.lose(rival.incarnation, "it was restarted")
             self._members[info.incarnation] = _Member(info)
+            self._claims |= dict.fromkeys(_claims_of(info), info)
             self._on_cores[info.cores] += 1
             self.view_id += 1
         self._members[info.incarnation].connections += 1
@@ -80,7 +90,11 @@ class Membership:
 
     def lose(self, incarnation: int, reason: str) -> None:
         if member := self._members.pop(incarnation, None):
-            self._on_cores -= Counter([member.info.cores])
+            for claim in _claims_of(member.info):
+                del self._claims[claim]
+            self._on_cores[member.info.cores] -= 1
+            if not self._on_cores[member.info.cores]:
+                del self._on_cores[member.info.cores]
             self._losses[incarnation] = reason
             if len(self._losses) > _REMEMBERED_LOSSES:
                 del self._losses[next(iter(self._losses))]

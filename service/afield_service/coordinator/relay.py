@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from afield_proto.rpc import Stub
+from afield_proto.rpc import Stub, is_ours
 
 _EOF: Any = grpc.aio.EOF
 
@@ -18,9 +18,25 @@ async def relay(hello_frame: bytes, client: Any, worker: Stub) -> None:
         while (frame := await call.read()) is not _EOF:
             await client.write(frame)
     except grpc.aio.AioRpcError as failed:
+        if failed.code() is grpc.StatusCode.INTERNAL and not is_ours(failed):
+            await _raise_refusal(hello_frame, worker)
         raise worker.explain(failed) from None
     finally:
         forward.cancel()
+        call.cancel()
+
+
+async def _raise_refusal(hello_frame: bytes, worker: Stub) -> None:
+    """gRPC loses the status of a call that ends during a write. A lone Hello gets it again."""
+    call = worker.start("Stream", None)
+    try:
+        await call.write(hello_frame)
+        await call.read()
+    except grpc.aio.AioRpcError as failed:
+        raise worker.explain(failed) from None
+    except asyncio.InvalidStateError:
+        pass
+    finally:
         call.cancel()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from afield_core.cancellation import Cancellable
 from afield_core.errors import CancelledError, ProtocolError
 from afield_core.failure import Failure
-from afield_proto import codec
+from afield_proto import codec, limits
 from afield_proto.v1 import stream_pb2 as pb
 
 
@@ -55,6 +55,7 @@ class Scopes:
         with self._lock:
             scope = self._by_id.get(message.id)
             if scope is None:
+                limits.require_room(self._by_id, limits.TABLE_ENTRIES, "live managers")
                 scope = self._by_id[message.id] = Scope(message.id, self._report)
         if message.HasField("reason"):
             scope.cancel(codec.read_reason(message.reason))

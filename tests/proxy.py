@@ -1,0 +1,134 @@
+"""A TCP proxy on loopback that cuts, stalls and delays what it carries."""
+
+import contextlib
+import math
+import queue
+import random
+import socket
+import struct
+import threading
+import time
+
+_READ_BYTES = 2**20
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+
+class Proxy:
+    """Each byte arrives `delay_s` late, in either direction. `target` may be set afterwards."""
+
+    def __init__(self, target=None, *, delay_s=0.0, seed=0):
+        self.target, self.cuts, self.carried_bytes = target, 0, 0
+        self._delay_s, self._random = delay_s, random.Random(seed)
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._lock = threading.Lock()
+        self._connections = set()
+        self._gaps, self._next_cut = None, math.inf
+        self._flowing = threading.Event()
+        self._flowing.set()
+        _start(self._accept)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        self.cut_all()
+        self._flowing.set()
+
+    @contextlib.contextmanager
+    def cutting(self, least_bytes, most_bytes):
+        """Cut a connection again and again, after a number of bytes drawn on a log scale."""
+        with self._lock:
+            self._gaps = math.log(least_bytes), math.log(most_bytes)
+            self._plan_cut()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._next_cut = math.inf
+
+    @contextlib.contextmanager
+    def stalled(self):
+        """Carry nothing and close nothing, like a pulled cable."""
+        self._flowing.clear()
+        try:
+            yield
+        finally:
+            self._flowing.set()
+
+    def cut_all(self):
+        for connection in self._connections.copy():
+            self._end(connection)
+
+    def _plan_cut(self):
+        self._next_cut = self.carried_bytes + round(math.exp(self._random.uniform(*self._gaps)))
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                _start(self._connect, self._listener.accept()[0])
+
+    def _connect(self, near):
+        self._flowing.wait()
+        with near, contextlib.suppress(OSError):
+            if self.target is None:
+                return
+            with socket.create_connection(("127.0.0.1", self.target.rpartition(":")[2])) as far:
+                connection = near, far
+                self._connections.add(connection)
+                for end in connection:
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                back = _start(self._carry, far, near, connection)
+                self._carry(near, far, connection)
+                back.join()
+
+    def _carry(self, source, sink, connection):
+        with contextlib.suppress(OSError):
+            for data in self._delayed(source) if self._delay_s else _pieces(source):
+                self._flowing.wait()
+                with self._lock:
+                    passing = min(len(data), self._next_cut - self.carried_bytes)
+                    self.carried_bytes += passing
+                    if is_cut := self.carried_bytes == self._next_cut:
+                        self.cuts += 1
+                        self._plan_cut()
+                sink.sendall(data[:passing])
+                if is_cut:
+                    if self.cuts % 2:
+                        sink.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+                    break
+        self._flowing.wait()
+        self._end(connection)
+
+    def _delayed(self, source):
+        in_flight = queue.SimpleQueue()
+
+        def receive():
+            with contextlib.suppress(OSError):
+                for data in _pieces(source):
+                    in_flight.put((time.monotonic() + self._delay_s, data))
+            in_flight.put(None)
+
+        _start(receive)
+        for due, data in iter(in_flight.get, None):
+            if (early_s := due - time.monotonic()) > 0:
+                time.sleep(early_s)
+            yield data
+
+    def _end(self, connection):
+        self._connections.discard(connection)
+        for end in connection:
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+
+def _pieces(source):
+    return iter(lambda: source.recv(_READ_BYTES), b"")
+
+
+def _start(work, *arguments):
+    thread = threading.Thread(target=work, args=arguments, daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,91 @@
+"""A cluster of real processes, with a proxy on each leg for a test to break."""
+
+import contextlib
+import os
+import signal
+from dataclasses import dataclass
+
+import psutil
+
+from afield_proto import rpc
+from afield_proto.access import Access
+from afield_proto.address import Address
+from afield_proto.v1 import cluster_pb2
+from daemons import Process, until
+from proxy import Proxy
+
+TOKEN = "the-rigs-own-token"
+ENV = {"AFIELD_TOKEN": TOKEN}
+
+
+@dataclass
+class RiggedWorker:
+    process: Process
+    # Its registration, and its other calls to the coordinator.
+    outward: Proxy
+    # Relayed streams, direct ones, cancels, and copies from other workers.
+    inward: Proxy
+
+    def status(self):
+        return _status(rpc.WORKER, self.inward.target)
+
+
+class Rig:
+    def __init__(self, daemons, *flags, workers=2, worker_flags=(), seed=0):
+        self._daemons, self._flags, self._seed = daemons, flags, seed
+        self._worker_flags = worker_flags
+        self.coordinator = daemons.coordinator(*flags, env=ENV)
+        self.address = self.coordinator.address
+        # Between the clients and the coordinator.
+        self.front = self._proxy(self.address)
+        self.workers = {}
+        self.add_workers(*"abcdefgh"[:workers])
+
+    def add_workers(self, *names):
+        for name in names:
+            outward, inward = self._proxy(self.address), self._proxy()
+            flags = "--advertise", inward.address, *self._worker_flags
+            process = self._daemons.worker(outward.address, name, *flags, env=ENV)
+            self.workers[name] = RiggedWorker(process, outward, inward)
+        for worker in map(self.workers.get, names):
+            worker.inward.target = worker.process.expect(r"listening on ([^\s\"]+)")[1]
+        for worker in map(self.workers.get, names):
+            worker.process.expect("registered with")
+
+    def connect(self, **options):
+        options = {"workers": len(self.workers), "token": TOKEN} | options
+        return self._daemons.connect(self.front.address, **options)
+
+    def kill_coordinator(self):
+        self.coordinator.kill()
+        self.coordinator.wait()
+
+    def start_coordinator(self):
+        self.coordinator = self._daemons.coordinator(*self._flags, listen=self.address, env=ENV)
+
+    def status(self):
+        return _status(rpc.COORDINATOR, self.address)
+
+    def until_empty(self):
+        """Wait until every worker says that it holds no context."""
+        until(lambda: not any(worker.status().contexts for worker in self.workers.values()))
+
+    def _proxy(self, target=None):
+        self._seed += 1
+        return self._daemons.enter_context(Proxy(target, seed=self._seed))
+
+
+def _status(service, address):
+    with contextlib.closing(rpc.Stub(service, Address.parse(address), Access(TOKEN))) as stub:
+        return stub.call("Status", cluster_pb2.Empty(), 30)
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
