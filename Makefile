@@ -4,7 +4,7 @@ PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -I protos protos/afield_p
 INSTALL := -m pip install --quiet --disable-pip-version-check
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
 
-.PHONY: setup demo test test-slow test-page test-torch test-lower-bounds lint protos check-protos bench lock
+.PHONY: setup demo test test-slow test-page test-ray test-torch test-lower-bounds lint protos check-protos bench lock
 .PHONY: cluster cluster-down test-containers check-deploy reference
 
 setup: .venv/ready
@@ -54,6 +54,15 @@ test-lower-bounds: .venv-lowest/ready
 
 test-torch: .venv-torch/ready
 	AFIELD_BACKEND=torch .venv-torch/bin/pytest tests/array_api tests/tape
+
+.venv-ray/ready: pyproject.toml requirements/ray.txt
+	$(PYTHON) -m venv .venv-ray
+	.venv-ray/bin/python $(INSTALL) --require-hashes -r requirements/ray.txt
+	.venv-ray/bin/python $(INSTALL) --no-deps --no-build-isolation --editable .
+	touch $@
+
+test-ray: .venv-ray/ready
+	tests/machines/on_ray .venv-ray/bin/pytest
 
 lint: setup
 	$(BIN)/ruff check .
@@ -107,6 +116,7 @@ reference: setup
 
 lock:
 	$(LOCK) pyproject.toml requirements/dev.in -o requirements/dev.txt
+	$(LOCK) pyproject.toml --extra ray requirements/ray.in -c requirements/dev.txt -o requirements/ray.txt
 	$(LOCK) requirements/protoc.in -o requirements/protoc.txt
 	$(LOCK) requirements/validate.in -o requirements/validate.txt
 	$(LOCK) requirements/build.in -c requirements/dev.txt -o requirements/build.txt

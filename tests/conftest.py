@@ -28,7 +28,7 @@ def the_users_warm_cluster_is_out_of_sight(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared_context():
-    with af.connect(workers=2) as context:
+    with af.connect(workers=2, ray=os.environ.get("AFIELD_TEST_RAY")) as context:
         _contexts.opened.remove(context)
         yield context
         _contexts.opened.append(context)

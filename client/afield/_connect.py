@@ -9,6 +9,7 @@ import secrets
 import socket
 import sys
 import time
+from collections.abc import Mapping
 
 from afield import _contexts, _waiting, _warm_cluster
 from afield._context import Context
@@ -42,6 +43,7 @@ def connect(
     direct: bool = False,
     shared_memory: bool = True,
     lease: float | str | None = None,
+    ray: str | None = None,
     reuse: bool = False,
     tls_ca: FilePath | None = None,
     tls_cert: FilePath | None = None,
@@ -51,11 +53,18 @@ def connect(
     transport_deadline: float | str | None = None,
     memory_limit: int | str | None = None,
     threads: int | None = None,
+    ray_cpus: float | None = None,
+    ray_gpus: float | None = None,
+    ray_memory: int | str | None = None,
+    backend: str | None = None,
 ) -> Context:
     """Open a context, which becomes the default one.
 
     With no `address` and no AFIELD_ADDRESS, this starts a private cluster of `workers`, each with
-    `memory_limit` and `threads`. With one, it waits up to `timeout` until `workers` have joined.
+    `memory_limit`, `threads` and `backend`.
+    With one, it waits up to `timeout` until `workers` have joined.
+    With `ray` ("auto", "local" or HOST:PORT), the private cluster's workers are Ray actors, each
+    reserving `ray_cpus`, `ray_gpus` and `ray_memory`; `timeout` bounds the wait for their places.
     With `reuse`, the warm cluster takes the private one's place, and is started if need be.
     `direct` sends ops straight to the workers. The context outlives a silent client by `lease`, and
     an unreachable coordinator by `cluster_deadline`. A worker is given up when nothing has reached
@@ -65,14 +74,21 @@ def connect(
     count = _worker_count(workers)
     if reuse and address:
         raise ValueError("reuse=True finds the warm cluster by itself: leave out the address")
-    address = address or _variable("address")
+    if ray and (address or reuse):
+        raise ValueError("ray= starts a cluster of its own: leave out the address and `reuse`")
+    address = None if ray else address or _variable("address")
     lease_s, timeout_s = _duration("lease", lease), _duration("timeout", timeout)
     deadlines = (
         _duration("cluster_deadline", cluster_deadline) or _DEADLINE_S,
         _duration("transport_deadline", transport_deadline) or _DEADLINE_S,
     )
-    given = {"--memory-limit": memory_limit, "--threads": threads}
+    given = {"--memory-limit": memory_limit, "--threads": threads, "--backend": backend}
     worker_flags = {flag: str(value) for flag, value in given.items() if value is not None}
+    ray_flags = _ray_flags(
+        None if address or reuse else ray or _variable("ray"),
+        {"--ray-cpus": ray_cpus, "--ray-gpus": ray_gpus, "--ray-memory": ray_memory},
+        timeout_s,
+    )
     access = Access.load(
         token or _variable("token"),
         None if token else _variable("token_file"),
@@ -107,7 +123,11 @@ def connect(
         cluster = None
         if address is None:
             access = Access(access.token or secrets.token_urlsafe(32))
-            cluster = _start_cluster(count, access, worker_flags, timeout_s or _START_TIMEOUT_S)
+            start_s = timeout_s or _START_TIMEOUT_S
+            if ray_flags:
+                # The cluster times the wait for Ray itself, since it can say what is missing.
+                start_s += _START_TIMEOUT_S
+            cluster = _start_cluster(count, access, worker_flags | ray_flags, start_s)
             on_error.callback(cluster.stop)
             route = Route(cluster.address, access, direct, *deadlines, cluster.has_exited)
             # A debugger may pause the client for any length of time.
@@ -122,6 +142,19 @@ def connect(
         session = open_session(route)
         on_error.pop_all()
     return Context(session, cluster)
+
+
+def _ray_flags(
+    ray: str | None, amounts: Mapping[str, object], timeout_s: float | None
+) -> dict[str, str]:
+    given = {flag: str(amount) for flag, amount in amounts.items() if amount is not None}
+    if not ray:
+        if given:
+            raise ValueError('ray_cpus, ray_gpus and ray_memory need ray=, such as ray="auto"')
+        return {}
+    if not isinstance(ray, str):
+        raise ValueError(f'ray is "auto", "local" or "HOST:PORT", not {ray!r:.80}')
+    return {"--ray": ray, **given} | ({"--ray-timeout": f"{timeout_s:f}"} if timeout_s else {})
 
 
 def _start_cluster(
@@ -188,23 +221,28 @@ def _who_we_are() -> str:
 
 
 def _open_session(route: Route, request: pb.CreateContextRequest, timeout_s: float) -> Session:
-    coordinator = rpc.Stub(rpc.COORDINATOR, route.address, route.access)
+    coordinator = rpc.Stub(
+        rpc.COORDINATOR, route.address, route.access, patience_s=route.cluster_deadline_s
+    )
     try:
-        _greet(coordinator, timeout_s)
-        grant = coordinator.call("CreateContext", request, route.cluster_deadline_s)
+        grant = _ask_for_context(coordinator, request, timeout_s, route.cluster_deadline_s)
     except BaseException:
         coordinator.close()
         raise
     return Session(route, coordinator, grant)
 
 
-def _greet(coordinator: rpc.Stub, timeout_s: float) -> None:
+def _ask_for_context(
+    coordinator: rpc.Stub, request: pb.CreateContextRequest, timeout_s: float, deadline_s: float
+) -> pb.ContextGrant:
     """Wait for a coordinator that is just starting, and keep the reason why it does not answer."""
     give_up_at = time.monotonic() + timeout_s
     while True:
         try:
             coordinator.call("Greet", pb.Empty(), max(give_up_at - time.monotonic(), 1))
-            return
+            # If a grant is lost on its way here, its lease runs out.
+            grant: pb.ContextGrant = coordinator.call("CreateContext", request, deadline_s)
+            return grant
         except ClusterUnreachableError as error:
             if time.monotonic() >= give_up_at:
                 raise ClusterUnreachableError(

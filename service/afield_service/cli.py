@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 import secrets
+import socket
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -26,6 +27,7 @@ from afield_service.settings import (
     PER_DAEMON,
     CoordinatorSettings,
     Option,
+    RaySettings,
     SettingsError,
     WorkerSettings,
     options_of,
@@ -64,6 +66,11 @@ def _one_line_errors() -> Iterator[None]:
 
 
 class _Afield(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # With no arguments, the error is the help.
+        with _one_line_errors() if args else contextlib.nullcontext():
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with _one_line_errors():
@@ -103,6 +110,7 @@ def worker(log_level: str, **values: Any) -> None:
 @flags(
     [("workers", Option("--workers", settings.count(0, 1024), "1", "How many to start."))],
     warm_cluster.OPTIONS,
+    options_of(RaySettings),
     options_of(CoordinatorSettings),
     [(name, option) for name, option in options_of(WorkerSettings) if name not in PER_DAEMON],
     DAEMON_CREDENTIALS,
@@ -110,10 +118,11 @@ def worker(log_level: str, **values: Any) -> None:
 )
 def up(workers: int, detach: bool, idle_timeout_s: float, log_level: str, **values: Any) -> None:
     """Run a coordinator and its workers, in the foreground or as the warm cluster."""
-    from afield_service.launch import local
+    from afield_service.launch import cluster, local
 
     def announce(address: Address) -> None:
-        click.echo(f'afield is ready at {address}. Connect with af.connect("{address}").')
+        there = address._replace(host=socket.gethostname()) if address.is_wildcard else address
+        click.echo(f'afield is ready at {address}. Connect with af.connect("{there}").')
 
     logs.configure(log_level, values["log_format"])
     if detach and click.get_current_context().get_parameter_source("listen") is _DEFAULT:
@@ -132,11 +141,15 @@ def up(workers: int, detach: bool, idle_timeout_s: float, log_level: str, **valu
         tls_files = [values[name] for name in ("tls_ca", "tls_cert", "tls_key")]
         keeper = warm_cluster.Keeper(workers, worker_settings, tls_files, idle_timeout_s).keep
     worker_settings.check()
-    with local.worker_processes(workers) as children:
+    on_ray = settings_from(RaySettings, values)
+    places: contextlib.AbstractContextManager[cluster.Crew] = local.worker_processes(workers)
+    if on_ray.ray:
+        from afield_service.launch import ray_crew
+
+        places = ray_crew.worker_actors(workers, on_ray)
+    with places as crew:
         asyncio.run(
-            local.serve(
-                children, coordinator_settings, worker_settings, log_level, announce, keeper
-            )
+            cluster.serve(crew, coordinator_settings, worker_settings, log_level, announce, keeper)
         )
 
 

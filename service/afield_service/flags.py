@@ -7,7 +7,15 @@ from typing import Any, TypeVar
 import click
 
 from afield_proto.access import Access
-from afield_service.settings import SWITCH, Form, Option, Settings, SettingsError, options_of
+from afield_service.settings import (
+    SWITCH,
+    DaemonSettings,
+    Form,
+    Option,
+    Settings,
+    SettingsError,
+    options_of,
+)
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _FILE = Form("FILE", str)
@@ -78,4 +86,5 @@ def settings_from(
     kind: type[Settings], values: dict[str, Any], leave_out: Collection[str] = ()
 ) -> Settings:
     names = {name for name, _ in options_of(kind)}.difference(leave_out)
-    return kind(access=access_from(values), **{name: values[name] for name in names})
+    access = {"access": access_from(values)} if issubclass(kind, DaemonSettings) else {}
+    return kind(**access, **{name: values[name] for name in names})

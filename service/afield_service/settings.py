@@ -1,5 +1,6 @@
 """What can be set on the daemons. Each setting is a flag, and an AFIELD_* variable."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -74,6 +75,23 @@ def _parse_name(text: str) -> str:
     return text.strip()
 
 
+def _parse_amount(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (amount := float(text)) < 1 or (1 <= amount <= 4096 and amount.is_integer()):
+            return amount
+    raise ValueError(f"{text!r} is neither a whole number up to 4096 nor a fraction below 1")
+
+
+def _parse_ray_address(text: str) -> str:
+    word = text.strip().lower()
+    if word.startswith("ray://"):
+        raise ValueError(
+            "Ray's client mode gives the workers no way back to this host. Run `afield up --ray "
+            "auto` on a node of that cluster, and connect to it."
+        )
+    return word if word in ("auto", "local") else str(Address.parse(word, default_port=6379))
+
+
 _LONGEST_WAIT_S = 86_400
 ADDRESS = Form("HOST:PORT", Address.parse)
 DURATION = Form("DURATION", parse_duration)
@@ -81,6 +99,7 @@ WAIT = Form("DURATION", _parse_wait)
 SIZE = Form("SIZE", parse_size)
 SWITCH = Form("", _parse_switch)
 NAME = Form("NAME", _parse_name)
+_AMOUNT = Form("AMOUNT", _parse_amount)
 LOCAL = f"127.0.0.1:{DEFAULT_PORT}"
 
 
@@ -219,12 +238,30 @@ class WorkerSettings(DaemonSettings):
             )
 
 
-Settings = TypeVar("Settings", CoordinatorSettings, WorkerSettings)
+@dataclass(frozen=True)
+class RaySettings:
+    ray: str | None = _setting(
+        "--ray",
+        Form("ADDRESS", _parse_ray_address),
+        None,
+        "Run the workers as actors of this Ray: auto, HOST:PORT, or local for one of their own.",
+    )
+    ray_cpus: float = _setting("--ray-cpus", _AMOUNT, "1", "The CPUs that each actor reserves.")
+    ray_gpus: float = _setting("--ray-gpus", _AMOUNT, "0", "The GPUs that each actor reserves.")
+    ray_memory_bytes: int | None = _setting(
+        "--ray-memory", SIZE, None, "What each actor reserves. 80% of it is its default limit."
+    )
+    ray_timeout_s: float = _setting(
+        "--ray-timeout", WAIT, "20s", "How long to wait for Ray to place the actors."
+    )
+
+
+Settings = TypeVar("Settings", CoordinatorSettings, WorkerSettings, RaySettings)
 # They differ between the daemons of a cluster that is started as a whole.
 PER_DAEMON = frozenset({"coordinator", "listen", "advertise", "name", "http"})
 
 
-def options_of(kind: type[DaemonSettings]) -> Iterator[tuple[str, Option]]:
+def options_of(kind: type[DaemonSettings | RaySettings]) -> Iterator[tuple[str, Option]]:
     for each in dataclasses.fields(kind):
         if "option" in each.metadata:
             yield each.name, each.metadata["option"]

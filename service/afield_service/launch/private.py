@@ -5,6 +5,7 @@ output. The cluster ends when that input closes.
 """
 
 import asyncio
+import contextlib
 import json
 import os
 import signal
@@ -16,46 +17,60 @@ from afield_service.launch.lifeline import when_stdin_closes
 
 def main() -> None:
     request = json.loads(sys.stdin.buffer.readline())
-    with local.worker_processes(request["workers"]) as children:
+    workers, given = request["workers"], request["flags"]
+    # Ray prints to the standard output.
+    answers = os.dup(1)
+    os.dup2(2, 1)
+
+    def answer(**fields: str) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(answers, json.dumps(fields).encode() + b"\n")
+
+    with contextlib.ExitStack() as stack:
+        if "--ray" not in given:
+            processes = stack.enter_context(local.worker_processes(workers))
         # These bring in gRPC, which can load while the children start.
         from afield_proto.access import Access
         from afield_proto.address import Address
-        from afield_service import data_roots, logs
-        from afield_service.settings import (
-            CoordinatorSettings,
-            SettingsError,
-            WorkerSettings,
-            from_environment,
-        )
+        from afield_service import data_roots, logs, settings
+        from afield_service.launch import cluster
 
         when_stdin_closes(lambda: os.kill(os.getpid(), signal.SIGTERM))
         logs.configure("error")
-        access, given = Access(request["token"]), request["flags"]
+        access, listen = Access(request["token"]), Address("127.0.0.1", 0)
         # Its workers run their user's own Python, so there is nothing to keep from that user.
         os.environ.setdefault("AFIELD_DATA_ROOT", data_roots.ANYWHERE)
         try:
-            cluster = local.serve(
-                children,
-                from_environment(
-                    CoordinatorSettings, given, access=access, listen=Address("127.0.0.1", 0)
-                ),
-                from_environment(
-                    WorkerSettings,
-                    given,
-                    access=access,
-                    allow_code=True,
-                    python_path=tuple(request["python_path"]),
-                ),
-                "error",
-                on_ready=lambda address: _answer(address=str(address)),
+            worker_settings = settings.from_environment(
+                settings.WorkerSettings,
+                given,
+                access=access,
+                allow_code=True,
+                python_path=tuple(request["python_path"]),
             )
-            asyncio.run(cluster)
-        except SettingsError as error:
-            _answer(error=str(error))
+            crew: cluster.Crew
+            if "--ray" in given:
+                on_ray = settings.from_environment(settings.RaySettings, given)
+                from afield_service.launch import ray_crew
 
-
-def _answer(**fields: str) -> None:
-    print(json.dumps(fields), flush=True)
+                crew = actors = stack.enter_context(ray_crew.worker_actors(workers, on_ray))
+                listen = Address(actors.home, 0) if actors.other_hosts else listen
+            else:
+                crew = processes
+            coordinator_settings = settings.from_environment(
+                settings.CoordinatorSettings, given, access=access, listen=listen
+            )
+            asyncio.run(
+                cluster.serve(
+                    crew,
+                    coordinator_settings,
+                    worker_settings,
+                    "error",
+                    on_ready=lambda address: answer(address=str(address)),
+                )
+            )
+        except settings.SettingsError as error:
+            answer(error=str(error))
 
 
 if __name__ == "__main__":

@@ -28,48 +28,65 @@ _CALL_THREADS = 2_000_000
 _FAREWELL_S = 1.0
 
 
-def serve(settings: WorkerSettings) -> NoReturn:
-    # NumPy's warnings concern a client's values, which whoever reads this log knows nothing of.
-    warnings.simplefilter("ignore")
-    # A cancel passes through several threads, and each would wait 5 ms behind a busy executor.
-    sys.setswitchinterval(0.0005)
-    settings.check()
-    serving.allow_many_descriptors()
-    ops.table()
-    worker = Worker(settings)
-    server = grpc.server(
-        ThreadPoolExecutor(_CALL_THREADS, "afield-call"),
-        handlers=[serving.handlers(rpc.WORKER, worker, settings.access)],
-        options=serving.server_options(settings, ping_interval_s=10),
-    )
-    health_service = health.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-    registration = Registration(worker, health_service)
-    address = serving.listen(server, settings.listen, settings.access)
-    advertised = settings.advertise or settings.listen
-    worker.info.address = str(advertised._replace(port=advertised.port or address.port))
-    server.start()
-    _log.info("worker %r listening on %s", worker.info.name, address)
-    gc.freeze()
+class RunningWorker:
+    """Takes this process over, whether that is a daemon's or a Ray actor's."""
 
-    stop: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.put(None))
+    def __init__(self, settings: WorkerSettings) -> None:
+        # NumPy's warnings concern a client's values, which whoever reads this log knows nothing of.
+        warnings.simplefilter("ignore")
+        # A cancel passes through several threads, and each would wait 5 ms behind a busy executor.
+        sys.setswitchinterval(0.0005)
+        settings.check()
+        serving.allow_many_descriptors()
+        ops.table()
+        worker = Worker(settings)
+        server = grpc.server(
+            ThreadPoolExecutor(_CALL_THREADS, "afield-call"),
+            handlers=[serving.handlers(rpc.WORKER, worker, settings.access)],
+            options=serving.server_options(settings, ping_interval_s=10),
+        )
+        health_service = health.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+        registration = Registration(worker, health_service)
+        address = serving.listen(server, settings.listen, settings.access)
+        advertised = settings.advertise or settings.listen
+        worker.info.address = str(advertised._replace(port=advertised.port or address.port))
+        server.start()
+        _log.info("worker %r listening on %s", worker.info.name, address)
+        gc.freeze()
 
-    def stay_registered() -> None:
+        self._worker, self._server, self._registration = worker, server, registration
+        self._stops: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+        self._attendant = threading.Thread(
+            target=self._stay_registered, name="afield-registration", daemon=True
+        )
+        self._attendant.start()
+
+    def stop(self) -> None:
+        """Make `wait` return. A signal handler may call it."""
+        self._stops.put(None)
+
+    def wait(self) -> None:
+        """Leave the cluster after `stop`, or raise if the coordinator refuses the worker."""
+        if error := self._stops.get():
+            self._server.stop(None)
+            raise SettingsError(str(error)) if isinstance(error, AfieldError) else error
+        self._registration.leave()
+        self._attendant.join(_FAREWELL_S)
+        self._worker.host.close()
+
+    def _stay_registered(self) -> None:
         try:
-            registration.maintain()
+            self._registration.maintain()
         except Exception as error:
-            stop.put(error)
+            self._stops.put(error)
 
-    attendant = threading.Thread(target=stay_registered, name="afield-registration", daemon=True)
-    attendant.start()
-    if error := stop.get():
-        server.stop(None)
-        raise SettingsError(str(error)) if isinstance(error, AfieldError) else error
-    registration.leave()
-    attendant.join(_FAREWELL_S)
-    worker.host.close()
+
+def serve(settings: WorkerSettings) -> NoReturn:
+    running = RunningWorker(settings)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: running.stop())
+    running.wait()
     logging.shutdown()
     # A kernel may be running, and the interpreter cannot be finalized under it.
     os._exit(0)

@@ -24,7 +24,7 @@ from afield_service.worker.store import Store
 TENSOR_OVERHEAD_BYTES = 192
 _POOLED_BYTES = 4 * 2**20
 # The rest is for kernels' scratch space, transfers on their way in, and the interpreter.
-_DEFAULT_SHARE = 0.8
+DEFAULT_SHARE = 0.8
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
@@ -39,7 +39,7 @@ def default_limit(root: Path = _CGROUP_ROOT, membership: Path = Path("/proc/self
             for folder in (own, *own.parents):
                 with contextlib.suppress(OSError, ValueError):
                     limits.append(int((root / controllers / folder / name).read_text()))
-    return int(_DEFAULT_SHARE * min(limits))
+    return int(DEFAULT_SHARE * min(limits))
 
 
 class Memory:
@@ -96,6 +96,11 @@ class Account:
     def refusal(self, nbytes: float) -> str | None:
         with self._memory.lock:
             return self._refusal(nbytes)
+
+    def require(self, nbytes: float) -> None:
+        """Raise unless there is room now. Nothing is set aside."""
+        if refusal := self.refusal(nbytes):
+            raise ResourceExhaustedError(refusal)
 
     def empty(self, spec: Spec, order: blocks.Order | None = None) -> Array:
         if spec.nbytes < _POOLED_BYTES:

@@ -1,0 +1,61 @@
+"""A coordinator in this process, with workers that this process starts."""
+
+import asyncio
+import dataclasses
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+from afield_proto.address import Address
+from afield_service.coordinator import daemon
+from afield_service.coordinator.service import Coordinator
+from afield_service.settings import CoordinatorSettings, SettingsError, WorkerSettings
+
+
+class Crew(Protocol):
+    """Places where workers can start."""
+
+    size: int
+    # This host, as the workers call it.
+    home: str
+
+    def start(self, index: int, settings: WorkerSettings, log_level: str) -> Awaitable[str]:
+        """Start one worker. The result comes if it ends, and says how."""
+
+    async def stop(self) -> None: ...
+
+
+async def serve(
+    crew: Crew,
+    coordinator_settings: CoordinatorSettings,
+    worker_settings: WorkerSettings,
+    log_level: str,
+    on_ready: Callable[[Address], None],
+    until: Callable[[Coordinator, Address], Awaitable[None]] | None = None,
+) -> None:
+    """Run the cluster until SIGTERM or Ctrl-C, or until `until` returns."""
+    stop = daemon.stop_signal()
+    async with daemon.running(coordinator_settings) as (coordinator, address):
+        listen = coordinator_settings.listen
+        nearby = address._replace(host=crew.home if listen.is_wildcard else listen.host)
+        digits = len(str(crew.size - 1))
+        endings = []
+        for index in range(crew.size):
+            name = f"worker-{index:0{digits}}"
+            settings = dataclasses.replace(
+                worker_settings, coordinator=nearby, listen=listen._replace(port=0), name=name
+            )
+            endings.append(asyncio.ensure_future(crew.start(index, settings, log_level)))
+
+        joined = asyncio.create_task(coordinator.until_joined(crew.size))
+        stopped = asyncio.create_task(stop.wait())
+        await asyncio.wait([joined, stopped, *endings], return_when=asyncio.FIRST_COMPLETED)
+        if joined.done():
+            on_ready(address)
+            if until:
+                keeper = asyncio.ensure_future(until(coordinator, nearby))
+                keeper.add_done_callback(lambda _: stop.set())
+        elif not stop.is_set():
+            how = next(ending for ending in endings if ending.done()).result()
+            raise SettingsError(f"a worker exited before it joined; {how}")
+        await stopped
+        await crew.stop()
