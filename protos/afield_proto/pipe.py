@@ -59,6 +59,8 @@ class Pipe:
                 first = next(self._call, None)
                 if heard := first is not None:
                     self.deliver(epoch, [first])
+                    # Frames that waited for this answer may go now, but the sender is in `take`.
+                    self._source.wake()
                     self.deliver(epoch, self._call)
             except grpc.RpcError as failed:
                 error = stub.explain(failed)
