@@ -129,10 +129,11 @@ class Graph:
         inputs: list[Value | None],
     ) -> None:
         kinds = [result.dtype.kind for result in event.results]
-        if "c" in kinds:
-            rule = NotDifferentiable("its result is complex, and gradients are for real tensors")
-        elif "f" not in kinds:
+        if "f" not in kinds and "c" not in kinds:
             return
+        followed = [x.dtype.kind for x, value in zip(event.operands, inputs, strict=True) if value]
+        if "c" in kinds or "c" in followed:
+            rule = NotDifferentiable("it involves complex tensors, and gradients are for real ones")
         node = Node(event, rule or _NO_RULE, inputs)
         for result, kind in zip(event.results, kinds, strict=True):
             value = Value(event.when, event.site) if kind in "fc" else None
