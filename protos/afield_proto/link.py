@@ -80,7 +80,8 @@ class Link:
 
     @property
     def has_room(self) -> bool:
-        return self._kept_bytes < self._window_bytes
+        """Never before a redial is answered: a sender that waited for more would miss that."""
+        return self._may_send and self._kept_bytes < self._window_bytes
 
     @property
     def progress(self) -> int:
