@@ -61,8 +61,8 @@ def connect(
     """Open a context, which becomes the default one.
 
     With no `address` and no AFIELD_ADDRESS, this starts a private cluster of `workers`, each with
-    `memory_limit`, `threads` and `backend`.
-    With one, it waits up to `timeout` until `workers` have joined.
+    `memory_limit`, `threads` and `backend` ("numpy" or "torch"). With an address, it waits up to
+    `timeout` until `workers` have joined.
     With `ray` ("auto", "local" or HOST:PORT), the private cluster's workers are Ray actors, each
     reserving `ray_cpus`, `ray_gpus` and `ray_memory`; `timeout` bounds the wait for their places.
     With `reuse`, the warm cluster takes the private one's place, and is started if need be.

@@ -12,12 +12,12 @@ if TYPE_CHECKING:
 class Device:
     """A place where tensors live. Take one from `ctx.devices`."""
 
-    __slots__ = ("_lane", "kind", "name")
+    __slots__ = ("_index", "_lane", "kind", "name")
 
-    def __init__(self, lane: Lane, kind: str) -> None:
-        self._lane = lane
-        self.kind = kind
-        self.name = f"{lane.info.name}/{kind}"
+    def __init__(self, lane: Lane, index: int) -> None:
+        self._lane, self._index = lane, index
+        self.kind = lane.info.devices[index]
+        self.name = f"{lane.info.name}/{self.kind}"
 
     def __repr__(self) -> str:
         return self.name

@@ -162,10 +162,14 @@ def _issue_converted(
 
 def calling_site() -> str:
     """The user's line that has led here."""
+    return _plan.site_of(calling_frame())
+
+
+def calling_frame() -> FrameType:
     caller = _frame_at(1)
     while caller.f_globals.get("__package__") in _OWN_PACKAGES and caller.f_back:
         caller = caller.f_back
-    return _plan.site_of(caller)
+    return caller
 
 
 def as_operand(given: Any) -> Any:

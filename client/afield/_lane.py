@@ -44,7 +44,7 @@ _LINGER_S = 0.001
 class Lane:
     def __init__(self, session: Session, info: WorkerInfo) -> None:
         self.session, self.info = session, info
-        devices = [Device(self, kind) for kind in info.devices]
+        devices = [Device(self, index) for index in range(len(info.devices))]
         self.worker = Worker(info.name, info.host, info.pid, devices)
         self.failure: Failure | None = None
         self.is_started = False

@@ -94,9 +94,9 @@ class Packer:
             match entry.words:
                 case (pb.RETIRE, manager_id):
                     self._known_managers.discard(manager_id)
-                case (pb.RECEIVE, _, 0):
+                case (pb.RECEIVE | pb.RECEIVE_ON, _, 0, *_):
                     self.bytes_sent += entry.nbytes
-                case (pb.RECEIVE, _, _):
+                case _:
                     self.bytes_copied += entry.nbytes
             if entry.enclosure is not None:
                 draft.parcel.MergeFrom(entry.enclosure)

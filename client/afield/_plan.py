@@ -66,7 +66,7 @@ class Plan:
         _require_within(device._lane.session.lease.limits, inference)
         self.kinds: list[Kind] = [kind_of(spec, device) for spec in inference.specs or ()]
         self.site = site_of(caller)
-        self.definition = pb.Definition(site=self.site)
+        self.definition = pb.Definition(site=self.site, device=device._index)
         self.definition.MergeFrom(inference.definition)
         # The cache knows the caller by the id of its code, which this keeps from being reused.
         self.code = caller.f_code

@@ -32,6 +32,8 @@ class _Registered:
     ) -> None:
         self.outputs = outputs
         message = _encode(steps, bool(trace.assignments), inputs, outputs)
+        for definition in message.batch.definitions:
+            definition.device = trace.device._index
         data = np.frombuffer(message.SerializeToString(), np.uint8)
         self.code = _transfer.upload(data, trace.device, is_steady=True)
         specs: list[Spec] = [output._spec for output in outputs]

@@ -7,12 +7,13 @@ import operator
 from typing import TYPE_CHECKING, cast
 
 import afield
-from afield import _ambient, _placement, _waiting
+from afield import _ambient, _placement, _plan, _waiting
 from afield._device import Device, require_device
 from afield._handle import Handle, kind_of, new_tensor
 from afield._orders import Order
 from afield._recording import Event, announce, marker
 from afield_core.dtypes import canonical
+from afield_core.ops.elementwise import COPY
 from afield_core.spec import Array, Spec
 from afield_proto import limits
 from afield_proto.v1 import stream_pb2 as pb
@@ -43,7 +44,7 @@ def upload(array: Array, device: Device | None, *, is_steady: bool = False) -> T
     tensor = new_tensor(kind_of(spec, device))
     if recorder := lane.session.recorder:
         recorder.note_transfer(tensor._id)
-    order = Order((pb.RECEIVE, tensor._id, _FROM_CLIENT), owner, array.nbytes)
+    order = Order(_receive(tensor, _FROM_CLIENT), owner, array.nbytes)
     if array.nbytes <= limits.INLINE_BYTES:
         lane.put(order._replace(array=array.astype(spec.dtype, order="K")))
         return tensor
@@ -55,6 +56,11 @@ def upload(array: Array, device: Device | None, *, is_steady: bool = False) -> T
         _stream(array, order, lane, manager)
     lane.hurry()
     return tensor
+
+
+def _receive(tensor: Handle, peer: int) -> tuple[int, ...]:
+    index = tensor.device._index
+    return (pb.RECEIVE_ON, tensor._id, peer, index) if index else (pb.RECEIVE, tensor._id, peer)
 
 
 def _lend(
@@ -92,16 +98,36 @@ def copy(x: Handle, device: Device) -> Tensor:
     if source not in manager._open_lanes:
         manager._join(source)
     tensor = new_tensor(kind_of(Spec(x.shape, x.dtype), device))
+    if source is target:
+        _copy_within_worker(x, tensor, manager)
+    else:
+        _copy_between_workers(x, tensor, manager)
+    if ambient.tapes:
+        site = afield._dispatch.calling_site()
+        announce(Event(_TO_DEVICE, (x,), {}, (tensor,), site, _waiting.next_id()), ambient.tapes)
+    return tensor
+
+
+def _copy_between_workers(x: Handle, result: Handle, manager: CancellationManager) -> None:
+    source, target = x._kind.lane, result._kind.lane
     if recorder := target.session.recorder:
-        recorder.note_transfer(tensor._id)
-    send = Order((pb.SEND, tensor._id, x._id, target.info.incarnation), manager)
-    receive = Order((pb.RECEIVE, tensor._id, source.info.incarnation), manager, x.nbytes)
+        recorder.note_transfer(result._id)
+    send = Order((pb.SEND, result._id, x._id, target.info.incarnation), manager)
+    receive = Order(_receive(result, source.info.incarnation), manager, x.nbytes)
     # One call into C queues both halves, so neither a thread nor an interrupt comes between them.
     # All workers thus see their transfers in one order, and cannot wait for each other in a ring.
     list(map(operator.call, (source.put, target.put), (send, receive)))
     source.hurry()
     target.hurry()
-    if ambient.tapes:
-        site = afield._dispatch.calling_site()
-        announce(Event(_TO_DEVICE, (x,), {}, (tensor,), site, _waiting.next_id()), ambient.tapes)
-    return tensor
+
+
+def _copy_within_worker(x: Handle, result: Handle, manager: CancellationManager) -> None:
+    """It is the one op whose operand lies on another device than its own."""
+    caller = afield._dispatch.calling_frame()
+    key = _TO_DEVICE, id(caller.f_code), caller.f_lasti, result._kind
+    plan = _plan.plans.get(key)
+    if plan is None:
+        plan = _plan.Plan(COPY, [x], {"order": "K"}, result.device, caller)
+        _plan.remember(_plan.plans, key, plan)
+    plan.lane.put([plan, result._id, x._id, manager])
+    plan.lane.put(Order((), nbytes=x.nbytes))

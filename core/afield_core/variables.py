@@ -31,10 +31,10 @@ class Cell(np.ndarray[Any, Any]):
     is_deleted = False
 
     @classmethod
-    def holding(cls, value: Array | Scalar) -> "Cell":
+    def holding(cls, value: Array | Scalar, xp: Any = np) -> "Cell":
         cell = cls(0)
-        cell.value = np.array(value, order="K")
-        cell.value.flags.writeable = False
+        cell.value = xp.copy(value, order="K")
+        cell.value.setflags(False)
         return cell
 
 
@@ -53,11 +53,11 @@ def _commit(xp: Any, *operands: Any, modes: str) -> Any:
     with _committing:
         for mode, stub, value in zip(modes, operands[::2], operands[1::2], strict=True):
             cell = _cell_of(stub)
-            fresh = np.empty_like(cell.value)
+            fresh = xp.empty_like(cell.value)
             if mode == SET:
-                np.copyto(fresh, value)
+                xp.copyto(fresh, value)
             else:
-                (np.add if mode == ADD else np.subtract)(cell.value, value, fresh)
+                (xp.add if mode == ADD else xp.subtract)(cell.value, value, fresh)
             fresh.setflags(write=False)
             updates.append((cell, fresh))
         for cell, fresh in updates:
@@ -73,7 +73,7 @@ def _free(name: str, infer: Callable[..., Spec], kernel: Callable[..., Any], **m
 CREATE = _free(
     "create",
     lambda value: Spec(value.shape, value.dtype),
-    lambda xp, value: np.asarray(Cell.holding(value)),
+    lambda xp, value: np.asarray(Cell.holding(value, xp)),
 )
 # Inside a traced function, `assigned` is the value that the variable is going to have.
 READ = _free(

@@ -29,6 +29,7 @@ class Opcode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     MEASURE: _ClassVar[Opcode]
     RECORD: _ClassVar[Opcode]
     COLLECT: _ClassVar[Opcode]
+    RECEIVE_ON: _ClassVar[Opcode]
     FIRST_SLOT: _ClassVar[Opcode]
 FRAME_KIND_UNSPECIFIED: FrameKind
 HELLO: FrameKind
@@ -48,6 +49,7 @@ RECEIVE: Opcode
 MEASURE: Opcode
 RECORD: Opcode
 COLLECT: Opcode
+RECEIVE_ON: Opcode
 FIRST_SLOT: Opcode
 
 class Frame(_message.Message):
@@ -111,7 +113,7 @@ class Batch(_message.Message):
     def __init__(self, words: _Optional[bytes] = ..., definitions: _Optional[_Iterable[_Union[Definition, _Mapping]]] = ..., constants: _Optional[_Iterable[_Union[Value, _Mapping]]] = ...) -> None: ...
 
 class Definition(_message.Message):
-    __slots__ = ("op", "attributes", "operands", "results", "site", "cost_ns", "result_bytes", "package")
+    __slots__ = ("op", "attributes", "operands", "results", "site", "cost_ns", "result_bytes", "package", "device")
     class AttributesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -127,6 +129,7 @@ class Definition(_message.Message):
     COST_NS_FIELD_NUMBER: _ClassVar[int]
     RESULT_BYTES_FIELD_NUMBER: _ClassVar[int]
     PACKAGE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
     op: str
     attributes: _containers.MessageMap[str, Value]
     operands: int
@@ -135,7 +138,8 @@ class Definition(_message.Message):
     cost_ns: float
     result_bytes: float
     package: str
-    def __init__(self, op: _Optional[str] = ..., attributes: _Optional[_Mapping[str, Value]] = ..., operands: _Optional[int] = ..., results: _Optional[int] = ..., site: _Optional[str] = ..., cost_ns: _Optional[float] = ..., result_bytes: _Optional[float] = ..., package: _Optional[str] = ...) -> None: ...
+    device: int
+    def __init__(self, op: _Optional[str] = ..., attributes: _Optional[_Mapping[str, Value]] = ..., operands: _Optional[int] = ..., results: _Optional[int] = ..., site: _Optional[str] = ..., cost_ns: _Optional[float] = ..., result_bytes: _Optional[float] = ..., package: _Optional[str] = ..., device: _Optional[int] = ...) -> None: ...
 
 class Value(_message.Message):
     __slots__ = ("boolean", "integer", "big_integer", "real", "complex", "typed_scalar", "text", "dtype", "tuple", "slice", "ellipsis")

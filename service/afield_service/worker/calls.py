@@ -11,6 +11,7 @@ from afield_core.failure import Failure
 from afield_core.spec import Array
 from afield_proto import programs
 from afield_proto.v1 import stream_pb2 as pb
+from afield_service.backends.resident import fetched
 from afield_service.worker.backlog import constants_of, words_of
 from afield_service.worker.definition import Definition
 from afield_service.worker.runner import Runner
@@ -68,7 +69,7 @@ class Calls:
 
     def _load(self, code: Array) -> _Program:
         try:
-            message = pb.Program.FromString(code.tobytes())
+            message = pb.Program.FromString(fetched(code).tobytes())
         except DecodeError as error:
             raise ProtocolError(f"a malformed function: {error}") from None
         definitions = {

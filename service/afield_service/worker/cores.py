@@ -8,6 +8,8 @@ from pathlib import Path
 
 import threadpoolctl
 
+from afield_service.backends.device import Device
+
 
 def _allowed() -> list[int]:
     if hasattr(os, "sched_getaffinity"):
@@ -24,8 +26,8 @@ def fingerprint() -> str:
 
 
 class ThreadShare:
-    def __init__(self, fixed: int | None) -> None:
-        self._fixed = fixed
+    def __init__(self, fixed: int | None, devices: list[Device]) -> None:
+        self._fixed, self._devices = fixed, devices
         self._pools = threadpoolctl.ThreadpoolController()
         # As they start, the pools honour OMP_NUM_THREADS and its kin.
         self._most: int = max((pool["num_threads"] for pool in self._pools.info()), default=1)
@@ -36,3 +38,5 @@ class ThreadShare:
         if threads != self.threads:
             self._pools.limit(limits=threads)
             self.threads = threads
+        for device in self._devices:
+            device.use_threads(threads)

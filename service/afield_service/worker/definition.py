@@ -1,6 +1,5 @@
 """An op with its attributes, ready to run."""
 
-import functools
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -12,6 +11,7 @@ from afield_core.failure import Failure
 from afield_core.op import Effect, Family, Op
 from afield_proto import codec, limits, programs
 from afield_proto.v1 import stream_pb2 as pb
+from afield_service.backends.device import HOST, Device
 from afield_service.settings import WorkerSettings
 from afield_service.worker.memory import TENSOR_OVERHEAD_BYTES
 
@@ -21,7 +21,11 @@ UNCHECKED_BYTES = 2**20
 
 class Definition:
     def __init__(
-        self, message: pb.Definition, settings: WorkerSettings, hosted: Container[str]
+        self,
+        message: pb.Definition,
+        settings: WorkerSettings,
+        hosted: Container[str],
+        device: Device = HOST,
     ) -> None:
         """An op in `hosted` is not in the op table: it needs more than an array namespace."""
         if max(message.operands, message.results) > limits.OPERANDS:
@@ -39,7 +43,11 @@ class Definition:
         # NumPy would take text for a dtype, and make arrays of objects or of raw memory from it.
         if found and not isinstance(self.attributes.get("dtype"), np.dtype | None):
             raise ProtocolError("the attribute dtype must be one of afield's dtypes")
-        self.kernel: Callable[..., Any] = functools.partial(op.kernel, np, **self.attributes)
+        self.kernel: Callable[..., Any] = device.kernel(op, self.attributes)
+        self.device = device
+        if device is not HOST:
+            # For operands that the device leaves to NumPy.
+            self.on_host: Definition = Definition(message, settings, hosted)
         self.results = message.results
         self.words = 1 + message.results + message.operands
         self.is_write = op.effect in (Effect.UPDATE, Effect.ASSIGN)
@@ -53,6 +61,7 @@ class Definition:
         self.is_large = max(self.result_bytes, 4 * self.cost_ns) >= settings.fuse_above_bytes
         self.is_fusable = (
             op.family is Family.ELEMENTWISE
+            and device is HOST
             and self.is_large
             and (self.is_write or self.results == 1)
             # That order depends on the whole operand's flags, which no block has.

@@ -19,12 +19,14 @@ from afield_core.op import Effect
 from afield_core.spec import Array
 from afield_proto import codec
 from afield_proto.v1 import stream_pb2 as pb
+from afield_service.backends.device import HOST, Device
+from afield_service.backends.resident import Resident, fetched
 from afield_service.worker.chain import Chain
 from afield_service.worker.definition import UNCHECKED_BYTES, Definition
 from afield_service.worker.exchange import Exchange
 from afield_service.worker.forecast import hidden_bytes
 from afield_service.worker.host import Host
-from afield_service.worker.kernels import fusion, large
+from afield_service.worker.kernels import accelerated, fusion, large
 from afield_service.worker.kernels.job import Job
 from afield_service.worker.memory import Account
 from afield_service.worker.scopes import Scope
@@ -33,6 +35,7 @@ from afield_service.worker.tally import Tally
 
 # Three operands of this many float32 stay within a core's own cache.
 _BLOCK_SIZE = 2**15
+_TENSOR = (np.ndarray, Resident)
 
 
 class Runner:
@@ -61,7 +64,8 @@ class Runner:
         self.first_failure: Failure | None = None
 
     def define(self, message: pb.Definition) -> Definition:
-        return Definition(message, self.host.settings, self.hosted_kernels)
+        device = self.host.device(message.device)
+        return Definition(message, self.host.settings, self.hosted_kernels, device)
 
     def run(self, definition: Definition, arguments: list[int], constants: list[Any]) -> None:
         if self._exchange.is_closed:
@@ -84,7 +88,7 @@ class Runner:
                 store.damage(store.arrays[arguments[0]], outcome)
         else:
             store.arrays.update(zip(result_ids, outcome, strict=True))
-            if spares_first and store.damaged and operands and isinstance(operands[0], np.ndarray):
+            if spares_first and store.damaged and operands and isinstance(operands[0], _TENSOR):
                 self._carry_damage(definition, operands, outcome)
         self.account.settle()
 
@@ -179,24 +183,25 @@ class Runner:
         if hidden := hidden_bytes(definition.op, operands, definition.attributes):
             self.account.require(hidden)
         self.running = definition, time.monotonic()
-        job = self._job(result_ids)
+        job = self._job(result_ids, definition.device)
         if definition.is_hosted:
             kernel = self.hosted_kernels[definition.op.name]
-            way = large.Way(lambda: kernel(job, *operands, **definition.attributes), is_aside=True)
+            way = large.Way(lambda: accelerated.run_hosted(definition, kernel, operands, job), True)
         else:
-            way = large.choose(definition, operands, job, self.host.helpers)
+            choose = large.choose if definition.device is HOST else accelerated.choose
+            way = choose(definition, operands, job, self.host.helpers)
         returned = self._run_aside(way.run, result_ids) if way.is_aside else way.run()
         results = as_results(returned, definition.results)
         if is_view or not definition.result_bytes:
             # The values, or the strides, have decided how much was needed.
-            old = [storage_of(operand) for operand in operands if isinstance(operand, np.ndarray)]
+            old = [storage_of(x) for x in operands if isinstance(x, _TENSOR)]
             if (
                 fresh := held_bytes(old + results) - held_bytes(old)
             ) >= UNCHECKED_BYTES or not is_view:
                 self.account.reserve(fresh)
         return results
 
-    def _job(self, result_ids: Collection[int]) -> Job:
+    def _job(self, result_ids: Collection[int], device: Device = HOST) -> Job:
         scope, settings = self.scope, self.host.settings
 
         def check() -> None:
@@ -205,7 +210,7 @@ class Runner:
 
         block_size = max(1, min(_BLOCK_SIZE, settings.fuse_above_bytes // 8))
         threads = self.host.thread_share.threads
-        return Job(check, self.account, threads, settings.step_s * 1e9, block_size)
+        return Job(check, self.account, threads, settings.step_s * 1e9, block_size, device)
 
     def _run_aside(self, run: Callable[[], Any], result_ids: list[int]) -> Any:
         """The next instruction follows a cancel at once, while the kernel winds down."""
@@ -248,7 +253,8 @@ class Runner:
         if not (failure := store.damage_of(first)):
             return
         if definition.is_write:
-            store.note_overwrite(first, lambda flags: definition.kernel(flags, True, *others[1:]))
+            assign, index = HOST.kernel(definition.op, definition.attributes), others[1:]
+            store.note_overwrite(first, lambda flags: assign(flags, True, *map(fetched, index)))
         for result in results:
             if storage_of(result) is not storage_of(first):
                 store.damage(result, failure)
@@ -258,7 +264,7 @@ def as_results(returned: Any, count: int) -> list[Array]:
     if not count:
         return []
     several = returned if isinstance(returned, list | tuple) else [returned]
-    results = [np.asarray(each) for each in several]
+    results: list[Any] = [x if type(x) is Resident else np.asarray(x) for x in several]
     if len(results) != count:
         raise RuntimeError(f"the kernel gave {len(results)} results where {count} were due")
     return results

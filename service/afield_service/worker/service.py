@@ -1,5 +1,6 @@
 """The worker's calls, and the contexts that it holds."""
 
+import contextlib
 import functools
 import hmac
 import os
@@ -39,7 +40,7 @@ class Worker:
             incarnation=random_id(),
             host=socket.gethostname(),
             pid=os.getpid(),
-            devices=["cpu"],
+            devices=[device.name for device in self.host.devices],
             cores=cores.fingerprint(),
         )
         self._slots = ThreadSlots(
@@ -53,6 +54,11 @@ class Worker:
     def leases(self) -> list[pb.Lease]:
         with self._admission:
             return [context.lease for context in self._contexts.values()]
+
+    def redial_coordinator(self) -> None:
+        old = self.coordinator
+        self.coordinator = rpc.Stub(rpc.COORDINATOR, old.address, self.settings.access)
+        old.close()
 
     def drop(self, context_id: int, why: AfieldError) -> None:
         with self._admission:
@@ -71,7 +77,8 @@ class Worker:
             hello = read_hello(first)
             if hello.worker != self.info.incarnation:
                 raise WorkerLostError("it was restarted")
-            with self._slots.one():
+            # A stream that resumes fences its last epoch. Refusing it would lose its tensors.
+            with contextlib.nullcontext() if hello.resume else self._slots.one():
                 yield from self._admit(hello).serve(hello, first, frames)
 
     def Cancel(self, request: pb.CancelRequest, _: Any) -> pb.CancelReply:
@@ -121,7 +128,8 @@ class Worker:
     def _dial_peer(self, lease: pb.Lease, peer: int, pipe: Pipe) -> AfieldError | None:
         deadline_s = self.settings.transport_deadline_s
         try:
-            stub = rpc.Stub(rpc.WORKER, self._locate(peer, deadline_s), self.settings.access)
+            address = self._locate(peer, deadline_s).seen_through(self.settings.coordinator)
+            stub = rpc.Stub(rpc.WORKER, address, self.settings.access, patience_s=deadline_s)
         except AfieldError as error:
             return error
         hello = Hello(

@@ -32,8 +32,9 @@ class SharedVariables:
             if cell is None:
                 self._account.reserve(initial.nbytes + TENSOR_OVERHEAD_BYTES + len(key))
                 try:
-                    cell = self._cells[key] = Cell.holding(initial)
-                    cell.shared_as = key
+                    cell = Cell.holding(initial)
+                    cell.value, cell.shared_as = job.device.place(cell.value), key
+                    self._cells[key] = cell
                     self._store.put(id(cell), cell)
                 finally:
                     self._account.settle()

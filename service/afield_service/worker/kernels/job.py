@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from afield_core.blocks import Check
+from afield_service.backends.device import HOST, Device
 from afield_service.worker.memory import Account
 
 
@@ -15,3 +16,4 @@ class Job:
     step_ns: float
     # The elements in a block of elementwise work.
     block_size: int
+    device: Device = HOST

@@ -1,0 +1,30 @@
+"""What a worker asks of a device, and NumPy's answers to it."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from afield_core.op import Op
+from afield_core.spec import Array
+
+
+class Device:
+    """Its tensors are NumPy arrays, and each op's own kernel runs on them."""
+
+    name = "cpu"
+
+    def kernel(self, op: Op, attributes: Mapping[str, Any]) -> Callable[..., Any]:
+        """A function of the operands."""
+        return functools.partial(op.kernel, np, **attributes)
+
+    def place(self, array: Array) -> Any:
+        """The tensor that has these values, in this memory order."""
+        return array
+
+    def use_threads(self, count: int) -> None:
+        """The worker's share of the cores has changed. NumPy's own pools are seen to."""
+
+
+HOST = Device()

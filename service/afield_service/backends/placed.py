@@ -1,0 +1,187 @@
+"""Runs an op on an accelerator: as a view, by the device's own kernel, or by NumPy on the host."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from afield_core import blocks, ops, variables
+from afield_core.op import Effect, Op
+from afield_core.ops import elementwise, indexing, random, views
+from afield_core.spec import Array, Spec
+from afield_service.backends.resident import Resident, fetched, is_layout, layout_of
+
+if TYPE_CHECKING:
+    from afield_service.backends.accelerator import Accelerator
+
+# A client's definition serves operands of one shape and dtype, so only their strides vary.
+_SIGNATURES_KEPT = 8
+
+
+class Expected:
+    """What NumPy would give for operands like these."""
+
+    def __init__(self, op: Op, attributes: Mapping[str, Any], operands: list[Any]) -> None:
+        self._op, self._attributes = op, attributes
+        self._layouts = [layout_of(x) for x in operands]
+        abstract = [Spec(x.shape, x.dtype) if type(x) is Resident else x for x in operands]
+        inferred = op.infer(*abstract, **attributes)
+        # There are none for a write, nor where the values decide the shapes.
+        several = inferred if isinstance(inferred, list) else []
+        self.specs: list[Spec] = [inferred] if isinstance(inferred, Spec) else several
+
+    @functools.cached_property
+    def order(self) -> blocks.Order:
+        """The memory order of the result, for an op whose attributes name no lengths."""
+        corners = [blocks.corner(x) if isinstance(x, np.ndarray) else x for x in self._layouts]
+        return blocks.order_of(np.asarray(self._op.kernel(np, *corners, **self._attributes)))
+
+
+class Call(NamedTuple):
+    op: Op
+    attributes: Mapping[str, Any]
+    expected: Expected
+    # A long kernel calls it between its steps. It raises once the op is cancelled.
+    check: blocks.Check
+
+
+class PlacedOp:
+    def __init__(self, device: Accelerator, op: Op, attributes: Mapping[str, Any]) -> None:
+        self._device, self._op, self._attributes = device, op, attributes
+        self._by_numpy = functools.partial(op.kernel, np, **attributes)
+        self._expected: dict[Hashable, Expected] = {}
+
+    def __call__(
+        self,
+        *operands: Any,
+        check: blocks.Check = lambda: None,
+        on_host: Callable[..., Any] | None = None,
+    ) -> Any:
+        """`on_host` runs the op on NumPy arrays, where its plain kernel would not do."""
+        op, device = self._op, self._device
+        if op.name in variables.BY_OP_NAME:
+            return op.kernel(self._variable_steps, *operands, **self._attributes)
+        if op.effect is not Effect.FRESH and type(operands[0]) is not Resident:
+            # A variable's stub or a function's bundle, which stay on the host.
+            return self._by_numpy(*map(fetched, operands))
+        if op.effect is Effect.VIEW:
+            return self._view(*operands)
+        if op is elementwise.COPY and type(operands[0]) is Resident:
+            return self._copy(operands[0])
+        if op.effect is not Effect.FRESH and operands[0].base.device is not device:
+            raise ValueError(f"a write must run on {operands[0].base.device.name}, by its target")
+        with contextlib.suppress(NotImplementedError):
+            here = [device.own(operand) for operand in operands]
+            return device.compute(Call(op, self._attributes, self._expect(here), check), here)
+        return self._through_host(operands, on_host or self._by_numpy)
+
+    @functools.cached_property
+    def _variable_steps(self) -> _VariableSteps:
+        return _VariableSteps(self._device)
+
+    def _expect(self, operands: list[Any]) -> Expected:
+        signature = tuple(
+            [(x.dtype, x.shape, x.strides) if type(x) is Resident else _kind(x) for x in operands]
+        )
+        expected = self._expected.get(signature)
+        if expected is None:
+            if len(self._expected) >= _SIGNATURES_KEPT:
+                self._expected.clear()
+            expected = self._expected[signature] = Expected(self._op, self._attributes, operands)
+        return expected
+
+    def _through_host(self, operands: tuple[Any, ...], run: Callable[..., Any]) -> list[Resident]:
+        device, arrays = self._device, [fetched(operand) for operand in operands]
+        returned = run(*arrays)
+        if self._op.effect in (Effect.UPDATE, Effect.ASSIGN):
+            if arrays[0].size:
+                device.copy(operands[0], device.place(arrays[0]))
+            return []
+        several = returned if isinstance(returned, list | tuple) else [returned]
+        return [device.place(np.asarray(each)) for each in several]
+
+    def _copy(self, x: Resident) -> Resident:
+        order = self._attributes["order"]
+        if order in ("A", "a"):
+            order = "F" if x.layout.flags.fnc else "C"
+        sample = np.copy(blocks.corner(x.layout), order)
+        return self._device.copy_of(x, blocks.order_of(sample))
+
+    def _view(self, x: Resident, *others: Any) -> Any:
+        op, device = self._op, self._device
+        if op is random.ADVANCE:
+            self._expect([x, *others])
+            device.copy(x, others[0])
+            return x[...]
+        if ops.table().get(op.name) is not op:
+            raise NotImplementedError(
+                f"{op.name} is a plugin's view, and those need --backend numpy"
+            )
+        if op is views.RESHAPE and not _can_alias(x.layout, self._attributes["shape"]):
+            x = device.copy_of(x, None)
+        elif op is views.RAVEL and not _ravels_in_place(x.layout, self._attributes["order"]):
+            return self._ravel_copy(x)
+        layout = self._by_numpy(x.layout, *map(fetched, others))
+        if is_layout(layout):
+            return x.viewed(layout)
+        return self._through_host((x, *others), self._by_numpy)
+
+    def _ravel_copy(self, x: Resident) -> Any:
+        order = (self._attributes["order"] or "C").upper()
+        if order == "K":
+            # It aliases whatever some transposition makes contiguous.
+            transposed = x.layout.transpose(blocks.order_of(x.layout))
+            if not transposed.flags.c_contiguous:
+                return self._through_host((x,), self._by_numpy)
+            return x.viewed(transposed.ravel())
+        x = self._device.copy_of(x.viewed(x.layout.T) if order == "F" else x, None)
+        return x.viewed(x.layout.ravel())
+
+
+def _kind(scalar: Any) -> Hashable:
+    """All that inference may know of it."""
+    if isinstance(scalar, int | np.integer):
+        return type(scalar), scalar < 0, int(scalar if scalar >= 0 else ~scalar).bit_length()
+    return type(scalar)
+
+
+def _can_alias(layout: Array, shape: tuple[int, ...]) -> bool:
+    try:
+        np.reshape(layout, shape, copy=False)
+    except ValueError:
+        return False
+    return True
+
+
+def _ravels_in_place(layout: Array, order: str | None) -> bool:
+    flags = layout.flags
+    by_order = {"C": flags.c_contiguous, "F": flags.f_contiguous}
+    return by_order.get((order or "C").upper(), flags.forc)
+
+
+class _VariableSteps:
+    """The part of NumPy's namespace that the ops on variables use."""
+
+    def __init__(self, device: Accelerator) -> None:
+        self._device = device
+        self.copyto = PlacedOp(device, indexing.SETITEM, {"pattern": (...,)})
+        self.add = functools.partial(self._into, PlacedOp(device, elementwise.ADD_IN_PLACE, {}))
+        self.subtract = functools.partial(
+            self._into, PlacedOp(device, elementwise.SUBTRACT_IN_PLACE, {})
+        )
+
+    def copy(self, x: Any, order: str) -> Resident:
+        here = self._device.own(x if type(x) is Resident else np.asarray(x))
+        copied: Resident = PlacedOp(self._device, elementwise.COPY, {"order": order})(here)
+        return copied
+
+    def empty_like(self, x: Resident) -> Resident:
+        return self._device.empty(Spec(x.shape, x.dtype), blocks.order_of(x.layout))
+
+    def _into(self, update: PlacedOp, x1: Resident, x2: Any, out: Resident) -> None:
+        self.copyto(out, x1)
+        update(out, x2)

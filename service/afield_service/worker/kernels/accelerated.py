@@ -1,0 +1,37 @@
+"""The ways to run an op on an accelerator."""
+
+from collections.abc import Callable
+from typing import Any
+
+from afield_core.op import Effect
+from afield_core.spec import Array
+from afield_core.variables import Cell
+from afield_service.backends.resident import fetched
+from afield_service.worker.definition import Definition
+from afield_service.worker.kernels import large
+from afield_service.worker.kernels.job import Job
+from afield_service.worker.processes.kernel_helpers import KernelHelpers
+from afield_service.worker.store import Bundle, storage_of
+
+
+def choose(
+    definition: Definition, operands: list[Any], job: Job, helpers: KernelHelpers
+) -> large.Way:
+    def on_host(*arrays: Array) -> Any:
+        return large.choose(definition.on_host, list(arrays), job, helpers).run()
+
+    return large.Way(
+        lambda: definition.kernel(*operands, check=job.check, on_host=on_host),
+        is_aside=definition.op.effect is Effect.FRESH and definition.cost_ns >= job.step_ns / 5,
+    )
+
+
+def run_hosted(
+    definition: Definition, kernel: Callable[..., Any], operands: list[Any], job: Job
+) -> list[Any]:
+    """Such a kernel, a user's function for one, takes and gives NumPy arrays."""
+    returned = kernel(job, *map(fetched, operands), **definition.attributes)
+    return [
+        each if isinstance(storage_of(each), Cell | Bundle) else job.device.place(each)
+        for each in (returned if isinstance(returned, list | tuple) else [returned])
+    ]
