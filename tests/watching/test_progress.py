@@ -12,13 +12,24 @@ from jupyter_client.manager import start_new_kernel
 from daemons import Daemons
 
 TOKEN = {"AFIELD_TOKEN": "for the tests"}
+SLOW_WORKER = """
+import sys, time
+from afield_proto.transfer import Inbox
+from afield_service import cli
+
+read_chunk = Inbox._read_chunk
+Inbox._read_chunk = lambda *arguments: time.sleep(0.2) or read_chunk(*arguments)
+cli.main(["worker", "--coordinator", sys.argv[1], "--name", "worker-slow"])
+"""
 PRELUDE = """
 import os, sys, time
 import numpy as np
 import afield as af
 
 af._progress.PATIENCE_S = 0.2
-ctx = af.connect({address!r}, shared_memory=False)
+# On a loaded machine, drawing can take seconds.
+af._progress._ERASING_S = af._progress._ABANDONED_S = 60
+ctx = af.connect({address!r}, workers=2, shared_memory=False)
 
 def until_told(step):
     def wait():
@@ -33,7 +44,9 @@ def until_told(step):
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with Daemons(tmp_path_factory.mktemp("cluster")) as daemons:
-        yield daemons.up("--allow-code", env=TOKEN)
+        cluster = daemons.up("--allow-code", env=TOKEN)
+        daemons.script(SLOW_WORKER, cluster.address, env=TOKEN)
+        yield cluster
 
 
 @pytest.fixture
@@ -86,7 +99,7 @@ def test_a_terminal_shows_the_op_and_the_count_and_is_clean_after_ctrl_c(on_term
     assert "Traceback" not in child.before and child.wait() == 0
 
 
-def test_a_terminal_shows_the_bytes_of_an_upload_and_of_a_read(on_terminal, tmp_path):
+def test_a_terminal_shows_the_bytes_of_an_upload_a_read_and_a_copy(on_terminal, tmp_path):
     child = on_terminal(
         f"""
         from afield_proto.transfer import Inbox, Outbox
@@ -97,14 +110,17 @@ def test_a_terminal_shows_the_bytes_of_an_upload_and_of_a_read(on_terminal, tmp_
                 return method(*arguments)
             return call
 
-        Outbox.poll, Inbox._read_chunk = slowed(Outbox.poll, "up"), slowed(Inbox._read_chunk, "down")
+        Outbox.poll = slowed(Outbox.poll, "up")
+        Inbox._read_chunk = slowed(Inbox._read_chunk, "down")
         print("<sum>", af.asarray(np.ones(2**23)).numpy().sum())
+        af.ones(2**23).to_device(ctx.devices[1]).wait()
         """
     )
     for step, label in {"up": "sending to", "down": "reading from"}.items():
         child.expect(rf"afield: {label} worker-0 +[1-9]\d?%[^\r]*/64.0MiB")
         (tmp_path / step).touch()
     child.expect_exact(f"<sum> {2.0**23}")
+    child.expect(r"afield: copying to worker-slow +[1-9]\d?%[^\r]*/64.0MiB")
 
 
 QUIET = """
