@@ -22,7 +22,7 @@ _Combine: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 # A piece costs two copies for each member, which a smaller one does not earn back.
 _LEAST_PIECE_BYTES = 2**20
-_COMBINERS = dict(sum="add", mean="add", prod="multiply", min="minimum", max="maximum")
+_COMBINERS = {"sum": "add", "mean": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
 
 
 def shard(x: Operand, devices: Sequence[Device], axis: SupportsIndex = 0) -> list[Tensor]:

@@ -69,7 +69,8 @@ class Entry(NamedTuple):
         """The values of a run of whole elements."""
         if self.code == "BF16":
             # A bfloat16 is the upper half of a float32.
-            return np.left_shift(np.frombuffer(raw, "<u2"), 16, dtype=np.uint32).view(np.float32)
+            bits: Array = np.left_shift(np.frombuffer(raw, "<u2"), 16, dtype=np.uint32)
+            return bits.view(np.float32)
         if self.code == "BOOL":
             return np.frombuffer(raw, np.uint8).astype(bool)
         return np.frombuffer(raw, self.dtype.newbyteorder("<"))

@@ -86,5 +86,7 @@ def settings_from(
     kind: type[Settings], values: dict[str, Any], leave_out: Collection[str] = ()
 ) -> Settings:
     names = {name for name, _ in options_of(kind)}.difference(leave_out)
-    access = {"access": access_from(values)} if issubclass(kind, DaemonSettings) else {}
-    return kind(**access, **{name: values[name] for name in names})
+    fields = {name: values[name] for name in names}
+    if issubclass(kind, DaemonSettings):
+        fields["access"] = access_from(values)
+    return kind(**fields)

@@ -269,7 +269,7 @@ def options_of(kind: type[DaemonSettings | RaySettings]) -> Iterator[tuple[str, 
 
 def from_environment(kind: type[Settings], given: Mapping[str, str], **fixed: Any) -> Settings:
     """Settings without a command line. `given` has text by flag, and goes before the variables."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, option in options_of(kind):
         text = given.get(option.flag) or os.environ.get(option.variable, "").strip()
         if text and name not in PER_DAEMON:

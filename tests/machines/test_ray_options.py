@@ -14,7 +14,7 @@ def ray_is_not_installed(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"ray": " Local\n"}, af.ClusterUnreachableError, 'the extra "ray"'),
+        ({"ray": " Local\n"}, af.ClusterUnreachableError, 'its extra "ray"'),
         ({"ray": "ray://127.0.0.1:10001"}, af.ClusterUnreachableError, "Run `afield up --ray"),
         ({"ray": "local", "ray_gpus": 1.5}, af.ClusterUnreachableError, "--ray-gpus: '1.5'"),
         ({"ray": True}, ValueError, 'ray is "auto"'),

@@ -22,7 +22,7 @@ try:
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 except ImportError:
     raise SettingsError(
-        'Ray is not installed. It comes with the extra "ray": pip install "afield[ray]"'
+        'Ray is not installed. Install afield with its extra "ray" (afield[ray]), on every node.'
     ) from None
 
 _ANSWER_TIMEOUT_S = 5.0

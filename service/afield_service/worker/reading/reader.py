@@ -29,13 +29,14 @@ class Reader:
         def patiently(call: Callable[[], _Result]) -> _Result:
             return _interruptibly(call, job, self._deadline_s, url)
 
+        file = patiently(lambda: self._open(url, folder))
+
         def read_at(start: int, count: int) -> bytes:
             data = patiently(lambda: file.read(start, count))
             if len(data) != count:
                 raise _changed(url)
             return data
 
-        file = patiently(lambda: self._open(url, folder))
         try:
             array = _read_rows(formats.find(read_at, file.size, name, url), rows, read_at, job)
             if patiently(file.has_changed):
