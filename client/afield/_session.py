@@ -159,6 +159,7 @@ class Session:
         try:
             if route.direct:
                 address, patience_s = Address.parse(lane.info.address), route.transport_deadline_s
+                address = address.seen_through(route.address)
                 stub = rpc.Stub(rpc.WORKER, address, route.access, patience_s=patience_s)
             while True:
                 error = pipe.keep_dialling(stub, hello, route.transport_deadline_s)

@@ -20,7 +20,7 @@ class Address(NamedTuple):
         match = _FORM.fullmatch(text.strip().lower()) if isinstance(text, str) else None
         if match and (match["v6"] or match["host"] or match["port"]):
             host, port = match["v6"] or match["host"], int(match["port"] or default_port)
-            if port < 2**16 and not host.isdigit():
+            if port < 2**16 and _is_possible(host):
                 return cls(host or "127.0.0.1", port)
         raise ValueError(
             f"{text!r} is not an address. Write HOST:PORT, such as 127.0.0.1:{DEFAULT_PORT} "
@@ -38,5 +38,22 @@ class Address(NamedTuple):
     def is_wildcard(self) -> bool:
         return self.host in ("0.0.0.0", "::")
 
+    def seen_through(self, coordinator: "Address") -> "Address":
+        """A worker that its coordinator reaches on loopback is on the coordinator's host."""
+        is_there = self.is_loopback and not coordinator.is_loopback
+        return self._replace(host=coordinator.host) if is_there else self
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def _is_possible(host: str) -> bool:
+    """Whether it is an IP address, or could be a name. A name never ends in a number."""
+    try:
+        if ":" in host or host.rpartition(".")[2].isdigit():
+            ipaddress.ip_address(host)
+        else:
+            host.encode("idna")
+    except ValueError:
+        return False
+    return True

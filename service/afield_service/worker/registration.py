@@ -2,6 +2,7 @@
 
 import logging
 import queue
+import re
 import threading
 import time
 
@@ -21,6 +22,8 @@ from afield_service.worker.service import Worker
 
 _log = logging.getLogger("afield.worker")
 _RETRY_S = 0.1
+_LOOK_UP_EVERY_S = 1.0
+_UNRESOLVED = re.compile("errors resolving|DNS resolution failed")
 
 
 class Registration:
@@ -52,6 +55,8 @@ class Registration:
             else:
                 if complaint != (complaint := str(error).partition("(")[0]):
                     _log.warning("waiting to join: %s", error)
+                if _UNRESOLVED.search(str(error)):
+                    self._look_up_again()
                 self._expire_leases()
                 self._is_leaving.wait(_RETRY_S)
 
@@ -81,6 +86,11 @@ class Registration:
         finally:
             reports.put(None)
         return ClusterUnreachableError("the coordinator ended the call")
+
+    def _look_up_again(self) -> None:
+        """On one channel, gRPC's pauses between failed look-ups grow to two minutes."""
+        self._is_leaving.wait(_LOOK_UP_EVERY_S)
+        self._worker.redial_coordinator()
 
     def _expire_leases(self) -> None:
         """Without a coordinator, no client can renew."""
