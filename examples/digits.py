@@ -19,52 +19,43 @@ def initial_weights():
     rng = np.random.default_rng(0)
     w1 = rng.normal(size=(64, HIDDEN_UNITS)) / 8
     w2 = rng.normal(size=(HIDDEN_UNITS, 10)) / 8
-    return [af.asarray(w, dtype=af.float32) for w in (w1, np.zeros(HIDDEN_UNITS), w2, np.zeros(10))]
+    values = w1, np.zeros(HIDDEN_UNITS), w2, np.zeros(10)
+    return [af.Variable(value.astype(np.float32)) for value in values]
 
 
 def forward(weights, images):
     w1, b1, w2, b2 = weights
-    hidden = af.tanh(images @ w1 + b1)
-    return hidden, hidden @ w2 + b2
+    return af.tanh(images @ w1 + b1) @ w2 + b2
 
 
-def loss_and_gradients(weights, images, targets):
-    """The cross-entropy summed over these rows, and its gradient for each weight."""
-    hidden, logits = forward(weights, images)
-    shifted = logits - af.max(logits, axis=1, keepdims=True)
-    log_odds = shifted - af.log(af.sum(af.exp(shifted), axis=1, keepdims=True))
-    d_logits = af.exp(log_odds) - targets
-    d_hidden = (d_logits @ weights[2].T) * (1 - hidden * hidden)
-    gradients = [images.T @ d_hidden, d_hidden.sum(0), hidden.T @ d_logits, d_logits.sum(0)]
-    return -af.sum(targets * log_odds), gradients
+def total_loss(weights, images, labels):
+    """On the device of these rows. The tape follows the weights there and back."""
+    logits = forward([w.to_device(images.device) for w in weights], images)
+    return af.sum(af.nn.sparse_softmax_cross_entropy(logits, labels))
 
 
 def train(devices, images, labels):
     """Gradient descent, with a share of the rows on each device and the weights on the first."""
-    targets, count = np.eye(10, dtype=np.float32)[labels], len(devices)
+    count = len(devices)
     shards = [
-        (af.asarray(images[n::count], device=device), af.asarray(targets[n::count], device=device))
+        (af.asarray(images[n::count], device=device), af.asarray(labels[n::count], device=device))
         for n, device in enumerate(devices)
     ]
     weights = initial_weights()
+    optimizer = af.nn.SGD(weights, LEARNING_RATE)
     progress = tqdm(range(STEPS), desc="Training", unit="step")
     for step in progress:
-        replicas = [[w.to_device(device) for w in weights] for device in devices]
-        losses, gradients = zip(
-            *[loss_and_gradients(w, *shard) for w, shard in zip(replicas, shards, strict=True)],
-            strict=True,
-        )
-        with af.device(devices[0]):
-            for w, *parts in zip(weights, *gradients, strict=True):
-                w -= LEARNING_RATE / len(images) * sum(parts)
+        with af.GradientTape() as tape:
+            loss = sum(total_loss(weights, *shard) for shard in shards) / len(images)
+        optimizer.step(tape.gradient(loss, weights))
         # Only this read waits for the workers.
         if step % 10 == 9:
-            progress.set_postfix(loss=f"{float(sum(losses)) / len(images):.3f}")
+            progress.set_postfix(loss=f"{float(loss):.3f}")
     return weights
 
 
 def accuracy(weights, images, labels):
-    _, logits = forward(weights, af.asarray(images))
+    logits = forward(weights, af.asarray(images))
     return float(af.mean(af.argmax(logits, axis=1) == labels))
 
 

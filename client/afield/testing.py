@@ -79,17 +79,21 @@ def check_gradients(
         coarsest = min((each.dtype for each in inputs + results), key=lambda dtype: dtype.itemsize)
         usual = _BY_DTYPE[coarsest.name]
         precision = _Precision(step or usual.step, usual.rtol if rtol is None else rtol)
+        weighting = _joined(weights)
         for place, name in enumerate(names):
-            ends = _ends(inputs[place], precision.step, rng)
-            values = [checked([*inputs[:place], end, *inputs[place + 1 :]]) for end in ends]
-            high, low = (_joined(each) * _joined(weights) for each in values)
-            noise = _ROUNDING_ULPS * np.finfo(coarsest).eps * np.linalg.norm(high)
+            x, slopes = inputs[place], {how: each[place].numpy() for how, each in found.items()}
+            ends = _ends(x.numpy(), slopes["eagerly"], precision.step, rng)
+            high, low = (
+                weighting * _joined(checked([*inputs[:place], end, *inputs[place + 1 :]]))
+                for end in (xp.asarray(each, device=x.device) for each in ends)
+            )
+            noise = _ROUNDING_ULPS * float(np.finfo(coarsest).eps * np.linalg.norm(high))
             # An element that is NaN or infinite stays where it is.
             with np.errstate(invalid="ignore"):
-                move = np.nan_to_num(_joined(ends[:1]) - _joined(ends[1:]))
-            for how, gradients in found.items():
+                move = np.nan_to_num(ends[0].astype(np.float64) - ends[1])
+            for how, slope in slopes.items():
                 what = f"derivative {level} for {name}, {how},"
-                _compare(what, _joined([gradients[place]]) * move, high - low, precision, noise)
+                _compare(what, slope * move, high - low, precision.rtol, noise)
         # A rule must be differentiable in the gradient that it is given, too.
         checked, inputs = pullback, inputs + weights
         names += [f"the gradient of result {place}" for place in range(len(weights))]
@@ -113,23 +117,22 @@ def _pullback(fn: _Flat, count: int) -> _Flat:
     return pullback
 
 
-def _ends(x: Tensor, step: float, rng: np.random.Generator) -> list[Tensor]:
-    centre = x.numpy().astype(np.float64)
+def _ends(centre: Array, slope: Array, step: float, rng: np.random.Generator) -> list[Array]:
     sizes = np.abs(centre[np.isfinite(centre) & (centre != 0)])
-    move = step * (np.median(sizes) if sizes.size else 1) * rng.normal(size=x.shape)
-    return [xp.asarray(end, x.dtype, device=x.device) for end in (centre + move, centre - move)]
+    move = step * (float(np.median(sizes)) if sizes.size else 1) * rng.normal(size=centre.shape)
+    # Uphill in each element, so that the terms of the change cannot cancel and hide an error.
+    move = np.where(slope == 0, move, np.copysign(move, slope))
+    return [np.asarray(end, centre.dtype) for end in (centre + move, centre - move)]
 
 
 def _joined(tensors: list[Tensor]) -> Array:
-    return np.concatenate([x.numpy().ravel() for x in tensors], dtype=np.float64)
+    return xp.concat(tensors, axis=None).numpy().astype(np.float64)
 
 
-def _compare(
-    what: str, predicted: Array, observed: Array, precision: _Precision, noise: float
-) -> None:
-    """The arrays hold the terms of one change, by input and by result. Terms may cancel."""
+def _compare(what: str, predicted: Array, observed: Array, rtol: float, noise: float) -> None:
+    """The arrays hold the terms of one change, by input and by result."""
     scale = max(np.linalg.norm(predicted), np.linalg.norm(observed))
-    allowed = precision.rtol * scale + noise
+    allowed = rtol * scale + noise
     if not (np.isfinite(allowed) and abs(predicted.sum() - observed.sum()) <= allowed):
         raise AssertionError(
             f"{what} predicts a change of {predicted.sum():.8g}, but the function changed by "

@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from afield_core.dtypes import DType
 from afield_core.op import (
     CONSTANT,
@@ -152,7 +150,7 @@ def _pow_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     base, exponent = at.operand(0), at.operand(1)
     if index == 1:
         return g * at.result() * xp.log(one_for_zero(xp, floating(xp, base, g)))
-    if not np.isscalar(exponent):
+    if not isinstance(exponent, int | float):
         exponent = floating(xp, exponent, g)
         # Zero to the power of zero has the slope 0, where the formula gives 0 * inf.
         return g * exponent * base ** xp.where((exponent == 0) & (base == 0), 1, exponent - 1)

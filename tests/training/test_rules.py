@@ -1,0 +1,133 @@
+"""Every op has a gradient that matches finite differences, or says why it has none."""
+
+import numpy as np
+import pytest
+
+import afield as af
+from afield import _graph
+from afield.testing import check_gradients
+from afield_core.op import NotDifferentiable
+from afield_core.ops import table
+from training.gradient_cases import CASES, COMPOSED, UNTRACEABLE
+
+pytestmark = pytest.mark.usefixtures("ctx")
+
+
+def gradient(fn, *values, argnums=0):
+    arrays = [af.asarray(each, af.float64) for each in values]
+    return af.grad(lambda *given: af.sum(fn(*given)), argnums)(*arrays).numpy()
+
+
+def test_every_op_has_a_rule_or_a_reason():
+    stated = {
+        name
+        for name, op in table().items()
+        if callable(op.gradient)
+        or (isinstance(op.gradient, NotDifferentiable) and op.gradient.reason)
+    }
+    assert stated == table().keys()
+
+
+def test_every_rule_has_a_case():
+    assert CASES.keys() == {name for name, op in table().items() if callable(op.gradient)}
+
+
+@pytest.mark.parametrize("traces_all", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", sorted(CASES))
+def test_a_rule_matches_finite_differences_to_second_order(name, traces_all, monkeypatch):
+    op, calls, is_traceable = table()[name], [], name not in UNTRACEABLE
+
+    def counted(*arguments):
+        calls.append(name)
+        return op.gradient(*arguments)
+
+    monkeypatch.setitem(_graph.registered_rules, op, counted)
+    for number, (fn, *args) in enumerate(CASES[name]):
+        calls.clear()
+        try:
+            check_gradients(fn, *args, traced=is_traceable and traces_all)
+            if is_traceable and not traces_all and number == 0:
+                check_gradients(fn, *args, order=1)
+        except Exception as failure:
+            failure.add_note(f"in case {number}")
+            raise
+        assert calls, f"case {number} never reached the rule"
+
+
+@pytest.mark.parametrize("name", sorted(COMPOSED))
+def test_a_function_composed_of_ops_is_differentiable(name):
+    check_gradients(*COMPOSED[name])
+
+
+@pytest.mark.parametrize(
+    ("fn", "x", "expected"),
+    [
+        (af.max, [1, 3, 3], [0, 0.5, 0.5]),
+        (af.nanmin, [np.nan, 1, 1], [0, 0.5, 0.5]),
+        (lambda x: af.maximum(x, 1), [0, 1, 2], [0, 0.5, 1]),
+        (lambda x: af.clip(x, 0, 1), [-1, 0, 1, 2], [0, 1, 1, 0]),
+        (
+            lambda x: af.nn.max_pool2d(x.reshape(1, 2, 2, 1), 2),
+            [2, 2, 1, 2],
+            [1 / 3, 1 / 3, 0, 1 / 3],
+        ),
+        (af.abs, [-2, 0], [-1, 0]),
+        (af.nn.relu, [-1, 0, 1], [0, 0, 1]),
+        (af.linalg.vector_norm, [0, 0], [0, 0]),
+        (lambda x: af.hypot(x, 0), [0], [0]),
+        (af.std, [2, 2], [0, 0]),
+        (af.prod, [2, 0, 3], [0, 6, 0]),
+        (af.prod, [2, 0, 0], [0, 0, 0]),
+        (lambda x: 0**x, [2], [0]),
+        (af.linalg.det, [[1, 2], [2, 4]], [[4, -2], [-2, 1]]),
+        (af.linalg.eigvalsh, np.eye(2), np.eye(2)),
+        (af.special.sinc, [0], [0]),
+        (af.special.j1, [0], [0.5]),
+        (af.special.spence, [1], [-1]),
+        (lambda x: af.special.xlogy(0, x), [0], [0]),
+        (af.nn.sigmoid, [-1e4, 1e4], [0, 0]),
+        (lambda x: x[x > 0] ** 2, [-1, 2, 3], [0, 4, 6]),
+        (af.mean, np.zeros((0, 2)), np.zeros((0, 2))),
+        (af.prod, np.zeros((0, 2)), np.zeros((0, 2))),
+    ],
+)
+def test_ties_kinks_and_zeros_get_their_stated_gradient(fn, x, expected):
+    np.testing.assert_allclose(gradient(fn, x), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("fn", "message"),
+    [
+        (af.unique, "through unique at .*test_rules.py.*Use sort"),
+        (lambda x: abs(af.fft.rfft(x)), "through abs.*complex"),
+        (lambda x: (x * 1j).imag, "through imag.*complex"),
+        (af.fft.irfft, "through irfft.*complex"),
+        (lambda x: af.special.gammainc(x, 1.0), "special.gammainc.*stop_gradient"),
+        (af.special.ellipk, "special.ellipk.*custom_gradient"),
+        (lambda x: af.linalg.svd(x).U, "svd.*full_matrices=False"),
+        (lambda x: af.linalg.qr(x, mode="complete").Q, "qr.*mode='reduced'"),
+        (lambda x: af.linalg.pinv(x, rtol=0.5), "pinv.*cut-off"),
+        (lambda x: af.pad(x, 1, "median"), "pad.*only constant"),
+        (lambda x: af.ravel(x, "K"), "ravel.*memory layout"),
+        (lambda x: af.quantile(x, x[0, 0]), "quantile.*levels"),
+        (lambda x: af.random.default_rng(0).gamma(x), "random.gamma.*stop_gradient"),
+    ],
+)
+def test_a_missing_gradient_names_the_op_and_the_way_out(fn, message):
+    with pytest.raises(af.GradientError, match=message):
+        gradient(fn, [[0.1, 0.2], [0.3, 0.5], [0.9, 0.7]])
+
+
+def test_rules_keep_to_the_device_and_the_dtype_of_their_operands(ctx):
+    x = af.asarray(np.linspace(0.1, 0.9, 9).reshape(3, 3), af.float32, device=ctx.devices[1])
+
+    def loss(x):
+        mixed = (
+            af.sort(2.0**x) + af.special.gammainc(2.0, x) + af.pad(x[1:], ((1, 0), (0, 0)), "edge")
+        )
+        return af.trace(mixed) + af.median(x) + af.sum(af.linalg.eigh(x)[1] ** 4)
+
+    before = ctx.stats().bytes_copied
+    found = af.grad(loss)(x)
+    assert (found.dtype, found.device) == (x.dtype, x.device)
+    assert ctx.stats().bytes_copied == before
