@@ -1,5 +1,6 @@
 """Runs a worker until it is told to stop."""
 
+import contextlib
 import gc
 import logging
 import os
@@ -8,6 +9,7 @@ import signal
 import sys
 import threading
 import warnings
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
@@ -26,12 +28,13 @@ _log = logging.getLogger("afield.worker")
 # Each open stream holds a thread. They are made on demand, so this only has to be out of reach.
 _CALL_THREADS = 2_000_000
 _FAREWELL_S = 1.0
+_SIGNAL_CHECK_S = 1.0
 
 
 class RunningWorker:
     """Takes this process over, whether that is a daemon's or a Ray actor's."""
 
-    def __init__(self, settings: WorkerSettings) -> None:
+    def __init__(self, settings: WorkerSettings, stop_signals: Iterable[int] = ()) -> None:
         # NumPy's warnings concern a client's values, which whoever reads this log knows nothing of.
         warnings.simplefilter("ignore")
         # A cancel passes through several threads, and each would wait 5 ms behind a busy executor.
@@ -57,6 +60,8 @@ class RunningWorker:
 
         self._worker, self._server, self._registration = worker, server, registration
         self._stops: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+        for number in stop_signals:
+            signal.signal(number, lambda *_: self.stop())
         self._attendant = threading.Thread(
             target=self._stay_registered, name="afield-registration", daemon=True
         )
@@ -68,12 +73,18 @@ class RunningWorker:
 
     def wait(self) -> None:
         """Leave the cluster after `stop`, or raise if the coordinator refuses the worker."""
-        if error := self._stops.get():
+        if error := self._next_stop():
             self._server.stop(None)
             raise SettingsError(str(error)) if isinstance(error, AfieldError) else error
         self._registration.leave()
         self._attendant.join(_FAREWELL_S)
         self._worker.host.close()
+
+    def _next_stop(self) -> Exception | None:
+        # A signal that another thread takes does not wake this one, which runs its handler.
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._stops.get(timeout=_SIGNAL_CHECK_S)
 
     def _stay_registered(self) -> None:
         try:
@@ -83,10 +94,7 @@ class RunningWorker:
 
 
 def serve(settings: WorkerSettings) -> NoReturn:
-    running = RunningWorker(settings)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: running.stop())
-    running.wait()
+    RunningWorker(settings, (signal.SIGTERM, signal.SIGINT)).wait()
     logging.shutdown()
     # A kernel may be running, and the interpreter cannot be finalized under it.
     os._exit(0)
