@@ -15,7 +15,8 @@ from afield import _contexts, _waiting, _warm_cluster
 from afield._context import Context
 from afield._private_cluster import PrivateCluster
 from afield._session import Route, Session
-from afield_core.errors import ClusterUnreachableError, ContextLostError
+from afield._tls_mismatch import tls_mismatch
+from afield_core.errors import AuthenticationError, ClusterUnreachableError, ContextLostError
 from afield_core.units import parse_duration
 from afield_proto import rpc, warm
 from afield_proto.access import Access, FilePath
@@ -29,6 +30,8 @@ _START_TIMEOUT_S = 120.0
 _WITHDRAWAL_S = 3.0
 _DEADLINE_S = 30.0
 _RETRY_S = 0.05
+# A cut can look like a refused certificate, but not for this long.
+_SUSPECT_TLS_AFTER_S = 1.0
 _log = logging.getLogger("afield")
 
 # The process in which this module first used gRPC.
@@ -72,8 +75,8 @@ def connect(
     """
     _refuse_after_fork()
     count = _worker_count(workers)
-    if reuse and address:
-        raise ValueError("reuse=True finds the warm cluster by itself: leave out the address")
+    if reuse and (address or ray):
+        raise ValueError("reuse=True finds the warm cluster itself: leave out the address and ray")
     if ray and (address or reuse):
         raise ValueError("ray= starts a cluster of its own: leave out the address and `reuse`")
     address = None if ray else address or _variable("address")
@@ -225,7 +228,7 @@ def _open_session(route: Route, request: pb.CreateContextRequest, timeout_s: flo
         rpc.COORDINATOR, route.address, route.access, patience_s=route.cluster_deadline_s
     )
     try:
-        grant = _ask_for_context(coordinator, request, timeout_s, route.cluster_deadline_s)
+        grant = _ask_for_context(coordinator, route, request, timeout_s)
     except BaseException:
         coordinator.close()
         raise
@@ -233,10 +236,11 @@ def _open_session(route: Route, request: pb.CreateContextRequest, timeout_s: flo
 
 
 def _ask_for_context(
-    coordinator: rpc.Stub, request: pb.CreateContextRequest, timeout_s: float, deadline_s: float
+    coordinator: rpc.Stub, route: Route, request: pb.CreateContextRequest, timeout_s: float
 ) -> pb.ContextGrant:
     """Wait for a coordinator that is just starting, and keep the reason why it does not answer."""
-    give_up_at = time.monotonic() + timeout_s
+    give_up_at, deadline_s = time.monotonic() + timeout_s, route.cluster_deadline_s
+    plausible_at = time.monotonic()
     while True:
         try:
             coordinator.call("Greet", pb.Empty(), max(give_up_at - time.monotonic(), 1))
@@ -244,10 +248,13 @@ def _ask_for_context(
             grant: pb.ContextGrant = coordinator.call("CreateContext", request, deadline_s)
             return grant
         except ClusterUnreachableError as error:
+            if not (mismatch := tls_mismatch(route.address, route.access)):
+                plausible_at = time.monotonic()
+            elif time.monotonic() >= min(plausible_at + _SUSPECT_TLS_AFTER_S, give_up_at):
+                raise AuthenticationError(mismatch) from None
             if time.monotonic() >= give_up_at:
                 raise ClusterUnreachableError(
-                    f"{error}. Check the address and the TLS settings on both sides, or start a "
-                    "cluster there with `afield up`."
+                    f"{error}. Check the address, or start a cluster there with `afield up`."
                 ) from None
         time.sleep(_RETRY_S)
 

@@ -11,12 +11,15 @@ from afield_proto import warm
 def find_or_start(workers: int, flags: dict[str, str], timeout_s: float) -> warm.Record:
     record = warm.find() or _start(workers, flags, timeout_s)
     memory_limit, threads = flags.get("--memory-limit"), flags.get("--threads")
+    backend = flags.get("--backend", record.backend).strip().lower()
     if record.workers < workers:
         problem = f"has {record.workers} worker(s), not {workers}"
     elif memory_limit and parse_size(memory_limit) != record.memory_limit_bytes:
         problem = f"was not started with a memory limit of {memory_limit}"
     elif threads and threads != str(record.threads):
         problem = f"was not started with {threads} thread(s)"
+    elif backend != record.backend:
+        problem = f"runs on {record.backend}, not {backend}"
     else:
         return record
     raise ValueError(f"the warm cluster {problem}. End it with `afield down`, and connect again.")

@@ -30,6 +30,7 @@ class Record:
     workers: int
     memory_limit_bytes: int | None
     threads: int | None
+    backend: str
 
     @property
     def access(self) -> Access:

@@ -41,7 +41,7 @@ def test_a_detached_cluster_is_found_by_clients_and_commands_until_it_is_ended(s
         assert af.ones(2).tolist() == [1, 1]
     with pytest.raises(af.AuthenticationError):
         af.connect(record.address, token="a guess")
-    for wish in ({"workers": 3}, {"memory_limit": "1GiB"}, {"threads": 1}):
+    for wish in ({"workers": 3}, {"memory_limit": "1GiB"}, {"threads": 1}, {"backend": "torch"}):
         with pytest.raises(ValueError, match="afield down"):
             af.connect(reuse=True, **wish)
 
@@ -67,6 +67,7 @@ def test_two_clients_at_once_start_one_cluster_that_outlives_them(daemons):
         assert (context.address, int(where)) == (warm.find().address, warm.find().pid)
 
 
+@pytest.mark.slow
 def test_a_killed_cluster_is_replaced_and_so_is_one_that_lost_a_worker():
     af.connect(reuse=True, memory_limit="1GiB").close()
     killed = warm.find()

@@ -97,6 +97,7 @@ class Keeper:
             workers=self.workers,
             memory_limit_bytes=self.settings.memory_limit_bytes,
             threads=self.settings.threads,
+            backend=self.settings.backend,
         )
         await _keep(record, coordinator, self.idle_timeout_s)
 
