@@ -173,13 +173,23 @@ class Executor:
         if following > len(words):
             raise ProtocolError("the batch ends in the middle of an instruction")
         arguments = words[at + 1 : following]
-        if definition:
+        if definition and self._timeline.is_on and not chain:
+            self._run_recorded(definition, words[at:following], constants)
+        elif definition:
             self._run_op(definition, arguments, constants)
         else:
             if chain and word != pb.DEFINE:
                 self._flush()
             self._controls[word](*arguments)
         return following
+
+    def _run_recorded(self, definition: Definition, words: list[int], constants: list[Any]) -> None:
+        """A quick op stays quick, or its span would show mostly the runner's care."""
+        self._timeline.begin()
+        if self._run_quick(words, 0, constants):
+            self._timeline.add_op(definition, words[1:])
+        else:
+            self._run_op(definition, words[1:], constants)
 
     def _run_op(self, definition: Definition, arguments: list[int], constants: list[Any]) -> None:
         if chain := self._chain:
