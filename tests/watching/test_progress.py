@@ -165,11 +165,11 @@ def test_a_notebook_shows_the_context_and_a_bar_that_an_interrupt_removes(prelud
             manager.interrupt_kernel()
 
     try:
-        assert run(prelude)["status"] == "ok"
+        assert run(prelude).get("evalue") is None
         reply = run("until_told('never').item()", interrupt_once)
         assert reply["ename"] == "KeyboardInterrupt"
         assert any(markup.startswith("<progress") for markup in shown) and shown[-1] == ""
-        assert run("assert af.ones(1).item() == 1\nctx")["status"] == "ok"
+        assert run("assert af.ones(1).item() == 1\nctx").get("evalue") is None
         assert re.search(r"afield context <code>[0-9a-f]{16}<.*<td>worker-0</td>", shown[-1])
     finally:
         kernel.stop_channels()
