@@ -4,8 +4,9 @@ PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -I protos protos/afield_p
 INSTALL := -m pip install --quiet --disable-pip-version-check
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
 
+.PHONY: bench-load bench-distance
 .PHONY: setup demo test test-slow test-page test-ray test-torch test-lower-bounds lint protos check-protos bench lock
-.PHONY: cluster cluster-down test-containers check-deploy reference
+.PHONY: test-published bench-scaling cluster cluster-down test-containers check-deploy reference
 
 setup: .venv/ready
 
@@ -54,6 +55,17 @@ test-lower-bounds: .venv-lowest/ready
 
 test-torch: .venv-torch/ready
 	AFIELD_BACKEND=torch .venv-torch/bin/pytest tests/array_api tests/tape
+
+.venv-torch/published: .venv-torch/ready requirements/published.txt
+	.venv-torch/bin/python $(INSTALL) -r requirements/published.txt
+	touch $@
+
+# These two download distilgpt2 from Hugging Face.
+test-published: .venv-torch/published
+	.venv-torch/bin/pytest tests/machines/check_published.py
+
+bench-scaling: .venv-torch/published
+	.venv-torch/bin/python benchmarks/scaling.py $(ARGS)
 
 .venv-ray/ready: pyproject.toml requirements/ray.txt
 	$(PYTHON) -m venv .venv-ray
@@ -113,6 +125,13 @@ check-deploy: setup .venv-validate/ready
 
 reference: setup
 	$(BIN)/python tests/reference.py
+
+# These two use the tests' proxy and daemons.
+bench-load: setup
+	PYTHONPATH=tests $(BIN)/python benchmarks/load.py $(ARGS)
+
+bench-distance: setup
+	PYTHONPATH=tests $(BIN)/python benchmarks/distance.py
 
 lock:
 	$(LOCK) pyproject.toml requirements/dev.in -o requirements/dev.txt

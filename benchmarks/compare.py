@@ -48,6 +48,7 @@ SYSTEMS = {
     "afield-direct": System("afield_cluster", ("DIRECT",)),
     "afield-tcp": System("afield_cluster", ("TCP",)),
     "afield-direct-tcp": System("afield_cluster", ("DIRECT", "TCP")),
+    "afield-on-ray": System("afield_cluster", ("ON_RAY",), package="ray"),
     "monarch": System("monarch_actors", package="monarch"),
     "torch": System("torch_rpc", package="torch"),
     "torch-tcp": System("torch_rpc", ("TCP",), package="torch"),
@@ -61,7 +62,7 @@ SYSTEMS = {
     "numpy": System("numpy_local"),
 }
 OURS = [name for name in SYSTEMS if name.startswith("afield")]
-PEERS = [name for name, system in SYSTEMS.items() if system.package]
+PEERS = [name for name, system in SYSTEMS.items() if system.package and name not in OURS]
 RELAYS = [name for name in SYSTEMS if name.startswith("grpc-relay")]
 RIVALS = {
     "the best peer": dict.fromkeys(OURS, PEERS),
@@ -70,6 +71,7 @@ RIVALS = {
     },
     "torch RPC over TCP": {name: ["torch-tcp"] for name in OURS if name.endswith("tcp")},
     "Ray": {name: ["ray"] for name in OURS},
+    "process workers": {"afield-on-ray": ["afield"]},
     "local NumPy": {name: ["numpy"] for name in OURS},
 }
 
@@ -84,11 +86,16 @@ def parse_options():
     parser.add_argument("--scale", type=float, default=1, help="below 1, shrinks every workload")
     parser.add_argument("--peers-python", default=sys.executable, help="a Python with the peers")
     parser.add_argument("--tensorflow-python", help="by default, the peers' Python")
+    parser.add_argument(
+        "--afield-ray-python", default=sys.executable, help="a Python with both afield and Ray"
+    )
     parser.add_argument("--json", type=Path, help="write every round and the ratios here")
     options = parser.parse_args()
     if options.rounds < 1 or not 0.001 <= options.scale <= 1:
         parser.error("--rounds is at least 1, and --scale is from 0.001 to 1")
-    for python in filter(None, [options.peers_python, options.tensorflow_python]):
+    for python in filter(
+        None, [options.peers_python, options.tensorflow_python, options.afield_ray_python]
+    ):
         if not succeeds([python, "-c", ""]):
             parser.error(f"{python} is not a Python that runs")
     return options
@@ -110,6 +117,7 @@ def commands_for(options):
         system, python = SYSTEMS[name], sys.executable
         if system.package:
             own_python = options.tensorflow_python if system.package == "tensorflow" else None
+            own_python = options.afield_ray_python if name in OURS else own_python
             python = own_python or options.peers_python
             finds = f"import importlib.util as u; assert u.find_spec({system.package!r})"
             if not succeeds([python, "-c", finds]):
