@@ -141,10 +141,12 @@ def _abort(call: Any, error: AfieldError) -> Any:
 
 def _reporting(method: Callable[..., Any]) -> Callable[..., Any]:
     async def coroutine(request: Any, call: Any) -> Any:
-        try:
-            return await method(request, call)
-        except AfieldError as error:
-            await _abort(call, error)
+        # gRPC raises this at a write to a caller that has just gone.
+        with contextlib.suppress(grpc.aio.InternalError):
+            try:
+                return await method(request, call)
+            except AfieldError as error:
+                await _abort(call, error)
 
     def generator(request: Any, call: Any) -> Iterator[Any]:
         try:

@@ -7,11 +7,17 @@ from typing import Any
 import grpc
 
 from afield_proto.rpc import Stub, is_ours
+from afield_service.coordinator.worker_line import explained
 
 _EOF: Any = grpc.aio.EOF
 
 
 async def relay(hello_frame: bytes, client: Any, worker: Stub) -> None:
+    with explained(worker):
+        await _relay(hello_frame, client, worker)
+
+
+async def _relay(hello_frame: bytes, client: Any, worker: Stub) -> None:
     call = worker.start("Stream", None)
     forward = asyncio.create_task(_forward(hello_frame, client, call))
     try:
@@ -20,7 +26,7 @@ async def relay(hello_frame: bytes, client: Any, worker: Stub) -> None:
     except grpc.aio.AioRpcError as failed:
         if failed.code() is grpc.StatusCode.INTERNAL and not is_ours(failed):
             await _raise_refusal(hello_frame, worker)
-        raise worker.explain(failed) from None
+        raise
     finally:
         forward.cancel()
         call.cancel()
@@ -32,8 +38,6 @@ async def _raise_refusal(hello_frame: bytes, worker: Stub) -> None:
     try:
         await call.write(hello_frame)
         await call.read()
-    except grpc.aio.AioRpcError as failed:
-        raise worker.explain(failed) from None
     except asyncio.InvalidStateError:
         pass
     finally:

@@ -79,6 +79,8 @@ class Coordinator:
         self._is_stopping = True
         self._ring_clients()
         self._ring_workers()
+        for line in self._lines.values():
+            self._spawn(line.streams.close())
 
     async def until_joined(self, workers: int) -> None:
         with self._watching(0) as bell:

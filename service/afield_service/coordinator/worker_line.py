@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,6 +17,20 @@ from afield_proto.v1 import cluster_pb2 as pb
 _STATUS_TIMEOUT_S = 2.0
 
 
+@contextlib.contextmanager
+def explained(worker: rpc.Stub) -> Iterator[None]:
+    """Turns the ways in which a call to a worker can fail into afield's errors."""
+    try:
+        yield
+    except grpc.aio.AioRpcError as failed:
+        raise worker.explain(failed) from None
+    except (asyncio.CancelledError, grpc.aio.UsageError):
+        # gRPC raises a cancel in whoever awaits a call whose channel is closed.
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise ClusterUnreachableError(f"the line to {worker.address} was closed") from None
+
+
 class WorkerLine:
     def __init__(self, info: pb.WorkerInfo, access: Access) -> None:
         self.address = Address.parse(info.address)
@@ -27,10 +42,8 @@ class WorkerLine:
         self.bells: set[asyncio.Event] = set()
 
     async def ask(self, method: str, request: Any, timeout_s: float) -> Any:
-        try:
+        with explained(self.control):
             return await self.control.start(method, request, timeout_s)
-        except grpc.aio.AioRpcError as failed:
-            raise self.control.explain(failed) from None
 
     async def status(self) -> pb.WorkerStatus:
         with contextlib.suppress(AfieldError):
