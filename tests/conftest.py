@@ -51,3 +51,10 @@ def daemons(tmp_path):
     """Starts `afield` commands, and ends them after the test."""
     with Daemons(tmp_path) as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def module_daemons(tmp_path_factory):
+    """For a cluster that the tests of one module share, each leaving it whole."""
+    with Daemons(tmp_path_factory.mktemp("daemons")) as started:
+        yield started

@@ -89,11 +89,13 @@ class Daemons(contextlib.ExitStack):
     def __init__(self, folder):
         super().__init__()
         self.folder = folder
+        self.shows_logs = True
         self._count = 0
 
     def start(self, command, env=None):
         self._count += 1
         process = Process(list(map(str, command)), self.folder / f"{self._count}.log", env)
+        self.callback(self._show_log, process)
         self.callback(_end, process)
         return process
 
@@ -121,6 +123,10 @@ class Daemons(contextlib.ExitStack):
     def connect(self, *arguments, **options):
         return self.enter_context(af.connect(*arguments, **options))
 
+    def _show_log(self, process):
+        if self.shows_logs and process.log:
+            print(f"--- {' '.join(process.args[1:])}\n{process.log[-4000:]}")
+
 
 def _end(process):
     family = []
@@ -132,5 +138,3 @@ def _end(process):
             member.kill()
     process.wait()
     process.stdin.close()
-    if process.log:
-        print(f"--- {' '.join(process.args[1:])}\n{process.log[-4000:]}")

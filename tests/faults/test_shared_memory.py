@@ -1,0 +1,153 @@
+"""Shared segments: bounded, closed to others, and gone with their processes."""
+
+import contextlib
+import fcntl
+import os
+import stat
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import afield as af
+from afield_proto import limits
+from afield_proto.segments import CAN_BE_LENT, Segment
+from afield_proto.v1 import stream_pb2 as pb
+from daemons import until
+from raw import SLOT, RawClient, batch, parcel
+from rig import ENV, TOKEN, Rig
+
+pytestmark = pytest.mark.skipif(not CAN_BE_LENT, reason="this system has no memfd")
+MiB = 2**20
+
+
+@pytest.fixture(scope="module")
+def rig(module_daemons):
+    return Rig(module_daemons)
+
+
+@pytest.fixture
+def raw(rig):
+    with contextlib.closing(RawClient(rig.address, TOKEN, shared_memory=True)) as client:
+        yield client
+
+
+def segments_of(pid):
+    """The status of each segment of a mebibyte or more that the process has open, by name."""
+    found = {}
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if "memfd:afield-" in (name := os.readlink(path)) and path.stat().st_size >= MiB:
+                found[name] = path.stat()
+    return found
+
+
+def test_arrays_go_round_the_network_in_segments_that_only_their_user_can_open(rig):
+    values = np.arange(4 * MiB)
+    with rig.connect() as context:
+        before = sum(worker.inward.carried_bytes for worker in rig.workers.values())
+        af.zeros(1).wait()
+        copy = af.asarray(values).to_device(context.devices[1]).wait()
+        held = segments_of(context.workers[1].pid)
+        np.testing.assert_array_equal(copy.numpy(), values)
+    assert sum(worker.inward.carried_bytes for worker in rig.workers.values()) - before < MiB
+    assert held
+    assert all(stat.S_IMODE(each.st_mode) == 0o600 and not each.st_nlink for each in held.values())
+
+
+def test_no_array_or_tensor_changes_while_segments_are_used_again(rig):
+    with rig.connect() as context:
+        sizes = [MiB, limits.ADOPTED_BYTES] * 4
+        tensors = [af.asarray(np.full(size, n, np.uint8)).wait() for n, size in enumerate(sizes)]
+        copies = [x.to_device(context.devices[1]) for x in tensors]
+        arrays = [x.numpy() for x in copies]
+        for x in tensors:
+            x += 100
+            x.to_device(context.devices[1]).numpy()
+        assert all(af.all(copy == n) for n, copy in enumerate(copies))
+    rig.until_empty()
+    assert all((array == n).all() and array.flags.owndata for n, array in enumerate(arrays))
+
+
+def test_a_copy_outlives_the_worker_whose_segment_it_is(rig):
+    with rig.connect() as context:
+        a, b = context.devices
+        copy = af.ones(limits.ADOPTED_BYTES, dtype=af.uint8, device=b).to_device(a).wait()
+        rig.workers["b"].process.kill()
+        rig.add_workers("b")
+        with pytest.raises(af.WorkerLostError):
+            until(context.sync)
+        assert int(af.sum(copy)) == limits.ADOPTED_BYTES
+
+
+def test_a_killed_client_leaves_no_segment(rig, daemons):
+    source = """
+        import sys, numpy, afield as af
+        context = af.connect(sys.argv[1], lease="2s")
+        af.zeros(1).wait()
+        x = af.asarray(numpy.ones(2**22))
+        y = x.to_device(context.devices[1])
+        y.numpy()
+        input("ready")
+    """
+    client = daemons.script(source, rig.address, env=ENV)
+    client.expect("ready")
+    pids = [worker.process.pid for worker in rig.workers.values()]
+    assert all(map(segments_of, pids))
+    client.kill()
+    until(lambda: not any(map(segments_of, pids)))
+    assert not list(Path("/dev/shm").glob("*afield*"))
+
+
+def test_a_client_that_returns_no_segment_is_lent_only_a_few(rig, raw):
+    zeros = pb.Definition(op="zeros", results=1)
+    zeros.attributes["shape"].tuple.items.add(integer=MiB)
+    zeros.attributes["dtype"].dtype = "uint8"
+    reads = [word for request in range(12) for word in (pb.READ, request, 1)]
+    work = batch(pb.DEFINE, SLOT, 0, SLOT, 1, *reads, number=2, definitions=[zeros])
+    ways = []
+    for reply in raw.dial(parcel(verdicts=[True]), work):
+        ways += [payload.WhichOneof("content") for payload in reply.payloads]
+        if len(ways) == 12:
+            break
+    assert ways == ["segment"] * 8 + [None] * 4
+
+
+@pytest.fixture
+def references(tmp_path):
+    """References to memory of this process that holds ones, all but the first of them forged."""
+    segment = Segment.create(MiB)
+    segment.memory[:] = b"\1" * MiB
+    (tmp_path / "afield-file").write_bytes(b"\1" * MiB)
+    unsealed = os.memfd_create("afield-unsealed", os.MFD_ALLOW_SEALING)
+    foreign = os.memfd_create("foreign", os.MFD_ALLOW_SEALING)
+    for descriptor in (unsealed, foreign):
+        os.write(descriptor, b"\1" * MiB)
+    fcntl.fcntl(foreign, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    with open(tmp_path / "afield-file", "r+b") as file:
+        named = {
+            "true": (segment.descriptor, segment.name),
+            "a guessed name": (segment.descriptor, "afield-" + "0" * 32),
+            "a file": (file.fileno(), "afield-file"),
+            "memory that can shrink": (unsealed, "afield-unsealed"),
+            "another program's memory": (foreign, "foreign"),
+            "no descriptor": (2**20, segment.name),
+        }
+        yield {
+            what: pb.Segment(pid=os.getpid(), descriptor=descriptor, name=name)
+            for what, (descriptor, name) in named.items()
+        }
+    os.close(unsealed)
+    os.close(foreign)
+
+
+def test_a_forged_reference_reaches_nothing(raw, references):
+    spec, names = {"dtype": "uint8", "shape": [8]}, dict(enumerate(references, 1))
+    payloads = [pb.Payload(id=n, spec=spec, segment=references[what]) for n, what in names.items()]
+    words = [word for n in names for word in (pb.RECEIVE, n, 0, pb.READ, n, n)]
+    read = {}
+    for reply in raw.dial(parcel(payloads=payloads), batch(*words, number=2)):
+        read |= {names[payload.id]: payload.data for payload in reply.payloads}
+        if len(read) == len(names):
+            break
+    assert read == dict.fromkeys(references, b"") | {"true": b"\1" * 8}

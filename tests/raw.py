@@ -1,0 +1,54 @@
+"""A client whose frames a test writes itself."""
+
+import queue
+import struct
+
+from afield_proto import rpc
+from afield_proto.address import Address
+from afield_proto.v1 import cluster_pb2
+from afield_proto.v1 import stream_pb2 as pb
+
+HEADER = struct.Struct("<BQQ")
+SLOT = pb.FIRST_SLOT
+
+
+def frame(kind, number, body=b""):
+    return HEADER.pack(kind, number, 0) + body
+
+
+def parcel(number=1, **fields):
+    return frame(pb.PARCEL, number, pb.Parcel(**fields).SerializeToString())
+
+
+def batch(*words, number=1, **fields):
+    packed = struct.pack(f"<{len(words)}q", *words)
+    return parcel(number, batches=[pb.Batch(words=packed, **fields)])
+
+
+class RawClient:
+    def __init__(self, address, token=None, **request):
+        self.stub = rpc.Stub(rpc.COORDINATOR, Address.parse(address), rpc.Access(token))
+        self.grant = self.stub.call(
+            "CreateContext", cluster_pb2.CreateContextRequest(**request), 30
+        )
+        self._outgoing = []
+
+    def dial(self, *frames, **overrides):
+        """Opens a stream to the first worker, sends the frames, and gives the parcels back."""
+        lease = self.grant.lease
+        worker = min(self.grant.view.workers, key=lambda info: info.name).incarnation
+        fields = {"context_id": lease.context_id, "context_key": lease.context_key, "epoch": 1}
+        hello = pb.Hello(worker=worker, **fields | overrides)
+        self._outgoing.append(outgoing := queue.SimpleQueue())
+        for each in (frame(pb.HELLO, 0, hello.SerializeToString()), *frames):
+            outgoing.put(each)
+        replies = self.stub.start("Stream", iter(outgoing.get, None), 30)
+        return (
+            pb.Parcel.FromString(reply[HEADER.size :]) for reply in replies if reply[0] == pb.PARCEL
+        )
+
+    def close(self):
+        for outgoing in self._outgoing:
+            outgoing.put(None)
+        self.stub.call("CloseContext", self.grant.lease, 30)
+        self.stub.close()
