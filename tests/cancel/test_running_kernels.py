@@ -71,6 +71,19 @@ def test_a_cancelled_write_in_place_fails_its_target_until_it_is_overwritten(ctx
     assert x[-1].item() == 2
 
 
+@pytest.mark.parametrize("how", ["indices", "reshape"])
+def test_a_cancel_stops_a_scattered_write_and_a_reshape_that_copies(ctx, how):
+    x, positions = af.zeros(10), af.broadcast_to(af.arange(10), (10**10, 10))
+    repeated = af.broadcast_to(af.ones(2, dtype="int8"), (2**29, 2)).wait()
+    with af.CancellationManager(timeout=0.1):
+        if how == "indices":
+            x[positions] = 1
+        else:
+            x = af.reshape(repeated, (-1,))
+    with pytest.raises(af.DeadlineExceededError):
+        x.wait(30)
+
+
 def test_a_deadline_stops_a_kernel(ctx):
     with pytest.raises(af.DeadlineExceededError), af.CancellationManager(timeout=0.2):
         af.sum(_endless(10**7, 10**5)).item()

@@ -170,3 +170,49 @@ def test_large_fills_and_assignments_match_numpy(tiny):
         x[::2, :, 1:] = x[1, :, 0:1] * 2
         values[::2, :, 1:] = values[1, :, 0:1] * 2
         assert_same(x, values)
+
+
+def test_a_zero_in_a_product_outweighs_a_later_overflow(tiny):
+    assert af.prod(af.arange(1000.0) * 1e30).item() == 0
+
+
+def test_a_single_precision_sum_in_blocks_keeps_its_digits(tiny):
+    values = np.full(10**5, 0.1, np.float32)
+    assert af.sum(af.asarray(values)).item() == pytest.approx(values.sum(), rel=1e-6)
+
+
+def test_leading_nans_do_not_fail_nanargmax(tiny):
+    values = np.random.default_rng(0).random((50, 8))
+    values[:, :2] = np.nan
+    assert_same(af.nanargmax(af.asarray(values), axis=1), np.nanargmax(values, axis=1))
+
+
+def test_a_reshape_that_copies_and_an_overlapping_write_match_numpy(tiny):
+    for values in layouts(7, 9, 11):
+        x = af.asarray(values)
+        assert_same(af.reshape(x[:, 1:], (8, -1)), values[:, 1:].reshape(8, -1))
+        for order in "CFK":
+            assert_same(x.ravel(order), values.ravel(order))
+        for each in (x, values):
+            each += each[::-1]
+            each[1:] = each[:-1, ::-1]
+        assert_same(x, values)
+
+
+def test_assignment_through_arrays_in_blocks_matches_numpy(tiny):
+    rng = np.random.default_rng(0)
+    rows, columns, mask = rng.integers(-7, 7, 40), rng.integers(0, 9, 40), rng.random((7, 9)) < 0.5
+    for values in layouts(7, 9, 11):
+        x = af.asarray(values)
+        for key, value in [
+            (rows, rng.random((40, 9, 11))),
+            ((rows[:5, None], columns), rng.random((40, 1))),
+            ((rows[:3], ...), 2.5),
+            (mask, -1),
+            (mask, rng.random((mask.sum(), 11))),
+            ((slice(None), columns), rng.random((40, 11))),
+            (rows[:7], x),
+        ]:
+            values[key] = values.copy() if value is x else value
+            x[key] = value
+            assert_same(x, values)

@@ -7,10 +7,11 @@ import numpy as np
 
 from afield_core import blocks
 from afield_core.op import Effect, Family
-from afield_core.ops import creation, indexing
+from afield_core.ops import creation, indexing, views
 from afield_core.spec import Array, Spec
 from afield_service.worker.definition import Definition
-from afield_service.worker.kernels import fusion, reducing, tiles
+from afield_service.worker.forecast import hidden_bytes
+from afield_service.worker.kernels import fusion, reducing, scattering, tiles
 from afield_service.worker.kernels.job import Job
 from afield_service.worker.processes.kernel_helpers import KernelHelpers
 
@@ -31,6 +32,8 @@ def choose(definition: Definition, operands: list[Any], job: Job, helpers: Kerne
     plain = Way(lambda: definition.kernel(*operands))
     if definition.is_write:
         return _write(definition, operands, job) or plain
+    if op in (views.RESHAPE, views.RAVEL):
+        return _reshape(definition, operands[0], job) or plain
     if op.effect is Effect.VIEW or op is creation.ZEROS or cost_ns < job.step_ns / 5:
         return plain
     if op in (creation.FULL, creation.FULL_LIKE):
@@ -58,18 +61,40 @@ def _write(definition: Definition, operands: list[Any], job: Job) -> Way | None:
     if definition.op is indexing.SETITEM:
         pattern = definition.attributes["pattern"]
         if indexing.ARRAY in pattern or any(isinstance(entry, bool) for entry in pattern):
-            return None
+            scatter = scattering.in_blocks(target, value, rest, pattern, job)
+            return Way(scatter) if scatter else None
         target = indexing.SLICE.kernel(np, target, *rest, pattern=pattern)
     elif definition.op.family is not Family.ELEMENTWISE:
         return None
-    if not target.ndim or np.ndim(value) > target.ndim or _overlap(target, value):
+    if not target.ndim or np.ndim(value) > target.ndim:
         return None
     if definition.op is not indexing.SETITEM:
-        return Way(lambda: fusion.update(definition, target, [value], job))
+        return Way(lambda: fusion.update(definition, target, [_apart(target, value, job)], job))
     if not isinstance(value, np.ndarray):
         scalar, value = value, np.empty((), target.dtype)
         value[()] = scalar
-    return Way(lambda: blocks.copy(target, value, job.check))
+    return Way(lambda: blocks.copy(target, _apart(target, value, job), job.check))
+
+
+def _reshape(definition: Definition, x: Array, job: Job) -> Way | None:
+    """One that has to copy is a kernel like any other."""
+    order = definition.attributes.get("order") or "C"
+    if np.size(x) < job.step_ns / 5 or order not in ("C", "F"):
+        return None
+    if not hidden_bytes(definition.op, [x], definition.attributes):
+        return None
+    axes = range(x.ndim)[:: 1 if order == "C" else -1]
+    return Way(lambda: definition.kernel(_copy(x, axes, job)))
+
+
+def _copy(x: Array, order: blocks.Order, job: Job) -> Array:
+    result = job.memory.empty(Spec(x.shape, x.dtype), order)
+    blocks.copy(result, x, job.check)
+    return result
+
+
+def _apart(target: Array, value: Any, job: Job) -> Any:
+    return _copy(value, blocks.order_of(value), job) if _overlap(target, value) else value
 
 
 def _overlap(target: Array, value: Any) -> bool:

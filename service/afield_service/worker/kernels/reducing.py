@@ -44,9 +44,11 @@ class Reduction:
             return None
         if name in ("argmax", "argmin"):
             return self._find
+        # A zero in one block and an overflow in another would make NaN, where NumPy keeps the zero.
+        can_overflow = name == "prod" and np.dtype(options.get("dtype") or x.dtype).kind in "fc"
         # Partial results in float16, or in a dtype of the caller's, could round differently.
         if x.dtype != np.float16 and (options.get("dtype") is None or name in ("sum", "prod")):
-            if name in _COMBINED_BY and options.get("dtype") != np.float16:
+            if name in _COMBINED_BY and options.get("dtype") != np.float16 and not can_overflow:
                 return lambda out: self._combine(
                     out, lambda b: self._kernel(x[b]), _COMBINED_BY[name]
                 )
@@ -58,7 +60,12 @@ class Reduction:
         return self._each_whole if is_small else None
 
     def run(self) -> Array:
-        sample, fill = self._kernel(blocks.corner(self._x)), self.way
+        corner, fill = blocks.corner(self._x), self.way
+        try:
+            sample = self._kernel(corner)
+        except ValueError:
+            # nanargmax refuses a corner that is all NaN, which says nothing of the whole.
+            sample = self._kernel(np.ones_like(corner))
         assert fill
         spec = Spec(reduced_shape(self._x.shape, self._axes, keepdims=True), sample.dtype)
         out = self._job.memory.empty(spec, blocks.order_of(sample))
@@ -77,11 +84,17 @@ class Reduction:
             yield block, place, not any(block[axis].start for axis in self._axes)
 
     def _combine(self, out: Array, partial: Callable[[Block], Any], combine: np.ufunc) -> None:
+        total = out
+        if combine is np.add and out.dtype in (np.float32, np.complex64) and out.size <= self._most:
+            # Added one by one in single precision, the blocks would lose what NumPy's pairs keep.
+            total = np.empty_like(out, np.promote_types(out.dtype, np.float64))
         for block, place, is_first in self._blocks(blocks.order_of(self._x), self._most):
             if is_first:
-                out[place] = partial(block)
+                total[place] = partial(block)
             else:
-                combine(out[place], partial(block), out=out[place])
+                combine(total[place], partial(block), out=total[place])
+        if total is not out:
+            out[...] = total
 
     def _each_whole(self, out: Array) -> None:
         order = sorted(blocks.order_of(self._x), key=self._axes.__contains__)
