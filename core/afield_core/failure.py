@@ -31,7 +31,11 @@ class Failure(NamedTuple):
         trace = ""
         if error.__traceback__ and not isinstance(error, errors.AfieldError):
             trace = _trace_of(error)
-        message, trace = printable(str(error)[:_TEXT_LIMIT]), printable(trace[-_TEXT_LIMIT:])
+        try:
+            text = str(error)
+        except Exception:
+            text = "(its __str__ raised)"
+        message, trace = printable(text[:_TEXT_LIMIT]), printable(trace[-_TEXT_LIMIT:])
         return cls(random_id(), _kind_of(type(error)), message, op, site, worker, trace)
 
     @property

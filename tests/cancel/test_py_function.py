@@ -193,6 +193,81 @@ def test_a_cancel_kills_at_last_and_a_handle_says_that_its_resource_is_lost(ctx,
     assert af.py_function(int)(af.resource("pid", os.getpid)).item() != helper
 
 
+def test_a_forked_child_does_not_answer_for_the_function(ctx):
+    def fork():
+        if not (child := os.fork()):
+            sys.exit(7)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    assert af.py_function(fork)().item() == 7
+
+
+def test_a_crash_is_noticed_while_a_forked_child_lives(ctx):
+    def crash():
+        if not os.fork():
+            time.sleep(1000)
+        os._exit(3)
+
+    with pytest.raises(af.RemoteError, match="status 3"), af.CancellationManager(timeout=30):
+        af.py_function(crash)()
+
+
+@pytest.mark.parametrize("kind", ["thread", "process"])
+def test_what_an_interrupted_function_started_ends_too(ctx, tmp_path, kind):
+    def start(marker):
+        if kind == "thread":
+            threading.Thread(target=time.sleep, args=(1000,)).start()
+        pid = os.getpid() if kind == "thread" else os.spawnlp(os.P_NOWAIT, "sleep", "sleep", "1000")
+        (tmp_path / "pid").write_text(str(pid))
+        marker.touch()
+        time.sleep(1000)
+
+    # The first traceback is slow to format, and the function would be killed for that alone.
+    with pytest.raises(ZeroDivisionError):
+        af.py_function(lambda: 1 / 0)()
+    _cancel_once_started(start, tmp_path / "running")
+    until(lambda: not is_running(int((tmp_path / "pid").read_text())))
+
+
+def test_a_function_is_killed_even_after_its_parent_process_was(ctx, tmp_path):
+    def deaf(marker):
+        os.kill(os.getppid(), signal.SIGKILL)
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        marker.touch()
+        time.sleep(60)
+
+    with af.connect():
+        helper = af.py_function(os.getpid)().item()
+        _cancel_once_started(deaf, tmp_path / "running")
+        until(lambda: not is_running(helper), 20)
+
+
+def test_an_exception_that_cannot_be_printed_loses_no_resource(ctx):
+    class UnprintableError(Exception):
+        __str__ = None
+
+    def fail():
+        raise UnprintableError
+
+    kept = af.resource("kept", list)
+    with pytest.raises(af.RemoteError, match="UnprintableError"):
+        af.py_function(fail)()
+    assert af.py_function(len)(kept).item() == 0
+
+
+def test_declared_integers_are_judged_by_their_values(ctx):
+    as_byte = af.py_function(int, shape=(), dtype="uint8")
+    assert as_byte(200).item() == 200
+    with pytest.raises(OverflowError, match="uint8"):
+        as_byte(300).wait()
+
+
+def test_one_array_returned_twice_gives_separate_tensors(ctx):
+    first, second = af.py_function(lambda: (np.zeros(2),) * 2)()
+    first += 1
+    assert second.tolist() == [0, 0]
+
+
 def test_a_resource_in_a_container_is_made_once_shared_and_outlives_its_contexts(ctx, tmp_path):
     log = tmp_path / "made"
 
@@ -272,3 +347,10 @@ def test_a_daemon_runs_code_only_when_told_to(daemons):
     assert not (daemons.folder / "ran").exists()
     with af.device(ctx.devices[1]):
         assert not af.py_function(touch)()
+
+
+def test_what_a_c_library_prints_reaches_the_client(monkeypatch, capsys):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    with af.connect():
+        af.py_function(lambda: ctypes.CDLL(None).printf(b"from C\n"))()
+    assert "from C" in capsys.readouterr().out

@@ -99,6 +99,10 @@ class Helper:
             return None
         self.is_alive = False
         code = self._nursery.end(self.pid) if self.pid else None
+        if self.pid and code is None and not self._is_ready(0):
+            # It has outlived its nursery. Its channel is open, so the id is still its own.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
         self._channel.close()
         for descriptor in self._outputs:
             os.close(descriptor)
@@ -123,7 +127,11 @@ class Helper:
                 os.kill(self.pid, inside.INTERRUPT)
             if not self._answers_within(_INTERRUPTED_S):
                 return False
-        answer = self._channel.receive()[0]
+        try:
+            answer = self._channel.receive()[0]
+        except (EOFError, ConnectionError):
+            self._forward_output()
+            return False
         self._forward_output()
         if isinstance(answer, inside.Results) and answer.nbytes:
             self._decline_results()
@@ -153,7 +161,12 @@ class Helper:
         if not held or held[0].nbytes < answer.nbytes:
             if held:
                 self._segments.give_back(held.pop())
-            held.append(self._segments.take(answer.nbytes))
+            try:
+                held.append(self._segments.take(answer.nbytes))
+            except Exception:
+                # Or it would take the next call for the segment that it is waiting for.
+                self._decline_results()
+                raise
         segment = held[0]
         self._channel.send(segment.name, [segment.descriptor])
         self._await_answer(job.check)

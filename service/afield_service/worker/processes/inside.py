@@ -1,10 +1,12 @@
 """What a helper process does: it takes calls from its worker, one at a time."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,6 +21,7 @@ from afield_service.worker.processes.channel import Channel, Placed
 
 INTERRUPT = signal.SIGUSR1
 _MAPPINGS_KEPT = 4
+_LIBC = ctypes.CDLL(None)
 
 
 class Call(NamedTuple):
@@ -60,11 +63,14 @@ class _Helper:
     def __init__(self, worker: Channel, flag: mmap.mmap) -> None:
         self._worker, self._flag = worker, flag
         self._mappings: dict[str, mmap.mmap] = {}
-        self._is_interruptible = False
+        self._is_interruptible = self._was_interrupted = False
         self._pools = threadpoolctl.ThreadpoolController()
         self._threads = 0
         user_code.is_cancelled = lambda: bool(flag[0])
         signal.signal(INTERRUPT, self._interrupt)
+        self._pid = os.getpid()
+        # A child that held the channel open would hide this process's death from the worker.
+        os.register_at_fork(after_in_child=worker.close)
 
     def serve_one(self) -> None:
         call, descriptors = self._worker.receive()
@@ -73,6 +79,7 @@ class _Helper:
             self._threads = call.threads
         memory = self._map(call.segment, descriptors)
         operands = [x.found_in(memory) if isinstance(x, Placed) else x for x in call.operands]
+        before, status, self._was_interrupted = _offspring(), 0, False
         try:
             try:
                 self._is_interruptible = True
@@ -81,11 +88,20 @@ class _Helper:
                 self._is_interruptible = False
         except BaseException as error:
             outcome: Failure | None = Failure.of(error)
+            code = error.code or 0 if isinstance(error, SystemExit) else 1
+            status = code if isinstance(code, int) else 1
         else:
             outcome = None
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
+        _LIBC.fflush(None)
+        if os.getpid() != self._pid:
+            # The function forked, and this is its child.
+            os._exit(status)
+        if self._was_interrupted and not _offspring() <= before:
+            # What it started would go on. The worker kills the whole process group.
+            os._exit(1)
         if outcome or self._flag[0]:
             self._worker.send(outcome or Results([], 0))
         else:
@@ -115,8 +131,17 @@ class _Helper:
 
     def _interrupt(self, *_: object) -> None:
         if self._is_interruptible and self._flag[0]:
-            self._is_interruptible = False
+            self._is_interruptible, self._was_interrupted = False, True
             raise Interrupted("the call was cancelled")
+
+
+def _offspring() -> set[object]:
+    """This process's threads, and a mark if it has any child process."""
+    found: set[object] = set(threading.enumerate())
+    with contextlib.suppress(ChildProcessError):
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        found.add("children")
+    return found
 
 
 def _aliases(result: Any, operands: list[Any]) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from afield_core import user_code
 from afield_core.errors import AuthenticationError, ResourceExhaustedError
 from afield_core.spec import Array
+from afield_proto.limits import INLINE_BYTES
 from afield_proto.pool import Pool
 from afield_proto.segments import Segment
 from afield_service.worker.kernels.job import Job
@@ -123,8 +124,8 @@ class UserPython:
     ) -> list[Array]:
         with self._enter(container, job) as (_, helper):
             results = helper.call(user_side.call, list(operands), options, job, self._printer)
-        # What comes through a pickle may be read-only, or a view.
-        results = [x if x.flags.writeable else np.array(x) for x in results]
+        # What comes through a pickle may be read-only, or one array for two results.
+        results = [x if x.nbytes > INLINE_BYTES else np.array(x) for x in results]
         if options["declared"] is not None:
             return results
         count, *returned = results

@@ -89,7 +89,11 @@ def _as_declared(value: Any, shape: Shape, dtype: DType) -> Array:
     array = _as_array(value)
     if array.shape != shape:
         raise ValueError(f"the function returned shape {array.shape}, not the declared {shape}")
-    if not np.can_cast(array.dtype, dtype, "same_kind"):
+    if array.dtype.kind in "iu" and dtype.kind in "iu":
+        held = np.iinfo(dtype.name)
+        if array.size and not held.min <= int(array.min()) <= int(array.max()) <= held.max:
+            raise OverflowError(f"the function returned values outside the declared {dtype}")
+    elif not np.can_cast(array.dtype, dtype, "same_kind"):
         raise TypeError(f"the function returned {array.dtype}, not the declared {dtype}")
     return array.astype(dtype, copy=False)
 
