@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 import afield
 from afield import _ambient, _trees
 from afield._dispatch import apply, calling_site
 from afield._graph import Node, registered_rules
 from afield._handle import Handle
-from afield._recording import Event, announce, marker
+from afield._recording import WRITES, Event, announce, marker
 from afield._tensor import Operand, Tensor
 from afield._waiting import next_id
 from afield_core import ops
@@ -50,12 +52,42 @@ class _Outsiders:
     def __init__(self) -> None:
         self._started = next_id()
         self.used: dict[int, Handle] = {}
+        self._touched: set[int] = set()
+        # What it writes to outside itself, such as a generator's state, is meant to move on.
+        self._state: set[int] = set()
 
     def record(self, event: Event) -> None:
+        self._touched.update(
+            x._id for x in (*event.operands, *event.results) if isinstance(x, Handle)
+        )
+        if event.op.effect in WRITES and event.operands[0]._id < self._started:
+            self._state.add(event.operands[0]._id)
         if event.op.gradient is not CONSTANT:
-            for operand in event.operands:
-                if isinstance(operand, Handle) and operand._id < self._started:
-                    self.used[operand._id] = operand
+            self.note(event.operands)
+
+    def note(self, operands: Sequence[Any]) -> None:
+        for operand in operands:
+            if isinstance(operand, Handle) and operand._id < self._started:
+                self.used[operand._id] = operand
+
+    def saved(self) -> set[int]:
+        """The ids of the tensors whose values its gradient function may rely on."""
+        return self._touched - self._state
+
+
+class _SavedCheck:
+    """Refuses a gradient function's use of a tensor that has been overwritten since the call."""
+
+    def __init__(self, at: Node, saved: set[int]) -> None:
+        bindings = at.event.bindings or {}
+        self._at, self._started = at, next_id()
+        self._saved = {bindings[each]._id if each in bindings else each for each in saved}
+
+    def record(self, event: Event) -> None:
+        for x in event.operands:
+            is_saved = isinstance(x, Handle) and x._id in self._saved
+            if is_saved and x._storage and x._storage.written_at < self._started:
+                self._at.unchanged(x, self._at.event.when)
 
 
 def custom_gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -79,11 +111,12 @@ def custom_gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
         if not tapes:
             return returned[0]
         given, result_nesting = _trees.flatten(returned[0])
+        outsiders.note(given)
         results = [stop_gradient(each) for each in given]
         places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Handle)]
         arguments = [leaves[place] for place in places]
         others = [x for x in outsiders.used.values() if not any(x is each for each in arguments)]
-        rule = functools.partial(_call_rule, returned[1], places, len(leaves))
+        rule = functools.partial(_call_rule, returned[1], outsiders.saved(), places, len(leaves))
         event = Event(
             marker(name, rule), arguments + others, {}, results, calling_site(), next_id()
         )
@@ -95,6 +128,7 @@ def custom_gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def _call_rule(
     gradient_fn: Callable[..., Any],
+    saved: set[int],
     places: list[int],
     leaf_count: int,
     xp: Any,
@@ -111,11 +145,13 @@ def _call_rule(
     if at.memo is None:
         for each in range(len(places)):
             at.operand(each)
+        # Copies, since it may write to them and other operands may have the same ones.
         upstream = [
-            xp.zeros_like(at.result(place)) if each is None else each
+            xp.zeros_like(at.event.results[place]) if each is None else each.copy("K")
             for place, each in enumerate(gradient if isinstance(gradient, list) else [gradient])
         ]
-        returned = _trees.flatten(gradient_fn(*upstream), keeps_none=True)[0]
+        with _ambient.changed(tapes=(*_ambient.current.get().tapes, _SavedCheck(at, saved))):
+            returned = _trees.flatten(gradient_fn(*upstream), keeps_none=True)[0]
         # It may answer for the arguments that are not tensors as well.
         if len(returned) == leaf_count:
             returned = [returned[place] for place in places]
@@ -126,4 +162,13 @@ def _call_rule(
             )
         # Now, while a traced function's tensors stand for this call's.
         at.memo = [x._as_operand() if isinstance(x, Handle) else x for x in returned]
+    given, due = np.shape(at.memo[index]), at.shape(index)
+    # One may be a broadcast of the other, but a column for a row would be summed as a matrix.
+    pairs = list(zip(given[::-1], due[::-1], strict=False))
+    is_wider = len(given) >= len(due) and all(b in (1, a) for a, b in pairs)
+    is_narrower = len(given) <= len(due) and all(a in (1, b) for a, b in pairs)
+    if not (is_wider or is_narrower):
+        raise GradientError(
+            f"the gradient function of {where} gave shape {given} for a tensor of shape {due}"
+        )
     return at.memo[index]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -17,6 +18,7 @@ from afield._program import Program
 from afield._tensor import Tensor
 from afield._trace import Trace
 from afield._variable import Variable
+from afield_core.errors import TracingError
 
 _PROGRAMS_KEPT = 64
 _WARN_AFTER_TRACES = 5
@@ -45,15 +47,18 @@ class Function:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         ambient = _ambient.current.get()
-        if ambient.trace:
+        # In a traced call's gradient rule, a program would keep that one call's tensors for good.
+        if ambient.trace or ambient.bindings:
             return self._fn(*args, **kwargs)
-        leaves, nesting = _trees.flatten((args, kwargs))
+        leaves, nesting, orders = _trees.flatten_in_order((args, kwargs))
         tensors: dict[int, Tensor] = {}
-        key: list[Any] = [nesting, tuple(kwargs)]
+        key: list[Any] = [nesting, *orders]
+        uploaded: list[int] = []
         for place, leaf in enumerate(leaves):
             if type(leaf) is not Tensor:
                 if isinstance(leaf, np.ndarray):
                     leaf = leaves[place] = _transfer.upload(leaf, None)
+                    uploaded.append(len(tensors))
                 elif isinstance(leaf, Tensor) and not isinstance(leaf, Variable):
                     leaf = leaves[place] = leaf._as_operand()
                 else:
@@ -72,7 +77,7 @@ class Function:
             known = self._trace(signature, leaves, nesting, tensors, device)
         else:
             self._traces_in_a_row = 0
-        return known[1].unflatten(known[0].call(arguments))
+        return known[1].unflatten(known[0].call(arguments, uploaded))
 
     def forget(self, session: object) -> None:
         for signature, known in list(self._programs.items()):
@@ -99,11 +104,17 @@ class Function:
             )
         trace, site = Trace(device), calling_site()
         parameters = {each: trace.new_tensor(x._spec, site) for each, x in tensors.items()}
-        args, kwargs = nesting.unflatten(
-            parameters[leaf._id] if type(leaf) is Tensor else leaf for leaf in leaves
-        )
+        given = [parameters[leaf._id] if type(leaf) is Tensor else leaf for leaf in leaves]
+        args, kwargs = nesting.unflatten(given)
         with _ambient.changed(trace=trace, tapes=(trace,)):
             returned, result_nesting = _trees.flatten(self._fn(*args, **kwargs))
+            left, left_nesting = _trees.flatten((args, kwargs))
+            if left_nesting != nesting or any(map(operator.is_not, left, given)):
+                raise TracingError(
+                    f"{getattr(self, '__name__', self._fn)} changes a list or a dict among its "
+                    "arguments, and the caller of an af.function would not see that. Return the "
+                    "new values, or keep them in variables."
+                )
             for leaf in returned:
                 if isinstance(leaf, Tensor) and not isinstance(leaf, Variable):
                     leaf._as_operand()

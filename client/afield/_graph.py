@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from afield._dispatch import apply
 from afield._handle import Handle
-from afield._recording import WRITES, Event, Storage, marker, storage_of
+from afield._recording import ASSIGNMENT, WRITES, Event, Storage, marker, storage_of
 from afield._waiting import next_id
 from afield_core import ops, variables
 from afield_core.errors import GradientError
-from afield_core.op import CONSTANT, GradientRule, NotDifferentiable, Op
+from afield_core.op import CONSTANT, Effect, GradientRule, NotDifferentiable, Op
 from afield_core.spec import Shape
-
-if TYPE_CHECKING:
-    pass
 
 registered_rules: dict[Op, GradientRule] = {}
 
@@ -54,15 +51,15 @@ class Node:
         return getattr(self.event.operands[index], "shape", ())
 
     def operand(self, index: int) -> Any:
-        return self._unchanged(self.event.operands[index], self.event.when - 1)
+        return self.unchanged(self.event.operands[index], self.event.when - 1)
 
     def result(self, index: int = 0) -> Any:
-        return self._unchanged(self.event.results[index], self.event.when)
+        return self.unchanged(self.event.results[index], self.event.when)
 
     def issue(self, op: Op, *operands: Any, **attributes: Any) -> Any:
         return apply(op, *operands, **attributes)
 
-    def _unchanged(self, saved: Any, since: int) -> Any:
+    def unchanged(self, saved: Any, since: int) -> Any:
         storage = saved._storage if isinstance(saved, Handle) else None
         if storage and storage.written_at > since:
             raise GradientError(
@@ -79,12 +76,12 @@ class Graph:
         self._watched: set[int] = set()
         # The values that were written into a storage, and are not accounted for there.
         self._spilled: dict[Storage, list[Value]] = {}
+        # Likewise what was assigned to a variable, by the variable's id.
+        self._assigned: dict[int, Value] = {}
 
     def watch(self, tensor: Handle, site: str) -> None:
         self._watched.add(tensor._id)
-        value, storage = self.values.get(tensor._id), tensor._storage
-        if value is None or (storage and storage.written_at > value.since):
-            self.values[tensor._id] = Value(next_id(), site)
+        self.values[tensor._id] = self.value_of(tensor) or Value(next_id(), site)
 
     def value_of(self, tensor: Any) -> Value | None:
         """What an op that reads the tensor now depends on."""
@@ -96,23 +93,39 @@ class Graph:
         causes = [*filter(None, [value]), *self._spilled.get(storage, ())]
         if not causes:
             return None
+        write = Event(_IN_PLACE, (), {}, (), storage.written_by, storage.written_at)
+        return self._barrier(
+            write, causes, "Build a new tensor instead, as with af.where or af.concat"
+        )
+
+    def _barrier(self, event: Event, causes: list[Value], way_out: str) -> Value:
+        """A value that depends on the causes in a way that no gradient may pass."""
         refusal = NotDifferentiable(
             f"it involves the tensor from {causes[0].site}, and the tape cannot follow it. "
-            "Build a new tensor instead, as with af.where or af.concat"
+            + way_out
         )
-        stand_in = Node(
-            Event(_IN_PLACE, (), {}, (), storage.written_by, storage.written_at), refusal, [*causes]
-        )
-        stand_in.outputs = [Value(next_id(), causes[0].site)]
+        stand_in = Node(event, refusal, [*causes])
+        stand_in.outputs = [value := Value(next_id(), causes[0].site)]
         self.nodes.append(stand_in)
-        return stand_in.outputs[0]
+        return value
 
     def record(self, event: Event) -> None:
         op = event.op
+        if op is ASSIGNMENT:
+            self._record_assignment(event)
+            return
         if op is variables.READ:
-            self.watch(event.operands[0], event.site)
+            stub = event.operands[0]
+            self.watch(stub, event.site)
+            if assigned := self._assigned.get(stub._id):
+                both = event._replace(operands=[stub, stub])
+                self._add(both, _unaltered, [self.values[stub._id], assigned])
+                return
         rule = registered_rules.get(op) or op.gradient
         if rule is CONSTANT and op.effect not in WRITES:
+            if op.effect is Effect.VIEW and event.operands[0]._storage in self._spilled:
+                # A constant owes nothing to what was written into its storage before.
+                self.values[event.results[0]._id] = Value(event.when, event.site)
             return
         inputs = [self.value_of(operand) for operand in event.operands]
         if not any(inputs):
@@ -150,7 +163,25 @@ class Graph:
         if plain is event.op or storage.has_views or target._id in self._watched:
             self._spilled.setdefault(storage, []).extend(filter(None, inputs[1:]))
             return
-        self._add(event._replace(op=plain, results=[target]), plain.gradient, inputs)
+        rule = registered_rules.get(plain) or plain.gradient
+        self._add(event._replace(op=plain, results=[target]), rule, inputs)
+
+    def _record_assignment(self, event: Event) -> None:
+        stub, given = event.operands
+        earlier = self._assigned.pop(stub._id, None)
+        kept = None if event.attributes["mode"] == variables.SET else earlier
+        if cause := self.value_of(given):
+            kept = self._barrier(
+                event._replace(operands=()),
+                [cause, *filter(None, [kept])],
+                "Use that tensor in place of the variable, or assign af.stop_gradient of it",
+            )
+        if kept:
+            self._assigned[stub._id] = kept
+
+
+def _unaltered(xp: Any, at: Any, gradient: Any, index: int) -> Any:
+    return gradient
 
 
 _NO_RULE = NotDifferentiable(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import warnings
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Self
 
@@ -114,13 +115,22 @@ class Handle:
         return self  # type: ignore[return-value]
 
     def _download_implicitly(self, what: str) -> Array:
-        if _ambient.current.get().forbids_downloads:
+        ambient = _ambient.current.get()
+        if ambient.forbids_downloads:
             raise DownloadForbiddenError(
                 f"{what} would download a tensor of shape {self.shape} "
                 f"({format_size(self.nbytes)}) inside forbid_downloads(). "
                 "Use afield's own function, or call .numpy() if the download is meant."
             )
-        return self.numpy()
+        values = self.numpy()
+        if any(isinstance(x, afield.GradientTape) and x._follows(self) for x in ambient.tapes):
+            warnings.warn(
+                f"{what} takes a tensor off the tape, and no gradient passes through what is "
+                "computed from it. Use afield's own function, or call .numpy() if that is meant.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        return values
 
 
 def new_tensor(kind: Kind) -> Tensor:

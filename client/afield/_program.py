@@ -17,7 +17,7 @@ from afield._recording import Storage, announce, share_storage, storage_of
 from afield._tensor import Tensor
 from afield._trace import Step, Trace, Traced
 from afield._waiting import next_id
-from afield_core.errors import TracingError
+from afield_core.errors import GradientError, TracingError
 from afield_core.op import CONSTANT
 from afield_core.spec import Spec
 from afield_proto import codec, programs
@@ -59,9 +59,17 @@ class Program:
             x._storage for x in returned if isinstance(x, Traced)
         )
 
-    def call(self, arguments: list[Tensor]) -> list[Any]:
-        """The leaves of the result."""
+    def call(self, arguments: list[Tensor], uploaded: list[int]) -> list[Any]:
+        """The leaves of the result. `uploaded` has the places of what came as NumPy arrays."""
         trace, tapes = self._trace, _ambient.current.get().tapes
+        for place in uploaded:
+            if (storage := self._parameters[place]._storage) in trace.written:
+                raise TracingError(
+                    f"the write at {trace.written[storage]} goes to a NumPy argument, where the "
+                    "caller would not see it. Pass a tensor, or write to a copy."
+                )
+        if trace.written_under_tape:
+            self._refuse_hidden_writes(arguments)
         for place, parameter in enumerate(self._parameters):
             if arguments[place].device is not trace.device:
                 if parameter._storage in trace.written:
@@ -84,6 +92,22 @@ class Program:
         elif self._shares_storage:
             self._carry_storage(traced, bindings)
         return [bindings[x._id] if type(x) is Traced else x for x in self._returned]
+
+    def _refuse_hidden_writes(self, arguments: list[Tensor]) -> None:
+        """A tape inside the function took each parameter for a storage of its own."""
+        seen: dict[object, Tensor] = {}
+        traced, given = [*self._parameters, *self._captured], [*arguments, *self._captured]
+        sites = self._trace.written_under_tape
+        for x, real in zip(traced, given, strict=True):
+            first = seen.setdefault(real._storage or real._id, x)
+            if first._storage is not x._storage:
+                for storage in (first._storage, x._storage):
+                    if storage in sites:
+                        raise GradientError(
+                            f"the write at {sites[storage]} goes to a tensor that shares memory "
+                            "with another input of the function, which the tape inside it cannot "
+                            "see. Pass a copy."
+                        )
 
     def _for_results(self) -> _Registered:
         if self._plain is None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from afield_core.op import Effect, GradientRule, Op
+from afield_core.op import CONSTANT, Effect, Gradient, Op
 from afield_core.ops.views import RESHAPE
 
 if TYPE_CHECKING:
@@ -48,9 +48,13 @@ class Recorder(Protocol):
         """For a write, this comes before the storage notes it."""
 
 
-def marker(name: str, gradient: GradientRule | None) -> Op:
+def marker(name: str, gradient: Gradient | None) -> Op:
     """Stands on a tape for a step that is no op of the table. It is never issued."""
     return replace(RESHAPE, name=name, effect=Effect.FRESH, gradient=gradient)
+
+
+# Its operands are a variable and a value, and it has a `mode`.
+ASSIGNMENT = marker("the assignment", CONSTANT)
 
 
 def storage_of(tensor: Handle) -> Storage:

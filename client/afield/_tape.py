@@ -10,6 +10,7 @@ import afield
 from afield import _ambient, _trees
 from afield._dispatch import calling_site
 from afield._graph import Graph, Node, Value, leading_from
+from afield._handle import Handle
 from afield._tensor import Tensor
 from afield._waiting import next_id
 from afield_core.errors import GradientError
@@ -25,7 +26,7 @@ class GradientTape:
     def __init__(self, persistent: bool = False) -> None:
         self._persistent = persistent
         self._graph: Graph | None = Graph()
-        self._trace = _ambient.current.get().trace
+        self._trace, self._made_at = _ambient.current.get().trace, next_id()
 
     def __enter__(self) -> Self:
         tapes = _ambient.current.get().tapes
@@ -64,6 +65,8 @@ class GradientTape:
         if unconnected not in ("none", "zero"):
             raise ValueError(f'unconnected is "none" or "zero", not {unconnected!r}')
         graph, started = self._usable_graph(), next_id()
+        if self._trace:
+            self._trace.note_tape(self._made_at)
         leaves, nesting = _trees.flatten(sources)
         wanted = [graph.values.get(_require_real(leaf, "a source")._id) for leaf in leaves]
         gradients: dict[Value, Tensor] = {}
@@ -87,6 +90,11 @@ class GradientTape:
                     handed_out.add(gradient._id)
                 found.append(gradient)
         return nesting.unflatten(found)
+
+    def _follows(self, tensor: Handle) -> bool:
+        if self._graph is None or tensor.dtype.kind != "f":
+            return False
+        return isinstance(tensor, afield.Variable) or self._graph.value_of(tensor) is not None
 
     def _usable_graph(self) -> Graph:
         if self._graph is None:
@@ -120,7 +128,9 @@ def _seeds(target: Any, output_gradients: Any) -> list[tuple[Tensor, Tensor]]:
         weights = nesting.flatten_up_to(output_gradients)
     seeds = []
     for each, weight in zip(targets, weights, strict=True):
-        tensor = _require_real(each, "a target")._as_operand()
+        tensor = _require_real(each, "a target")
+        if not isinstance(tensor, afield.Variable):
+            tensor = tensor._as_operand()
         if weight is None:
             seed = afield.ones(tensor.shape, tensor.dtype, device=tensor.device)
         else:

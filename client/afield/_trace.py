@@ -77,8 +77,10 @@ class Trace:
         # What a tape would have heard, for one that is open when the function is called.
         self.events: list[Event] = []
         self.captured: dict[int, Tensor] = {}
-        self.assignments: dict[int, Assignment] = {}
+        self.assignments: dict[object, Assignment] = {}
         self.written: dict[Storage, str] = {}
+        # Those of them that were written between the making of a tape and its gradients.
+        self.written_under_tape: dict[Storage, str] = {}
         self.outlives = False
         # Copies that are needed only if their source is written later.
         self.snapshots: dict[int, Tensor] = {}
@@ -150,13 +152,28 @@ class Trace:
         if device is not None and device is not self._usual_device:
             self._require(device)
 
+    def move(self, x: Handle, device: Device) -> Tensor:
+        """It stays where the function runs, but is a copy wherever it would be one eagerly."""
+        self.visit(device)
+        if device is x.device:
+            return x._as_operand()
+        moved = _dispatch.apply(COPY, x, order="K")
+        moved._kind = kind_of(moved._spec, device)
+        return moved
+
+    def note_tape(self, made_at: int) -> None:
+        """A tape from that time is asked for gradients."""
+        for storage, site in self.written.items():
+            if storage.written_at > made_at:
+                self.written_under_tape[storage] = site
+
     def upload(self, array: Array) -> Tensor:
         """Each call gets a copy of its own, which it may write to or return."""
         return _dispatch.apply(COPY, self._constant(array), order="K")
 
     def read(self, variable: Variable) -> Tensor:
         self._require(variable.device)
-        pending = self.assignments.get(variable._id)
+        pending = self.assignments.get(_identity(variable))
         if pending is None:
             return _dispatch.apply(variables.READ, variable._stub)
         with _ambient.changed(tapes=()):
@@ -176,14 +193,14 @@ class Trace:
                 source = value._as_operand()
                 value = source.copy("K")
                 self.snapshots[value._id] = source
-            earlier = self.assignments.get(variable._id)
+            earlier = self.assignments.get(_identity(variable))
             if earlier and mode != variables.SET:
                 # In the variable's own dtype, where neither may overflow or round early.
                 start = afield.full(np.shape(earlier.value), earlier.value, variable.dtype)
                 is_opposed = (mode == variables.SUBTRACT) != (earlier.mode == variables.SUBTRACT)
                 value = _combined(start, variables.SUBTRACT if is_opposed else variables.ADD, value)
                 mode = earlier.mode
-        self.assignments[variable._id] = Assignment(variable, mode, value)
+        self.assignments[_identity(variable)] = Assignment(variable, mode, value)
 
     def commit(self) -> Step | None:
         """The step that makes all the assignments."""
@@ -210,6 +227,11 @@ class Trace:
                 f"{self._required_device} and {device}. Make a function for each."
             )
         self._required_device = device
+
+
+def _identity(variable: Variable) -> object:
+    """A variable in a container may have been looked up more than once."""
+    return variable._id if variable.container is None else (variable.container, variable.name)
 
 
 def _combined(first: Tensor, mode: str, second: Any) -> Tensor:

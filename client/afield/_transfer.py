@@ -89,8 +89,8 @@ def copy(x: Handle, device: Device) -> Tensor:
     source, target = x._kind.lane, require_device(device)._lane
     ambient = _ambient.current.get()
     if ambient.trace:
-        ambient.trace.visit(device)
-    if device is x.device or ambient.trace:
+        return ambient.trace.move(x, device)
+    if device is x.device:
         return cast("Tensor", x)
     _placement.require_one_context([x.device, device])
     source.prepare()

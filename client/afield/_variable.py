@@ -10,9 +10,11 @@ import numpy as np
 import afield
 from afield import _ambient, _plan
 from afield._device import Device
-from afield._dispatch import apply
+from afield._dispatch import apply, calling_site
 from afield._py_function import hosted_op, require_name
+from afield._recording import ASSIGNMENT, Event, announce
 from afield._tensor import Operand, Tensor
+from afield._waiting import next_id
 from afield_core import variables
 from afield_core.errors import TracingError
 from afield_core.op import CONSTANT
@@ -128,6 +130,14 @@ class Variable(Tensor):
     __isub__ = assign_sub
     __imul__ = _by_assignment(Tensor.__mul__)
     __itruediv__ = _by_assignment(Tensor.__truediv__)
+    __ifloordiv__ = _by_assignment(Tensor.__floordiv__)
+    __imod__ = _by_assignment(Tensor.__mod__)
+    __ipow__ = _by_assignment(Tensor.__pow__)
+    __iand__ = _by_assignment(Tensor.__and__)
+    __ior__ = _by_assignment(lambda variable, other: variable | other)
+    __ixor__ = _by_assignment(Tensor.__xor__)
+    __ilshift__ = _by_assignment(Tensor.__lshift__)
+    __irshift__ = _by_assignment(Tensor.__rshift__)
 
     def _as_operand(self) -> Tensor:
         """Its value, read-only."""
@@ -140,7 +150,14 @@ class Variable(Tensor):
             value = afield.asarray(value, device=self.device)
         if type(value) is not Tensor or value._spec[:2] != self._spec[:2]:
             self._require_fit(value)
-        if trace := _ambient.current.get().trace:
+        ambient = _ambient.current.get()
+        if ambient.tapes:
+            value = value._as_operand() if isinstance(value, Tensor) else value
+            told = Event(
+                ASSIGNMENT, (self._stub, value), {"mode": mode}, (), calling_site(), next_id()
+            )
+            announce(told, ambient.tapes)
+        if trace := ambient.trace:
             trace.assign(self, mode, value)
         else:
             op = variables.COMMIT if self.container is None else variables.COMMIT_SHARED

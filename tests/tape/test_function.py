@@ -208,3 +208,68 @@ def test_the_cache_goes_with_its_context(ctx):
             assert double(af.ones(1)).item() == 2
         assert not double._programs
     assert len(traces) == 2
+
+
+def test_the_order_of_a_dict_is_part_of_the_signature(ctx):
+    joined, a, b = af.function(lambda parts: af.concat([*parts.values()])), af.ones(1), af.zeros(1)
+    assert joined({"a": a, "b": b}).tolist() == [1, 0]
+    assert joined({"b": b, "a": a}).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda state, array: state.update(w=state["w"] - 1),
+        lambda state, array: state["seen"].append(1),
+        lambda state, array: array.fill(0),
+    ],
+)
+def test_a_change_to_an_argument_that_the_caller_would_not_see_is_refused(ctx, change):
+    with pytest.raises(af.TracingError, match="caller"):
+        af.function(change)({"w": af.ones(1), "seen": []}, np.ones(1))
+
+
+def test_a_move_to_another_device_is_a_copy_as_it_is_eagerly(ctx):
+    outer = af.ones(1)
+
+    @af.function
+    def bumped(x):
+        inner = x * 2
+        for each in (inner, outer):
+            moved = each.to_device(ctx.devices[1])
+            moved += 1
+        return inner
+
+    assert (bumped(af.ones(1)).item(), outer.item()) == (2, 1)
+
+
+def test_two_handles_on_a_shared_variable_are_one_variable(ctx):
+    first, second = (af.Variable(0.0, "twice", "handles") for _ in range(2))
+    seen = af.function(lambda: (first.assign_add(1), second.assign_add(10))[0] + 0)()
+    assert (seen.item(), first.item()) == (11, 11)
+    first.delete()
+
+
+def test_a_tape_inside_is_not_fooled_by_arguments_that_share_memory(ctx):
+    @af.function
+    def step(x, factor, scratch):
+        with af.GradientTape() as tape:
+            tape.watch(x)
+            y = af.sum(x * factor)
+        scratch[...] = 0
+        return tape.gradient(y, x)
+
+    x, factor = af.ones(1), af.full(1, 3.0)
+    assert step(x, factor, af.ones(1)).item() == 3
+    with pytest.raises(af.GradientError, match=f"{here(-5)}.*shares memory"):
+        step(x, factor, factor[:])
+
+
+def test_a_traced_gradient_function_sees_the_tensors_of_each_call(ctx):
+    @af.custom_gradient
+    def double_square(x):
+        slope = 4 * x
+        return 2 * x * x, af.function(lambda gradient: gradient * slope)
+
+    slope_at = af.grad(af.function(double_square))
+    assert [slope_at(x).item() for x in (1.0, 2.0)] == [4, 8]

@@ -199,3 +199,99 @@ def test_a_rule_can_be_registered_for_an_op(ctx):
         assert af.grad(lambda x: af.round(tanh(x)))(0.0).item() == 7
     finally:
         _graph.registered_rules.clear()
+
+
+@pytest.mark.parametrize("start", [lambda x: af.zeros(2), lambda x: x * 2])
+def test_watching_a_tensor_does_not_hide_what_was_written_to_it(ctx, start):
+    x = af.ones(2)
+    with af.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        buffer = start(x)
+        buffer[0] = x[1]
+        tape.watch(buffer)
+        y = af.sum(buffer * 3)
+    assert tape.gradient(y, buffer).tolist() == [3, 3]
+    with pytest.raises(af.GradientError, match="write in place"):
+        tape.gradient(y, x)
+
+
+def test_stop_gradient_makes_a_constant_of_a_buffer_too(ctx):
+    def scaled(x):
+        buffer = af.zeros(1)
+        buffer[0] = x
+        return af.sum(x * af.stop_gradient(buffer))
+
+    assert af.grad(scaled)(3.0).item() == 3
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, af.function])
+def test_a_gradient_through_an_assignment_is_refused_with_its_line(ctx, wrap):
+    v = af.Variable(0.0)
+
+    def through(x):
+        v.assign(x * x)
+        v.assign_add(1)
+        return v * x
+
+    def around(x):
+        before = v * x
+        v.assign(x * x)
+        v.assign(af.stop_gradient(x))
+        return before + v * x
+
+    with pytest.raises(af.GradientError, match=f"assignment at .*{here(-10)}.*stop_gradient"):
+        af.grad(wrap(through))(3.0)
+    assert af.grad(wrap(around))(3.0).item() == 10 + 3
+
+
+def test_a_variable_may_be_its_own_target(ctx):
+    assert af.grad(lambda v: v)(af.Variable(2.0)).item() == 1
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, af.function])
+def test_a_gradient_function_may_write_to_the_gradient_that_it_is_given(ctx, wrap):
+    @af.custom_gradient
+    def halved(x):
+        def backward(gradient):
+            gradient *= 0.5
+            return gradient
+
+        return x.copy(), backward
+
+    assert af.grad(wrap(lambda x: x + halved(x)))(1.0).item() == 1.5
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, af.function])
+def test_overwriting_what_a_gradient_function_closes_over_is_refused(ctx, wrap):
+    @af.custom_gradient
+    def exp(x):
+        grown = af.exp(x)
+        return grown, lambda gradient: gradient * grown
+
+    x = af.ones(2)
+    with af.GradientTape() as tape:
+        tape.watch(x)
+        y = wrap(lambda x: exp(x))(x)
+        loss = af.sum(y)
+    y[...] = 0
+    with pytest.raises(af.GradientError, match=f"{here(-3)}.*overwritten at .*{here(-1)}"):
+        tape.gradient(loss, x)
+
+
+def test_a_custom_gradient_of_a_crossed_shape_is_refused(ctx):
+    column = af.custom_gradient(lambda x: (x + 1, lambda gradient: gradient[:, None]))
+    with pytest.raises(af.GradientError, match=r"shape \(3, 1\) for .* shape \(3,\)"):
+        af.grad(lambda x: af.sum(column(x)))(af.ones(3))
+
+
+def test_a_custom_gradient_that_returns_a_tensor_it_was_not_given_is_refused(ctx):
+    with pytest.raises(af.GradientError, match="not among its positional arguments"):
+        af.grad(lambda x: af.custom_gradient(lambda: (x, lambda gradient: ()))())(1.0)
+
+
+def test_numpy_cannot_take_a_value_off_the_tape_silently(ctx, recwarn):
+    af.grad(lambda x: np.dot(af.stop_gradient(x), [1, 1]))(af.ones(2))
+    assert not recwarn
+    af.grad(lambda x: np.dot(x, [1, 1]))(af.ones(2))
+    warning = recwarn.pop(RuntimeWarning)
+    assert "no gradient" in str(warning.message) and warning.filename == __file__

@@ -83,3 +83,12 @@ def test_clients_share_a_variable_in_a_container_and_every_addition_counts(ctx):
     fresh = af.Variable(7, "count", "totals")
     assert fresh.item() == 7
     fresh.delete()
+
+
+@pytest.mark.parametrize("start", [5, [5, 6]])
+@pytest.mark.parametrize("sign", ["**", "//", "%", "&", "|", "^", "<<", ">>"])
+def test_every_augmented_assignment_changes_the_variable_itself(ctx, sign, start):
+    v, due = af.Variable(start), np.array(start)
+    for each in (v, due):
+        exec(f"v {sign}= 2", {"v": each})
+    assert v.tolist() == due.tolist()

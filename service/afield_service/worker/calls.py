@@ -62,7 +62,7 @@ class Calls:
         for result_id, local_id in zip(result_ids, program.outputs, strict=False):
             store.put(result_id, failure or store.get(local_id, even_if_damaged=True))
         # A commit that did not run has not released its operands.
-        uncommitted = program.commit if failure else []
+        uncommitted: list[int] = program.commit if failure else []
         leftovers = [abs(word) for word in uncommitted if abs(word) >= program.inputs.start]
         for local_id in (*program.inputs, *program.outputs, *leftovers):
             store.release(local_id)
