@@ -37,6 +37,7 @@ CLIENT_VARIABLES = {
 }
 OTHER_VARIABLES = {
     "AFIELD_TOKEN": ("none", "The cluster's token. It has no flag, since `ps` would show it."),
+    "AFIELD_PROGRESS": ("`true`", "With `false`, a client shows no progress bars."),
     "AFIELD_STATE_DIR": (
         "`$XDG_STATE_HOME/afield`, or `~/.local/state/afield`",
         "It holds the warm cluster's record and log, in a folder for each host.",

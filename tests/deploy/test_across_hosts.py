@@ -145,21 +145,23 @@ def test_a_worker_behind_a_gateway_says_it_is_unreachable_until_it_advertises(ne
     hub, gateway, hidden = (Host(network) for _ in range(3))
     network.switch({hub: "192.0.2.1/24", gateway: "192.0.2.2/24"})
     network.switch({gateway: "198.51.100.1/24", hidden: "198.51.100.2/24"})
-    hub.afield("up --listen 0.0.0.0:7410")
-    gateway.python(FORWARDER, "7410", "192.0.2.1", "7410").expect("forwarding")
-    gateway.python(FORWARDER, "9000", "198.51.100.2", "7411").expect("forwarding")
+    hub.afield("coordinator --listen 0.0.0.0:7410")
+    hub.afield("worker --listen 0.0.0.0:7411")
+    for port in ("7410", "7411"):
+        gateway.python(FORWARDER, port, "192.0.2.1", port).expect("forwarding")
+    gateway.python(FORWARDER, "9000", "198.51.100.2", "7412").expect("forwarding")
 
-    join = "worker --coordinator 198.51.100.1 --listen 0.0.0.0:7411"
+    join = "worker --coordinator 198.51.100.1 --listen 0.0.0.0:7412"
     unreachable = hidden.afield(join)
-    unreachable.expect(r"cannot reach this worker at 192\.0\.2\.2:7411\. Check .* --advertise")
-    check = hidden.afield("health --address 127.0.0.1:7411")
+    unreachable.expect(r"cannot reach this worker at 192\.0\.2\.2:7412\. Check .* --advertise")
+    check = hidden.afield("health --address 127.0.0.1:7412")
     assert check.wait() == 1 and "not in a cluster" in check.log
     unreachable.terminate()
     assert unreachable.wait(30) == 0
 
     hidden.afield(f"{join} --advertise 192.0.2.2:9000")
     hub.python(CLIENT, "127.0.0.1", "relayed").expect("copied")
-    assert hidden.afield("health --address 127.0.0.1:7411").wait() == 0
+    assert hidden.afield("health --address 127.0.0.1:7412").wait() == 0
 
 
 @pytest.mark.slow

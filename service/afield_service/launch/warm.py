@@ -30,6 +30,8 @@ _POLL_S = 0.01
 _WATCH_S = 0.5
 # For a client that has read the record, and has not yet connected.
 _LAST_CALL_S = 1.0
+# For the client that started it, however short the idle timeout is.
+_FIRST_CALL_S = 10.0
 
 OPTIONS = {
     "detach": Option(
@@ -74,7 +76,7 @@ def ensure(arguments: list[str]) -> str:
             return f"afield is ready at {record.address}. Connect with af.connect(reuse=True)."
         lines = log_path.read_text(errors="replace").splitlines()
         errors = [line.removeprefix("Error: ") for line in lines if line.startswith("Error: ")]
-        raise SettingsError(errors[0] if errors else f"the cluster did not start: see {log_path}")
+        raise SettingsError(errors[0] if errors else f"the start failed: see {log_path}")
 
 
 @dataclass(frozen=True)
@@ -114,13 +116,18 @@ async def _keep(record: warm.Record, coordinator: "Coordinator", idle_timeout_s:
     draft.replace(warm.record_path())
     os.close(int(os.environ.pop(_START_LOCK)))
 
-    def is_published() -> bool:
-        return os.fstat(descriptor).st_nlink > 0
+    published_at = time.monotonic()
+
+    def is_wanted() -> bool:
+        age_s = time.monotonic() - published_at
+        if coordinator.idle_s > age_s:
+            return age_s < max(idle_timeout_s, _FIRST_CALL_S)
+        return coordinator.idle_s < idle_timeout_s
 
     try:
         while (
-            is_published()
-            and coordinator.idle_s < idle_timeout_s
+            os.fstat(descriptor).st_nlink
+            and is_wanted()
             and len(coordinator.membership.workers) >= record.workers
         ):
             await asyncio.sleep(_WATCH_S)
