@@ -54,7 +54,8 @@ test-lower-bounds: .venv-lowest/ready
 	touch $@
 
 test-torch: .venv-torch/ready
-	AFIELD_BACKEND=torch .venv-torch/bin/pytest tests/array_api tests/tape
+	AFIELD_TEST_BACKEND=torch .venv-torch/bin/pytest tests/backends tests/array_api tests/tape \
+	tests/training/test_rules.py tests/training/test_layers.py --ignore tests/array_api/test_op_table.py
 
 .venv-torch/published: .venv-torch/ready requirements/published.txt
 	.venv-torch/bin/python $(INSTALL) -r requirements/published.txt

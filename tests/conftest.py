@@ -28,7 +28,8 @@ def the_users_warm_cluster_is_out_of_sight(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared_context():
-    with af.connect(workers=2, ray=os.environ.get("AFIELD_TEST_RAY")) as context:
+    ray, backend = os.environ.get("AFIELD_TEST_RAY"), os.environ.get("AFIELD_TEST_BACKEND")
+    with af.connect(workers=2, ray=ray, backend=backend) as context:
         _contexts.opened.remove(context)
         yield context
         _contexts.opened.append(context)

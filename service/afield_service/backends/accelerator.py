@@ -63,6 +63,6 @@ class Accelerator(Device, abc.ABC):
 
     def own(self, operand: Any) -> Any:
         """A tensor from elsewhere is copied here."""
-        if type(operand) is Resident and operand.base.device is not self:
+        if type(operand) is Resident and operand.base.owner is not self:
             return self.copy_of(operand, blocks.order_of(operand.layout))
         return self.place(operand) if isinstance(operand, np.ndarray) else operand

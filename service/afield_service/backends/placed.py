@@ -30,6 +30,7 @@ class Expected:
         self._layouts = [layout_of(x) for x in operands]
         abstract = [Spec(x.shape, x.dtype) if type(x) is Resident else x for x in operands]
         inferred = op.infer(*abstract, **attributes)
+        self.cost_ns = op.estimate_ns(abstract, attributes, inferred)
         # There are none for a write, nor where the values decide the shapes.
         several = inferred if isinstance(inferred, list) else []
         self.specs: list[Spec] = [inferred] if isinstance(inferred, Spec) else several
@@ -72,8 +73,8 @@ class PlacedOp:
             return self._view(*operands)
         if op is elementwise.COPY and type(operands[0]) is Resident:
             return self._copy(operands[0])
-        if op.effect is not Effect.FRESH and operands[0].base.device is not device:
-            raise ValueError(f"a write must run on {operands[0].base.device.name}, by its target")
+        if op.effect is not Effect.FRESH and operands[0].base.owner is not device:
+            raise ValueError(f"a write must run on {operands[0].base.owner.name}, by its target")
         with contextlib.suppress(NotImplementedError):
             here = [device.own(operand) for operand in operands]
             return device.compute(Call(op, self._attributes, self._expect(here), check), here)
@@ -128,6 +129,9 @@ class PlacedOp:
         layout = self._by_numpy(x.layout, *map(fetched, others))
         if is_layout(layout):
             return x.viewed(layout)
+        if op is views.IMAG:
+            # That of a real tensor is a new array of zeros.
+            return device.place(layout)
         return self._through_host((x, *others), self._by_numpy)
 
     def _ravel_copy(self, x: Resident) -> Any:

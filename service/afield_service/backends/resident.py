@@ -50,7 +50,7 @@ def dense_layout(spec: Spec, order: blocks.Order | None = None) -> Array:
 class Storage(np.ndarray[Any, Any]):
     """One allocation. It is an array so that the store can count it and fail it like any other."""
 
-    device: Accelerator
+    owner: Accelerator
     # Whatever the device's `allocate` gave.
     buffer: Any
 
@@ -67,7 +67,7 @@ class Resident:
     def over(cls, buffer: Any, layout: Array, device: Accelerator) -> Resident:
         """The first tensor of a new storage, which a dense layout fills."""
         storage = Storage(layout.size, layout.dtype, _blank()[0])
-        storage.device, storage.buffer = device, buffer
+        storage.owner, storage.buffer = device, buffer
         return cls(storage, layout)
 
     shape: Shape = property(operator.attrgetter("layout.shape"))  # type: ignore[assignment]
@@ -91,7 +91,7 @@ class Resident:
         return operator.index(self.fetch())
 
     def __array__(self, *_: Any, **__: Any) -> Array:
-        raise TypeError(f"the tensor is on {self.base.device.name}, and must be fetched first")
+        raise TypeError(f"the tensor is on {self.base.owner.name}, and must be fetched first")
 
     def setflags(self, write: bool) -> None:
         """The client alone keeps writes from a read-only resident."""
@@ -107,10 +107,10 @@ class Resident:
         if not self.size:
             return np.empty(self.shape, self.dtype)
         if self.layout.flags.c_contiguous:
-            return self.base.device.download(self)
+            return self.base.owner.download(self)
         forward, reversed_axes = self.forward()
         order = blocks.order_of(forward.layout)
-        values = self.base.device.download(forward.viewed(forward.layout.transpose(order)))
+        values = self.base.owner.download(forward.viewed(forward.layout.transpose(order)))
         values = np.flip(values.transpose(np.argsort(order)), reversed_axes)
         return values if values.shape == self.shape else np.broadcast_to(values, self.shape)
 

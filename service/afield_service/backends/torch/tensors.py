@@ -1,0 +1,59 @@
+"""Sees a resident's elements as a PyTorch tensor."""
+
+from typing import NamedTuple
+
+import torch
+
+from afield_core.dtypes import BY_NAME
+from afield_service.backends.resident import Resident, offset_of
+
+# PyTorch has few kernels for these. They are moved as the signed type of their size.
+WIDE_UNSIGNED = frozenset(BY_NAME[name] for name in ("uint16", "uint32", "uint64"))
+TYPES = {
+    dtype: getattr(torch, name.removeprefix("u") if dtype in WIDE_UNSIGNED else name)
+    for name, dtype in BY_NAME.items()
+}
+
+
+class Forward(NamedTuple):
+    """PyTorch has no negative strides, so it views a reversed axis from the other end."""
+
+    # A broadcast axis has length 1 here.
+    view: torch.Tensor
+    reversed_axes: list[int]
+
+
+def forward(x: Resident) -> Forward:
+    if x.native is None:
+        plain, reversed_axes = x.forward() if min(x.strides, default=1) <= 0 else (x, [])
+        size = x.itemsize
+        view = x.base.buffer.view(TYPES[x.dtype]).as_strided(
+            plain.shape, [step // size for step in plain.strides], offset_of(plain.layout) // size
+        )
+        x.native = Forward(view, reversed_axes)
+    known: Forward = x.native
+    return known
+
+
+def flipped(values: torch.Tensor, axes: list[int]) -> torch.Tensor:
+    return values.flip(axes) if axes else values
+
+
+def spread(values: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    return values if values.shape == shape else values.expand(shape)
+
+
+def values_of(x: Resident) -> torch.Tensor:
+    """For reading: it is a copy if an axis is reversed."""
+    return spread(flipped(*forward(x)), x.shape)
+
+
+def write(target: Resident, values: torch.Tensor) -> None:
+    """The values must not overlap the target."""
+    view, reversed_axes = forward(target)
+    view.copy_(flipped(spread(values, target.shape), reversed_axes))
+
+
+def wait_for(where: torch.device) -> None:
+    if where.type == "cuda":
+        torch.cuda.synchronize(where)
