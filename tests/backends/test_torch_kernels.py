@@ -49,7 +49,8 @@ def device(request):
     offered = {device.name: device for device in backends.devices_of("torch")}
     if request.param not in offered:
         pytest.skip("there is no GPU")
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+    # A tensor that a kernel makes without naming its device then fails on the CPU as on a GPU.
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         yield offered[request.param]
 
 

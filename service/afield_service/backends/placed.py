@@ -146,7 +146,7 @@ class PlacedOp:
         return x.viewed(x.layout.ravel())
 
 
-def _kind(scalar: Any) -> Hashable:
+def _kind(scalar: Any) -> object:
     """All that inference may know of it."""
     if isinstance(scalar, int | np.integer):
         return type(scalar), scalar < 0, int(scalar if scalar >= 0 else ~scalar).bit_length()

@@ -111,7 +111,7 @@ class Resident:
         forward, reversed_axes = self.forward()
         order = blocks.order_of(forward.layout)
         values = self.base.owner.download(forward.viewed(forward.layout.transpose(order)))
-        values = np.flip(values.transpose(np.argsort(order)), reversed_axes)
+        values = np.flip(values.transpose(np.argsort(order)), tuple(reversed_axes))
         return values if values.shape == self.shape else np.broadcast_to(values, self.shape)
 
 

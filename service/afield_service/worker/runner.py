@@ -35,7 +35,7 @@ from afield_service.worker.tally import Tally
 
 # Three operands of this many float32 stay within a core's own cache.
 _BLOCK_SIZE = 2**15
-_TENSOR = (np.ndarray, Resident)
+_TENSOR: tuple[type[Any], ...] = (np.ndarray, Resident)
 
 
 class Runner:

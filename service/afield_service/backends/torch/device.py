@@ -95,7 +95,7 @@ class TorchDevice(Accelerator):
             require(call.expected.cost_ns < _LONGEST_ON_CPU_NS)
         specs = call.expected.specs
         # NumPy has rules of its own for empty arrays, and they are quick to move.
-        sized = [*specs, *(x for x in operands if type(x) is Resident)]
+        sized: list[Spec | Resident] = [*specs, *(x for x in operands if type(x) is Resident)]
         require(all(x.size and x.ndim <= _MOST_AXES for x in sized))
         work = Work(call, self.where)
         returned = KERNELS[call.op.name](work, *operands, **call.attributes)
