@@ -84,6 +84,15 @@ def test_a_cancel_stops_a_scattered_write_and_a_reshape_that_copies(ctx, how):
         x.wait(30)
 
 
+def test_a_repeat_that_only_its_counts_make_long_is_stopped(ctx):
+    pid, x, counts = ctx.workers[0].pid, af.ones(2, dtype="int8"), af.full(2, 2**29).wait()
+    af.linalg.svdvals(af.eye(700)).wait()
+    before = set(family(pid))
+    with pytest.raises(af.DeadlineExceededError), af.CancellationManager(timeout=0.2):
+        af.repeat(x, counts)
+    until(lambda: before - set(family(pid)), 10)
+
+
 def test_a_deadline_stops_a_kernel(ctx):
     with pytest.raises(af.DeadlineExceededError), af.CancellationManager(timeout=0.2):
         af.sum(_endless(10**7, 10**5)).item()

@@ -7,7 +7,7 @@ import numpy as np
 
 from afield_core import blocks
 from afield_core.op import Effect, Family
-from afield_core.ops import creation, indexing, views
+from afield_core.ops import creation, indexing, manipulation, views
 from afield_core.spec import Array, Spec
 from afield_service.worker.definition import Definition
 from afield_service.worker.forecast import hidden_bytes
@@ -34,6 +34,9 @@ def choose(definition: Definition, operands: list[Any], job: Job, helpers: Kerne
         return _write(definition, operands, job) or plain
     if op in (views.RESHAPE, views.RAVEL):
         return _reshape(definition, operands[0], job) or plain
+    if op is manipulation.REPEAT_EACH:
+        # The counts decide the work, and the client has not seen them.
+        cost_ns += hidden_bytes(op, operands, definition.attributes) / 2
     if op.effect is Effect.VIEW or op is creation.ZEROS or cost_ns < job.step_ns / 5:
         return plain
     if op in (creation.FULL, creation.FULL_LIKE):
