@@ -139,7 +139,7 @@ class SimulatedWorker:
         await self.server.start()
         stub = rpc.Stub(rpc.COORDINATOR, Address.parse(coordinator), Access(TOKEN), aio=True)
         while True:
-            with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
+            with contextlib.suppress(grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
                 call = stub.start("Register", None)
                 await call.write(pb.WorkerReport(info=self.info))
                 async for _ in call:

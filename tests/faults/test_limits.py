@@ -181,7 +181,9 @@ FLOODS = {
 }
 
 
-@pytest.mark.parametrize("name", FLOODS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "managers")) for name in FLOODS]
+)
 def test_a_flood_ends_its_own_context_at_a_bound(context, raw, name):
     make, count, told = FLOODS[name]
     with pytest.raises(grpc.RpcError, match=told):

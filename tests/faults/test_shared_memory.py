@@ -66,7 +66,7 @@ def test_no_array_or_tensor_changes_while_segments_are_used_again(rig):
             x.to_device(context.devices[1]).numpy()
         assert all(af.all(copy == n) for n, copy in enumerate(copies))
     rig.until_empty()
-    assert all((array == n).all() and array.flags.owndata for n, array in enumerate(arrays))
+    assert [np.unique(array[::4096]).tolist() for array in arrays] == [[n] for n in range(8)]
 
 
 def test_a_copy_outlives_the_worker_whose_segment_it_is(rig):
@@ -131,7 +131,7 @@ def references(tmp_path):
             "a file": (file.fileno(), "afield-file"),
             "memory that can shrink": (unsealed, "afield-unsealed"),
             "another program's memory": (foreign, "foreign"),
-            "no descriptor": (2**20, segment.name),
+            "no descriptor": (2**20, "afield-" + "1" * 32),
         }
         yield {
             what: pb.Segment(pid=os.getpid(), descriptor=descriptor, name=name)

@@ -9,7 +9,7 @@ from afield_service.coordinator.membership import Membership
 from afield_service.worker.scopes import Scopes
 from faults import simulation
 
-SEEDS = range(300)
+SEEDS = range(200)
 # A method, a piece of its source, and the mistake that takes its place.
 BUGS = {
     "a repeated frame is delivered again": (

@@ -46,7 +46,7 @@ async def _raise_refusal(hello_frame: bytes, worker: Stub) -> None:
 
 async def _forward(frame: bytes, client: Any, call: Any) -> None:
     # Whatever breaks this direction breaks the other too, and is reported there.
-    with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
+    with contextlib.suppress(grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
         while frame is not _EOF:
             await call.write(frame)
             frame = await client.read()
