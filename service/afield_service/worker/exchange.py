@@ -8,6 +8,7 @@ from afield_core.errors import (
     AfieldError,
     CancelledError,
     ContextLostError,
+    ProtocolError,
     ResourceExhaustedError,
     WorkerLostError,
 )
@@ -23,7 +24,12 @@ from afield_service.worker.scopes import Scope
 
 CLIENT = 0
 _BACKLOG_BYTES = 8 * limits.MiB
+# News that cannot wait for room, such as prints and cancels, may fill a backlog up to here.
+_FULL_BACKLOG_BYTES = 64 * limits.MiB
 _RELEASES_DUE_S = 2.0
+# A client returns a segment as soon as it has read it. Beyond this, its arrays go in chunks.
+_LENT_TO_CLIENT = 8
+_ARRIVAL_OVERHEAD_BYTES = 512
 
 
 class Route:
@@ -34,13 +40,24 @@ class Route:
         self.sharing = Sharing(self.outbox.post, exchange.wake, exchange.may_share)
         self.inbox = Inbox(on_parcel, exchange.arrive, self.sharing, exchange.allocate, adopts=True)
         self.pipe = Pipe(self.outbox, self.inbox)
+        self._is_behind = False
 
     @property
     def has_room(self) -> bool:
         return self.outbox.backlog_bytes < _BACKLOG_BYTES
 
     def write(self, text: str, *, is_error: bool) -> None:
-        self.outbox.post(pb.Parcel(outputs=[pb.Output(text=text, is_error=is_error)]))
+        """Prints are left out while the client is far behind with reading them."""
+        was_behind = self._is_behind
+        self._is_behind = self.outbox.backlog_bytes > _FULL_BACKLOG_BYTES // 2
+        if self._is_behind:
+            text, is_error = "[afield: output is left out here, since it came too fast]\n", True
+        if not (was_behind and self._is_behind):
+            self.outbox.post(pb.Parcel(outputs=[pb.Output(text=text, is_error=is_error)]))
+
+    def require_reader(self) -> None:
+        if self.outbox.backlog_bytes > _FULL_BACKLOG_BYTES:
+            raise ProtocolError("the client keeps sending, and does not read what it is sent")
 
     def close(self) -> None:
         self.pipe.close()
@@ -57,11 +74,15 @@ class Exchange:
         on_client_parcel: Callable[[pb.Parcel], None],
         *,
         may_share: bool,
+        queued_bytes: int,
     ) -> None:
         self._account, self._dial_peer, self.may_share = account, dial_peer, may_share
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._lock = threading.Condition()
         self._arrived: dict[int, Outcome] = {}
+        # Of the arrays that wait for their RECEIVE. A client's window keeps both far below a bound.
+        self._arrived_bytes = {"small": 0, "large": 0}
+        self._most_small_bytes = 4 * queued_bytes + 64 * limits.MiB
         self._awaited = 0
         self._unwanted: set[int] = set()
         self._lost: dict[int, Failure] = {}
@@ -89,7 +110,10 @@ class Exchange:
 
     def route_from(self, peer: int) -> Route:
         with self._lock:
+            if peer in self._lost:
+                raise WorkerLostError("the worker has given its peer up")
             if peer not in self._incoming:
+                limits.require_room(self._incoming, limits.PEERS, "peers")
                 self._incoming[peer] = Route(self, lambda parcel: None)
             route = self._incoming[peer]
         if self.is_closed:
@@ -106,8 +130,8 @@ class Exchange:
                 is_due = spec.nbytes > account.limit or self._lock.wait_for(
                     lambda: self._awaited == transfer_id or self.is_closed, _RELEASES_DUE_S
                 )
-            if is_due and (refusal := account.refusal(spec.nbytes)):
-                raise ResourceExhaustedError(refusal)
+            if is_due:
+                account.require(spec.nbytes)
         return account.empty(spec)
 
     def arrive(self, transfer_id: int, outcome: Outcome) -> None:
@@ -115,14 +139,17 @@ class Exchange:
             if transfer_id in self._unwanted:
                 self._unwanted.remove(transfer_id)
             elif not self.is_closed:
-                self._arrived[transfer_id] = outcome
+                self._hold(transfer_id, outcome)
         self.wake()
 
     def lose(self, peer: int, reason: str) -> None:
         """Nothing more comes from this peer, and nothing more goes to it."""
         if peer != CLIENT:
-            self._lost.setdefault(peer, Failure.of(WorkerLostError(reason)))
-            if route := self._outgoing.pop(peer, None):
+            with self._lock:
+                limits.require_room(self._lost, limits.PEERS, "lost peers")
+                self._lost.setdefault(peer, Failure.of(WorkerLostError(reason)))
+                routes = self._outgoing.pop(peer, None), self._incoming.pop(peer, None)
+            for route in filter(None, routes):
                 route.close()
             self.wake()
 
@@ -144,7 +171,11 @@ class Exchange:
         self.wait(lambda: transfer_id in self._arrived or peer in self._lost or stop_reason())
         with self._lock:
             outcome = self._arrived.pop(transfer_id, None)
-            if outcome is None:
+            if outcome is not None:
+                size, nbytes = _weigh(outcome)
+                self._arrived_bytes[size] -= nbytes
+            elif peer not in self._lost:
+                limits.require_room(self._unwanted, limits.TABLE_ENTRIES, "cancelled transfers")
                 self._unwanted.add(transfer_id)
         if reason := stop_reason():
             return Failure.of(reason)
@@ -171,6 +202,9 @@ class Exchange:
                 return
             if scope.reason:
                 outcome = Failure.of(scope.reason)
+            elif outcome.nbytes > self._account.limit:
+                # A broadcast, which would have to be written out first.
+                self._account.require(outcome.nbytes)
         parcel = pb.Parcel()
         bulk = write_payload(payload_id, outcome, parcel.payloads.add())
         if bulk is None:
@@ -187,13 +221,30 @@ class Exchange:
         route.outbox.post(parcel, bulk)
         self.wait(lambda: finished.is_set() or peer in self._lost or scope.reason)
 
+    def _hold(self, transfer_id: int, outcome: Outcome) -> None:
+        held = self._arrived_bytes
+        if transfer_id in self._arrived or held["small"] > self._most_small_bytes:
+            raise ProtocolError("arrays keep arriving that no instruction receives")
+        if held["large"] > self._account.limit and _weigh(outcome)[0] == "large":
+            why = "the arrays that wait to be received pass the memory limit. Send fewer at once."
+            outcome = Failure.of(ResourceExhaustedError(why))
+        size, nbytes = _weigh(outcome)
+        held[size] += nbytes
+        self._arrived[transfer_id] = outcome
+
     def _lend(self, payload_id: int, array: Array, peer: int, scope: Scope) -> bool:
         """Send through shared memory, if that is open to both ends and fits the limit."""
         if not (route := self._outgoing.get(peer)):
             return False
         sharing = route.sharing
         self.wait(lambda: sharing.can_lend is not None or scope.reason)
-        if not sharing.can_lend or self._account.refusal(array.nbytes):
+        # What a peer has borrowed counts against its own limit.
+        lent = sharing.lent_sizes if peer == CLIENT else []
+        if (
+            not sharing.can_lend
+            or len(lent) >= _LENT_TO_CLIENT
+            or self._account.refusal(array.nbytes + sum(lent))
+        ):
             return False
         try:
             payload = sharing.lend(payload_id, array, scope.check)
@@ -204,6 +255,7 @@ class Exchange:
         return payload is not None
 
     def _open_route(self, peer: int) -> Route:
+        limits.require_room(self._outgoing, limits.PEERS, "peers")
         route = self._outgoing[peer] = Route(self, lambda parcel: None)
         route.sharing.offer()
         if self.is_closed or peer in self._lost:
@@ -217,3 +269,10 @@ class Exchange:
 
         threading.Thread(target=carry, name="afield-peer", daemon=True).start()
         return route
+
+
+def _weigh(outcome: Outcome) -> tuple[str, int]:
+    if isinstance(outcome, Failure):
+        return "small", _ARRIVAL_OVERHEAD_BYTES + len(outcome.message)
+    size = "large" if outcome.nbytes > limits.INLINE_BYTES else "small"
+    return size, _ARRIVAL_OVERHEAD_BYTES + outcome.nbytes
