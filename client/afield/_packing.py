@@ -49,7 +49,7 @@ class Draft:
 class Packer:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._slots: list[Plan | None] = [None] * session.lease.limits.definitions
+        self._slots: dict[int, Plan] = {}
         self._defined = 0
         self._known_managers: set[int] = {session.steady._id}
         self._manager_id = 0
@@ -130,9 +130,9 @@ class Packer:
         draft.words += (pb.ENTER, manager._id)
 
     def _define(self, plan: Plan, draft: Draft) -> int:
-        index = self._defined % len(self._slots)
+        index = self._defined % self._session.lease.limits.definitions
         self._defined += 1
-        if evicted := self._slots[index]:
+        if evicted := self._slots.get(index):
             evicted.slot = 0
         self._slots[index] = plan
         plan.slot = pb.FIRST_SLOT + index

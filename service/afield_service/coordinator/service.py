@@ -173,7 +173,7 @@ class Coordinator:
         return pb.ClusterStatus(
             mishaps=self._mishaps.describe(),
             view_id=self.membership.view_id,
-            workers=await asyncio.gather(*(line.status() for line in lines)),
+            workers=await asyncio.gather(*(line.status(len(lines)) for line in lines)),
             contexts=[
                 pb.ContextStatus(id=lease.context_id, client=lease.client, lease_s=lease.duration_s)
                 for lease in (context.lease for context in self._leases)

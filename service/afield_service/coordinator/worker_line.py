@@ -15,6 +15,7 @@ from afield_proto.address import Address
 from afield_proto.v1 import cluster_pb2 as pb
 
 _STATUS_TIMEOUT_S = 2.0
+_STATUS_SHARE_S = 0.004
 
 
 @contextlib.contextmanager
@@ -45,9 +46,11 @@ class WorkerLine:
         with explained(self.control):
             return await self.control.start(method, request, timeout_s)
 
-    async def status(self) -> pb.WorkerStatus:
+    async def status(self, among: int = 1) -> pb.WorkerStatus:
+        """It gets more time when it is one `among` many that are asked at once."""
+        timeout_s = _STATUS_TIMEOUT_S + among * _STATUS_SHARE_S
         with contextlib.suppress(AfieldError):
-            status: pb.WorkerStatus = await self.ask("Status", pb.Empty(), _STATUS_TIMEOUT_S)
+            status: pb.WorkerStatus = await self.ask("Status", pb.Empty(), timeout_s)
             if status.info.incarnation == self.info.incarnation:
                 return status
         return pb.WorkerStatus(info=self.info)
