@@ -71,8 +71,8 @@ def run_clients(address, count, all_connected):
     """Each client keeps a round trip in flight, and checks each answer. Gives their number."""
     serving.allow_many_descriptors()
 
-    def work(index, context):
-        x, trips = af.zeros(16, device=context.devices[index % 2]), 0
+    def work(index):
+        x, trips = starts[index], 0
         while time.monotonic() < stop_at:
             for _ in range(10):
                 x = x + index
@@ -83,9 +83,12 @@ def run_clients(address, count, all_connected):
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(count) as pool:
         opened = pool.map(lambda _: af.connect(address, token=TOKEN, timeout=60), range(count))
         contexts = [stack.enter_context(context) for context in opened]
+        starts = [
+            af.zeros(16, device=each.devices[n % 2]).wait() for n, each in enumerate(contexts)
+        ]
         all_connected.wait(300)
         stop_at = time.monotonic() + WORK_S
-        return sum(pool.map(work, range(count), contexts))
+        return sum(pool.map(work, range(count)))
 
 
 def time_a_cancel(context):
