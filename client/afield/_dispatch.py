@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 # NumPy is among them since `numpy.take(x, ...)` and its kin only call the tensor's method.
 _OWN_PACKAGES = frozenset(
-    {"afield", "afield._standard", "afield._beyond", "afield.nn", "numpy._core"}
+    {"afield", "afield._standard", "afield._beyond", "afield.nn", "afield_core.ops", "numpy._core"}
 )
 _current_ambient = _ambient.current.get
 _frame_at = sys._getframe

@@ -22,7 +22,7 @@ from afield._packing import Draft, Packer
 from afield._waiting import Request
 from afield_core.errors import ProtocolError
 from afield_core.failure import Failure
-from afield_proto import codec, limits
+from afield_proto import codec, limits, pool
 from afield_proto.link import Body
 from afield_proto.pipe import Pipe
 from afield_proto.sharing import Sharing
@@ -67,7 +67,10 @@ class Lane:
         # Answered once it is known whether the worker can map this process's memory.
         self.sharing_settled = Request()
         self.sharing = Sharing(self.post, self.sharing_settled.resolve, session.lease.shared_memory)
-        self._inbox = Inbox(self._on_parcel, self._on_payload, self.sharing)
+        self._arrays = pool.Arrays()
+        self._inbox = Inbox(
+            self._on_parcel, self._on_payload, self.sharing, lambda _, x: self._arrays.empty(x)
+        )
         self._pipe = Pipe(self, self._inbox)
         # The worker's answer to the last inquiry.
         self.activity: pb.Activity | None = None
@@ -172,6 +175,7 @@ class Lane:
         self.failure, self.room = self.failure or failure, -1
         self._pipe.close()
         self.sharing.close()
+        self._arrays.close()
         self.code.clear()
         for request_id in list(self._pending):
             self.answer(request_id, self.failure)
@@ -207,11 +211,20 @@ class Lane:
             self._weight -= self._marked.popleft()[1]
         return self._weight < self._window
 
+    def _hears_bell(self) -> bool:
+        try:
+            self._bell.get(timeout=_LINGER_S)
+        except queue.Empty:
+            return False
+        return True
+
     def _pack(self) -> None:
-        first = self._queue.get()
-        if not self._is_behind:
-            with contextlib.suppress(queue.Empty):
-                self._bell.get(timeout=_LINGER_S)
+        # In a busy loop the sender sleeps on the bell alone, so that only a read wakes it.
+        if not self._is_behind and not self._hears_bell() and self._queue.empty():
+            first = self._queue.get()
+            self._hears_bell()
+        else:
+            first = self._queue.get()
         while not self._bell.empty():
             self._bell.get()
         draft = Draft()

@@ -1,5 +1,6 @@
 """Large buffers that wait to be used again: touching fresh pages costs more than filling them."""
 
+import functools
 import os
 import threading
 import time
@@ -11,10 +12,11 @@ import numpy as np
 
 from afield_core import alarms
 from afield_core.dtypes import DType
-from afield_core.spec import Array
+from afield_core.spec import Array, Spec
 from afield_proto.segments import Segment
 
 _Buffer = TypeVar("_Buffer", Segment, Array)
+_POOLED_BYTES = 4 * 2**20
 _IDLE_S = 3.0
 _MOST_IDLE_BUFFERS = 32
 
@@ -107,3 +109,17 @@ def storage_in(memory: Any, dtype: DType, size: int, when_freed: Callable[[], ob
     storage = np.frombuffer(memoryview(memory), dtype, size)
     weakref.finalize(storage, when_freed).atexit = False
     return storage
+
+
+class Arrays(Pool[Array]):
+    """Private memory for large arrays."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda nbytes: np.empty(nbytes, np.uint8))
+
+    def empty(self, spec: Spec) -> Array:
+        if spec.nbytes < _POOLED_BYTES:
+            return np.empty(spec.shape, spec.dtype)
+        buffer = self.take(spec.nbytes)
+        give_back = functools.partial(self.give_back, buffer)
+        return storage_in(buffer, spec.dtype, spec.size, give_back).reshape(spec.shape)

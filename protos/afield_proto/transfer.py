@@ -126,7 +126,7 @@ class Inbox:
         on_parcel: Callable[[pb.Parcel], None],
         on_payload: Callable[[int, Outcome], None],
         sharing: Sharing,
-        allocate: Callable[[int, Spec], Array] = lambda _, spec: np.empty(spec.shape, spec.dtype),
+        allocate: Callable[[int, Spec], Array],
         *,
         adopts: bool = False,
     ) -> None:

@@ -6,7 +6,6 @@ import logging
 import os
 import queue
 import signal
-import sys
 import threading
 import warnings
 from collections.abc import Iterable
@@ -37,8 +36,6 @@ class RunningWorker:
     def __init__(self, settings: WorkerSettings, stop_signals: Iterable[int] = ()) -> None:
         # NumPy's warnings concern a client's values, which whoever reads this log knows nothing of.
         warnings.simplefilter("ignore")
-        # A cancel passes through several threads, and each would wait 5 ms behind a busy executor.
-        sys.setswitchinterval(0.0005)
         settings.check()
         serving.allow_many_descriptors()
         ops.table()

@@ -5,13 +5,10 @@ only grows, and the true figures are counted when a bound reaches a limit.
 """
 
 import contextlib
-import functools
 import math
 import os
 import threading
 from pathlib import Path
-
-import numpy as np
 
 from afield_core import blocks
 from afield_core.errors import ResourceExhaustedError
@@ -22,7 +19,6 @@ from afield_service.worker.store import Store
 
 # What a tensor takes beside its elements.
 TENSOR_OVERHEAD_BYTES = 192
-_POOLED_BYTES = 4 * 2**20
 # The rest is for kernels' scratch space, transfers on their way in, and the interpreter.
 DEFAULT_SHARE = 0.8
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
@@ -66,7 +62,7 @@ class Account:
         self.bound = 0.0
         # Granted to the running op, and not yet in the store.
         self.reserved = 0.0
-        self._buffers = pool.Pool(lambda nbytes: np.empty(nbytes, np.uint8))
+        self._buffers = pool.Arrays()
         with memory.lock:
             memory.accounts.add(self)
 
@@ -103,13 +99,8 @@ class Account:
             raise ResourceExhaustedError(refusal)
 
     def empty(self, spec: Spec, order: blocks.Order | None = None) -> Array:
-        if spec.nbytes < _POOLED_BYTES:
-            flat = np.empty(spec.size, spec.dtype)
-        else:
-            buffer = self._buffers.take(spec.nbytes)
-            give_back = functools.partial(self._buffers.give_back, buffer)
-            flat = pool.storage_in(buffer, spec.dtype, spec.size, give_back)
-        return blocks.laid_out(flat, spec.shape, order) if order else flat.reshape(spec.shape)
+        array = self._buffers.empty(spec)
+        return blocks.laid_out(array.reshape(-1), spec.shape, order) if order else array
 
     def close(self) -> None:
         self._buffers.close()

@@ -209,8 +209,10 @@ class Runner:
                 raise type(reason)(*reason.args)
 
         block_size = max(1, min(_BLOCK_SIZE, settings.fuse_above_bytes // 8))
-        threads = self.host.thread_share.threads
-        return Job(check, self.account, threads, settings.step_s * 1e9, block_size, device)
+        share, step_ns = self.host.thread_share, settings.step_s * 1e9
+        return Job(
+            check, self.account, share.threads, share.block_threads, step_ns, block_size, device
+        )
 
     def _run_aside(self, run: Callable[[], Any], result_ids: list[int]) -> Any:
         """The next instruction follows a cancel at once, while the kernel winds down."""

@@ -63,6 +63,7 @@ class Worker:
     def drop(self, context_id: int, why: AfieldError) -> None:
         with self._admission:
             context = self._contexts.pop(context_id, None)
+            cores.pace_threads(len(self._contexts))
         if context:
             context.end(why)
 
@@ -123,6 +124,7 @@ class Worker:
         context = HostedContext(lease, self.host, dial_peer)
         self.host.warm_up()
         self._contexts[lease.context_id] = context
+        cores.pace_threads(len(self._contexts))
         return context
 
     def _dial_peer(self, lease: pb.Lease, peer: int, pipe: Pipe) -> AfieldError | None:

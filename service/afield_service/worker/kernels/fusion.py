@@ -133,4 +133,6 @@ def _run_blocks(program: _Program, job: Job) -> None:
             for call, arguments in calls:
                 call(*[registers[at] for at in arguments])
 
-    blocks.work_through(blocks.cut(program.shape, job.block_size), work, job.threads, job.check)
+    blocks.work_through(
+        blocks.cut(program.shape, job.block_size), work, job.block_threads, job.check
+    )

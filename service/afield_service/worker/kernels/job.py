@@ -12,6 +12,7 @@ class Job:
     check: Check
     memory: Account
     threads: int
+    block_threads: int
     # How long one step between checks should take, on one core.
     step_ns: float
     # The elements in a block of elementwise work.
