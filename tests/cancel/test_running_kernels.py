@@ -17,9 +17,13 @@ def _endless(*shape):
     return af.broadcast_to(_random(shape[-1]), shape)
 
 
-def _spin(x):
-    while True:
-        pass
+def _spinner():
+    # A top-level function would travel by name, and no worker can import this module.
+    def spin(x):
+        while True:
+            pass
+
+    return af.py_function(spin, shape=(), dtype="float64")
 
 
 # Each takes at least ten seconds.
@@ -33,7 +37,7 @@ LONG_KERNELS = {
     "eigh": (lambda: _random(5000, 5000), lambda x: af.linalg.eigh(x).eigenvalues),
     "einsum": (lambda: _random(400, 400), lambda x: af.einsum("ab,bc,cd,da,ac,bd->", *[x] * 6)),
     "sort": (lambda: _random(4 * 10**7) * 1j, lambda x: af.argsort(x, stable=True)),
-    "python": (lambda: _random(3), af.py_function(_spin, shape=(), dtype="float64")),
+    "python": (lambda: _random(3), _spinner()),
 }
 
 
