@@ -155,7 +155,9 @@ def test_an_op_gives_numpys_values_order_and_aliasing(device, name):
     is_own = name in KERNELS or op.effect is Effect.VIEW or name == "copy"
     for _ in range(ROUNDS * 2 if is_own else ROUNDS // 20):
         operands, attributes = CASES[name](rng)
-        if name in KERNELS and chance(rng, 0.3):
+        # NumPy itself casts a NaN to an integer in several ways.
+        casts_to_integer = np.dtype(attributes.get("dtype")).kind in "iu"
+        if name in KERNELS and chance(rng, 0.3) and not casts_to_integer:
             operands = [with_edge_values(rng, operand) for operand in operands]
         by_torch.append(compare(device, op, operands, attributes, rng))
     assert any(by_torch) == is_own
@@ -206,6 +208,17 @@ def test_a_long_sort_is_stable_among_zeros_and_nans(device, descending):
     x = np.random.default_rng(0).choice([0.0, -0.0, np.nan, -np.nan, 1, -np.inf], 10_000)
     attributes = {"axis": 0, "descending": descending, "stable": True}
     assert compare(device, table()["argsort"], [x], attributes)
+
+
+def test_an_einsum_multiplies_an_infinity_by_zero(device):
+    operands = [np.array([0.0, 1.0]), np.array([np.inf])]
+    compare(device, table()["einsum"], operands, {"subscripts": "i,j->j", "optimize": False})
+
+
+def test_an_op_on_the_host_sees_the_gaps_in_a_fortran_view(device):
+    x, op = np.ones((4, 3), int, order="F"), table()["round"]
+    [result] = device.kernel(op, {"decimals": -1})(device.place(x)[:2])
+    assert result.strides == op.kernel(np, x[:2], decimals=-1).strides
 
 
 def test_of_many_writes_to_one_element_the_last_stays(device):

@@ -96,7 +96,7 @@ class PlacedOp:
         return expected
 
     def _through_host(self, operands: tuple[Any, ...], run: Callable[..., Any]) -> list[Resident]:
-        device, arrays = self._device, [fetched(operand) for operand in operands]
+        device, arrays = self._device, [_fetched_alike(operand) for operand in operands]
         returned = run(*arrays)
         if self._op.effect in (Effect.UPDATE, Effect.ASSIGN):
             if arrays[0].size:
@@ -144,6 +144,16 @@ class PlacedOp:
             return x.viewed(transposed.ravel())
         x = self._device.copy_of(x.viewed(x.layout.T) if order == "F" else x, None)
         return x.viewed(x.layout.ravel())
+
+
+def _fetched_alike(operand: Any) -> Any:
+    """Some of NumPy's kernels give Fortran order only for an operand that has no gaps."""
+    array = fetched(operand)
+    if array is operand or operand.layout.flags.f_contiguous or not array.flags.fnc:
+        return array
+    gapped = np.empty((len(array) + 1, *array.shape[1:]), array.dtype, "F")[:-1]
+    gapped[...] = array
+    return gapped
 
 
 def _kind(scalar: Any) -> object:

@@ -60,7 +60,8 @@ def _einsum(work: Work, *operands: Any, subscripts: str, optimize: bool | str) -
     require(not optimize or len(operands) < 3)
     terms, output = split_subscripts(subscripts)
     equation = f"{','.join(terms)}->{output}".replace(".", "...")
-    return torch.einsum(equation, *_factors(work, *operands))
+    # PyTorch sums before it multiplies where it can, which would hide `inf * 0`.
+    return torch.einsum(equation, *(work.finite(x, work.dtype) for x in operands))
 
 
 def _of_matrices(function: Callable[..., Any]) -> Kernel:
