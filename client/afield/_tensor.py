@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -124,8 +125,6 @@ class Tensor(Handle):
 
     __eq__ = _equality(elementwise.EQUAL, with_stranger=False)  # type: ignore[assignment]
     __ne__ = _equality(elementwise.NOT_EQUAL, with_stranger=True)  # type: ignore[assignment]
-    # By identity, which lets `asyncio.gather` take tensors.
-    __hash__ = object.__hash__
     __lt__ = _forward(elementwise.LESS)
     __le__ = _forward(elementwise.LESS_EQUAL)
     __gt__ = _forward(elementwise.GREATER)
@@ -242,6 +241,13 @@ class Tensor(Handle):
 
     def __delitem__(self, key: Any, /) -> None:
         raise ValueError("a tensor's elements cannot be deleted")
+
+    def __hash__(self) -> int:
+        # `asyncio.gather` keeps its awaitables in a dict. For anyone else a hash by identity
+        # would make `set(labels)` silently wrong, since NumPy's scalars hash by value.
+        if sys._getframe(1).f_globals.get("__name__") == "asyncio.tasks":
+            return id(self)
+        raise TypeError("a tensor is unhashable. Use .item() or .tolist() for its values.")
 
     def __len__(self) -> int:
         if not self.shape:

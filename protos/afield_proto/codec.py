@@ -82,14 +82,16 @@ def _dtype_named(name: str) -> dtypes.DType:
 
 
 def write_spec(shape: tuple[int, ...], dtype: dtypes.DType, out: pb.Spec) -> None:
-    out.dtype = dtypes.NAME_OF[dtypes.canonical(dtype)]
+    out.dtype = dtypes.NAME_OF.get(dtype) or dtypes.NAME_OF[dtypes.canonical(dtype)]
     out.shape.extend(shape)
 
 
 def read_spec(message: pb.Spec) -> Spec:
-    if len(message.shape) > limits.RANK:
-        raise ProtocolError(f"a tensor has at most {limits.RANK} axes, not {len(message.shape)}")
-    spec = Spec(tuple(message.shape), _dtype_named(message.dtype))
+    lengths = message.shape
+    if len(lengths) > limits.RANK:
+        raise ProtocolError(f"a tensor has at most {limits.RANK} axes, not {len(lengths)}")
+    # Iterating over the field itself would end in a costly IndexError.
+    spec = Spec(tuple(lengths[:]), _dtype_named(message.dtype))
     if math.prod(filter(None, spec.shape)) * spec.dtype.itemsize >= 2**63:
         raise ProtocolError(f"no array can have the shape {spec.shape}")
     return spec

@@ -31,6 +31,7 @@ class Pipe:
         self._changed = threading.Condition(threading.Lock())
         # The threads of a fenced epoch may still be at work, so these two admit one at a time.
         self._taking = False
+        self._waiting = 0
         self._delivering = threading.Lock()
         self._closed = threading.Event()
         self._call: Any = None
@@ -98,7 +99,8 @@ class Pipe:
                     if not link.is_current(epoch):
                         return
                     fresh = link.accept(frame)
-                    self._changed.notify_all()
+                    if self._waiting:
+                        self._changed.notify_all()
                     if link.owes_ack:
                         self._source.wake()
                 if fresh:
@@ -126,7 +128,9 @@ class Pipe:
                 if frame := link.pull():
                     return frame
                 if self._taking or not link.has_room:
+                    self._waiting += 1
                     self._changed.wait()
+                    self._waiting -= 1
                     continue
                 self._taking = True
                 self._changed.release()
@@ -135,7 +139,8 @@ class Pipe:
                 finally:
                     self._changed.acquire()
                     self._taking = False
-                    self._changed.notify_all()
+                    if self._waiting:
+                        self._changed.notify_all()
                 if taken:
                     link.push(*taken)
         return None

@@ -44,7 +44,7 @@ def write_payload(payload_id: int, outcome: Outcome, out: pb.Payload) -> Bulk | 
         return None
     array = outcome
     codec.write_spec(array.shape, array.dtype, out.spec)
-    if not (array.dtype.isnative and (array.flags.c_contiguous or array.flags.f_contiguous)):
+    if not (array.dtype.isnative and array.flags.forc):
         array = array.astype(dtypes.canonical(array.dtype), order="K")
     if not array.flags.c_contiguous:
         order = blocks.order_of(array)
@@ -160,31 +160,37 @@ class Inbox:
             raise ProtocolError(f"a malformed frame: {error}") from None
 
     def _read_parcel(self, parcel: pb.Parcel) -> None:
-        self._on_parcel(parcel)
-        self._sharing.read(parcel)
-        for payload in parcel.payloads:
+        # Looking at an empty field takes time, and the two parcels of a round trip have one each.
+        fields = parcel.ListFields()
+        only = fields[0][0].number if len(fields) == 1 else None
+        if only != pb.Parcel.PAYLOADS_FIELD_NUMBER:
+            self._on_parcel(parcel)
+            if only == pb.Parcel.BATCHES_FIELD_NUMBER:
+                return
+            self._sharing.read(parcel)
+        for payload in parcel.payloads[:]:
             if self._open:
                 raise ProtocolError("an open payload must come last in its parcel")
             content = payload.WhichOneof("content")
             if content == "failure":
                 self._on_payload(payload.id, codec.read_failure(payload.failure))
                 continue
-            self._open = payload.id, self._make_room(payload, is_inline=content == "data")
-            if content == "data":
-                self._read_chunk(payload.data)
+            outcome = self._make_room(payload, content)
             if content:
-                self._close(None)
+                self._on_payload(payload.id, outcome)
+            else:
+                self._open = payload.id, outcome
 
-    def _make_room(self, payload: pb.Payload, *, is_inline: bool) -> Outcome:
-        spec, order = codec.read_spec(payload.spec), list(payload.order)
-        if is_inline and spec.nbytes > limits.INLINE_BYTES:
-            raise ProtocolError(f"a payload of {spec.nbytes} bytes must come in chunks")
+    def _make_room(self, payload: pb.Payload, content: str | None) -> Outcome:
+        spec, order = codec.read_spec(payload.spec), payload.order[:]
         if order:
             if sorted(order) != list(range(spec.ndim)):
                 raise ProtocolError("a payload's order must name each of its axes once")
             spec = Spec(tuple(spec.shape[axis] for axis in order), spec.dtype)
         try:
-            if payload.HasField("segment"):
+            if content == "data":
+                array = _inline(payload.data, spec)
+            elif content == "segment":
                 array = self._take_shared(payload, spec)
             else:
                 array = self._allocate(payload.id, spec)
@@ -215,3 +221,12 @@ class Inbox:
             raise ProtocolError("a payload has fewer bytes than its shape holds")
         (payload_id, outcome), self._open, self._unfilled = self._open, None, memoryview(b"")
         self._on_payload(payload_id, failure or outcome)
+
+
+def _inline(data: bytes, spec: Spec) -> Array:
+    if len(data) != spec.nbytes:
+        more = "more" if len(data) > spec.nbytes else "fewer"
+        raise ProtocolError(f"a payload has {more} bytes than its shape holds")
+    if len(data) > limits.INLINE_BYTES:
+        raise ProtocolError(f"a payload of {len(data)} bytes must come in chunks")
+    return np.ndarray(spec.shape, spec.dtype, data).copy()

@@ -75,6 +75,7 @@ MATMUL = Op(
     _infer_matmul,
     lambda xp, x1, x2: xp.matmul(x1, x2),
     family=Family.MATMUL,
+    ufunc="matmul",
     cost=_matmul_ns,
     gradient=_matmul_gradient,
 )

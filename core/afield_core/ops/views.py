@@ -24,6 +24,15 @@ def _infer_broadcast_to(x: Spec, *, shape: Shape) -> Spec:
     return Spec(np.broadcast_to(x.stand_in(), shape).shape, x.dtype, readonly=True)
 
 
+def _broadcast_to(xp: Any, x: Array, *, shape: Shape) -> Any:
+    if type(x) is not np.ndarray or x.ndim:
+        return xp.broadcast_to(x, shape)
+    # Every backward pass starts with this, and NumPy's own way takes five times as long.
+    spread = np.ndarray(shape, x.dtype, x, 0, (0,) * len(shape))
+    spread.setflags(write=False)
+    return spread
+
+
 def _infer_imag(x: Spec) -> Spec:
     if x.dtype.kind == "c":
         return Spec(x.shape, x.miniature().imag.dtype, x.readonly)
@@ -57,7 +66,7 @@ def _ravel_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
 BROADCAST_TO = Op(
     "broadcast_to",
     _infer_broadcast_to,
-    lambda xp, x, *, shape: xp.broadcast_to(x, shape),
+    _broadcast_to,
     Effect.VIEW,
     gradient=unchanged,
 )
@@ -75,7 +84,7 @@ IMAG = Op(
     gradient=lambda xp, at, g, index: None,
 )
 MATRIX_TRANSPOSE = view(
-    "matrix_transpose", lambda xp, x: xp.matrix_transpose(x), lambda xp, at, g, index: g.mT
+    "matrix_transpose", lambda xp, x: x.mT, lambda xp, at, g, index: g.mT
 )
 MOVEAXIS = view(
     "moveaxis",

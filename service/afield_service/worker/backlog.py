@@ -44,11 +44,13 @@ def words_of(batch: pb.Batch) -> list[int]:
     packed = batch.words
     if len(packed) % 8:
         raise ProtocolError("a batch must hold whole 64-bit words")
-    words: list[int] = np.frombuffer(packed, "<i8").tolist()
+    words: list[int] = memoryview(packed).cast("q").tolist()
     return words
 
 
 def constants_of(batch: pb.Batch) -> list[Any]:
+    if not batch.constants:
+        return []
     constants = [codec.read_value(constant) for constant in batch.constants]
     if not all(isinstance(constant, int | float | complex | np.generic) for constant in constants):
         raise ProtocolError("an operand must be a tensor or a scalar")

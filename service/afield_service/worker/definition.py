@@ -43,7 +43,10 @@ class Definition:
         # NumPy would take text for a dtype, and make arrays of objects or of raw memory from it.
         if found and not isinstance(self.attributes.get("dtype"), np.dtype | None):
             raise ProtocolError("the attribute dtype must be one of afield's dtypes")
-        self.kernel: Callable[..., Any] = device.kernel(op, self.attributes)
+        ufunc = getattr(np, op.ufunc) if op.ufunc and device is HOST else None
+        # With one operand too many, a ufunc would write to it.
+        self._ufunc = ufunc if ufunc and ufunc.nin == message.operands else None
+        self.kernel: Callable[..., Any] = self._ufunc or device.kernel(op, self.attributes)
         self.device = device
         if device is not HOST:
             # For operands that the device leaves to NumPy.
@@ -79,9 +82,7 @@ class Definition:
     @property
     def kernel_into(self) -> Callable[..., Any]:
         """The kernel, with the array to write its result to as one more operand."""
-        if self.op.ufunc and self.words - 2 == (ufunc := getattr(np, self.op.ufunc)).nin:
-            return ufunc  # type: ignore[no-any-return]
-        return lambda *arrays: np.copyto(arrays[-1], self.kernel(*arrays[:-1]))
+        return self._ufunc or (lambda *arrays: np.copyto(arrays[-1], self.kernel(*arrays[:-1])))
 
 
 def _missing(message: pb.Definition) -> Op:

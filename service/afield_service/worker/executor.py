@@ -141,12 +141,15 @@ class Executor:
                         arrays[first] if first > 0 else constants[-first],
                         arrays[second] if second > 0 else constants[-second],
                     )
+                elif following == at + 3 and words[at + 2] > 0:
+                    result = definition.kernel(arrays[words[at + 2]])
                 else:
                     result = definition.kernel(
                         *[arrays[n] if n > 0 else constants[-n] for n in words[at + 2 : following]]
                     )
                 if type(result) is not ndarray:
-                    [result] = as_results(result, 1)
+                    is_scalar = isinstance(result, np.generic)
+                    result = np.asarray(result) if is_scalar else as_results(result, 1)[0]
             except Exception:
                 # Whatever went wrong does so again in the runner, where it is given its name.
                 break

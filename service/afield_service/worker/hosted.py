@@ -92,15 +92,17 @@ class HostedContext:
 
     def _take_from_client(self, parcel: pb.Parcel) -> None:
         self._exchange.client.require_reader()
-        for scope in parcel.scopes:
+        # Only those that are there, since this lies on the path of every round trip.
+        fields = {field.name: items[:] for field, items in parcel.ListFields()}
+        for scope in fields.get("scopes", ()):
             self.scopes.update(scope)
-        for loss in parcel.losses:
+        for loss in fields.get("losses", ()):
             self._exchange.lose(loss.incarnation, loss.reason)
-        for batch in parcel.batches:
+        for batch in fields.get("batches", ()):
             self._backlog.add(batch)
-        if parcel.inquiries and self._exchange.client.has_room:
+        if "inquiries" in fields and self._exchange.client.has_room:
             self._exchange.client.outbox.post(pb.Parcel(activities=[self.activity()]))
-        if parcel.abandoned:
+        if "abandoned" in fields:
             elsewhere = self._backlog.abandon({each.tensor for each in parcel.abandoned})
             self._exchange.client.outbox.post(pb.Parcel(abandoned=elsewhere))
             self._exchange.wake()
