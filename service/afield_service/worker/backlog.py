@@ -76,6 +76,13 @@ class Backlog:
     def is_busy(self) -> bool:
         return bool(self._unfinished) or time.monotonic() - self._finished_at < _PAUSE_S
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._unfinished
+
+    def note_work(self) -> None:
+        self._finished_at = time.monotonic()
+
     def add(self, batch: pb.Batch) -> None:
         size = batch.ByteSize() + 32
         self._arrived_bytes += size
@@ -100,7 +107,7 @@ class Backlog:
         self._start = number + 1, definitions
         self._unfinished.popleft()
         self._finished_bytes += size
-        self._finished_at = time.monotonic()
+        self.note_work()
 
     def forget_abandoned(self) -> None:
         """Call this with no op pending."""

@@ -1,5 +1,6 @@
 """Reads one context's instructions and runs them in order, on that context's thread."""
 
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +10,11 @@ import numpy as np
 from afield_core.errors import ProtocolError, ResourceExhaustedError
 from afield_core.failure import Failure
 from afield_proto import codec
-from afield_proto.limits import require_rank
+from afield_proto.limits import INLINE_BYTES, require_rank
 from afield_proto.transfer import Outcome
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Limits
+from afield_service.backends.device import HOST
 from afield_service.backends.resident import fetched
 from afield_service.worker.backlog import ARGUMENT_COUNTS, Backlog, constants_of, words_of
 from afield_service.worker.calls import Calls
@@ -27,6 +29,7 @@ from afield_service.worker.timeline import Timeline
 # How long a held-back chain waits for the releases and ops that may follow it.
 _CHAIN_LINGER_S = 0.001
 _SITE_LIMIT = 400
+_SHORT_BATCH_BYTES = 2048
 
 
 class Executor:
@@ -38,6 +41,9 @@ class Executor:
         self._scopes, self._exchange, self._backlog = scopes, exchange, backlog
         self._definitions: dict[int, Definition] = {}
         self._batch = pb.Batch()
+        # Held by the thread that is running instructions.
+        self._turn = threading.Lock()
+        self._is_on_host = runner.host.devices == [HOST]
         self._calls = Calls(runner, self._run_function)
         self._chain: Chain | None = None
         # What quick ops may still make before the memory limit is looked at again.
@@ -68,13 +74,44 @@ class Executor:
             batch = backlog.next(_CHAIN_LINGER_S if self._chain else None)
             if timeline.is_on:
                 timeline.add_idle()
-            if batch is None:
-                self._flush()
-            else:
-                self._run(batch)
-                backlog.finish(self._definitions)
+            with self._turn:
+                if batch is None:
+                    self._flush()
+                else:
+                    self._run(batch)
+                    backlog.finish(self._definitions)
             if backlog.abandoned and not self._chain:
                 backlog.forget_abandoned()
+
+    def take(self, batch: pb.Batch) -> None:
+        """Queue a batch that has arrived.
+
+        If the executor is idle, the stream's own thread first runs as much of a short batch as
+        needs no waiting. Waking the executor would cost a round trip more than the ops do.
+        """
+        is_short = len(batch.words) <= _SHORT_BATCH_BYTES and not batch.definitions
+        if is_short and self._is_on_host and self._turn.acquire(blocking=False):
+            try:
+                if self._backlog.is_empty and not (self._chain or self._timeline.is_on):
+                    words = words_of(batch)
+                    done = self._run_without_waiting(words, constants_of(batch))
+                    self._backlog.note_work()
+                    if done == len(words):
+                        return
+                    batch.words = batch.words[8 * done :]
+            finally:
+                self._turn.release()
+        self._backlog.add(batch)
+
+    def _run_without_waiting(self, words: list[int], constants: list[Any]) -> int:
+        at = self._run_quick(words, 0, constants)
+        while len(words) - at >= 3 and words[at] == pb.READ and self._exchange.client.has_room:
+            array = self._store.arrays.get(words[at + 2])
+            if array is None or array.nbytes > INLINE_BYTES:
+                break
+            self._read(words[at + 1], words[at + 2])
+            at = self._run_quick(words, at + 3, constants) if len(words) > at + 3 else at + 3
+        return at
 
     def activity(self) -> pb.Activity:
         """Any thread may ask."""

@@ -81,6 +81,7 @@ class HostedContext:
         self._backlog.close()
 
     def _listen(self, pipe: Pipe, epoch: int, frames: Iterator[bytes]) -> None:
+        np.seterr(all="ignore")
         try:
             pipe.deliver(epoch, frames)
         except grpc.RpcError:
@@ -99,7 +100,7 @@ class HostedContext:
         for loss in fields.get("losses", ()):
             self._exchange.lose(loss.incarnation, loss.reason)
         for batch in fields.get("batches", ()):
-            self._backlog.add(batch)
+            self._executor.take(batch)
         if "inquiries" in fields and self._exchange.client.has_room:
             self._exchange.client.outbox.post(pb.Parcel(activities=[self.activity()]))
         if "abandoned" in fields:
