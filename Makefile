@@ -4,9 +4,9 @@ PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -I protos protos/afield_p
 INSTALL := -m pip install --quiet --disable-pip-version-check
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
 
-.PHONY: bench-load bench-distance
-.PHONY: setup demo test test-slow test-page test-ray test-torch test-lower-bounds lint protos check-protos bench lock
-.PHONY: test-published bench-scaling cluster cluster-down test-containers check-deploy reference
+.PHONY: setup demo test test-deploy test-slow test-page test-ray test-torch test-lower-bounds lint protos check-protos bench lock
+.PHONY: test-published bench-scaling bench-load bench-distance
+.PHONY: cluster cluster-down test-containers check-deploy reference
 
 setup: .venv/ready
 
@@ -25,7 +25,10 @@ demo: setup
 	$(BIN)/python examples/digits.py
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --ignore tests/deploy
+
+test-deploy: setup
+	$(BIN)/pytest -m "slow or not slow" tests/deploy
 
 test-slow: setup
 	$(BIN)/pytest -m slow

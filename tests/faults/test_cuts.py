@@ -29,16 +29,19 @@ def over(rig, leg):
 
 @pytest.mark.parametrize("leg", LEGS)
 def test_ten_thousand_increments_across_fifty_cuts_give_ten_thousand(rig, leg):
-    with over(rig, leg) as (_, proxy), proxy.cutting(300, 6000):
-        enough = proxy.cuts + 50
-        counter = af.zeros((), dtype=af.int64)
-        for done in range(1, 10_001):
-            counter += 1
-            if done % 20 == 0 and proxy.cuts < enough:
-                assert int(counter) == done
-        assert proxy.cuts >= enough
-        # The rest of them may be one large frame, which needs a longer gap.
+    with over(rig, leg) as (_, proxy):
+        enough, done = proxy.cuts + 50, 0
+        with proxy.cutting(300, 6000):
+            counter = af.zeros((), dtype=af.int64)
+            while proxy.cuts < enough:
+                for _ in range(20):
+                    counter += 1
+                done += 20
+                assert int(counter) == done <= 10_000
+        # Without reads the frames grow, and each needs a gap that it fits in.
         with proxy.cutting(300, MiB):
+            for _ in range(10_000 - done):
+                counter += 1
             assert int(counter) == 10_000
 
 

@@ -216,3 +216,10 @@ def test_assignment_through_arrays_in_blocks_matches_numpy(tiny):
             values[key] = values.copy() if value is x else value
             x[key] = value
             assert_same(x, values)
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_a_large_concat_matches_numpy(tiny, axis):
+    for values in layouts(7, 9, 11):
+        parts = [values, np.take(values, [], axis), values.astype("int8", order="K")]
+        assert_same(af.concat(list(map(af.asarray, parts)), axis=axis), np.concat(parts, axis))

@@ -45,7 +45,8 @@ class Definition:
             raise ProtocolError("the attribute dtype must be one of afield's dtypes")
         ufunc = getattr(np, op.ufunc) if op.ufunc and device is HOST else None
         # With one operand too many, a ufunc would write to it.
-        self._ufunc = ufunc if ufunc and ufunc.nin == message.operands else None
+        is_bare = ufunc and ufunc.nin == message.operands and not self.attributes
+        self._ufunc = ufunc if is_bare else None
         self.kernel: Callable[..., Any] = self._ufunc or device.kernel(op, self.attributes)
         self.device = device
         if device is not HOST:

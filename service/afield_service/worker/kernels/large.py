@@ -8,6 +8,7 @@ import numpy as np
 from afield_core import blocks
 from afield_core.op import Effect, Family
 from afield_core.ops import creation, indexing, manipulation, views
+from afield_core.ops.inference import with_length
 from afield_core.spec import Array, Spec
 from afield_service.worker.definition import Definition
 from afield_service.worker.forecast import hidden_bytes
@@ -42,6 +43,8 @@ def choose(definition: Definition, operands: list[Any], job: Job, helpers: Kerne
     if op in (creation.FULL, creation.FULL_LIKE):
         return Way(lambda: _fill(definition, operands, job))
     arrays = [operand for operand in operands if isinstance(operand, np.ndarray)]
+    if op is manipulation.CONCAT and definition.attributes["axis"] is not None:
+        return Way(lambda: _join(definition, operands, job))
     if cost_ns < job.step_ns:
         return plain._replace(is_aside=True)
     if op.family is Family.MATMUL:
@@ -119,4 +122,17 @@ def _fill(definition: Definition, operands: list[Any], job: Job) -> Array:
     order = None if sample is None else blocks.order_of(sample)
     result = job.memory.empty(Spec(shape, filling.dtype), order)
     blocks.copy(result, filling, job.check)
+    return result
+
+
+def _join(definition: Definition, parts: list[Array], job: Job) -> Array:
+    axis, sample = definition.attributes["axis"], definition.kernel(*map(blocks.corner, parts))
+    shape = with_length(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+    result = job.memory.empty(Spec(shape, sample.dtype), blocks.order_of(sample))
+    unfilled = np.moveaxis(result, axis, 0)
+    for part in parts:
+        job.check()
+        length = part.shape[axis]
+        blocks.copy(unfilled[:length], np.moveaxis(part, axis, 0), job.check)
+        unfilled = unfilled[length:]
     return result
