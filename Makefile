@@ -8,7 +8,9 @@ LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hash
 .PHONY: test-published bench-scaling bench-load bench-distance
 .PHONY: cluster cluster-down test-containers check-deploy reference
 
+# Where Python is told not to keep bytecode, each of the many processes would compile it anew.
 setup: .venv/ready
+	@$(BIN)/python -m compileall -q client core protos service
 
 .venv/ready: pyproject.toml requirements/dev.txt
 	$(PYTHON) -m venv .venv
