@@ -22,7 +22,7 @@ def ratios(figures, rivals_of):
 
 def number(value):
     """Three significant digits or the whole integer part, with no exponent."""
-    return f"{value:,.{max(0, 2 - math.floor(math.log10(value))) if value else 0}f}"
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0}f}"
 
 
 def ratio(cell):

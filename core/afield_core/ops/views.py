@@ -83,9 +83,7 @@ IMAG = Op(
     Effect.VIEW,
     gradient=lambda xp, at, g, index: None,
 )
-MATRIX_TRANSPOSE = view(
-    "matrix_transpose", lambda xp, x: x.mT, lambda xp, at, g, index: g.mT
-)
+MATRIX_TRANSPOSE = view("matrix_transpose", lambda xp, x: x.mT, lambda xp, at, g, index: g.mT)
 MOVEAXIS = view(
     "moveaxis",
     lambda xp, x, *, source, destination: xp.moveaxis(x, source, destination),
