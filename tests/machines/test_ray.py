@@ -68,17 +68,21 @@ def test_workers_are_actors_that_go_with_their_context(users_ray):
 def test_auto_finds_the_ray_that_the_program_started(daemons):
     program = daemons.script(
         """
+        import time
         import ray
         import afield as af
 
         ray.init("local", include_dashboard=False, num_cpus=1)
         with af.connect(ray="auto"):
-            print("sum", af.ones(3).sum().item(), "free", ray.available_resources().get("CPU"))
+            print("sum", af.ones(3).sum().item())
+            # Ray's count of what is free lags behind.
+            while ray.available_resources().get("CPU"):
+                time.sleep(0.01)
         print("task", ray.get(ray.remote(lambda: 7).remote()))
         """
     )
     assert program.wait(200) == 0
-    assert "sum 3.0 free None" in program.log and "task 7" in program.log
+    assert "sum 3.0" in program.log and "task 7" in program.log
 
 
 def test_an_actor_gets_what_was_asked(users_ray):
