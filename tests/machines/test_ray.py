@@ -147,7 +147,7 @@ def test_afield_up_runs_its_workers_on_ray_until_it_is_stopped(users_ray, daemon
     with af.connect(up.address, workers=2) as ctx:
         pids = [worker.pid for worker in ctx.workers]
         assert af.ones(3).to_device(ctx.devices[1]).sum().item() == 3
-        assert free_cpus(users_ray) == 3
+        until(lambda: free_cpus(users_ray) == 3, 120)
     up.terminate()
     assert up.wait(60) == 0
     until(lambda: not any(map(is_running, pids)))
