@@ -92,6 +92,10 @@ def _reduce(pieces: list[list[Tensor]], ring: list[Device], op: Reduction) -> li
         raise ValueError(f"op is one of {', '.join(map(repr, _COMBINERS))}, not {op!r:.80}")
     if op == "mean" and pieces[0][0].dtype.kind in "biu":
         pieces = [[piece.astype(af.float64) for piece in own] for own in pieces]
+    if op == "mean" and pieces[0][0].dtype == af.float16:
+        # As in NumPy: the sum could overflow where the mean does not.
+        wide = [[piece.astype(af.float32) for piece in own] for own in pieces]
+        return [mean.astype(af.float16) for mean in _reduce(wide, ring, op)]
     combine: _Combine = getattr(af, _COMBINERS[op])
     size, indices = len(ring), range(len(pieces[0]))
     totals = [pieces[(index + 1) % size][index] for index in indices]

@@ -125,13 +125,17 @@ def connect(
     with contextlib.ExitStack() as on_error:
         cluster = None
         if address is None:
-            access = Access(access.token or secrets.token_urlsafe(32))
+            if tls_ca or tls_cert:
+                raise ValueError("a private cluster has no TLS. Start one with `afield up`.")
+            # It runs its clients' code, and the variables may hold a token that others know.
+            access = Access((token and access.token) or secrets.token_urlsafe(32))
             start_s = timeout_s or _START_TIMEOUT_S
             if ray_flags:
                 # The cluster times the wait for Ray itself, since it can say what is missing.
                 start_s += _START_TIMEOUT_S
             cluster = _start_cluster(count, access, worker_flags | ray_flags, start_s)
             on_error.callback(cluster.stop)
+            _warn_if_in_clear(cluster.address, access)
             route = Route(cluster.address, access, direct, *deadlines, cluster.has_exited)
             # A debugger may pause the client for any length of time.
             lease_s = lease_s or math.inf
@@ -141,7 +145,9 @@ def connect(
             )
         else:
             where = Address.parse(address)
-            route = Route(where, _access_to(where, access), direct, *deadlines)
+            route = Route(
+                where, _access_to(where, access, is_given=bool(token)), direct, *deadlines
+            )
         session = open_session(route)
         on_error.pop_all()
     return Context(session, cluster)
@@ -204,16 +210,20 @@ def _worker_count(workers: int | None) -> int:
     return int(workers)
 
 
-def _access_to(address: Address, access: Access) -> Access:
+def _access_to(address: Address, access: Access, *, is_given: bool) -> Access:
     """A process knows the tokens of its own private cluster and of the warm one."""
     for context in _contexts.opened:
-        if context._cluster and context._cluster.address == address and not access.token:
+        if context._cluster and context._cluster.address == address and not is_given:
             return context._session.route.access
-    if not access.token and (record := warm.find()) and record.address == str(address):
+    if not is_given and (record := warm.find()) and record.address == str(address):
         return record.access
+    _warn_if_in_clear(address, access)
+    return access
+
+
+def _warn_if_in_clear(address: Address, access: Access) -> None:
     if access.token and not (access.uses_tls or address.is_loopback):
         _log.warning("without TLS, the token and all data go to %s in clear", address)
-    return access
 
 
 def _who_we_are() -> str:

@@ -1,5 +1,6 @@
 """Finds the user's warm cluster, or has one started."""
 
+import os
 import subprocess
 import sys
 
@@ -28,11 +29,19 @@ def find_or_start(workers: int, flags: dict[str, str], timeout_s: float) -> warm
 def _start(workers: int, flags: dict[str, str], timeout_s: float) -> warm.Record:
     # Like a private cluster, it runs its user's Python, and only on loopback.
     command = [sys.executable, "-P", "-m", "afield_service", "up", "--detach", "--allow-code"]
-    command += ["--listen=127.0.0.1:0", "--data-root=*", f"--workers={workers}"]
+    command += ["--listen=127.0.0.1:0", f"--workers={workers}"]
+    command += [] if os.environ.get("AFIELD_DATA_ROOT") else ["--data-root=*"]
+    # It makes a token of its own, since the variables may hold one that others know.
+    env = {name: text for name, text in os.environ.items() if not name.startswith("AFIELD_TOKEN")}
     command += [f"{flag}={value}" for flag, value in flags.items()]
     try:
         done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=timeout_s
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=timeout_s,
+            env=env,
         )
     except subprocess.TimeoutExpired:
         raise ClusterUnreachableError(

@@ -74,7 +74,7 @@ class Access:
 
 def _read(what: str, path: FilePath) -> bytes:
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             return file.read(2**22)
     except OSError as error:
         raise ValueError(f"cannot read the {what} file {path}: {error.strerror}") from None

@@ -69,6 +69,12 @@ def _parse_wait(text: str) -> float:
     return parse_duration(text)
 
 
+def _parse_advertised(text: str) -> Address:
+    # Kubernetes gives a pod's IPv6 address without brackets.
+    is_bare_ipv6 = text.count(":") > 1 and not set(text) & set("[/")
+    return Address.parse(f"[{text.strip()}]" if is_bare_ipv6 else text, default_port=0)
+
+
 def _parse_name(text: str) -> str:
     if not (0 < len(text.strip()) <= 100 and text.strip().isprintable()):
         raise ValueError(f"{text!r:.120} is not a name of 1 to 100 printable characters")
@@ -181,7 +187,7 @@ class WorkerSettings(DaemonSettings):
     )
     advertise: Address | None = _setting(
         "--advertise",
-        Form("HOST[:PORT]", lambda text: Address.parse(text, default_port=0)),
+        Form("HOST[:PORT]", _parse_advertised),
         None,
         "Where the coordinator and other workers reach it, if that is not where it listens.",
     )

@@ -201,3 +201,8 @@ def test_32_workers_agree():
         totals = af.all_reduce([af.tile(part.sum(axis=0), (4,)) for part in parts])
         assert len({total.tobytes() for total in totals}) == 1
         np.testing.assert_allclose(totals[0].numpy(), np.tile(array.sum(axis=0), 4), atol=1e-12)
+
+
+def test_a_float16_mean_does_not_overflow_on_the_way(ctx):
+    means = af.all_reduce(af.replicate(np.full(2, 40_000, np.float16), ctx.devices), "mean")
+    assert [(mean.dtype, mean.tolist()) for mean in means] == [(af.float16, [40_000] * 2)] * 2
