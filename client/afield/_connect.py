@@ -163,6 +163,9 @@ def _ray_flags(
         return {}
     if not isinstance(ray, str):
         raise ValueError(f'ray is "auto", "local" or "HOST:PORT", not {ray!r:.80}')
+    # Of several on a host, Ray's own search might not pick the one that this program has joined.
+    if ray == "auto" and (own := sys.modules.get("ray")) and own.is_initialized():
+        ray = str(own.get_runtime_context().gcs_address)
     return {"--ray": ray, **given} | ({"--ray-timeout": f"{timeout_s:f}"} if timeout_s else {})
 
 
