@@ -208,3 +208,18 @@ def test_cancelling_a_task_cancels_what_it_awaited_and_nothing_else(ctx, device)
     with pytest.raises(af.CancelledError, match="task"):
         awaited.wait()
     assert until_idle(ctx.workers[0].pid) < 1
+
+
+def test_a_kernel_stops_although_its_task_was_cancelled_in_the_middle_of_a_long_step(monkeypatch):
+    monkeypatch.setenv("AFIELD_KERNEL_STEP", "300ms")
+
+    async def give_up_on(tensor):
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(tensor, 0.01)
+
+    with af.connect() as own:
+        x = af.ones((3000, 3000), af.int64).wait()
+        product = x @ x
+        until_busy(own.workers[0].pid, 0.1)
+        asyncio.run(give_up_on(product))
+        assert until_idle(own.workers[0].pid) < 10

@@ -80,7 +80,7 @@ class Executor:
                 else:
                     self._run(batch)
                     backlog.finish(self._definitions)
-            if backlog.abandoned and not self._chain:
+            if backlog.abandoned and not (self._chain or self._runner.is_winding_down):
                 backlog.forget_abandoned()
 
     def take(self, batch: pb.Batch) -> None:

@@ -115,7 +115,14 @@ class Runner:
                 self.run(*held)
 
     def stop_reason(self, scope: Scope, result_ids: Collection[int]) -> CancelledError | None:
-        awaited = self.call[1] if self.call else result_ids
+        return self._reason_against(scope, self.call[1] if self.call else result_ids)
+
+    @property
+    def is_winding_down(self) -> bool:
+        """Whether a stopped kernel has yet to see why, which must then stay on record."""
+        return self._straggler is not None and not self._straggler.is_set()
+
+    def _reason_against(self, scope: Scope, awaited: Collection[int]) -> CancelledError | None:
         if scope.reason is None and not self._abandoned.isdisjoint(awaited):
             return CancelledError("the task that awaited this work was cancelled")
         return scope.reason
@@ -204,8 +211,10 @@ class Runner:
     def _job(self, result_ids: Collection[int], device: Device = HOST) -> Job:
         scope, settings = self.scope, self.host.settings
 
+        awaited = self.call[1] if self.call else result_ids
+
         def check() -> None:
-            if reason := self.stop_reason(scope, result_ids):
+            if reason := self._reason_against(scope, awaited):
                 raise type(reason)(*reason.args)
 
         block_size = max(1, min(_BLOCK_SIZE, settings.fuse_above_bytes // 8))
