@@ -18,8 +18,9 @@ from afield._device import Device, Worker
 from afield._function import RetracingWarning, function
 from afield._manager import CancellationManager
 from afield._profile import profile
-from afield._py_function import Resource, is_cancelled, py_function, resource
+from afield._py_function import is_cancelled, py_function
 from afield._read import read
+from afield._resources import Resource, resource
 from afield._standard import *  # noqa: F403
 from afield._tape import GradientTape, grad, value_and_grad
 from afield._tensor import Tensor

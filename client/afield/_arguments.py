@@ -30,6 +30,10 @@ def optional_integer(value: SupportsIndex | None) -> int | None:
     return None if value is None else integer(value)
 
 
+def optional_integers(values: Integers | None) -> tuple[int, ...] | None:
+    return None if values is None else integers(values)
+
+
 def axes(axis: Axes) -> int | tuple[int, ...] | None:
     """The `axis` of a reduction."""
     if axis is None or type(axis) is int:

@@ -4,7 +4,6 @@ They are made of ordinary ops and copies, so the tape differentiates them and a 
 Values travel round a ring, where a member's traffic does not depend on how many there are.
 """
 
-import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, SupportsIndex, TypeAlias
@@ -133,10 +132,8 @@ def _together(results: list[Tensor]) -> list[Tensor]:
 
 def _cut(whole: Any, count: int, axis: SupportsIndex) -> list[Any]:
     index = normalize_axis_index(operator.index(axis), whole.ndim)
-    length, longer = divmod(whole.shape[index], count)
-    bounds = [length * place + min(place, longer) for place in range(count + 1)]
-    before = (slice(None),) * index
-    return [whole[*before, start:stop] for start, stop in itertools.pairwise(bounds)]
+    namespace: Any = af if isinstance(whole, Tensor) else np
+    return list(namespace.array_split(whole, count, index))
 
 
 def _flat_pieces(x: Tensor, most: int) -> list[Tensor]:

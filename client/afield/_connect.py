@@ -1,37 +1,28 @@
-"""Opening a context."""
+"""`connect`: from its arguments and the environment to a cluster."""
 
 import contextlib
-import getpass
 import logging
 import math
 import os
 import secrets
-import socket
 import sys
-import time
 from collections.abc import Mapping
 
-from afield import _contexts, _waiting, _warm_cluster
+from afield import _contexts, _warm_cluster
 from afield._context import Context
+from afield._handshake import Terms, open_session
 from afield._private_cluster import PrivateCluster
-from afield._session import Route, Session
-from afield._tls_mismatch import tls_mismatch
-from afield_core.errors import AuthenticationError, ClusterUnreachableError, ContextLostError
+from afield._session import Route
+from afield_core.errors import ClusterUnreachableError, ContextLostError
 from afield_core.units import parse_duration
-from afield_proto import rpc, warm
+from afield_proto import warm
 from afield_proto.access import Access, FilePath
 from afield_proto.address import Address
-from afield_proto.v1 import cluster_pb2 as pb
 
-_MOST_PRIVATE_WORKERS = 1024
-_ANSWER_TIMEOUT_S = 5.0
 _JOIN_TIMEOUT_S = 30.0
 _START_TIMEOUT_S = 120.0
 _WITHDRAWAL_S = 3.0
 _DEADLINE_S = 30.0
-_RETRY_S = 0.05
-# A cut can look like a refused certificate, but not for this long.
-_SUSPECT_TLS_AFTER_S = 1.0
 _log = logging.getLogger("afield")
 
 # The process in which this module first used gRPC.
@@ -77,8 +68,8 @@ def connect(
     count = _worker_count(workers)
     if reuse and (address or ray):
         raise ValueError("reuse=True finds the warm cluster itself: leave out the address and ray")
-    if ray and (address or reuse):
-        raise ValueError("ray= starts a cluster of its own: leave out the address and `reuse`")
+    if ray and address:
+        raise ValueError("ray= starts a cluster of its own: leave out the address")
     address = None if ray else address or _variable("address")
     lease_s, timeout_s = _duration("lease", lease), _duration("timeout", timeout)
     deadlines = (
@@ -99,24 +90,13 @@ def connect(
         tls_cert or _variable("tls_cert"),
         tls_key or _variable("tls_key"),
     )
-
-    def open_session(route: Route, join_timeout_s: float = _JOIN_TIMEOUT_S) -> Session:
-        request = pb.CreateContextRequest(
-            lease_s=lease_s, client=_who_we_are(), shared_memory=bool(shared_memory)
-        )
-        session = _open_session(route, request, timeout_s or _ANSWER_TIMEOUT_S)
-        try:
-            _await_workers(session, count, timeout_s or join_timeout_s)
-        except BaseException:
-            session.close(_ANSWER_TIMEOUT_S)
-            raise
-        return session
+    terms = Terms(count, lease_s, bool(shared_memory), timeout_s)
 
     while reuse and address is None:
         record = _warm_cluster.find_or_start(count, worker_flags, timeout_s or _START_TIMEOUT_S)
         route = Route(Address.parse(record.address), record.access, direct, *deadlines)
         try:
-            return Context(open_session(route, _WITHDRAWAL_S), None)
+            return Context(open_session(route, terms, _WITHDRAWAL_S), None)
         except ClusterUnreachableError:
             # A cluster that is ending, or has lost a worker, withdraws its record.
             if warm.find() == record:
@@ -133,12 +113,12 @@ def connect(
             if ray_flags:
                 # The cluster times the wait for Ray itself, since it can say what is missing.
                 start_s += _START_TIMEOUT_S
-            cluster = _start_cluster(count, access, worker_flags | ray_flags, start_s)
+            cluster = PrivateCluster(count, access, worker_flags | ray_flags, start_s)
             on_error.callback(cluster.stop)
             _warn_if_in_clear(cluster.address, access)
             route = Route(cluster.address, access, direct, *deadlines, cluster.has_exited)
             # A debugger may pause the client for any length of time.
-            lease_s = lease_s or math.inf
+            terms = terms._replace(lease_s=lease_s or math.inf)
         elif worker_flags:
             raise ValueError(
                 f"start the workers of a running cluster with {', '.join(worker_flags)}"
@@ -148,7 +128,7 @@ def connect(
             route = Route(
                 where, _access_to(where, access, is_given=bool(token)), direct, *deadlines
             )
-        session = open_session(route)
+        session = open_session(route, terms, _JOIN_TIMEOUT_S)
         on_error.pop_all()
     return Context(session, cluster)
 
@@ -167,20 +147,6 @@ def _ray_flags(
     if ray == "auto" and (own := sys.modules.get("ray")) and own.is_initialized():
         ray = str(own.get_runtime_context().gcs_address)
     return {"--ray": ray, **given} | ({"--ray-timeout": f"{timeout_s:f}"} if timeout_s else {})
-
-
-def _start_cluster(
-    workers: int, access: Access, flags: dict[str, str], timeout_s: float
-) -> PrivateCluster:
-    if not 1 <= workers <= _MOST_PRIVATE_WORKERS:
-        raise ValueError(f"a private cluster has 1 to {_MOST_PRIVATE_WORKERS} workers")
-    request = {
-        "workers": workers,
-        "token": access.token,
-        "flags": flags,
-        "python_path": [os.path.abspath(folder) for folder in sys.path],
-    }
-    return PrivateCluster(request, timeout_s)
 
 
 def _refuse_after_fork() -> None:
@@ -227,62 +193,3 @@ def _access_to(address: Address, access: Access, *, is_given: bool) -> Access:
 def _warn_if_in_clear(address: Address, access: Access) -> None:
     if access.token and not (access.uses_tls or address.is_loopback):
         _log.warning("without TLS, the token and all data go to %s in clear", address)
-
-
-def _who_we_are() -> str:
-    user = "someone"
-    with contextlib.suppress(KeyError, OSError):
-        user = getpass.getuser()
-    return f"{user}@{socket.gethostname()}, process {os.getpid()}"
-
-
-def _open_session(route: Route, request: pb.CreateContextRequest, timeout_s: float) -> Session:
-    coordinator = rpc.Stub(
-        rpc.COORDINATOR, route.address, route.access, patience_s=route.cluster_deadline_s
-    )
-    try:
-        grant = _ask_for_context(coordinator, route, request, timeout_s)
-    except BaseException:
-        coordinator.close()
-        raise
-    return Session(route, coordinator, grant)
-
-
-def _ask_for_context(
-    coordinator: rpc.Stub, route: Route, request: pb.CreateContextRequest, timeout_s: float
-) -> pb.ContextGrant:
-    """Wait for a coordinator that is just starting, and keep the reason why it does not answer."""
-    give_up_at, deadline_s = time.monotonic() + timeout_s, route.cluster_deadline_s
-    plausible_at = time.monotonic()
-    while True:
-        try:
-            coordinator.call("Greet", pb.Empty(), max(give_up_at - time.monotonic(), 1))
-            # If a grant is lost on its way here, its lease runs out.
-            grant: pb.ContextGrant = coordinator.call("CreateContext", request, deadline_s)
-            return grant
-        except ClusterUnreachableError as error:
-            if not (mismatch := tls_mismatch(route.address, route.access)):
-                plausible_at = time.monotonic()
-            elif time.monotonic() >= min(plausible_at + _SUSPECT_TLS_AFTER_S, give_up_at):
-                raise AuthenticationError(mismatch) from None
-            if time.monotonic() >= give_up_at:
-                raise ClusterUnreachableError(
-                    f"{error}. Check the address, or start a cluster there with `afield up`."
-                ) from None
-        time.sleep(_RETRY_S)
-
-
-def _await_workers(session: Session, count: int, timeout_s: float) -> None:
-    give_up_at = time.monotonic() + timeout_s
-    while True:
-        changed = session.next_view
-        session.require_open()
-        if len(session.live_lanes) >= count:
-            session.sort_workers()
-            return
-        if not _waiting.block([changed], (), give_up_at - time.monotonic()):
-            address = session.route.address
-            raise ClusterUnreachableError(
-                f"the cluster at {address} has {len(session.live_lanes)} of {count} worker(s) "
-                f"after {timeout_s:g} s. Start more with `afield worker --coordinator {address}`."
-            )

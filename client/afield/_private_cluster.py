@@ -10,14 +10,26 @@ import sys
 from typing import Any
 
 from afield_core.errors import ClusterUnreachableError
+from afield_proto.access import Access
 from afield_proto.address import Address
 
+_MOST_WORKERS = 1024
 _STOP_GRACE_S = 5.0
 
 
 class PrivateCluster:
-    def __init__(self, request: dict[str, Any], timeout_s: float) -> None:
+    def __init__(
+        self, workers: int, access: Access, flags: dict[str, str], timeout_s: float
+    ) -> None:
         """Returns once every worker has joined."""
+        if not 1 <= workers <= _MOST_WORKERS:
+            raise ValueError(f"a private cluster has 1 to {_MOST_WORKERS} workers")
+        request = {
+            "workers": workers,
+            "token": access.token,
+            "flags": flags,
+            "python_path": [os.path.abspath(folder) for folder in sys.path],
+        }
         # A new interpreter, since gRPC does not survive a fork, and a new session, so that Ctrl-C
         # reaches the client alone. The cluster ends when its standard input does.
         self._process = subprocess.Popen(

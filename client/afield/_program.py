@@ -12,7 +12,7 @@ import numpy as np
 from afield import _ambient, _transfer
 from afield._dispatch import apply_many, calling_site
 from afield._handle import Handle
-from afield._py_function import hosted_op
+from afield._hosted import hosted_op
 from afield._recording import Storage, announce, share_storage, storage_of
 from afield._tensor import Tensor
 from afield._trace import Step, Trace, Traced

@@ -10,45 +10,24 @@ from numpy.typing import DTypeLike
 
 from afield import _ambient, _placement
 from afield._arguments import integers
-from afield._device import Device
 from afield._dispatch import apply, apply_many
-from afield._shipping import Code, ResourceName, Shipment
+from afield._hosted import NUMBER, hosted_op
+from afield._shipping import Code, Shipment
 from afield_core import user_code
-from afield_core.dtypes import BY_NAME, DType, canonical
-from afield_core.op import CONSTANT, DataDependent, Inferred, NotDifferentiable, Op
+from afield_core.dtypes import DType, canonical
+from afield_core.op import DataDependent, Inferred, NotDifferentiable
 from afield_core.ops.inference import allocatable
 from afield_core.spec import Shape, Spec
 
-_NUMBER = Spec((), BY_NAME["int64"])
-_NAME_LENGTH = 1000
-
-
-def hosted_op(name: str, infer: Callable[..., Inferred], gradient: NotDifferentiable) -> Op:
-    """An op that a worker runs with more than an array namespace."""
-
-    def kernel(*operands: Any, **attributes: Any) -> Any:
-        raise NotImplementedError(f"only a worker can run {name}")
-
-    return Op(
-        name,
-        infer,
-        kernel,
-        cost=lambda *operands, **attributes: 1e6,
-        outlives=True,
-        gradient=gradient,
-    )
-
 
 def _infer_call(*_: Spec, declared: Sequence[tuple[Shape, DType]] | None, **__: Any) -> Inferred:
-    return _NUMBER if declared is None else [allocatable(*spec) for spec in declared]
+    return NUMBER if declared is None else [allocatable(*spec) for spec in declared]
 
 
 _OPAQUE = NotDifferentiable("the tape cannot see into Python. Wrap it in af.custom_gradient")
 CALL = hosted_op(user_code.CALL, _infer_call, _OPAQUE)
 # It takes the call's tensors too, so that a tape sees what its results depend on.
 UNPACK = hosted_op(user_code.UNPACK, lambda *_, results: DataDependent(results), _OPAQUE)
-CREATE_RESOURCE = hosted_op(user_code.CREATE_RESOURCE, lambda factory, **_: _NUMBER, CONSTANT)
-DELETE_RESOURCE = hosted_op(user_code.DELETE_RESOURCE, lambda **_: _NUMBER, CONSTANT)
 
 
 class PyFunction:
@@ -154,43 +133,3 @@ def is_cancelled() -> bool:
         return user_code.is_cancelled()
     manager = _ambient.current.get().manager
     return manager is not None and manager.reason is not None
-
-
-class Resource(ResourceName):
-    """A Python object on a worker. A `py_function` that is given this gets the object."""
-
-    def delete(self) -> None:
-        """Drop the object, for every client that shares it."""
-        apply(
-            DELETE_RESOURCE,
-            name=self.name,
-            instance=self._instance,
-            container=self.container,
-            device=self.device,
-        ).wait()
-
-
-def resource(
-    name: str,
-    factory: Callable[[], Any],
-    container: str | None = None,
-    *,
-    device: Device | None = None,
-) -> Resource:
-    """Look an object up on a worker, or create it there with `factory()`, once.
-
-    One in a named container is shared between clients, and outlives them until it is deleted.
-    """
-    require_name("a resource's name", name)
-    if container is not None:
-        require_name("a container's name", container)
-    if not callable(factory):
-        raise TypeError(f"a factory is a function that makes the object, not {factory!r:.80}")
-    device = _placement.for_new_tensor(device)
-    made = apply(CREATE_RESOURCE, Code(factory).data, name=name, container=container, device=device)
-    return Resource(name, container, device, int(made))
-
-
-def require_name(what: str, name: object) -> None:
-    if not (isinstance(name, str) and 0 < len(name) <= _NAME_LENGTH):
-        raise ValueError(f"{what} is text of 1 to {_NAME_LENGTH} characters, not {name!r:.80}")

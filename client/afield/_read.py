@@ -8,7 +8,7 @@ from typing import Any
 from afield import _placement
 from afield._device import Device
 from afield._dispatch import apply
-from afield._py_function import hosted_op
+from afield._hosted import hosted_op
 from afield._tensor import Tensor
 from afield_core.op import CONSTANT, DataDependent
 

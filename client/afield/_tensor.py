@@ -1,10 +1,10 @@
-"""The array type: its operators, its indexing, and the Python and NumPy protocols."""
+"""The array type: its indexing, and the Python and NumPy protocols."""
 
 from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -14,69 +14,12 @@ from numpy.typing import DTypeLike
 import afield
 from afield import _dispatch, _methods, _printing, _subscripts, _ufuncs
 from afield._handle import Handle
-from afield_core.op import Op
+from afield._operators import ACCEPTED, augmented, equality, forward, multiplying, reflected
 from afield_core.ops import elementwise, indexing, linalg, views
 from afield_core.spec import Array, Scalar
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _DLPACK_CPU = (1, 0)
-_ACCEPTED = (Handle, float, int, complex, np.ndarray, np.number, np.bool, list, tuple, range)
-_REPEATABLE = frozenset({list, tuple})
-
-
-def _forward(op: Op) -> Callable[[Tensor, Operand], Tensor]:
-    def method(self: Tensor, other: Operand, /) -> Any:
-        return _dispatch.apply(op, self, other) if isinstance(other, _ACCEPTED) else NotImplemented
-
-    return method
-
-
-def _reflected(op: Op) -> Callable[[Tensor, Operand], Tensor]:
-    def method(self: Tensor, other: Operand, /) -> Any:
-        return _dispatch.apply(op, other, self) if isinstance(other, _ACCEPTED) else NotImplemented
-
-    return method
-
-
-def _multiplying(op: Op, *, reflected: bool) -> Callable[[Tensor, Operand], Tensor]:
-    def method(self: Tensor, other: Operand, /) -> Any:
-        if type(other) in _REPEATABLE and not self.shape and self.dtype.kind in "iu":
-            # `[0] * count` repeats the list, as it does when `count` is a NumPy integer.
-            return operator.mul(other, int(self))
-        if not isinstance(other, _ACCEPTED):
-            return NotImplemented
-        return _dispatch.apply(op, other, self) if reflected else _dispatch.apply(op, self, other)
-
-    return method
-
-
-def _equality(op: Op, *, with_stranger: bool) -> Callable[[Tensor, Operand], Tensor]:
-    def method(self: Tensor, other: Operand, /) -> Any:
-        if isinstance(other, _ACCEPTED):
-            return _dispatch.apply(op, self, other)
-        if other is None or isinstance(other, str | bytes):
-            # Python's own answer is one bool, with which `x[x != None]` would add an axis.
-            return afield.full_like(self, with_stranger, bool)
-        return NotImplemented
-
-    return method
-
-
-def _augmented(op: Op) -> Callable[[Tensor, Operand], Tensor]:
-    def method(self: Tensor, other: Operand, /) -> Any:
-        if not isinstance(other, _ACCEPTED):
-            return NotImplemented
-        try:
-            _dispatch.apply_write(op, self, other)
-        except (TypeError, ValueError):
-            if self.shape or self._spec.readonly:
-                raise
-            # Where afield has a 0-d tensor NumPy mostly has a scalar, and `total /= 3` may change
-            # a scalar's dtype or shape. Python now tries the plain operator, and rebinds the name.
-            return NotImplemented
-        return self
-
-    return method
 
 
 class Tensor(Handle):
@@ -84,51 +27,51 @@ class Tensor(Handle):
 
     __slots__ = ()
 
-    __add__ = _forward(elementwise.ADD)
-    __radd__ = _reflected(elementwise.ADD)
-    __iadd__ = _augmented(elementwise.ADD_IN_PLACE)
-    __sub__ = _forward(elementwise.SUBTRACT)
-    __rsub__ = _reflected(elementwise.SUBTRACT)
-    __isub__ = _augmented(elementwise.SUBTRACT_IN_PLACE)
-    __mul__ = _multiplying(elementwise.MULTIPLY, reflected=False)
-    __rmul__ = _multiplying(elementwise.MULTIPLY, reflected=True)
-    __imul__ = _augmented(elementwise.MULTIPLY_IN_PLACE)
-    __truediv__ = _forward(elementwise.DIVIDE)
-    __rtruediv__ = _reflected(elementwise.DIVIDE)
-    __itruediv__ = _augmented(elementwise.DIVIDE_IN_PLACE)
-    __floordiv__ = _forward(elementwise.FLOOR_DIVIDE)
-    __rfloordiv__ = _reflected(elementwise.FLOOR_DIVIDE)
-    __ifloordiv__ = _augmented(elementwise.FLOOR_DIVIDE_IN_PLACE)
-    __mod__ = _forward(elementwise.REMAINDER)
-    __rmod__ = _reflected(elementwise.REMAINDER)
-    __imod__ = _augmented(elementwise.REMAINDER_IN_PLACE)
-    __pow__ = _forward(elementwise.POW)
-    __rpow__ = _reflected(elementwise.POW)
-    __ipow__ = _augmented(elementwise.POW_IN_PLACE)
-    __and__ = _forward(elementwise.BITWISE_AND)
-    __rand__ = _reflected(elementwise.BITWISE_AND)
-    __iand__ = _augmented(elementwise.BITWISE_AND_IN_PLACE)
-    __or__ = _forward(elementwise.BITWISE_OR)
-    __ror__ = _reflected(elementwise.BITWISE_OR)
-    __ior__ = _augmented(elementwise.BITWISE_OR_IN_PLACE)
-    __xor__ = _forward(elementwise.BITWISE_XOR)
-    __rxor__ = _reflected(elementwise.BITWISE_XOR)
-    __ixor__ = _augmented(elementwise.BITWISE_XOR_IN_PLACE)
-    __lshift__ = _forward(elementwise.BITWISE_LEFT_SHIFT)
-    __rlshift__ = _reflected(elementwise.BITWISE_LEFT_SHIFT)
-    __ilshift__ = _augmented(elementwise.BITWISE_LEFT_SHIFT_IN_PLACE)
-    __rshift__ = _forward(elementwise.BITWISE_RIGHT_SHIFT)
-    __rrshift__ = _reflected(elementwise.BITWISE_RIGHT_SHIFT)
-    __irshift__ = _augmented(elementwise.BITWISE_RIGHT_SHIFT_IN_PLACE)
-    __matmul__ = _forward(linalg.MATMUL)
-    __rmatmul__ = _reflected(linalg.MATMUL)
+    __add__ = forward(elementwise.ADD)
+    __radd__ = reflected(elementwise.ADD)
+    __iadd__ = augmented(elementwise.ADD_IN_PLACE)
+    __sub__ = forward(elementwise.SUBTRACT)
+    __rsub__ = reflected(elementwise.SUBTRACT)
+    __isub__ = augmented(elementwise.SUBTRACT_IN_PLACE)
+    __mul__ = multiplying(elementwise.MULTIPLY, is_reflected=False)
+    __rmul__ = multiplying(elementwise.MULTIPLY, is_reflected=True)
+    __imul__ = augmented(elementwise.MULTIPLY_IN_PLACE)
+    __truediv__ = forward(elementwise.DIVIDE)
+    __rtruediv__ = reflected(elementwise.DIVIDE)
+    __itruediv__ = augmented(elementwise.DIVIDE_IN_PLACE)
+    __floordiv__ = forward(elementwise.FLOOR_DIVIDE)
+    __rfloordiv__ = reflected(elementwise.FLOOR_DIVIDE)
+    __ifloordiv__ = augmented(elementwise.FLOOR_DIVIDE_IN_PLACE)
+    __mod__ = forward(elementwise.REMAINDER)
+    __rmod__ = reflected(elementwise.REMAINDER)
+    __imod__ = augmented(elementwise.REMAINDER_IN_PLACE)
+    __pow__ = forward(elementwise.POW)
+    __rpow__ = reflected(elementwise.POW)
+    __ipow__ = augmented(elementwise.POW_IN_PLACE)
+    __and__ = forward(elementwise.BITWISE_AND)
+    __rand__ = reflected(elementwise.BITWISE_AND)
+    __iand__ = augmented(elementwise.BITWISE_AND_IN_PLACE)
+    __or__ = forward(elementwise.BITWISE_OR)
+    __ror__ = reflected(elementwise.BITWISE_OR)
+    __ior__ = augmented(elementwise.BITWISE_OR_IN_PLACE)
+    __xor__ = forward(elementwise.BITWISE_XOR)
+    __rxor__ = reflected(elementwise.BITWISE_XOR)
+    __ixor__ = augmented(elementwise.BITWISE_XOR_IN_PLACE)
+    __lshift__ = forward(elementwise.BITWISE_LEFT_SHIFT)
+    __rlshift__ = reflected(elementwise.BITWISE_LEFT_SHIFT)
+    __ilshift__ = augmented(elementwise.BITWISE_LEFT_SHIFT_IN_PLACE)
+    __rshift__ = forward(elementwise.BITWISE_RIGHT_SHIFT)
+    __rrshift__ = reflected(elementwise.BITWISE_RIGHT_SHIFT)
+    __irshift__ = augmented(elementwise.BITWISE_RIGHT_SHIFT_IN_PLACE)
+    __matmul__ = forward(linalg.MATMUL)
+    __rmatmul__ = reflected(linalg.MATMUL)
 
-    __eq__ = _equality(elementwise.EQUAL, with_stranger=False)  # type: ignore[assignment]
-    __ne__ = _equality(elementwise.NOT_EQUAL, with_stranger=True)  # type: ignore[assignment]
-    __lt__ = _forward(elementwise.LESS)
-    __le__ = _forward(elementwise.LESS_EQUAL)
-    __gt__ = _forward(elementwise.GREATER)
-    __ge__ = _forward(elementwise.GREATER_EQUAL)
+    __eq__ = equality(elementwise.EQUAL, with_stranger=False)  # type: ignore[assignment]
+    __ne__ = equality(elementwise.NOT_EQUAL, with_stranger=True)  # type: ignore[assignment]
+    __lt__ = forward(elementwise.LESS)
+    __le__ = forward(elementwise.LESS_EQUAL)
+    __gt__ = forward(elementwise.GREATER)
+    __ge__ = forward(elementwise.GREATER_EQUAL)
 
     all = _methods.all
     any = _methods.any
@@ -243,8 +186,9 @@ class Tensor(Handle):
         raise ValueError("a tensor's elements cannot be deleted")
 
     def __hash__(self) -> int:
-        # `asyncio.gather` keeps its awaitables in a dict. For anyone else a hash by identity
-        # would make `set(labels)` silently wrong, since NumPy's scalars hash by value.
+        # asyncio's `gather` and `as_completed` hash their awaitables before they wrap them, and
+        # need identity. `set(labels)` needs the values, as of NumPy's scalars, and with identity
+        # would be silently wrong. Only the caller tells the two apart.
         if sys._getframe(1).f_globals.get("__name__") == "asyncio.tasks":
             return id(self)
         raise TypeError("a tensor is unhashable. Use .item() or .tolist() for its values.")
@@ -258,7 +202,7 @@ class Tensor(Handle):
         return map(self.__getitem__, range(len(self)))
 
     def __contains__(self, value: Any, /) -> bool:
-        return isinstance(value, _ACCEPTED) and bool(afield.any(self == value))
+        return isinstance(value, ACCEPTED) and bool(afield.any(self == value))
 
     def __bool__(self) -> bool:
         if self.size != 1:

@@ -11,7 +11,7 @@ import afield
 from afield import _ambient, _plan
 from afield._device import Device
 from afield._dispatch import apply, calling_site
-from afield._py_function import hosted_op, require_name
+from afield._hosted import hosted_op, require_name
 from afield._recording import ASSIGNMENT, Event, announce
 from afield._tensor import Operand, Tensor
 from afield._waiting import next_id

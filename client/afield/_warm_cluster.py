@@ -31,9 +31,9 @@ def _start(workers: int, flags: dict[str, str], timeout_s: float) -> warm.Record
     command = [sys.executable, "-P", "-m", "afield_service", "up", "--detach", "--allow-code"]
     command += ["--listen=127.0.0.1:0", f"--workers={workers}"]
     command += [] if os.environ.get("AFIELD_DATA_ROOT") else ["--data-root=*"]
+    command += [f"{flag}={value}" for flag, value in flags.items()]
     # It makes a token of its own, since the variables may hold one that others know.
     env = {name: text for name, text in os.environ.items() if not name.startswith("AFIELD_TOKEN")}
-    command += [f"{flag}={value}" for flag, value in flags.items()]
     try:
         done = subprocess.run(
             command,

@@ -15,8 +15,8 @@ from afield import _standard as xp
 from afield._dispatch import apply, apply_many
 from afield._standard import matrix_transpose
 from afield._tensor import Operand, Tensor
+from afield_core.ops import decompositions, matrices
 from afield_core.ops import linalg as products
-from afield_core.ops import matrices
 
 __all__ = [
     "LinAlgError", "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh",
@@ -49,7 +49,7 @@ class SVDResult(NamedTuple):
 
 def cholesky(x: Operand, /, *, upper: bool = False) -> Tensor:
     """The lower, or upper, triangular factor of a positive definite matrix."""
-    return apply(matrices.CHOLESKY, x, upper=bool(upper))
+    return apply(decompositions.CHOLESKY, x, upper=bool(upper))
 
 
 def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
@@ -69,22 +69,22 @@ def diagonal(x: Operand, /, *, offset: int = 0) -> Tensor:
 
 def eig(x: Operand, /) -> EigResult:
     """The eigenvalues, and the eigenvectors as columns. Both are always complex."""
-    return EigResult(*apply_many(matrices.EIG, x))
+    return EigResult(*apply_many(decompositions.EIG, x))
 
 
 def eigh(x: Operand, /) -> EigResult:
     """The rising eigenvalues of a Hermitian matrix, and its eigenvectors as columns."""
-    return EigResult(*apply_many(matrices.EIGH, x))
+    return EigResult(*apply_many(decompositions.EIGH, x))
 
 
 def eigvals(x: Operand, /) -> Tensor:
     """The eigenvalues, which are always complex."""
-    return apply(matrices.EIGVALS, x)
+    return apply(decompositions.EIGVALS, x)
 
 
 def eigvalsh(x: Operand, /) -> Tensor:
     """The rising eigenvalues of a Hermitian matrix."""
-    return apply(matrices.EIGVALSH, x)
+    return apply(decompositions.EIGVALSH, x)
 
 
 def inv(x: Operand, /) -> Tensor:
@@ -160,7 +160,7 @@ def pinv(x: Operand, /, *, rtol: Operand | None = None) -> Tensor:
 
 def qr(x: Operand, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QRResult:
     """Factors into orthonormal columns and an upper triangle."""
-    return QRResult(*apply_many(matrices.QR, x, mode=mode))
+    return QRResult(*apply_many(decompositions.QR, x, mode=mode))
 
 
 def slogdet(x: Operand, /) -> SlogdetResult:
@@ -175,12 +175,12 @@ def solve(x1: Operand, x2: Operand, /) -> Tensor:
 
 def svd(x: Operand, /, *, full_matrices: bool = True) -> SVDResult:
     """The singular value decomposition, with falling singular values."""
-    return SVDResult(*apply_many(matrices.SVD, x, full_matrices=bool(full_matrices)))
+    return SVDResult(*apply_many(decompositions.SVD, x, full_matrices=bool(full_matrices)))
 
 
 def svdvals(x: Operand, /) -> Tensor:
     """The singular values, falling."""
-    return apply(matrices.SVDVALS, x)
+    return apply(decompositions.SVDVALS, x)
 
 
 def tensordot(

@@ -62,7 +62,7 @@ class Generator:
         return sample
 
     def _sample(self, op: Op, *parameters: Operand, size: Size, **attributes: Any) -> Tensor:
-        shape = _shape(size)
+        shape = _arguments.optional_integers(size)
         if not any(isinstance(parameter, Tensor) for parameter in parameters):
             # Inference sees no values, but a negative scale should raise at the call.
             trial = getattr(self._local, op.name.removeprefix("random."))
@@ -161,7 +161,9 @@ class Generator:
 
     def multivariate_normal(self, mean: Operand, cov: Operand, size: Size = None) -> Tensor:
         """Normal vectors along a last axis."""
-        return self._draw(ops.MULTIVARIATE_NORMAL, mean, cov, size=_shape(size))
+        return self._draw(
+            ops.MULTIVARIATE_NORMAL, mean, cov, size=_arguments.optional_integers(size)
+        )
 
     def permutation(self, x: Operand, axis: int = 0) -> Tensor:
         """A shuffled copy of `x`, or of `arange(x)` for an integer."""
@@ -200,17 +202,13 @@ class Generator:
             ops.CHOICE,
             *([] if p is None else [p]),
             n=n,
-            size=_shape(size),
+            size=_arguments.optional_integers(size),
             replace=bool(replace),
             shuffle=bool(shuffle),
         )
         if items is None:
             return chosen
         return items[(slice(None),) * (axis % items.ndim) + (chosen,)]
-
-
-def _shape(size: Size) -> tuple[int, ...] | None:
-    return None if size is None else _arguments.integers(size)
 
 
 def default_rng(seed: "Seed | Generator" = None, *, device: Device | None = None) -> Generator:

@@ -7,7 +7,7 @@ import numpy as np
 from afield import _arguments
 from afield._dispatch import apply, apply_many
 from afield._tensor import Operand, Tensor
-from afield_core.ops.statistics import BINCOUNT, HISTOGRAM, UNIQUE
+from afield_core.ops.counting import BINCOUNT, HISTOGRAM, UNIQUE
 
 
 def bincount(x: Operand, /, weights: Operand | None = None, minlength: int = 0) -> Tensor:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from afield import _waiting
 from afield._orders import Order
+from afield._plan import site_of
 from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
@@ -138,9 +139,7 @@ def _origin() -> tuple[str, str]:
     inner: FrameType = sys._getframe()
     while (outer := inner.f_back) and _is_library(outer):
         inner = outer
-    outer = outer or inner
-    site = f"{outer.f_code.co_filename}:{outer.f_lineno} in {outer.f_code.co_name}"
-    return inner.f_code.co_name, site
+    return inner.f_code.co_name, site_of(outer or inner)
 
 
 def _is_library(frame: FrameType) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from afield import _ambient, _contexts
+from afield import _contexts, _placement
 from afield._device import Device
 from afield_core.dtypes import BY_NAME, DType
 
@@ -22,8 +22,7 @@ class Info:
 
     def default_device(self) -> Device:
         """Where a new tensor goes if no device is named."""
-        enclosing = _ambient.current.get().device
-        return self.devices()[0] if enclosing is None else enclosing
+        return _placement.for_new_tensor(None)
 
     def devices(self) -> tuple[Device, ...]:
         """The devices of the default context."""

@@ -5,7 +5,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from afield._arguments import Integers, integer, integers, optional_integer
+from afield._arguments import Integers, integer, integers, optional_integer, optional_integers
 from afield._dispatch import apply
 from afield._standard.creation import asarray
 from afield._subscripts import holds_tensors
@@ -15,10 +15,6 @@ from afield_core.ops import views
 from afield_core.ops.elementwise import COPY
 from afield_core.ops.inference import broadcast
 from afield_core.spec import Shape
-
-
-def _optional(axes: Integers | None) -> tuple[int, ...] | None:
-    return None if axes is None else integers(axes)
 
 
 def broadcast_arrays(*arrays: Operand) -> tuple[Tensor, ...]:
@@ -53,7 +49,7 @@ def expand_dims(x: Operand, /, axis: Integers = 0) -> Tensor:
 
 def flip(x: Operand, /, axis: Integers | None = None) -> Tensor:
     """A view that runs backwards along the given axes, or along all."""
-    return apply(views.FLIP, asarray(x), axis=_optional(axis))
+    return apply(views.FLIP, asarray(x), axis=optional_integers(axis))
 
 
 def matrix_transpose(x: Operand, /) -> Tensor:
@@ -63,13 +59,14 @@ def matrix_transpose(x: Operand, /) -> Tensor:
 
 def moveaxis(x: Operand, source: Integers, destination: Integers, /) -> Tensor:
     """A view with some axes moved to new places, and the others in their old order."""
-    places = {"source": integers(source), "destination": integers(destination)}
-    return apply(views.MOVEAXIS, asarray(x), device=None, **places)
+    return apply(
+        views.MOVEAXIS, asarray(x), source=integers(source), destination=integers(destination)
+    )
 
 
 def permute_dims(x: Operand, /, axes: Integers | None = None) -> Tensor:
     """A view whose axis `i` is axis `axes[i]` of `x`. By default the axes are reversed."""
-    return apply(views.PERMUTE_DIMS, asarray(x), axes=_optional(axes))
+    return apply(views.PERMUTE_DIMS, asarray(x), axes=optional_integers(axes))
 
 
 def repeat(x: Operand, repeats: Operand, /, axis: SupportsIndex | None = None) -> Tensor:
@@ -94,12 +91,12 @@ def reshape(x: Operand, /, shape: Integers, *, copy: bool | None = None) -> Tens
 
 def roll(x: Operand, /, shift: Integers, axis: Integers | None = None) -> Tensor:
     """The elements moved `shift` places along, with those that fall off coming round."""
-    return apply(ops.ROLL, asarray(x), shift=integers(shift), axis=_optional(axis))
+    return apply(ops.ROLL, asarray(x), shift=integers(shift), axis=optional_integers(axis))
 
 
 def squeeze(x: Operand, /, axis: Integers | None = None) -> Tensor:
     """A view without the given axes, which must have length 1, or without all such axes."""
-    return apply(views.SQUEEZE, asarray(x), axis=_optional(axis))
+    return apply(views.SQUEEZE, asarray(x), axis=optional_integers(axis))
 
 
 def stack(arrays: Iterable[Operand], /, axis: SupportsIndex = 0) -> Tensor:

@@ -5,14 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from afield_core.dtypes import DType
-from afield_core.op import (
-    CONSTANT,
-    Effect,
-    Family,
-    Gradient,
-    Op,
-    Recorded,
-)
+from afield_core.op import CONSTANT, Effect, Family, Gradient, Op, Recorded
 from afield_core.ops.chain_rule import (
     WRITES,
     by_both,

@@ -13,15 +13,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from afield_core.op import (
-    DataDependent,
-    Effect,
-    Op,
-    Recorded,
-)
-from afield_core.ops.chain_rule import (
-    WRITES,
-)
+from afield_core.op import DataDependent, Effect, Op, Recorded
+from afield_core.ops.chain_rule import WRITES
 from afield_core.ops.inference import (
     allocatable,
     broadcast,

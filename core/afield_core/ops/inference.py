@@ -63,8 +63,13 @@ def with_length(shape: Shape, axis: int, length: int) -> Shape:
     return tuple(lengths)
 
 
-def trial(kernel: Callable[..., Any], *operands: Spec | Scalar, **attributes: Any) -> DType:
-    """The dtype that `kernel` gives for miniatures of the operands, or the error that it raises."""
-    small = [each.miniature() if isinstance(each, Spec) else each for each in operands]
+def probe(kernel: Callable[..., Any], *operands: Spec | Scalar, **attributes: Any) -> Any:
+    """What `kernel` gives for miniatures of the operands, or the error that it raises."""
+    miniatures = [x.miniature() if isinstance(x, Spec) else x for x in operands]
     with np.errstate(all="ignore"):
-        return canonical(np.asarray(kernel(np, *small, **attributes)).dtype)
+        return kernel(np, *miniatures, **attributes)
+
+
+def trial(kernel: Callable[..., Any], *operands: Spec | Scalar, **attributes: Any) -> DType:
+    """The dtype of what `probe` gives."""
+    return canonical(np.asarray(probe(kernel, *operands, **attributes)).dtype)

@@ -7,18 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from afield_core.op import (
-    Effect,
-    Family,
-    Op,
-    Recorded,
-)
-from afield_core.ops.chain_rule import (
-    one_for_zero,
-    reduced_axes,
-    shared_among,
-    unreduced,
-)
+from afield_core.op import Effect, Family, Op, Recorded
+from afield_core.ops.chain_rule import one_for_zero, reduced_axes, shared_among, unreduced
 from afield_core.ops.indexing import ARRAY, SCATTER_ADD
 from afield_core.ops.inference import spec_of
 from afield_core.ops.probing import probed_op

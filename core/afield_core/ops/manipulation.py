@@ -6,15 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from afield_core.op import (
-    DataDependent,
-    Op,
-    Recorded,
-)
-from afield_core.ops.chain_rule import (
-    along,
-    padded_along,
-)
+from afield_core.op import DataDependent, Op, Recorded
+from afield_core.ops.chain_rule import along, padded_along
 from afield_core.ops.indexing import untaken
 from afield_core.ops.inference import allocatable, spec_of, trial, with_length
 from afield_core.spec import Array, Scalar, Shape, Spec

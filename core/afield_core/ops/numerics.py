@@ -7,11 +7,8 @@ from typing import Any
 import numpy as np
 
 from afield_core.op import CONSTANT, Family, NotDifferentiable, Op, Recorded
-from afield_core.ops.chain_rule import (
-    floating,
-    one_for_zero,
-    padded_along,
-)
+from afield_core.ops.chain_rule import floating, one_for_zero, padded_along
+from afield_core.ops.elementwise import elementwise
 from afield_core.ops.indexing import untaken
 from afield_core.ops.inference import allocatable, broadcast, shape_of, spec_of, trial, with_length
 from afield_core.ops.probing import probed_op
@@ -32,21 +29,9 @@ ISCLOSE = Op(
 )
 
 
-def _nan_to_num(xp: ModuleType, x: Array, **replacements: float | None) -> Any:
-    return xp.nan_to_num(x, copy=True, **replacements)
-
-
-def _infer_nan_to_num(
-    x: Spec | Scalar, *, nan: float, posinf: float | None, neginf: float | None
-) -> Spec:
-    return Spec(shape_of(x), trial(_nan_to_num, x, nan=nan, posinf=posinf, neginf=neginf))
-
-
-NAN_TO_NUM = Op(
+NAN_TO_NUM = elementwise(
     "nan_to_num",
-    _infer_nan_to_num,
-    _nan_to_num,
-    family=Family.ELEMENTWISE,
+    lambda xp, x, *, nan, posinf, neginf: xp.nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf),
     cost=3.0,
     gradient=lambda xp, at, g, index: xp.where(xp.isfinite(at.operand(0)), g, 0),
 )

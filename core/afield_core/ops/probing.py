@@ -5,19 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from afield_core.op import (
-    Gradient,
-    Inferred,
-    Op,
-)
-from afield_core.ops.inference import spec_of
+from afield_core.op import Gradient, Inferred, Op
+from afield_core.ops.inference import probe, spec_of
 from afield_core.spec import Scalar, Shape, Spec
-
-
-def probe(kernel: Callable[..., Any], *operands: Spec | Scalar, **attributes: Any) -> Any:
-    miniatures = [x.miniature() if isinstance(x, Spec) else x for x in operands]
-    with np.errstate(all="ignore"):
-        return kernel(np, *miniatures, **attributes)
 
 
 def probed_op(

@@ -6,14 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from afield_core.op import (
-    CONSTANT,
-    DataDependent,
-    Gradient,
-    NotDifferentiable,
-    Op,
-    Recorded,
-)
+from afield_core.op import CONSTANT, DataDependent, Gradient, NotDifferentiable, Op, Recorded
 from afield_core.ops.indexing import untaken_along
 from afield_core.ops.inference import shape_of, spec_of, trial
 from afield_core.spec import Array, Scalar, Spec

@@ -1,4 +1,4 @@
-"""Order statistics, counts, and reductions that skip NaN."""
+"""Order statistics, and reductions that skip NaN."""
 
 import math
 from collections.abc import Callable
@@ -7,23 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from afield_core.op import (
-    CONSTANT,
-    DataDependent,
-    Family,
-    Gradient,
-    NotDifferentiable,
-    Op,
-    Recorded,
-)
-from afield_core.ops.chain_rule import (
-    on_rows,
-    one_for_zero,
-    reduced_axes,
-    unreduced,
-)
+from afield_core.op import CONSTANT, Family, Gradient, NotDifferentiable, Op, Recorded
+from afield_core.ops.chain_rule import on_rows, one_for_zero, reduced_axes, unreduced
 from afield_core.ops.inference import spec_of, trial
-from afield_core.ops.probing import probe
 from afield_core.ops.reductions import (
     Axes,
     extreme_gradient,
@@ -31,7 +17,6 @@ from afield_core.ops.reductions import (
     reduced_shape,
     reduction,
 )
-from afield_core.ops.sorting import MERGES
 from afield_core.spec import Array, Scalar, Spec
 
 
@@ -68,10 +53,10 @@ def _summary(name: str, gradient: Gradient, cost: float, family: Family = Family
         operand: Spec | Scalar, *levels: Spec | Scalar, axis: Axes, keepdims: bool, **options: Any
     ) -> Spec:
         x = spec_of(operand)
-        # NumPy warns of too few values, so the trial has one of each operand and no correction.
-        singles = [Spec((1,) * x.ndim, x.dtype)]
+        # NumPy warns of too few values, so the trial has one value and no correction.
+        single = Spec((1,) * x.ndim, x.dtype)
         options = {key: min(value, 0) if key == "ddof" else value for key, value in options.items()}
-        dtype = trial(compute, *singles, *levels, axis=axis, keepdims=keepdims, **options)
+        dtype = trial(compute, single, *levels, axis=axis, keepdims=keepdims, **options)
         if name in ("quantile", "percentile") and not x.size:
             trial(compute, x, *levels, axis=axis, keepdims=keepdims, **options)
         leading = spec_of(levels[0]).shape if levels else ()
@@ -133,57 +118,3 @@ QUANTILE = _order_statistic("quantile", 15.0)
 PERCENTILE = _order_statistic("percentile", 15.0)
 NANQUANTILE = _order_statistic("nanquantile", 40.0)
 NANPERCENTILE = _order_statistic("nanpercentile", 40.0)
-
-
-def _bincount(xp: ModuleType, x: Array, weights: Array | None = None, *, minlength: int) -> Any:
-    return xp.bincount(x, weights=weights, minlength=minlength)
-
-
-def _infer_bincount(x: Spec | Scalar, *weights: Spec | Scalar, minlength: int) -> DataDependent:
-    probe(_bincount, x, *weights, minlength=min(minlength, 1))
-    if any(spec_of(each).shape != spec_of(x).shape for each in weights):
-        raise ValueError("bincount needs one weight for each value")
-    return DataDependent()
-
-
-def _bincount_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
-    return xp.take(g, at.operand(0))
-
-
-BINCOUNT = Op("bincount", _infer_bincount, _bincount, cost=2.0, gradient=_bincount_gradient)
-
-
-def _histogram(
-    xp: ModuleType, x: Array, *rest: Array, bins: int | str | None, range: Any, density: bool
-) -> Any:
-    """The operands after `x` are the edges if `bins` is None, and then any weights."""
-    edges, *weights = rest if bins is None else (bins, *rest)
-    counts, found = xp.histogram(x, edges, range, density, *weights)
-    return [counts, xp.copy(found)]
-
-
-def _infer_histogram(x: Spec | Scalar, *rest: Spec, **_: object) -> DataDependent:
-    """The caller waits, so the kernel's own checks reach it."""
-    return DataDependent(2)
-
-
-HISTOGRAM = Op(
-    "histogram",
-    _infer_histogram,
-    _histogram,
-    cost=8.0,
-    gradient=NotDifferentiable("it counts. For a weighted sum in each bin, use bincount"),
-)
-
-
-def _unique(xp: ModuleType, x: Array, *, wanted: tuple[bool, bool, bool], **options: Any) -> Any:
-    """`wanted` asks for the first indices, the inverse and the counts."""
-    return xp.unique(x, *wanted, **options)
-
-
-def _infer_unique(x: Spec | Scalar, *, wanted: tuple[bool, ...], **options: Any) -> DataDependent:
-    probe(_unique, x, wanted=wanted, **options)
-    return DataDependent(1 + sum(wanted))
-
-
-UNIQUE = Op("unique", _infer_unique, _unique, cost=60.0, gradient=MERGES)

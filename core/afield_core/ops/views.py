@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 
 from afield_core.op import Effect, Gradient, NotDifferentiable, Op, Recorded
-from afield_core.ops.chain_rule import (
-    unchanged,
-)
+from afield_core.ops.chain_rule import unchanged
 from afield_core.spec import Array, Shape, Spec
 
 

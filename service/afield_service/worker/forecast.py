@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from afield_core.op import Effect, Op
-from afield_core.ops import manipulation, statistics, views
+from afield_core.ops import counting, manipulation, views
 from afield_core.spec import Array, Shape
 from afield_service.backends.resident import fetched, layout_of
 
@@ -41,8 +41,8 @@ _FORECASTS: dict[Op, Callable[..., float]] = {
     views.RESHAPE: _reshape,
     views.RAVEL: _ravel,
     manipulation.REPEAT_EACH: _repeat_each,
-    statistics.BINCOUNT: _bincount,
-    statistics.HISTOGRAM: _histogram,
+    counting.BINCOUNT: _bincount,
+    counting.HISTOGRAM: _histogram,
 }
 
 

@@ -1,0 +1,50 @@
+"""Python objects that live on a worker between the calls of a `py_function`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from afield import _placement
+from afield._device import Device
+from afield._dispatch import apply
+from afield._hosted import NUMBER, hosted_op, require_name
+from afield._shipping import Code, ResourceName
+from afield_core import user_code
+from afield_core.op import CONSTANT
+
+CREATE_RESOURCE = hosted_op(user_code.CREATE_RESOURCE, lambda factory, **_: NUMBER, CONSTANT)
+DELETE_RESOURCE = hosted_op(user_code.DELETE_RESOURCE, lambda **_: NUMBER, CONSTANT)
+
+
+class Resource(ResourceName):
+    """A Python object on a worker. A `py_function` that is given this gets the object."""
+
+    def delete(self) -> None:
+        """Drop the object, for every client that shares it."""
+        apply(
+            DELETE_RESOURCE,
+            name=self.name,
+            instance=self._instance,
+            container=self.container,
+            device=self.device,
+        ).wait()
+
+
+def resource(
+    name: str,
+    factory: Callable[[], Any],
+    container: str | None = None,
+    *,
+    device: Device | None = None,
+) -> Resource:
+    """Look an object up on a worker, or create it there with `factory()`, once.
+
+    One in a named container is shared between clients, and outlives them until it is deleted.
+    """
+    require_name("a resource's name", name)
+    if container is not None:
+        require_name("a container's name", container)
+    if not callable(factory):
+        raise TypeError(f"a factory is a function that makes the object, not {factory!r:.80}")
+    device = _placement.for_new_tensor(device)
+    made = apply(CREATE_RESOURCE, Code(factory).data, name=name, container=container, device=device)
+    return Resource(name, container, device, int(made))

@@ -1,0 +1,63 @@
+"""Counts of values. The values decide the shapes, so the caller waits."""
+
+from types import ModuleType
+from typing import Any
+
+from afield_core.op import DataDependent, NotDifferentiable, Op, Recorded
+from afield_core.ops.inference import probe, spec_of
+from afield_core.ops.sorting import MERGES
+from afield_core.spec import Array, Scalar, Spec
+
+
+def _bincount(xp: ModuleType, x: Array, weights: Array | None = None, *, minlength: int) -> Any:
+    return xp.bincount(x, weights=weights, minlength=minlength)
+
+
+def _infer_bincount(x: Spec | Scalar, *weights: Spec | Scalar, minlength: int) -> DataDependent:
+    probe(_bincount, x, *weights, minlength=min(minlength, 1))
+    if any(spec_of(each).shape != spec_of(x).shape for each in weights):
+        raise ValueError("bincount needs one weight for each value")
+    return DataDependent()
+
+
+def _bincount_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return xp.take(g, at.operand(0))
+
+
+BINCOUNT = Op("bincount", _infer_bincount, _bincount, cost=2.0, gradient=_bincount_gradient)
+
+
+def _histogram(
+    xp: ModuleType, x: Array, *rest: Array, bins: int | str | None, range: Any, density: bool
+) -> Any:
+    """The operands after `x` are the edges if `bins` is None, and then any weights."""
+    edges, *weights = rest if bins is None else (bins, *rest)
+    counts, found = xp.histogram(x, edges, range, density, *weights)
+    return [counts, xp.copy(found)]
+
+
+def _infer_histogram(x: Spec | Scalar, *rest: Spec, **_: object) -> DataDependent:
+    """The caller waits, so the kernel's own checks reach it."""
+    return DataDependent(2)
+
+
+HISTOGRAM = Op(
+    "histogram",
+    _infer_histogram,
+    _histogram,
+    cost=8.0,
+    gradient=NotDifferentiable("it counts. For a weighted sum in each bin, use bincount"),
+)
+
+
+def _unique(xp: ModuleType, x: Array, *, wanted: tuple[bool, bool, bool], **options: Any) -> Any:
+    """`wanted` asks for the first indices, the inverse and the counts."""
+    return xp.unique(x, *wanted, **options)
+
+
+def _infer_unique(x: Spec | Scalar, *, wanted: tuple[bool, ...], **options: Any) -> DataDependent:
+    probe(_unique, x, wanted=wanted, **options)
+    return DataDependent(1 + sum(wanted))
+
+
+UNIQUE = Op("unique", _infer_unique, _unique, cost=60.0, gradient=MERGES)
