@@ -7,6 +7,9 @@ from typing import Any, Protocol, TypeAlias
 
 from afield_core.spec import Scalar, Shape, Spec
 
+# The system maps and clears each new page, which is most of the time of an op that copies or fills.
+_FRESH_MEMORY_NS_PER_BYTE = 0.4
+
 
 class Effect(enum.Enum):
     """What an op does to storage."""
@@ -108,15 +111,22 @@ class Op:
     # The NumPy ufunc that the kernel is, which can write into a buffer that it is given.
     ufunc: str | None = None
     # Roughly the nanoseconds that one core needs: a number for each element of the largest operand
-    # or result, or a function of the same arguments as `infer` that gives the total.
+    # or result, or a function of the same arguments as `infer` that gives the total. An op that
+    # cannot be cut into blocks is charged at least for its results' memory, unless its cost is 0.
     cost: float | Callable[..., float] = 10.0
 
     def estimate_ns(
         self, operands: Sequence[Spec | Scalar], attributes: Mapping[str, Any], inferred: Inferred
     ) -> float:
+        results = inferred if isinstance(inferred, list) else [inferred]
         if callable(self.cost):
-            return self.cost(*operands, **attributes)
-        if self.effect is Effect.VIEW:
+            work_ns = self.cost(*operands, **attributes)
+        elif self.effect is Effect.VIEW or not self.cost:
             return 0.0
-        specs = [*operands, *(inferred if isinstance(inferred, list) else [inferred])]
-        return self.cost * max((spec.size for spec in specs if isinstance(spec, Spec)), default=0)
+        else:
+            sizes = (spec.size for spec in (*operands, *results) if isinstance(spec, Spec))
+            work_ns = self.cost * max(sizes, default=0)
+        if self.family is not Family.OTHER or self.effect is not Effect.FRESH:
+            return work_ns
+        result_bytes = sum(spec.nbytes for spec in results if isinstance(spec, Spec))
+        return max(work_ns, _FRESH_MEMORY_NS_PER_BYTE * result_bytes)

@@ -223,3 +223,17 @@ def test_a_large_concat_matches_numpy(tiny, axis):
     for values in layouts(7, 9, 11):
         parts = [values, np.take(values, [], axis), values.astype("int8", order="K")]
         assert_same(af.concat(list(map(af.asarray, parts)), axis=axis), np.concat(parts, axis))
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_a_large_stack_matches_numpy(tiny, axis):
+    for values in layouts(7, 9, 11):
+        parts = [values, values.astype("int8", order="K")]
+        assert_same(af.stack(list(map(af.asarray, parts)), axis=axis), np.stack(parts, axis))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float32", "complex128"])
+def test_a_large_eye_matches_numpy(tiny, dtype):
+    for shape in [(20, 20), (70, 3), (3, 70), (1, 200), (200, 1)]:
+        for k in (0, 2, -2, 500, -500):
+            assert_same(af.eye(*shape, k=k, dtype=dtype), np.eye(*shape, k=k, dtype=dtype))

@@ -41,11 +41,16 @@ def _infer_histogram(x: Spec | Scalar, *rest: Spec, **_: object) -> DataDependen
     return DataDependent(2)
 
 
+def _histogram_ns(*operands: Spec | Scalar, bins: int | str | None, **_: object) -> float:
+    edges = max(bins, 0) if isinstance(bins, int) else 0
+    return 8.0 * (edges + sum(spec_of(x).size for x in operands))
+
+
 HISTOGRAM = Op(
     "histogram",
     _infer_histogram,
     _histogram,
-    cost=8.0,
+    cost=_histogram_ns,
     gradient=NotDifferentiable("it counts. For a weighted sum in each bin, use bincount"),
 )
 

@@ -105,7 +105,7 @@ FULL_LIKE = Op(
     cost=1,
     gradient=_fill_gradient,
 )
-LINSPACE = Op("linspace", _infer_linspace, _linspace, cost=3, gradient=_linspace_gradient)
+LINSPACE = Op("linspace", _infer_linspace, _linspace, cost=7, gradient=_linspace_gradient)
 TRIL = _triangle("tril")
 TRIU = _triangle("triu")
 ZEROS = Op(

@@ -79,7 +79,12 @@ def _pad_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     return g
 
 
-PAD = Op("pad", _infer_pad, _pad, cost=1.0, gradient=_pad_gradient)
+def _pad_ns(*operands: Spec | Scalar, mode: str, **options: Any) -> float:
+    each_ns = 30.0 if mode == "median" else 2.0
+    return each_ns * _infer_pad(*operands, mode=mode, **options).size
+
+
+PAD = Op("pad", _infer_pad, _pad, cost=_pad_ns, gradient=_pad_gradient)
 
 
 def _interp_shape(x: Spec, points: Spec, values: Spec, **_: object) -> Shape:

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from afield_core import blocks
+from afield_core.dtypes import DType
 from afield_core.op import Effect, Family
 from afield_core.ops import creation, indexing, manipulation, views
 from afield_core.ops.inference import with_length
-from afield_core.spec import Array, Spec
+from afield_core.spec import Array, Shape, Spec
 from afield_service.worker.definition import Definition
 from afield_service.worker.forecast import hidden_bytes
 from afield_service.worker.kernels import fusion, reducing, scattering, tiles
@@ -42,9 +43,14 @@ def choose(definition: Definition, operands: list[Any], job: Job, helpers: Kerne
         return plain
     if op in (creation.FULL, creation.FULL_LIKE):
         return Way(lambda: _fill(definition, operands, job))
+    if op is creation.EYE:
+        return Way(lambda: _eye(job, **definition.attributes))
     arrays = [operand for operand in operands if isinstance(operand, np.ndarray)]
-    if op is manipulation.CONCAT and definition.attributes["axis"] is not None:
-        return Way(lambda: _join(definition, operands, job))
+    axis: Any = definition.attributes.get("axis")
+    if op is manipulation.CONCAT and axis is not None:
+        return Way(lambda: _join(operands, axis, job))
+    if op is manipulation.STACK and len(arrays) == len(operands):
+        return Way(lambda: _join([np.expand_dims(x, axis) for x in arrays], axis, job))
     if cost_ns < job.step_ns:
         return plain._replace(is_aside=True)
     if op.family is Family.MATMUL:
@@ -125,8 +131,15 @@ def _fill(definition: Definition, operands: list[Any], job: Job) -> Array:
     return result
 
 
-def _join(definition: Definition, parts: list[Array], job: Job) -> Array:
-    axis, sample = definition.attributes["axis"], definition.kernel(*map(blocks.corner, parts))
+def _eye(job: Job, *, shape: Shape, k: int, dtype: DType) -> Array:
+    result = job.memory.empty(Spec(shape, dtype))
+    blocks.copy(result, np.zeros((), dtype), job.check)
+    np.fill_diagonal(result[max(-k, 0) :, max(k, 0) :], 1)
+    return result
+
+
+def _join(parts: list[Array], axis: int, job: Job) -> Array:
+    sample = np.concat([blocks.corner(part) for part in parts], axis)
     shape = with_length(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
     result = job.memory.empty(Spec(shape, sample.dtype), blocks.order_of(sample))
     unfilled = np.moveaxis(result, axis, 0)
