@@ -15,6 +15,7 @@ import afield as af
 from afield import _ambient, _placement
 from afield._device import Device, require_device
 from afield._tensor import Operand, Tensor
+from afield_core.masks import unmasked
 
 Reduction: TypeAlias = Literal["sum", "mean", "prod", "min", "max"]
 _Combine: TypeAlias = Callable[[Tensor, Tensor], Tensor]
@@ -141,7 +142,7 @@ def _flat_pieces(x: Tensor, most: int) -> list[Tensor]:
 
 
 def _tensor_or_array(x: Any) -> Any:
-    return x if isinstance(x, Tensor) else np.asarray(x)
+    return x if isinstance(x, Tensor) else np.asarray(unmasked(x))
 
 
 def _distinct(devices: Iterable[Device]) -> list[Device]:

@@ -19,6 +19,7 @@ from afield._recording import Event, announce, share_storage, storage_of
 from afield._subscripts import holds_tensors
 from afield._waiting import next_id
 from afield_core.dtypes import BY_NAME
+from afield_core.masks import unmasked
 from afield_core.op import Effect, Op
 from afield_core.spec import Spec
 from afield_proto.v1 import stream_pb2 as pb
@@ -182,7 +183,7 @@ def as_operand(given: Any) -> Any:
     for plain in (int, float, complex):
         if isinstance(given, plain):
             return plain(given)
-    return afield.asarray(given) if holds_tensors(given) else np.asarray(given)
+    return afield.asarray(given) if holds_tensors(given) else np.asarray(unmasked(given))
 
 
 def _issue_unusual(plan: Plan, entry: list[Any]) -> list[Tensor]:

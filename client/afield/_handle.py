@@ -123,14 +123,18 @@ class Handle:
                 "Use afield's own function, or call .numpy() if the download is meant."
             )
         values = self.numpy()
-        if any(isinstance(x, afield.GradientTape) and x._follows(self) for x in ambient.tapes):
+        self._warn_if_taped(what)
+        return values
+
+    def _warn_if_taped(self, what: str) -> None:
+        tapes = _ambient.current.get().tapes
+        if any(isinstance(x, afield.GradientTape) and x._follows(self) for x in tapes):
             warnings.warn(
                 f"{what} takes a tensor off the tape, and no gradient passes through what is "
-                "computed from it. Use afield's own function, or call .numpy() if that is meant.",
+                "computed from it. Use afield's own ops, or call .numpy() if that is meant.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
-        return values
 
 
 def new_tensor(kind: Kind) -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 
 import afield
 from afield._handle import Handle
+from afield_core.masks import unmasked
 from afield_core.ops.indexing import ARRAY, POSITION, WHOLE, Entry, Pattern, require_mask_fits
 from afield_core.spec import Array, Shape
 
@@ -79,7 +80,7 @@ def _classified(part: Any) -> Any:
     if type(part) in (slice, int, bool) or part is None or part is Ellipsis:
         return part
     if isinstance(part, Handle | np.ndarray):
-        array = part
+        array = unmasked(part)
     elif isinstance(part, np.bool):
         return bool(part)
     elif hasattr(part, "__index__"):
@@ -87,7 +88,7 @@ def _classified(part: Any) -> Any:
     elif holds_tensors(part):
         array = afield.asarray(part)
     else:
-        array = np.asarray(part)
+        array = np.asarray(unmasked(part))
         array = array if array.size else array.astype(np.intp)
     if array.dtype.kind not in "biu":
         raise IndexError(

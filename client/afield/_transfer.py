@@ -13,6 +13,7 @@ from afield._handle import Handle, kind_of, new_tensor
 from afield._orders import Order
 from afield._recording import Event, announce, marker
 from afield_core.dtypes import canonical
+from afield_core.masks import unmasked
 from afield_core.ops.elementwise import COPY
 from afield_core.spec import Array, Spec
 from afield_proto import limits
@@ -32,7 +33,7 @@ _SNAPSHOT_BYTES = 32 * limits.MiB
 
 def upload(array: Array, device: Device | None, *, is_steady: bool = False) -> Tensor:
     """A tensor of the values that the array has now. No cancel stops a steady upload."""
-    spec = Spec(array.shape, canonical(array.dtype))
+    spec = Spec(array.shape, canonical(unmasked(array).dtype))
     if not is_steady and (trace := _ambient.current.get().trace):
         trace.visit(device)
         return trace.upload(array)

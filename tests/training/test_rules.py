@@ -118,6 +118,37 @@ def test_a_missing_gradient_names_the_op_and_the_way_out(fn, message):
         gradient(fn, [[0.1, 0.2], [0.3, 0.5], [0.9, 0.7]])
 
 
+@pytest.mark.filterwarnings("error")
+def test_arange_follows_its_start_and_its_step(ctx):
+    bounds = 0.5, 2.1, 0.25
+    assert [gradient(af.arange, *bounds, argnums=each) for each in range(3)] == [7, 0, 21]
+    check_gradients(lambda *given: af.arange(*given) ** 2, *bounds, traced=False)
+
+    start = af.Variable(np.float32(-0.0))
+    with af.GradientTape() as tape:
+        values = af.arange(start, 1, 0.1, dtype=af.float16, device=ctx.devices[1])
+    assert values.tobytes() == np.arange(-0.0, 1, 0.1, np.float16).tobytes()
+    assert values.device == ctx.devices[1] and tape.gradient(values, start).item() == 10
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: af.nan_to_num([np.nan], nan=x),
+        lambda x: af.interp([-1], [0, 1], [0, 1], left=x),
+        lambda x: af.linalg.vector_norm([1, 2], ord=x),
+        lambda x: af.nanvar([1, 2], ddof=x),
+        lambda x: af.nn.dropout([1.0], x, af.random.default_rng(0)),
+    ],
+)
+def test_a_taped_tensor_that_is_read_as_a_plain_number_gives_a_warning(fn, recwarn):
+    gradient(lambda x: fn(af.stop_gradient(x)), 0.5)
+    assert not recwarn
+    gradient(fn, 0.5)
+    warning = recwarn.pop(RuntimeWarning)
+    assert "no gradient" in str(warning.message) and warning.filename == __file__
+
+
 def test_rules_keep_to_the_device_and_the_dtype_of_their_operands(ctx):
     x = af.asarray(np.linspace(0.1, 0.9, 9).reshape(3, 3), af.float32, device=ctx.devices[1])
 

@@ -15,6 +15,7 @@ from afield._tensor import Tensor
 from afield._variable import Variable
 from afield_core import safetensors
 from afield_core.dtypes import canonical
+from afield_core.masks import unmasked
 from afield_core.spec import Array, Spec
 
 
@@ -43,7 +44,7 @@ def save(path: str | os.PathLike[str], tensors: Any) -> None:
 def _pieces(x: Tensor | Array) -> Iterator[Array]:
     """The values in row-major order."""
     if x.nbytes <= layout.PIECE_BYTES:
-        yield x.numpy() if isinstance(x, Tensor) else np.asarray(x)
+        yield x.numpy() if isinstance(x, Tensor) else np.asarray(unmasked(x))
     elif rows := layout.PIECE_BYTES // (x.nbytes // len(x)):
         for first in range(0, len(x), rows):
             yield from _pieces(x[first : first + rows])

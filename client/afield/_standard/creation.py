@@ -7,11 +7,13 @@ from numpy.typing import DTypeLike
 
 from afield import _ambient, _transfer
 from afield._arguments import Integers, integer, integers, number, optional_dtype
+from afield._custom_gradients import stop_gradient
 from afield._device import Device
 from afield._dispatch import apply
 from afield._subscripts import holds_tensors
 from afield._tensor import Operand, Tensor
 from afield_core.dtypes import canonical
+from afield_core.masks import unmasked
 from afield_core.ops import creation as ops
 from afield_core.ops.elementwise import ASTYPE, COPY
 from afield_core.ops.manipulation import STACK
@@ -34,10 +36,10 @@ def asarray(
     if copy is False:
         raise ValueError("data on the client has to be copied to a worker. Leave out copy=False.")
     if not holds_tensors(obj):
-        return _transfer.upload(np.asarray(obj, dtype), device)
+        return _transfer.upload(np.asarray(unmasked(obj), dtype), device)
     parts = [
         asarray(part, dtype, device=device) if holds_tensors(part) else np.asarray(part, dtype)
-        for part in obj
+        for part in unmasked(obj)
     ]
     return apply(STACK, *parts, axis=0, device=device)
 
@@ -60,7 +62,7 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
         return asarray(x, device=device, copy=copy)
     if copy is False:
         raise BufferError("data on the client has to be copied to a worker. Leave out copy=False.")
-    return _transfer.upload(np.from_dlpack(x), device)
+    return _transfer.upload(np.from_dlpack(unmasked(x)), device)
 
 
 def arange(
@@ -75,8 +77,27 @@ def arange(
     """The numbers from `start` up to but not including `stop`, or from 0 up to a lone argument."""
     if stop is None:
         start, stop = 0, start
-    bounds = {"start": number(start), "stop": number(stop), "step": number(step)}
-    return apply(ops.ARANGE, **bounds, dtype=optional_dtype(dtype), device=device)
+    first, last, stride = (
+        number(stop_gradient(bound) if isinstance(bound, Tensor) else bound)
+        for bound in (start, stop, step)
+    )
+    values = apply(
+        ops.ARANGE, start=first, stop=last, step=stride, dtype=optional_dtype(dtype), device=device
+    )
+    return _tied_to(start, step, values) if _ambient.current.get().tapes else values
+
+
+def _tied_to(start: float | Tensor, step: float | Tensor, values: Tensor) -> Tensor:
+    """Subtracts zeros that have the slopes of `start + i * step`. `stop` only ends it."""
+    for bound, is_step in ((start, False), (step, True)):
+        if isinstance(bound, Tensor) and bound.dtype.kind == "f" and values.dtype.kind in "fc":
+            scalar = bound.reshape(())
+            zero = stop_gradient(scalar) - scalar
+            if is_step:
+                zero = zero * arange(values.size, device=values.device)
+            with _ambient.changed(device=values.device):
+                values = values - asarray(zero, values.dtype)
+    return values
 
 
 def linspace(

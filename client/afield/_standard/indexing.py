@@ -9,6 +9,7 @@ from afield._dispatch import apply
 from afield._standard.creation import asarray
 from afield._subscripts import holds_tensors, require_all_within
 from afield._tensor import Operand, Tensor
+from afield_core.masks import unmasked
 from afield_core.ops import indexing as ops
 
 
@@ -28,7 +29,9 @@ def _positions(indices: Any, x: Tensor, axis: int | None) -> Any:
     """Indices that are on the client are checked here, so that a bad one raises at the call."""
     if holds_tensors(indices):
         return asarray(indices)
-    positions = indices if isinstance(indices, np.ndarray) else np.asarray(indices, np.intp)
+    positions = (
+        indices if isinstance(indices, np.ndarray) else np.asarray(unmasked(indices), np.intp)
+    )
     if positions.dtype.kind in "iu" and x.size and (axis is None or -x.ndim <= axis < x.ndim):
         require_all_within(positions, axis or 0, x.size if axis is None else x.shape[axis])
     return positions

@@ -4,7 +4,7 @@ import math
 
 from afield import _standard as xp
 from afield import special
-from afield._arguments import Integers, integers
+from afield._arguments import Integers, integers, number
 from afield._dispatch import apply
 from afield._tensor import Operand, Tensor
 from afield.random import Generator
@@ -75,6 +75,7 @@ def embedding(table: Operand, ids: Operand) -> Tensor:
 
 def dropout(x: Operand, /, rate: float, rng: Generator, *, training: bool = True) -> Tensor:
     """Zeroes each element with probability `rate`, and scales the others up to keep the mean."""
+    rate = float(number(rate))
     if not 0 <= rate < 1:
         raise ValueError(f"the share to drop must be at least 0 and below 1, not {rate}")
     if not isinstance(rng, Generator):
@@ -82,4 +83,4 @@ def dropout(x: Operand, /, rate: float, rng: Generator, *, training: bool = True
     x = xp.asarray(x)
     if not training or rate == 0:
         return x
-    return xp.where(rng.random(x.shape, xp.float32) < rate, 0, x / float(1 - rate))
+    return xp.where(rng.random(x.shape, xp.float32) < rate, 0, x / (1 - rate))

@@ -12,6 +12,7 @@ from afield_core import user_code
 from afield_core.dtypes import DType, canonical
 from afield_core.errors import ResourceLostError
 from afield_core.failure import random_id
+from afield_core.masks import unmasked
 from afield_core.spec import Array, Shape
 
 _REMEMBERED = 256
@@ -76,7 +77,7 @@ def call(
 
 
 def _as_array(value: Any) -> Array:
-    array = np.asarray(value)
+    array = np.asarray(unmasked(value))
     if array.dtype.kind not in "biufc":
         raise TypeError(
             "a py_function returns arrays or numbers, a tuple of them, or None, "
