@@ -1,6 +1,7 @@
 """Memory that two processes can map. It has no name in any folder, so no crash can leak it."""
 
 import contextlib
+import errno
 import fcntl
 import mmap
 import os
@@ -9,10 +10,15 @@ import tempfile
 import weakref
 from typing import Self
 
+from afield_core.units import format_size
 from afield_proto.v1 import stream_pb2 as pb
 
 # Elsewhere a segment can only be handed to a child, by its descriptor.
 CAN_BE_LENT = hasattr(os, "memfd_create")
+
+
+def physical_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 class Segment:
@@ -24,6 +30,9 @@ class Segment:
 
     @classmethod
     def create(cls, nbytes: int) -> Self:
+        # The system would grant any size, and kill some process once the pages were filled.
+        if nbytes > physical_bytes():
+            raise OSError(errno.ENOMEM, f"the host has no room for {format_size(nbytes)}")
         name = f"afield-{secrets.token_hex(16)}"
         if CAN_BE_LENT:
             descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)

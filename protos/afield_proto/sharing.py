@@ -73,7 +73,12 @@ class Sharing:
             return None
         order = list(range(array.ndim)) if array.flags.c_contiguous else _copy_order(array)
         flat = np.frombuffer(segment.memory, canonical(array.dtype), array.size)
-        blocks.copy(blocks.laid_out(flat, array.shape, order), array, check)
+        try:
+            blocks.copy(blocks.laid_out(flat, array.shape, order), array, check)
+        except BaseException:
+            # The other end may have it mapped from an earlier use, which would keep its pages.
+            segment.discard()
+            raise
         self._lent[segment.name] = segment
         self._lent_by_process.add(segment.name)
         if not self.can_lend:

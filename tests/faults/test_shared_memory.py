@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import afield as af
+from afield_core import blocks
 from afield_proto import limits
 from afield_proto.segments import CAN_BE_LENT, Segment
 from afield_proto.v1 import stream_pb2 as pb
@@ -97,6 +98,26 @@ def test_a_killed_client_leaves_no_segment(rig, daemons):
     client.kill()
     until(lambda: not any(map(segments_of, pids)))
     assert not list(Path("/dev/shm").glob("*afield*"))
+
+
+def test_a_cancelled_upload_leaves_no_pages_in_a_segment_that_the_worker_has_mapped(
+    rig, monkeypatch
+):
+    values, copy = np.ones(8 * MiB), blocks.copy
+    with rig.connect() as context:
+        pid, manager = context.workers[0].pid, af.CancellationManager()
+        af.asarray(values).wait()
+        until(lambda: not context.devices[0]._lane.sharing.lent_sizes)
+        assert any(each.st_blocks for each in segments_of(pid).values())
+        monkeypatch.setattr(blocks, "copy", lambda *given: (manager.cancel(), copy(*given)))
+        with pytest.raises(af.CancelledError), manager:
+            af.asarray(values)
+        until(lambda: not any(each.st_blocks for each in segments_of(pid).values()), 10)
+
+
+def test_an_array_larger_than_the_hosts_memory_is_refused_before_it_is_written_out(rig):
+    with rig.connect(), pytest.raises(MemoryError), af.CancellationManager(timeout=1):
+        af.asarray(np.broadcast_to(1.0, (10**7, 10**7 // 8)))
 
 
 def test_a_client_that_returns_no_segment_is_lent_only_a_few(rig, raw):

@@ -6,7 +6,6 @@ only grows, and the true figures are counted when a bound reaches a limit.
 
 import contextlib
 import math
-import os
 import threading
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from afield_core.errors import ResourceExhaustedError
 from afield_core.spec import Array, Spec
 from afield_core.units import format_size
 from afield_proto import pool
+from afield_proto.segments import physical_bytes
 from afield_service.worker.store import Store
 
 # What a tensor takes beside its elements.
@@ -26,7 +26,7 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 def default_limit(root: Path = _CGROUP_ROOT, membership: Path = Path("/proc/self/cgroup")) -> int:
     """A share of the host's memory, or of the tightest cgroup that this process is in."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    limits = [physical_bytes()]
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, group = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
