@@ -6,7 +6,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,8 @@ Block: TypeAlias = tuple[slice, ...]
 Check: TypeAlias = Callable[[], object]
 # Axes, from the slowest in memory to the fastest.
 Order: TypeAlias = Sequence[int]
+
+_Part = TypeVar("_Part")
 
 _COPY_BLOCK_BYTES = 4 * 2**20
 # Memory bandwidth runs out at about this many.
@@ -50,14 +52,14 @@ def corner(operand: Array) -> Array:
 
 
 def work_through(
-    blocks: Iterator[Block], work: Callable[[Iterator[Block]], None], threads: int, check: Check
+    blocks: Iterator[_Part], work: Callable[[Iterator[_Part]], None], threads: int, check: Check
 ) -> None:
     """Have each thread's `work` take blocks until there are none. This thread is one of them."""
     taking = threading.Lock()
     errors: list[BaseException] = []
     finished: queue.SimpleQueue[None] = queue.SimpleQueue()
 
-    def take() -> Block | None:
+    def take() -> _Part | None:
         check()
         with taking:
             return None if errors else next(blocks, None)

@@ -88,6 +88,16 @@ def test_a_cancel_stops_a_scattered_write_and_a_reshape_that_copies(ctx, how):
         x.wait(30)
 
 
+def test_a_cancel_stops_the_assignment_of_an_array_through_a_mask(ctx):
+    x = af.zeros((2**15, 2**14), dtype="int8")
+    mask = af.broadcast_to(af.arange(2**14) % 2 == 0, x.shape)
+    values = af.broadcast_to(af.ones(1), (x.size // 2,)).wait()
+    with af.CancellationManager(timeout=0.2):
+        x[mask] = values
+    with pytest.raises(af.DeadlineExceededError):
+        x.wait(30)
+
+
 def test_a_repeat_that_only_its_counts_make_long_is_stopped(ctx):
     pid, x, counts = ctx.workers[0].pid, af.ones(2, dtype="int8"), af.full(2, 2**29).wait()
     af.linalg.svdvals(af.eye(700)).wait()

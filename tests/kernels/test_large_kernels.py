@@ -1,5 +1,6 @@
 """With the thresholds turned down, small arrays take the ways that large ones do."""
 
+import json
 import time
 
 import numpy as np
@@ -150,6 +151,56 @@ def test_a_fused_chain_builds_no_temporary(tmp_path):
         assert total.item() == 26 * x.size
 
 
+def kernels_run_by(function, x, tmp_path):
+    """Their names, in order. A traced function's ops reach the worker all at once."""
+    with af.profile(tmp_path / "trace.json"):
+        af.function(function)(x)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    kernels = [event for event in events if event.get("cat") == "kernel"]
+    return [event["name"] for event in sorted(kernels, key=lambda event: event["ts"])]
+
+
+def test_taking_views_between_the_ops_does_not_end_a_chain(ctx, tmp_path):
+    def smooth(x):
+        return x[2:] * 0.25 + x[1:-1] * 0.5 + x[:-2] * 0.25
+
+    values = np.random.default_rng(0).random(2**20)
+    x = af.asarray(values)
+    assert "5 fused ops" in kernels_run_by(smooth, x, tmp_path)
+    np.testing.assert_array_equal(smooth(x).numpy(), smooth(values))
+
+
+def test_a_stream_of_small_ops_does_not_hold_a_chain_back_to_its_end(ctx, tmp_path):
+    def large_then_small(x):
+        small, large = x[0], af.negative(x)
+        for _ in range(1000):
+            small = small + 1
+        return small, large
+
+    assert kernels_run_by(large_then_small, af.ones(2**20), tmp_path).index("negative") < 500
+
+
+def test_fused_rounding_gives_numpys_memory_order(tiny):
+    for values in layouts(7, 9, 11):
+        x = af.asarray(values)
+        assert_same(af.round(x, 1), np.round(values, 1))
+        assert_same(af.round(x[1:], 1), np.round(values[1:], 1))
+        assert_same(af.round(x * 3, 1), np.round(values * 3, 1))
+
+
+def test_the_number_of_threads_changes_no_bit_of_a_reduction():
+    values, found = np.random.default_rng(0).normal(size=(2**20, 4)), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AFIELD_KERNEL_STEP", "10us")
+        patch.setenv("AFIELD_FUSE_ABOVE", "8KiB")
+        for threads in (1, 4):
+            with af.connect(threads=threads):
+                x = af.asarray(values)
+                found.append([af.sum(x).tolist(), af.var(x, axis=0).tolist()])
+    assert found[0] == found[1]
+    assert found[0][0] == pytest.approx(values.sum(), rel=1e-10)
+
+
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_a_kernel_in_a_helper_gives_numpys_values_and_order(ctx, order):
     values = np.random.default_rng(0).random((3000, 1500)).copy(order)
@@ -202,6 +253,7 @@ def test_a_reshape_that_copies_and_an_overlapping_write_match_numpy(tiny):
 def test_assignment_through_arrays_in_blocks_matches_numpy(tiny):
     rng = np.random.default_rng(0)
     rows, columns, mask = rng.integers(-7, 7, 40), rng.integers(0, 9, 40), rng.random((7, 9)) < 0.5
+    everywhere = np.asfortranarray(rng.random((7, 9, 11)) < 0.5)
     for values in layouts(7, 9, 11):
         x = af.asarray(values)
         for key, value in [
@@ -210,12 +262,26 @@ def test_assignment_through_arrays_in_blocks_matches_numpy(tiny):
             ((rows[:3], ...), 2.5),
             (mask, -1),
             (mask, rng.random((mask.sum(), 11))),
+            (mask, rng.random((mask.sum(), 1))),
+            (mask, rng.random((1, 11))),
+            (mask, rng.random(11)),
+            (mask, rng.random((1, mask.sum(), 11))),
+            (everywhere, rng.random(everywhere.sum())),
+            (everywhere, rng.random(1)),
             ((slice(None), columns), rng.random((40, 11))),
             (rows[:7], x),
         ]:
             values[key] = values.copy() if value is x else value
             x[key] = value
             assert_same(x, values)
+
+
+@pytest.mark.parametrize("count", [49, 51])
+def test_a_mask_refuses_too_few_values_and_too_many(tiny, count):
+    x = af.zeros(100)
+    x[af.arange(100) % 2 == 0] = af.ones(count)
+    with pytest.raises(ValueError, match=f"cannot assign {count} input values to the 50"):
+        x.numpy()
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1])

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from afield_core.op import Effect
 from afield_core.ops.inference import broadcast
 from afield_core.spec import Shape
 from afield_service.worker.definition import Definition
@@ -11,6 +12,8 @@ from afield_service.worker.kernels.fusion import Pending, Step
 from afield_service.worker.store import Store
 
 _MOST_STEPS = 48
+# Or a steady stream of small ops would hold a chain back for as long as it lasted.
+_MOST_PASSED = 256
 
 
 class Chain:
@@ -22,6 +25,7 @@ class Chain:
         # The instructions as they came, releases too, in case they have to run one by one.
         self.held: list[tuple[Definition, list[int], list[Any]] | int] = []
         self._inputs: set[int] = set()
+        self._passed = 0
 
     @property
     def released(self) -> list[int]:
@@ -57,8 +61,10 @@ class Chain:
         return False
 
     def lets_pass(self, definition: Definition, arguments: list[int]) -> bool:
-        """Whether an op can run ahead of the chain."""
-        return definition.is_quick and self.results.isdisjoint(arguments)
+        """Whether an op runs ahead of the chain."""
+        self._passed += 1
+        is_light = definition.is_quick or definition.op.effect is Effect.VIEW
+        return is_light and self._passed <= _MOST_PASSED and self.results.isdisjoint(arguments)
 
     def _operand(self, tensor_id: int) -> Any:
         return Pending(tensor_id) if tensor_id in self.results else self._store.arrays[tensor_id]

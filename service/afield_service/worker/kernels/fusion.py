@@ -52,7 +52,10 @@ def update(definition: Definition, target: Array, others: Sequence[Any], job: Jo
 def _sampled(operand: Any, samples: dict[int, Array]) -> Any:
     if isinstance(operand, Pending):
         return samples[operand.tensor_id]
-    return blocks.corner(operand) if isinstance(operand, np.ndarray) else operand
+    if not isinstance(operand, np.ndarray):
+        return operand
+    # Some kernels give Fortran order only for an operand that has no gaps.
+    return blocks.corner(operand).copy("K") if operand.flags.fnc else blocks.corner(operand)
 
 
 class _Program:

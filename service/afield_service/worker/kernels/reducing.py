@@ -1,5 +1,6 @@
 """Reductions in blocks."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,6 +26,8 @@ _COMBINED_BY: dict[str, np.ufunc] = {
 }
 # A reduction builds little, so its blocks can be larger than elementwise ones.
 _BLOCKS_IN_ONE = 8
+# Threads are started anew for each round.
+_BLOCKS_IN_A_ROUND = 256
 
 
 class Reduction:
@@ -88,13 +91,31 @@ class Reduction:
         if combine is np.add and out.dtype in (np.float32, np.complex64) and out.size <= self._most:
             # Added one by one in single precision, the blocks would lose what NumPy's pairs keep.
             total = np.empty_like(out, np.promote_types(out.dtype, np.float64))
-        for block, place, is_first in self._blocks(blocks.order_of(self._x), self._most):
+        for place, is_first, part in self._partials(partial, out.size):
             if is_first:
-                total[place] = partial(block)
+                total[place] = part
             else:
-                combine(total[place], partial(block), out=total[place])
+                combine(total[place], part, out=total[place])
         if total is not out:
             out[...] = total
+
+    def _partials(
+        self, partial: Callable[[Block], Any], size: int
+    ) -> Iterator[tuple[Block, bool, Any]]:
+        """In the blocks' order, so that the number of threads changes no bit of the result."""
+        job, found = self._job, {}
+
+        def work(share: Iterator[tuple[int, tuple[Block, Block, bool]]]) -> None:
+            for number, (block, place, is_first) in share:
+                found[number] = place, is_first, partial(block)
+
+        # A round's partial results together are no larger than a block.
+        per_round = min(max(self._most // size, 1), _BLOCKS_IN_A_ROUND)
+        remaining = self._blocks(blocks.order_of(self._x), self._most)
+        while taken := list(itertools.islice(remaining, per_round)):
+            threads = min(job.block_threads, len(taken))
+            blocks.work_through(enumerate(taken), work, threads, job.check)
+            yield from map(found.pop, range(len(taken)))
 
     def _each_whole(self, out: Array) -> None:
         order = sorted(blocks.order_of(self._x), key=self._axes.__contains__)

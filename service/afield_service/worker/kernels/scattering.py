@@ -1,51 +1,82 @@
-"""Assignment through index arrays or a mask, in blocks."""
+"""Assignment through index arrays or a mask, in blocks.
+
+The blocks run on one thread and in order, so that of two writes to one place the later one stays.
+"""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from afield_core import blocks
 from afield_core.ops import indexing
-from afield_core.spec import Array
+from afield_core.spec import Array, Shape
 from afield_service.worker.kernels.job import Job
+
+Assignment: TypeAlias = Callable[[], None]
 
 
 def in_blocks(
     target: Array, value: Any, indices: list[Any], pattern: indexing.Pattern, job: Job
-) -> Callable[[], None] | None:
+) -> Assignment | None:
     """How to do `target[indices] = value`, if the arrays index the leading axes."""
     count = pattern.count(indexing.ARRAY)
     if not count or any(entry not in (indexing.WHOLE, Ellipsis) for entry in pattern[count:]):
         return None
     if any(np.may_share_memory(target, operand) for operand in (value, *indices)):
         return None
+    if not any(index.ndim for index in indices):
+        return None
     if all(index.dtype.kind in "iu" for index in indices):
-        indices = list(np.broadcast_arrays(*indices))
-        rest = target.shape[count:]
-        if np.ndim(value) > indices[0].ndim + len(rest):
-            return None
-        if np.ndim(value):
-            value = np.broadcast_to(value, indices[0].shape + rest)
+        return _through_positions(target, value, list(np.broadcast_arrays(*indices)), job)
+    if count == 1 and indices[0].shape == target.shape[: indices[0].ndim]:
+        return _through_mask(target, value, indices[0], job)
+    return None
 
-        def assign(block: blocks.Block) -> None:
+
+def _through_positions(
+    target: Array, value: Any, indices: list[Array], job: Job
+) -> Assignment | None:
+    shape, rest = indices[0].shape, target.shape[len(indices) :]
+    if np.ndim(value) > len(shape + rest):
+        return None
+    if np.ndim(value):
+        value = np.broadcast_to(value, shape + rest)
+
+    def assign() -> None:
+        for block in _checked_blocks(shape, rest, job):
             part = value[block] if np.ndim(value) else value
             target[tuple(index[block] for index in indices)] = part
 
-    elif count == 1 and not np.ndim(value) and indices[0].shape == target.shape[: indices[0].ndim]:
-        rest = target.shape[indices[0].ndim :]
+    return assign
 
-        def assign(block: blocks.Block) -> None:
-            target[block][indices[0][block]] = value
 
-    else:
+def _through_mask(target: Array, value: Any, mask: Array, job: Job) -> Assignment | None:
+    rest = target.shape[mask.ndim :]
+    if np.ndim(value) > 1 + len(rest):
         return None
+    has_a_row_each = np.ndim(value) > len(rest) and len(value) != 1
+    if has_a_row_each:
+        counts = (np.count_nonzero(mask[block]) for block in _checked_blocks(mask.shape, (), job))
+        if sum(counts) != len(value):
+            # NumPy words the refusal.
+            return None
 
-    def run() -> None:
-        # On one thread and in order, so that of two writes to one place the later one stays.
-        for block in blocks.cut(indices[0].shape, job.block_size // (math.prod(rest) or 1) or 1):
-            job.check()
-            assign(block)
+    def assign() -> None:
+        stop = 0
+        for block in _checked_blocks(mask.shape, rest, job):
+            part, picks = value, mask[block]
+            if has_a_row_each:
+                start, stop = stop, stop + int(np.count_nonzero(picks))
+                part = value[start:stop]
+            target[block][picks] = part
 
-    return run if indices[0].ndim else None
+    return assign
+
+
+def _checked_blocks(shape: Shape, rest: Shape, job: Job) -> Iterator[blocks.Block]:
+    """Blocks of an index, each element of which selects an array of the shape `rest`."""
+    for block in blocks.cut(shape, job.block_size // (math.prod(rest) or 1) or 1):
+        job.check()
+        yield block
