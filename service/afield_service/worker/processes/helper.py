@@ -24,6 +24,8 @@ from afield_service.worker.processes.channel import Channel, Placed
 from afield_service.worker.processes.nursery import Nursery
 
 _CHECK_INTERVAL_MS = 4
+# Each look takes a core from one of a kernel's threads, and all the others then wait for that one.
+_KERNEL_CHECK_INTERVAL_MS = 20
 # How long a user's function has after it is asked to stop, and then after it is interrupted.
 _ASKED_S = 0.03
 _INTERRUPTED_S = 0.03
@@ -109,8 +111,9 @@ class Helper:
         return code
 
     def _await_answer(self, check: blocks.Check) -> Any:
+        interval_ms = _CHECK_INTERVAL_MS if self._runs_user_code else _KERNEL_CHECK_INTERVAL_MS
         try:
-            while not self._is_ready(_CHECK_INTERVAL_MS):
+            while not self._is_ready(interval_ms):
                 check()
         except CancelledError:
             if not (self._runs_user_code and self._stops_when_told()):

@@ -26,10 +26,6 @@ class Nursery:
         self._running: tuple[subprocess.Popen[bytes], Channel] | None = None
         self._is_closed = False
 
-    def warm_up(self) -> None:
-        with self._lock:
-            self._channel()
-
     def spawn(self, descriptors: Sequence[int]) -> int:
         """Start a helper on a channel, a flag, and perhaps its output and error. Gives its id."""
         try:
