@@ -20,13 +20,14 @@ from afield_proto.access import Access
 from afield_proto.address import Address
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_proto.v1 import stream_pb2
-from afield_service import health, logs, settings, status
+from afield_service import health, logs, settings, status, status_text
 from afield_service.flags import CREDENTIALS, DAEMON_CREDENTIALS, access_from, flags, settings_from
 from afield_service.launch import warm as warm_cluster
+from afield_service.launch.keeper import Keeper, is_detached
+from afield_service.options import ADDRESS, SWITCH, Form, Option, count
 from afield_service.settings import (
     PER_DAEMON,
     CoordinatorSettings,
-    Option,
     RaySettings,
     SettingsError,
     WorkerSettings,
@@ -36,7 +37,7 @@ from afield_service.settings import (
 _CALL_TIMEOUT_S = 8.0
 _DEFAULT = ParameterSource.DEFAULT
 _WHERE = f"By default the warm cluster's coordinator, or else {settings.LOCAL}."
-_ADDRESS = [("address", Option("--address", settings.ADDRESS, None, _WHERE))]
+_ADDRESS = [("address", Option("--address", ADDRESS, None, _WHERE))]
 
 
 def _target(values: dict[str, Any]) -> tuple[Address, Access]:
@@ -72,12 +73,8 @@ class _Afield(click.Group):
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        try:
-            with _one_line_errors():
-                return super().invoke(ctx)
-        except click.UsageError as error:
-            click.echo(f"Error: {error.message}", err=True)
-            ctx.exit(error.exit_code)
+        with _one_line_errors():
+            return super().invoke(ctx)
 
 
 @click.group(cls=_Afield, context_settings={"help_option_names": ["-h", "--help"]})
@@ -108,7 +105,7 @@ def worker(log_level: str, **values: Any) -> None:
 
 @main.command()
 @flags(
-    [("workers", Option("--workers", settings.count(0, 1024), "1", "How many to start."))],
+    [("workers", Option("--workers", count(0, 1024), "1", "How many to start."))],
     warm_cluster.OPTIONS,
     options_of(RaySettings),
     options_of(CoordinatorSettings),
@@ -131,7 +128,7 @@ def up(workers: int, detach: bool, idle_timeout_s: float, log_level: str, **valu
     worker_settings = settings_from(WorkerSettings, values, leave_out=PER_DAEMON)
     keeper = None
     if detach:
-        if not warm_cluster.is_detached():
+        if not is_detached():
             click.echo(warm_cluster.ensure(sys.argv[1:]))
             return
         access = coordinator_settings.access
@@ -139,7 +136,7 @@ def up(workers: int, detach: bool, idle_timeout_s: float, log_level: str, **valu
         coordinator_settings = dataclasses.replace(coordinator_settings, access=access)
         worker_settings = dataclasses.replace(worker_settings, access=access)
         tls_files = [values[name] for name in ("tls_ca", "tls_cert", "tls_key")]
-        keeper = warm_cluster.Keeper(workers, worker_settings, tls_files, idle_timeout_s).keep
+        keeper = Keeper(workers, worker_settings, tls_files, idle_timeout_s).keep
     worker_settings.check()
     on_ray = settings_from(RaySettings, values)
     places: contextlib.AbstractContextManager[cluster.Crew] = local.worker_processes(workers)
@@ -171,20 +168,20 @@ def check_health(**values: Any) -> None:
 @main.command("status")
 @flags(
     _ADDRESS,
-    [("as_json", Option("--json", settings.SWITCH, "false", "Print JSON, for programs."))],
+    [("as_json", Option("--json", SWITCH, "false", "Print JSON, for programs."))],
     CREDENTIALS,
 )
 def show_status(as_json: bool, **values: Any) -> None:
     """List the workers, the contexts, what is running and what has failed."""
     data = status.as_data(_ask(values, "Status", pb.Empty()), str(values["address"]))
-    click.echo(json.dumps(data, indent=2) if as_json else status.as_text(data))
+    click.echo(json.dumps(data, indent=2) if as_json else status_text.as_text(data))
 
 
 @main.command()
 @click.argument("context_id")
 @flags(
     _ADDRESS,
-    [("reason", Option("--reason", settings.Form("TEXT", str), None, "For the client's error."))],
+    [("reason", Option("--reason", Form("TEXT", str), None, "For the client's error."))],
     CREDENTIALS,
 )
 def cancel(context_id: str, reason: str | None, **values: Any) -> None:

@@ -7,15 +7,8 @@ from typing import Any, TypeVar
 import click
 
 from afield_proto.access import Access
-from afield_service.settings import (
-    SWITCH,
-    DaemonSettings,
-    Form,
-    Option,
-    Settings,
-    SettingsError,
-    options_of,
-)
+from afield_service.options import SWITCH, Form, Option
+from afield_service.settings import DaemonSettings, Settings, SettingsError, options_of
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _FILE = Form("FILE", str)

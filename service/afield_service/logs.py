@@ -9,23 +9,12 @@ import logging
 import os
 import textwrap
 
-from afield_service.settings import Form, Option
+from afield_service.options import Option, one_of
 
 _ABOUT_A_CONTEXT = "context %016x"
-
-
-def _one_of(name: str, *words: str) -> Form:
-    def parse(text: str) -> str:
-        if text.strip().lower() not in words:
-            raise ValueError(f"{text!r} is not one of {', '.join(words)}")
-        return text.strip().lower()
-
-    return Form(name, parse)
-
-
-_LEVEL = _one_of("LEVEL", "debug", "info", "warning", "error")
+_LEVEL = one_of("LEVEL", "debug", "info", "warning", "error")
 _FORMAT = Option(
-    "--log-format", _one_of("FORMAT", "plain", "json"), "plain", "plain, or json for programs."
+    "--log-format", one_of("FORMAT", "plain", "json"), "plain", "plain, or json for programs."
 )
 OPTIONS = [
     ("log_level", Option("--log-level", _LEVEL, "info", "The least to log.")),

@@ -1,112 +1,36 @@
 """What can be set on the daemons. Each setting is a flag, and an AFIELD_* variable."""
 
-import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from afield_core.units import parse_duration, parse_size
 from afield_proto import limits
 from afield_proto.access import Access
 from afield_proto.address import DEFAULT_PORT, Address
 from afield_service import data_roots as roots
+from afield_service.options import (
+    ADDRESS,
+    ADVERTISED,
+    AMOUNT,
+    DURATION,
+    NAME,
+    RAY_ADDRESS,
+    SIZE,
+    SWITCH,
+    WAIT,
+    Form,
+    Option,
+    count,
+    size,
+)
+
+LOCAL = f"127.0.0.1:{DEFAULT_PORT}"
 
 
 class SettingsError(Exception):
     """A daemon cannot start as it was told to. The message is all that its user needs."""
-
-
-class Form(NamedTuple):
-    """How a value is typed. `parse` raises a ValueError that says what it expected."""
-
-    name: str
-    parse: Callable[[str], Any]
-
-
-class Option(NamedTuple):
-    flag: str
-    form: Form
-    default: str | None
-    help: str
-    # Its value is then a tuple, and its variable a list with commas.
-    repeats: bool = False
-
-    @property
-    def variable(self) -> str:
-        return "AFIELD_" + self.flag.removeprefix("--").replace("-", "_").upper()
-
-
-def count(least: int, most: int) -> Form:
-    def parse(text: str) -> int:
-        if not (text.strip().isdecimal() and least <= int(text) <= most):
-            raise ValueError(f"{text!r} is not a whole number from {least} to {most}")
-        return int(text)
-
-    return Form("N", parse)
-
-
-def size(least: str, most: str) -> Form:
-    def parse(text: str) -> int:
-        if not parse_size(least) <= parse_size(text) <= parse_size(most):
-            raise ValueError(f"{text!r} is not a size from {least} to {most}")
-        return parse_size(text)
-
-    return Form("SIZE", parse)
-
-
-def _parse_switch(text: str) -> bool:
-    word = text.strip().lower()
-    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
-        raise ValueError(f"{text!r} is neither true nor false")
-    return word in ("1", "true", "yes", "on")
-
-
-def _parse_wait(text: str) -> float:
-    if parse_duration(text) > _LONGEST_WAIT_S:
-        raise ValueError(f"{text!r} is longer than a day")
-    return parse_duration(text)
-
-
-def _parse_advertised(text: str) -> Address:
-    # Kubernetes gives a pod's IPv6 address without brackets.
-    is_bare_ipv6 = text.count(":") > 1 and not set(text) & set("[/")
-    return Address.parse(f"[{text.strip()}]" if is_bare_ipv6 else text, default_port=0)
-
-
-def _parse_name(text: str) -> str:
-    if not (0 < len(text.strip()) <= 100 and text.strip().isprintable()):
-        raise ValueError(f"{text!r:.120} is not a name of 1 to 100 printable characters")
-    return text.strip()
-
-
-def _parse_amount(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= (amount := float(text)) < 1 or (1 <= amount <= 4096 and amount.is_integer()):
-            return amount
-    raise ValueError(f"{text!r} is neither a whole number up to 4096 nor a fraction below 1")
-
-
-def _parse_ray_address(text: str) -> str:
-    word = text.strip().lower()
-    if word.startswith("ray://"):
-        raise ValueError(
-            "Ray's client mode gives the workers no way back to this host. Run `afield up --ray "
-            "auto` on a node of that cluster, and connect to it."
-        )
-    return word if word in ("auto", "local") else str(Address.parse(word, default_port=6379))
-
-
-_LONGEST_WAIT_S = 86_400
-ADDRESS = Form("HOST:PORT", Address.parse)
-DURATION = Form("DURATION", parse_duration)
-WAIT = Form("DURATION", _parse_wait)
-SIZE = Form("SIZE", parse_size)
-SWITCH = Form("", _parse_switch)
-NAME = Form("NAME", _parse_name)
-_AMOUNT = Form("AMOUNT", _parse_amount)
-LOCAL = f"127.0.0.1:{DEFAULT_PORT}"
 
 
 def _setting(flag: str, form: Form, default: str | None, help: str) -> Any:
@@ -187,7 +111,7 @@ class WorkerSettings(DaemonSettings):
     )
     advertise: Address | None = _setting(
         "--advertise",
-        Form("HOST[:PORT]", _parse_advertised),
+        ADVERTISED,
         None,
         "Where the coordinator and other workers reach it, if that is not where it listens.",
     )
@@ -200,7 +124,7 @@ class WorkerSettings(DaemonSettings):
     )
     backend: str = _setting(
         "--backend",
-        Form("NAME", lambda text: _parse_name(text).lower()),
+        Form("NAME", lambda text: NAME.parse(text).lower()),
         "numpy",
         "What holds the tensors and runs the kernels: numpy, torch, or an installed plugin.",
     )
@@ -248,12 +172,12 @@ class WorkerSettings(DaemonSettings):
 class RaySettings:
     ray: str | None = _setting(
         "--ray",
-        Form("ADDRESS", _parse_ray_address),
+        RAY_ADDRESS,
         None,
         "Run the workers as actors of this Ray: auto, HOST:PORT, or local for one of their own.",
     )
-    ray_cpus: float = _setting("--ray-cpus", _AMOUNT, "1", "The CPUs that each actor reserves.")
-    ray_gpus: float = _setting("--ray-gpus", _AMOUNT, "0", "The GPUs that each actor reserves.")
+    ray_cpus: float = _setting("--ray-cpus", AMOUNT, "1", "The CPUs that each actor reserves.")
+    ray_gpus: float = _setting("--ray-gpus", AMOUNT, "0", "The GPUs that each actor reserves.")
     ray_memory_bytes: int | None = _setting(
         "--ray-memory", SIZE, None, "What each actor reserves. 80% of it is its default limit."
     )

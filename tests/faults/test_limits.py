@@ -10,7 +10,7 @@ import pytest
 import afield as af
 from afield_proto import limits
 from afield_proto.v1 import stream_pb2 as pb
-from afield_service.worker.memory import default_limit
+from afield_service.worker.capacity import default_limit
 from daemons import afield, until
 from raw import RawClient, batch, frame, parcel
 from rig import TOKEN, Rig, frozen

@@ -9,8 +9,9 @@ import numpy as np
 from afield_core import blocks
 from afield_core.op import Op
 from afield_core.spec import Array, Spec
+from afield_service.backends.call import Call
 from afield_service.backends.device import Device
-from afield_service.backends.placed import Call, PlacedOp
+from afield_service.backends.placed import PlacedOp
 from afield_service.backends.resident import Resident, dense_layout
 
 

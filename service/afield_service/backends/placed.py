@@ -5,49 +5,23 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from afield_core import blocks, ops, variables
 from afield_core.op import Effect, Op
 from afield_core.ops import elementwise, indexing, random, views
-from afield_core.spec import Array, Spec
-from afield_service.backends.resident import Resident, fetched, is_layout, layout_of
+from afield_core.spec import Spec
+from afield_service.backends.aliasing import ravels_in_place, reshapes_in_place
+from afield_service.backends.call import Call, Expected
+from afield_service.backends.resident import Resident, fetched, is_layout
 
 if TYPE_CHECKING:
     from afield_service.backends.accelerator import Accelerator
 
 # A client's definition serves operands of one shape and dtype, so only their strides vary.
 _SIGNATURES_KEPT = 8
-
-
-class Expected:
-    """What NumPy would give for operands like these."""
-
-    def __init__(self, op: Op, attributes: Mapping[str, Any], operands: list[Any]) -> None:
-        self._op, self._attributes = op, attributes
-        self._layouts = [layout_of(x) for x in operands]
-        abstract = [Spec(x.shape, x.dtype) if type(x) is Resident else x for x in operands]
-        inferred = op.infer(*abstract, **attributes)
-        self.cost_ns = op.estimate_ns(abstract, attributes, inferred)
-        # There are none for a write, nor where the values decide the shapes.
-        several = inferred if isinstance(inferred, list) else []
-        self.specs: list[Spec] = [inferred] if isinstance(inferred, Spec) else several
-
-    @functools.cached_property
-    def order(self) -> blocks.Order:
-        """The memory order of the result, for an op whose attributes name no lengths."""
-        corners = [blocks.corner(x) if isinstance(x, np.ndarray) else x for x in self._layouts]
-        return blocks.order_of(np.asarray(self._op.kernel(np, *corners, **self._attributes)))
-
-
-class Call(NamedTuple):
-    op: Op
-    attributes: Mapping[str, Any]
-    expected: Expected
-    # A long kernel calls it between its steps. It raises once the op is cancelled.
-    check: blocks.Check
 
 
 class PlacedOp:
@@ -122,9 +96,9 @@ class PlacedOp:
             raise NotImplementedError(
                 f"{op.name} is a plugin's view, and those need --backend numpy"
             )
-        if op is views.RESHAPE and not _can_alias(x.layout, self._attributes["shape"]):
+        if op is views.RESHAPE and not reshapes_in_place(x.layout, self._attributes["shape"]):
             x = device.copy_of(x, None)
-        elif op is views.RAVEL and not _ravels_in_place(x.layout, self._attributes["order"]):
+        elif op is views.RAVEL and not ravels_in_place(x.layout, self._attributes["order"]):
             return self._ravel_copy(x)
         layout = self._by_numpy(x.layout, *map(fetched, others))
         if is_layout(layout):
@@ -161,20 +135,6 @@ def _kind(scalar: Any) -> object:
     if isinstance(scalar, int | np.integer):
         return type(scalar), scalar < 0, int(scalar if scalar >= 0 else ~scalar).bit_length()
     return type(scalar)
-
-
-def _can_alias(layout: Array, shape: tuple[int, ...]) -> bool:
-    try:
-        np.reshape(layout, shape, copy=False)
-    except ValueError:
-        return False
-    return True
-
-
-def _ravels_in_place(layout: Array, order: str | None) -> bool:
-    flags = layout.flags
-    by_order = {"C": flags.c_contiguous, "F": flags.f_contiguous}
-    return by_order.get((order or "C").upper(), flags.forc)
 
 
 class _VariableSteps:

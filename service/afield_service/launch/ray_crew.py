@@ -15,7 +15,7 @@ from afield_core.units import format_size
 from afield_proto.address import Address
 from afield_service import logs
 from afield_service.settings import RaySettings, SettingsError, WorkerSettings
-from afield_service.worker import daemon, memory
+from afield_service.worker import capacity, daemon
 
 try:
     import ray
@@ -60,7 +60,7 @@ class Actors:
             )
         asked = self._settings
         if asked.ray_memory_bytes and not settings.memory_limit_bytes:
-            limit = int(memory.DEFAULT_SHARE * asked.ray_memory_bytes)
+            limit = int(capacity.DEFAULT_SHARE * asked.ray_memory_bytes)
             settings = dataclasses.replace(settings, memory_limit_bytes=limit)
         actor_class = ray.remote(AfieldWorker).options(
             num_cpus=asked.ray_cpus,

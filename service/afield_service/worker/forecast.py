@@ -7,21 +7,9 @@ import numpy as np
 
 from afield_core.op import Effect, Op
 from afield_core.ops import counting, manipulation, views
-from afield_core.spec import Array, Shape
+from afield_core.spec import Array
+from afield_service.backends.aliasing import ravels_in_place, reshapes_in_place
 from afield_service.backends.resident import fetched, layout_of
-
-
-def _reshape(x: Array, *, shape: Shape) -> float:
-    try:
-        np.reshape(x, shape, copy=False)
-    except ValueError:
-        return x.nbytes
-    return 0
-
-
-def _ravel(x: Array, *, order: str) -> float:
-    is_contiguous = {"C": x.flags.c_contiguous, "F": x.flags.f_contiguous}.get(order, x.flags.forc)
-    return 0 if is_contiguous else x.nbytes
 
 
 def _repeat_each(x: Array, repeats: Array, *, axis: int | None) -> float:
@@ -38,8 +26,8 @@ def _histogram(*operands: Array, bins: object, **_: object) -> float:
 
 # The ops whose results can be far larger than the storage of their operands.
 _FORECASTS: dict[Op, Callable[..., float]] = {
-    views.RESHAPE: _reshape,
-    views.RAVEL: _ravel,
+    views.RESHAPE: lambda x, *, shape: 0 if reshapes_in_place(x, shape) else x.nbytes,
+    views.RAVEL: lambda x, *, order: 0 if ravels_in_place(x, order) else x.nbytes,
     manipulation.REPEAT_EACH: _repeat_each,
     counting.BINCOUNT: _bincount,
     counting.HISTOGRAM: _histogram,

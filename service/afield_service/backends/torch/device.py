@@ -10,7 +10,7 @@ import torch
 from afield_core.errors import ResourceExhaustedError
 from afield_core.spec import Array, Spec
 from afield_service.backends.accelerator import Accelerator
-from afield_service.backends.placed import Call
+from afield_service.backends.call import Call
 from afield_service.backends.resident import Resident, dense_layout
 from afield_service.backends.torch import (
     arranging,

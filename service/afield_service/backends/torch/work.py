@@ -13,7 +13,7 @@ import torch
 from afield_core import blocks
 from afield_core.dtypes import BY_NAME, DType
 from afield_core.spec import Shape, Spec
-from afield_service.backends.placed import Call
+from afield_service.backends.call import Call
 from afield_service.backends.resident import Resident
 from afield_service.backends.torch import tensors
 

@@ -1,4 +1,4 @@
-"""The ways to run an op on an accelerator."""
+"""The ways to run an op whose tensors may lie on an accelerator."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +29,7 @@ def choose(
 def run_hosted(
     definition: Definition, kernel: Callable[..., Any], operands: list[Any], job: Job
 ) -> list[Any]:
-    """Such a kernel, a user's function for one, takes and gives NumPy arrays."""
+    """A hosted kernel, such as a user's function, takes and gives NumPy arrays."""
     returned = kernel(job, *map(fetched, operands), **definition.attributes)
     return [
         each if isinstance(storage_of(each), Cell | Bundle) else job.device.place(each)

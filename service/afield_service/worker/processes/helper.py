@@ -1,6 +1,5 @@
 """The worker's hold on one helper process."""
 
-import codecs
 import contextlib
 import functools
 import os
@@ -9,7 +8,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from afield_core import blocks
 from afield_core.errors import CancelledError, RemoteError
@@ -22,6 +21,7 @@ from afield_service.worker.kernels.job import Job
 from afield_service.worker.processes import channel, inside
 from afield_service.worker.processes.channel import Channel, Placed
 from afield_service.worker.processes.nursery import Nursery
+from afield_service.worker.processes.printing import Printer, Prints
 
 _CHECK_INTERVAL_MS = 4
 # Each look takes a core from one of a kernel's threads, and all the others then wait for that one.
@@ -29,13 +29,6 @@ _KERNEL_CHECK_INTERVAL_MS = 20
 # How long a user's function has after it is asked to stop, and then after it is interrupted.
 _ASKED_S = 0.03
 _INTERRUPTED_S = 0.03
-_PIPE_BYTES = 2**16
-
-
-class Printer(Protocol):
-    @property
-    def has_room(self) -> bool: ...
-    def write(self, text: str, *, is_error: bool) -> None: ...
 
 
 class Helper:
@@ -43,12 +36,9 @@ class Helper:
         self._nursery, self._segments, self._runs_user_code = nursery, segments, runs_user_code
         self._flag = Segment.create(1)
         pipes = [os.pipe() for _ in range(2 * runs_user_code)]
-        self._outputs = {
-            reading: codecs.getincrementaldecoder("utf-8")("replace") for reading, _ in pipes
-        }
+        self._prints = Prints([reading for reading, _ in pipes])
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours.detach())
-        self._printer: Printer | None = None
         self.is_alive, self.pid = True, 0
         try:
             given = [theirs.fileno(), self._flag.descriptor, *(writing for _, writing in pipes)]
@@ -58,10 +48,8 @@ class Helper:
             raise
         finally:
             theirs.close()
-            for reading, writing in pipes:
+            for _, writing in pipes:
                 os.close(writing)
-                if self.is_alive:
-                    os.set_blocking(reading, False)
 
     @property
     def has_died(self) -> bool:
@@ -78,7 +66,7 @@ class Helper:
     ) -> list[Array]:
         placed, nbytes = channel.place(operands)
         segment = self._segments.take(nbytes) if nbytes else None
-        self._flag.memory[0], self._printer = 0, printer
+        self._flag.memory[0], self._prints.printer = 0, printer
         held = [segment] if segment else []
         try:
             if segment:
@@ -89,10 +77,10 @@ class Helper:
             self._channel.send(call, [segment.descriptor] if segment else [])
             return self._collect(self._await_answer(job.check), held, job)
         except (EOFError, ConnectionError):
-            self._forward_output()
+            self._prints.forward()
             raise RemoteError(self._obituary(self.kill())) from None
         finally:
-            self._printer = None
+            self._prints.printer = None
             for segment in held:
                 self._segments.give_back(segment)
 
@@ -106,8 +94,7 @@ class Helper:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
         self._channel.close()
-        for descriptor in self._outputs:
-            os.close(descriptor)
+        self._prints.close()
         return code
 
     def _await_answer(self, check: blocks.Check) -> Any:
@@ -120,7 +107,7 @@ class Helper:
                 self.kill()
             raise
         answer = self._channel.receive()[0]
-        self._forward_output()
+        self._prints.forward()
         return answer
 
     def _stops_when_told(self) -> bool:
@@ -133,9 +120,9 @@ class Helper:
         try:
             answer = self._channel.receive()[0]
         except (EOFError, ConnectionError):
-            self._forward_output()
+            self._prints.forward()
             return False
-        self._forward_output()
+        self._prints.forward()
         if isinstance(answer, inside.Results) and answer.nbytes:
             self._decline_results()
         return True
@@ -187,23 +174,12 @@ class Helper:
 
     def _is_ready(self, wait_ms: int) -> bool:
         poll = select.poll()
-        poll.register(self._channel, select.POLLIN)
-        # While the client is behind, the pipes fill up and the function waits in `print`.
-        if self._printer and self._printer.has_room:
-            for descriptor in self._outputs:
-                poll.register(descriptor, select.POLLIN)
+        for descriptor in (self._channel.fileno(), *self._prints.wanted):
+            poll.register(descriptor, select.POLLIN)
         ready = dict(poll.poll(wait_ms))
-        if ready.keys() & self._outputs.keys():
-            self._forward_output()
+        if ready.keys() - {self._channel.fileno()}:
+            self._prints.forward()
         return self._channel.fileno() in ready
-
-    def _forward_output(self) -> None:
-        if not self.is_alive:
-            return
-        for index, (descriptor, decoder) in enumerate(self._outputs.items()):
-            with contextlib.suppress(BlockingIOError):
-                if (text := decoder.decode(os.read(descriptor, _PIPE_BYTES))) and self._printer:
-                    self._printer.write(text, is_error=bool(index))
 
     def _obituary(self, code: int | None) -> str:
         how = "ended" if code is None else f"exited with status {code}"

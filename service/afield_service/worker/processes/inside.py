@@ -45,12 +45,6 @@ class Interrupted(BaseException):
     """Raised in a user's function that goes on after a cancel. `except Exception` lets it pass."""
 
 
-def preload() -> None:
-    from afield_service.worker.processes import user_side  # noqa: F401
-
-    ops.table()
-
-
 def run_kernel(*operands: Any, op: str, attributes: dict[str, Any]) -> list[Any]:
     found = ops.find(op)
     assert found

@@ -3,18 +3,17 @@
 The worker cannot fork, since it runs gRPC. This process and its helpers end when the worker does.
 """
 
-import contextlib
 import os
-import signal
 import socket
 import subprocess
 import sys
 import threading
-import traceback
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from afield_service.worker.processes.channel import Channel
+
+_MODULE = "afield_service.worker.processes.forking"
 
 
 class Nursery:
@@ -63,7 +62,7 @@ class Nursery:
             ours, theirs = socket.socketpair()
             with theirs:
                 process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__, *self._python_path],
+                    [sys.executable, "-P", "-m", _MODULE, *self._python_path],
                     stdin=theirs.fileno(),
                     process_group=0,
                     env={key: text for key, text in os.environ.items() if key != "AFIELD_TOKEN"},
@@ -76,56 +75,3 @@ class Nursery:
             (process, channel), self._running = self._running, None
             channel.close()
             process.wait()
-
-
-def _kill(pid: int) -> int:
-    # The helper has not been waited for, so its id is still its own.
-    for kill in (os.killpg, os.kill):
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            kill(pid, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-
-
-def _become_helper(worker: Channel, descriptors: list[int]) -> NoReturn:
-    from afield_service.worker.processes import inside
-
-    try:
-        os.setpgid(0, 0)
-        worker.close()
-        inside.serve(*descriptors)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(1)
-
-
-def main() -> None:
-    worker = Channel(os.dup(0))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    from afield_service.worker.processes import inside
-
-    inside.preload()
-    sys.path[:0] = [folder for folder in sys.argv[1:] if folder not in sys.path]
-    helpers: set[int] = set()
-    try:
-        while True:
-            doomed, descriptors = worker.receive()
-            if doomed is not None:
-                worker.send(_kill(doomed) if doomed in helpers else None)
-                helpers.discard(doomed)
-                continue
-            if not (pid := os.fork()):
-                _become_helper(worker, descriptors)
-            helpers.add(pid)
-            for descriptor in descriptors:
-                os.close(descriptor)
-            worker.send(pid)
-    except (EOFError, OSError):
-        pass
-    finally:
-        for pid in helpers:
-            _kill(pid)
-
-
-if __name__ == "__main__":
-    main()

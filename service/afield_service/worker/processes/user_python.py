@@ -15,8 +15,9 @@ from afield_proto.pool import Pool
 from afield_proto.segments import Segment
 from afield_service.worker.kernels.job import Job
 from afield_service.worker.processes import user_side
-from afield_service.worker.processes.helper import Helper, Printer
+from afield_service.worker.processes.helper import Helper
 from afield_service.worker.processes.nursery import Nursery
+from afield_service.worker.processes.printing import Printer
 from afield_service.worker.store import Bundle
 
 _CHECK_INTERVAL_S = 0.004

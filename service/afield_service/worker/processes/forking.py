@@ -1,0 +1,63 @@
+"""What the nursery's process does: it forks helpers, and kills them, when its worker asks."""
+
+import contextlib
+import os
+import signal
+import sys
+import traceback
+from typing import NoReturn
+
+from afield_core import ops
+
+# user_side is loaded once here, so that no helper has to.
+from afield_service.worker.processes import inside, user_side  # noqa: F401
+from afield_service.worker.processes.channel import Channel
+
+
+def _kill(pid: int) -> int:
+    # The helper has not been waited for, so its id is still its own.
+    for kill in (os.killpg, os.kill):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _become_helper(worker: Channel, descriptors: list[int]) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        worker.close()
+        inside.serve(*descriptors)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def main() -> None:
+    worker = Channel(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    ops.table()
+    sys.path[:0] = [folder for folder in sys.argv[1:] if folder not in sys.path]
+    helpers: set[int] = set()
+    try:
+        while True:
+            doomed, descriptors = worker.receive()
+            if doomed is not None:
+                worker.send(_kill(doomed) if doomed in helpers else None)
+                helpers.discard(doomed)
+                continue
+            if not (pid := os.fork()):
+                _become_helper(worker, descriptors)
+            helpers.add(pid)
+            for descriptor in descriptors:
+                os.close(descriptor)
+            worker.send(pid)
+    except (EOFError, OSError):
+        pass
+    finally:
+        for pid in helpers:
+            _kill(pid)
+
+
+if __name__ == "__main__":
+    main()
