@@ -3,7 +3,10 @@
 import contextlib
 import fcntl
 import os
+import shutil
 import stat
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +57,21 @@ def test_arrays_go_round_the_network_in_segments_that_only_their_user_can_open(r
     assert sum(worker.inward.carried_bytes for worker in rig.workers.values()) - before < MiB
     assert held
     assert all(stat.S_IMODE(each.st_mode) == 0o600 and not each.st_nlink for each in held.values())
+
+
+def test_a_client_in_a_container_uses_grpc_although_it_calls_loopback(rig, daemons):
+    contained = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    if not shutil.which("unshare") or subprocess.run([*contained, "true"]).returncode:
+        pytest.skip("no process namespace can be made here")
+    source = (
+        "import sys, numpy, afield as af; af.connect(sys.argv[1]); af.zeros(1).wait(); "
+        "print('sum', af.asarray(numpy.ones(2**20)).numpy().sum())"
+    )
+    before = rig.workers["a"].inward.carried_bytes
+    client = daemons.start([*contained, sys.executable, "-c", source, rig.address], ENV)
+    client.expect(f"sum {2**20}")
+    assert client.wait() == 0
+    assert rig.workers["a"].inward.carried_bytes - before > 16 * MiB
 
 
 def test_no_array_or_tensor_changes_while_segments_are_used_again(rig):
