@@ -5,7 +5,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
 
 .PHONY: setup demo test test-deploy test-slow test-page test-ray test-torch test-lower-bounds lint protos check-protos bench lock
-.PHONY: test-published bench-scaling bench-load bench-distance
+.PHONY: test-published bench-scaling bench-load bench-distance chart
 .PHONY: cluster cluster-down test-containers check-deploy reference
 
 # Where Python is told not to keep bytecode, each of the many processes would compile it anew.
@@ -48,7 +48,7 @@ test-page: setup
 	touch $@
 
 test-lower-bounds: .venv-lowest/ready
-	.venv-lowest/bin/pytest tests/spine --ignore tests/spine/test_demo.py
+	.venv-lowest/bin/pytest tests/spine --ignore tests/spine/test_demo.py -k "not chart"
 
 # PyTorch is large, so the suites that need it have an environment of their own.
 .venv-torch/ready: pyproject.toml requirements/dev.txt requirements/torch.txt
@@ -96,8 +96,21 @@ check-protos: .venv-protoc/ready
 	$(PROTOC) --python_out="$$fresh" --pyi_out="$$fresh" && \
 	diff -x '*.proto' -x '__*' "$$fresh/afield_proto/v1" protos/afield_proto/v1
 
+# `make bench` leaves its figures here, and `make chart` draws them.
+FIGURES ?= figures.json
+
 bench: setup
-	$(BIN)/python benchmarks/compare.py $(ARGS)
+	$(BIN)/python benchmarks/compare.py --json $(FIGURES) $(ARGS)
+
+chart: setup
+	$(BIN)/python benchmarks/chart.py $(FIGURES) docs/performance.svg
+
+# These two use the tests' proxy and daemons.
+bench-load: setup
+	PYTHONPATH=tests $(BIN)/python benchmarks/load.py $(ARGS)
+
+bench-distance: setup
+	PYTHONPATH=tests $(BIN)/python benchmarks/distance.py $(ARGS)
 
 COMPOSE ?= docker compose
 CLUSTER_ENV ?= docker/.env
@@ -131,13 +144,6 @@ check-deploy: setup .venv-validate/ready
 
 reference: setup
 	$(BIN)/python tests/reference.py
-
-# These two use the tests' proxy and daemons.
-bench-load: setup
-	PYTHONPATH=tests $(BIN)/python benchmarks/load.py $(ARGS)
-
-bench-distance: setup
-	PYTHONPATH=tests $(BIN)/python benchmarks/distance.py
 
 lock:
 	$(LOCK) pyproject.toml requirements/dev.in -o requirements/dev.txt

@@ -21,9 +21,12 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-HERE = Path(__file__).resolve().parent
+import report
+from compare import HERE, can_import, run_once
+
 RUNNING_S = 0.5
 KERNEL_S = 3
+IDLE_WITHIN_S = 60
 
 
 def python_loop(x):
@@ -157,7 +160,8 @@ class Torch:
     def __init__(self):
         from systems import free_port, torch_rpc
 
-        os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+        # Its shared-memory transport has a thread that spins, so the worker would never be idle.
+        os.environ.update(TCP="1", TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
         port, self.rpc = free_port(), torch_rpc.rpc
         serve = (
             "from cancel import *; from systems.torch_rpc import join, rpc; "
@@ -189,8 +193,9 @@ SYSTEMS = {"afield": Afield, "ray": Ray, "dask": Dask, "torch": Torch}
 def idle_since(pid):
     """Waits until nothing of the worker's has run for 50 ms, and gives when that began."""
     worker, since = psutil.Process(pid), time.perf_counter()
-    family = [worker, *worker.children(recursive=True)]
+    family, give_up_at = [worker, *worker.children(recursive=True)], since + IDLE_WITHIN_S
     while time.perf_counter() - since < 0.05:
+        assert since < give_up_at, f"the worker is still busy after {IDLE_WITHIN_S} s"
         for process in family:
             with contextlib.suppress(OSError, psutil.Error):
                 states = [
@@ -289,28 +294,40 @@ def helper_memory():
                 return (peak - before) / x.nbytes
 
 
-def main():
-    import report
-    from compare import System, run_once, succeeds
+def compare_cancels(options):
+    medians, failed = {}, []
+    for name in options.systems:
+        package = {"dask": "distributed"}.get(name, name)
+        start = [sys.executable] if name == "afield" else [HERE / "isolated", options.peers_python]
+        if not can_import(start, package):
+            print(f"skipped {name}: it is not installed, or no network namespace can be made")
+            continue
+        figures = run_once([*start, __file__, "measure", name, str(options.repeats)])
+        if figures is None:
+            failed.append(name)
+        for line, value in (figures or {}).items():
+            medians.setdefault(line, {})[name] = value
+    print(report.table("Milliseconds from the cancel", medians, report.number))
+    return failed
 
+
+def main():
+    parts = ["cancels", "overhead", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--systems", nargs="*", choices=list(SYSTEMS), default=list(SYSTEMS))
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--peers-python", default=sys.executable, help="a Python with the peers")
     options = parser.parse_args()
-    medians = {}
-    for name in options.systems:
-        package = {"dask": "distributed"}.get(name, name)
-        start = [sys.executable] if name == "afield" else [HERE / "isolated", options.peers_python]
-        if not succeeds([*start, "-c", f"import {package}"]):
-            print(f"skipped {name}: it is not installed, or no network namespace can be made")
-            continue
-        command = [*start, __file__, "measure", name, str(options.repeats)]
-        for line, value in (run_once(System(name), command, 1) or {}).items():
-            medians.setdefault(line, {})[name] = value
-    print(report.table("Milliseconds from the cancel", medians, report.number))
-    print(report.table("Not cancelled, in ms", overhead(options.repeats), report.number))
-    print(f"\nA sort in the helper peaks at {helper_memory():.2f} operands, its result included.")
+    if options.repeats < 1:
+        parser.error("--repeats is at least 1")
+    failed = compare_cancels(options) if "cancels" in options.parts else []
+    if "overhead" in options.parts:
+        print(report.table("Not cancelled, in ms", overhead(options.repeats), report.number))
+    if "memory" in options.parts:
+        print(f"\nA sort in the helper peaks at {helper_memory():.2f} operands, with its result.")
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

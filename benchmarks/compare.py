@@ -13,57 +13,15 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
-from typing import NamedTuple
 
 import report
+import targets
+from catalogue import OURS, PEERS, RELAYS, SYSTEMS, WORKLOADS
 
 HERE = Path(__file__).resolve().parent
 RUN_TIMEOUT_S = 900
-# In the order of running. Memory comes before the other bulk work, which would fill the pools.
-WORKLOADS = [
-    "start_s",
-    "roundtrip_us",
-    "chain_us_per_op",
-    "train_step_us",
-    "peak_mib",
-    "put_gb_s",
-    "get_gb_s",
-    "copy_gb_s",
-    "six_ops_ms",
-]
-
-
-class System(NamedTuple):
-    adapter: str
-    # Each is set to 1 in the adapter's environment.
-    switches: tuple[str, ...] = ()
-    # What a peer's Python must be able to import.
-    package: str | None = None
-    script: str = "measure.py"
-
-
-SYSTEMS = {
-    "afield": System("afield_cluster"),
-    "afield-direct": System("afield_cluster", ("DIRECT",)),
-    "afield-tcp": System("afield_cluster", ("TCP",)),
-    "afield-direct-tcp": System("afield_cluster", ("DIRECT", "TCP")),
-    "afield-on-ray": System("afield_cluster", ("ON_RAY",), package="ray"),
-    "monarch": System("monarch_actors", package="monarch"),
-    "torch": System("torch_rpc", package="torch"),
-    "torch-tcp": System("torch_rpc", ("TCP",), package="torch"),
-    "ray": System("ray_actors", package="ray"),
-    "tensorflow": System("tensorflow_eager", package="tensorflow"),
-    "tensorflow-async": System("tensorflow_eager", ("TF_ASYNC",), package="tensorflow"),
-    "dask": System("dask_futures", package="distributed"),
-    "grpc-relay-threads": System("threads", script="bare_grpc.py"),
-    "grpc-relay-asyncio": System("asyncio", script="bare_grpc.py"),
-    "grpc-direct": System("direct", script="bare_grpc.py"),
-    "numpy": System("numpy_local"),
-}
-OURS = [name for name in SYSTEMS if name.startswith("afield")]
-PEERS = [name for name, system in SYSTEMS.items() if system.package and name not in OURS]
-RELAYS = [name for name in SYSTEMS if name.startswith("grpc-relay")]
 RIVALS = {
     "the best peer": dict.fromkeys(OURS, PEERS),
     "bare grpcio over the same hops": {
@@ -78,10 +36,14 @@ RIVALS = {
 
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
-    for flag, choices in [("--systems", list(SYSTEMS)), ("--workloads", WORKLOADS)]:
-        parser.add_argument(
-            flag, nargs="+", choices=choices, default=choices, metavar="NAME", help="%(choices)s"
-        )
+    names = {"nargs": "+", "metavar": "NAME"}
+    parser.add_argument("--systems", choices=SYSTEMS, default=SYSTEMS, help="%(choices)s", **names)
+    parser.add_argument(
+        "--workloads",
+        choices=WORKLOADS,
+        help="%(choices)s; by default, each system runs those that it is compared on",
+        **names,
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1, help="below 1, shrinks every workload")
     parser.add_argument("--peers-python", default=sys.executable, help="a Python with the peers")
@@ -93,6 +55,8 @@ def parse_options():
     options = parser.parse_args()
     if options.rounds < 1 or not 0.001 <= options.scale <= 1:
         parser.error("--rounds is at least 1, and --scale is from 0.001 to 1")
+    if options.json and not options.json.parent.is_dir():
+        parser.error(f"there is no folder {options.json.parent} for --json")
     for python in filter(
         None, [options.peers_python, options.tensorflow_python, options.afield_ray_python]
     ):
@@ -108,10 +72,13 @@ def succeeds(command):
         return False
 
 
+def can_import(python, package):
+    return succeeds([*python, "-c", f"import importlib.util as u; assert u.find_spec({package!r})"])
+
+
 def commands_for(options):
     """The command of each system that can run here, and the reason for each that cannot."""
     isolation = [HERE / "isolated"] if succeeds([HERE / "isolated", "true"]) else []
-    workloads = [workload for workload in WORKLOADS if workload in options.workloads]
     commands, skipped = {}, {}
     for name in options.systems:
         system, python = SYSTEMS[name], sys.executable
@@ -119,22 +86,24 @@ def commands_for(options):
             own_python = options.tensorflow_python if system.package == "tensorflow" else None
             own_python = options.afield_ray_python if name in OURS else own_python
             python = own_python or options.peers_python
-            finds = f"import importlib.util as u; assert u.find_spec({system.package!r})"
-            if not succeeds([python, "-c", finds]):
+            if not can_import([python], system.package):
                 skipped[name] = f"{python} has no {system.package}"
             elif not isolation:
                 skipped[name] = "no network namespace with loopback alone can be made here"
         if name not in skipped:
+            workloads = [w for w in WORKLOADS if w in (options.workloads or system.workloads)]
             commands[name] = [*isolation, python, HERE / system.script, system.adapter, *workloads]
     return commands, skipped
 
 
-def run_once(system, command, scale):
+def run_once(command, switches=(), scale=1):
     """The figures of one run, or None if it failed."""
     # A cluster's address in the environment would replace the private one that is to be measured.
     env = {k: v for k, v in os.environ.items() if k not in ("AFIELD_ADDRESS", "RAY_ADDRESS")}
     env |= {switch: "0" for each in SYSTEMS.values() for switch in each.switches}
-    env |= dict.fromkeys(system.switches, "1") | {"BENCH_SCALE": str(scale)}
+    env |= dict.fromkeys(switches, "1") | {"BENCH_SCALE": str(scale)}
+    # The run has a session of its own, which only the `finally` below ends.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     # A file, since a peer's stray child would hold a pipe open.
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(command, env=env, stdout=log, stderr=log, start_new_session=True)
@@ -162,8 +131,10 @@ def main():
     rounds, failed = {}, []
     for index in range(options.rounds):
         for name, command in commands.items():
-            print(f"round {index + 1} of {options.rounds}: {name}", file=sys.stderr)
-            figures = run_once(SYSTEMS[name], command, options.scale)
+            started = time.monotonic()
+            figures = run_once(command, SYSTEMS[name].switches, options.scale)
+            took = f"{name} took {time.monotonic() - started:.0f} s"
+            print(f"round {index + 1} of {options.rounds}: {took}", file=sys.stderr)
             if figures is None:
                 failed.append(name)
             for line, value in (figures or {}).items():
@@ -179,6 +150,10 @@ def main():
     for rival, cells in ratios.items():
         if cells:
             print(report.table(f"Speed over {rival} (above 1 is faster)", cells, report.ratio))
+    verdicts = targets.verdicts(medians, options.scale)
+    print(report.table(f"Must reach, at scale {options.scale:g}", verdicts, str))
+    if absent := [name for name in PEERS if not any(name in line for line in medians.values())]:
+        print(f"\nThe best peer is chosen without {', '.join(absent)}.")
     if options.json:
         results = {
             "setting": f"{setting}, {platform.platform()}, Python {platform.python_version()}",
@@ -187,6 +162,7 @@ def main():
             "rounds": rounds,
             "medians": medians,
             "ratios": ratios,
+            "targets": verdicts,
         }
         options.json.write_text(json.dumps(results, indent=2) + "\n")
     if failed:

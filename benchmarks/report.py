@@ -1,22 +1,32 @@
-"""The tables that compare.py prints. Figures come as {line: {system: value}}."""
+"""The tables that the benchmarks print. Figures come as {line: {system: value}}."""
 
 import math
 
 
-def speedup(line, ours, theirs):
-    """Above 1 where ours is better, for a rate as for a time."""
-    return ours / theirs if line.endswith("_gb_s") else theirs / ours
+def is_rate(line):
+    return line.endswith("_gb_s")
+
+
+def over_best(line, values, system, rivals):
+    """The best rival, and the system's speed over it. Both are None if either side did not run."""
+    present = [rival for rival in rivals if rival in values]
+    if system not in values or not present:
+        return None, None
+    if is_rate(line):
+        best = max(present, key=values.get)
+        return best, values[system] / values[best]
+    best = min(present, key=values.get)
+    return best, values[best] / values[system]
 
 
 def ratios(figures, rivals_of):
     """For each system in `rivals_of` and each timed line: its speed over its best rival's."""
     table = {}
     for line, values in figures.items():
-        for system, rivals in rivals_of.items():
-            present = [rival for rival in rivals if rival in values]
-            if system in values and present and not line.startswith("peak_mib"):
-                ratio, rival = min((speedup(line, values[system], values[r]), r) for r in present)
-                table.setdefault(line, {})[system] = {"speedup": ratio, "over": rival}
+        for system, rivals in rivals_of.items() if not line.startswith("peak_mib") else ():
+            rival, speed = over_best(line, values, system, rivals)
+            if rival:
+                table.setdefault(line, {})[system] = {"speedup": speed, "over": rival}
     return table
 
 

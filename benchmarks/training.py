@@ -8,7 +8,8 @@ import numpy as np
 
 import afield as af
 import report
-from compare import SYSTEMS, commands_for, run_once
+from catalogue import PEERS, SYSTEMS
+from compare import commands_for, run_once
 from workloads import median_seconds
 
 RATE = np.float32(1e-4)
@@ -71,7 +72,7 @@ def on_numpy():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--systems", nargs="*", default=["monarch", "torch", "ray"])
+    parser.add_argument("--systems", nargs="*", choices=PEERS, default=["monarch", "torch", "ray"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peers-python", default=sys.executable, help="a Python with the peers")
     parser.set_defaults(workloads=["train_step_us"], tensorflow_python=None)
@@ -85,7 +86,7 @@ def main():
         "tape, af.function": lambda: on_afield(is_traced=True),
         "NumPy, by hand": on_numpy,
     } | {
-        f"{name}, by hand": lambda name=name: run_once(SYSTEMS[name], commands[name], 1)[
+        f"{name}, by hand": lambda name=name: run_once(commands[name], SYSTEMS[name].switches)[
             "train_step_us"
         ]
         for name in commands

@@ -83,10 +83,16 @@ def _check_arrived(system, handle, array):
     assert int(system.get(system.op("last", handle))) == array[-1]
 
 
+def _bulk_warmups(system):
+    return getattr(system, "bulk_warmups", 1)
+
+
 def put_gb_s(system):
     """256 MiB from the client to a worker."""
     array = bulk()
-    seconds = median_seconds(lambda: _check_arrived(system, system.put(array, 0), array), 5)
+    seconds = median_seconds(
+        lambda: _check_arrived(system, system.put(array, 0), array), 5, _bulk_warmups(system)
+    )
     return BULK_BYTES / 1e9 / seconds
 
 
@@ -94,13 +100,13 @@ def _fresh_results_gb_s(system, action):
     """Time `action` on a new worker-side result each time, so that no cache can answer."""
     array, times = bulk(), []
     held = system.put(array, 0)
-    for _ in range(6):
+    for _ in range(_bulk_warmups(system) + 5):
         fresh = system.op("negative", held)
         _check_arrived(system, fresh, -array[-1:])
         start = time.perf_counter()
         action(fresh, -array[-1:])
         times.append(time.perf_counter() - start)
-    return BULK_BYTES / 1e9 / statistics.median(times[1:])
+    return BULK_BYTES / 1e9 / statistics.median(times[-5:])
 
 
 def get_gb_s(system):
@@ -123,8 +129,10 @@ def copy_gb_s(system):
 def _six_ops(system):
     a, b, c = (np.linspace(1, top, FLOATS, dtype=np.float32) for top in (2, 3, 4))
     a, b, c = (system.put(array, 0) for array in (a, b, c))
-    _check_arrived(system, c, [4])
     op = system.op
+    # Operands in shared memory count as the worker's growth when it first reads them.
+    for operand in (a, b, c):
+        assert system.get(op("sum", operand)) > FLOATS
 
     def action():
         t = op("multiply", a, b)

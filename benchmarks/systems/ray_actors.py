@@ -17,7 +17,9 @@ class Worker(Table):
 
 
 class System:
-    small_ops = 5_000
+    small_ops = 2_000
+    # Until the object store stops taking fresh pages, a transfer may run at a tenth of its rate.
+    bulk_warmups = 10
 
     def __init__(self):
         ray.init(_node_ip_address="127.0.0.1", include_dashboard=False, logging_level="ERROR")

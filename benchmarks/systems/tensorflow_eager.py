@@ -16,7 +16,7 @@ tf.distribute.Server(cluster, job_name="worker", task_index=task).join()
 
 
 class System:
-    small_ops = 5_000
+    small_ops = 2_000
 
     def __init__(self):
         addresses = [f"127.0.0.1:{free_port()}" for _ in range(2)]

@@ -1,5 +1,9 @@
+import importlib
 import json
 import sys
+from xml.etree import ElementTree
+
+import pytest
 
 
 def test_the_comparison_runs_every_workload_and_states_ratios(daemons, pytestconfig, tmp_path):
@@ -14,3 +18,53 @@ def test_the_comparison_runs_every_workload_and_states_ratios(daemons, pytestcon
     assert ratios["put_gb_s"]["afield"]["speedup"] == rate["afield"] / rate["numpy"]
     assert ratios["roundtrip_us"]["afield"]["speedup"] == time["numpy"] / time["afield"]
     assert "Speed over local NumPy" in compare.log
+    verdicts = {row["verdict"] for name, row in results["targets"].items() if "peer" in name}
+    assert verdicts == {"not measured"} and "Must reach" in compare.log
+
+
+MEDIANS = {
+    "chain_us_per_op": {"afield": 5, "afield-direct": 6, "monarch": 50, "dask": 6000, "numpy": 0.5},
+    "roundtrip_us": {"afield": 260, "afield-direct": 120, "torch": 200, "grpc-relay-asyncio": 200},
+    "put_gb_s": {"afield": 9, "afield-direct-tcp": 1, "ray": 10, "torch-tcp": 2, "grpc-direct": 1},
+    "peak_mib six_ops 1st other": {"afield": 244},
+}
+
+
+@pytest.fixture
+def benchmarks(monkeypatch, pytestconfig):
+    monkeypatch.syspath_prepend(pytestconfig.rootpath / "benchmarks")
+    return importlib.import_module
+
+
+def test_a_target_is_held_against_the_best_rival_in_the_direction_of_its_unit(benchmarks):
+    rows = benchmarks("targets").verdicts(MEDIANS, scale=1).values()
+    assert [list(row.values()) for row in rows if row["measured"]] == [
+        ["monarch", "10.0x the speed", "at least 10", "met"],
+        ["monarch", "8.33x the speed", "at least 10", "MISSED"],
+        ["torch", "0.600x the time", "at most 0.75", "met"],
+        ["grpc-relay-asyncio", "1.30x the time", "at most 1.25", "MISSED"],
+        ["ray", "0.900x the speed", "at least 1", "MISSED"],
+        ["grpc-direct", "1.00x the speed", "at least 0.85", "met"],
+        ["torch-tcp", "0.500x the speed", "", ""],
+        ["the result", "2.00x the size", "at most 1.5", "MISSED"],
+    ]
+
+
+def test_the_chart_has_each_figure_and_is_the_same_each_time(benchmarks, tmp_path):
+    figures, first, second = tmp_path / "figures.json", tmp_path / "1.svg", tmp_path / "2.svg"
+    figures.write_text(json.dumps({"setting": "3 rounds, Linux", "medians": MEDIANS}))
+    for chart in (first, second):
+        benchmarks("chart").main([str(figures), str(chart)])
+    assert first.read_bytes() == second.read_bytes()
+    texts = {each.text for each in ElementTree.parse(first).iterfind(".//{*}text")}
+    assert {"Dask", "6,000", "0.500", "An op in a chain, µs (lower is better)"} <= texts
+    assert "Put over TCP, GB/s (higher is better)" in texts
+    assert not any("training" in text for text in texts)
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"medians": {}}'])
+def test_a_file_without_figures_gives_no_chart(benchmarks, tmp_path, capsys, content):
+    (figures := tmp_path / "figures.json").write_text(content)
+    with pytest.raises(SystemExit):
+        benchmarks("chart").main([str(figures), str(tmp_path / "chart.svg")])
+    assert "compare.py --json" in capsys.readouterr().err and not (tmp_path / "chart.svg").exists()
