@@ -1,27 +1,27 @@
 """What a round trip of 20 ms costs a chain of ops and a bulk transfer.
 
 Usage: make bench-distance
-Both columns go through the same proxy, which shares the machine's cores with the cluster.
+The proxy shares the machine's cores with the cluster, so it has a column without a delay too.
 """
 
+import argparse
 import contextlib
 import multiprocessing
-import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 
 import afield as af
+import report
 from daemons import Daemons, free_address
 from proxy import Proxy
 from rig import ENV, TOKEN
+from workloads import BULK_BYTES, median_seconds
 
-ROUND_TRIP_S = 0.020
+ROUTES = ["relayed", "direct"]
+ROUND_TRIPS_S = {"no proxy": None, "proxy": 0, "20 ms": 0.020}
 OPS = 10_000
-BULK_BYTES = 256 * 2**20
-REPEATS = 5
 
 
 def hold_proxy(target, delay_s, parent):
@@ -31,24 +31,21 @@ def hold_proxy(target, delay_s, parent):
 
 
 @contextlib.contextmanager
-def proxy_process(target, delay_s):
-    """In a process of its own, so that it never waits for the client's GIL."""
+def reached(target, round_trip_s):
+    """The address to dial. A proxy has a process of its own, so it never waits for our GIL."""
+    if round_trip_s is None:
+        yield target
+        return
     spawn = multiprocessing.get_context("spawn")
     near, far = spawn.Pipe()
-    process = spawn.Process(target=hold_proxy, args=(target, delay_s, far), daemon=True)
+    process = spawn.Process(target=hold_proxy, args=(target, round_trip_s / 2, far))
     process.start()
-    yield near.recv()
-    near.send(None)
-    process.join()
-
-
-def median_s(action):
-    seconds = []
-    for _ in range(1 + REPEATS):
-        start = time.perf_counter()
-        action()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds[1:])
+    far.close()
+    try:
+        yield near.recv()
+    finally:
+        process.kill()
+        process.join()
 
 
 def chain():
@@ -62,28 +59,35 @@ def measure(round_trip_s, direct):
     listen, values = free_address(), np.ones(BULK_BYTES, np.uint8)
     with tempfile.TemporaryDirectory() as folder, Daemons(Path(folder)) as daemons:
         address = daemons.coordinator(env=ENV).address
-        far = daemons.enter_context(proxy_process(listen if direct else address, round_trip_s / 2))
+        far = daemons.enter_context(reached(listen if direct else address, round_trip_s))
         flags = ["--listen", listen, *["--advertise", far] * direct]
         daemons.worker(address, "far", *flags, env=ENV)
         daemons.connect(address if direct else far, token=TOKEN, direct=direct, shared_memory=False)
+        put_s = median_seconds(lambda: af.asarray(values).wait(), 3, warmups=0)
         held = af.asarray(values).wait()
         figures = {
-            "one read, ms": 1e3 * median_s(af.zeros(4).numpy),
-            f"{OPS} ops and a read, ms": 1e3 * median_s(chain),
-            "put, MB/s": BULK_BYTES / 1e6 / median_s(lambda: af.asarray(values).wait()),
-            "get, MB/s": BULK_BYTES / 1e6 / median_s(held.numpy),
+            "put, MB/s": BULK_BYTES / 1e6 / put_s,
+            "get, MB/s": BULK_BYTES / 1e6 / median_seconds(held.numpy, 3, warmups=0),
+            "one read, ms": 1e3 * median_seconds(af.zeros(4).numpy, 15),
+            f"{OPS:,} ops and a read, ms": 1e3 * median_seconds(chain, 11),
         }
         daemons.shows_logs = False
     return figures
 
 
 def main():
-    print(f"{'':36}{'near':>9}{'20 ms':>9}{'change':>9}{'ratio':>7}")
-    for route in ("relayed", "direct"):
-        near, far = (measure(delay_s, route == "direct") for delay_s in (0, ROUND_TRIP_S))
-        for name, before in near.items():
-            label, after = f"{route}: {name}", far[name]
-            print(f"{label:36}{before:9.1f}{after:9.1f}{after - before:+9.1f}{after / before:7.2f}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--routes", nargs="+", choices=ROUTES, default=ROUTES)
+    for route in parser.parse_args().routes:
+        rows = {}
+        for column, round_trip_s in ROUND_TRIPS_S.items():
+            for line, figure in measure(round_trip_s, route == "direct").items():
+                rows.setdefault(line, {})[column] = figure
+        for row in rows.values():
+            row["20 ms less proxy"] = row["20 ms"] - row["proxy"]
+            row["20 ms over proxy"] = row["20 ms"] / row["proxy"]
+            row["20 ms over no proxy"] = row["20 ms"] / row["no proxy"]
+        print(report.table(route.capitalize(), rows, report.number), flush=True)
 
 
 if __name__ == "__main__":

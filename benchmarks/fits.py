@@ -20,9 +20,9 @@ from sklearn.linear_model import Ridge
 import afield as af
 
 FITS = {
-    "PCA, covariance_eigh": lambda x, y: PCA(10, svd_solver="covariance_eigh").fit(x).components_,
-    "PCA, full": lambda x, y: PCA(10, svd_solver="full").fit(x).components_,
-    "Ridge, svd": lambda x, y: Ridge(solver="svd").fit(x, y).coef_,
+    "pca-covariance": lambda x, y: PCA(10, svd_solver="covariance_eigh").fit(x).components_,
+    "pca-svd": lambda x, y: PCA(10, svd_solver="full").fit(x).components_,
+    "ridge-svd": lambda x, y: Ridge(solver="svd").fit(x, y).coef_,
 }
 # OpenBLAS's threads spin for a while after a call, which would take cores from the other side.
 SETTLE_S = 0.3
@@ -47,7 +47,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=200_000)
     parser.add_argument("--columns", type=int, default=200)
-    parser.add_argument("--rounds", type=int, default=5, help="after one that warms up")
+    parser.add_argument("--rounds", type=int, default=3, help="after one that warms up")
+    parser.add_argument("--fits", nargs="+", choices=FITS, default=list(FITS))
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -57,8 +58,8 @@ def main():
         local, remote = (problem(xp, options.rows, options.columns) for xp in (np, af))
         print(f"{options.rows} x {options.columns} float64, medians of {options.rounds} rounds")
         print(f"{'fit':22}{'NumPy s':>9}{'afield s':>10}{'ratio':>7}{'range':>12}{'reads':>7}")
-        for name, fit in FITS.items():
-            pairs = []
+        for name in options.fits:
+            fit, pairs = FITS[name], []
             for _ in range(1 + options.rounds):
                 reads_before = ctx.stats().reads
                 local_s, expected = timed(fit, local, lambda: None)

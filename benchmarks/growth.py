@@ -1,11 +1,18 @@
-"""Time and memory at one size and at ten times that: of ops, of live tensors and of bytes."""
+"""Time and memory at one size and at ten times that: of ops, of live tensors and of bytes.
 
+Each figure comes from a fresh cluster. Memory is the peak growth of the client, the coordinator
+and the worker together; shared memory counts in each process that touches it.
+"""
+
+import argparse
+import statistics
 import time
 
 import numpy as np
 import psutil
 
 import afield as af
+import memory
 import report
 
 
@@ -23,41 +30,52 @@ def live_tensors(count):
     return held
 
 
-def round_trip(mib):
+def put_and_read(mib):
     x = af.asarray(np.ones(mib * 2**17))
-    assert x.numpy()[-1] == 1
+    assert x.numpy().min() == 1
     return x
 
 
+WORK = {
+    "ops in a chain": (chain, 50_000),
+    "live tensors": (live_tensors, 50_000),
+    "MiB put and read": (put_and_read, 100),
+}
+
+
 def measure(work, size):
-    """Seconds, and how much the client and the worker hold afterwards, in a fresh cluster."""
     with af.connect() as context:
-        processes = psutil.Process(), psutil.Process(context.workers[0].pid)
-        chain(10)
-        before = sum(process.memory_full_info().pss for process in processes)
-        start = time.perf_counter()
-        held = work(size)
-        seconds = time.perf_counter() - start
-        grown = sum(process.memory_full_info().pss for process in processes) - before
-        del held
-    return seconds, grown / 2**20
+        worker = psutil.Process(context.workers[0].pid)
+        work(1)
+        with memory.peaks() as grown_mib:
+            started = time.perf_counter()
+            # Freeing what it holds is no part of the time.
+            _held = work(size)
+            seconds = time.perf_counter() - started
+        # A worker starts its helpers at about this time, whatever the work.
+        helpers = {helper.pid for helper in worker.children(recursive=True)}
+    return seconds, sum(mib for pid, mib in grown_mib.items() if pid not in helpers)
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds is at least 1")
     figures = {}
-    for name, work, size in [
-        ("ops", chain, 100_000),
-        ("live tensors", live_tensors, 100_000),
-        ("MiB put and read", round_trip, 200),
-    ]:
-        (small_s, small_mib), (large_s, large_mib) = measure(work, size), measure(work, 10 * size)
+    for name, (work, size) in WORK.items():
+        rounds = [(*measure(work, size), *measure(work, 10 * size)) for _ in range(options.rounds)]
+        s, mib, large_s, large_mib = map(statistics.median, zip(*rounds, strict=True))
         figures[f"{size:,} {name}"] = {
-            "s": small_s,
+            "s": s,
             "s at 10x": large_s,
-            "MiB": small_mib,
+            "time ratio": large_s / s,
+            "MiB": mib,
             "MiB at 10x": large_mib,
+            "memory ratio": large_mib / mib,
         }
-    print(report.table("Growth", figures, report.number))
+    print(report.table(f"Growth, median of {options.rounds} round(s)", figures, report.number))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Peak resident memory of this process and its descendants, from Linux's own high-water mark."""
 
 import contextlib
+import os
 import re
 from pathlib import Path
 
@@ -13,8 +14,8 @@ def _mib(pid, field):
 
 
 @contextlib.contextmanager
-def growth(figures, name):
-    """Notes the block's peak growth in the client, and in the two other processes that grew most.
+def peaks():
+    """Gives a dict that, after the block, has each process's peak growth in MiB, by its id.
 
     Shared memory counts in each process that touches it.
     """
@@ -25,10 +26,17 @@ def growth(figures, name):
         with ended:
             Path(f"/proc/{process.pid}/clear_refs").write_text("5")
             before[process.pid] = _mib(process.pid, "VmRSS")
-    yield
+    yield grown
     for process in [client, *client.children(recursive=True)]:
         with ended:
             grown[process.pid] = max(0, _mib(process.pid, "VmHWM") - before.get(process.pid, 0))
-    figures[f"{name} client"] = grown.pop(client.pid)
+
+
+@contextlib.contextmanager
+def growth(figures, name):
+    """Notes the block's peak growth in the client, and in the two others that grew most."""
+    with peaks() as grown:
+        yield
+    figures[f"{name} client"] = grown.pop(os.getpid())
     for rank, mib in zip(("1st", "2nd"), sorted(grown.values(), reverse=True), strict=False):
         figures[f"{name} {rank} other"] = mib

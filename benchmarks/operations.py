@@ -46,13 +46,17 @@ def cpu_seconds(processes):
     return total_ns / 1e9
 
 
-def idle_percent(seconds):
-    time.sleep(SETTLE_S)
-    coordinator = psutil.Process(warm.find().pid)
+def idle_percent(pid, seconds):
+    coordinator = psutil.Process(pid)
     processes = [coordinator, *coordinator.children(recursive=True)]
     before = cpu_seconds(processes)
     time.sleep(seconds)
     return 100 * (cpu_seconds(processes) - before) / seconds
+
+
+def settled_percent(seconds):
+    time.sleep(SETTLE_S)
+    return idle_percent(warm.find().pid, seconds)
 
 
 def main():
@@ -70,11 +74,11 @@ def main():
                 f" ms, slowest of {options.programs} programs {max(times_ms):.1f} ms"
             )
             print(f"A coordinator and {WORKERS} workers, idle, in percent of one core:")
-            print(f"  with no context    {idle_percent(options.idle_seconds):.2f}")
+            print(f"  with no context    {settled_percent(options.idle_seconds):.2f}")
             with af.connect(reuse=True) as context:
                 for device in context.devices:
                     af.ones(1, device=device).wait()
-                print(f"  with one context   {idle_percent(options.idle_seconds):.2f}")
+                print(f"  with one context   {settled_percent(options.idle_seconds):.2f}")
         finally:
             python("-m", "afield_service", "down")
 

@@ -1,9 +1,8 @@
 """What watching a cluster costs: the small-op workloads with and without a scrape each second,
 and the processor time of a cluster that has no work.
-
-    python benchmarks/watching.py [ROUNDS]
 """
 
+import argparse
 import contextlib
 import os
 import re
@@ -12,12 +11,12 @@ import subprocess
 import sys
 import time
 
-import psutil
-
 import workloads
+from operations import idle_percent
 from systems.afield_cluster import System
 
-IDLE_S = 10
+# A workload alone can end between two scrapes.
+SAMPLE_S = 2
 SCRAPER = """
 import http.client, sys, time
 connection = http.client.HTTPConnection(sys.argv[1])
@@ -52,35 +51,40 @@ def scraped(page):
         yield
 
 
-def idle_percent(pid):
-    def seconds():
-        root = psutil.Process(pid)
-        return sum(sum(each.cpu_times()[:2]) for each in [root, *root.children(recursive=True)])
-
-    before = seconds()
-    time.sleep(IDLE_S)
-    return 100 * (seconds() - before) / IDLE_S
+def sample(work, system):
+    figures, stop_at = [], time.monotonic() + SAMPLE_S
+    while time.monotonic() < stop_at:
+        figures.append(work(system))
+    return statistics.mean(figures)
 
 
-def main(rounds=9):
-    flags = ["--workers", "2", "--listen", ":0", "--http", ":0"]
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rounds", nargs="?", type=int, default=5)
+    parser.add_argument("--idle-seconds", type=float, default=10)
+    options = parser.parse_args()
+    if options.rounds < 1 or options.idle_seconds <= 0:
+        parser.error("rounds is at least 1, and --idle-seconds is above 0")
+    os.environ.pop("AFIELD_TOKEN", None)
+    flags = ["--workers", "2", "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"]
     with running("-m", "afield_service", "up", *flags) as cluster:
         page = expect(cluster, r"http://([^/]+)")[1]
         os.environ["AFIELD_ADDRESS"] = expect(cluster, r"ready at (\S+)\. ")[1]
         system = System()
         for work in (workloads.roundtrip_us, workloads.chain_us_per_op, workloads.train_step_us):
             ratios = []
-            for _ in range(int(rounds)):
-                alone = work(system)
+            for _ in range(options.rounds):
+                alone = sample(work, system)
                 with scraped(page):
-                    ratios.append(work(system) / alone - 1)
+                    ratios.append(sample(work, system) / alone - 1)
             spread = f"{min(ratios):+.1%} to {max(ratios):+.1%}"
             print(f"{work.__name__}, scraped: {statistics.median(ratios):+.1%} ({spread})")
-        print(f"idle: {idle_percent(cluster.pid):.2f}% of a core")
+        print(f"idle: {idle_percent(cluster.pid, options.idle_seconds):.2f}% of a core")
         with scraped(page):
-            print(f"idle, scraped: {idle_percent(cluster.pid):.2f}% of a core")
+            percent = idle_percent(cluster.pid, options.idle_seconds)
+            print(f"idle, scraped: {percent:.2f}% of a core")
         system.close()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

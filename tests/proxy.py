@@ -9,6 +9,8 @@ import struct
 import threading
 import time
 
+import numpy as np
+
 _READ_BYTES = 2**20
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
@@ -85,8 +87,9 @@ class Proxy:
                 back.join()
 
     def _carry(self, source, sink, connection):
+        buffer = _new_buffer()
         with contextlib.suppress(OSError):
-            for data in self._delayed(source) if self._delay_s else _pieces(source):
+            for data in self._delayed(source) if self._delay_s else _pieces(source, lambda: buffer):
                 self._flowing.wait()
                 with self._lock:
                     passing = min(len(data), self._next_cut - self.carried_bytes)
@@ -103,11 +106,11 @@ class Proxy:
         self._end(connection)
 
     def _delayed(self, source):
-        in_flight = queue.SimpleQueue()
+        in_flight, spare = queue.SimpleQueue(), []
 
         def receive():
             with contextlib.suppress(OSError):
-                for data in _pieces(source):
+                for data in _pieces(source, lambda: spare.pop() if spare else _new_buffer()):
                     in_flight.put((time.monotonic() + self._delay_s, data))
             in_flight.put(None)
 
@@ -116,6 +119,7 @@ class Proxy:
             if (early_s := due - time.monotonic()) > 0:
                 time.sleep(early_s)
             yield data
+            spare.append(data.obj)
 
     def _end(self, connection):
         self._connections.discard(connection)
@@ -124,8 +128,14 @@ class Proxy:
                 end.shutdown(socket.SHUT_RDWR)
 
 
-def _pieces(source):
-    return iter(lambda: source.recv(_READ_BYTES), b"")
+def _new_buffer():
+    return np.empty(_READ_BYTES, np.uint8)
+
+
+def _pieces(source, take_buffer):
+    """Buffers are reused, since fresh pages cost more than the copy."""
+    while count := source.recv_into(buffer := take_buffer()):
+        yield memoryview(buffer)[:count]
 
 
 def _start(work, *arguments):
