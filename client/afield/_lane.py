@@ -1,7 +1,7 @@
 """The client's end of the stream to one worker.
 
 The user's threads only append to a queue, which takes no lock and cannot be left half done by an
-interrupt. gRPC's sending thread packs what it finds there.
+interrupt. The lane's own thread packs what it finds there, and writes it.
 """
 
 from __future__ import annotations
@@ -23,10 +23,11 @@ from afield._waiting import Request
 from afield_core.errors import ProtocolError
 from afield_core.failure import Failure
 from afield_proto import codec, limits, pool
-from afield_proto.link import Body
+from afield_proto.codec import Outcome
+from afield_proto.inbox import Inbox
+from afield_proto.outbox import Outbox
 from afield_proto.pipe import Pipe
 from afield_proto.sharing import Sharing
-from afield_proto.transfer import Inbox, Outbox, Outcome
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import WorkerInfo
 
@@ -63,7 +64,8 @@ class Lane:
         self.reads = 0
         self.bytes_received = 0
         self._pending: dict[int, Request] = {}
-        self._outbox = Outbox()
+        self._outbox = Outbox(self._on_taken)
+        self._awaits_outbox = False
         # Answered once it is known whether the worker can map this process's memory.
         self.sharing_settled = Request()
         self.sharing = Sharing(self.post, self.sharing_settled.resolve, session.lease.shared_memory)
@@ -71,7 +73,7 @@ class Lane:
         self._inbox = Inbox(
             self._on_parcel, self._on_payload, self.sharing, lambda _, x: self._arrays.empty(x)
         )
-        self._pipe = Pipe(self, self._inbox)
+        self._pipe = Pipe(self._outbox, self._inbox)
         # The worker's answer to the last inquiry.
         self.activity: pb.Activity | None = None
         self._window = session.lease.limits.queued_bytes
@@ -151,8 +153,8 @@ class Lane:
     def post(self, parcel: pb.Parcel) -> None:
         """Send this ahead of the queue."""
         if not self.failure:
-            self._outbox.add(parcel)
-            self.wake()
+            self._outbox.add(pb.PARCEL, parcel.SerializeToString())
+            self._wake()
 
     def owes(self, request: Request) -> bool:
         return request.id in self._pending
@@ -182,29 +184,33 @@ class Lane:
         with contextlib.suppress(queue.Empty):
             while True:
                 self._queue.get_nowait()
-        self.wake()
+        self._wake()
 
-    def wake(self) -> None:
+    def _wake(self) -> None:
         if self._queue.empty():
             self.put(None)
         self.hurry()
 
-    def take(self) -> tuple[int, Body] | None:
-        """Wait for the next frame. The pipe calls this, on gRPC's sending thread."""
+    def _send(self) -> None:
+        """It packs only into an empty outbox, so that what is posted overtakes the queue."""
         try:
-            if frame := self._outbox.poll():
-                return frame
-            if self._has_window():
-                self._pack()
-            else:
-                self._bell.get()
-                self._is_behind = True
-            return self._outbox.poll()
+            while not self.failure:
+                self._pipe.flush()
+                self._awaits_outbox = True
+                if self._outbox.is_empty and self._has_window():
+                    self._awaits_outbox = False
+                    self._pack()
+                else:
+                    self._bell.get()
+                    self._awaits_outbox, self._is_behind = False, True
         except Exception as error:
-            # gRPC would only log it, and whoever waits for these entries would wait for ever.
+            # Whoever waits for these entries would otherwise wait for ever.
             if not self.failure:
                 self.session.end(ProtocolError(f"the client could not send its work: {error!r}"))
-            return None
+
+    def _on_taken(self) -> None:
+        if self._awaits_outbox:
+            self.hurry()
 
     def _has_window(self) -> bool:
         while self._marked and self._marked[0][0].is_done:
@@ -229,7 +235,7 @@ class Lane:
             self._bell.get()
         draft = Draft()
         self._is_behind = not self.packer.fill(draft, first, self._queue.get_nowait, self.backlog())
-        if not (draft.words or draft.parcel.abandoned):
+        if not (draft.words or draft.has_parcel):
             return
         batch_bytes = 8 * len(draft.words) + draft.batch.ByteSize()
         weight = limits.BATCH_BYTE_WEIGHT * batch_bytes + draft.array_bytes
@@ -241,10 +247,11 @@ class Lane:
             draft.words += (pb.SYNC, mark.id)
             self._marked.append((mark, self._unmarked_weight))
             self._unmarked_weight = 0
-        self._outbox.add(draft.seal(), draft.bulk)
+        self._outbox.add(*draft.seal(), draft.bulk)
 
     def _carry(self) -> None:
         if self._running.acquire(blocking=False):
+            threading.Thread(target=self._send, name="afield-sender", daemon=True).start()
             self.sharing.offer()
             self.session.carry(self, self._pipe)
 

@@ -161,12 +161,11 @@ class CancellationManager(Cancellable):
                 self._cancel(reason, borrow_thread=False)
 
     def _raise(self) -> NoReturn:
-        """Raise a copy of the reason: the threads that raise it must not share a traceback."""
         assert self.reason is not None
         for manager in self._lineage():
             if manager._root_of and manager.reason is not None:
                 manager._root_of.replace_root(manager)
-        raise type(self.reason)(*self.reason.args) from self.reason.__cause__
+        raise self.reason.anew() from self.reason.__cause__
 
     def _on_cancel(self) -> None:
         self._open_lanes.clear()

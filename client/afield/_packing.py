@@ -1,8 +1,9 @@
-"""Turns a lane's entries into parcels. Only the lane's sending thread comes here."""
+"""Turns a lane's entries into frames. Only the lane's packing thread comes here."""
 
 from __future__ import annotations
 
 import array
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from afield._orders import Entry, Order
 from afield._waiting import Request
 from afield_core.failure import Failure
 from afield_proto import codec, limits
-from afield_proto.transfer import Bulk, write_payload
+from afield_proto.outbox import Bulk, write_payload
 from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
@@ -22,17 +23,24 @@ _BATCH_WORDS = 32_768
 
 
 class Draft:
-    """A parcel with one batch, while it is being filled."""
+    """A batch and whatever goes with it, while it is being filled."""
 
     def __init__(self) -> None:
-        self.parcel = pb.Parcel()
-        self.batch = self.parcel.batches.add()
+        self.batch = pb.Batch()
         self.words: list[int] = []
         self.bulk: Bulk | None = None
         self.array_bytes = 0
         self.inline_bytes = 0
         # By identity, since `1 == 1.0` and `0.0 == -0.0`. Holding a value keeps its id its own.
         self._constants: dict[int, tuple[int, Any]] = {}
+
+    @functools.cached_property
+    def parcel(self) -> pb.Parcel:
+        return pb.Parcel()
+
+    @property
+    def has_parcel(self) -> bool:
+        return "parcel" in self.__dict__
 
     def constant(self, value: Any) -> int:
         known = self._constants.get(id(value))
@@ -41,9 +49,13 @@ class Draft:
             codec.write_value(value, self.batch.constants.add())
         return known[0]
 
-    def seal(self) -> pb.Parcel:
+    def seal(self) -> tuple[int, bytes]:
+        """The kind and the body of its frame."""
         self.batch.words = array.array("q", self.words).tobytes()
-        return self.parcel
+        if not self.has_parcel:
+            return pb.BATCH, self.batch.SerializeToString()
+        self.parcel.batches.append(self.batch)
+        return pb.PARCEL, self.parcel.SerializeToString()
 
 
 class Packer:

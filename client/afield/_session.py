@@ -84,10 +84,6 @@ class Session:
         # Only afield's own threads and `end` take this.
         self._lock = threading.RLock()
         self._has_ended = threading.Event()
-        # A connection of its own, so that a cancel never queues behind bulk data.
-        self._relay = rpc.Stub(
-            rpc.COORDINATOR, route.address, route.access, patience_s=route.transport_deadline_s
-        )
         self.canceller = Canceller(coordinator, self.lease, self._has_ended)
         self._take_view(grant.view)
         threading.Thread(target=self._watch, name="afield-watch", daemon=True).start()
@@ -135,7 +131,6 @@ class Session:
             with contextlib.suppress(AfieldError):
                 self._coordinator.call("CloseContext", self.lease, timeout_s)
         self._coordinator.close()
-        self._relay.close()
 
     def disown(self) -> None:
         """In a forked child: refuse all use, and touch neither gRPC nor a lock."""
@@ -150,33 +145,35 @@ class Session:
 
     def carry(self, lane: Lane, pipe: Pipe) -> None:
         """Keep a lane's stream up, for as long as it can be."""
-        route, stub = self.route, self._relay
+        route = self.route
         hello = stream_pb2.Hello(
             context_id=self.lease.context_id,
             context_key=self.lease.context_key,
             worker=lane.info.incarnation,
         )
         try:
-            if route.direct:
-                address, patience_s = Address.parse(lane.info.address), route.transport_deadline_s
-                address = address.seen_through(route.address)
-                stub = rpc.Stub(rpc.WORKER, address, route.access, patience_s=patience_s)
-            while True:
-                error = pipe.keep_dialling(stub, hello, route.transport_deadline_s)
-                # A coordinator's silence must not be blamed on a worker. The watch judges that.
-                if not isinstance(error, ClusterUnreachableError) or self._coordinator_is_steady():
-                    break
+            with contextlib.closing(self._stub_to(lane)) as stub:
+                while True:
+                    error = pipe.keep_dialling(stub, hello, route.transport_deadline_s)
+                    # A coordinator's silence must not be blamed on a worker. The watch judges that.
+                    is_silence = isinstance(error, ClusterUnreachableError)
+                    if not is_silence or self._coordinator_is_steady():
+                        break
         except Exception as unexpected:
             error = ProtocolError(f"the stream to {lane.info.name} failed: {unexpected!r}")
-        finally:
-            if stub is not self._relay:
-                stub.close()
         if isinstance(error, WorkerLostError | ClusterUnreachableError):
             self._lose(lane, str(error))
         elif isinstance(error, ResourceExhaustedError):
             self._lose(lane, f"its stream was refused: {error}".rstrip("."), type(error))
         elif error:
             self.end(error)
+
+    def _stub_to(self, lane: Lane) -> rpc.Stub:
+        route, service, address = self.route, rpc.COORDINATOR, self.route.address
+        if route.direct:
+            service, address = rpc.WORKER, Address.parse(lane.info.address).seen_through(address)
+        patience_s = route.transport_deadline_s
+        return rpc.Stub(service, address, route.access, patience_s=patience_s, group=self.name)
 
     def _coordinator_is_steady(self) -> bool:
         """Whether it answers, and has done so for a transport deadline."""

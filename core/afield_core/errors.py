@@ -1,8 +1,14 @@
 """The exceptions that afield raises."""
 
+from typing import Self
+
 
 class AfieldError(Exception):
     """Base class of afield's own errors."""
+
+    def anew(self) -> Self:
+        """A copy to raise: the threads that raise one error must not share a traceback."""
+        return type(self)(*self.args)
 
 
 class CancelledError(AfieldError):

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 
 from afield_core.errors import ProtocolError
 from afield_proto import limits
-from afield_proto.v1.stream_pb2 import ACK, CHUNK, END, HELLO, PARCEL, Hello
+from afield_proto.v1.stream_pb2 import ACK, ARRAYS, BATCH, CHUNK, END, HELLO, PARCEL, Hello
 
 Body: TypeAlias = bytes | memoryview
 
@@ -43,6 +43,7 @@ class Link:
         self.epoch = 0
         self.was_answered = False
         self._window_bytes = window_bytes
+        self._ack_after_bytes = min(_ACK_AFTER_BYTES, window_bytes // 2)
         self._connected = False
         self._may_send = False
         self._kept: deque[bytes] = deque()
@@ -93,11 +94,6 @@ class Link:
         """Whether a frame was still on its way when this epoch was answered."""
         return self.progress < self._due
 
-    @property
-    def owes_ack(self) -> bool:
-        threshold = min(_ACK_AFTER_BYTES, self._window_bytes // 2)
-        return self._must_greet or self._unacknowledged_bytes >= threshold
-
     def push(self, kind: int, body: Body) -> None:
         """Number a frame and keep it. This is the one copy that bulk data gets on its way out."""
         number = self._acknowledged + len(self._kept) + 1
@@ -108,7 +104,7 @@ class Link:
 
     def pull(self) -> bytes | None:
         """The next frame to send in this epoch."""
-        if self.owes_ack:
+        if self._must_greet or self._unacknowledged_bytes >= self._ack_after_bytes:
             self._must_greet, self._unacknowledged_bytes = False, 0
             return _HEADER.pack(ACK, self._acknowledged + len(self._kept), self._received)
         index = self._sent - self._acknowledged
@@ -120,7 +116,7 @@ class Link:
     def accept(self, frame: bytes) -> tuple[int, memoryview] | None:
         """The kind and body of a frame from the current epoch, if it brings something new."""
         kind, number, ack, body = _split(frame)
-        if kind not in (ACK, PARCEL, CHUNK, END):
+        if kind not in (BATCH, ARRAYS, ACK, PARCEL, CHUNK, END):
             raise ProtocolError(f"unexpected frame of kind {kind}")
         self._note_ack(ack)
         if not self._may_send:

@@ -1,77 +1,78 @@
-"""The threads' side of a Link: it joins a source and a sink to one gRPC call after another."""
+"""The threads' side of a Link: it joins an outbox and an inbox to one gRPC call after another."""
 
+import functools
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import grpc
 
 from afield_core.errors import AfieldError, ClusterUnreachableError
-from afield_proto.link import Body, Link
+from afield_proto.inbox import Inbox
+from afield_proto.link import Link
+from afield_proto.outbox import Outbox
 from afield_proto.rpc import Stub
-from afield_proto.v1.stream_pb2 import Hello
+from afield_proto.v1.stream_pb2 import PARCEL, Hello
+from afield_proto.wire import Answered, Wire
 
 _LONGEST_PAUSE_S = 0.2
-
-
-class Source(Protocol):
-    def take(self) -> tuple[int, Body] | None:
-        """Wait for the kind and body of a frame to send. None after a `wake`."""
-
-    def wake(self) -> None: ...
+_PARCEL = bytes([PARCEL])
 
 
 class Pipe:
-    """gRPC's sending thread asks the source itself, which saves a hand-off on every round trip."""
+    """It has no sending thread. A frame is written by whoever adds it, or ends the last write."""
 
-    def __init__(self, source: Source, sink: Callable[[int, memoryview], None]) -> None:
-        self._source, self._sink = source, sink
+    def __init__(self, outbox: Outbox, inbox: Inbox) -> None:
+        self._outbox, self._inbox = outbox, inbox
         self._link = Link()
-        self._changed = threading.Condition(threading.Lock())
-        # The threads of a fenced epoch may still be at work, so these two admit one at a time.
-        self._taking = False
-        self._waiting = 0
+        self._wire: Wire | None = None
+        # `flush` never waits for it, so each holder flushes once it has let go.
+        self._lock = threading.Lock()
+        self._is_stirred = False
+        # The thread of a fenced epoch may still be at work in the inbox.
         self._delivering = threading.Lock()
+        self._heard_epoch = 0
         self._closed = threading.Event()
-        self._call: Any = None
 
-    def answer(self, hello_frame: bytes) -> int | None:
-        """Accept a dial, and give its epoch, or None if a later one has fenced it."""
-        with self._changed:
-            if self._closed.is_set() or not self._link.answer(hello_frame):
-                return None
-            self._stir()
-            return self._link.epoch
+    def flush(self) -> None:
+        """Write the next frame if that can be done now. It never waits, so a finalizer may call."""
+        self._is_stirred = True
+        while self._is_stirred and self._lock.acquire(blocking=False):
+            try:
+                self._is_stirred, wire, frame = False, self._wire, None
+                if wire and not wire.is_busy and (frame := self._next_frame()):
+                    wire.is_busy = True
+            finally:
+                self._lock.release()
+            if wire and frame:
+                wire.write(frame)
+
+    def answer(self, hello_frame: bytes, call: Any) -> None:
+        """Carry the stream on a call that has come in, until that ends or a later one fences it."""
+        wire = Answered(call, self.flush)
+        with self._lock:
+            is_wanted = not self._closed.is_set() and self._link.answer(hello_frame)
+            if is_wanted:
+                self._replace_wire(wire)
+            epoch = self._link.epoch
+        self.flush()
+        if is_wanted:
+            self._listen(wire, epoch)
 
     def keep_dialling(self, stub: Stub, hello: Hello, deadline_s: float) -> AfieldError | None:
         """Carry the stream until it is closed, refused, or stuck for `deadline_s`."""
         down_since, pause_s = time.monotonic(), 0.0
         while not self._closed.wait(pause_s):
-            with self._changed:
-                greeting = self._link.dial(hello)
-                self._stir()
-            epoch, heard, progress = hello.epoch, False, self._link.progress
+            progress = self._link.progress
             error: AfieldError = ClusterUnreachableError(f"{stub.address} ended the stream")
             try:
-                self._call = stub.start("Stream", self.outgoing(epoch, greeting))
-                if self._closed.is_set():
-                    break
-                first = next(self._call, None)
-                if heard := first is not None:
-                    self.deliver(epoch, [first])
-                    # Frames that waited for this answer may go now, but the sender is in `take`.
-                    self._source.wake()
-                    self.deliver(epoch, self._call)
+                self._dial(stub, hello)
             except grpc.RpcError as failed:
                 error = stub.explain(failed)
             except AfieldError as failed:
                 error = failed
-            finally:
-                self.hang_up(epoch)
-                if self._call is not None:
-                    self._call.cancel()
-            if heard and (self._link.progress > progress or not self._link.is_behind):
+            is_heard = self._heard_epoch == hello.epoch
+            if is_heard and (self._link.progress > progress or not self._link.is_behind):
                 down_since, pause_s = time.monotonic() - stub.silence_before(error), 0.0
             else:
                 pause_s = min(2 * pause_s + 0.005, _LONGEST_PAUSE_S)
@@ -84,63 +85,61 @@ class Pipe:
                 return None if self._closed.is_set() else error
         return None
 
-    def outgoing(self, epoch: int, greeting: bytes | None = None) -> Iterator[bytes]:
-        if greeting:
-            yield greeting
-        while frame := self._next_frame(epoch):
-            yield frame
-
-    def deliver(self, epoch: int, frames: Iterable[bytes]) -> None:
-        """Hand what arrives to the sink, until the frames or the epoch end."""
-        link = self._link
-        for frame in frames:
-            with self._delivering:
-                with self._changed:
-                    if not link.is_current(epoch):
-                        return
-                    fresh = link.accept(frame)
-                    if self._waiting:
-                        self._changed.notify_all()
-                    if link.owes_ack:
-                        self._source.wake()
-                if fresh:
-                    self._sink(*fresh)
-
-    def hang_up(self, epoch: int) -> None:
-        with self._changed:
-            self._link.hang_up(epoch)
-            self._stir()
-
     def close(self) -> None:
         self._closed.set()
-        self.hang_up(self._link.epoch)
-        if self._call is not None:
-            self._call.cancel()
+        with self._lock:
+            self._link.hang_up(self._link.epoch)
+            self._replace_wire(None)
 
-    def _stir(self) -> None:
-        self._changed.notify_all()
-        self._source.wake()
+    def _dial(self, stub: Stub, hello: Hello) -> None:
+        wire = stub.dial(self.flush)
+        wire.is_busy = True
+        with self._lock:
+            greeting = self._link.dial(hello)
+            self._replace_wire(wire)
+        if self._closed.is_set():
+            self.close()
+        wire.write(greeting)
+        self._listen(wire, hello.epoch)
 
-    def _next_frame(self, epoch: int) -> bytes | None:
+    def _replace_wire(self, wire: Wire | None) -> None:
+        if self._wire:
+            self._wire.close()
+        self._wire = wire
+
+    def _listen(self, wire: Wire, epoch: int) -> None:
+        try:
+            wire.listen(functools.partial(self._deliver, epoch))
+        finally:
+            with self._lock:
+                self._link.hang_up(epoch)
+                if self._wire is wire:
+                    self._wire = None
+            self.flush()
+
+    def _deliver(self, epoch: int, frame: bytes, *, may_wait: bool) -> bool:
+        # A parcel may bring an array that has to wait for room, or to be copied.
+        if not (may_wait or frame[:1] != _PARCEL) or not self._delivering.acquire(may_wait):
+            return False
+        try:
+            with self._lock:
+                fresh = self._link.is_current(epoch) and self._link.accept(frame)
+            self._heard_epoch = epoch
+            # The inbox may wait, and what the frame has made room for must not.
+            if may_wait or self._is_stirred:
+                self.flush()
+            if fresh:
+                self._inbox(*fresh)
+        finally:
+            self._delivering.release()
+        self.flush()
+        return True
+
+    def _next_frame(self) -> bytes | None:
         link = self._link
-        with self._changed:
-            while link.is_current(epoch) and not self._closed.is_set():
-                if frame := link.pull():
-                    return frame
-                if self._taking or not link.has_room:
-                    self._waiting += 1
-                    self._changed.wait()
-                    self._waiting -= 1
-                    continue
-                self._taking = True
-                self._changed.release()
-                try:
-                    taken = self._source.take()
-                finally:
-                    self._changed.acquire()
-                    self._taking = False
-                    if self._waiting:
-                        self._changed.notify_all()
-                if taken:
-                    link.push(*taken)
+        if frame := link.pull():
+            return frame
+        if link.has_room and (taken := self._outbox.poll()):
+            link.push(*taken)
+            return link.pull()
         return None

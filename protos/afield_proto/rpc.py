@@ -12,6 +12,7 @@ from afield_core import errors
 from afield_proto.access import Access
 from afield_proto.address import Address
 from afield_proto.v1 import cluster_pb2
+from afield_proto.wire import Dialled
 
 PROTOCOL_VERSION = 1
 VERSION_KEY = "afield-protocol"
@@ -56,8 +57,6 @@ _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", 64 * 2**20),
     # An http_proxy variable would otherwise capture the cluster's traffic.
     ("grpc.enable_http_proxy", 0),
-    # A connection for each channel, so that a cancel never queues behind bulk data.
-    ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
@@ -87,12 +86,17 @@ class Stub:
         aio: bool = False,
         name: str | None = None,
         patience_s: float = 30.0,
+        group: str | None = None,
     ) -> None:
-        """A daemon that has gone silent is noticed well within `patience_s`."""
-        self.address = address
+        """A daemon that has gone silent is noticed well within `patience_s`.
+
+        Only stubs of one `group` may share a connection, so a cancel never queues behind data.
+        """
+        self.address, self._service = address, service.full_name
         self._ping_interval_s = min(max(patience_s / 6, 0.5), 5.0)
         options = [
             *_CHANNEL_OPTIONS,
+            ("afield.group", group) if group else ("grpc.use_local_subchannel_pool", 1),
             *transport_options(self._ping_interval_s),
             # Despite its name, this is how long one try to connect may take.
             ("grpc.min_reconnect_backoff_ms", round(2000 * self._ping_interval_s)),
@@ -131,6 +135,10 @@ class Stub:
             )
         except ValueError as closed:
             raise errors.ClusterUnreachableError(str(closed)) from None
+
+    def dial(self, on_written: Callable[[], object]) -> Dialled:
+        """Open a stream. A stub that does so makes one call at a time."""
+        return Dialled(self._channel, f"/{self._service}/Stream", self._metadata, on_written)
 
     def call(self, method: str, request: Any, timeout_s: float) -> Any:
         """A blocking call that raises afield's errors."""

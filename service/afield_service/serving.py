@@ -6,7 +6,7 @@ import inspect
 import logging
 import resource
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -148,18 +148,10 @@ def _reporting(method: Callable[..., Any]) -> Callable[..., Any]:
             except AfieldError as error:
                 await _abort(call, error)
 
-    def generator(request: Any, call: Any) -> Iterator[Any]:
-        try:
-            yield from method(request, call)
-        except AfieldError as error:
-            _abort(call, error)
-
     def function(request: Any, call: Any) -> Any:
         try:
             return method(request, call)
         except AfieldError as error:
             _abort(call, error)
 
-    if inspect.iscoroutinefunction(method):
-        return coroutine
-    return generator if inspect.isgeneratorfunction(method) else function
+    return coroutine if inspect.iscoroutinefunction(method) else function

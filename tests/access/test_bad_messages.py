@@ -16,9 +16,10 @@ import afield as af
 from afield_core import ops
 from afield_core.errors import ProtocolError
 from afield_proto import codec, limits
+from afield_proto.inbox import Inbox
 from afield_proto.link import Link
+from afield_proto.outbox import write_payload
 from afield_proto.sharing import Sharing
-from afield_proto.transfer import Inbox, write_payload
 from afield_proto.v1 import stream_pb2 as pb
 from raw import SLOT, RawClient, batch, frame
 from rig import TOKEN

@@ -14,6 +14,8 @@ class FrameKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     PARCEL: _ClassVar[FrameKind]
     CHUNK: _ClassVar[FrameKind]
     END: _ClassVar[FrameKind]
+    BATCH: _ClassVar[FrameKind]
+    ARRAYS: _ClassVar[FrameKind]
 
 class Opcode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -37,6 +39,8 @@ ACK: FrameKind
 PARCEL: FrameKind
 CHUNK: FrameKind
 END: FrameKind
+BATCH: FrameKind
+ARRAYS: FrameKind
 OPCODE_UNSPECIFIED: Opcode
 DEFINE: Opcode
 ENTER: Opcode

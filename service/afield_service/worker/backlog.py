@@ -83,8 +83,8 @@ class Backlog:
     def note_work(self) -> None:
         self._finished_at = time.monotonic()
 
-    def add(self, batch: pb.Batch) -> None:
-        size = batch.ByteSize() + 32
+    def add(self, batch: pb.Batch, nbytes: int) -> None:
+        size = nbytes + 32
         self._arrived_bytes += size
         if self._arrived_bytes - self._finished_bytes > self._most_bytes:
             raise ProtocolError("the client queued more work than a stream allows")

@@ -1,5 +1,6 @@
 """An op with its attributes, ready to run."""
 
+import math
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -77,6 +78,8 @@ class Definition:
             and self.cost_ns < settings.step_s * 1e9 / 5
             and not (self.is_fusable or self.is_hosted or self.is_call)
         )
+        # Its cost if the executor's hot loop may run it, and otherwise infinite.
+        self.quick_ns = self.cost_ns if self.is_quick else math.inf
         # The last cancel that skipped it, since a queue may hold it thousands of times.
         self.skipped: tuple[CancelledError, Failure] | None = None
 

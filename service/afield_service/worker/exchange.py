@@ -15,53 +15,19 @@ from afield_core.errors import (
 from afield_core.failure import Failure
 from afield_core.spec import Array, Spec
 from afield_proto import limits
+from afield_proto.codec import Outcome
+from afield_proto.outbox import write_payload
 from afield_proto.pipe import Pipe
-from afield_proto.sharing import Sharing
-from afield_proto.transfer import Inbox, Outbox, Outcome, write_payload
 from afield_proto.v1 import stream_pb2 as pb
 from afield_service.worker.memory import Account
+from afield_service.worker.route import Route
 from afield_service.worker.scopes import Scope
 
 CLIENT = 0
-_BACKLOG_BYTES = 8 * limits.MiB
-# News that cannot wait for room, such as prints and cancels, may fill a backlog up to here.
-_FULL_BACKLOG_BYTES = 64 * limits.MiB
 _RELEASES_DUE_S = 2.0
 # A client returns a segment as soon as it has read it. Beyond this, its arrays go in chunks.
 _LENT_TO_CLIENT = 8
 _ARRIVAL_OVERHEAD_BYTES = 512
-
-
-class Route:
-    """This worker's end of one stream."""
-
-    def __init__(self, exchange: "Exchange", on_parcel: Callable[[pb.Parcel], None]) -> None:
-        self.outbox = Outbox(on_taken=exchange.wake)
-        self.sharing = Sharing(self.outbox.post, exchange.wake, exchange.may_share)
-        self.inbox = Inbox(on_parcel, exchange.arrive, self.sharing, exchange.allocate, adopts=True)
-        self.pipe = Pipe(self.outbox, self.inbox)
-        self._is_behind = False
-
-    @property
-    def has_room(self) -> bool:
-        return self.outbox.backlog_bytes < _BACKLOG_BYTES
-
-    def write(self, text: str, *, is_error: bool) -> None:
-        """Prints are left out while the client is far behind with reading them."""
-        was_behind = self._is_behind
-        self._is_behind = self.outbox.backlog_bytes > _FULL_BACKLOG_BYTES // 2
-        if self._is_behind:
-            text, is_error = "[afield: output is left out here, since it came too fast]\n", True
-        if not (was_behind and self._is_behind):
-            self.outbox.post(pb.Parcel(outputs=[pb.Output(text=text, is_error=is_error)]))
-
-    def require_reader(self) -> None:
-        if self.outbox.backlog_bytes > _FULL_BACKLOG_BYTES:
-            raise ProtocolError("the client keeps sending, and does not read what it is sent")
-
-    def close(self) -> None:
-        self.pipe.close()
-        self.sharing.close()
 
 
 class Exchange:
@@ -72,6 +38,7 @@ class Exchange:
         account: Account,
         dial_peer: Callable[[int, Pipe], AfieldError | None],
         on_client_parcel: Callable[[pb.Parcel], None],
+        on_batch: Callable[[pb.Batch], None],
         *,
         may_share: bool,
         queued_bytes: int,
@@ -87,7 +54,7 @@ class Exchange:
         self._unwanted: set[int] = set()
         self._lost: dict[int, Failure] = {}
         self.is_closed = False
-        self.client = Route(self, on_client_parcel)
+        self.client = Route(self, on_client_parcel, on_batch)
         self._outgoing = {CLIENT: self.client}
         self._incoming = {CLIENT: self.client}
         self.client.sharing.offer()
@@ -114,7 +81,7 @@ class Exchange:
                 raise WorkerLostError("the worker has given its peer up")
             if peer not in self._incoming:
                 limits.require_room(self._incoming, limits.PEERS, "peers")
-                self._incoming[peer] = Route(self, lambda parcel: None)
+                self._incoming[peer] = Route(self)
             route = self._incoming[peer]
         if self.is_closed:
             route.close()
@@ -186,7 +153,7 @@ class Exchange:
     def answer(self, parcel: pb.Parcel) -> None:
         """Post to the client. One that stops reading holds up its own context and no other."""
         self.wait(lambda: self.client.has_room)
-        self.client.outbox.post(parcel)
+        self.client.post(parcel)
 
     def send(self, payload_id: int, outcome: Outcome, peer: int, scope: Scope) -> None:
         """Returns once the value has been taken, so that later writes do not change it."""
@@ -202,13 +169,15 @@ class Exchange:
                 return
             if scope.reason:
                 outcome = Failure.of(scope.reason)
+            elif route.post_if_small(payload_id, outcome):
+                return
             elif outcome.nbytes > self._account.limit:
                 # A broadcast, which would have to be written out first.
                 self._account.require(outcome.nbytes)
         parcel = pb.Parcel()
         bulk = write_payload(payload_id, outcome, parcel.payloads.add())
         if bulk is None:
-            route.outbox.post(parcel)
+            route.post(parcel)
             return
         finished = threading.Event()
 
@@ -218,7 +187,7 @@ class Exchange:
 
         bulk.obstacle = lambda: Failure.of(scope.reason) if scope.reason else None
         bulk.on_finished = finish
-        route.outbox.post(parcel, bulk)
+        route.post(parcel, bulk)
         self.wait(lambda: finished.is_set() or peer in self._lost or scope.reason)
 
     def _hold(self, transfer_id: int, outcome: Outcome) -> None:
@@ -251,12 +220,12 @@ class Exchange:
         except CancelledError:
             return False
         if payload:
-            route.outbox.post(pb.Parcel(payloads=[payload]))
+            route.post(pb.Parcel(payloads=[payload]))
         return payload is not None
 
     def _open_route(self, peer: int) -> Route:
         limits.require_room(self._outgoing, limits.PEERS, "peers")
-        route = self._outgoing[peer] = Route(self, lambda parcel: None)
+        route = self._outgoing[peer] = Route(self)
         route.sharing.offer()
         if self.is_closed or peer in self._lost:
             route.close()
@@ -265,7 +234,7 @@ class Exchange:
             if error := self._dial_peer(peer, route.pipe):
                 self.lose(peer, str(error))
                 loss = pb.Loss(incarnation=peer, reason=str(error))
-                self.client.outbox.post(pb.Parcel(losses=[loss]))
+                self.client.post(pb.Parcel(losses=[loss]))
 
         threading.Thread(target=carry, name="afield-peer", daemon=True).start()
         return route

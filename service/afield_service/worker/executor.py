@@ -1,5 +1,7 @@
 """Reads one context's instructions and runs them in order, on that context's thread."""
 
+import contextvars
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -7,29 +9,26 @@ from typing import Any
 
 import numpy as np
 
-from afield_core.errors import ProtocolError, ResourceExhaustedError
-from afield_core.failure import Failure
-from afield_proto import codec
-from afield_proto.limits import INLINE_BYTES, require_rank
-from afield_proto.transfer import Outcome
+from afield_core.errors import ProtocolError
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Limits
 from afield_service.backends.device import HOST
-from afield_service.backends.resident import fetched
 from afield_service.worker.backlog import ARGUMENT_COUNTS, Backlog, constants_of, words_of
 from afield_service.worker.calls import Calls
 from afield_service.worker.chain import Chain
 from afield_service.worker.definition import UNCHECKED_BYTES, Definition
-from afield_service.worker.exchange import CLIENT, Exchange
-from afield_service.worker.memory import TENSOR_OVERHEAD_BYTES
+from afield_service.worker.exchange import Exchange
 from afield_service.worker.runner import Runner, as_results
 from afield_service.worker.scopes import Scopes
 from afield_service.worker.timeline import Timeline
+from afield_service.worker.traffic import Traffic
 
 # How long a held-back chain waits for the releases and ops that may follow it.
 _CHAIN_LINGER_S = 0.001
 _SITE_LIMIT = 400
+# These two bound how long a batch may keep the thread that polls for every call.
 _SHORT_BATCH_BYTES = 2048
+_SHORT_OP_NS = 100_000
 
 
 class Executor:
@@ -44,26 +43,30 @@ class Executor:
         # Held by the thread that is running instructions.
         self._turn = threading.Lock()
         self._is_on_host = runner.host.devices == [HOST]
+        # A short op might have to wait for one of these, inside BLAS.
+        self._kernels_running = runner.host.running
         self._calls = Calls(runner, self._run_function)
         self._chain: Chain | None = None
         # What quick ops may still make before the memory limit is looked at again.
         self._allowance = self._granted = 0
         self._tally, self._timeline = runner.tally, Timeline(runner.store)
-        # A send or a receive that is running, and since when.
-        self._transfer: tuple[str, float] | None = None
+        traffic = self._traffic = Traffic(runner, exchange, self._timeline, limits.rank)
+        # NumPy keeps its error settings in a context, and the polling thread's are not ours.
+        self._quietly = contextvars.Context().run
+        self._quietly(np.seterr, all="ignore")
         self._controls: dict[int, Callable[..., None]] = {
             pb.DEFINE: self._define,
             pb.ENTER: self._enter,
             pb.RETIRE: scopes.retire,
-            pb.SYNC: self._sync,
-            pb.DESCRIBE: self._describe,
-            pb.READ: self._read,
-            pb.SEND: self._send,
-            pb.RECEIVE: self._receive,
-            pb.RECEIVE_ON: self._receive,
-            pb.MEASURE: self._measure,
+            pb.SYNC: traffic.sync,
+            pb.DESCRIBE: traffic.describe,
+            pb.READ: traffic.read,
+            pb.SEND: traffic.send,
+            pb.RECEIVE: traffic.receive,
+            pb.RECEIVE_ON: traffic.receive,
+            pb.MEASURE: traffic.measure,
             pb.RECORD: self._timeline.switch,
-            pb.COLLECT: self._collect,
+            pb.COLLECT: traffic.collect,
         }
 
     def serve(self) -> None:
@@ -84,43 +87,44 @@ class Executor:
                 backlog.forget_abandoned()
 
     def take(self, batch: pb.Batch) -> None:
-        """Queue a batch that has arrived.
+        """Queue a batch that has arrived. It never waits.
 
-        If the executor is idle, the stream's own thread first runs as much of a short batch as
-        needs no waiting. Waking the executor would cost a round trip more than the ops do.
+        If the worker is idle, the calling thread first runs as much of a short batch as needs no
+        care. Waking the executor would cost a round trip more than the ops do.
         """
-        is_short = len(batch.words) <= _SHORT_BATCH_BYTES and not batch.definitions
-        if is_short and self._is_on_host and self._turn.acquire(blocking=False):
+        size = batch.ByteSize()
+        is_short = size <= _SHORT_BATCH_BYTES and self._is_on_host and not self._kernels_running
+        if is_short and self._turn.acquire(blocking=False):
             try:
                 if self._backlog.is_empty and not (self._chain or self._timeline.is_on):
                     words = words_of(batch)
-                    done = self._run_without_waiting(words, constants_of(batch))
+                    done = self._quietly(self._run_short, words, constants_of(batch))
                     self._backlog.note_work()
                     if done == len(words):
                         return
                     batch.words = batch.words[8 * done :]
             finally:
                 self._turn.release()
-        self._backlog.add(batch)
+        self._backlog.add(batch, size)
 
-    def _run_without_waiting(self, words: list[int], constants: list[Any]) -> int:
-        at = self._run_quick(words, 0, constants)
-        while len(words) - at >= 3 and words[at] == pb.READ and self._exchange.client.has_room:
-            array = self._store.arrays.get(words[at + 2])
-            if array is None or array.nbytes > INLINE_BYTES:
+    def _run_short(self, words: list[int], constants: list[Any]) -> int:
+        at, end = self._run_quick(words, 0, constants, _SHORT_OP_NS), len(words)
+        while at + 3 <= end and words[at] == pb.READ:
+            if not self._traffic.read_at_once(words[at + 1], words[at + 2]):
                 break
-            self._read(words[at + 1], words[at + 2])
-            at = self._run_quick(words, at + 3, constants) if len(words) > at + 3 else at + 3
+            at += 3
+            if at < end:
+                at = self._run_quick(words, at, constants, _SHORT_OP_NS)
         return at
 
     def activity(self) -> pb.Activity:
         """Any thread may ask."""
         activity = pb.Activity(ops=self._tally.ops, busy=self._backlog.is_busy)
         activity.arrived_bytes, activity.arriving_bytes = self._exchange.progress
-        if running := self._runner.running:
+        if running := self._kernels_running.get(self._runner):
             activity.op, activity.site = running[0].op.name, running[0].site[:_SITE_LIMIT]
             activity.busy, activity.running_s = True, time.monotonic() - running[1]
-        elif transfer := self._transfer:
+        elif transfer := self._traffic.transfer:
             activity.op, activity.running_s = transfer[0], time.monotonic() - transfer[1]
         return activity
 
@@ -151,7 +155,9 @@ class Executor:
             if at < len(words):
                 at = self._run_one(words, at, constants)
 
-    def _run_quick(self, words: list[int], at: int, constants: list[Any]) -> int:
+    def _run_quick(
+        self, words: list[int], at: int, constants: list[Any], below_ns: float = math.inf
+    ) -> int:
         """The hot loop. It stops at the first instruction that needs any care."""
         arrays, failures, damaged = self._store.arrays, self._store.failures, self._store.damaged
         definitions, scope, ndarray = self._definitions, self._runner.scope, np.ndarray
@@ -165,7 +171,7 @@ class Executor:
                 at += 1
                 continue
             definition = definitions.get(word)
-            if definition is None or not definition.is_quick:
+            if definition is None or definition.quick_ns >= below_ns:
                 break
             following = at + definition.words
             allowance -= definition.footprint
@@ -270,74 +276,3 @@ class Executor:
 
     def _enter(self, scope_id: int) -> None:
         self._runner.scope = self._scopes[scope_id]
-
-    def _sync(self, request: int) -> None:
-        self._exchange.answer(pb.Parcel(answers=[pb.Answer(request=request)]))
-
-    def _measure(self, request: int) -> None:
-        answer = pb.Answer(request=request, usage=self._store.usage())
-        self._exchange.answer(pb.Parcel(answers=[answer]))
-
-    def _collect(self, request: int) -> None:
-        answer = pb.Answer(request=request, timeline=self._timeline.collect())
-        self._exchange.answer(pb.Parcel(answers=[answer]))
-
-    def _describe(self, request: int, tensor_id: int) -> None:
-        outcome, parcel = self._store.get(tensor_id), pb.Parcel()
-        answer = parcel.answers.add(request=request)
-        if isinstance(outcome, Failure):
-            answer.failure.CopyFrom(codec.write_failure(outcome))
-        else:
-            codec.write_spec(outcome.shape, outcome.dtype, answer.spec)
-        self._exchange.answer(parcel)
-
-    def _read(self, request: int, tensor_id: int) -> None:
-        self._send(request, tensor_id, CLIENT)
-
-    def _send(self, transfer_id: int, tensor_id: int, peer: int) -> None:
-        outcome, runner = self._store.get(tensor_id), self._runner
-        self._begin_transfer("send")
-        try:
-            self._exchange.send(transfer_id, fetched(outcome), peer, runner.scope)
-        except (MemoryError, ResourceExhaustedError, RuntimeError, TypeError) as error:
-            self._exchange.send(transfer_id, runner.failure(error, "send"), peer, runner.scope)
-        self._tally.sent_bytes += self._end_transfer(pb.Span.SEND, transfer_id, peer, outcome)
-
-    def _receive(self, transfer_id: int, peer: int, device_index: int = 0) -> None:
-        runner = self._runner
-        device = runner.host.device(device_index)
-        self._begin_transfer("receive")
-        outcome: Outcome = self._exchange.receive(
-            transfer_id, peer, lambda: runner.stop_reason(runner.scope, (transfer_id,))
-        )
-        if not isinstance(outcome, Failure):
-            try:
-                require_rank(outcome.ndim, self._limits.rank)
-                runner.account.reserve(outcome.nbytes + TENSOR_OVERHEAD_BYTES)
-                outcome = device.place(outcome)
-            except (ResourceExhaustedError, RuntimeError) as error:
-                outcome = Failure.of(error)
-        if isinstance(outcome, Failure):
-            # One that names no worker arose on the way here, and nobody has reported it.
-            first_hand = not outcome.worker and not outcome.is_cancel
-            if first_hand:
-                outcome = outcome._replace(op="receive", worker=runner.host.name)
-            runner.report(outcome, first_hand=first_hand)
-        self._store.put(transfer_id, outcome)
-        runner.account.settle()
-        self._tally.received_bytes += self._end_transfer(
-            pb.Span.RECEIVE, transfer_id, peer, outcome
-        )
-
-    def _begin_transfer(self, name: str) -> None:
-        self._transfer = name, time.monotonic()
-        self._timeline.begin()
-
-    def _end_transfer(
-        self, kind: "pb.Span.Kind", transfer_id: int, peer: int, outcome: Outcome
-    ) -> int:
-        """Gives the bytes that it moved."""
-        self._transfer = None
-        if self._timeline.is_on:
-            self._timeline.add_transfer(kind, transfer_id, peer, outcome)
-        return 0 if isinstance(outcome, Failure) else outcome.nbytes

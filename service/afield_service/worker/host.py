@@ -9,6 +9,7 @@ from afield_service import backends
 from afield_service.backends.device import Device
 from afield_service.settings import WorkerSettings
 from afield_service.worker.cores import ThreadShare
+from afield_service.worker.definition import Definition
 from afield_service.worker.memory import Memory
 from afield_service.worker.processes.kernel_helpers import KernelHelpers
 from afield_service.worker.processes.nursery import Nursery
@@ -34,6 +35,8 @@ class Host:
         self.shared_variables = SharedVariables(self.memory)
         self.ledger = Ledger()
         self.reader = Reader(settings, self.memory.limit)
+        # By runner: the op that it is running with care, and since when.
+        self.running: dict[object, tuple[Definition, float]] = {}
         self._is_warming = False
 
     def device(self, index: int) -> Device:

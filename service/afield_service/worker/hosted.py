@@ -2,9 +2,9 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import Any
 
-import grpc
 import numpy as np
 
 from afield_core.errors import AfieldError, CancelledError, ProtocolError
@@ -36,11 +36,12 @@ class HostedContext:
         exchange = self._exchange = Exchange(
             self._account,
             dial_peer,
-            self._take_from_client,
+            self._take_parcel,
+            lambda batch: self._executor.take(batch),
             may_share=lease.shared_memory,
             queued_bytes=lease.limits.queued_bytes,
         )
-        self.scopes = Scopes(exchange.wake, exchange.client.outbox.post)
+        self.scopes = Scopes(exchange.wake, exchange.client.post)
         self._user_python = UserPython(host.containers, exchange.client)
         self.runner = Runner(
             host,
@@ -51,19 +52,21 @@ class HostedContext:
             self._user_python.kernels | {"read": host.reader.read} | host.shared_variables.kernels,
             host.ledger.open(lease.context_id),
         )
-        self._executor = Executor(self.runner, self.scopes, exchange, self._backlog, lease.limits)
+        self._executor: Executor = Executor(
+            self.runner, self.scopes, exchange, self._backlog, lease.limits
+        )
         self._lock = threading.Lock()
         threading.Thread(target=self._execute, name="afield-executor", daemon=True).start()
 
-    def serve(self, hello: pb.Hello, first: bytes, frames: Iterator[bytes]) -> Iterator[bytes]:
+    def serve(self, hello: pb.Hello, hello_frame: bytes, call: Any) -> None:
         """Carry one epoch of the stream from the client or from a peer."""
         pipe = self._exchange.route_from(hello.peer).pipe
-        if not self.ending and (epoch := pipe.answer(first)) is not None:
-            reader = threading.Thread(target=self._listen, args=(pipe, epoch, frames), daemon=True)
-            reader.start()
-            yield from pipe.outgoing(epoch)
+        try:
+            pipe.answer(hello_frame, call)
+        except Exception as error:
+            self._fail(error)
         if self.ending:
-            raise type(self.ending)(*self.ending.args)
+            raise self.ending.anew()
 
     def activity(self) -> pb.Activity:
         return self._executor.activity()
@@ -73,39 +76,27 @@ class HostedContext:
         with self._lock:
             if self.ending:
                 return
-            self.ending = type(why)(*why.args)
+            self.ending = why.anew()
         self._exchange.close()
         reason = CancelledError("the context has ended")
         self.scopes.cancel_all(reason)
         self.scopes[0].cancel(reason)
         self._backlog.close()
 
-    def _listen(self, pipe: Pipe, epoch: int, frames: Iterator[bytes]) -> None:
-        np.seterr(all="ignore")
-        try:
-            pipe.deliver(epoch, frames)
-        except grpc.RpcError:
-            pass
-        except Exception as error:
-            self._fail(error)
-        finally:
-            pipe.hang_up(epoch)
-
-    def _take_from_client(self, parcel: pb.Parcel) -> None:
-        self._exchange.client.require_reader()
-        # Only those that are there, since this lies on the path of every round trip.
-        fields = {field.name: items[:] for field, items in parcel.ListFields()}
-        for scope in fields.get("scopes", ()):
+    def _take_parcel(self, parcel: pb.Parcel) -> None:
+        client = self._exchange.client
+        client.require_reader()
+        for scope in parcel.scopes:
             self.scopes.update(scope)
-        for loss in fields.get("losses", ()):
+        for loss in parcel.losses:
             self._exchange.lose(loss.incarnation, loss.reason)
-        for batch in fields.get("batches", ()):
+        for batch in parcel.batches:
             self._executor.take(batch)
-        if "inquiries" in fields and self._exchange.client.has_room:
-            self._exchange.client.outbox.post(pb.Parcel(activities=[self.activity()]))
-        if "abandoned" in fields:
+        if parcel.inquiries and client.has_room:
+            client.post(pb.Parcel(activities=[self.activity()]))
+        if parcel.abandoned:
             elsewhere = self._backlog.abandon({each.tensor for each in parcel.abandoned})
-            self._exchange.client.outbox.post(pb.Parcel(abandoned=elsewhere))
+            client.post(pb.Parcel(abandoned=elsewhere))
             self._exchange.wake()
 
     def _execute(self) -> None:

@@ -55,8 +55,6 @@ class Runner:
         self._exchange, self._abandoned = exchange, abandoned
         # The manager of the instructions that are running.
         self.scope = scope
-        # A large op that is running, and since when.
-        self.running: tuple[Definition, float] | None = None
         # Set by the thread of a cancelled kernel, once its last step is over.
         self._straggler: threading.Event | None = None
         # While a traced function runs: the call's line and results, and what has failed in it.
@@ -95,7 +93,7 @@ class Runner:
     def run_chain(self, chain: Chain) -> None:
         released = chain.released
         kept = chain.results.difference(released)
-        self.running = chain.steps[-1].definition, time.monotonic()
+        self.host.running[self] = chain.steps[-1].definition, time.monotonic()
         try:
             self.store.arrays.update(
                 fusion.run(chain.steps, chain.shape, kept, self._job(chain.results))
@@ -105,7 +103,7 @@ class Runner:
             is_done = False
         else:
             is_done = True
-        self.running = None
+        self.host.running.pop(self, None)
         self.account.settle()
         chain.steps.clear()
         for held in released if is_done else chain.held:
@@ -171,7 +169,7 @@ class Runner:
         except Exception as error:
             failure = self.failure(error, op.name, definition.site)
         finally:
-            self.running = None
+            self.host.running.pop(self, None)
         self.report(failure, first_hand=True)
         return failure
 
@@ -189,7 +187,7 @@ class Runner:
             self.account.reserve(definition.footprint)
         if hidden := hidden_bytes(definition.op, operands, definition.attributes):
             self.account.require(hidden)
-        self.running = definition, time.monotonic()
+        self.host.running[self] = definition, time.monotonic()
         job = self._job(result_ids, definition.device)
         if definition.is_hosted:
             kernel = self.hosted_kernels[definition.op.name]
@@ -215,7 +213,7 @@ class Runner:
 
         def check() -> None:
             if reason := self._reason_against(scope, awaited):
-                raise type(reason)(*reason.args)
+                raise reason.anew()
 
         block_size = max(1, min(_BLOCK_SIZE, settings.fuse_above_bytes // 8))
         share, step_ns = self.host.thread_share, settings.step_s * 1e9

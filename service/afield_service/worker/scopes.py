@@ -29,7 +29,7 @@ class Scope(Cancellable):
 
     def check(self) -> None:
         if self.reason:
-            raise type(self.reason)(*self.reason.args)
+            raise self.reason.anew()
 
     def _on_cancel(self) -> None:
         self._tell(self)

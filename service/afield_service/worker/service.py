@@ -73,14 +73,16 @@ class Worker:
         for lease in self.leases:
             self.drop(lease.context_id, WorkerLostError(reason))
 
-    def Stream(self, frames: Iterator[bytes], _: Any) -> Iterator[bytes]:
+    def Stream(self, frames: Iterator[bytes], call: Any) -> Iterator[bytes]:
+        """After the first frame, the context's pipe reads and writes the call itself."""
         if (first := next(frames, None)) is not None:
             hello = read_hello(first)
             if hello.worker != self.info.incarnation:
                 raise WorkerLostError("it was restarted")
             # A stream that resumes fences its last epoch. Refusing it would lose its tensors.
             with contextlib.nullcontext() if hello.resume else self._slots.one():
-                yield from self._admit(hello).serve(hello, first, frames)
+                self._admit(hello).serve(hello, first, call)
+        return iter(())
 
     def Cancel(self, request: pb.CancelRequest, _: Any) -> pb.CancelReply:
         if context := self._contexts.get(request.context_id):

@@ -11,7 +11,7 @@ from afield_core.errors import ProtocolError
 from afield_core.failure import Failure
 from afield_core.spec import Array
 from afield_core.variables import Cell
-from afield_proto.transfer import Outcome
+from afield_proto.codec import Outcome
 from afield_proto.v1.stream_pb2 import Usage
 
 

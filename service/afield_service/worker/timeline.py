@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from afield_core.failure import Failure
 from afield_proto import limits
-from afield_proto.transfer import Outcome
+from afield_proto.codec import Outcome
 from afield_proto.v1 import stream_pb2 as pb
 from afield_service.worker.chain import Chain
 from afield_service.worker.definition import Definition

@@ -1,0 +1,77 @@
+"""This worker's end of one stream, to a client or to a peer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from afield_core.errors import ProtocolError
+from afield_core.spec import Array
+from afield_proto import codec, limits
+from afield_proto.inbox import Inbox
+from afield_proto.outbox import Bulk, Outbox
+from afield_proto.pipe import Pipe
+from afield_proto.sharing import Sharing
+from afield_proto.v1 import stream_pb2 as pb
+
+if TYPE_CHECKING:
+    from afield_service.worker.exchange import Exchange
+
+_BACKLOG_BYTES = 8 * limits.MiB
+# News that cannot wait for room, such as prints and cancels, may fill a backlog up to here.
+_FULL_BACKLOG_BYTES = 64 * limits.MiB
+
+
+class Route:
+    def __init__(
+        self,
+        exchange: Exchange,
+        on_parcel: Callable[[pb.Parcel], None] = lambda parcel: None,
+        on_batch: Callable[[pb.Batch], None] = lambda batch: None,
+    ) -> None:
+        self._outbox = Outbox(on_taken=exchange.wake)
+        self.sharing = Sharing(self.post, exchange.wake, exchange.may_share)
+        self.inbox = Inbox(
+            on_parcel,
+            exchange.arrive,
+            self.sharing,
+            exchange.allocate,
+            adopts=True,
+            on_batch=on_batch,
+        )
+        self.pipe = Pipe(self._outbox, self.inbox)
+        self._is_behind = False
+
+    @property
+    def has_room(self) -> bool:
+        return self._outbox.backlog_bytes < _BACKLOG_BYTES
+
+    def post(self, parcel: pb.Parcel, bulk: Bulk | None = None) -> None:
+        self._outbox.add(pb.PARCEL, parcel.SerializeToString(), bulk)
+        self.pipe.flush()
+
+    def post_if_small(self, array_id: int, array: Array) -> bool:
+        """False if the array needs more than an ARRAYS frame, or there is no room for it."""
+        is_plain = array.flags.c_contiguous and array.dtype.isnative
+        if not (is_plain and array.nbytes <= limits.INLINE_BYTES and self.has_room):
+            return False
+        self._outbox.add(pb.ARRAYS, codec.write_array(array_id, array))
+        self.pipe.flush()
+        return True
+
+    def write(self, text: str, *, is_error: bool) -> None:
+        """Prints are left out while the client is far behind with reading them."""
+        was_behind = self._is_behind
+        self._is_behind = self._outbox.backlog_bytes > _FULL_BACKLOG_BYTES // 2
+        if self._is_behind:
+            text, is_error = "[afield: output is left out here, since it came too fast]\n", True
+        if not (was_behind and self._is_behind):
+            self.post(pb.Parcel(outputs=[pb.Output(text=text, is_error=is_error)]))
+
+    def require_reader(self) -> None:
+        if self._outbox.backlog_bytes > _FULL_BACKLOG_BYTES:
+            raise ProtocolError("the client keeps sending, and does not read what it is sent")
+
+    def close(self) -> None:
+        self.pipe.close()
+        self.sharing.close()

@@ -1,0 +1,105 @@
+"""The instructions that answer the client, or move an array in or out."""
+
+import time
+
+from afield_core.errors import ResourceExhaustedError
+from afield_core.failure import Failure
+from afield_proto import codec
+from afield_proto.codec import Outcome
+from afield_proto.limits import require_rank
+from afield_proto.v1 import stream_pb2 as pb
+from afield_service.backends.resident import fetched
+from afield_service.worker.exchange import CLIENT, Exchange
+from afield_service.worker.memory import TENSOR_OVERHEAD_BYTES
+from afield_service.worker.runner import Runner
+from afield_service.worker.timeline import Timeline
+
+
+class Traffic:
+    def __init__(
+        self, runner: Runner, exchange: Exchange, timeline: Timeline, most_axes: int
+    ) -> None:
+        self._runner, self._store, self._tally = runner, runner.store, runner.tally
+        self._exchange, self._timeline, self._most_axes = exchange, timeline, most_axes
+        # A send or a receive that is running, and since when.
+        self.transfer: tuple[str, float] | None = None
+
+    def read_at_once(self, request: int, tensor_id: int) -> bool:
+        """False if the read needs any care, or might wait."""
+        array = self._store.arrays.get(tensor_id)
+        if array is None or self._store.damaged or self._runner.scope.reason:
+            return False
+        if is_sent := self._exchange.client.post_if_small(request, array):
+            self._tally.sent_bytes += array.nbytes
+        return is_sent
+
+    def sync(self, request: int) -> None:
+        self._exchange.answer(pb.Parcel(answers=[pb.Answer(request=request)]))
+
+    def measure(self, request: int) -> None:
+        answer = pb.Answer(request=request, usage=self._store.usage())
+        self._exchange.answer(pb.Parcel(answers=[answer]))
+
+    def collect(self, request: int) -> None:
+        answer = pb.Answer(request=request, timeline=self._timeline.collect())
+        self._exchange.answer(pb.Parcel(answers=[answer]))
+
+    def describe(self, request: int, tensor_id: int) -> None:
+        outcome, parcel = self._store.get(tensor_id), pb.Parcel()
+        answer = parcel.answers.add(request=request)
+        if isinstance(outcome, Failure):
+            answer.failure.CopyFrom(codec.write_failure(outcome))
+        else:
+            codec.write_spec(outcome.shape, outcome.dtype, answer.spec)
+        self._exchange.answer(parcel)
+
+    def read(self, request: int, tensor_id: int) -> None:
+        self.send(request, tensor_id, CLIENT)
+
+    def send(self, transfer_id: int, tensor_id: int, peer: int) -> None:
+        outcome, runner = self._store.get(tensor_id), self._runner
+        self._begin_transfer("send")
+        try:
+            self._exchange.send(transfer_id, fetched(outcome), peer, runner.scope)
+        except (MemoryError, ResourceExhaustedError, RuntimeError, TypeError) as error:
+            self._exchange.send(transfer_id, runner.failure(error, "send"), peer, runner.scope)
+        self._tally.sent_bytes += self._end_transfer(pb.Span.SEND, transfer_id, peer, outcome)
+
+    def receive(self, transfer_id: int, peer: int, device_index: int = 0) -> None:
+        runner = self._runner
+        device = runner.host.device(device_index)
+        self._begin_transfer("receive")
+        outcome: Outcome = self._exchange.receive(
+            transfer_id, peer, lambda: runner.stop_reason(runner.scope, (transfer_id,))
+        )
+        if not isinstance(outcome, Failure):
+            try:
+                require_rank(outcome.ndim, self._most_axes)
+                runner.account.reserve(outcome.nbytes + TENSOR_OVERHEAD_BYTES)
+                outcome = device.place(outcome)
+            except (ResourceExhaustedError, RuntimeError) as error:
+                outcome = Failure.of(error)
+        if isinstance(outcome, Failure):
+            # One that names no worker arose on the way here, and nobody has reported it.
+            first_hand = not outcome.worker and not outcome.is_cancel
+            if first_hand:
+                outcome = outcome._replace(op="receive", worker=runner.host.name)
+            runner.report(outcome, first_hand=first_hand)
+        self._store.put(transfer_id, outcome)
+        runner.account.settle()
+        self._tally.received_bytes += self._end_transfer(
+            pb.Span.RECEIVE, transfer_id, peer, outcome
+        )
+
+    def _begin_transfer(self, name: str) -> None:
+        self.transfer = name, time.monotonic()
+        self._timeline.begin()
+
+    def _end_transfer(
+        self, kind: "pb.Span.Kind", transfer_id: int, peer: int, outcome: Outcome
+    ) -> int:
+        """Gives the bytes that it moved."""
+        self.transfer = None
+        if self._timeline.is_on:
+            self._timeline.add_transfer(kind, transfer_id, peer, outcome)
+        return 0 if isinstance(outcome, Failure) else outcome.nbytes
