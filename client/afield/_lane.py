@@ -22,7 +22,7 @@ from afield._packing import Draft, Packer
 from afield._waiting import Request
 from afield_core.errors import ProtocolError
 from afield_core.failure import Failure
-from afield_proto import codec, limits, pool
+from afield_proto import codec, pool
 from afield_proto.codec import Outcome
 from afield_proto.inbox import Inbox
 from afield_proto.outbox import Outbox
@@ -86,7 +86,7 @@ class Lane:
         # The weight of the work that has been sent and not run, with and without a SYNC after it.
         self._marked: deque[tuple[Request, int]] = deque()
         self._unmarked_weight = 0
-        self._weight = 0
+        self._marked_weight = 0
 
     def prepare(self, array_bytes: int = 0) -> CancellationManager:
         """Wait for room, and give the manager that the next instruction belongs to."""
@@ -145,7 +145,7 @@ class Lane:
     ) -> Request:
         request = self.expect()
         if not request.is_done:
-            self.put(Order((opcode, request.id, *arguments), manager))
+            self.put(((opcode, request.id, *arguments), manager))
             if hurry:
                 self.hurry()
         return request
@@ -214,8 +214,8 @@ class Lane:
 
     def _has_window(self) -> bool:
         while self._marked and self._marked[0][0].is_done:
-            self._weight -= self._marked.popleft()[1]
-        return self._weight < self._window
+            self._marked_weight -= self._marked.popleft()[1]
+        return self._marked_weight + self._unmarked_weight < self._window
 
     def _hears_bell(self) -> bool:
         try:
@@ -235,19 +235,14 @@ class Lane:
             self._bell.get()
         draft = Draft()
         self._is_behind = not self.packer.fill(draft, first, self._queue.get_nowait, self.backlog())
-        if not (draft.words or draft.has_parcel):
-            return
-        batch_bytes = 8 * len(draft.words) + draft.batch.ByteSize()
-        weight = limits.BATCH_BYTE_WEIGHT * batch_bytes + draft.array_bytes
-        self._weight += weight
-        self._unmarked_weight += weight
+        self._unmarked_weight += draft.seal(self._outbox)
         if self._unmarked_weight > self._window // 4:
-            mark = self.expect()
+            mark, draft = self.expect(), Draft()
             mark.listeners.append(self.hurry)
             draft.words += (pb.SYNC, mark.id)
-            self._marked.append((mark, self._unmarked_weight))
+            self._marked.append((mark, self._unmarked_weight + draft.seal(self._outbox)))
+            self._marked_weight += self._marked[-1][1]
             self._unmarked_weight = 0
-        self._outbox.add(*draft.seal(), draft.bulk)
 
     def _carry(self) -> None:
         if self._running.acquire(blocking=False):

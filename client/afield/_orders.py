@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Order(NamedTuple):
-    """An instruction other than an op or a release."""
+    """An instruction other than an op, a release or a question."""
 
     words: tuple[int, ...]
     manager: CancellationManager | None = None
@@ -27,6 +27,7 @@ class Order(NamedTuple):
     enclosure: Parcel | None = None
 
 
-# A negative number is a release. A list is an op: its plan, results, operands and manager. A
-# request is answered here, once all before it has been packed. None only wakes the sender.
-Entry: TypeAlias = int | list[Any] | Order | Request | None
+# A negative number is a release. A list is an op: its plan, results, operands and manager. A plain
+# tuple is a question: its words and manager. A request is answered here, once all before it has
+# been packed. None only wakes the sender.
+Entry: TypeAlias = int | list[Any] | tuple[Any, ...] | Order | Request | None

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from afield._orders import Entry, Order
 from afield._waiting import Request
 from afield_core.failure import Failure
-from afield_proto import codec, limits
-from afield_proto.outbox import Bulk, write_payload
+from afield_proto import bodies, codec, limits
+from afield_proto.outbox import Bulk, Outbox, write_payload
 from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
@@ -25,22 +25,23 @@ _BATCH_WORDS = 32_768
 class Draft:
     """A batch and whatever goes with it, while it is being filled."""
 
+    bulk: Bulk | None = None
+    array_bytes = 0
+    inline_bytes = 0
+
     def __init__(self) -> None:
-        self.batch = pb.Batch()
         self.words: list[int] = []
-        self.bulk: Bulk | None = None
-        self.array_bytes = 0
-        self.inline_bytes = 0
         # By identity, since `1 == 1.0` and `0.0 == -0.0`. Holding a value keeps its id its own.
         self._constants: dict[int, tuple[int, Any]] = {}
+
+    # These two are made when first needed, which in a round trip they are not.
+    @functools.cached_property
+    def batch(self) -> pb.Batch:
+        return pb.Batch()
 
     @functools.cached_property
     def parcel(self) -> pb.Parcel:
         return pb.Parcel()
-
-    @property
-    def has_parcel(self) -> bool:
-        return "parcel" in self.__dict__
 
     def constant(self, value: Any) -> int:
         known = self._constants.get(id(value))
@@ -49,13 +50,20 @@ class Draft:
             codec.write_value(value, self.batch.constants.add())
         return known[0]
 
-    def seal(self) -> tuple[int, bytes]:
-        """The kind and the body of its frame."""
-        self.batch.words = array.array("q", self.words).tobytes()
-        if not self.has_parcel:
-            return pb.BATCH, self.batch.SerializeToString()
-        self.parcel.batches.append(self.batch)
-        return pb.PARCEL, self.parcel.SerializeToString()
+    def seal(self, outbox: Outbox) -> int:
+        """Gives its weight among the queued work."""
+        made = vars(self)
+        if "parcel" in made:
+            self.batch.words = array.array("q", self.words).tobytes()
+            self.parcel.batches.append(self.batch)
+            outbox.add(pb.PARCEL, self.parcel.SerializeToString(), self.bulk)
+            nbytes = self.batch.ByteSize()
+        elif self.words:
+            outbox.add(pb.BATCH, body := bodies.write_batch(self.words, made.get("batch")))
+            nbytes = len(body)
+        else:
+            return self.array_bytes
+        return limits.BATCH_BYTE_WEIGHT * (nbytes + limits.BATCH_OVERHEAD_BYTES) + self.array_bytes
 
 
 class Packer:
@@ -86,6 +94,11 @@ class Packer:
                 is_full = len(words) > _BATCH_WORDS or draft.inline_bytes > limits.PARCEL_BYTES
             elif type(entry) is int:
                 words.append(entry)
+                is_full = len(words) > _BATCH_WORDS
+            elif type(entry) is tuple:
+                if entry[1] is not manager and entry[1] is not None:
+                    self._enter(manager := entry[1], draft)
+                words += entry[0]
                 is_full = len(words) > _BATCH_WORDS
             else:
                 is_full, manager = self._add_other(entry, draft), None

@@ -1,8 +1,6 @@
-"""Attributes, scalars, specs, small arrays and failures, to and from their messages."""
+"""Attributes, scalars, specs and failures, to and from their messages."""
 
-import functools
 import math
-import struct
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,8 +13,6 @@ from afield_proto import limits
 from afield_proto.v1 import stream_pb2 as pb
 
 Outcome: TypeAlias = Array | Failure
-_ARRAY_HEADER = struct.Struct("<qH")
-_REMEMBERED_SPECS = 256
 
 
 def write_value(value: Any, out: pb.Value, depth: int = 0) -> None:
@@ -105,43 +101,6 @@ def read_spec(message: pb.Spec) -> Spec:
 
 def bytes_of(contiguous: Array) -> memoryview:
     return contiguous.reshape(-1).view(np.uint8).data
-
-
-def write_array(array_id: int, array: Array) -> bytes:
-    """Its part of an ARRAYS frame."""
-    spec = _packed_spec(array.shape, array.dtype)
-    return _ARRAY_HEADER.pack(array_id, len(spec)) + spec + array.tobytes()
-
-
-def read_array(body: memoryview) -> tuple[int, Array, memoryview]:
-    """The first id and array of an ARRAYS frame, and the rest of the frame."""
-    if len(body) < _ARRAY_HEADER.size:
-        raise ProtocolError("a frame ends in the middle of an array")
-    array_id, spec_bytes = _ARRAY_HEADER.unpack_from(body)
-    start = _ARRAY_HEADER.size + spec_bytes
-    spec, nbytes = _unpacked_spec(bytes(body[_ARRAY_HEADER.size : start]))
-    return array_id, inline_array(body[start : start + nbytes], spec), body[start + nbytes :]
-
-
-def inline_array(data: bytes | memoryview, spec: Spec) -> Array:
-    if len(data) != spec.nbytes:
-        more = "more" if len(data) > spec.nbytes else "fewer"
-        raise ProtocolError(f"a payload has {more} bytes than its shape holds")
-    if len(data) > limits.INLINE_BYTES:
-        raise ProtocolError(f"a payload of {len(data)} bytes must come in chunks")
-    return np.ndarray(spec.shape, spec.dtype, data).copy()
-
-
-@functools.lru_cache(_REMEMBERED_SPECS)
-def _packed_spec(shape: tuple[int, ...], dtype: dtypes.DType) -> bytes:
-    write_spec(shape, dtype, message := pb.Spec())
-    return message.SerializeToString()
-
-
-@functools.lru_cache(_REMEMBERED_SPECS)
-def _unpacked_spec(packed: bytes) -> tuple[Spec, int]:
-    spec = read_spec(pb.Spec.FromString(packed))
-    return spec, spec.nbytes
 
 
 def write_failure(failure: Failure) -> pb.Failure:

@@ -9,7 +9,7 @@ from afield_core import blocks
 from afield_core.errors import ProtocolError, ResourceExhaustedError, WorkerLostError
 from afield_core.failure import Failure
 from afield_core.spec import Array, Spec
-from afield_proto import codec, limits
+from afield_proto import bodies, codec, limits
 from afield_proto.codec import Outcome
 from afield_proto.link import Body
 from afield_proto.sharing import Sharing
@@ -27,7 +27,7 @@ class Inbox:
         allocate: Callable[[int, Spec], Array],
         *,
         adopts: bool = False,
-        on_batch: Callable[[pb.Batch], None] = lambda batch: None,
+        on_batch: Callable[[bodies.Batch], None] = lambda batch: None,
     ) -> None:
         """One that `adopts` gives a large array in the shared segment that it came in."""
         self._sharing, self._adopts, self._on_batch = sharing, adopts, on_batch
@@ -48,10 +48,10 @@ class Inbox:
             raise ProtocolError("chunks must follow the parcel that announces them, and then end")
         try:
             if kind == pb.BATCH:
-                self._on_batch(pb.Batch.FromString(bytes(body)))
+                self._on_batch(bodies.read_batch(body))
             elif kind == pb.ARRAYS:
                 while body:
-                    array_id, array, body = codec.read_array(body)
+                    array_id, array, body = bodies.read_array(body)
                     self._on_payload(array_id, array)
             elif kind == pb.PARCEL:
                 self._read_parcel(pb.Parcel.FromString(bytes(body)))
@@ -88,7 +88,7 @@ class Inbox:
             spec = Spec(tuple(spec.shape[axis] for axis in order), spec.dtype)
         try:
             if content == "data":
-                array = codec.inline_array(payload.data, spec)
+                array = _inline(payload.data, spec)
             elif content == "segment":
                 array = self._take_shared(payload, spec)
             else:
@@ -120,3 +120,11 @@ class Inbox:
             raise ProtocolError("a payload has fewer bytes than its shape holds")
         (payload_id, outcome), self._open, self._unfilled = self._open, None, memoryview(b"")
         self._on_payload(payload_id, failure or outcome)
+
+
+def _inline(data: bytes, spec: Spec) -> Array:
+    if len(data) != spec.nbytes:
+        more = "more" if len(data) > spec.nbytes else "fewer"
+        raise ProtocolError(f"a payload has {more} bytes than its shape holds")
+    bodies.require_inline(len(data))
+    return np.ndarray(spec.shape, spec.dtype, data).copy()

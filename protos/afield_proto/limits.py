@@ -19,6 +19,8 @@ ADOPTED_BYTES = 16 * MiB
 
 # In the queued work of a stream, a byte of instructions counts as this many bytes of arrays.
 BATCH_BYTE_WEIGHT = 32
+# Each batch counts as so many more bytes of instructions.
+BATCH_OVERHEAD_BYTES = 32
 
 OPERANDS = 2**19
 RANK = 64

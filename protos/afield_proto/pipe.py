@@ -119,14 +119,15 @@ class Pipe:
 
     def _deliver(self, epoch: int, frame: bytes, *, may_wait: bool) -> bool:
         # A parcel may bring an array that has to wait for room, or to be copied.
-        if not (may_wait or frame[:1] != _PARCEL) or not self._delivering.acquire(may_wait):
+        is_slow = frame[:1] == _PARCEL
+        if (is_slow and not may_wait) or not self._delivering.acquire(may_wait):
             return False
         try:
             with self._lock:
                 fresh = self._link.is_current(epoch) and self._link.accept(frame)
             self._heard_epoch = epoch
             # The inbox may wait, and what the frame has made room for must not.
-            if may_wait or self._is_stirred:
+            if is_slow or self._is_stirred:
                 self.flush()
             if fresh:
                 self._inbox(*fresh)

@@ -5,12 +5,11 @@ import queue
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from afield_core.errors import ProtocolError
-from afield_proto import codec, limits
+from afield_proto import limits
+from afield_proto.bodies import Batch
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Limits
 from afield_service.worker.definition import Definition
@@ -40,31 +39,14 @@ class _Instruction(NamedTuple):
     peer: int = 0
 
 
-def words_of(batch: pb.Batch) -> list[int]:
-    packed = batch.words
-    if len(packed) % 8:
-        raise ProtocolError("a batch must hold whole 64-bit words")
-    words: list[int] = memoryview(packed).cast("q").tolist()
-    return words
-
-
-def constants_of(batch: pb.Batch) -> list[Any]:
-    if not batch.constants:
-        return []
-    constants = [codec.read_value(constant) for constant in batch.constants]
-    if not all(isinstance(constant, int | float | complex | np.generic) for constant in constants):
-        raise ProtocolError("an operand must be a tensor or a scalar")
-    return constants
-
-
 class Backlog:
     def __init__(self, allowed: Limits) -> None:
         # A client stays within its window by itself, but for its last batch.
         self._most_bytes = (
             allowed.queued_bytes // limits.BATCH_BYTE_WEIGHT + 2 * allowed.message_bytes
         )
-        self._waiting: queue.SimpleQueue[pb.Batch | None] = queue.SimpleQueue()
-        self._unfinished: deque[tuple[int, pb.Batch, int]] = deque()
+        self._waiting: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
+        self._unfinished: deque[tuple[int, Batch, int]] = deque()
         self._arrived, self._arrived_bytes, self._finished_bytes = 0, 0, 0
         self._finished_at = -math.inf
         # The number of the first unfinished batch, and the definitions in force where it starts.
@@ -83,8 +65,8 @@ class Backlog:
     def note_work(self) -> None:
         self._finished_at = time.monotonic()
 
-    def add(self, batch: pb.Batch, nbytes: int) -> None:
-        size = nbytes + 32
+    def add(self, batch: Batch) -> None:
+        size = batch.nbytes + limits.BATCH_OVERHEAD_BYTES
         self._arrived_bytes += size
         if self._arrived_bytes - self._finished_bytes > self._most_bytes:
             raise ProtocolError("the client queued more work than a stream allows")
@@ -95,7 +77,7 @@ class Backlog:
     def close(self) -> None:
         self._waiting.put(None)
 
-    def next(self, timeout_s: float | None = None) -> pb.Batch | None:
+    def next(self, timeout_s: float | None = None) -> Batch | None:
         """None once it is closed, or when the time is up."""
         try:
             return self._waiting.get(timeout=timeout_s)
@@ -133,7 +115,7 @@ class Backlog:
         first, definitions = self._start
         sizes = {slot: (known.results, known.words) for slot, known in definitions.items()}
         for batch in (batch for number, batch, _ in unfinished if number >= first):
-            words, at = words_of(batch), 0
+            words, at = batch.packed.tolist(), 0
             while at < len(words):
                 word = words[at]
                 results, length = sizes.get(word) or (0, 1 + ARGUMENT_COUNTS.get(word, 0))

@@ -10,9 +10,9 @@ from afield_core.errors import ProtocolError
 from afield_core.failure import Failure
 from afield_core.spec import Array
 from afield_proto import programs
+from afield_proto.bodies import Batch
 from afield_proto.v1 import stream_pb2 as pb
 from afield_service.backends.resident import fetched
-from afield_service.worker.backlog import constants_of, words_of
 from afield_service.worker.definition import Definition
 from afield_service.worker.runner import Runner
 
@@ -76,7 +76,8 @@ class Calls:
             slot: self._runner.define(definition)
             for slot, definition in enumerate(message.batch.definitions, pb.FIRST_SLOT)
         }
-        words, at = words_of(message.batch), 0
+        batch = Batch.of(message.batch)
+        words, at = batch.packed.tolist(), 0
         starts = {len(words)}
         while at < len(words):
             starts.add(at)
@@ -89,7 +90,7 @@ class Calls:
         key, loaded, first = id(code), self._programs, programs.FIRST_LOCAL_ID
         loaded[key] = _Program(
             definitions,
-            constants_of(message.batch),
+            batch.constants(),
             words[: message.commit_at],
             words[message.commit_at :],
             range(first, first + message.inputs),

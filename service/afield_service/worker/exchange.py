@@ -15,6 +15,7 @@ from afield_core.errors import (
 from afield_core.failure import Failure
 from afield_core.spec import Array, Spec
 from afield_proto import limits
+from afield_proto.bodies import Batch
 from afield_proto.codec import Outcome
 from afield_proto.outbox import write_payload
 from afield_proto.pipe import Pipe
@@ -38,7 +39,7 @@ class Exchange:
         account: Account,
         dial_peer: Callable[[int, Pipe], AfieldError | None],
         on_client_parcel: Callable[[pb.Parcel], None],
-        on_batch: Callable[[pb.Batch], None],
+        on_batch: Callable[[Batch], None],
         *,
         may_share: bool,
         queued_bytes: int,

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from afield_core.errors import ProtocolError
+from afield_proto.bodies import Batch
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Limits
 from afield_service.backends.device import HOST
-from afield_service.worker.backlog import ARGUMENT_COUNTS, Backlog, constants_of, words_of
+from afield_service.worker.backlog import ARGUMENT_COUNTS, Backlog
 from afield_service.worker.calls import Calls
 from afield_service.worker.chain import Chain
 from afield_service.worker.definition import UNCHECKED_BYTES, Definition
@@ -39,7 +40,7 @@ class Executor:
         self._runner, self._store = runner, runner.store
         self._scopes, self._exchange, self._backlog = scopes, exchange, backlog
         self._definitions: dict[int, Definition] = {}
-        self._batch = pb.Batch()
+        self._batch = Batch(b"", None, 0)
         # Held by the thread that is running instructions.
         self._turn = threading.Lock()
         self._is_on_host = runner.host.devices == [HOST]
@@ -86,26 +87,25 @@ class Executor:
             if backlog.abandoned and not (self._chain or self._runner.is_winding_down):
                 backlog.forget_abandoned()
 
-    def take(self, batch: pb.Batch) -> None:
+    def take(self, batch: Batch) -> None:
         """Queue a batch that has arrived. It never waits.
 
         If the worker is idle, the calling thread first runs as much of a short batch as needs no
         care. Waking the executor would cost a round trip more than the ops do.
         """
-        size = batch.ByteSize()
-        is_short = size <= _SHORT_BATCH_BYTES and self._is_on_host and not self._kernels_running
-        if is_short and self._turn.acquire(blocking=False):
+        is_short = batch.nbytes <= _SHORT_BATCH_BYTES and self._is_on_host
+        if is_short and not self._kernels_running and self._turn.acquire(blocking=False):
             try:
                 if self._backlog.is_empty and not (self._chain or self._timeline.is_on):
-                    words = words_of(batch)
-                    done = self._quietly(self._run_short, words, constants_of(batch))
+                    words = batch.packed.tolist()
+                    done = self._quietly(self._run_short, words, batch.constants())
                     self._backlog.note_work()
                     if done == len(words):
                         return
-                    batch.words = batch.words[8 * done :]
+                    batch.packed = batch.packed[done:]
             finally:
                 self._turn.release()
-        self._backlog.add(batch, size)
+        self._backlog.add(batch)
 
     def _run_short(self, words: list[int], constants: list[Any]) -> int:
         at, end = self._run_quick(words, 0, constants, _SHORT_OP_NS), len(words)
@@ -132,12 +132,12 @@ class Executor:
         self._chain = None
         self._store.clear()
 
-    def _run(self, batch: pb.Batch) -> None:
+    def _run(self, batch: Batch) -> None:
         self._batch = batch
         if batch.definitions:
             # The backlog keeps the table as it was where this batch starts.
             self._definitions = self._definitions.copy()
-        self._run_words(words_of(batch), constants_of(batch))
+        self._run_words(batch.packed.tolist(), batch.constants())
 
     def _run_function(
         self, words: list[int], definitions: dict[int, Definition], constants: list[Any]

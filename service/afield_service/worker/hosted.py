@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from afield_core.errors import AfieldError, CancelledError, ProtocolError
+from afield_proto.bodies import Batch
 from afield_proto.pipe import Pipe
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Lease
@@ -91,7 +92,7 @@ class HostedContext:
         for loss in parcel.losses:
             self._exchange.lose(loss.incarnation, loss.reason)
         for batch in parcel.batches:
-            self._executor.take(batch)
+            self._executor.take(Batch.of(batch))
         if parcel.inquiries and client.has_room:
             client.post(pb.Parcel(activities=[self.activity()]))
         if parcel.abandoned:

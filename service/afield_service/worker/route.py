@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from afield_core.errors import ProtocolError
 from afield_core.spec import Array
-from afield_proto import codec, limits
+from afield_proto import bodies, limits
 from afield_proto.inbox import Inbox
 from afield_proto.outbox import Bulk, Outbox
 from afield_proto.pipe import Pipe
@@ -27,7 +27,7 @@ class Route:
         self,
         exchange: Exchange,
         on_parcel: Callable[[pb.Parcel], None] = lambda parcel: None,
-        on_batch: Callable[[pb.Batch], None] = lambda batch: None,
+        on_batch: Callable[[bodies.Batch], None] = lambda batch: None,
     ) -> None:
         self._outbox = Outbox(on_taken=exchange.wake)
         self.sharing = Sharing(self.post, exchange.wake, exchange.may_share)
@@ -55,7 +55,7 @@ class Route:
         is_plain = array.flags.c_contiguous and array.dtype.isnative
         if not (is_plain and array.nbytes <= limits.INLINE_BYTES and self.has_room):
             return False
-        self._outbox.add(pb.ARRAYS, codec.write_array(array_id, array))
+        self._outbox.add(pb.ARRAYS, bodies.write_array(array_id, array))
         self.pipe.flush()
         return True
 
