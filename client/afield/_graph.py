@@ -12,6 +12,7 @@ from afield._waiting import next_id
 from afield_core import ops, variables
 from afield_core.errors import GradientError
 from afield_core.op import CONSTANT, Effect, GradientRule, NotDifferentiable, Op
+from afield_core.ops.chain_rule import unchanged
 from afield_core.spec import Shape
 
 registered_rules: dict[Op, GradientRule] = {}
@@ -119,7 +120,7 @@ class Graph:
             self.watch(stub, event.site)
             if assigned := self._assigned.get(stub._id):
                 both = event._replace(operands=[stub, stub])
-                self._add(both, _unaltered, [self.values[stub._id], assigned])
+                self._add(both, unchanged, [self.values[stub._id], assigned])
                 return
         rule = registered_rules.get(op) or op.gradient
         if rule is CONSTANT and op.effect not in WRITES:
@@ -178,10 +179,6 @@ class Graph:
             )
         if kept:
             self._assigned[stub._id] = kept
-
-
-def _unaltered(xp: Any, at: Any, gradient: Any, index: int) -> Any:
-    return gradient
 
 
 _NO_RULE = NotDifferentiable(

@@ -151,8 +151,8 @@ def ask(lane: Lane, opcode: int, tensor_id: int, timeout_s: float | None = None)
     if trace := _ambient.current.get().trace:
         trace.refuse_read()
     manager = lane.prepare()
-    request = lane.ask(opcode, tensor_id, manager=manager)
-    _waiting.wait((request,), lane.session, manager, timeout_s)
+    request = lane.ask(opcode, tensor_id, manager=manager, hurry=False)
+    _waiting.wait((request,), lane.session, manager, timeout_s, lane.hurry)
     if isinstance(request.outcome, Failure):
         lane.session.failures.raise_(request.outcome)
     return request.outcome

@@ -14,6 +14,7 @@ from afield._orders import Order
 from afield._recording import Event, announce, marker
 from afield_core.dtypes import canonical
 from afield_core.masks import unmasked
+from afield_core.ops.chain_rule import unchanged
 from afield_core.ops.elementwise import COPY
 from afield_core.spec import Array, Spec
 from afield_proto import limits
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 _FROM_CLIENT = 0
 # The tape moves each gradient to its operand's device.
-_TO_DEVICE = marker("to_device", lambda xp, at, gradient, index: gradient)
+_TO_DEVICE = marker("to_device", unchanged)
 # Without shared memory, a larger array is sent from where it lies while the caller waits.
 _SNAPSHOT_BYTES = 32 * limits.MiB
 

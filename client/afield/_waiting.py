@@ -51,9 +51,15 @@ def checked_timeout(timeout: float | str | None) -> float | None:
 
 
 def block(
-    requests: Sequence[Request], managers: Sequence[Cancellable], timeout_s: float | None
+    requests: Sequence[Request],
+    managers: Sequence[Cancellable],
+    timeout_s: float | None,
+    hurry: Callable[[], object] = tuple,
 ) -> bool:
-    """True once every request is answered. False on a cancel, or when the time is up."""
+    """True once every request is answered. False on a cancel, or when the time is up.
+
+    `hurry` is called just before sleeping, so that the thread which it wakes finds the GIL free.
+    """
     bell: queue.SimpleQueue[None] = queue.SimpleQueue()
     ring = functools.partial(bell.put, None)
     began_at, bar = time.perf_counter(), None
@@ -68,8 +74,10 @@ def block(
                 for manager in managers:
                     if manager.reason is not None:
                         return False
+                sleep_s = min(max(wake_at - time.perf_counter(), 0), _LONGEST_SLEEP_S)
                 try:
-                    bell.get(timeout=min(max(wake_at - time.perf_counter(), 0), _LONGEST_SLEEP_S))
+                    hurry()
+                    bell.get(timeout=sleep_s)
                 except queue.Empty:
                     if time.perf_counter() >= deadline:
                         request.listeners.remove(ring)
@@ -91,10 +99,11 @@ def wait(
     session: Session,
     manager: CancellationManager,
     timeout_s: float | None = None,
+    hurry: Callable[[], object] = tuple,
 ) -> None:
     """Wait as the user's thread does: a cancel raises, and Ctrl-C cancels the context's work."""
     try:
-        is_answered = block(requests, (manager,), timeout_s)
+        is_answered = block(requests, (manager,), timeout_s, hurry)
     except KeyboardInterrupt:
         session.interrupt()
         raise
