@@ -3,8 +3,9 @@
 import queue
 import struct
 
-from afield_proto import rpc
+from afield_proto import bodies, rpc
 from afield_proto.address import Address
+from afield_proto.outbox import write_payload
 from afield_proto.v1 import cluster_pb2
 from afield_proto.v1 import stream_pb2 as pb
 
@@ -25,6 +26,17 @@ def batch(*words, number=1, **fields):
     return parcel(number, batches=[pb.Batch(words=packed, **fields)])
 
 
+def _as_parcel(reply):
+    body = reply[HEADER.size :]
+    if reply[0] == pb.PARCEL:
+        return pb.Parcel.FromString(body)
+    arrays = pb.Parcel()
+    while body:
+        array_id, array, body = bodies.read_array(body)
+        write_payload(array_id, array, arrays.payloads.add())
+    return arrays
+
+
 class RawClient:
     def __init__(self, address, token=None, **request):
         self.stub = rpc.Stub(rpc.COORDINATOR, Address.parse(address), rpc.Access(token))
@@ -43,9 +55,7 @@ class RawClient:
         for each in (frame(pb.HELLO, 0, hello.SerializeToString()), *frames):
             outgoing.put(each)
         replies = self.stub.start("Stream", iter(outgoing.get, None), 30)
-        return (
-            pb.Parcel.FromString(reply[HEADER.size :]) for reply in replies if reply[0] == pb.PARCEL
-        )
+        return (_as_parcel(reply) for reply in replies if reply[0] in (pb.PARCEL, pb.ARRAYS))
 
     def close(self):
         for outgoing in self._outgoing:

@@ -14,7 +14,7 @@ from daemons import Daemons
 TOKEN = {"AFIELD_TOKEN": "for the tests"}
 SLOW_WORKER = """
 import sys, time
-from afield_proto.inbox import Inbox
+from afield_proto.transfer import Inbox
 from afield_service import cli
 
 read_chunk = Inbox._read_chunk
@@ -102,8 +102,7 @@ def test_a_terminal_shows_the_op_and_the_count_and_is_clean_after_ctrl_c(on_term
 def test_a_terminal_shows_the_bytes_of_an_upload_a_read_and_a_copy(on_terminal, tmp_path):
     child = on_terminal(
         f"""
-        from afield_proto.inbox import Inbox
-        from afield_proto.outbox import Outbox
+        from afield_proto.transfer import Inbox, Outbox
 
         def slowed(method, step):
             def call(*arguments):
