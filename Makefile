@@ -4,9 +4,9 @@ PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -I protos protos/afield_p
 INSTALL := -m pip install --quiet --disable-pip-version-check
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
 
-.PHONY: setup demo test test-deploy test-slow test-page test-ray test-torch test-lower-bounds lint protos check-protos bench lock
-.PHONY: test-published bench-scaling bench-load bench-distance chart
-.PHONY: cluster cluster-down test-containers check-deploy reference
+.PHONY: setup demo lint reference protos check-protos check-deploy lock cluster cluster-down
+.PHONY: test test-scripts test-deploy test-slow test-page test-ray test-torch test-published
+.PHONY: test-lower-bounds test-containers bench chart bench-load bench-distance bench-scaling
 
 # Where Python is told not to keep bytecode, each of the many processes would compile it anew.
 setup: .venv/ready
@@ -28,6 +28,9 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest --ignore tests/deploy
+
+test-scripts: setup
+	$(BIN)/pytest -m script
 
 test-deploy: setup
 	$(BIN)/pytest -m "slow or not slow" tests/deploy

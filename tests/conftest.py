@@ -1,5 +1,8 @@
 import os
+import signal
 
+# A background job ignores Ctrl-C, and so would every process that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # SciPy reads this when it is imported.
 os.environ["SCIPY_ARRAY_API"] = "1"
 for name in [name for name in os.environ if name.startswith("AFIELD_")]:

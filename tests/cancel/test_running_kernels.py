@@ -138,7 +138,8 @@ def test_a_killed_kernel_helper_fails_one_op_and_is_replaced(daemons):
     assert af.linalg.svdvals(af.eye(900))[0].item() == 1
 
 
-def test_many_cancelled_kernels_leak_nothing(daemons):
+@pytest.mark.parametrize("cancels", [48, pytest.param(200, marks=pytest.mark.slow)])
+def test_many_cancelled_kernels_leak_nothing(daemons, cancels):
     ctx = daemons.connect()
     worker, x = psutil.Process(ctx.workers[0].pid), _random(1200, 1200)
     integers = af.astype(x * 9, af.int64)
@@ -160,7 +161,7 @@ def test_many_cancelled_kernels_leak_nothing(daemons):
     af.linalg.svdvals(x[:800, :800]).wait()
     cancel_kernels(10)
     before, resident = held(), worker.memory_info().rss
-    cancel_kernels(200)
+    cancel_kernels(cancels)
     until(lambda: (held() <= before + np.array([2, 4, 0])).all())
     until(lambda: worker.memory_info().rss < resident + 50e6)
     assert ctx.stats().live_tensors == 2

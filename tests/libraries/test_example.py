@@ -1,6 +1,10 @@
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.script
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "scikit_learn.py"
 
 

@@ -2,6 +2,10 @@ import json
 import re
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.script
+
 
 def test_the_example_trains_to_the_weights_of_one_worker(daemons, pytestconfig):
     script = pytestconfig.rootpath / "examples/data_parallel.py"

@@ -1,10 +1,7 @@
-"""Work that fails or takes long, and what it leaves in the processes."""
+"""Work that fails or takes long."""
 
-import contextlib
 import threading
 from concurrent.futures import Future
-
-import psutil
 
 import afield as af
 
@@ -21,17 +18,6 @@ def minutes_of_work(device=None, products=1500):
     for _ in range(products):
         x = batch @ x
     return x
-
-
-@contextlib.contextmanager
-def paused(worker):
-    """Holds a worker still, so that the test decides what is queued when it goes on."""
-    process = psutil.Process(worker.pid)
-    process.suspend()
-    try:
-        yield
-    finally:
-        process.resume()
 
 
 def in_thread(action, *arguments):

@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 
+@pytest.mark.script
 def test_the_comparison_runs_every_workload_and_states_ratios(daemons, pytestconfig, tmp_path):
     script, path = pytestconfig.rootpath / "benchmarks/compare.py", tmp_path / "figures.json"
     flags = ["--systems", "afield", "numpy", "--rounds", 1, "--scale", 0.005, "--json", path]

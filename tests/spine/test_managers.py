@@ -9,7 +9,8 @@ import pytest
 
 import afield as af
 from daemons import until
-from spine.scenes import failing, in_thread, minutes_of_work, paused
+from rig import frozen
+from spine.scenes import failing, in_thread, minutes_of_work
 
 
 def test_a_cancel_skips_queued_work_on_every_worker_and_keeps_what_is_finished(routed):
@@ -54,7 +55,7 @@ def test_a_cancel_that_overtakes_its_ops_is_remembered(routed):
 
 
 def test_a_cancel_reaches_a_worker_that_has_not_heard_of_the_context(routed):
-    with paused(routed.workers[0]):
+    with frozen(routed.workers[0].pid):
         with af.CancellationManager() as manager:
             x = minutes_of_work(products=500)
         manager.cancel()
@@ -73,7 +74,7 @@ def test_results_stay_valid_after_a_late_cancel(client):
 
 def test_issuing_or_waiting_under_a_cancelled_manager_raises_at_once(client):
     x = af.ones(2).wait()
-    with af.CancellationManager() as manager, paused(client.workers[0]):
+    with af.CancellationManager() as manager, frozen(client.workers[0].pid):
         x + 1
         manager.cancel("stop")
         for action in [
@@ -213,7 +214,7 @@ def test_bad_arguments_are_refused(options):
 
 
 def test_wait_times_out_without_cancelling(client):
-    with paused(client.workers[0]):
+    with frozen(client.workers[0].pid):
         with af.CancellationManager() as manager:
             x = af.ones(1)
         with pytest.raises(TimeoutError):

@@ -7,7 +7,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import afield as af
-from spine.scenes import failing, in_thread, paused
+from rig import frozen
+from spine.scenes import failing, in_thread
 
 DTYPES = [np.dtype(code) for code in "?bhiqBHIQefdFD"]
 
@@ -24,14 +25,14 @@ def test_every_dtype_computes_as_in_numpy(ctx, dtype):
 
 
 def test_shape_dtype_and_device_are_known_while_the_worker_stands_still(routed):
-    with paused(routed.workers[1]), af.device(routed.devices[1]):
+    with frozen(routed.workers[1].pid), af.device(routed.devices[1]):
         y = (af.ones((2, 3), dtype=af.float32) @ af.ones((3, 5))).T.sum(axis=1)
         assert (y.shape, y.dtype, y.device) == ((5,), af.float64, routed.devices[1])
     assert y.tolist() == [6] * 5
 
 
 def test_a_wait_that_times_out_cancels_nothing(routed):
-    with paused(routed.workers[0]):
+    with frozen(routed.workers[0].pid):
         x = af.arange(3) * 2
         with pytest.raises(TimeoutError):
             x.wait(timeout=0.02)

@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import afield as af
-from spine.scenes import in_thread, paused
+from rig import frozen
+from spine.scenes import in_thread
 
 MiB = 2**20
 
@@ -91,7 +92,7 @@ def test_each_transfer_takes_the_values_of_its_moment(devices, size):
 
 def test_a_copy_to_a_worker_that_lags_does_not_see_later_writes(client):
     x = af.ones(MiB)
-    with paused(client.workers[1]):
+    with frozen(client.workers[1].pid):
         copied = x.to_device(client.devices[1])
         x += 1
     assert (float(copied.max()), float(x.min())) == (1, 2)

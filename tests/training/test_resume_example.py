@@ -2,6 +2,10 @@ import re
 import signal
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.script
+
 
 def test_an_interrupted_run_resumes_to_the_same_weights(daemons, pytestconfig, tmp_path):
     def run(name, epochs):

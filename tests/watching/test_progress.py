@@ -9,12 +9,10 @@ import pexpect
 import pytest
 from jupyter_client.manager import start_new_kernel
 
-from daemons import Daemons
-
 TOKEN = {"AFIELD_TOKEN": "for the tests"}
 SLOW_WORKER = """
 import sys, time
-from afield_proto.transfer import Inbox
+from afield_proto.inbox import Inbox
 from afield_service import cli
 
 read_chunk = Inbox._read_chunk
@@ -42,11 +40,10 @@ def until_told(step):
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with Daemons(tmp_path_factory.mktemp("cluster")) as daemons:
-        cluster = daemons.up("--allow-code", env=TOKEN)
-        daemons.script(SLOW_WORKER, cluster.address, env=TOKEN)
-        yield cluster
+def cluster(module_daemons):
+    cluster = module_daemons.up("--allow-code", env=TOKEN)
+    module_daemons.script(SLOW_WORKER, cluster.address, env=TOKEN)
+    return cluster
 
 
 @pytest.fixture
@@ -102,7 +99,8 @@ def test_a_terminal_shows_the_op_and_the_count_and_is_clean_after_ctrl_c(on_term
 def test_a_terminal_shows_the_bytes_of_an_upload_a_read_and_a_copy(on_terminal, tmp_path):
     child = on_terminal(
         f"""
-        from afield_proto.transfer import Inbox, Outbox
+        from afield_proto.inbox import Inbox
+        from afield_proto.outbox import Outbox
 
         def slowed(method, step):
             def call(*arguments):

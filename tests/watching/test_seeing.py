@@ -13,7 +13,7 @@ import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
 import afield as af
-from daemons import Daemons, afield, free_address, status, until
+from daemons import afield, free_address, status, until
 
 TOKEN = "pâss:word"
 ENV = {"AFIELD_TOKEN": TOKEN}
@@ -42,12 +42,11 @@ def basic(password):
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with Daemons(tmp_path_factory.mktemp("cluster")) as daemons:
-        cluster = daemons.coordinator("--http", ":0", "--log-format", " JSON", env=ENV)
-        cluster.page = cluster.expect(PAGE_AT)[1]
-        cluster.worker = daemons.worker(cluster.address, ODD_NAME, "--allow-code", env=ENV)
-        yield cluster
+def cluster(module_daemons):
+    cluster = module_daemons.coordinator("--http", ":0", "--log-format", " JSON", env=ENV)
+    cluster.page = cluster.expect(PAGE_AT)[1]
+    cluster.worker = module_daemons.worker(cluster.address, ODD_NAME, "--allow-code", env=ENV)
+    return cluster
 
 
 @pytest.fixture
