@@ -22,7 +22,7 @@ from afield._packing import Draft, Packer
 from afield._waiting import Request
 from afield_core.errors import ProtocolError
 from afield_core.failure import Failure
-from afield_proto import codec, pool
+from afield_proto import codec, limits, pool
 from afield_proto.codec import Outcome
 from afield_proto.inbox import Inbox
 from afield_proto.outbox import Outbox
@@ -71,7 +71,11 @@ class Lane:
         self.sharing = Sharing(self.post, self.sharing_settled.resolve, session.lease.shared_memory)
         self._arrays = pool.Arrays()
         self._inbox = Inbox(
-            self._on_parcel, self._on_payload, self.sharing, lambda _, x: self._arrays.empty(x)
+            self._on_parcel,
+            self._on_payload,
+            self.sharing,
+            lambda _, x: self._arrays.empty(x),
+            most_adopted=limits.LENT_TO_CLIENT // 2,
         )
         self._pipe = Pipe(self._outbox, self._inbox)
         # The worker's answer to the last inquiry.

@@ -1,5 +1,6 @@
 """Parcels and arrays on their way out of a stream."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -26,11 +27,11 @@ class Inbox:
         sharing: Sharing,
         allocate: Callable[[int, Spec], Array],
         *,
-        adopts: bool = False,
+        most_adopted: float = math.inf,
         on_batch: Callable[[bodies.Batch], None] = lambda batch: None,
     ) -> None:
-        """One that `adopts` gives a large array in the shared segment that it came in."""
-        self._sharing, self._adopts, self._on_batch = sharing, adopts, on_batch
+        """A large array stays in the segment that it came in, up to `most_adopted` a process."""
+        self._sharing, self._most_adopted, self._on_batch = sharing, most_adopted, on_batch
         self._on_parcel, self._on_payload, self._allocate = on_parcel, on_payload, allocate
         self._open: tuple[int, Outcome] | None = None
         self._unfilled = memoryview(b"")
@@ -100,7 +101,8 @@ class Inbox:
 
     def _take_shared(self, payload: pb.Payload, spec: Spec) -> Array:
         shared = self._sharing.borrow(payload.segment, spec).reshape(spec.shape)
-        if self._adopts and spec.nbytes >= limits.ADOPTED_BYTES:
+        may_adopt = len(Sharing.borrowed_by_process) <= self._most_adopted
+        if may_adopt and spec.nbytes >= limits.ADOPTED_BYTES:
             return shared
         array = self._allocate(payload.id, spec)
         blocks.copy(array, shared)

@@ -14,8 +14,10 @@ PARCEL_BYTES = MiB
 # What a stream keeps until it is acknowledged.
 UNACKNOWLEDGED_BYTES = 24 * MiB
 
-# From this size a shared segment becomes a tensor's storage, where a smaller one is copied out.
+# From this size a shared segment becomes the array's storage, where a smaller one is copied out.
 ADOPTED_BYTES = 16 * MiB
+# Beyond this many, a worker sends a client its arrays in chunks. So a client adopts only half.
+LENT_TO_CLIENT = 8
 
 # In the queued work of a stream, a byte of instructions counts as this many bytes of arrays.
 BATCH_BYTE_WEIGHT = 32

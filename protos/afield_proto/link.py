@@ -85,6 +85,11 @@ class Link:
         return self._may_send and self._kept_bytes < self._window_bytes
 
     @property
+    def wants_more(self) -> bool:
+        """Whether it has room, and has sent all that it keeps."""
+        return self._sent - self._acknowledged == len(self._kept) and self.has_room
+
+    @property
     def progress(self) -> int:
         """The frames that are known to have arrived, at either end."""
         return self._acknowledged + self._received

@@ -138,9 +138,6 @@ class Pipe:
 
     def _next_frame(self) -> bytes | None:
         link = self._link
-        if frame := link.pull():
-            return frame
-        if link.has_room and (taken := self._outbox.poll()):
+        if link.wants_more and (taken := self._outbox.poll()):
             link.push(*taken)
-            return link.pull()
-        return None
+        return link.pull()

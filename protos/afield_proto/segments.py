@@ -1,6 +1,7 @@
 """Memory that two processes can map. It has no name in any folder, so no crash can leak it."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import mmap
@@ -15,6 +16,8 @@ from afield_proto.v1 import stream_pb2 as pb
 
 # Elsewhere a segment can only be handed to a child, by its descriptor.
 CAN_BE_LENT = hasattr(os, "memfd_create")
+# Python's mmap cannot replace a mapping in place.
+_MAP_FIXED = 0x10
 
 
 def physical_bytes() -> int:
@@ -27,6 +30,7 @@ class Segment:
         self.descriptor, self.name = descriptor, name
         self.memory = mmap.mmap(descriptor, 0)
         self.nbytes = len(self.memory)
+        self.is_private = False
 
     @classmethod
     def create(cls, nbytes: int) -> Self:
@@ -70,6 +74,17 @@ class Segment:
     @property
     def reference(self) -> pb.Segment:
         return pb.Segment(pid=os.getpid(), descriptor=self.descriptor, name=self.name)
+
+    def make_private(self) -> None:
+        """From now on a write through this mapping reaches no other process, nor a forked one."""
+        self.is_private = True
+        address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(self.memory)))
+        remap = ctypes.CDLL(None, use_errno=True).mmap
+        remap.restype = ctypes.c_void_p
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+        size, offset = ctypes.c_size_t(self.nbytes), ctypes.c_long(0)
+        if remap(address, size, access, flags, self.descriptor, offset) != address.value:
+            raise OSError(ctypes.get_errno(), "an array in shared memory could not be made private")
 
     def discard(self) -> None:
         """Free the pages now, although other processes may still have them mapped."""

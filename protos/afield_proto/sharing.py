@@ -1,11 +1,12 @@
 """Arrays through shared memory, between the two ends of a stream that are on one host.
 
 The sender copies an array into a segment of its own and lends it. The receiver returns the
-segment once it has copied the array out or, if it made the segment a tensor's storage, freed it.
+segment once it has copied the array out or, if it kept the array where it was, freed it.
 """
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -27,6 +28,8 @@ _MAPPINGS_KEPT = 8
 
 class Sharing:
     _lent_by_process: ClassVar[set[str]] = set()
+    # By name, with where each came from. One may outlive its stream.
+    borrowed_by_process: ClassVar[dict[str, tuple["Sharing", Segment]]] = {}
 
     def __init__(
         self, post: Callable[[pb.Parcel], None], on_verdict: Callable[[], object], is_allowed: bool
@@ -61,7 +64,10 @@ class Sharing:
         for verdict in parcel.verdicts:
             self._settle(verdict and self._is_allowed)
         for name in parcel.returned:
-            self._take_back(name)
+            if segment := self._end_loan(name):
+                self._pool.give_back(segment)
+        for name in parcel.kept:
+            self._end_loan(name)
 
     def lend(self, payload_id: int, array: Array, check: blocks.Check) -> pb.Payload | None:
         """Copy the array into a segment. None if it has to go in chunks instead."""
@@ -91,9 +97,11 @@ class Sharing:
         """The flat array in a lent segment, which goes back when the array is freed."""
         if not self._is_allowed:
             raise ProtocolError("this stream does not use shared memory")
-        give_back = functools.partial(self._post, pb.Parcel(returned=[reference.name]))
+        give_back = functools.partial(self._give_back, reference.name)
         try:
-            segment = self._mapped.pop(reference.name, None) or Segment.open(reference)
+            segment = self._mapped.pop(reference.name, None)
+            if segment is None or segment.is_private:
+                segment = Segment.open(reference)
         except OSError as error:
             give_back()
             if isinstance(error, FileNotFoundError | ProcessLookupError | PermissionError):
@@ -107,6 +115,7 @@ class Sharing:
         self._mapped[segment.name] = segment
         if len(self._mapped) > _MAPPINGS_KEPT:
             self._mapped.pop(next(iter(self._mapped)), None)
+        self.borrowed_by_process[segment.name] = self, segment
         return storage_in(segment.memory, spec.dtype, spec.size, give_back)
 
     def close(self) -> None:
@@ -120,10 +129,27 @@ class Sharing:
         self.can_lend, self._probe = can_lend, None
         self._on_verdict()
 
-    def _take_back(self, name: str) -> None:
+    def _end_loan(self, name: str) -> Segment | None:
         if segment := self._lent.pop(name, None):
             self._lent_by_process.discard(name)
-            self._pool.give_back(segment)
+        return segment
+
+    def _give_back(self, name: str) -> None:
+        self.borrowed_by_process.pop(name, None)
+        self._post(pb.Parcel(returned=[name]))
+
+    @classmethod
+    def _keep_all(cls) -> None:
+        """Before a fork: else parent and child would see each other's writes, and the lender's."""
+        for name, (sharing, segment) in list(cls.borrowed_by_process.items()):
+            if not segment.is_private:
+                segment.make_private()
+                sharing._mapped.pop(name, None)
+                sharing._post(pb.Parcel(kept=[name]))
+
+
+if CAN_BE_LENT:
+    os.register_at_fork(before=Sharing._keep_all)
 
 
 def _copy_order(array: Array) -> list[int]:

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 import afield as af
 from afield_core import ops
 from afield_core.errors import ProtocolError
-from afield_proto import codec, limits
+from afield_proto import bodies, codec, limits
 from afield_proto.inbox import Inbox
 from afield_proto.link import Link
 from afield_proto.outbox import write_payload
@@ -80,6 +80,31 @@ def test_a_damaged_frame_gives_a_whole_array_or_is_refused():
                 inbox(*fresh)
     assert arrays
     assert all(x.dtype.kind in "biufc" for x in arrays if isinstance(x, np.ndarray))
+
+
+def test_damaged_frames_of_a_round_trip_give_whole_arrays_and_batches_or_are_refused():
+    draw, arrays, batches, refused = random.Random(0), [], [], 0
+    sharing = Sharing(lambda parcel: None, lambda: None, is_allowed=False)
+    inbox = Inbox(None, lambda *each: arrays.append(each), sharing, None, on_batch=batches.append)
+    sent = [np.arange(6, dtype="f").reshape(2, 3), np.array(True), np.zeros((0, 2), "D")]
+    whole = {
+        pb.ARRAYS: b"".join(bodies.write_array(*each) for each in enumerate(sent)),
+        pb.BATCH: bodies.write_batch([SLOT, 2, 1, 0], pb.Batch(constants=[{"real": 1.5}])),
+    }
+    for kind, body in whole.items():
+        inbox(kind, memoryview(body))
+    for (array_id, array), expected in zip(arrays, enumerate(sent), strict=True):
+        assert array_id == expected[0] and array.flags.writeable
+        np.testing.assert_array_equal(array, expected[1], strict=True)
+    assert (batches[0].packed.tolist(), batches[0].constants()) == ([SLOT, 2, 1, 0], [1.5])
+
+    for kind, body in [*whole.items()] * 1500 * SCALE:
+        try:
+            inbox(kind, memoryview(mutated(draw, body)))
+        except ProtocolError:
+            refused += 1
+    assert 0 < refused < 3000 * SCALE
+    assert all(array.dtype.kind in "biufc" and array.flags.owndata for _, array in arrays)
 
 
 @pytest.fixture(scope="module")

@@ -88,6 +88,42 @@ def test_no_array_or_tensor_changes_while_segments_are_used_again(rig):
     assert [np.unique(array[::4096]).tolist() for array in arrays] == [[n] for n in range(8)]
 
 
+def test_a_client_that_keeps_its_arrays_still_reads_through_shared_memory(rig):
+    with rig.connect():
+        x = af.zeros(limits.ADOPTED_BYTES, dtype=af.uint8).wait()
+        before = rig.workers["a"].inward.carried_bytes
+        arrays = [(x + n).numpy() for n in range(limits.LENT_TO_CLIENT + 2)]
+        assert rig.workers["a"].inward.carried_bytes - before < MiB
+    assert [(array.min(), array.max()) for array in arrays] == [(n, n) for n in range(len(arrays))]
+
+
+def test_after_a_fork_nobody_elses_write_reaches_an_array_that_was_read(rig, daemons):
+    source = """
+        import os, sys, afield as af
+        with af.connect(sys.argv[1]):
+            of_a_closed_context = af.ones(2**22).numpy()
+        af.connect(sys.argv[1])
+        x = af.ones(2**22)
+        written, freed = x.numpy(), x.numpy()
+        go, ready = os.pipe()
+        if not (child := os.fork()):
+            os.read(go, 1)
+            print("child", written.sum(), freed.sum(), of_a_closed_context.sum(), flush=True)
+            written[:] = of_a_closed_context[:] = 7
+            os._exit(0)
+        written[0] = of_a_closed_context[0] = 3
+        del freed
+        assert all((x + n).numpy().min() == 1 + n for n in range(4))
+        os.write(ready, b"!")
+        os.waitpid(child, 0)
+        print("parent", written.sum(), of_a_closed_context.sum())
+    """
+    client = daemons.script(source, rig.address, env=ENV)
+    client.expect(f"child {2.0**22} {2.0**22} {2.0**22}")
+    client.expect(f"parent {2.0**22 + 2} {2.0**22 + 2}")
+    assert client.wait() == 0
+
+
 def test_a_copy_outlives_the_worker_whose_segment_it_is(rig):
     with rig.connect() as context:
         a, b = context.devices

@@ -26,8 +26,6 @@ from afield_service.worker.scopes import Scope
 
 CLIENT = 0
 _RELEASES_DUE_S = 2.0
-# A client returns a segment as soon as it has read it. Beyond this, its arrays go in chunks.
-_LENT_TO_CLIENT = 8
 _ARRIVAL_OVERHEAD_BYTES = 512
 
 
@@ -212,7 +210,7 @@ class Exchange:
         lent = sharing.lent_sizes if peer == CLIENT else []
         if (
             not sharing.can_lend
-            or len(lent) >= _LENT_TO_CLIENT
+            or len(lent) >= limits.LENT_TO_CLIENT
             or self._account.refusal(array.nbytes + sum(lent))
         ):
             return False

@@ -36,7 +36,6 @@ class Route:
             exchange.arrive,
             self.sharing,
             exchange.allocate,
-            adopts=True,
             on_batch=on_batch,
         )
         self.pipe = Pipe(self._outbox, self.inbox)
