@@ -63,11 +63,12 @@ class Sharing:
             self._post(pb.Parcel(verdicts=[self._is_allowed and _can_map(parcel.probes[0])]))
         for verdict in parcel.verdicts:
             self._settle(verdict and self._is_allowed)
+        # First, since a kept segment's array may be freed in time for the same parcel.
+        for name in parcel.kept:
+            self._end_loan(name)
         for name in parcel.returned:
             if segment := self._end_loan(name):
                 self._pool.give_back(segment)
-        for name in parcel.kept:
-            self._end_loan(name)
 
     def lend(self, payload_id: int, array: Array, check: blocks.Check) -> pb.Payload | None:
         """Copy the array into a segment. None if it has to go in chunks instead."""
