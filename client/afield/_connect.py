@@ -12,7 +12,7 @@ from afield import _contexts, _warm_cluster
 from afield._context import Context
 from afield._handshake import Terms, open_session
 from afield._private_cluster import PrivateCluster
-from afield._session import Route
+from afield._route import Route
 from afield_core.errors import ClusterUnreachableError, ContextLostError
 from afield_core.units import parse_duration
 from afield_proto import warm

@@ -8,7 +8,8 @@ import time
 from typing import NamedTuple
 
 from afield import _waiting
-from afield._session import Route, Session
+from afield._route import Route
+from afield._session import Session
 from afield._tls_mismatch import tls_mismatch
 from afield_core.errors import AuthenticationError, ClusterUnreachableError
 from afield_proto import rpc

@@ -8,24 +8,22 @@ from __future__ import annotations
 
 import _thread
 import contextlib
-import functools
 import queue
 import threading
-from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from afield import _ambient, _waiting
 from afield._device import Device, Worker
 from afield._orders import Entry, Order
-from afield._packing import Draft, Packer
+from afield._packing import Packer
+from afield._sender import Sender
 from afield._waiting import Request
 from afield_core.errors import ProtocolError
 from afield_core.failure import Failure
 from afield_proto import codec, limits, pool
 from afield_proto.codec import Outcome
 from afield_proto.inbox import Inbox
-from afield_proto.outbox import Outbox
 from afield_proto.pipe import Pipe
 from afield_proto.sharing import Sharing
 from afield_proto.v1 import stream_pb2 as pb
@@ -39,7 +37,6 @@ if TYPE_CHECKING:
 # A producer that has queued this many entries waits for them to be packed. That also hands the
 # GIL to the sender, which would otherwise get it only every 5 ms.
 _QUEUED_ENTRIES = 2048
-_LINGER_S = 0.001
 
 
 class Lane:
@@ -50,22 +47,20 @@ class Lane:
         self.failure: Failure | None = None
         self.is_started = False
 
-        self._queue: queue.SimpleQueue[Entry] = queue.SimpleQueue()
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self.put: Callable[[Entry], None] = self._queue.put
-        self.hurry: Callable[[], None] = functools.partial(self._bell.put, None)
-        self.backlog = self._queue.qsize
+        self.packer = Packer(session)
+        self._window = session.lease.limits.queued_bytes
+        self._sender = Sender(self.packer, self._window, self.expect)
+        self.put: Callable[[Entry], None] = self._sender.entries.put
+        self.hurry = self._sender.hurry
+        self.backlog = self._sender.entries.qsize
         # A producer calls `make_room` when the backlog is above this. It is negative while the
         # lane is not running, so that one comparison covers both.
         self.room = -1
         self._unpaced_bytes = 0
 
-        self.packer = Packer(session)
         self.reads = 0
         self.bytes_received = 0
         self._pending: dict[int, Request] = {}
-        self._outbox = Outbox(self._on_taken)
-        self._awaits_outbox = False
         # Answered once it is known whether the worker can map this process's memory.
         self.sharing_settled = Request()
         self.sharing = Sharing(self.post, self.sharing_settled.resolve, session.lease.shared_memory)
@@ -77,20 +72,14 @@ class Lane:
             lambda _, x: self._arrays.empty(x),
             most_adopted=limits.LENT_TO_CLIENT // 2,
         )
-        self._pipe = Pipe(self._outbox, self._inbox)
+        self._pipe = Pipe(self._sender.outbox, self._inbox)
         # The worker's answer to the last inquiry.
         self.activity: pb.Activity | None = None
-        self._window = session.lease.limits.queued_bytes
         # Users' functions that the worker has, by digest.
         self.code: dict[str, Tensor] = {}
         # Answered once the last op whose effects outlive the context is done.
         self.lasting_work: Request | None = None
         self._running = threading.Lock()
-        self._is_behind = False
-        # The weight of the work that has been sent and not run, with and without a SYNC after it.
-        self._marked: deque[tuple[Request, int]] = deque()
-        self._unmarked_weight = 0
-        self._marked_weight = 0
 
     def prepare(self, array_bytes: int = 0) -> CancellationManager:
         """Wait for room, and give the manager that the next instruction belongs to."""
@@ -157,15 +146,15 @@ class Lane:
     def post(self, parcel: pb.Parcel) -> None:
         """Send this ahead of the queue."""
         if not self.failure:
-            self._outbox.add(pb.PARCEL, parcel.SerializeToString())
-            self._wake()
+            self._sender.outbox.add(pb.PARCEL, parcel.SerializeToString())
+            self._sender.wake()
 
     def owes(self, request: Request) -> bool:
         return request.id in self._pending
 
     def transfers(self) -> dict[str, tuple[int, int]]:
         """The progress, each way, of the array that is moving in chunks."""
-        return {"sending to": self._outbox.progress, "reading from": self._inbox.progress}
+        return {"sending to": self._sender.outbox.progress, "reading from": self._inbox.progress}
 
     def inquire(self) -> None:
         self.post(pb.Parcel(inquiries=[True]))
@@ -187,72 +176,25 @@ class Lane:
             self.answer(request_id, self.failure)
         with contextlib.suppress(queue.Empty):
             while True:
-                self._queue.get_nowait()
-        self._wake()
+                self._sender.entries.get_nowait()
+        self._sender.wake()
 
-    def _wake(self) -> None:
-        if self._queue.empty():
-            self.put(None)
-        self.hurry()
+    def _carry(self) -> None:
+        if self._running.acquire(blocking=False):
+            # First, so that the verdict is in by the time of any answer.
+            self.sharing.offer()
+            threading.Thread(target=self._send, name="afield-sender", daemon=True).start()
+            self.session.carry(self, self._pipe)
 
     def _send(self) -> None:
-        """It packs only into an empty outbox, so that what is posted overtakes the queue."""
         try:
             while not self.failure:
                 self._pipe.flush()
-                self._awaits_outbox = True
-                if self._outbox.is_empty and self._has_window():
-                    self._awaits_outbox = False
-                    self._pack()
-                else:
-                    self._bell.get()
-                    self._awaits_outbox, self._is_behind = False, True
+                self._sender.step()
         except Exception as error:
             # Whoever waits for these entries would otherwise wait for ever.
             if not self.failure:
                 self.session.end(ProtocolError(f"the client could not send its work: {error!r}"))
-
-    def _on_taken(self) -> None:
-        if self._awaits_outbox:
-            self.hurry()
-
-    def _has_window(self) -> bool:
-        while self._marked and self._marked[0][0].is_done:
-            self._marked_weight -= self._marked.popleft()[1]
-        return self._marked_weight + self._unmarked_weight < self._window
-
-    def _hears_bell(self) -> bool:
-        try:
-            self._bell.get(timeout=_LINGER_S)
-        except queue.Empty:
-            return False
-        return True
-
-    def _pack(self) -> None:
-        # In a busy loop the sender sleeps on the bell alone, so that only a read wakes it.
-        if not self._is_behind and not self._hears_bell() and self._queue.empty():
-            first = self._queue.get()
-            self._hears_bell()
-        else:
-            first = self._queue.get()
-        while not self._bell.empty():
-            self._bell.get()
-        draft = Draft()
-        self._is_behind = not self.packer.fill(draft, first, self._queue.get_nowait, self.backlog())
-        self._unmarked_weight += draft.seal(self._outbox)
-        if self._unmarked_weight > self._window // 4:
-            mark, draft = self.expect(), Draft()
-            mark.listeners.append(self.hurry)
-            draft.words += (pb.SYNC, mark.id)
-            self._marked.append((mark, self._unmarked_weight + draft.seal(self._outbox)))
-            self._marked_weight += self._marked[-1][1]
-            self._unmarked_weight = 0
-
-    def _carry(self) -> None:
-        if self._running.acquire(blocking=False):
-            threading.Thread(target=self._send, name="afield-sender", daemon=True).start()
-            self.sharing.offer()
-            self.session.carry(self, self._pipe)
 
     def _on_parcel(self, parcel: pb.Parcel) -> None:
         self.session.take_news(self, parcel)

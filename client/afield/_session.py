@@ -1,25 +1,20 @@
-"""A context's ties to its cluster: the lease, the view of the workers, and the lanes to them."""
+"""A context's ties to its cluster: the workers that it knows, the lanes to them, and its end."""
 
 from __future__ import annotations
 
 import contextlib
-import math
-import queue
 import sys
 import threading
-import time
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
-
-import grpc
 
 from afield import _progress, _waiting
 from afield._canceller import Canceller
 from afield._failures import Failures
 from afield._lane import Lane
 from afield._manager import CancellationManager
+from afield._route import Route
+from afield._watch import Watch
 from afield_core.errors import (
     AfieldError,
     CancelledError,
@@ -31,8 +26,6 @@ from afield_core.errors import (
 )
 from afield_core.failure import Failure
 from afield_proto import codec, rpc
-from afield_proto.access import Access
-from afield_proto.address import Address
 from afield_proto.pipe import Pipe
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_proto.v1 import stream_pb2
@@ -40,22 +33,7 @@ from afield_proto.v1 import stream_pb2
 if TYPE_CHECKING:
     from afield._profile.recorder import Recorder
 
-_RETRY_S = 0.05
-_LONGEST_RENEWAL_S = 60.0
 _INTERRUPT_GRACE_S = 0.5
-
-
-@dataclass(frozen=True)
-class Route:
-    """How to reach a cluster."""
-
-    address: Address
-    access: Access
-    direct: bool
-    cluster_deadline_s: float
-    transport_deadline_s: float
-    # Whether the coordinator is known to be gone for good, as a private cluster's can be.
-    is_gone: Callable[[], bool] = lambda: False
 
 
 class Session:
@@ -79,14 +57,14 @@ class Session:
         self._lanes: dict[int, Lane] = {}
         self.live_lanes: list[Lane] = []
         self.view = grant.view
-        self._unwatched_at = -math.inf
         self.next_view = _waiting.Request()
         # Only afield's own threads and `end` take this.
         self._lock = threading.RLock()
         self._has_ended = threading.Event()
         self.canceller = Canceller(coordinator, self.lease, self._has_ended)
-        self._take_view(grant.view)
-        threading.Thread(target=self._watch, name="afield-watch", daemon=True).start()
+        self.take_view(grant.view)
+        self._watch = Watch(self, coordinator, self._has_ended)
+        threading.Thread(target=self._watch.run, name="afield-watch", daemon=True).start()
 
     @property
     def lanes(self) -> list[Lane]:
@@ -152,12 +130,12 @@ class Session:
             worker=lane.info.incarnation,
         )
         try:
-            with contextlib.closing(self._stub_to(lane)) as stub:
+            with contextlib.closing(route.stub_to(lane.info, self.name)) as stub:
                 while True:
                     error = pipe.keep_dialling(stub, hello, route.transport_deadline_s)
                     # A coordinator's silence must not be blamed on a worker. The watch judges that.
                     is_silence = isinstance(error, ClusterUnreachableError)
-                    if not is_silence or self._coordinator_is_steady():
+                    if not is_silence or self._watch.finds_it_steady():
                         break
         except Exception as unexpected:
             error = ProtocolError(f"the stream to {lane.info.name} failed: {unexpected!r}")
@@ -167,22 +145,6 @@ class Session:
             self._lose(lane, f"its stream was refused: {error}".rstrip("."), type(error))
         elif error:
             self.end(error)
-
-    def _stub_to(self, lane: Lane) -> rpc.Stub:
-        route, service, address = self.route, rpc.COORDINATOR, self.route.address
-        if route.direct:
-            service, address = rpc.WORKER, Address.parse(lane.info.address).seen_through(address)
-        patience_s = route.transport_deadline_s
-        return rpc.Stub(service, address, route.access, patience_s=patience_s, group=self.name)
-
-    def _coordinator_is_steady(self) -> bool:
-        """Whether it answers, and has done so for a transport deadline."""
-        deadline_s = self.route.transport_deadline_s
-        try:
-            self._coordinator.call("Greet", pb.Empty(), deadline_s)
-        except AfieldError:
-            return False
-        return time.monotonic() - self._unwatched_at > deadline_s
 
     def take_news(self, lane: Lane, parcel: stream_pb2.Parcel) -> None:
         """What a worker tells without being asked."""
@@ -248,7 +210,7 @@ class Session:
             else:
                 del self._lanes[lane.info.incarnation]
 
-    def _take_view(self, view: pb.View) -> None:
+    def take_view(self, view: pb.View) -> None:
         with self._lock:
             if self.ending:
                 return
@@ -270,49 +232,6 @@ class Session:
         """Put the workers that are there by now in the order of their names."""
         with self._lock:
             self.live_lanes = sorted(self.live_lanes, key=lambda lane: lane.info.name)
-
-    def _watch(self) -> None:
-        deadline_s, down_since = self.route.cluster_deadline_s, time.monotonic()
-        first_error: AfieldError | None = None
-        while not self._has_ended.is_set():
-            hung_up: queue.SimpleQueue[None] = queue.SimpleQueue()
-            error: AfieldError = ClusterUnreachableError("it ended the call")
-            was_heard = False
-            try:
-                for view in self._coordinator.start("Watch", self._renewals(hung_up)):
-                    was_heard = True
-                    self._take_view(view)
-            except grpc.RpcError as failed:
-                error = self._coordinator.explain(failed)
-            except AfieldError as failed:
-                error = failed
-            finally:
-                hung_up.put(None)
-            self._unwatched_at = time.monotonic()
-            if was_heard:
-                down_since = time.monotonic() - self._coordinator.silence_before(error)
-                first_error = error
-            if not isinstance(error, ClusterUnreachableError):
-                self.end(error)
-            elif self.route.is_gone():
-                self.end(ContextLostError(f"context {self.name} is lost: its cluster has exited"))
-            elif time.monotonic() - down_since > deadline_s:
-                self.end(
-                    ContextLostError(
-                        f"context {self.name} is lost: the coordinator has been unreachable for "
-                        f"the cluster deadline of {deadline_s:g} s: {first_error or error}"
-                    )
-                )
-            self._has_ended.wait(_RETRY_S)
-
-    def _renewals(self, hung_up: queue.SimpleQueue[Any]) -> Iterator[pb.Renewal]:
-        interval_s = min(self.lease.duration_s / 4, _LONGEST_RENEWAL_S)
-        while not self.ending:
-            view = self.view
-            yield pb.Renewal(lease=self.lease, coordinator=view.coordinator, view_id=view.id)
-            with contextlib.suppress(queue.Empty):
-                hung_up.get(timeout=interval_s)
-                return
 
 
 def _loss_of(lane: Lane, reason: str) -> stream_pb2.Parcel:

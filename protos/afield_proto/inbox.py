@@ -66,8 +66,8 @@ class Inbox:
             raise ProtocolError(f"a malformed frame: {error}") from None
 
     def _read_parcel(self, parcel: pb.Parcel) -> None:
-        self._on_parcel(parcel)
         self._sharing.read(parcel)
+        self._on_parcel(parcel)
         for payload in parcel.payloads[:]:
             if self._open:
                 raise ProtocolError("an open payload must come last in its parcel")

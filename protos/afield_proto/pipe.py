@@ -117,7 +117,7 @@ class Pipe:
                     self._wire = None
             self.flush()
 
-    def _deliver(self, epoch: int, frame: bytes, *, may_wait: bool) -> bool:
+    def _deliver(self, epoch: int, frame: bytes, may_wait: bool) -> bool:
         # A parcel may bring an array that has to wait for room, or to be copied.
         is_slow = frame[:1] == _PARCEL
         if (is_slow and not may_wait) or not self._delivering.acquire(may_wait):

@@ -9,7 +9,7 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 import grpc
 from grpc._cython import cygrpc as _cygrpc  # type: ignore[attr-defined]
@@ -19,9 +19,8 @@ _core: Any = _cygrpc
 _CALL_GOES_ON = None, ()
 
 
-class Listener(Protocol):
-    def __call__(self, frame: bytes, /, *, may_wait: bool) -> bool:
-        """Take a frame. False if that would have meant waiting."""
+# Takes a frame, and whether it may wait. It gives False if it would have had to.
+Listener: TypeAlias = Callable[[bytes, bool], bool]
 
 
 class Wire:
@@ -93,7 +92,7 @@ class Dialled(Wire):
                 if arrival := self._arrival:
                     self._arrival = None
                     if (frame := arrival.message()) is not None:
-                        listener(frame, may_wait=True)
+                        listener(frame, True)
                         self._receive()
         finally:
             with self._lock:
@@ -156,7 +155,7 @@ class Answered(Wire):
             while (left := self._left.get()) is not None:
                 if isinstance(left, Exception):
                     raise left
-                listener(left, may_wait=True)
+                listener(left, True)
                 self._receive()
         finally:
             with self._lock:
@@ -174,7 +173,7 @@ class Answered(Wire):
     def _note_arrival(self, event: Any) -> Any:
         try:
             frame, listener = event.batch_operations[0].message(), self._listener
-            if frame is not None and listener and listener(frame, may_wait=False):
+            if frame is not None and listener and listener(frame, False):
                 self._receive()
             else:
                 self._left.put(frame)

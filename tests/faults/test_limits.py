@@ -137,11 +137,7 @@ def test_a_producer_waits_for_a_worker_that_lags(context):
     lane = context._session.lanes[0]
     with frozen(context.workers[0].pid):
         producer = in_thread(produce, x)
-        until(
-            lambda: (
-                lane._marked_weight + lane._unmarked_weight >= MiB and lane.backlog() > lane.room
-            )
-        )
+        until(lambda: lane._sender.weight >= MiB and lane.backlog() > lane.room)
         assert next(issued) < 15_000
     producer.result(60)
     assert float(x) == 50_000

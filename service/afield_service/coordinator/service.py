@@ -1,11 +1,11 @@
-"""The coordinator's calls: a thin shell round the membership and the leases."""
+"""The coordinator's calls: a thin shell round the roster and the leases."""
 
 import asyncio
 import contextlib
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator
 from typing import Any
 
 from afield_core.errors import (
@@ -19,7 +19,7 @@ from afield_proto.v1 import cluster_pb2 as pb
 from afield_service.coordinator.leases import Leases, OpenContext
 from afield_service.coordinator.membership import Membership
 from afield_service.coordinator.relay import relay
-from afield_service.coordinator.worker_line import WorkerLine, address_of
+from afield_service.coordinator.roster import Roster
 from afield_service.mishaps import Mishaps
 from afield_service.settings import CoordinatorSettings
 from afield_service.slots import TaskSlots
@@ -27,10 +27,6 @@ from afield_service.slots import TaskSlots
 _log = logging.getLogger("afield.coordinator")
 _TICK_S = 0.25
 _CLIENT_LENGTH = 200
-_PROBE_INTERVAL_S = 0.1
-# News of a change waits this long for each listener, so that a burst of changes is told once.
-_NEWS_DELAY_S = 0.001
-_LONGEST_CLIENT_DELAY_S = 0.25
 
 
 class Coordinator:
@@ -46,13 +42,8 @@ class Coordinator:
         )
         self._leases = Leases()
         self._mishaps = Mishaps()
-        self._lines: dict[int, WorkerLine] = {}
-        # The bells of those who follow the view, by context.
-        self._watchers: dict[int, set[asyncio.Event]] = {}
-        self._rings_due: set[Callable[[], None]] = set()
-        self._announced = self.membership.revision
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._is_stopping = False
+        self._roster = Roster(settings, self.membership, self._mishaps)
+        self._lines = self._roster.lines
         self._slots = TaskSlots(
             settings.max_requests, settings.queue_timeout_s, "requests", "--max-requests"
         )
@@ -68,7 +59,7 @@ class Coordinator:
         while True:
             await asyncio.sleep(_TICK_S)
             self.membership.tick(time.monotonic())
-            self._announce()
+            self._roster.announce()
             for context in self._leases.expire(time.monotonic()):
                 _log.warning("context %016x: the lease expired", context.lease.context_id)
                 why = f"the lease of {context.lease.client} expired"
@@ -76,14 +67,10 @@ class Coordinator:
                 self._tell_ended(context)
 
     def begin_to_stop(self) -> None:
-        self._is_stopping = True
-        self._ring_clients()
-        self._ring_workers()
-        for line in self._lines.values():
-            self._spawn(line.streams.close())
+        self._roster.begin_to_stop()
 
     async def until_joined(self, workers: int) -> None:
-        with self._watching(0) as bell:
+        with self._roster.watching(0) as bell:
             while len(self._lines) < workers:
                 await bell.wait()
                 bell.clear()
@@ -120,7 +107,7 @@ class Coordinator:
         if first.coordinator != self.membership.incarnation:
             self._adopt(lease)
             self.membership.overtake(first.view_id)
-            self._announce()
+            self._roster.announce()
         context = self._leases.find(lease.context_id, lease.context_key)
 
         async def renew() -> None:
@@ -128,9 +115,9 @@ class Coordinator:
             async for _ in renewals:
                 context.renewed_at = time.monotonic()
 
-        renewing = self._spawn(renew())
+        renewing = asyncio.create_task(renew())
         try:
-            with self._watching(lease.context_id) as bell:
+            with self._roster.watching(lease.context_id) as bell:
                 while True:
                     self._refuse_if_stopping()
                     self._leases.find(lease.context_id, None)
@@ -183,16 +170,21 @@ class Coordinator:
     async def Register(self, reports: AsyncIterator[pb.WorkerReport], call: Any) -> None:
         if (first := await anext(aiter(reports), None)) is None:
             return
-        line, bell = await self._join(first, call.peer()), asyncio.Event()
+        line, bell = await self._roster.join(first, call.peer()), asyncio.Event()
         info = line.info
+        for lease in first.contexts:
+            try:
+                self._leases.adopt(lease, time.monotonic()).holders.add(info.incarnation)
+            except ContextLostError:
+                line.ended_contexts.append(lease.context_id)
+        self._roster.announce()
 
         async def listen() -> None:
             async for report in reports:
                 if report.leaving:
-                    self.membership.lose(info.incarnation, "it was shut down")
-                    self._announce()
+                    self._roster.lose(info.incarnation, "it was shut down")
 
-        listening = self._spawn(listen())
+        listening = asyncio.create_task(listen())
         line.bells.add(bell)
         try:
             told = None
@@ -215,8 +207,7 @@ class Coordinator:
         finally:
             listening.cancel()
             line.bells.discard(bell)
-            self.membership.disconnect(info.incarnation, time.monotonic())
-            self._spawn(self._probe(line))
+            self._roster.disconnect(line)
 
     async def Admit(self, request: pb.AdmitRequest, _: Any) -> pb.Lease:
         lease = request.lease
@@ -242,103 +233,6 @@ class Coordinator:
                 "Close one, or raise --max-contexts."
             ) from None
 
-    async def _join(self, report: pb.WorkerReport, peer: str) -> WorkerLine:
-        info = report.info
-        info.address = str(address_of(info, peer))
-        line = self._lines.get(info.incarnation) or WorkerLine(info, self._settings.access)
-        try:
-            if is_new := info.incarnation not in self._lines:
-                await line.require_reachable(self._settings.cluster_deadline_s)
-            await self._require_no_rival(info)
-            self.membership.join(info)
-        finally:
-            if info.incarnation not in self.membership:
-                self._spawn(line.close())
-        if self._lines.setdefault(info.incarnation, line) is not line:
-            self._spawn(line.close())
-            line = self._lines[info.incarnation]
-        if is_new:
-            self.membership.overtake(report.view_id)
-            _log.info("worker %r joined from %s", info.name, info.address)
-        for lease in report.contexts:
-            try:
-                self._leases.adopt(lease, time.monotonic()).holders.add(info.incarnation)
-            except ContextLostError:
-                line.ended_contexts.append(lease.context_id)
-        self._announce()
-        return line
-
-    async def _require_no_rival(self, info: pb.WorkerInfo) -> None:
-        for rival in self.membership.rivals(info):
-            line = self._lines.get(rival.incarnation)
-            # The newcomer has just answered at its address, so nobody else lives there.
-            if line is None or rival.address == info.address:
-                continue
-            if (await line.status()).answered:
-                raise ResourceExhaustedError(
-                    f"the name {info.name!r} is taken by a live worker, process {rival.pid} on "
-                    f"{rival.host}. Choose another with --name."
-                )
-            if self.membership.is_connected(rival.incarnation):
-                raise ClusterUnreachableError(
-                    f"the name {info.name!r} is held by process {rival.pid} on {rival.host}, "
-                    "which is busy or has only just gone silent"
-                )
-
-    async def _probe(self, line: WorkerLine) -> None:
-        """A refused connection proves a worker dead, without waiting out its grace."""
-        incarnation = line.info.incarnation
-        while incarnation in self.membership and not self.membership.is_connected(incarnation):
-            if self._is_stopping:
-                return
-            if await line.refuses_connections() and not self.membership.is_connected(incarnation):
-                self.membership.lose(incarnation, "its process has ended")
-                self._announce()
-            await asyncio.sleep(_PROBE_INTERVAL_S)
-
-    def _announce(self) -> None:
-        if self._announced == self.membership.revision:
-            return
-        self._announced = self.membership.revision
-        # A client is sent the whole view, and a worker a few numbers.
-        workers_s = _NEWS_DELAY_S * len(self._lines)
-        clients_s = min(workers_s * len(self._watchers) / 10, _LONGEST_CLIENT_DELAY_S)
-        self._ring_after(clients_s, self._ring_clients)
-        self._ring_after(workers_s, self._ring_workers)
-        for incarnation in self._lines.keys() - self.membership.incarnations:
-            line = self._lines.pop(incarnation)
-            _ring(line.bells)
-            why = self.membership.loss_of(incarnation)
-            _log.info("worker %r left: %s", line.info.name, why)
-            self._mishaps.add("WorkerLostError", why, worker=line.info.name)
-            self._spawn(line.close())
-
-    def _ring_after(self, delay_s: float, ring: Callable[[], None]) -> None:
-        if ring not in self._rings_due:
-            self._rings_due.add(ring)
-            asyncio.get_running_loop().call_later(delay_s, ring)
-
-    def _ring_clients(self) -> None:
-        self._rings_due.discard(self._ring_clients)
-        for bells in self._watchers.values():
-            _ring(bells)
-
-    def _ring_workers(self) -> None:
-        self._rings_due.discard(self._ring_workers)
-        for line in self._lines.values():
-            _ring(line.bells)
-
-    @contextlib.contextmanager
-    def _watching(self, context_id: int) -> Iterator[asyncio.Event]:
-        bell, bells = asyncio.Event(), self._watchers.setdefault(context_id, set())
-        bells.add(bell)
-        try:
-            yield bell
-        finally:
-            bells.remove(bell)
-            if not bells:
-                del self._watchers[context_id]
-
     def _adopt(self, lease: pb.Lease) -> None:
         """Take over a context that its client says an earlier coordinator granted."""
         most = self._settings.max_contexts
@@ -348,25 +242,10 @@ class Coordinator:
         self._leases.adopt(lease, time.monotonic())
 
     def _tell_ended(self, context: OpenContext) -> None:
-        context_id = context.lease.context_id
         self._context_ended.set()
         self._last_used_at = time.monotonic()
-        _ring(self._watchers.get(context_id, set()))
-        for holder in context.holders & self._lines.keys():
-            self._lines[holder].ended_contexts.append(context_id)
-            _ring(self._lines[holder].bells)
+        self._roster.tell_ended(context.lease.context_id, context.holders)
 
     def _refuse_if_stopping(self) -> None:
-        if self._is_stopping:
+        if self._roster.is_stopping:
             raise ClusterUnreachableError("the coordinator was shut down")
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
-
-
-def _ring(bells: set[asyncio.Event]) -> None:
-    for bell in bells:
-        bell.set()

@@ -1,0 +1,159 @@
+"""The coordinator's lines to its workers: who may join, who is gone, and telling all of it."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any
+
+from afield_core.errors import ClusterUnreachableError, ResourceExhaustedError
+from afield_proto.v1 import cluster_pb2 as pb
+from afield_service.coordinator.membership import Membership
+from afield_service.coordinator.worker_line import WorkerLine, address_of
+from afield_service.mishaps import Mishaps
+from afield_service.settings import CoordinatorSettings
+
+_log = logging.getLogger("afield.coordinator")
+_PROBE_INTERVAL_S = 0.1
+# News of a change waits this long for each listener, so that a burst of changes is told once.
+_NEWS_DELAY_S = 0.001
+_LONGEST_CLIENT_DELAY_S = 0.25
+
+
+class Roster:
+    def __init__(
+        self, settings: CoordinatorSettings, membership: Membership, mishaps: Mishaps
+    ) -> None:
+        self._settings, self._membership, self._mishaps = settings, membership, mishaps
+        self.lines: dict[int, WorkerLine] = {}
+        self.is_stopping = False
+        # The bells of those who follow the view, by context.
+        self._watchers: dict[int, set[asyncio.Event]] = {}
+        self._rings_due: set[Callable[[], None]] = set()
+        self._announced = membership.revision
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def join(self, report: pb.WorkerReport, peer: str) -> WorkerLine:
+        """The caller announces it."""
+        info = report.info
+        info.address = str(address_of(info, peer))
+        line = self.lines.get(info.incarnation) or WorkerLine(info, self._settings.access)
+        try:
+            if is_new := info.incarnation not in self.lines:
+                await line.require_reachable(self._settings.cluster_deadline_s)
+            await self._require_no_rival(info)
+            self._membership.join(info)
+        finally:
+            if info.incarnation not in self._membership:
+                self._spawn(line.close())
+        if self.lines.setdefault(info.incarnation, line) is not line:
+            self._spawn(line.close())
+            line = self.lines[info.incarnation]
+        if is_new:
+            self._membership.overtake(report.view_id)
+            _log.info("worker %r joined from %s", info.name, info.address)
+        return line
+
+    def disconnect(self, line: WorkerLine) -> None:
+        self._membership.disconnect(line.info.incarnation, time.monotonic())
+        self._spawn(self._probe(line))
+
+    def lose(self, incarnation: int, reason: str) -> None:
+        self._membership.lose(incarnation, reason)
+        self.announce()
+
+    def announce(self) -> None:
+        """Tell clients and workers of any change to the membership."""
+        if self._announced == self._membership.revision:
+            return
+        self._announced = self._membership.revision
+        # A client is sent the whole view, and a worker a few numbers.
+        workers_s = _NEWS_DELAY_S * len(self.lines)
+        clients_s = min(workers_s * len(self._watchers) / 10, _LONGEST_CLIENT_DELAY_S)
+        self._ring_after(clients_s, self._ring_clients)
+        self._ring_after(workers_s, self._ring_workers)
+        for incarnation in self.lines.keys() - self._membership.incarnations:
+            line = self.lines.pop(incarnation)
+            _ring(line.bells)
+            why = self._membership.loss_of(incarnation)
+            _log.info("worker %r left: %s", line.info.name, why)
+            self._mishaps.add("WorkerLostError", why, worker=line.info.name)
+            self._spawn(line.close())
+
+    def tell_ended(self, context_id: int, holders: set[int]) -> None:
+        _ring(self._watchers.get(context_id, set()))
+        for holder in holders & self.lines.keys():
+            self.lines[holder].ended_contexts.append(context_id)
+            _ring(self.lines[holder].bells)
+
+    @contextlib.contextmanager
+    def watching(self, context_id: int) -> Iterator[asyncio.Event]:
+        """A bell that rings when the view changes, or the context ends."""
+        bell, bells = asyncio.Event(), self._watchers.setdefault(context_id, set())
+        bells.add(bell)
+        try:
+            yield bell
+        finally:
+            bells.remove(bell)
+            if not bells:
+                del self._watchers[context_id]
+
+    def begin_to_stop(self) -> None:
+        self.is_stopping = True
+        self._ring_clients()
+        self._ring_workers()
+        for line in self.lines.values():
+            self._spawn(line.streams.close())
+
+    async def _require_no_rival(self, info: pb.WorkerInfo) -> None:
+        for rival in self._membership.rivals(info):
+            line = self.lines.get(rival.incarnation)
+            # The newcomer has just answered at its address, so nobody else lives there.
+            if line is None or rival.address == info.address:
+                continue
+            if (await line.status()).answered:
+                raise ResourceExhaustedError(
+                    f"the name {info.name!r} is taken by a live worker, process {rival.pid} on "
+                    f"{rival.host}. Choose another with --name."
+                )
+            if self._membership.is_connected(rival.incarnation):
+                raise ClusterUnreachableError(
+                    f"the name {info.name!r} is held by process {rival.pid} on {rival.host}, "
+                    "which is busy or has only just gone silent"
+                )
+
+    async def _probe(self, line: WorkerLine) -> None:
+        """A refused connection proves a worker dead, without waiting out its grace."""
+        incarnation, membership = line.info.incarnation, self._membership
+        while incarnation in membership and not membership.is_connected(incarnation):
+            if self.is_stopping:
+                return
+            if await line.refuses_connections() and not membership.is_connected(incarnation):
+                self.lose(incarnation, "its process has ended")
+            await asyncio.sleep(_PROBE_INTERVAL_S)
+
+    def _ring_after(self, delay_s: float, ring: Callable[[], None]) -> None:
+        if ring not in self._rings_due:
+            self._rings_due.add(ring)
+            asyncio.get_running_loop().call_later(delay_s, ring)
+
+    def _ring_clients(self) -> None:
+        self._rings_due.discard(self._ring_clients)
+        for bells in self._watchers.values():
+            _ring(bells)
+
+    def _ring_workers(self) -> None:
+        self._rings_due.discard(self._ring_workers)
+        for line in self.lines.values():
+            _ring(line.bells)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+def _ring(bells: set[asyncio.Event]) -> None:
+    for bell in bells:
+        bell.set()
