@@ -1,1 +1,6 @@
 """The wire protocol: messages, their codec, resumable streams and gRPC plumbing."""
+
+import os
+
+# gRPC's fork handlers restart its threads in a child, where they can abort it. It reads this once.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")

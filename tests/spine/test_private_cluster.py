@@ -74,6 +74,25 @@ os.kill(os.getpid(), signal.SIGKILL)
     until(lambda: not any(map(is_running, cluster)))
 
 
+def test_children_that_are_forked_between_reads_neither_crash_nor_print(daemons):
+    script, _ = started(
+        daemons,
+        """
+statuses = set()
+for _ in range(40):
+    (x + 1).numpy()
+    if os.fork() == 0:
+        # Long enough for any thread that was started for it to run.
+        sum(range(300_000))
+        os._exit(0)
+    statuses.add(os.wait()[1])
+print("statuses", statuses)
+""",
+    )
+    assert script.wait() == 0
+    assert script.log.splitlines()[-2:] == ["ready", "statuses {0}"]
+
+
 def test_close_ends_a_cluster_that_listens_on_loopback_alone():
     before = descendants(os.getpid())
     with af.connect() as context:
