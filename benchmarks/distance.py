@@ -7,6 +7,7 @@ The proxy shares the machine's cores with the cluster, so it has a column withou
 import argparse
 import contextlib
 import multiprocessing
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -55,34 +56,58 @@ def chain():
     assert x.numpy()[0] == OPS
 
 
-def measure(round_trip_s, direct):
-    listen, values = free_address(), np.ones(BULK_BYTES, np.uint8)
+@contextlib.contextmanager
+def device_at(round_trip_s, direct):
+    listen = free_address()
     with tempfile.TemporaryDirectory() as folder, Daemons(Path(folder)) as daemons:
         address = daemons.coordinator(env=ENV).address
         far = daemons.enter_context(reached(listen if direct else address, round_trip_s))
         flags = ["--listen", listen, *["--advertise", far] * direct]
         daemons.worker(address, "far", *flags, env=ENV)
-        daemons.connect(address if direct else far, token=TOKEN, direct=direct, shared_memory=False)
-        put_s = median_seconds(lambda: af.asarray(values).wait(), 3, warmups=0)
-        held = af.asarray(values).wait()
-        figures = {
-            "put, MB/s": BULK_BYTES / 1e6 / put_s,
-            "get, MB/s": BULK_BYTES / 1e6 / median_seconds(held.numpy, 3, warmups=0),
-            "one read, ms": 1e3 * median_seconds(af.zeros(4).numpy, 15),
-            f"{OPS:,} ops and a read, ms": 1e3 * median_seconds(chain, 11),
-        }
+        options = {"token": TOKEN, "direct": direct, "shared_memory": False}
+        yield daemons.connect(address if direct else far, **options).devices[0]
         daemons.shows_logs = False
-    return figures
+
+
+def in_turns(devices, action, repeats):
+    """The median seconds on each. The machine drifts by more than a round trip within seconds."""
+    seconds = {column: [] for column in devices}
+    for _ in range(repeats):
+        for column, device in devices.items():
+            with af.device(device):
+                seconds[column].append(median_seconds(lambda c=column: action(c), 1, warmups=0))
+    return {column: statistics.median(each) for column, each in seconds.items()}
+
+
+def measure(direct):
+    values = np.ones(BULK_BYTES, np.uint8)
+    with contextlib.ExitStack() as stack:
+        devices = {
+            column: stack.enter_context(device_at(round_trip_s, direct))
+            for column, round_trip_s in ROUND_TRIPS_S.items()
+        }
+        held = {column: af.asarray(values, device=at).wait() for column, at in devices.items()}
+        rates = {
+            "put, MB/s": in_turns(devices, lambda _: af.asarray(values).wait(), 3),
+            "get, MB/s": in_turns(devices, lambda column: held[column].numpy(), 3),
+        }
+        times = {
+            "one read, ms": in_turns(devices, lambda _: af.zeros(4).numpy(), 31),
+            f"{OPS:,} ops and a read, ms": in_turns(devices, lambda _: chain(), 31),
+        }
+    return {
+        line: {
+            column: BULK_BYTES / 1e6 / s if line in rates else 1e3 * s for column, s in row.items()
+        }
+        for line, row in (rates | times).items()
+    }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--routes", nargs="+", choices=ROUTES, default=ROUTES)
     for route in parser.parse_args().routes:
-        rows = {}
-        for column, round_trip_s in ROUND_TRIPS_S.items():
-            for line, figure in measure(round_trip_s, route == "direct").items():
-                rows.setdefault(line, {})[column] = figure
+        rows = measure(route == "direct")
         for row in rows.values():
             row["20 ms less proxy"] = row["20 ms"] - row["proxy"]
             row["20 ms over proxy"] = row["20 ms"] / row["proxy"]
