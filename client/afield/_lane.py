@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from afield import _ambient, _waiting
 from afield._device import Device, Worker
+from afield._freeing import when_freed
 from afield._orders import Entry, Order
 from afield._packing import Packer
 from afield._sender import Sender
@@ -63,8 +64,10 @@ class Lane:
         self._pending: dict[int, Request] = {}
         # Answered once it is known whether the worker can map this process's memory.
         self.sharing_settled = Request()
-        self.sharing = Sharing(self.post, self.sharing_settled.resolve, session.lease.shared_memory)
-        self._arrays = pool.Arrays()
+        self.sharing = Sharing(
+            self.post, self.sharing_settled.resolve, session.lease.shared_memory, when_freed
+        )
+        self._arrays = pool.Arrays(when_freed)
         self._inbox = Inbox(
             self._on_parcel,
             self._on_payload,

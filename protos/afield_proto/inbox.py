@@ -101,8 +101,7 @@ class Inbox:
 
     def _take_shared(self, payload: pb.Payload, spec: Spec) -> Array:
         shared = self._sharing.borrow(payload.segment, spec).reshape(spec.shape)
-        may_adopt = len(Sharing.borrowed_by_process) <= self._most_adopted
-        if may_adopt and spec.nbytes >= limits.ADOPTED_BYTES:
+        if spec.nbytes >= limits.ADOPTED_BYTES and Sharing.may_keep(self._most_adopted):
             return shared
         array = self._allocate(payload.id, spec)
         blocks.copy(array, shared)

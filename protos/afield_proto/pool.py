@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from afield_core.spec import Array, Spec
 from afield_proto.segments import Segment
 
 _Buffer = TypeVar("_Buffer", Segment, Array)
+# Arranges for an action once an array has been freed.
+WhenFreed: TypeAlias = Callable[[Array, Callable[[], object]], None]
 _POOLED_BYTES = 4 * 2**20
 _IDLE_S = 3.0
 _MOST_IDLE_BUFFERS = 32
@@ -104,22 +106,26 @@ class Pool(Generic[_Buffer]):
         idle.drop(lambda entry: entry.pool is self)
 
 
-def storage_in(memory: Any, dtype: DType, size: int, when_freed: Callable[[], object]) -> Array:
+def finalize(storage: Array, action: Callable[[], object]) -> None:
+    weakref.finalize(storage, action).atexit = False
+
+
+def storage_in(memory: Any, dtype: DType, size: int) -> Array:
     """A flat array in `memory`. NumPy makes it the base of all its views, so it dies last."""
-    storage = np.frombuffer(memoryview(memory), dtype, size)
-    weakref.finalize(storage, when_freed).atexit = False
-    return storage
+    return np.frombuffer(memoryview(memory), dtype, size)
 
 
 class Arrays(Pool[Array]):
     """Private memory for large arrays."""
 
-    def __init__(self) -> None:
+    def __init__(self, when_freed: WhenFreed = finalize) -> None:
+        self._when_freed = when_freed
         super().__init__(lambda nbytes: np.empty(nbytes, np.uint8))
 
     def empty(self, spec: Spec) -> Array:
         if spec.nbytes < _POOLED_BYTES:
             return np.empty(spec.shape, spec.dtype)
         buffer = self.take(spec.nbytes)
-        give_back = functools.partial(self.give_back, buffer)
-        return storage_in(buffer, spec.dtype, spec.size, give_back).reshape(spec.shape)
+        storage = storage_in(buffer, spec.dtype, spec.size)
+        self._when_freed(storage, functools.partial(self.give_back, buffer))
+        return storage.reshape(spec.shape)

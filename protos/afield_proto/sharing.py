@@ -7,6 +7,7 @@ segment once it has copied the array out or, if it kept the array where it was, 
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -17,7 +18,7 @@ from afield_core.dtypes import canonical
 from afield_core.errors import ProtocolError, WorkerLostError
 from afield_core.spec import Array, Spec
 from afield_proto import codec
-from afield_proto.pool import Pool, storage_in
+from afield_proto.pool import Pool, WhenFreed, finalize, storage_in
 from afield_proto.segments import CAN_BE_LENT, Segment
 from afield_proto.v1 import stream_pb2 as pb
 
@@ -29,12 +30,20 @@ _MAPPINGS_KEPT = 8
 class Sharing:
     _lent_by_process: ClassVar[set[str]] = set()
     # By name, with where each came from. One may outlive its stream.
-    borrowed_by_process: ClassVar[dict[str, tuple["Sharing", Segment]]] = {}
+    _borrowed_by_process: ClassVar[dict[str, tuple["Sharing", Segment]]] = {}
+    # One for each fork that is under way.
+    _forks: ClassVar[list[None]] = []
+    # Keeps word of a kept segment from following its return, when it would end the next loan.
+    _keeping = threading.RLock()
 
     def __init__(
-        self, post: Callable[[pb.Parcel], None], on_verdict: Callable[[], object], is_allowed: bool
+        self,
+        post: Callable[[pb.Parcel], None],
+        on_verdict: Callable[[], object],
+        is_allowed: bool,
+        when_freed: WhenFreed = finalize,
     ) -> None:
-        self._post, self._on_verdict = post, on_verdict
+        self._post, self._on_verdict, self._when_freed = post, on_verdict, when_freed
         self._is_allowed = is_allowed and CAN_BE_LENT
         # None until the other end has said whether it can map our segments.
         self.can_lend: bool | None = None if self._is_allowed else False
@@ -116,8 +125,15 @@ class Sharing:
         self._mapped[segment.name] = segment
         if len(self._mapped) > _MAPPINGS_KEPT:
             self._mapped.pop(next(iter(self._mapped)), None)
-        self.borrowed_by_process[segment.name] = self, segment
-        return storage_in(segment.memory, spec.dtype, spec.size, give_back)
+        self._borrowed_by_process[segment.name] = self, segment
+        storage = storage_in(segment.memory, spec.dtype, spec.size)
+        self._when_freed(storage, give_back)
+        return storage
+
+    @classmethod
+    def may_keep(cls, most: float) -> bool:
+        """Whether the array that has just been borrowed may stay in its segment."""
+        return len(cls._borrowed_by_process) <= most and not cls._forks
 
     def close(self) -> None:
         """What is lent stays with the borrower, and is never written again."""
@@ -136,21 +152,28 @@ class Sharing:
         return segment
 
     def _give_back(self, name: str) -> None:
-        self.borrowed_by_process.pop(name, None)
+        with self._keeping:
+            self._borrowed_by_process.pop(name, None)
         self._post(pb.Parcel(returned=[name]))
 
     @classmethod
     def _keep_all(cls) -> None:
         """Before a fork: else parent and child would see each other's writes, and the lender's."""
-        for name, (sharing, segment) in list(cls.borrowed_by_process.items()):
-            if not segment.is_private:
-                segment.make_private()
-                sharing._mapped.pop(name, None)
-                sharing._post(pb.Parcel(kept=[name]))
+        cls._forks.append(None)
+        with cls._keeping:
+            for name, (sharing, segment) in list(cls._borrowed_by_process.items()):
+                if not segment.is_private:
+                    segment.make_private()
+                    sharing._mapped.pop(name, None)
+                    sharing._post(pb.Parcel(kept=[name]))
 
 
 if CAN_BE_LENT:
-    os.register_at_fork(before=Sharing._keep_all)
+    os.register_at_fork(
+        before=Sharing._keep_all,
+        after_in_parent=Sharing._forks.pop,
+        after_in_child=Sharing._forks.clear,
+    )
 
 
 def _copy_order(array: Array) -> list[int]:

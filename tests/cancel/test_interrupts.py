@@ -1,11 +1,13 @@
 import asyncio
 import os
 import signal
+import sys
 
 import pytest
 from jupyter_client.manager import start_new_kernel
 
 import afield as af
+from afield_proto import limits
 from daemons import afield
 from usage import until_busy, until_idle
 
@@ -72,6 +74,15 @@ def test_ctrl_c_lets_the_queued_step_finish_and_cancels_the_rest(daemons, tmp_pa
     client.expect("computing")
     client.send_signal(signal.SIGINT)
     client.expect(r"weights \[-1.0, -1.0\] <CancelledError")
+
+
+def test_dropping_an_array_that_was_read_runs_no_python_that_could_swallow_ctrl_c(ctx):
+    for nbytes in (limits.ADOPTED_BYTES // 2, limits.ADOPTED_BYTES):
+        array, called = af.ones(nbytes, dtype=af.uint8).numpy(), []
+        sys.setprofile(lambda _, event, __, called=called: called.append(event))
+        del array
+        sys.setprofile(None)
+        assert "call" not in called
 
 
 def test_interrupts_at_random_moments_leave_the_stream_intact(daemons):

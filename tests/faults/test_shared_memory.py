@@ -124,6 +124,24 @@ def test_after_a_fork_nobody_elses_write_reaches_an_array_that_was_read(rig, dae
     assert client.wait() == 0
 
 
+def test_an_array_that_is_read_while_a_fork_is_under_way_is_private_too(rig, daemons):
+    source = """
+        import os, sys
+        read = []
+        # Those that are registered first are called last.
+        os.register_at_fork(before=lambda: read.append(x.numpy()))
+        import afield as af
+        af.connect(sys.argv[1])
+        x = af.ones(2**22)
+        if not os.fork():
+            read[0][:] = 7
+            os._exit(0)
+        os.wait()
+        print("parent", read[0].max())
+    """
+    daemons.script(source, rig.address, env=ENV).expect("parent 1.0")
+
+
 def test_a_copy_outlives_the_worker_whose_segment_it_is(rig):
     with rig.connect() as context:
         a, b = context.devices

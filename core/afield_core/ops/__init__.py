@@ -20,9 +20,13 @@ def table() -> Mapping[str, Op]:
     return found
 
 
+def find_built_in(name: str) -> Op | None:
+    return table().get(name) or variables.BY_OP_NAME.get(name)
+
+
 def find(name: str) -> Op | None:
     """An op of the table, on variables, or of an installed plugin."""
-    return table().get(name) or variables.BY_OP_NAME.get(name) or _plugins().get(name)
+    return find_built_in(name) or _plugins().get(name)
 
 
 @functools.cache

@@ -18,6 +18,8 @@ from afield_service.worker.memory import TENSOR_OVERHEAD_BYTES
 
 # Results below this are counted against the memory limit in lots, after they are made.
 UNCHECKED_BYTES = 2**20
+# Nothing is known of how long a plugin's kernel may block, so it never counts as short.
+_PLUGIN_NS = 1e9
 
 
 class Definition:
@@ -79,7 +81,9 @@ class Definition:
             and not (self.is_fusable or self.is_hosted or self.is_call)
         )
         # Its cost if the executor's hot loop may run it, and otherwise infinite.
-        self.quick_ns = self.cost_ns if self.is_quick else math.inf
+        self.quick_ns = math.inf
+        if self.is_quick:
+            self.quick_ns = self.cost_ns if ops.find_built_in(op.name) else _PLUGIN_NS
         # The last cancel that skipped it, since a queue may hold it thousands of times.
         self.skipped: tuple[CancelledError, Failure] | None = None
 

@@ -15,7 +15,7 @@ from afield_core.errors import CancelledError, RemoteError
 from afield_core.failure import Failed, Failure
 from afield_core.spec import Array, Spec
 from afield_proto import limits
-from afield_proto.pool import Pool, storage_in
+from afield_proto.pool import Pool, finalize, storage_in
 from afield_proto.segments import Segment
 from afield_service.worker.kernels.job import Job
 from afield_service.worker.processes import channel, inside
@@ -168,7 +168,8 @@ class Helper:
             and first.shape == first.stored_shape
         ):
             give_back = functools.partial(self._segments.give_back, held.pop())
-            flat = storage_in(segment.memory, first.dtype, first.size, give_back)
+            flat = storage_in(segment.memory, first.dtype, first.size)
+            finalize(flat, give_back)
             return [blocks.laid_out(flat, first.shape, first.order)]
         return [_copied(x, segment, job) if isinstance(x, Placed) else x for x in answer.placed]
 
