@@ -1,12 +1,14 @@
 """Time and memory at one size and at ten times that: of ops, of live tensors and of bytes.
 
-Each figure comes from a fresh cluster. Memory is the peak growth of the client, the coordinator
-and the worker together; shared memory counts in each process that touches it.
+Each figure comes from a fresh client and cluster. Memory is the peak growth of the client, the
+coordinator and the worker together; shared memory counts in each process that touches it.
 """
 
 import argparse
+import multiprocessing
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import psutil
@@ -57,6 +59,12 @@ def measure(work, size):
     return seconds, sum(mib for pid, mib in grown_mib.items() if pid not in helpers)
 
 
+def measure_afresh(work, size):
+    """A client that has run before would grow into the heap that it freed."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, work, size).result()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
@@ -65,7 +73,10 @@ def main():
         parser.error("--rounds is at least 1")
     figures = {}
     for name, (work, size) in WORK.items():
-        rounds = [(*measure(work, size), *measure(work, 10 * size)) for _ in range(options.rounds)]
+        rounds = [
+            (*measure_afresh(work, size), *measure_afresh(work, 10 * size))
+            for _ in range(options.rounds)
+        ]
         s, mib, large_s, large_mib = map(statistics.median, zip(*rounds, strict=True))
         figures[f"{size:,} {name}"] = {
             "s": s,
