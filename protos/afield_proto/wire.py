@@ -1,7 +1,7 @@
 """One streaming call, driven by gRPC's completion events.
 
 grpcio's iterators put two more threads between a socket and whoever uses it, and waking them takes
-longer than the rest of a round trip. So this module, and no other, uses the layer under them.
+a third of an echo's time. So this module, and no other, uses the layer under them.
 That layer is private to grpcio: `make test-lower-bounds` tries it on the oldest release.
 """
 
