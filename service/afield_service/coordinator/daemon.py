@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 from collections.abc import AsyncIterator
@@ -44,6 +45,8 @@ async def running(settings: CoordinatorSettings) -> AsyncIterator[tuple[Coordina
         coordinator.begin_to_stop()
         await health_service.enter_graceful_shutdown()
         await server.stop(_STOP_GRACE_S)
+        # A destructor in grpcio 1.66 can spin for ever in the collection that ends the process.
+        gc.freeze()
 
 
 def _page(
