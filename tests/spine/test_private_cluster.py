@@ -74,6 +74,33 @@ os.kill(os.getpid(), signal.SIGKILL)
     until(lambda: not any(map(is_running, cluster)))
 
 
+def test_a_coordinator_exits_with_a_grpc_operation_pending(daemons):
+    script = daemons.script(
+        """
+import asyncio, gc, socket, grpc
+from afield_proto.access import Access
+from afield_proto.address import Address
+from afield_service import settings
+from afield_service.coordinator import daemon
+
+async def main():
+    given = {"access": Access("a token"), "listen": Address("127.0.0.1", 0)}
+    async with daemon.running(settings.from_environment(settings.CoordinatorSettings, {}, **given)):
+        channel = grpc.aio.insecure_channel(f"127.0.0.1:{silent.getsockname()[1]}")
+        asyncio.ensure_future(channel.channel_ready())
+        accepted.append(await asyncio.to_thread(silent.accept))
+        cycle = [channel]
+        cycle.append(cycle)
+
+# The channel then lasts until the collection that ends the process.
+gc.disable()
+silent, accepted = socket.create_server(("127.0.0.1", 0)), []
+asyncio.run(main())
+"""
+    )
+    assert script.wait(10) == 0
+
+
 def test_children_that_are_forked_between_reads_neither_crash_nor_print(daemons):
     script, _ = started(
         daemons,

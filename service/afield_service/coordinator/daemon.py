@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import signal
 from collections.abc import AsyncIterator
@@ -25,6 +24,9 @@ _STOP_GRACE_S = 0.1
 @contextlib.asynccontextmanager
 async def running(settings: CoordinatorSettings) -> AsyncIterator[tuple[Coordinator, Address]]:
     serving.allow_many_descriptors()
+    # This holds gRPC's event queue open. Before grpcio 1.75, closing it as the process exits waits
+    # for ever if an operation is pending.
+    grpc.aio.init_grpc_aio()
     coordinator = Coordinator(settings)
     server = grpc.aio.server(
         handlers=[serving.handlers(rpc.COORDINATOR, coordinator, settings.access)],
@@ -45,8 +47,6 @@ async def running(settings: CoordinatorSettings) -> AsyncIterator[tuple[Coordina
         coordinator.begin_to_stop()
         await health_service.enter_graceful_shutdown()
         await server.stop(_STOP_GRACE_S)
-        # A destructor in grpcio 1.66 can spin for ever in the collection that ends the process.
-        gc.freeze()
 
 
 def _page(
