@@ -131,12 +131,11 @@ class CancellationManager(Cancellable):
         """Prepare to issue on this lane. A cancel either finds the lane here, or raises here."""
         for manager in self._lineage_in(lane.session):
             manager._marks.pop(lane, None)
-            if lane not in manager._lanes and self.reason is None:
-                retirement = _Retirement()
-                retirement.__del__ = functools.partial(lane.put, Order((pb.RETIRE, manager._id)))
+            if self.reason is None:
                 lane.session.managers[manager._id] = manager
-                if manager._lanes.setdefault(lane, retirement) is not retirement:
-                    retirement.__del__ = tuple  # type: ignore[assignment]
+                # Held before it is armed: one that Ctrl-C dropped would retire a live manager.
+                retirement = manager._lanes.setdefault(lane, _Retirement())
+                retirement.__del__ = functools.partial(lane.put, Order((pb.RETIRE, manager._id)))
         self._open_lanes.add(lane)
         if self.reason is not None:
             self._open_lanes.clear()

@@ -1,8 +1,12 @@
 import asyncio
+import contextlib
+import contextvars
+import itertools
 import os
 import signal
 import sys
 
+import numpy as np
 import pytest
 from jupyter_client.manager import start_new_kernel
 
@@ -83,6 +87,41 @@ def test_dropping_an_array_that_was_read_runs_no_python_that_could_swallow_ctrl_
         del array
         sys.setprofile(None)
         assert "call" not in called
+
+
+def is_interrupted_at(point, work, *arguments):
+    """Python handles a signal as a function begins, and as one in C returns."""
+    points = itertools.count()
+
+    def interrupt(_, event, __):
+        if event in ("call", "c_return") and next(points) == point:
+            raise KeyboardInterrupt
+
+    with contextlib.suppress(KeyboardInterrupt):
+        try:
+            sys.setprofile(interrupt)
+            contextvars.copy_context().run(work, *arguments)
+        finally:
+            sys.setprofile(None)
+    return next(points) > point
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("length", [2, limits.INLINE_BYTES], ids=["inline", "bulk"])
+def test_an_interrupt_at_any_point_leaves_the_manager_and_its_stream_usable(ctx, length):
+    def work(manager):
+        with manager:
+            there = af.asarray(np.ones(length)).to_device(ctx.devices[1])
+            there[0] = 5
+            assert (there + 1).numpy()[:2].tolist() == [6, 2]
+
+    work(af.CancellationManager())
+    point = 0
+    while is_interrupted_at(point, work, manager := af.CancellationManager()):
+        work(af.CancellationManager() if manager.is_cancelled else manager)
+        point += 1
+    assert point > 100
+    assert ctx.stats().live_tensors == 0
 
 
 def test_interrupts_at_random_moments_leave_the_stream_intact(daemons):
