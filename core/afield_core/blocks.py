@@ -20,6 +20,7 @@ Order: TypeAlias = Sequence[int]
 
 _Part = TypeVar("_Part")
 
+_CACHE_LINE_BYTES = 64
 _COPY_BLOCK_BYTES = 4 * 2**20
 # A block that outgrows the cache is copied past it, which is nearly a tenth faster.
 _LARGE_COPY_BLOCK_BYTES = 16 * 2**20
@@ -33,10 +34,21 @@ def cut(shape: Shape, most: int) -> Iterator[Block]:
         yield tuple(slice(0, length) for length in shape)
         return
     inner = math.prod(shape[1:])
-    step = max(most // inner, 1)
-    for start in range(0, shape[0], step):
+    step, start = max(most // inner, 1), 0
+    while start < shape[0]:
+        stop = min(start + step, shape[0])
+        # In place on a lone element, NumPy leaves its vector loops, and rounds differently.
+        if (shape[0] - stop) * inner == 1 and step > 2:
+            stop -= 1
         for rest in cut(shape[1:], most):
-            yield (slice(start, min(start + step, shape[0])), *rest)
+            yield (slice(start, stop), *rest)
+        start = stop
+
+
+def aligned(nbytes: int) -> Array:
+    """Empty bytes that start on a cache line. In NumPy's own, each wide store would split two."""
+    memory = np.empty(nbytes + _CACHE_LINE_BYTES, np.uint8)
+    return memory[-memory.ctypes.data % _CACHE_LINE_BYTES :][:nbytes]
 
 
 def order_of(array: Array) -> list[int]:

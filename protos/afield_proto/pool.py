@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from afield_core import alarms
+from afield_core import alarms, blocks
 from afield_core.dtypes import DType
 from afield_core.spec import Array, Spec
 from afield_proto.segments import Segment
@@ -120,7 +120,7 @@ class Arrays(Pool[Array]):
 
     def __init__(self, when_freed: WhenFreed = finalize) -> None:
         self._when_freed = when_freed
-        super().__init__(lambda nbytes: np.empty(nbytes, np.uint8))
+        super().__init__(blocks.aligned)
 
     def empty(self, spec: Spec) -> Array:
         if spec.nbytes < _POOLED_BYTES:

@@ -10,7 +10,7 @@ from afield import _plan
 from afield_core.ops import table
 from afield_service.settings import WorkerSettings
 from afield_service.worker.definition import Definition
-from afield_service.worker.kernels import large
+from afield_service.worker.kernels import fusion, large
 from afield_service.worker.kernels.job import Job
 
 WIDE = np.dtype(np.complex128)
@@ -52,3 +52,18 @@ def test_a_large_copy_or_fill_meets_its_cancel(name, operands, attributes):
 
     with pytest.raises(af.CancelledError):
         way.run()
+
+
+def test_a_costly_chain_looks_for_its_cancel_more_often_than_a_cheap_one():
+    settings, x = WorkerSettings(), np.ones(2**17)
+    memory = SimpleNamespace(empty=lambda spec, _: np.empty(spec.shape), reserve=lambda _: None)
+
+    def checks(name):
+        definition = Definition(_plan.infer(table()[name], [x], {}).definition, settings, ())
+        steps = [fusion.Step(definition, n, [fusion.Pending(n - 1) if n else x]) for n in range(6)]
+        counted = []
+        job = Job(lambda: counted.append(None), memory, 1, 1, settings.step_s * 1e9, x.size)
+        fusion.run(steps, x.shape, {5}, job)
+        return len(counted)
+
+    assert checks("special.riemann_zeta") > 3 * checks("negative")

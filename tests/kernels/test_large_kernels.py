@@ -114,6 +114,20 @@ def test_fused_ops_give_the_bits_of_unfused_ones(tiny):
                 assert got.numpy().tobytes() == expected.tobytes()
 
 
+def test_the_last_block_of_any_length_gives_numpys_bits(tiny):
+    def program(a, b):
+        t = a * b
+        t = t * b
+        t *= a
+        return t * t
+
+    rng = np.random.default_rng(0)
+    for length in range(20, 200):
+        a, b = rng.normal(size=(2, 2 * length)).view(np.complex128)
+        got = program(af.asarray(a), af.asarray(b))
+        assert got.numpy().tobytes() == program(a, b).tobytes()
+
+
 def test_a_failure_in_a_fused_chain_names_its_own_line_and_spares_the_rest(tiny):
     x = af.arange(100)
     before = x + 1

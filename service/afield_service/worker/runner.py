@@ -33,8 +33,9 @@ from afield_service.worker.scopes import Scope
 from afield_service.worker.store import Store, held_bytes, storage_of
 from afield_service.worker.tally import Tally
 
-# Three operands of this many float32 stay within a core's own cache.
-_BLOCK_SIZE = 2**15
+# A temporary of this many float32 stays within a core's own cache. With fewer, threads would
+# spend their time handing the GIL to each other.
+_BLOCK_SIZE = 2**17
 _TENSOR: tuple[type[Any], ...] = (np.ndarray, Resident)
 
 

@@ -1,5 +1,6 @@
 """Elementwise ops of one shape, run together block by block, so that temporaries stay in cache."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,10 @@ from afield_core.blocks import Block
 from afield_core.spec import Array, Shape, Spec
 from afield_service.worker.definition import Definition
 from afield_service.worker.kernels.job import Job
+
+# Costly steps get smaller blocks, since a cancel waits for one and their estimates are rough.
+_BLOCKS_IN_A_KERNEL_STEP = 5
+_LEAST_BLOCK_SIZE = 1024
 
 
 class Pending(NamedTuple):
@@ -70,6 +75,7 @@ class _Program:
         order: blocks.Order,
     ) -> None:
         self.shape = tuple(shape[axis] for axis in order)
+        self.element_ns = sum(step.definition.cost_ns for step in steps) / max(math.prod(shape), 1)
         self.registers: list[Any] = []
         self.whole: dict[int, Array] = {}
         self.scratch: dict[int, np.dtype[Any]] = {}
@@ -85,14 +91,17 @@ class _Program:
         free: list[int] = []
         for index, (definition, tensor_id, operands) in enumerate(steps):
             inputs = [self._place(operand, places) for operand in operands]
+            # Freed first, so that a result overwrites its operand and the blocks stay in cache.
+            done = [used for used, last in last_use.items() if last == index]
+            free += [places[used] for used in done if places.get(used) in self.scratch]
             if definition.is_write:
                 self.calls.append((definition.kernel, inputs))
             else:
                 if tensor_id not in places:
                     places[tensor_id] = self._place_scratch(samples[tensor_id].dtype, free)
+                    if tensor_id in done:
+                        free.append(places[tensor_id])
                 self.calls.append((definition.kernel_into, [*inputs, places[tensor_id]]))
-            done = [places[used] for used, last in last_use.items() if last == index]
-            free += [register for register in done if register in self.scratch]
 
     def _add(self, value: Any = None) -> int:
         self.registers.append(value)
@@ -122,10 +131,15 @@ class _Program:
 
 def _run_blocks(program: _Program, job: Job) -> None:
     whole, calls = list(program.whole.items()), program.calls
+    in_time = job.step_ns / _BLOCKS_IN_A_KERNEL_STEP / max(program.element_ns, 1)
+    size = min(job.block_size, max(_LEAST_BLOCK_SIZE, int(in_time)))
 
     def work(share: Iterator[Block]) -> None:
         registers = program.registers.copy()
-        scratch = {at: np.empty(job.block_size, dtype) for at, dtype in program.scratch.items()}
+        scratch = {
+            at: blocks.aligned(size * dtype.itemsize).view(dtype)
+            for at, dtype in program.scratch.items()
+        }
         shape = None
         for block in share:
             if shape != (shape := [part.stop - part.start for part in block]):
@@ -136,6 +150,4 @@ def _run_blocks(program: _Program, job: Job) -> None:
             for call, arguments in calls:
                 call(*[registers[at] for at in arguments])
 
-    blocks.work_through(
-        blocks.cut(program.shape, job.block_size), work, job.block_threads, job.check
-    )
+    blocks.work_through(blocks.cut(program.shape, size), work, job.block_threads, job.check)

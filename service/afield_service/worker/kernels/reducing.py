@@ -25,7 +25,7 @@ _COMBINED_BY: dict[str, np.ufunc] = {
     "sum": np.add,
 }
 # A reduction builds little, so its blocks can be larger than elementwise ones.
-_BLOCKS_IN_ONE = 8
+_BLOCKS_IN_ONE = 2
 # Threads are started anew for each round.
 _BLOCKS_IN_A_ROUND = 256
 
