@@ -10,7 +10,7 @@ from afield_core import blocks
 from afield_core.errors import ProtocolError, ResourceExhaustedError, WorkerLostError
 from afield_core.failure import Failure
 from afield_core.spec import Array, Spec
-from afield_proto import bodies, codec, limits
+from afield_proto import bodies, codec, heap, limits
 from afield_proto.codec import Outcome
 from afield_proto.link import Body
 from afield_proto.sharing import Sharing
@@ -79,6 +79,7 @@ class Inbox:
             if content:
                 self._on_payload(payload.id, outcome)
             else:
+                heap.keep_freed_chunks()
                 self._open = payload.id, outcome
 
     def _make_room(self, payload: pb.Payload, content: str | None) -> Outcome:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from afield_core import blocks, dtypes
 from afield_core.failure import Failure
-from afield_proto import codec, limits
+from afield_proto import codec, heap, limits
 from afield_proto.codec import Outcome
 from afield_proto.link import Body
 from afield_proto.v1 import stream_pb2 as pb
@@ -18,6 +18,7 @@ class Bulk:
     """A large array that leaves chunk by chunk, straight from its own memory."""
 
     def __init__(self, data: memoryview) -> None:
+        heap.keep_freed_chunks()
         self.unsent, self.nbytes = data, len(data)
         # Asked between chunks. Once it has given a failure, the receiver drops what it has.
         self.obstacle: Callable[[], Failure | None] = lambda: None

@@ -6,6 +6,7 @@ from typing import Any
 
 import grpc
 
+from afield_proto import heap
 from afield_proto.rpc import Stub, is_ours
 from afield_service.coordinator.worker_line import explained
 
@@ -13,6 +14,7 @@ _EOF: Any = grpc.aio.EOF
 
 
 async def relay(hello_frame: bytes, client: Any, worker: Stub) -> None:
+    heap.keep_freed_chunks()
     with explained(worker):
         await _relay(hello_frame, client, worker)
 
