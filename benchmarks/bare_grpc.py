@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import numpy as np
 
+from afield_proto import heap
 from workloads import BULK_BYTES, bulk, median_seconds, scaled
 
 CHUNK_BYTES = 2**20
@@ -86,7 +87,9 @@ async def relay_on_asyncio(port):
     await server.stop(0)
 
 
-def roundtrip_us(methods):
+@contextlib.contextmanager
+def echo(methods):
+    """Gives what makes one round trip."""
     outgoing, message = queue.SimpleQueue(), bytes(64)
     replies = methods["echo"](iter(outgoing.get, None))
 
@@ -94,10 +97,14 @@ def roundtrip_us(methods):
         outgoing.put(message)
         assert next(replies) == message
 
-    seconds = median_seconds(action, scaled(2000), warmups=30)
+    yield action
     outgoing.put(None)
     assert not list(replies)
-    return 1e6 * seconds
+
+
+def roundtrip_us(methods):
+    with echo(methods) as action:
+        return 1e6 * median_seconds(action, scaled(2000), warmups=30)
 
 
 def put_gb_s(methods):
@@ -116,14 +123,19 @@ def get_gb_s(methods):
     return BULK_BYTES / 1e9 / median_seconds(action, 5)
 
 
-def main(route, *wanted):
+@contextlib.contextmanager
+def served(route):
     with contextlib.ExitStack() as servers:
         port = ""
         for role in ["direct"] if route == "direct" else ["direct", route]:
             command = [sys.executable, __file__, "serve", role, port]
             server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             port = servers.enter_context(server).stdout.readline().decode().strip()
-        methods = dial(port)
+        yield dial(port)
+
+
+def main(route, *wanted):
+    with served(route) as methods:
         figures = {
             workload.__name__: workload(methods)
             for workload in (roundtrip_us, put_gb_s, get_gb_s)
@@ -133,6 +145,8 @@ def main(route, *wanted):
 
 
 if __name__ == "__main__":
+    # afield's own remedy for malloc's page faults, or this would be no floor.
+    heap.keep_freed_chunks()
     match sys.argv[1:]:
         case ["serve", "direct", _]:
             endpoint()

@@ -31,10 +31,15 @@ def _bare(label, route, workloads):
 
 
 _OVER_GRPC = ("roundtrip_us", "put_gb_s", "get_gb_s")
+# In the order of running. The machine's speed drifts, so close rivals are neighbours.
 SYSTEMS = {
-    "afield": _afield("afield", WORKLOADS),
-    "afield-direct": _afield("afield, direct", (*CONTESTED, "six_ops_ms"), "DIRECT"),
     "afield-tcp": _afield("afield, gRPC", (*_OVER_GRPC, "copy_gb_s"), "TCP"),
+    "grpc-relay-asyncio": _bare("grpcio, asyncio relay", "asyncio", _OVER_GRPC),
+    "grpc-relay-threads": _bare("grpcio, threaded relay", "threads", _OVER_GRPC),
+    "afield": _afield("afield", WORKLOADS),
+    "numpy": System("local NumPy", "numpy_local", WORKLOADS),
+    "afield-direct": _afield("afield, direct", (*CONTESTED, "six_ops_ms"), "DIRECT"),
+    "grpc-direct": _bare("grpcio, direct", "direct", _OVER_GRPC),
     "afield-direct-tcp": _afield(
         "afield, direct gRPC", (*_OVER_GRPC, "copy_gb_s"), "DIRECT", "TCP"
     ),
@@ -48,10 +53,6 @@ SYSTEMS = {
         "TensorFlow, async", "tensorflow_eager", SMALL, ("TF_ASYNC",), "tensorflow"
     ),
     "dask": System("Dask", "dask_futures", CONTESTED, package="distributed"),
-    "grpc-relay-threads": _bare("grpcio, threaded relay", "threads", _OVER_GRPC),
-    "grpc-relay-asyncio": _bare("grpcio, asyncio relay", "asyncio", _OVER_GRPC),
-    "grpc-direct": _bare("grpcio, direct", "direct", _OVER_GRPC),
-    "numpy": System("local NumPy", "numpy_local", WORKLOADS),
 }
 OURS = [name for name in SYSTEMS if name.startswith("afield")]
 PEERS = [name for name, system in SYSTEMS.items() if system.package and name not in OURS]

@@ -27,15 +27,19 @@ def median_seconds(action, repeats, warmups=1):
     return statistics.median(times[warmups:])
 
 
-def roundtrip_us(system):
-    """One small op, then read its result."""
+def roundtrip(system):
     x = system.put(np.zeros(4, np.float32), 0)
     one = system.put(np.ones(4, np.float32), 0)
 
     def action():
         assert system.get(system.op("add", x, one))[0] == 1
 
-    return 1e6 * median_seconds(action, scaled(system.small_ops // 10), warmups=30)
+    return action
+
+
+def roundtrip_us(system):
+    """One small op, then read its result."""
+    return 1e6 * median_seconds(roundtrip(system), scaled(system.small_ops // 10), warmups=30)
 
 
 def chain_us_per_op(system):

@@ -23,6 +23,17 @@ def test_the_comparison_runs_every_workload_and_states_ratios(daemons, pytestcon
     assert verdicts == {"not measured"} and "Must reach" in compare.log
 
 
+@pytest.mark.script
+def test_the_round_trip_is_held_against_each_kind_of_echo(daemons, pytestconfig):
+    script = pytestconfig.rootpath / "benchmarks/echo.py"
+    echo = daemons.start([sys.executable, script], env={"BENCH_SCALE": "0.01"})
+    assert echo.wait() == 0
+    rows = [line.split("|")[2:-1] for line in echo.log.splitlines() if "the echo" in line]
+    assert len(rows) == 3
+    for *_, ratio, low, high in rows:
+        assert 0 < float(low) <= float(ratio) <= float(high)
+
+
 MEDIANS = {
     "chain_us_per_op": {"afield": 5, "afield-direct": 6, "monarch": 50, "dask": 6000, "numpy": 0.5},
     "roundtrip_us": {"afield": 260, "afield-direct": 120, "torch": 200, "grpc-relay-asyncio": 200},
