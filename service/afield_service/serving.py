@@ -36,6 +36,8 @@ def server_options(settings: DaemonSettings, ping_interval_s: float) -> list[tup
         ("grpc.max_receive_message_length", settings.message_bytes),
         # Otherwise two daemons share one port, and neither is told.
         ("grpc.so_reuseport", 0),
+        # Otherwise a call to a busy daemon is cancelled after 30 s, and taken for its loss.
+        ("grpc.server_max_unrequested_time_in_server", 10**6),
         ("grpc.http2.min_ping_interval_without_data_ms", 50),
         ("grpc.http2.max_ping_strikes", 0),
     ]
