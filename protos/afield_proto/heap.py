@@ -1,5 +1,6 @@
-"""Makes malloc reuse the memory of a transfer's chunks."""
+"""When glibc's malloc keeps freed memory, and when it hands that back to the kernel."""
 
+import ctypes
 import functools
 
 from afield_proto import limits
@@ -7,8 +8,15 @@ from afield_proto import limits
 
 @functools.cache
 def keep_freed_chunks() -> None:
-    """Else glibc hands each chunk's pages back to the kernel, and the next one faults them in.
+    """Else each chunk of a transfer has to fault its pages in anew.
 
-    Once it has freed a large block, it keeps up to twice that size: see mallopt(3).
+    Once malloc has freed a large block, it takes smaller ones from its heap, and keeps up to twice
+    that size at the heap's end: see mallopt(3).
     """
-    bytes(16 * limits.MiB)
+    bytes(8 * limits.MiB)
+
+
+def trim() -> None:
+    """Hand back the free pages between live blocks, which `free` never does."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)

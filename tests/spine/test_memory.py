@@ -3,6 +3,7 @@
 import gc
 import os
 
+import numpy as np
 import psutil
 import pytest
 
@@ -46,6 +47,16 @@ def test_an_idle_client_still_sends_its_releases(cluster, client):
     assert live_tensors() == 1
     del x
     until(lambda: live_tensors() == 0)
+
+
+def test_dropped_tensors_that_lie_under_a_live_one_leave_the_heap():
+    with af.connect(shared_memory=False) as context:
+        worker = psutil.Process(context.workers[0].pid)
+        x = af.asarray(np.ones(2 * MB, np.uint8))
+        held = [(x + 1).wait() for _ in range(150)]
+        while_held = worker.memory_info().rss
+        del held[:-1]
+        until(lambda: worker.memory_info().rss < while_held - 270 * MB, 15)
 
 
 def test_a_closed_context_frees_its_memory(client):

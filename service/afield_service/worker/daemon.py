@@ -17,7 +17,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 
 from afield_core import ops
 from afield_core.errors import AfieldError
-from afield_proto import rpc
+from afield_proto import heap, rpc
 from afield_service import serving
 from afield_service.settings import SettingsError, WorkerSettings
 from afield_service.worker.registration import Registration
@@ -28,6 +28,7 @@ _log = logging.getLogger("afield.worker")
 _CALL_THREADS = 2_000_000
 _FAREWELL_S = 1.0
 _SIGNAL_CHECK_S = 1.0
+_CHECKS_BETWEEN_TRIMS = 5
 
 
 class RunningWorker:
@@ -80,8 +81,10 @@ class RunningWorker:
     def _next_stop(self) -> Exception | None:
         # A signal that another thread takes does not wake this one, which runs its handler.
         while True:
-            with contextlib.suppress(queue.Empty):
-                return self._stops.get(timeout=_SIGNAL_CHECK_S)
+            for _ in range(_CHECKS_BETWEEN_TRIMS):
+                with contextlib.suppress(queue.Empty):
+                    return self._stops.get(timeout=_SIGNAL_CHECK_S)
+            heap.trim()
 
     def _stay_registered(self) -> None:
         try:

@@ -11,12 +11,14 @@ from afield_core import blocks
 from afield_core.errors import ResourceExhaustedError
 from afield_core.spec import Array, Spec
 from afield_core.units import format_size
-from afield_proto import pool
+from afield_proto import heap, pool
 from afield_service.worker.capacity import default_limit
 from afield_service.worker.store import Store
 
 # What a tensor takes beside its elements.
 TENSOR_OVERHEAD_BYTES = 192
+# From this size, a tensor may get pages of its own while freed ones lie in malloc's heap.
+_MAPPED_BYTES = 8 * 2**20
 
 
 class Memory:
@@ -108,6 +110,8 @@ class Account:
             )
         else:
             pool.idle.drop(lambda _: memory.bound + nbytes + pool.idle.nbytes > memory.limit)
+            if nbytes >= _MAPPED_BYTES:
+                heap.trim()
             return None
         others = sorted(memory.accounts - {self}, key=lambda account: -account.bound)
         holders = [f"this context holds {format_size(self.bound)} in {len(self.store)} tensor(s)"]
