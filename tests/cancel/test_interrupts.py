@@ -108,10 +108,12 @@ def is_interrupted_at(point, work, *arguments):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("length", [2, limits.INLINE_BYTES], ids=["inline", "bulk"])
-def test_an_interrupt_at_any_point_leaves_the_manager_and_its_stream_usable(ctx, length):
+def test_an_interrupt_at_any_point_leaves_the_manager_and_its_stream_usable(ctx, daemons, length):
+    own = daemons.connect(ctx.address)
+
     def work(manager):
         with manager:
-            there = af.asarray(np.ones(length)).to_device(ctx.devices[1])
+            there = af.asarray(np.ones(length)).to_device(own.devices[1])
             there[0] = 5
             assert (there + 1).numpy()[:2].tolist() == [6, 2]
 
@@ -121,7 +123,7 @@ def test_an_interrupt_at_any_point_leaves_the_manager_and_its_stream_usable(ctx,
         work(af.CancellationManager() if manager.is_cancelled else manager)
         point += 1
     assert point > 100
-    assert ctx.stats().live_tensors == 0
+    assert own.stats().live_tensors == 0
 
 
 def test_interrupts_at_random_moments_leave_the_stream_intact(daemons):

@@ -156,13 +156,15 @@ def test_many_cancelled_kernels_leak_nothing(daemons, cancels):
             pytest.fail("the kernel ran to its end")
 
     def held():
-        return np.array([worker.num_threads(), worker.num_fds(), len(family(worker.pid))])
+        return np.array([worker.num_threads(), worker.num_fds()])
 
     af.linalg.svdvals(x[:800, :800]).wait()
     cancel_kernels(10)
     before, resident = held(), worker.memory_info().rss
     cancel_kernels(cancels)
-    until(lambda: (held() <= before + np.array([2, 4, 0])).all())
+    until(lambda: (held() <= before + np.array([2, 4])).all())
+    # The worker, its nursery and the helper that stands by.
+    until(lambda: len(family(worker.pid)) == 3)
     until(lambda: worker.memory_info().rss < resident + 50e6)
     assert ctx.stats().live_tensors == 2
 
