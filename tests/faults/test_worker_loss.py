@@ -1,12 +1,17 @@
 """Workers that die, go silent, come back, join, or are merely busy."""
 
 import contextlib
+import queue
 
 import pytest
 
 import afield as af
+from afield_proto import rpc
+from afield_proto.access import Access
+from afield_proto.address import Address
+from afield_proto.v1.cluster_pb2 import WorkerReport
 from daemons import until
-from rig import Rig, frozen
+from rig import TOKEN, Rig, frozen
 from spine.scenes import in_thread, minutes_of_work
 
 MiB = 2**20
@@ -103,6 +108,23 @@ def test_a_copy_that_makes_no_progress_fails_at_the_transport_deadline(daemons):
     with pytest.raises(af.WorkerLostError, match="a cannot reach b: nothing got through for 2 s"):
         x.to_device(b).wait(timeout=30)
     assert (kept.tolist(), float(af.sum(x))) == ([0, 1, 2], MiB)
+
+
+def test_word_of_a_contexts_end_is_not_lost_on_a_stale_registration(daemons):
+    """After a one-sided break, the coordinator holds a call that its worker no longer reads."""
+    rig, stale = Rig(daemons, workers=1), []
+    stub = rpc.Stub(rpc.COORDINATOR, Address.parse(rig.address), Access(TOKEN))
+    daemons.callback(stub.close)
+    # Which call wakes first is chance, so each round adds one.
+    for _ in range(12):
+        with rig.connect():
+            x, reports = af.arange(3).wait(), queue.SimpleQueue()
+            reports.put(WorkerReport(info=rig.workers["a"].status().info))
+            daemons.callback(reports.put, None)
+            stale.append(stub.start("Register", iter(reports.get, None)))
+            next(stale[-1])
+            assert x.tolist() == [0, 1, 2]
+        rig.until_empty()
 
 
 # A worker that holds the GIL for as many seconds as it reads on its standard input.

@@ -75,7 +75,7 @@ class Roster:
         self._ring_after(workers_s, self._ring_workers)
         for incarnation in self.lines.keys() - self._membership.incarnations:
             line = self.lines.pop(incarnation)
-            _ring(line.bells)
+            line.bell.set()
             why = self._membership.loss_of(incarnation)
             _log.info("worker %r left: %s", line.info.name, why)
             self._mishaps.add("WorkerLostError", why, worker=line.info.name)
@@ -85,7 +85,7 @@ class Roster:
         _ring(self._watchers.get(context_id, set()))
         for holder in holders & self.lines.keys():
             self.lines[holder].ended_contexts.append(context_id)
-            _ring(self.lines[holder].bells)
+            self.lines[holder].bell.set()
 
     @contextlib.contextmanager
     def watching(self, context_id: int) -> Iterator[asyncio.Event]:
@@ -146,7 +146,7 @@ class Roster:
     def _ring_workers(self) -> None:
         self._rings_due.discard(self._ring_workers)
         for line in self.lines.values():
-            _ring(line.bells)
+            line.bell.set()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

@@ -170,7 +170,7 @@ class Coordinator:
     async def Register(self, reports: AsyncIterator[pb.WorkerReport], call: Any) -> None:
         if (first := await anext(aiter(reports), None)) is None:
             return
-        line, bell = await self._roster.join(first, call.peer()), asyncio.Event()
+        line = await self._roster.join(first, call.peer())
         info = line.info
         for lease in first.contexts:
             try:
@@ -185,12 +185,14 @@ class Coordinator:
                     self._roster.lose(info.incarnation, "it was shut down")
 
         listening = asyncio.create_task(listen())
-        line.bells.add(bell)
+        bell = line.take_bell()
         try:
             told = None
             while True:
                 self._refuse_if_stopping()
                 self.membership.find(info.incarnation)
+                if line.bell is not bell:
+                    raise ClusterUnreachableError("another call has registered this worker")
                 # Each view ID is told, since a restarted coordinator must rise above them all.
                 if line.ended_contexts or told != self.membership.view_id:
                     told = self.membership.view_id
@@ -206,7 +208,6 @@ class Coordinator:
                 bell.clear()
         finally:
             listening.cancel()
-            line.bells.discard(bell)
             self._roster.disconnect(line)
 
     async def Admit(self, request: pb.AdmitRequest, _: Any) -> pb.Lease:

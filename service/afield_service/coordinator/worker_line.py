@@ -40,7 +40,14 @@ class WorkerLine:
         self.control = rpc.Stub(rpc.WORKER, self.address, access, aio=True)
         self.streams = rpc.Stub(rpc.WORKER, self.address, access, aio=True)
         self.ended_contexts: list[int] = []
-        self.bells: set[asyncio.Event] = set()
+        # Wakes the worker's newest Register call.
+        self.bell = asyncio.Event()
+
+    def take_bell(self) -> asyncio.Event:
+        """Fences the earlier Register call, which the worker may no longer read."""
+        self.bell.set()
+        self.bell = asyncio.Event()
+        return self.bell
 
     async def ask(self, method: str, request: Any, timeout_s: float) -> Any:
         with explained(self.control):
