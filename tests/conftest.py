@@ -59,6 +59,9 @@ def daemons(tmp_path):
 
 @pytest.fixture(scope="module")
 def module_daemons(tmp_path_factory):
-    """For a cluster that the tests of one module share, each leaving it whole."""
+    """For a cluster that the tests of one module share, each leaving it whole.
+
+    Wait for a client script to exit: one that is killed leaves its context to the next test.
+    """
     with Daemons(tmp_path_factory.mktemp("daemons")) as started:
         yield started

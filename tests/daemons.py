@@ -80,10 +80,6 @@ class Process(subprocess.Popen):
         assert match, self.log
         return match
 
-    def finish(self, timeout_s=60):
-        """A client that is killed before it closes leaves its context to the next test."""
-        assert self.wait(timeout_s) == 0, self.log
-
     def tell(self, line=""):
         self.stdin.write(f"{line}\n".encode())
         self.stdin.flush()

@@ -66,6 +66,9 @@ class Rig:
     def status(self):
         return _status(rpc.COORDINATOR, self.address)
 
+    def coordinator_stub(self):
+        return self._daemons.enter_context(_stub(rpc.COORDINATOR, self.address))
+
     def until_empty(self):
         """Wait until every worker says that it holds no context."""
         until(lambda: not any(worker.status().contexts for worker in self.workers.values()))
@@ -75,8 +78,12 @@ class Rig:
         return self._daemons.enter_context(Proxy(target, seed=self._seed))
 
 
+def _stub(service, address):
+    return contextlib.closing(rpc.Stub(service, Address.parse(address), Access(TOKEN)))
+
+
 def _status(service, address):
-    with contextlib.closing(rpc.Stub(service, Address.parse(address), Access(TOKEN))) as stub:
+    with _stub(service, address) as stub:
         return stub.call("Status", cluster_pb2.Empty(), 30)
 
 

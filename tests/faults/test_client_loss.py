@@ -63,7 +63,7 @@ def test_a_client_that_returns_after_its_lease_is_told_so_and_can_connect_again(
     client.tell()
     client.expect("lost: .*lease.* expired")
     client.expect("again 6")
-    client.finish()
+    assert client.wait(60) == 0, client.log
 
 
 def test_a_restart_of_the_coordinator_brings_no_expired_context_back(rig, start_client):
@@ -74,7 +74,7 @@ def test_a_restart_of_the_coordinator_brings_no_expired_context_back(rig, start_
         rig.start_coordinator()
     client.tell()
     client.expect("lost: .*lease.* expired")
-    client.finish()
+    assert client.wait(60) == 0, client.log
 
 
 def test_a_client_that_is_cut_off_within_its_lease_loses_nothing(rig):

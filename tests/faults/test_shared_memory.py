@@ -70,7 +70,7 @@ def test_a_client_in_a_container_uses_grpc_although_it_calls_loopback(rig, daemo
     before = rig.workers["a"].inward.carried_bytes
     client = daemons.start([*contained, sys.executable, "-c", source, rig.address], ENV)
     client.expect(f"sum {2**20}")
-    client.finish()
+    assert client.wait(60) == 0, client.log
     assert rig.workers["a"].inward.carried_bytes - before > 16 * MiB
 
 
@@ -121,7 +121,7 @@ def test_after_a_fork_nobody_elses_write_reaches_an_array_that_was_read(rig, dae
     client = daemons.script(source, rig.address, env=ENV)
     client.expect(f"child {2.0**22} {2.0**22} {2.0**22}")
     client.expect(f"parent {2.0**22 + 2} {2.0**22 + 2}")
-    client.finish()
+    assert client.wait(60) == 0, client.log
 
 
 def test_an_array_that_is_read_while_a_fork_is_under_way_is_private_too(rig, daemons):
@@ -141,7 +141,7 @@ def test_an_array_that_is_read_while_a_fork_is_under_way_is_private_too(rig, dae
     """
     client = daemons.script(source, rig.address, env=ENV)
     client.expect("parent 1.0")
-    client.finish()
+    assert client.wait(60) == 0, client.log
 
 
 def test_a_copy_outlives_the_worker_whose_segment_it_is(rig):

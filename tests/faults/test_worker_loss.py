@@ -6,12 +6,9 @@ import queue
 import pytest
 
 import afield as af
-from afield_proto import rpc
-from afield_proto.access import Access
-from afield_proto.address import Address
 from afield_proto.v1.cluster_pb2 import WorkerReport
 from daemons import until
-from rig import TOKEN, Rig, frozen
+from rig import Rig, frozen
 from spine.scenes import in_thread, minutes_of_work
 
 MiB = 2**20
@@ -113,8 +110,7 @@ def test_a_copy_that_makes_no_progress_fails_at_the_transport_deadline(daemons):
 def test_word_of_a_contexts_end_is_not_lost_on_a_stale_registration(daemons):
     """After a one-sided break, the coordinator holds a call that its worker no longer reads."""
     rig, stale = Rig(daemons, workers=1), []
-    stub = rpc.Stub(rpc.COORDINATOR, Address.parse(rig.address), Access(TOKEN))
-    daemons.callback(stub.close)
+    stub = rig.coordinator_stub()
     # Which call wakes first is chance, so each round adds one.
     for _ in range(12):
         with rig.connect():
