@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import os
 import sys
 import warnings
 from dataclasses import dataclass
 from typing import Self
 
-from afield import _ambient, _contexts, _notebook, _plan, _waiting
+from afield import _ambient, _bytecode, _contexts, _exiting, _notebook, _plan, _waiting
 from afield._device import Device, Worker
 from afield._private_cluster import PrivateCluster
 from afield._session import Session
+from afield_core import awake
 from afield_core.errors import WorkerLostError
 from afield_proto.v1 import stream_pb2 as pb
 
 _CLOSE_TIMEOUT_S = 2.0
 # Long enough for an op that was issued just before `close` to report its failure.
 _LAST_WORDS_S = 0.1
+_LONGEST_LAST_WORDS_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,16 @@ class _ContextId(int):
 
 
 class Context:
-    """What `connect` returns. The newest open one is the default."""
+    """What `connect` returns. It is the default one after that, and inside its `with` block."""
 
     def __init__(self, session: Session, cluster: PrivateCluster | None) -> None:
         self._session, self._cluster = session, cluster
         self._pid = os.getpid()
+        # The devices of other contexts that its `with` blocks have set aside.
+        self._outer_devices: list[Device] = []
         _contexts.opened.append(self)
+        _contexts.choose(self)
+        _exiting.watch_for_end_of(self._pid)
 
     @property
     def id(self) -> int:
@@ -96,19 +100,24 @@ class Context:
 
     def sync(self) -> None:
         """Wait for all queued work. Raises, once, the first failure that nobody has seen."""
-        self._ask_every_worker(pb.SYNC)
+        self._ask_every_worker(pb.WAIT)
         if unseen := self._session.failures.unseen:
             self._session.failures.raise_(unseen[0])
 
     def close(self) -> None:
-        """Free the tensors, and warn of failures that nobody saw.
+        """Free the tensors, and raise a failure that nobody has seen.
 
-        It waits for work whose effects outlive the context, such as a `py_function`, and cancels
-        the rest.
+        It waits for work whose effects outlive the context, such as assignments to shared
+        variables, and cancels the rest. While another exception is on its way, it only warns.
         """
-        self._close()
+        error = sys.exception()
+        ending = _bytecode.end_of_handler(error) if error else None
+        self._close(error, is_caught=ending == "POP_EXCEPT", is_handled=ending == "RAISE_VARARGS")
 
-    def _close(self) -> None:
+    def _close(
+        self, error: BaseException | None, *, is_caught: bool = False, is_handled: bool = False
+    ) -> None:
+        """`error` may end here, or be handled here and raised again, or only be passing."""
         try:
             _contexts.opened.remove(self)
         except ValueError:
@@ -117,10 +126,12 @@ class Context:
             return
         session = self._session
         try:
-            if not isinstance(sys.exc_info()[1], KeyboardInterrupt):
-                lasting = [lane.lasting_work for lane in session.lanes if lane.lasting_work]
-                _waiting.block(lasting, (), None)
-            session.settle(_LAST_WORDS_S)
+            if not isinstance(error, KeyboardInterrupt):
+                self._finish_work()
+            elif is_caught or is_handled:
+                self._finish_work(only_assignments=True)
+            else:
+                session.interrupts.abort()
         finally:
             session.close(0 if self._cluster else _CLOSE_TIMEOUT_S)
             _plan.forget_all()
@@ -128,20 +139,46 @@ class Context:
                 function.forget(session)
             if self._cluster:
                 self._cluster.stop()
-        if unseen := session.failures.unseen:
+        if unseen := session.failures.unseen_of_ops:
             first = unseen[0].to_exception()
+            note = f"context {session.name} closed with {len(unseen)} failure(s) that nothing read"
+            is_success = isinstance(error, SystemExit) and not error.code
+            if error is None or is_caught or is_success:
+                first.add_note(f"The {note}. This is the first.")
+                raise first
             warnings.warn(
-                f"context {session.name} closed with {len(unseen)} failure(s) that nothing read. "
-                f"The first: {type(first).__name__}: {first}",
-                RuntimeWarning,
-                stacklevel=3,
+                f"{note}. The first: {type(first).__name__}: {first}", RuntimeWarning, stacklevel=3
             )
 
+    def _finish_work(self, *, only_assignments: bool = False) -> None:
+        session = self._session
+        try:
+            if not session.settle(_LAST_WORDS_S):
+                queued = session.interrupts.survey()
+                if not only_assignments or queued.shared_assignments or not queued.is_complete:
+                    _waiting.block(session.lasting_work, (), None)
+                # Short ops get the time to show a failure, for as long as they keep finishing.
+                give_up_at, ops = awake.now() + _LONGEST_LAST_WORDS_S, queued.ops
+                while not session.settle(_LAST_WORDS_S) and awake.now() < give_up_at:
+                    queued = session.interrupts.survey()
+                    if ops == (ops := queued.ops) and queued.is_complete:
+                        break
+        except KeyboardInterrupt:
+            session.interrupts.abort()
+            raise
+
     def __enter__(self) -> Self:
+        _contexts.choose(self)
+        outer = _ambient.current.get().device
+        if outer is not None and outer._lane.session is not self._session:
+            self._outer_devices.append(outer)
+            _ambient.change(device=None)
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._outer_devices:
+            _ambient.change(device=self._outer_devices.pop())
+        self._close(error)
 
     def __repr__(self) -> str:
         state = "closed" if self._session.ending else f"{len(self.workers)} worker(s)"
@@ -168,13 +205,6 @@ class Context:
         _waiting.wait(requests, session, _ambient.current.get().manager or session.root)
         session.require_open()
         return [request.outcome for request in requests]
-
-
-@atexit.register
-def _close_all() -> None:
-    with contextlib.ExitStack() as stack:
-        for context in _contexts.opened:
-            stack.callback(context.close)
 
 
 def _disown_all() -> None:

@@ -1,15 +1,33 @@
 """The failures of a context that nobody has seen yet."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import NoReturn
 
 from afield_core.failure import Failure
+from afield_proto.v1 import stream_pb2 as pb
 
 _REMEMBERED = 1000
+_is_only_shown = ContextVar("afield_is_only_shown", default=False)
+
+
+@contextlib.contextmanager
+def only_shown() -> Iterator[None]:
+    """The block prints the failure that it meets, so the program is not given it."""
+    token = _is_only_shown.set(True)
+    try:
+        yield
+    finally:
+        _is_only_shown.reset(token)
 
 
 class Failures:
-    def __init__(self) -> None:
+    def __init__(self, on_raised: Callable[[int], None]) -> None:
+        self._on_raised = on_raised
         self._unseen: dict[int, Failure] = {}
+        # Losses of workers that had nothing left to do.
+        self._harmless: set[int] = set()
         # A failure can be read on one worker before the report of it arrives from another.
         self._seen: dict[int, None] = {}
 
@@ -17,18 +35,35 @@ class Failures:
     def unseen(self) -> list[Failure]:
         return list(self._unseen.values())
 
-    def add(self, failure: Failure) -> None:
+    @property
+    def unseen_of_ops(self) -> list[Failure]:
+        return [failure for failure in self.unseen if failure.id not in self._harmless]
+
+    def add(self, failure: Failure, *, is_harmless: bool = False) -> None:
         if not failure.is_cancel and len(self._unseen) < _REMEMBERED:
+            if is_harmless:
+                self._harmless.add(failure.id)
             self._unseen[failure.id] = failure
             if failure.id in self._seen:
                 self._unseen.pop(failure.id, None)
 
+    def count_skipped(self, told: pb.Failure) -> None:
+        if failure := self._unseen.get(told.id):
+            covers = tuple(told.covers)
+            self.add(failure._replace(skipped_writes=told.skipped_writes, covers=covers))
+
     def see(self, failure: Failure) -> None:
         if len(self._seen) > _REMEMBERED:
             self._seen = {}
-        self._seen[failure.id] = None
-        self._unseen.pop(failure.id, None)
+        for failure_id in (failure.id, *failure.covers):
+            self._seen[failure_id] = None
+            self._unseen.pop(failure_id, None)
 
     def raise_(self, failure: Failure) -> NoReturn:
-        self.see(failure)
+        counted = self._unseen.get(failure.id, failure)
+        failure = max(failure, counted, key=lambda each: each.skipped_writes)
+        # A debugger that shows a tensor must not make its lost writes pass unnoticed.
+        if not (failure.skipped_writes and _is_only_shown.get()):
+            self.see(failure)
+            self._on_raised(failure.id)
         raise failure.to_exception()

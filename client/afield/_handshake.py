@@ -11,8 +11,9 @@ from afield import _waiting
 from afield._route import Route
 from afield._session import Session
 from afield._tls_mismatch import tls_mismatch
+from afield_core import awake
 from afield_core.errors import AuthenticationError, ClusterUnreachableError
-from afield_proto import rpc
+from afield_proto import identity, rpc
 from afield_proto.v1 import cluster_pb2 as pb
 
 _ANSWER_TIMEOUT_S = 5.0
@@ -32,7 +33,10 @@ class Terms(NamedTuple):
 
 def open_session(route: Route, terms: Terms, usual_join_s: float) -> Session:
     request = pb.CreateContextRequest(
-        lease_s=terms.lease_s, client=_who_we_are(), shared_memory=terms.shared_memory
+        lease_s=terms.lease_s,
+        client=_who_we_are(),
+        shared_memory=terms.shared_memory,
+        process=identity.own_process(),
     )
     coordinator = rpc.Stub(
         rpc.COORDINATOR, route.address, route.access, patience_s=route.cluster_deadline_s
@@ -62,20 +66,20 @@ def _ask_for_context(
     coordinator: rpc.Stub, route: Route, request: pb.CreateContextRequest, timeout_s: float
 ) -> pb.ContextGrant:
     """Wait for a coordinator that is just starting, and keep the reason why it does not answer."""
-    give_up_at, deadline_s = time.monotonic() + timeout_s, route.cluster_deadline_s
-    plausible_at = time.monotonic()
+    give_up_at, deadline_s = awake.now() + timeout_s, route.cluster_deadline_s
+    plausible_at = awake.now()
     while True:
         try:
-            coordinator.call("Greet", pb.Empty(), max(give_up_at - time.monotonic(), 1))
-            # If a grant is lost on its way here, its lease runs out.
+            coordinator.call("Greet", pb.Empty(), max(give_up_at - awake.now(), 1))
+            # If a grant is lost on its way here, the context ends with its lease or this process.
             grant: pb.ContextGrant = coordinator.call("CreateContext", request, deadline_s)
             return grant
         except ClusterUnreachableError as error:
             if not (mismatch := tls_mismatch(route.address, route.access)):
-                plausible_at = time.monotonic()
-            elif time.monotonic() >= min(plausible_at + _SUSPECT_TLS_AFTER_S, give_up_at):
+                plausible_at = awake.now()
+            elif awake.now() >= min(plausible_at + _SUSPECT_TLS_AFTER_S, give_up_at):
                 raise AuthenticationError(mismatch) from None
-            if time.monotonic() >= give_up_at:
+            if awake.now() >= give_up_at:
                 raise ClusterUnreachableError(
                     f"{error}. Check the address, or start a cluster there with `afield up`."
                 ) from None
@@ -83,14 +87,14 @@ def _ask_for_context(
 
 
 def _await_workers(session: Session, count: int, timeout_s: float) -> None:
-    give_up_at = time.monotonic() + timeout_s
+    give_up_at = awake.now() + timeout_s
     while True:
         changed = session.next_view
         session.require_open()
         if len(session.live_lanes) >= count:
             session.sort_workers()
             return
-        if not _waiting.block([changed], (), give_up_at - time.monotonic()):
+        if not _waiting.block([changed], (), give_up_at - awake.now()):
             address = session.route.address
             raise ClusterUnreachableError(
                 f"the cluster at {address} has {len(session.live_lanes)} of {count} worker(s) "

@@ -52,7 +52,7 @@ class Lane:
         self._window = session.lease.limits.queued_bytes
         self._sender = Sender(self.packer, self._window, self.expect)
         self.put: Callable[[Entry], None] = self._sender.entries.put
-        self.hurry = self._sender.hurry
+        self.hurry, self.rush = self._sender.hurry, self._sender.rush
         self.backlog = self._sender.entries.qsize
         # A producer calls `make_room` when the backlog is above this. It is negative while the
         # lane is not running, so that one comparison covers both.
@@ -155,6 +155,16 @@ class Lane:
     def owes(self, request: Request) -> bool:
         return request.id in self._pending
 
+    @property
+    def may_have_ops_left(self) -> bool:
+        packer = self.packer
+        return packer.ops != packer.ops_asked_after or packer.receipt_id in self._pending
+
+    @property
+    def words_through_ops(self) -> int:
+        """A worker that has received this many words has every op that has been packed."""
+        return self._sender.words_through_ops
+
     def transfers(self) -> dict[str, tuple[int, int]]:
         """The progress, each way, of the array that is moving in chunks."""
         return {"sending to": self._sender.outbox.progress, "reading from": self._inbox.progress}
@@ -214,6 +224,8 @@ class Lane:
                 case "timeline":
                     self.answer(answer.request, answer.timeline)
                 case _:
+                    for told in answer.skipping:
+                        self.session.failures.count_skipped(told)
                     self.answer(answer.request)
 
     def _on_payload(self, request_id: int, outcome: Outcome) -> None:

@@ -113,10 +113,11 @@ class CancellationManager(Cancellable):
             is_done = _waiting.block(marks, watched, timeout)
         except KeyboardInterrupt:
             for session in {lane.session for lane in lanes}:
-                session.interrupt()
+                session.interrupts.interrupt()
             raise
         if self._first_failure:
             failure, session = self._first_failure
+            self._tell_raised()
             session.failures.raise_(failure)
         for manager in watched:
             if manager.reason is not None:
@@ -164,7 +165,17 @@ class CancellationManager(Cancellable):
         for manager in self._lineage():
             if manager._root_of and manager.reason is not None:
                 manager._root_of.replace_root(manager)
+        self._tell_raised()
         raise self.reason.anew() from self.reason.__cause__
+
+    def _tell_raised(self) -> None:
+        for manager in self._lineage():
+            if manager.reason is not None:
+                for session in {lane.session for lane in list(manager._lanes)}:
+                    session.tell_raised(manager._id)
+                if manager._fail_fast and manager._first_failure:
+                    failure, session = manager._first_failure
+                    session.tell_raised(failure.id)
 
     def _on_cancel(self) -> None:
         self._open_lanes.clear()
@@ -175,7 +186,7 @@ class CancellationManager(Cancellable):
 
 def _parent_from(parent: CancellationManager | Context | None) -> CancellationManager | None:
     if parent is None:
-        parent = _ambient.current.get().manager or _contexts.newest()
+        parent = _ambient.current.get().manager or _contexts.in_force()
     if parent is None or isinstance(parent, CancellationManager):
         return parent
     if not hasattr(parent, "_session"):

@@ -74,6 +74,9 @@ class Packer:
         self._known_managers: set[int] = {session.steady._id}
         self._manager_id = 0
         self.ops = 0
+        # The first question after the last op, and the count of ops before it. Its answer shows
+        # that they have all run.
+        self.receipt_id = self.ops_asked_after = 0
         self.bytes_sent = 0
         self.bytes_copied = 0
 
@@ -99,6 +102,8 @@ class Packer:
                 if entry[1] is not manager and entry[1] is not None:
                     self._enter(manager := entry[1], draft)
                 words += entry[0]
+                if self.ops_asked_after != self.ops + ops:
+                    self.receipt_id, self.ops_asked_after = entry[0][1], self.ops + ops
                 is_full = len(words) > _BATCH_WORDS
             else:
                 is_full, manager = self._add_other(entry, draft), None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from afield import _bytecode
 from afield._device import Device
 from afield._handle import Handle, Kind, kind_of
 from afield_core.dtypes import canonical
@@ -24,6 +25,12 @@ _REMEMBERED = 8192
 _URGENT_NS = 200_000
 _SHARED_MESSAGE_BYTES = 7 * limits.MiB // 2
 _OPERAND_BYTES = 24
+_ROLES = {
+    Effect.FRESH: pb.Definition.COMPUTES,
+    Effect.VIEW: pb.Definition.VIEWS,
+    Effect.UPDATE: pb.Definition.WRITES,
+    Effect.ASSIGN: pb.Definition.WRITES,
+}
 
 plans: dict[Hashable, Plan] = {}
 _inferences: dict[Hashable, Inference] = {}
@@ -66,7 +73,9 @@ class Plan:
         _require_within(device._lane.session.lease.limits, inference)
         self.kinds: list[Kind] = [kind_of(spec, device) for spec in inference.specs or ()]
         self.site = site_of(caller)
-        self.definition = pb.Definition(site=self.site, device=device._index)
+        self.definition = pb.Definition(
+            site=self.site, device=device._index, rebinds=_bytecode.rebinds(caller)
+        )
         self.definition.MergeFrom(inference.definition)
         # The cache knows the caller by the id of its code, which this keeps from being reused.
         self.code = caller.f_code
@@ -188,6 +197,8 @@ def _infer_anew(op: Op, operands: list[Spec | Scalar], attributes: dict[str, Any
         results, is_several = len(specs), isinstance(inferred, list)
     definition = pb.Definition(
         op=op.name,
+        role=pb.Definition.ASSIGNS if op.assigns else _ROLES[op.effect],
+        shared_assignments=op.shared_assignments,
         operands=len(operands),
         results=results,
         cost_ns=op.estimate_ns(operands, attributes, inferred),

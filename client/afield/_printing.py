@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 import afield
+from afield._failures import only_shown
 
 if TYPE_CHECKING:
     from afield._tensor import Tensor
@@ -28,7 +29,8 @@ def _text(x: Tensor, separator: str, prefix: str) -> str:
     options = np.get_printoptions()
     summarised = x.size > options["threshold"]
     try:
-        values = (_edges(x, options["edgeitems"]) if summarised else x).numpy()
+        with only_shown():
+            values = (_edges(x, options["edgeitems"]) if summarised else x).numpy()
     except Exception as error:
         # Debuggers and tracebacks print tensors, and must get to show the failed ones too.
         headline = str(error).partition("\n")[0]

@@ -42,6 +42,8 @@ class _Registered:
             hosted_op(programs.CALL, lambda *operands: specs, CONSTANT),
             cost=lambda *operands: cost_ns,
             outlives=trace.outlives,
+            assigns=bool(trace.assignments) or any(x._storage in trace.written for x in inputs),
+            shared_assignments=sum(bool(x.variable.container) for x in trace.assignments.values()),
         )
 
 

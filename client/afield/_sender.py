@@ -14,6 +14,7 @@ from afield_proto.outbox import Outbox
 from afield_proto.v1 import stream_pb2 as pb
 
 _LINGER_S = 0.001
+_IDLE_S = 0.05
 
 
 class Sender:
@@ -28,6 +29,16 @@ class Sender:
         # The weight of the work that has been sent and not run, with and without a SYNC after it.
         self._marked: deque[tuple[Request, int]] = deque()
         self.weight = self._unmarked_weight = 0
+        # Until this is answered, the queue leaves whether the worker has room or not.
+        self._rush: Request | None = None
+        # The words that have been packed: all, and up to the last batch that has an op.
+        self._words = self.words_through_ops = 0
+
+    def rush(self) -> Request:
+        self._rush = packed = Request()
+        self.entries.put(packed)
+        self.hurry()
+        return packed
 
     def wake(self) -> None:
         if self.entries.empty():
@@ -39,7 +50,8 @@ class Sender:
         while self._marked and self._marked[0][0].is_done:
             self.weight -= self._marked.popleft()[1]
         self._awaits_outbox = True
-        if self.outbox.is_empty and self.weight < self._window:
+        is_rushed = self._rush is not None and not self._rush.is_done
+        if is_rushed or (self.outbox.is_empty and self.weight < self._window):
             self._awaits_outbox = False
             self._pack()
         else:
@@ -61,15 +73,17 @@ class Sender:
         entries = self.entries
         # In a busy loop the sender sleeps on the bell alone, so that only a read wakes it.
         if not self._is_behind and not self._hears_bell() and entries.empty():
-            first = entries.get()
+            first = self._next_entry()
             self._hears_bell()
         else:
-            first = entries.get()
+            first = self._next_entry()
         while not self._bell.empty():
             self._bell.get()
-        draft = Draft()
+        draft, ops = Draft(), self._packer.ops
         self._is_behind = not self._packer.fill(draft, first, entries.get_nowait, entries.qsize())
         self._add(draft)
+        if self._packer.ops != ops:
+            self.words_through_ops = self._words
         if self._unmarked_weight > self._window // 4:
             mark, draft = self._expect(), Draft()
             mark.listeners.append(self.hurry)
@@ -78,7 +92,17 @@ class Sender:
             self._marked.append((mark, self._unmarked_weight))
             self._unmarked_weight = 0
 
+    def _next_entry(self) -> Entry:
+        if self._packer.ops == self._packer.ops_asked_after:
+            return self.entries.get()
+        try:
+            return self.entries.get(timeout=_IDLE_S)
+        except queue.Empty:
+            # So that it is known, if the worker is lost, whether an op was.
+            return (pb.SYNC, self._expect().id), None
+
     def _add(self, draft: Draft) -> None:
+        self._words += len(draft.words)
         weight = draft.seal(self.outbox)
         self.weight += weight
         self._unmarked_weight += weight

@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from afield import _progress, _waiting
 from afield._canceller import Canceller
 from afield._failures import Failures
+from afield._interrupts import Interrupts
 from afield._lane import Lane
 from afield._manager import CancellationManager
+from afield._orders import Order
 from afield._route import Route
 from afield._watch import Watch
 from afield_core.errors import (
@@ -33,15 +35,13 @@ from afield_proto.v1 import stream_pb2
 if TYPE_CHECKING:
     from afield._profile.recorder import Recorder
 
-_INTERRUPT_GRACE_S = 0.5
-
 
 class Session:
     def __init__(self, route: Route, coordinator: rpc.Stub, grant: pb.ContextGrant) -> None:
         self.route, self.lease, self._coordinator = route, grant.lease, coordinator
         self.name = f"{self.lease.context_id:016x}"
         self.ending: Failure | None = None
-        self.failures = Failures()
+        self.failures = Failures(self.tell_raised)
         # Set while a profile is being taken.
         self.recorder: Recorder | None = None
         self.managers: weakref.WeakValueDictionary[int, CancellationManager] = (
@@ -62,6 +62,7 @@ class Session:
         self._lock = threading.RLock()
         self._has_ended = threading.Event()
         self.canceller = Canceller(coordinator, self.lease, self._has_ended)
+        self.interrupts = Interrupts(self, coordinator)
         self.take_view(grant.view)
         self._watch = Watch(self, coordinator, self._has_ended)
         threading.Thread(target=self._watch.run, name="afield-watch", daemon=True).start()
@@ -73,6 +74,12 @@ class Session:
     @property
     def running_lanes(self) -> list[Lane]:
         return [lane for lane in self.live_lanes if lane.is_started]
+
+    @property
+    def lasting_work(self) -> list[_waiting.Request]:
+        """Answered once the unfinished ops whose effects outlive the context are done."""
+        marks = (lane.lasting_work for lane in self.lanes)
+        return [mark for mark in marks if mark and not mark.is_done]
 
     def require_open(self) -> None:
         if self.ending:
@@ -86,24 +93,27 @@ class Session:
         if self.root is cancelled:
             self.root = CancellationManager._root(self)
 
-    def settle(self, timeout_s: float | None) -> None:
-        """Let the queued work finish, for so long, whatever comes of it."""
-        _waiting.block([lane.ask(stream_pb2.SYNC) for lane in self.running_lanes], (), timeout_s)
+    def tell_raised(self, raised_id: int) -> None:
+        """The program has this failure or cancel, so tensors whose writes it skipped are usable."""
+        for lane in self.running_lanes:
+            if not lane.failure:
+                lane.put(Order((stream_pb2.RAISED, raised_id)))
 
-    def interrupt(self) -> None:
-        """What Ctrl-C does. A second one cuts the grace short."""
-        try:
-            self.settle(_INTERRUPT_GRACE_S)
-        finally:
-            root, reason = self.root, CancelledError("the work was interrupted with Ctrl-C")
-            self.replace_root(root)
-            for manager in [root, *self._known_managers()]:
-                if manager is not self.root:
-                    manager.cancel(reason)
+    def settle(self, timeout_s: float | None) -> bool:
+        """Let the queued work finish, for so long, whatever comes of it."""
+        marks = [lane.ask(stream_pb2.SYNC) for lane in self.running_lanes]
+        return _waiting.block(marks, (), timeout_s)
+
+    def cancel_all(self, why: str) -> None:
+        root, reason = self.root, CancelledError(why)
+        self.replace_root(root)
+        for manager in [root, *self._known_managers()]:
+            if manager is not self.root:
+                manager.cancel(reason)
 
     def close(self, timeout_s: float) -> None:
         was_open = self.ending is None
-        self.end(ContextLostError(f"context {self.name} was closed. Call af.connect() again."))
+        self._end(ContextLostError(f"context {self.name} was closed. Call af.connect() again."))
         if was_open and timeout_s:
             # If the coordinator cannot be told, the lease runs out instead.
             with contextlib.suppress(AfieldError):
@@ -178,6 +188,15 @@ class Session:
         return list(filter(None, (known() for known in self.managers.valuerefs())))
 
     def end(self, why: AfieldError) -> None:
+        """The context is lost."""
+        with self._lock:
+            if not self.ending:
+                self.ending = Failure.of(why)
+                if self.lasting_work:
+                    self.failures.add(self.ending)
+            self._end(why)
+
+    def _end(self, why: AfieldError) -> None:
         with self._lock:
             self.ending = self.ending or Failure.of(why)
             self._has_ended.set()
@@ -197,7 +216,7 @@ class Session:
             failure = Failure.of(kind(message), worker=lane.info.name)
             self.live_lanes = [other for other in self.live_lanes if other is not lane]
             if lane.is_started:
-                self.failures.add(failure)
+                self.failures.add(failure, is_harmless=not lane.may_have_ops_left)
             for manager in self._known_managers():
                 mark = manager._marks.get(lane)
                 if lane in manager._lanes and not (mark and mark.is_done):

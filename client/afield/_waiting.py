@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from afield import _progress
+from afield_core import awake
 from afield_core.cancellation import Cancellable
 from afield_core.units import parse_duration
 
@@ -63,8 +64,9 @@ def block(
     bell: queue.SimpleQueue[None] = queue.SimpleQueue()
     ring = functools.partial(bell.put, None)
     began_at, bar = time.perf_counter(), None
-    deadline = math.inf if timeout_s is None else began_at + timeout_s
-    wake_at = min(deadline, began_at + _progress.PATIENCE_S)
+    deadline, wake_at = math.inf, began_at + _progress.PATIENCE_S
+    if timeout_s is not None:
+        deadline, wake_at = awake.now() + timeout_s, min(wake_at, began_at + timeout_s)
     try:
         for manager in managers:
             manager._sleepers.add(ring)
@@ -79,11 +81,11 @@ def block(
                     hurry()
                     bell.get(timeout=sleep_s)
                 except queue.Empty:
-                    if time.perf_counter() >= deadline:
+                    if (left_s := deadline - awake.now()) <= 0:
                         request.listeners.remove(ring)
                         return False
                     bar = bar or _progress.Bar(requests, began_at)
-                    wake_at = min(deadline, time.perf_counter() + bar.tick())
+                    wake_at = time.perf_counter() + min(left_s, bar.tick())
         return True
     finally:
         for manager in managers:
@@ -101,11 +103,11 @@ def wait(
     timeout_s: float | None = None,
     hurry: Callable[[], object] = tuple,
 ) -> None:
-    """Wait as the user's thread does: a cancel raises, and Ctrl-C cancels the context's work."""
+    """Wait as the user's thread does: a cancel raises, and Ctrl-C may cancel the work."""
     try:
         is_answered = block(requests, (manager,), timeout_s, hurry)
     except KeyboardInterrupt:
-        session.interrupt()
+        session.interrupts.interrupt()
         raise
     if manager.reason is not None:
         session.raise_cancelled(manager)

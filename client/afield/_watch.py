@@ -6,12 +6,12 @@ import contextlib
 import math
 import queue
 import threading
-import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import grpc
 
+from afield_core import awake
 from afield_core.errors import AfieldError, ClusterUnreachableError, ContextLostError
 from afield_proto.rpc import Stub
 from afield_proto.v1 import cluster_pb2 as pb
@@ -35,11 +35,11 @@ class Watch:
             self._coordinator.call("Greet", pb.Empty(), deadline_s)
         except AfieldError:
             return False
-        return time.monotonic() - self._unwatched_at > deadline_s
+        return awake.now() - self._unwatched_at > deadline_s
 
     def run(self) -> None:
         session = self._session
-        deadline_s, down_since = session.route.cluster_deadline_s, time.monotonic()
+        deadline_s, down_since = session.route.cluster_deadline_s, awake.now()
         first_error: AfieldError | None = None
         while not self._has_ended.is_set():
             hung_up: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -55,9 +55,9 @@ class Watch:
                 error = failed
             finally:
                 hung_up.put(None)
-            self._unwatched_at = time.monotonic()
+            self._unwatched_at = awake.now()
             if was_heard:
-                down_since = time.monotonic() - self._coordinator.silence_before(error)
+                down_since = awake.now() - self._coordinator.silence_before(error)
                 first_error = error
             if not isinstance(error, ClusterUnreachableError):
                 session.end(error)
@@ -65,7 +65,7 @@ class Watch:
                 session.end(
                     ContextLostError(f"context {session.name} is lost: its cluster has exited")
                 )
-            elif time.monotonic() - down_since > deadline_s:
+            elif awake.now() - down_since > deadline_s:
                 session.end(
                     ContextLostError(
                         f"context {session.name} is lost: the coordinator has been unreachable for "

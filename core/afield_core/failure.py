@@ -25,6 +25,9 @@ class Failure(NamedTuple):
     site: str = ""
     worker: str = ""
     traceback: str = ""
+    skipped_writes: int = 0
+    # The ids of later failures that the count includes. They are seen along with this one.
+    covers: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, error: BaseException, op: str = "", site: str = "", worker: str = "") -> "Failure":
@@ -56,6 +59,12 @@ class Failure(NamedTuple):
             lines.append(f"  op {self.op} on {self.worker}")
         if self.site:
             lines.append(f"  issued at {self.site}")
+        if self.skipped_writes == 1:
+            lines.append("  1 write was skipped, and changed nothing")
+        elif count := self.skipped_writes:
+            lines.append(
+                f"  {count} writes were skipped (one, and {count - 1} later), and changed nothing"
+            )
         if self.traceback:
             lines.append(f"On the worker:\n{self.traceback.rstrip()}")
         text = _Verbatim("\n".join(lines))

@@ -108,6 +108,10 @@ class Op:
     gradient: Gradient | None = None
     # Its effects can outlive the context, so `close` waits for it.
     outlives: bool = False
+    # It changes variables, or tensors that `effect` does not tell of, so Ctrl-C spares it.
+    assigns: bool = False
+    # How many shared variables it assigns.
+    shared_assignments: int = 0
     # The NumPy ufunc that the kernel is, which can write into a buffer that it is given.
     ufunc: str | None = None
     # Roughly the nanoseconds that one core needs: a number for each element of the largest operand

@@ -83,7 +83,7 @@ READ = _free(
     effect=Effect.VIEW,
     gradient=lambda xp, at, gradient, index: None if index else gradient,
 )
-COMMIT = _free("commit", lambda *operands, modes: _DONE, _commit)
-COMMIT_SHARED = replace(COMMIT, outlives=True)
+COMMIT = _free("commit", lambda *operands, modes: _DONE, _commit, assigns=True)
+COMMIT_SHARED = replace(COMMIT, outlives=True, shared_assignments=1)
 
 BY_OP_NAME = {op.name: op for op in (CREATE, READ, COMMIT)}

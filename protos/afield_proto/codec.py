@@ -108,7 +108,8 @@ def write_failure(failure: Failure) -> pb.Failure:
 
 
 def read_failure(message: pb.Failure) -> Failure:
-    return Failure(*(getattr(message, name) for name in Failure._fields))
+    failure = Failure(*(getattr(message, name) for name in Failure._fields))
+    return failure._replace(covers=tuple(failure.covers))
 
 
 def read_reason(message: pb.Failure) -> CancelledError:

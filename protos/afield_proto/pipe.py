@@ -2,11 +2,11 @@
 
 import functools
 import threading
-import time
 from typing import Any
 
 import grpc
 
+from afield_core import awake
 from afield_core.errors import AfieldError, ClusterUnreachableError
 from afield_proto.inbox import Inbox
 from afield_proto.link import Link
@@ -61,7 +61,7 @@ class Pipe:
 
     def keep_dialling(self, stub: Stub, hello: Hello, deadline_s: float) -> AfieldError | None:
         """Carry the stream until it is closed, refused, or stuck for `deadline_s`."""
-        down_since, pause_s = time.monotonic(), 0.0
+        down_since, pause_s = awake.now(), 0.0
         while not self._closed.wait(pause_s):
             progress = self._link.progress
             error: AfieldError = ClusterUnreachableError(f"{stub.address} ended the stream")
@@ -73,11 +73,11 @@ class Pipe:
                 error = failed
             is_heard = self._heard_epoch == hello.epoch
             if is_heard and (self._link.progress > progress or not self._link.is_behind):
-                down_since, pause_s = time.monotonic() - stub.silence_before(error), 0.0
+                down_since, pause_s = awake.now() - stub.silence_before(error), 0.0
             else:
                 pause_s = min(2 * pause_s + 0.005, _LONGEST_PAUSE_S)
             transient = isinstance(error, ClusterUnreachableError)
-            if not transient or time.monotonic() - down_since > deadline_s:
+            if not transient or awake.now() - down_since > deadline_s:
                 if transient:
                     error = ClusterUnreachableError(
                         f"nothing got through for {deadline_s:g} s: {error}"

@@ -14,7 +14,7 @@ from afield_proto.address import Address
 from afield_proto.v1 import cluster_pb2
 from afield_proto.wire import Dialled
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 VERSION_KEY = "afield-protocol"
 TOKEN_KEY = "afield-token-bin"
 # gRPC takes a deadline that is too far off for one that has passed.

@@ -76,8 +76,23 @@ class CoordinatorSettings(DaemonSettings):
         None,
         "Serve a read-only page and /metrics here, under the cluster's token and TLS.",
     )
-    lease_s: float = _setting(
-        "--lease", DURATION, "60s", "How long a context outlives a client that has gone silent."
+    lease_s: float | None = _setting(
+        "--lease",
+        DURATION,
+        None,
+        "End a context whose client has been silent for so long. Without it, the next two apply.",
+    )
+    silent_after_s: float = _setting(
+        "--silent-after",
+        DURATION,
+        "60s",
+        "When a silent client's work is cancelled, unless its tensors depend on that.",
+    )
+    retention_s: float = _setting(
+        "--retention",
+        DURATION,
+        "12h",
+        "How long its tensors stay after that, unless another context needs the memory.",
     )
     liveness_timeout_s: float = _setting(
         "--liveness-timeout", WAIT, "10s", "How soon a silent worker is given up."
@@ -140,7 +155,7 @@ class WorkerSettings(DaemonSettings):
         "--memory-limit",
         SIZE,
         None,
-        "For all tensors. By default 80% of the cgroup's or the host's.",
+        "For all tensors. By default, workers share 80% of their host's or their cgroup's.",
     )
     context_memory_limit_bytes: int | None = _setting(
         "--context-memory-limit", SIZE, None, "For one context's tensors. By default the worker's."

@@ -56,6 +56,7 @@ def _context(context: ContextStatus, workers: Sequence[WorkerStatus]) -> Entry:
         "id": f"{context.id:016x}",
         "client": context.client,
         "lease_s": context.lease_s if math.isfinite(context.lease_s) else None,
+        "silent_s": context.silent_s or None,
         **_total([worker.contexts[context.id] for worker in holders]),
         "ops": sum(worker.activities[context.id].ops for worker in holders),
     }

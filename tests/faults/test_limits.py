@@ -10,7 +10,7 @@ import pytest
 import afield as af
 from afield_proto import limits
 from afield_proto.v1 import stream_pb2 as pb
-from afield_service.worker.capacity import default_limit
+from afield_service.worker.capacity import default_limit, memories
 from daemons import afield, until
 from raw import RawClient, batch, frame, parcel
 from rig import TOKEN, Rig, frozen
@@ -110,7 +110,12 @@ def test_the_default_limit_follows_the_tightest_cgroup(tmp_path, line, file):
     (tmp_path / file).write_text(f"{1000 * MiB}\n")
     (tmp_path / "memory.max").write_text("max\n")
     (tmp_path / "own").write_text(line + "\n")
-    assert default_limit(tmp_path, tmp_path / "own") == 800 * MiB
+    sizes = memories(tmp_path, tmp_path / "own")
+    host, cgroup = sizes
+    assert default_limit(sizes, {}) == 800 * MiB
+    assert default_limit(sizes, {host: 2, cgroup: 1}) == 800 * MiB
+    assert default_limit(sizes, {host: 2, cgroup: 2}) == 400 * MiB
+    assert default_limit(sizes, {host: 10**4, cgroup: 1}) == int(0.8 * (sizes[host] / 10**4))
 
 
 def test_a_rank_past_the_limit_is_refused_at_the_call(context):

@@ -23,7 +23,7 @@ def tiny_steps_context():
 
 @pytest.fixture
 def tiny(tiny_steps_context):
-    assert _contexts.newest() is tiny_steps_context
+    assert _contexts.in_force() is tiny_steps_context
     return tiny_steps_context
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import afield as af
+import usage
 from daemons import until
 from spine.scenes import failing, in_thread, minutes_of_work
 
@@ -69,21 +70,6 @@ def test_sync_raises_unseen_failures_in_order_and_skips_those_that_were_read(cli
     client.sync()
 
 
-def test_close_warns_of_a_failure_that_nothing_read(client):
-    failing()
-    af.ones(1).wait()
-    with pytest.warns(RuntimeWarning, match="1 failure.*IndexError") as caught:
-        client.close()
-    assert caught[0].filename == __file__
-
-
-def test_leaving_a_with_block_warns_at_the_users_line(cluster):
-    with pytest.warns(RuntimeWarning, match="IndexError") as caught, af.connect(cluster.address):
-        failing()
-        af.ones(1).wait()
-    assert caught[0].filename == __file__
-
-
 def test_close_is_silent_about_seen_failures_and_cancels(client):
     with pytest.raises(IndexError):
         failing().numpy()
@@ -94,27 +80,52 @@ def test_close_is_silent_about_seen_failures_and_cancels(client):
         client.close()
 
 
-def damaged(dtype=af.float64):
-    x = af.zeros((2, 3), dtype=dtype)
-    x[0] += failing()
+def damaged():
+    """The target of a write that has failed half-way."""
+    x = af.ones((2, 3), dtype=af.int64)
+    break_off_a_write(x)
     return x
+
+
+def break_off_a_write(x):
+    x **= af.asarray([1, -1, 1])
 
 
 def is_failed(x):
     try:
         x.wait()
-    except IndexError:
+    except (ValueError, af.CancelledError):
         return True
     return False
 
 
-def test_a_failed_write_fails_every_alias_but_no_earlier_copy(client):
-    x = af.ones((2, 3))
+def test_a_write_that_had_begun_fails_every_alias_for_good_but_no_earlier_copy(client):
+    x = af.ones((2, 3), dtype=af.int64)
     older_alias, earlier_copy = x[1], x + 0
-    x[0, af.asarray([0, 99])] = 5
+    break_off_a_write(x[0])
     later = [x.T, x.T.reshape(-1), x + 1, x.to_device(client.devices[1])]
-    assert all(map(is_failed, [x, older_alias, *later]))
+    assert all(map(is_failed, [x, older_alias, *later, x]))
     assert earlier_copy.tolist() == [[1] * 3] * 2
+
+
+def test_a_write_that_was_cancelled_half_way_is_mended_by_its_two_parts(client):
+    x = af.full(2**20, 1 + 0j).wait()
+
+    def is_broken_off():
+        nonlocal x
+        with af.CancellationManager() as manager:
+            for _ in range(3000):
+                x **= 1.5
+        usage.until_busy(client.workers[0].pid, 0.05)
+        manager.cancel()
+        # The cancel may fall between two writes.
+        return is_failed(x) and is_failed(x)
+
+    until(is_broken_off)
+    x.real[...] = 2
+    assert is_failed(x)
+    x.imag[...] = 3
+    assert bool(af.all(x == 2 + 3j))
 
 
 def test_overwriting_all_of_a_damaged_storage_mends_every_alias(client):
@@ -131,11 +142,10 @@ def test_overwriting_all_of_a_damaged_storage_mends_every_alias(client):
         lambda x: [x[0], x[1]],
         lambda x: [x.T[::-2], x[:, 1]],
         lambda x: [x[0], x[0], x[1, :2], x[1, 2:]],
-        lambda x: [x.real, x.imag],
     ],
 )
 def test_a_damaged_storage_is_mended_by_the_last_of_its_pieces(client, pieces):
-    x = damaged(af.complex128)
+    x = damaged()
     for piece in pieces(x):
         assert is_failed(x)
         piece[...] = 0
@@ -153,7 +163,7 @@ def test_an_update_or_a_write_from_itself_mends_nothing(client):
 def test_a_second_failed_write_undoes_the_mending_so_far(client):
     x = damaged()
     x[0] = 1
-    x[0] = failing()
+    x[0] = failing().astype(af.int64)
     x[1] = 1
     assert is_failed(x)
     x[0] = 1

@@ -91,7 +91,7 @@ class Recorder:
                 if mark.is_done:
                     _fetch(lane, self.tracks[lane], timeout_s)
         except KeyboardInterrupt:
-            self.session.interrupt()
+            self.session.interrupts.interrupt()
             raise
 
     def gaps(self) -> list[str]:

@@ -1,5 +1,6 @@
 from afield_proto.v1 import stream_pb2 as _stream_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
@@ -11,7 +12,7 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("name", "incarnation", "address", "host", "pid", "devices", "cores")
+    __slots__ = ("name", "incarnation", "address", "host", "pid", "devices", "cores", "memories")
     NAME_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +20,7 @@ class WorkerInfo(_message.Message):
     PID_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     CORES_FIELD_NUMBER: _ClassVar[int]
+    MEMORIES_FIELD_NUMBER: _ClassVar[int]
     name: str
     incarnation: int
     address: str
@@ -26,7 +28,8 @@ class WorkerInfo(_message.Message):
     pid: int
     devices: _containers.RepeatedScalarFieldContainer[str]
     cores: str
-    def __init__(self, name: _Optional[str] = ..., incarnation: _Optional[int] = ..., address: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., cores: _Optional[str] = ...) -> None: ...
+    memories: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., incarnation: _Optional[int] = ..., address: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., cores: _Optional[str] = ..., memories: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class View(_message.Message):
     __slots__ = ("id", "workers", "losses", "complete", "coordinator")
@@ -43,20 +46,34 @@ class View(_message.Message):
     def __init__(self, id: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerInfo, _Mapping]]] = ..., losses: _Optional[_Iterable[_Union[_stream_pb2.Loss, _Mapping]]] = ..., complete: bool = ..., coordinator: _Optional[int] = ...) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("context_id", "context_key", "duration_s", "client", "limits", "shared_memory")
+    __slots__ = ("context_id", "context_key", "duration_s", "client", "limits", "shared_memory", "retention_s", "process")
     CONTEXT_ID_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_KEY_FIELD_NUMBER: _ClassVar[int]
     DURATION_S_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    RETENTION_S_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
     context_id: int
     context_key: bytes
     duration_s: float
     client: str
     limits: Limits
     shared_memory: bool
-    def __init__(self, context_id: _Optional[int] = ..., context_key: _Optional[bytes] = ..., duration_s: _Optional[float] = ..., client: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., shared_memory: bool = ...) -> None: ...
+    retention_s: float
+    process: Process
+    def __init__(self, context_id: _Optional[int] = ..., context_key: _Optional[bytes] = ..., duration_s: _Optional[float] = ..., client: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., shared_memory: bool = ..., retention_s: _Optional[float] = ..., process: _Optional[_Union[Process, _Mapping]] = ...) -> None: ...
+
+class Process(_message.Message):
+    __slots__ = ("namespace", "pid", "start_ticks")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    START_TICKS_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    pid: int
+    start_ticks: int
+    def __init__(self, namespace: _Optional[str] = ..., pid: _Optional[int] = ..., start_ticks: _Optional[int] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("message_bytes", "queued_bytes", "rank", "definitions")
@@ -71,14 +88,16 @@ class Limits(_message.Message):
     def __init__(self, message_bytes: _Optional[int] = ..., queued_bytes: _Optional[int] = ..., rank: _Optional[int] = ..., definitions: _Optional[int] = ...) -> None: ...
 
 class CreateContextRequest(_message.Message):
-    __slots__ = ("lease_s", "client", "shared_memory")
+    __slots__ = ("lease_s", "client", "shared_memory", "process")
     LEASE_S_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
     lease_s: float
     client: str
     shared_memory: bool
-    def __init__(self, lease_s: _Optional[float] = ..., client: _Optional[str] = ..., shared_memory: bool = ...) -> None: ...
+    process: Process
+    def __init__(self, lease_s: _Optional[float] = ..., client: _Optional[str] = ..., shared_memory: bool = ..., process: _Optional[_Union[Process, _Mapping]] = ...) -> None: ...
 
 class ContextGrant(_message.Message):
     __slots__ = ("lease", "view")
@@ -116,6 +135,49 @@ class CancelReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class SurveyRequest(_message.Message):
+    __slots__ = ("lease", "then")
+    class Then(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        NOTHING: _ClassVar[SurveyRequest.Then]
+        END: _ClassVar[SurveyRequest.Then]
+        ABANDON: _ClassVar[SurveyRequest.Then]
+    NOTHING: SurveyRequest.Then
+    END: SurveyRequest.Then
+    ABANDON: SurveyRequest.Then
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    THEN_FIELD_NUMBER: _ClassVar[int]
+    lease: Lease
+    then: SurveyRequest.Then
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., then: _Optional[_Union[SurveyRequest.Then, str]] = ...) -> None: ...
+
+class Stake(_message.Message):
+    __slots__ = ("ops", "is_needed", "shared_assignments", "arrived_words")
+    OPS_FIELD_NUMBER: _ClassVar[int]
+    IS_NEEDED_FIELD_NUMBER: _ClassVar[int]
+    SHARED_ASSIGNMENTS_FIELD_NUMBER: _ClassVar[int]
+    ARRIVED_WORDS_FIELD_NUMBER: _ClassVar[int]
+    ops: int
+    is_needed: bool
+    shared_assignments: int
+    arrived_words: int
+    def __init__(self, ops: _Optional[int] = ..., is_needed: bool = ..., shared_assignments: _Optional[int] = ..., arrived_words: _Optional[int] = ...) -> None: ...
+
+class Stakes(_message.Message):
+    __slots__ = ("by_worker", "complete")
+    class ByWorkerEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Stake
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Stake, _Mapping]] = ...) -> None: ...
+    BY_WORKER_FIELD_NUMBER: _ClassVar[int]
+    COMPLETE_FIELD_NUMBER: _ClassVar[int]
+    by_worker: _containers.MessageMap[int, Stake]
+    complete: bool
+    def __init__(self, by_worker: _Optional[_Mapping[int, Stake]] = ..., complete: bool = ...) -> None: ...
+
 class AdmitRequest(_message.Message):
     __slots__ = ("lease", "worker")
     LEASE_FIELD_NUMBER: _ClassVar[int]
@@ -125,26 +187,37 @@ class AdmitRequest(_message.Message):
     def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., worker: _Optional[int] = ...) -> None: ...
 
 class WorkerReport(_message.Message):
-    __slots__ = ("info", "contexts", "view_id", "leaving")
+    __slots__ = ("info", "contexts", "view_id", "leaving", "evicted_contexts")
     INFO_FIELD_NUMBER: _ClassVar[int]
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     VIEW_ID_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     info: WorkerInfo
     contexts: _containers.RepeatedCompositeFieldContainer[Lease]
     view_id: int
     leaving: bool
-    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., contexts: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., view_id: _Optional[int] = ..., leaving: bool = ...) -> None: ...
+    evicted_contexts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., contexts: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., view_id: _Optional[int] = ..., leaving: bool = ..., evicted_contexts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Directive(_message.Message):
-    __slots__ = ("view_id", "ended_contexts", "workers_on_cores")
+    __slots__ = ("view_id", "ended_contexts", "sharers", "dormant_contexts")
+    class SharersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     VIEW_ID_FIELD_NUMBER: _ClassVar[int]
     ENDED_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
-    WORKERS_ON_CORES_FIELD_NUMBER: _ClassVar[int]
+    SHARERS_FIELD_NUMBER: _ClassVar[int]
+    DORMANT_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     view_id: int
     ended_contexts: _containers.RepeatedScalarFieldContainer[int]
-    workers_on_cores: int
-    def __init__(self, view_id: _Optional[int] = ..., ended_contexts: _Optional[_Iterable[int]] = ..., workers_on_cores: _Optional[int] = ...) -> None: ...
+    sharers: _containers.ScalarMap[str, int]
+    dormant_contexts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, view_id: _Optional[int] = ..., ended_contexts: _Optional[_Iterable[int]] = ..., sharers: _Optional[_Mapping[str, int]] = ..., dormant_contexts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
     __slots__ = ("info", "answered", "threads", "contexts", "activities", "totals", "mishaps", "memory_limit_bytes", "cpu_s")
@@ -215,14 +288,16 @@ class Mishap(_message.Message):
     def __init__(self, age_s: _Optional[float] = ..., count: _Optional[int] = ..., kind: _Optional[str] = ..., message: _Optional[str] = ..., context_id: _Optional[int] = ..., worker: _Optional[str] = ..., op: _Optional[str] = ..., site: _Optional[str] = ...) -> None: ...
 
 class ContextStatus(_message.Message):
-    __slots__ = ("id", "client", "lease_s")
+    __slots__ = ("id", "client", "lease_s", "silent_s")
     ID_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     LEASE_S_FIELD_NUMBER: _ClassVar[int]
+    SILENT_S_FIELD_NUMBER: _ClassVar[int]
     id: int
     client: str
     lease_s: float
-    def __init__(self, id: _Optional[int] = ..., client: _Optional[str] = ..., lease_s: _Optional[float] = ...) -> None: ...
+    silent_s: float
+    def __init__(self, id: _Optional[int] = ..., client: _Optional[str] = ..., lease_s: _Optional[float] = ..., silent_s: _Optional[float] = ...) -> None: ...
 
 class ClusterStatus(_message.Message):
     __slots__ = ("view_id", "workers", "contexts", "mishaps")

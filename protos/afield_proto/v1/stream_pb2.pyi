@@ -29,6 +29,8 @@ class Opcode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     SEND: _ClassVar[Opcode]
     RECEIVE: _ClassVar[Opcode]
     MEASURE: _ClassVar[Opcode]
+    WAIT: _ClassVar[Opcode]
+    RAISED: _ClassVar[Opcode]
     RECORD: _ClassVar[Opcode]
     COLLECT: _ClassVar[Opcode]
     RECEIVE_ON: _ClassVar[Opcode]
@@ -51,6 +53,8 @@ READ: Opcode
 SEND: Opcode
 RECEIVE: Opcode
 MEASURE: Opcode
+WAIT: Opcode
+RAISED: Opcode
 RECORD: Opcode
 COLLECT: Opcode
 RECEIVE_ON: Opcode
@@ -119,7 +123,17 @@ class Batch(_message.Message):
     def __init__(self, words: _Optional[bytes] = ..., definitions: _Optional[_Iterable[_Union[Definition, _Mapping]]] = ..., constants: _Optional[_Iterable[_Union[Value, _Mapping]]] = ...) -> None: ...
 
 class Definition(_message.Message):
-    __slots__ = ("op", "attributes", "operands", "results", "site", "cost_ns", "result_bytes", "package", "device")
+    __slots__ = ("op", "attributes", "operands", "results", "site", "cost_ns", "result_bytes", "package", "device", "role", "shared_assignments", "rebinds")
+    class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        COMPUTES: _ClassVar[Definition.Role]
+        VIEWS: _ClassVar[Definition.Role]
+        WRITES: _ClassVar[Definition.Role]
+        ASSIGNS: _ClassVar[Definition.Role]
+    COMPUTES: Definition.Role
+    VIEWS: Definition.Role
+    WRITES: Definition.Role
+    ASSIGNS: Definition.Role
     class AttributesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -136,6 +150,9 @@ class Definition(_message.Message):
     RESULT_BYTES_FIELD_NUMBER: _ClassVar[int]
     PACKAGE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    SHARED_ASSIGNMENTS_FIELD_NUMBER: _ClassVar[int]
+    REBINDS_FIELD_NUMBER: _ClassVar[int]
     op: str
     attributes: _containers.MessageMap[str, Value]
     operands: int
@@ -145,7 +162,10 @@ class Definition(_message.Message):
     result_bytes: float
     package: str
     device: int
-    def __init__(self, op: _Optional[str] = ..., attributes: _Optional[_Mapping[str, Value]] = ..., operands: _Optional[int] = ..., results: _Optional[int] = ..., site: _Optional[str] = ..., cost_ns: _Optional[float] = ..., result_bytes: _Optional[float] = ..., package: _Optional[str] = ..., device: _Optional[int] = ...) -> None: ...
+    role: Definition.Role
+    shared_assignments: int
+    rebinds: bool
+    def __init__(self, op: _Optional[str] = ..., attributes: _Optional[_Mapping[str, Value]] = ..., operands: _Optional[int] = ..., results: _Optional[int] = ..., site: _Optional[str] = ..., cost_ns: _Optional[float] = ..., result_bytes: _Optional[float] = ..., package: _Optional[str] = ..., device: _Optional[int] = ..., role: _Optional[_Union[Definition.Role, str]] = ..., shared_assignments: _Optional[int] = ..., rebinds: bool = ...) -> None: ...
 
 class Value(_message.Message):
     __slots__ = ("boolean", "integer", "big_integer", "real", "complex", "typed_scalar", "text", "dtype", "tuple", "slice", "ellipsis")
@@ -241,7 +261,7 @@ class Segment(_message.Message):
     def __init__(self, pid: _Optional[int] = ..., descriptor: _Optional[int] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("id", "kind", "message", "op", "site", "worker", "traceback")
+    __slots__ = ("id", "kind", "message", "op", "site", "worker", "traceback", "skipped_writes", "covers")
     ID_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
@@ -249,6 +269,8 @@ class Failure(_message.Message):
     SITE_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_WRITES_FIELD_NUMBER: _ClassVar[int]
+    COVERS_FIELD_NUMBER: _ClassVar[int]
     id: int
     kind: str
     message: str
@@ -256,7 +278,9 @@ class Failure(_message.Message):
     site: str
     worker: str
     traceback: str
-    def __init__(self, id: _Optional[int] = ..., kind: _Optional[str] = ..., message: _Optional[str] = ..., op: _Optional[str] = ..., site: _Optional[str] = ..., worker: _Optional[str] = ..., traceback: _Optional[str] = ...) -> None: ...
+    skipped_writes: int
+    covers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[int] = ..., kind: _Optional[str] = ..., message: _Optional[str] = ..., op: _Optional[str] = ..., site: _Optional[str] = ..., worker: _Optional[str] = ..., traceback: _Optional[str] = ..., skipped_writes: _Optional[int] = ..., covers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Incident(_message.Message):
     __slots__ = ("failure", "scopes", "first_hand")
@@ -269,18 +293,20 @@ class Incident(_message.Message):
     def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., scopes: _Optional[_Iterable[int]] = ..., first_hand: bool = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("request", "spec", "usage", "failure", "timeline")
+    __slots__ = ("request", "spec", "usage", "failure", "timeline", "skipping")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     TIMELINE_FIELD_NUMBER: _ClassVar[int]
+    SKIPPING_FIELD_NUMBER: _ClassVar[int]
     request: int
     spec: Spec
     usage: Usage
     failure: Failure
     timeline: Timeline
-    def __init__(self, request: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., timeline: _Optional[_Union[Timeline, _Mapping]] = ...) -> None: ...
+    skipping: _containers.RepeatedCompositeFieldContainer[Failure]
+    def __init__(self, request: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., timeline: _Optional[_Union[Timeline, _Mapping]] = ..., skipping: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ...) -> None: ...
 
 class Activity(_message.Message):
     __slots__ = ("ops", "busy", "op", "site", "running_s", "arrived_bytes", "arriving_bytes")

@@ -16,12 +16,16 @@ class OpenContext:
     renewed_at: float
     # The incarnations of the workers that hold some of its state.
     holders: set[int] = field(default_factory=set)
+    # The client's open Watch calls.
+    watches: int = 0
 
 
 class Leases:
     def __init__(self) -> None:
         self._open: dict[int, OpenContext] = {}
         self._endings: dict[int, str] = {}
+        # Open ones whose lease has run out, the longest silent first.
+        self.dormant: dict[int, OpenContext] = {}
 
     def __iter__(self) -> Iterator[OpenContext]:
         return iter(list(self._open.values()))
@@ -49,11 +53,33 @@ class Leases:
         self._endings[context_id] = reason
         if len(self._endings) > _REMEMBERED_ENDINGS:
             del self._endings[next(iter(self._endings))]
+        self.dormant.pop(context_id, None)
         return self._open.pop(context_id)
+
+    def renew(self, context: OpenContext, now: float) -> bool:
+        """True if it was dormant."""
+        context.renewed_at = now
+        return self.dormant.pop(context.lease.context_id, None) is not None
+
+    def lapse(self, now: float) -> list[OpenContext]:
+        """Those that have just become dormant. Call `expire` first."""
+        lapsed = {
+            context_id: context
+            for context_id, context in self._open.items()
+            if now - context.renewed_at > context.lease.duration_s
+            and context_id not in self.dormant
+        }
+        self.dormant |= lapsed
+        return list(lapsed.values())
 
     def expire(self, now: float) -> list[OpenContext]:
         return [
-            self.end(context.lease.context_id, f"its lease of {duration_s:g} s expired")
+            self.end(context.lease.context_id, _expiry_of(context.lease))
             for context in self
-            if now - context.renewed_at > (duration_s := context.lease.duration_s)
+            if now - context.renewed_at > context.lease.duration_s + context.lease.retention_s
         ]
+
+
+def _expiry_of(lease: Lease) -> str:
+    kept = f", and its tensors were kept for {lease.retention_s:g} s more"
+    return f"its lease of {lease.duration_s:g} s expired{kept if lease.retention_s else ''}"

@@ -23,6 +23,10 @@ def _claims_of(info: WorkerInfo) -> tuple[tuple[str, str], ...]:
     return ("name", info.name), ("address", info.address)
 
 
+def _shared_by(info: WorkerInfo) -> set[str]:
+    return {info.cores, *info.memories}
+
+
 class Membership:
     def __init__(self, incarnation: int, now: float, grace_s: float, settle_s: float) -> None:
         """A worker has `grace_s` to come back after a break, and `settle_s` after our own start."""
@@ -33,7 +37,7 @@ class Membership:
         self.is_complete = False
         self._members: dict[int, _Member] = {}
         self._losses: dict[int, str] = {}
-        self._on_cores: Counter[str] = Counter()
+        self._sharers: Counter[str] = Counter()
         # Who has each name and each address.
         self._claims: dict[tuple[str, str], WorkerInfo] = {}
 
@@ -68,8 +72,9 @@ class Membership:
     def is_connected(self, incarnation: int) -> bool:
         return incarnation in self._members and self._members[incarnation].connections > 0
 
-    def workers_on(self, cores: str) -> int:
-        return self._on_cores[cores]
+    def sharers_with(self, info: WorkerInfo) -> dict[str, int]:
+        """How many members draw on its cores, and on each of its memories."""
+        return {name: self._sharers[name] for name in _shared_by(info)}
 
     def join(self, info: WorkerInfo) -> None:
         if info.incarnation in self._losses:
@@ -79,7 +84,7 @@ class Membership:
                 self.lose(rival.incarnation, "it was restarted")
             self._members[info.incarnation] = _Member(info)
             self._claims |= dict.fromkeys(_claims_of(info), info)
-            self._on_cores[info.cores] += 1
+            self._sharers.update(_shared_by(info))
             self.view_id += 1
         self._members[info.incarnation].connections += 1
 
@@ -92,9 +97,7 @@ class Membership:
         if member := self._members.pop(incarnation, None):
             for claim in _claims_of(member.info):
                 del self._claims[claim]
-            self._on_cores[member.info.cores] -= 1
-            if not self._on_cores[member.info.cores]:
-                del self._on_cores[member.info.cores]
+            self._sharers -= Counter(_shared_by(member.info))
             self._losses[incarnation] = reason
             if len(self._losses) > _REMEMBERED_LOSSES:
                 del self._losses[next(iter(self._losses))]

@@ -46,9 +46,9 @@ class Roster:
             self._membership.join(info)
         finally:
             if info.incarnation not in self._membership:
-                self._spawn(line.close())
+                self.spawn(line.close())
         if self.lines.setdefault(info.incarnation, line) is not line:
-            self._spawn(line.close())
+            self.spawn(line.close())
             line = self.lines[info.incarnation]
         if is_new:
             self._membership.overtake(report.view_id)
@@ -57,7 +57,7 @@ class Roster:
 
     def disconnect(self, line: WorkerLine) -> None:
         self._membership.disconnect(line.info.incarnation, time.monotonic())
-        self._spawn(self._probe(line))
+        self.spawn(self._probe(line))
 
     def lose(self, incarnation: int, reason: str) -> None:
         self._membership.lose(incarnation, reason)
@@ -79,13 +79,17 @@ class Roster:
             why = self._membership.loss_of(incarnation)
             _log.info("worker %r left: %s", line.info.name, why)
             self._mishaps.add("WorkerLostError", why, worker=line.info.name)
-            self._spawn(line.close())
+            self.spawn(line.close())
 
     def tell_ended(self, context_id: int, holders: set[int]) -> None:
         _ring(self._watchers.get(context_id, set()))
         for holder in holders & self.lines.keys():
             self.lines[holder].ended_contexts.append(context_id)
-            self.lines[holder].bell.set()
+        self.ring(holders)
+
+    def ring(self, incarnations: set[int]) -> None:
+        for incarnation in incarnations & self.lines.keys():
+            self.lines[incarnation].bell.set()
 
     @contextlib.contextmanager
     def watching(self, context_id: int) -> Iterator[asyncio.Event]:
@@ -104,7 +108,7 @@ class Roster:
         self._ring_clients()
         self._ring_workers()
         for line in self.lines.values():
-            self._spawn(line.streams.close())
+            self.spawn(line.streams.close())
 
     async def _require_no_rival(self, info: pb.WorkerInfo) -> None:
         for rival in self._membership.rivals(info):
@@ -148,7 +152,7 @@ class Roster:
         for line in self.lines.values():
             line.bell.set()
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

@@ -20,6 +20,7 @@ from afield_service.coordinator.leases import Leases, OpenContext
 from afield_service.coordinator.membership import Membership
 from afield_service.coordinator.relay import relay
 from afield_service.coordinator.roster import Roster
+from afield_service.coordinator.silent_clients import SilentClients
 from afield_service.mishaps import Mishaps
 from afield_service.settings import CoordinatorSettings
 from afield_service.slots import TaskSlots
@@ -44,6 +45,7 @@ class Coordinator:
         self._mishaps = Mishaps()
         self._roster = Roster(settings, self.membership, self._mishaps)
         self._lines = self._roster.lines
+        self._silent = SilentClients(self._leases, self._roster, self._mishaps, self._tell_ended)
         self._slots = TaskSlots(
             settings.max_requests, settings.queue_timeout_s, "requests", "--max-requests"
         )
@@ -60,11 +62,7 @@ class Coordinator:
             await asyncio.sleep(_TICK_S)
             self.membership.tick(time.monotonic())
             self._roster.announce()
-            for context in self._leases.expire(time.monotonic()):
-                _log.warning("context %016x: the lease expired", context.lease.context_id)
-                why = f"the lease of {context.lease.client} expired"
-                self._mishaps.add("ContextLostError", why, context.lease.context_id)
-                self._tell_ended(context)
+            self._silent.tick()
 
     def begin_to_stop(self) -> None:
         self._roster.begin_to_stop()
@@ -83,10 +81,13 @@ class Coordinator:
         async with self._slots:
             await self._until_a_context_fits()
         self._refuse_if_stopping()
+        given_s = request.lease_s if request.lease_s > 0 else settings.lease_s
         lease = pb.Lease(
             context_id=secrets.randbits(64),
             context_key=secrets.token_bytes(16),
-            duration_s=request.lease_s if request.lease_s > 0 else self._settings.lease_s,
+            duration_s=given_s or settings.silent_after_s,
+            retention_s=0 if given_s else settings.retention_s,
+            process=request.process,
             client=request.client[:_CLIENT_LENGTH],
             shared_memory=request.shared_memory,
             limits=pb.Limits(
@@ -111,11 +112,12 @@ class Coordinator:
         context = self._leases.find(lease.context_id, lease.context_key)
 
         async def renew() -> None:
-            context.renewed_at = time.monotonic()
+            self._silent.renew(context)
             async for _ in renewals:
-                context.renewed_at = time.monotonic()
+                self._silent.renew(context)
 
         renewing = asyncio.create_task(renew())
+        context.watches += 1
         try:
             with self._roster.watching(lease.context_id) as bell:
                 while True:
@@ -125,6 +127,7 @@ class Coordinator:
                     await bell.wait()
                     bell.clear()
         finally:
+            context.watches -= 1
             renewing.cancel()
 
     async def Stream(self, frames: AsyncIterator[bytes], call: Any) -> None:
@@ -149,6 +152,10 @@ class Coordinator:
         )
         return pb.CancelReply()
 
+    async def Survey(self, request: pb.SurveyRequest, _: Any) -> pb.Stakes:
+        context = self._leases.find(request.lease.context_id, request.lease.context_key)
+        return await self._silent.survey(context, request.then)
+
     async def CloseContext(self, lease: pb.Lease, _: Any) -> pb.Empty:
         self._leases.find(lease.context_id, lease.context_key)
         self._tell_ended(self._leases.end(lease.context_id, "it was closed"))
@@ -161,10 +168,7 @@ class Coordinator:
             mishaps=self._mishaps.describe(),
             view_id=self.membership.view_id,
             workers=await asyncio.gather(*(line.status(len(lines)) for line in lines)),
-            contexts=[
-                pb.ContextStatus(id=lease.context_id, client=lease.client, lease_s=lease.duration_s)
-                for lease in (context.lease for context in self._leases)
-            ],
+            contexts=map(self._silent.describe, self._leases),
         )
 
     async def Register(self, reports: AsyncIterator[pb.WorkerReport], call: Any) -> None:
@@ -181,6 +185,8 @@ class Coordinator:
 
         async def listen() -> None:
             async for report in reports:
+                for context_id in report.evicted_contexts:
+                    self._silent.note_evicted(context_id)
                 if report.leaving:
                     self._roster.lose(info.incarnation, "it was shut down")
 
@@ -194,14 +200,16 @@ class Coordinator:
                 if line.bell is not bell:
                     raise ClusterUnreachableError("another call has registered this worker")
                 # Each view ID is told, since a restarted coordinator must rise above them all.
-                if line.ended_contexts or told != self.membership.view_id:
-                    told = self.membership.view_id
+                news = self.membership.view_id, self._silent.dormant_on(info.incarnation)
+                if line.ended_contexts or told != news:
+                    told = news
                     ended, line.ended_contexts = line.ended_contexts, []
                     await call.write(
                         pb.Directive(
-                            view_id=told,
+                            view_id=news[0],
                             ended_contexts=ended,
-                            workers_on_cores=self.membership.workers_on(info.cores),
+                            sharers=self.membership.sharers_with(info),
+                            dormant_contexts=news[1],
                         )
                     )
                 await bell.wait()
@@ -225,7 +233,7 @@ class Coordinator:
         most, timeout_s = self._settings.max_contexts, self._settings.queue_timeout_s
         try:
             async with asyncio.timeout(timeout_s):
-                while len(self._leases) >= most:
+                while len(self._leases) >= most and not self._silent.evict_one():
                     self._context_ended.clear()
                     await self._context_ended.wait()
         except TimeoutError:

@@ -12,7 +12,7 @@ from afield_proto import limits
 from afield_proto.bodies import Batch
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Limits
-from afield_service.worker.definition import Definition
+from afield_service.worker.definition import Definition, Outline
 
 # A worker that keeps up with its client is between two batches most of the time.
 _PAUSE_S = 0.1
@@ -27,16 +27,25 @@ ARGUMENT_COUNTS: dict[int, int] = {
     pb.RECEIVE: 2,
     pb.RECEIVE_ON: 3,
     pb.MEASURE: 1,
+    pb.WAIT: 1,
+    pb.RAISED: 1,
     pb.RECORD: 1,
     pb.COLLECT: 1,
 }
 
 
-class _Instruction(NamedTuple):
+class Instruction(NamedTuple):
+    """An unfinished op, transfer or release."""
+
     results: Sequence[int]
     operands: Sequence[int]
-    # The worker that a RECEIVE waits for.
+    # For an op.
+    outline: Outline | None = None
+    # The worker that a SEND goes to, or that a RECEIVE waits for.
     peer: int = 0
+    released: int = 0
+    # Its manager, if that is another than the one in force now.
+    scope_id: int | None = None
 
 
 class Backlog:
@@ -51,8 +60,10 @@ class Backlog:
         self._finished_at = -math.inf
         # The number of the first unfinished batch, and the definitions in force where it starts.
         self._start: tuple[int, Mapping[int, Definition]] = 0, {}
-        # Tensors that nobody waits for any more. It is nearly always empty.
-        self.abandoned: set[int] = set()
+        # The running batch, and a word before which all of its instructions have been taken up.
+        self.position: tuple[Batch | None, int] = None, 0
+        # Tensors that nobody waits for any more, and why. It is nearly always empty.
+        self.abandoned: dict[int, str] = {}
 
     @property
     def is_busy(self) -> bool:
@@ -88,46 +99,67 @@ class Backlog:
         number, _, size = self._unfinished[0]
         self._start = number + 1, definitions
         self._unfinished.popleft()
+        self.position = None, 0
         self._finished_bytes += size
         self.note_work()
 
     def forget_abandoned(self) -> None:
         """Call this with no op pending."""
-        known = self.abandoned.copy()
+        known = list(self.abandoned.copy())
         if not self._unfinished:
-            self.abandoned -= known
+            for tensor_id in known:
+                del self.abandoned[tensor_id]
 
-    def abandon(self, tensor_ids: set[int]) -> list[pb.Abandoned]:
+    def abandon(self, tensor_ids: set[int], why: str) -> list[pb.Abandoned]:
         """Mark the unfinished ops that lead to the tensors. Gives those on other workers."""
         limits.require_room(self.abandoned, limits.TABLE_ENTRIES, "abandoned tensors")
         needed, elsewhere = set(tensor_ids), []
-        for results, operands, peer in reversed(list(self._instructions())):
+        for results, operands, _, peer, *_ in reversed(list(self.instructions())):
             # A write has no result, and leads to its first operand.
             if not needed.isdisjoint(results or operands[:1]):
                 needed.update(operand for operand in operands if operand > 0)
-                if peer:
+                if peer and not operands:
                     elsewhere.append(pb.Abandoned(tensor=results[0], worker=peer))
-        self.abandoned |= needed
+        self.abandoned |= dict.fromkeys(needed, why)
         return elsewhere
 
-    def _instructions(self) -> Iterator[_Instruction]:
+    def instructions(self, *, skips_done: bool = False) -> Iterator[Instruction]:
+        """Those of the unfinished batches, as they stand when this is called."""
+        running, done = self.position if skips_done else (None, 0)
         unfinished = list(self._unfinished.copy())
         first, definitions = self._start
-        sizes = {slot: (known.results, known.words) for slot, known in definitions.items()}
-        for batch in (batch for number, batch, _ in unfinished if number >= first):
-            words, at = batch.packed.tolist(), 0
-            while at < len(words):
-                word = words[at]
-                results, length = sizes.get(word) or (0, 1 + ARGUMENT_COUNTS.get(word, 0))
-                arguments, at = words[at + 1 : at + length], at + length
-                if at > len(words):
-                    return
-                if word == pb.DEFINE and 0 <= arguments[1] < len(batch.definitions):
-                    defined = batch.definitions[arguments[1]]
-                    sizes[arguments[0]] = defined.results, 1 + defined.results + defined.operands
-                elif word == pb.SEND:
-                    yield _Instruction(arguments[:1], arguments[1:2])
-                elif word in (pb.RECEIVE, pb.RECEIVE_ON):
-                    yield _Instruction(arguments[:1], (), arguments[1])
-                elif word in sizes:
-                    yield _Instruction(arguments[:results], arguments[results:])
+        batches = [batch for number, batch, _ in unfinished if number >= first]
+        outlines = {slot: known.outline for slot, known in definitions.items()}
+        return _decoded(batches, outlines, done if batches and batches[0] is running else 0)
+
+
+def _decoded(
+    batches: list[Batch], outlines: dict[int, Outline], done: int
+) -> Iterator[Instruction]:
+    scope_id = None
+    for batch in batches:
+        words, at = batch.packed.tolist(), 0
+        while at < len(words):
+            word, outline = words[at], outlines.get(words[at])
+            length = outline.words if outline else 1 + ARGUMENT_COUNTS.get(word, 0)
+            arguments, at = words[at + 1 : at + length], at + length
+            if at > len(words):
+                return
+            if word == pb.DEFINE and 0 <= arguments[1] < len(batch.definitions):
+                outlines[arguments[0]] = Outline.of(batch.definitions[arguments[1]])
+            elif at <= done:
+                continue
+            elif outline:
+                results, operands = arguments[: outline.results], arguments[outline.results :]
+                yield Instruction(results, operands, outline, scope_id=scope_id)
+            elif word < 0:
+                yield Instruction((), (), released=-word)
+            elif word == pb.ENTER:
+                scope_id = arguments[0]
+            elif word == pb.SEND:
+                yield Instruction(
+                    arguments[:1], arguments[1:2], peer=arguments[2], scope_id=scope_id
+                )
+            elif word in (pb.RECEIVE, pb.RECEIVE_ON):
+                yield Instruction(arguments[:1], (), peer=arguments[1], scope_id=scope_id)
+        done = 0

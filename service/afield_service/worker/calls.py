@@ -57,6 +57,8 @@ class Calls:
         self._run_words(program.body, program.definitions, program.constants)
         if runner.first_failure is None:
             self._run_words(program.commit, program.definitions, program.constants)
+        else:
+            runner.failed_writes.skip_assignment(program.commit, runner.first_failure, runner.scope)
         failure, runner.call = runner.first_failure, None
 
         for result_id, local_id in zip(result_ids, program.outputs, strict=False):

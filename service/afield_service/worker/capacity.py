@@ -1,24 +1,41 @@
 """How much memory a worker takes for tensors when it is given no limit."""
 
 import contextlib
+import hashlib
+from collections.abc import Mapping
 from pathlib import Path
 
+from afield_proto import identity
 from afield_proto.segments import physical_bytes
 
 # The rest is for kernels' scratch space, transfers on their way in, and the interpreter.
 DEFAULT_SHARE = 0.8
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
-def default_limit(root: Path = _CGROUP_ROOT, membership: Path = Path("/proc/self/cgroup")) -> int:
-    """A share of the host's memory, or of the tightest cgroup that this process is in."""
-    limits = [physical_bytes()]
+def memories(root: Path = _CGROUP_ROOT, membership: Path = _MEMBERSHIP) -> dict[str, int]:
+    """The bytes of the host, and of each cgroup that limits this process.
+
+    Each has a name that is the same for all processes that draw on it, in containers too.
+    """
+    sizes = {"host": physical_bytes()}
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, group = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
             name = "memory.limit_in_bytes" if controllers else "memory.max"
             own = Path(group.lstrip("/"))
-            for folder in (own, *own.parents):
+            for folder in (root / controllers / each for each in (own, *own.parents)):
                 with contextlib.suppress(OSError, ValueError):
-                    limits.append(int((root / controllers / folder / name).read_text()))
-    return int(DEFAULT_SHARE * min(limits))
+                    sizes[f"cgroup {folder.stat().st_ino}"] = int((folder / name).read_text())
+    return {
+        hashlib.sha256(f"{identity.machine()} {name}".encode()).hexdigest()[:16]: size
+        for name, size in sizes.items()
+        if size <= sizes["host"]
+    }
+
+
+def default_limit(sizes: Mapping[str, int], sharers: Mapping[str, int]) -> int:
+    """A share of the tightest memory, when each is divided among the workers that draw on it."""
+    parts = (size / max(1, sharers.get(name, 1)) for name, size in sizes.items())
+    return int(DEFAULT_SHARE * min(parts))

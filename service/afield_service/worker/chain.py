@@ -7,6 +7,7 @@ import numpy as np
 from afield_core.op import Effect
 from afield_core.ops.inference import broadcast
 from afield_core.spec import Shape
+from afield_service.worker.backlog import Instruction
 from afield_service.worker.definition import Definition
 from afield_service.worker.kernels.fusion import Pending, Step
 from afield_service.worker.store import Store
@@ -30,6 +31,16 @@ class Chain:
     @property
     def released(self) -> list[int]:
         return [held for held in self.held if isinstance(held, int)]
+
+    def instructions(self) -> list[Instruction]:
+        found = []
+        for held in self.held.copy():
+            if isinstance(held, int):
+                found.append(Instruction((), (), released=held))
+            else:
+                (definition, arguments, _), count = held, held[0].results
+                found.append(Instruction(arguments[:count], arguments[count:], definition.outline))
+        return found
 
     def add(self, definition: Definition, arguments: list[int], constants: list[Any]) -> bool:
         """False if the op cannot join. It writes only to results, which nothing else can see."""

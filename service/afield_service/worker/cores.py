@@ -1,14 +1,12 @@
 """Shares a host's cores out between the workers on it."""
 
-import contextlib
 import hashlib
 import os
-import socket
 import sys
-from pathlib import Path
 
 import threadpoolctl
 
+from afield_proto import identity
 from afield_service.backends.device import Device
 
 # Elementwise work runs out of memory bandwidth, and of turns at the GIL.
@@ -23,10 +21,7 @@ def _allowed() -> list[int]:
 
 def fingerprint() -> str:
     """The same for processes that compete for the same cores, in containers too."""
-    machine = socket.gethostname()
-    with contextlib.suppress(OSError):
-        machine = Path("/proc/sys/kernel/random/boot_id").read_text()
-    return hashlib.sha256(f"{machine}{_allowed()}".encode()).hexdigest()[:16]
+    return hashlib.sha256(f"{identity.machine()}{_allowed()}".encode()).hexdigest()[:16]
 
 
 def pace_threads(contexts: int) -> None:

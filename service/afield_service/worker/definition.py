@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Container
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
@@ -22,6 +23,31 @@ UNCHECKED_BYTES = 2**20
 _PLUGIN_NS = 1e9
 
 
+@dataclass(frozen=True, eq=False)
+class Outline:
+    """As much of a definition as it takes to read queued instructions and to weigh a cancel."""
+
+    results: int
+    words: int
+    role: int
+    rebinds: bool
+    shared_assignments: int
+    result_bytes: float
+    is_call: bool
+
+    @classmethod
+    def of(cls, message: pb.Definition) -> Self:
+        return cls(
+            message.results,
+            1 + message.results + message.operands,
+            message.role,
+            message.rebinds,
+            message.shared_assignments,
+            message.result_bytes,
+            message.op == programs.CALL,
+        )
+
+
 class Definition:
     def __init__(
         self,
@@ -38,7 +64,8 @@ class Definition:
         if not (message.cost_ns >= 0 and 0 <= message.result_bytes < 2**100):
             raise ProtocolError("an op's estimates must be numbers, and not negative")
         self.is_hosted = message.op in hosted
-        self.is_call = message.op == programs.CALL
+        self.outline = Outline.of(message)
+        self.is_call = self.outline.is_call
         found = None if self.is_hosted or self.is_call else ops.find(message.op)
         op = self.op = found or _missing(message)
         self.site = message.site
@@ -55,8 +82,7 @@ class Definition:
         if device is not HOST:
             # For operands that the device leaves to NumPy.
             self.on_host: Definition = Definition(message, settings, hosted)
-        self.results = message.results
-        self.words = 1 + message.results + message.operands
+        self.results, self.words = self.outline.results, self.outline.words
         self.is_write = op.effect in (Effect.UPDATE, Effect.ASSIGN)
         if self.is_write and (message.results or not message.operands):
             raise ProtocolError(f"{op.name} needs a target, and has no result")
@@ -79,6 +105,8 @@ class Definition:
             and 0 < message.result_bytes < UNCHECKED_BYTES
             and self.cost_ns < settings.step_s * 1e9 / 5
             and not (self.is_fusable or self.is_hosted or self.is_call)
+            # The hot loop does not say how far it has got, and these are counted if dropped.
+            and not message.shared_assignments
         )
         # Its cost if the executor's hot loop may run it, and otherwise infinite.
         self.quick_ns = math.inf

@@ -64,6 +64,10 @@ class Exchange:
         routes = list(self._incoming.values())
         return max((route.inbox.progress for route in routes), key=lambda each: each[1])
 
+    @property
+    def has_sent_to_peers(self) -> bool:
+        return len(self._outgoing) > 1
+
     def wake(self) -> None:
         if self._bell.empty():
             self._bell.put(None)

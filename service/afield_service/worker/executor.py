@@ -1,10 +1,11 @@
 """Reads one context's instructions and runs them in order, on that context's thread."""
 
 import contextvars
+import itertools
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from afield_proto.bodies import Batch
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Limits
 from afield_service.backends.device import HOST
-from afield_service.worker.backlog import ARGUMENT_COUNTS, Backlog
+from afield_service.worker.backlog import ARGUMENT_COUNTS, Backlog, Instruction
 from afield_service.worker.calls import Calls
 from afield_service.worker.chain import Chain
 from afield_service.worker.definition import UNCHECKED_BYTES, Definition
@@ -48,6 +49,8 @@ class Executor:
         self._kernels_running = runner.host.running
         self._calls = Calls(runner, self._run_function)
         self._chain: Chain | None = None
+        self._running_chain: Chain | None = None
+        self.arrived_words = 0
         # What quick ops may still make before the memory limit is looked at again.
         self._allowance = self._granted = 0
         self._tally, self._timeline = runner.tally, Timeline(runner.store)
@@ -60,6 +63,8 @@ class Executor:
             pb.ENTER: self._enter,
             pb.RETIRE: scopes.retire,
             pb.SYNC: traffic.sync,
+            pb.WAIT: traffic.wait,
+            pb.RAISED: self._store.note_raised,
             pb.DESCRIBE: traffic.describe,
             pb.READ: traffic.read,
             pb.SEND: traffic.send,
@@ -93,6 +98,7 @@ class Executor:
         If the worker is idle, the calling thread first runs as much of a short batch as needs no
         care. Waking the executor would cost a round trip more than the ops do.
         """
+        self.arrived_words += len(batch.packed)
         is_short = batch.nbytes <= _SHORT_BATCH_BYTES and self._is_on_host
         if is_short and not self._kernels_running and self._turn.acquire(blocking=False):
             try:
@@ -128,8 +134,19 @@ class Executor:
             activity.op, activity.running_s = transfer[0], time.monotonic() - transfer[1]
         return activity
 
+    @property
+    def last_wait(self) -> int:
+        return self._traffic.last_wait
+
+    def unfinished(self) -> Iterator[Instruction]:
+        """The instructions as they stand when this is called. Any thread may ask."""
+        queued = self._backlog.instructions(skips_done=True)
+        # The ops of a traced function have ids of their own, and its call stands for them.
+        chain = None if self._runner.call else self._chain or self._running_chain
+        return itertools.chain(chain.instructions() if chain else (), queued)
+
     def clear(self) -> None:
-        self._chain = None
+        self._chain = self._running_chain = None
         self._store.clear()
 
     def _run(self, batch: Batch) -> None:
@@ -153,6 +170,8 @@ class Executor:
             if not (self._chain or self._timeline.is_on):
                 at = self._run_quick(words, at, constants)
             if at < len(words):
+                if not self._runner.call:
+                    self._backlog.position = self._batch, at
                 at = self._run_one(words, at, constants)
 
     def _run_quick(
@@ -258,11 +277,12 @@ class Executor:
             self._timeline.add_op(definition, arguments)
 
     def _flush(self) -> None:
-        chain, self._chain = self._chain, None
-        if chain:
+        if chain := self._chain:
+            self._running_chain, self._chain = chain, None
             ops = len(chain.steps)
             self._timeline.begin()
             self._runner.run_chain(chain)
+            self._running_chain = None
             self._tally.ops += ops
             if self._timeline.is_on:
                 self._timeline.add_chain(chain)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from afield_core.errors import AfieldError, CancelledError, ProtocolError
+from afield_core.errors import AfieldError, CancelledError, ContextLostError, ProtocolError
 from afield_proto.bodies import Batch
 from afield_proto.pipe import Pipe
 from afield_proto.v1 import stream_pb2 as pb
-from afield_proto.v1.cluster_pb2 import Lease
+from afield_proto.v1.cluster_pb2 import Lease, Stake, SurveyRequest
 from afield_service.worker.backlog import Backlog
 from afield_service.worker.exchange import Exchange
 from afield_service.worker.executor import Executor
@@ -20,9 +20,11 @@ from afield_service.worker.memory import Account
 from afield_service.worker.processes.user_python import UserPython
 from afield_service.worker.runner import Runner
 from afield_service.worker.scopes import Scopes
+from afield_service.worker.stakes import Stakes
 from afield_service.worker.store import Store
 
 _log = logging.getLogger("afield.worker")
+_FREEING_S = 5.0
 
 
 class HostedContext:
@@ -32,10 +34,10 @@ class HostedContext:
         self.lease = lease
         self.ending: AfieldError | None = None
         self.store = Store()
-        self._account = Account(host.memory, self.store, f"context {lease.context_id:016x}")
+        self.account = Account(host.memory, self.store, f"context {lease.context_id:016x}")
         self._backlog = Backlog(lease.limits)
         exchange = self._exchange = Exchange(
-            self._account,
+            self.account,
             dial_peer,
             self._take_parcel,
             lambda batch: self._executor.take(batch),
@@ -46,7 +48,7 @@ class HostedContext:
         self._user_python = UserPython(host.containers, exchange.client)
         self.runner = Runner(
             host,
-            self._account,
+            self.account,
             exchange,
             self.scopes[0],
             self._backlog.abandoned,
@@ -57,7 +59,9 @@ class HostedContext:
             self.runner, self.scopes, exchange, self._backlog, lease.limits
         )
         self._lock = threading.Lock()
-        threading.Thread(target=self._execute, name="afield-executor", daemon=True).start()
+        self.has_lapsed = False
+        self._thread = threading.Thread(target=self._execute, name="afield-executor", daemon=True)
+        self._thread.start()
 
     def serve(self, hello: pb.Hello, hello_frame: bytes, call: Any) -> None:
         """Carry one epoch of the stream from the client or from a peer."""
@@ -71,6 +75,41 @@ class HostedContext:
 
     def activity(self) -> pb.Activity:
         return self._executor.activity()
+
+    def survey(self, then: int) -> Stake:
+        """What is queued, and whether the program needs it."""
+        executor, in_force = self._executor, self.runner.scope
+        stake = Stake(arrived_words=executor.arrived_words)
+        cancelled, arrays = self.scopes.cancelled_ids(), self.store.arrays.copy()
+        unfinished, running = executor.unfinished(), self.runner.host.running.get(self.runner)
+        if then == SurveyRequest.END:
+            self.end(ContextLostError("its client was interrupted"))
+        live = [
+            each
+            for each in unfinished
+            if each.released
+            or (in_force.id if each.scope_id is None else each.scope_id) not in cancelled
+        ]
+        ops = [each.outline for each in live if each.outline]
+        # An assignment that has begun finishes.
+        finishing = running[0].outline.shared_assignments if running else 0
+        stake.ops = len(ops)
+        stake.shared_assignments = max(0, sum(op.shared_assignments for op in ops) - finishing)
+        stake.is_needed = Stakes(live, arrays, executor.last_wait).are_needed()
+        if then == SurveyRequest.ABANDON and not stake.is_needed:
+            why = f"the client was silent for its lease of {self.lease.duration_s:g} s"
+            self._backlog.abandon({result for each in live for result in each.results}, why)
+            self._exchange.wake()
+        return stake
+
+    def lapse(self) -> None:
+        """Its lease has run out with no coordinator there, to ask its other workers."""
+        if not (self.has_lapsed or self._exchange.has_sent_to_peers):
+            self.survey(SurveyRequest.ABANDON)
+        self.has_lapsed = True
+
+    def until_freed(self) -> None:
+        self._thread.join(_FREEING_S)
 
     def end(self, why: AfieldError) -> None:
         """Stop its work and free its tensors."""
@@ -96,7 +135,9 @@ class HostedContext:
         if parcel.inquiries and client.has_room:
             client.post(pb.Parcel(activities=[self.activity()]))
         if parcel.abandoned:
-            elsewhere = self._backlog.abandon({each.tensor for each in parcel.abandoned})
+            tensor_ids = {each.tensor for each in parcel.abandoned}
+            why = "the task that awaited this work was cancelled"
+            elsewhere = self._backlog.abandon(tensor_ids, why)
             client.post(pb.Parcel(abandoned=elsewhere))
             self._exchange.wake()
 
@@ -108,7 +149,7 @@ class HostedContext:
             self._fail(error)
         finally:
             self._executor.clear()
-            self._account.close()
+            self.account.close()
             self.runner.host.ledger.close(self.runner.tally)
             self._user_python.close()
 

@@ -6,13 +6,14 @@ only grows, and the true figures are counted when a bound reaches a limit.
 
 import math
 import threading
+from collections.abc import Callable, Mapping
 
 from afield_core import blocks
 from afield_core.errors import ResourceExhaustedError
 from afield_core.spec import Array, Spec
 from afield_core.units import format_size
 from afield_proto import heap, pool
-from afield_service.worker.capacity import default_limit
+from afield_service.worker import capacity
 from afield_service.worker.store import Store
 
 # What a tensor takes beside its elements.
@@ -23,11 +24,18 @@ _MAPPED_BYTES = 8 * 2**20
 
 class Memory:
     def __init__(self, limit: int | None, context_limit: int | None) -> None:
-        self.limit = limit or default_limit()
+        self._given_limit, self.sizes = limit, capacity.memories()
         self.context_limit = context_limit or math.inf
         self.accounts: set[Account] = set()
         self.bound = 0.0
         self.lock = threading.Lock()
+        # Holders that give way to others, in that order, with what frees each.
+        self.evictable: dict[Account, Callable[[], None]] = {}
+        self._evicting = threading.Lock()
+        self.divide_among({})
+
+    def divide_among(self, sharers: Mapping[str, int]) -> None:
+        self.limit = self._given_limit or capacity.default_limit(self.sizes, sharers)
         pool.idle.most_bytes = min(pool.idle.most_bytes, self.limit // 4)
 
     def recount(self) -> None:
@@ -35,6 +43,16 @@ class Memory:
             reserved, usage = account.reserved, account.store.usage()
             account.bound = reserved + usage.live_bytes + TENSOR_OVERHEAD_BYTES * usage.live_tensors
         self.bound = sum(account.bound for account in self.accounts)
+
+    def evict_for(self, needy: "Account", nbytes: float) -> None:
+        """Free as few holders as make the room, and none if all of them would not."""
+        with self._evicting:
+            others = [(x, free) for x, free in self.evictable.items() if x is not needy]
+            while needy.refusal(nbytes) and needy.bound + nbytes <= needy.limit:
+                others = [(x, free) for x, free in others if x.bound and x in self.accounts]
+                if not others or self.bound - sum(x.bound for x, _ in others) + nbytes > self.limit:
+                    return
+                others.pop(0)[1]()
 
 
 class Account:
@@ -55,6 +73,7 @@ class Account:
 
     def reserve(self, nbytes: float) -> None:
         """Make room until `settle`, or raise."""
+        self._evict_if_short(nbytes)
         with self._memory.lock:
             if refusal := self._refusal(nbytes):
                 raise ResourceExhaustedError(refusal)
@@ -78,6 +97,7 @@ class Account:
 
     def require(self, nbytes: float) -> None:
         """Raise unless there is room now. Nothing is set aside."""
+        self._evict_if_short(nbytes)
         if refusal := self.refusal(nbytes):
             raise ResourceExhaustedError(refusal)
 
@@ -91,6 +111,10 @@ class Account:
             if self in self._memory.accounts:
                 self._memory.accounts.remove(self)
                 self._memory.bound -= self.bound
+
+    def _evict_if_short(self, nbytes: float) -> None:
+        if self._memory.evictable and nbytes > self._room:
+            self._memory.evict_for(self, nbytes)
 
     @property
     def _room(self) -> float:

@@ -57,7 +57,7 @@ class Registration:
                     _log.warning("waiting to join: %s", error)
                 if _UNRESOLVED.search(str(error)):
                     self._look_up_again()
-                self._expire_leases()
+                worker.expire_leases(time.monotonic() - self._alone_since)
                 self._is_leaving.wait(_RETRY_S)
 
     def leave(self) -> None:
@@ -77,7 +77,9 @@ class Registration:
                     self._health.set(READY, HealthCheckResponse.SERVING)
                     _log.info("%r registered with %s", worker.info.name, worker.coordinator.address)
                 self._view_id = directive.view_id
-                worker.host.thread_share.divide_among(directive.workers_on_cores)
+                worker.host.thread_share.divide_among(directive.sharers.get(worker.info.cores, 1))
+                worker.host.memory.divide_among(directive.sharers)
+                worker.note_dormant(directive.dormant_contexts, self._report_evicted)
                 for context_id in directive.ended_contexts:
                     why = f"context {context_id:016x} is gone: it was closed, or its lease expired"
                     worker.drop(context_id, ContextLostError(why))
@@ -92,9 +94,5 @@ class Registration:
         self._is_leaving.wait(_LOOK_UP_EVERY_S)
         self._worker.redial_coordinator()
 
-    def _expire_leases(self) -> None:
-        """Without a coordinator, no client can renew."""
-        for lease in self._worker.leases:
-            if time.monotonic() - self._alone_since > lease.duration_s:
-                why = f"context {lease.context_id:016x} is gone: its lease expired"
-                self._worker.drop(lease.context_id, ContextLostError(why))
+    def _report_evicted(self, context_id: int) -> None:
+        self._reports.put(pb.WorkerReport(evicted_contexts=[context_id]))

@@ -1,6 +1,7 @@
 """Runs one op with every care: failures, cancels, memory, and the way that its size calls for."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -16,14 +17,16 @@ from afield_core.errors import (
 )
 from afield_core.failure import Failed, Failure
 from afield_core.op import Effect
+from afield_core.ops.indexing import SETITEM
 from afield_core.spec import Array
 from afield_proto import codec
 from afield_proto.v1 import stream_pb2 as pb
 from afield_service.backends.device import HOST, Device
-from afield_service.backends.resident import Resident, fetched
+from afield_service.backends.resident import Resident
 from afield_service.worker.chain import Chain
 from afield_service.worker.definition import UNCHECKED_BYTES, Definition
 from afield_service.worker.exchange import Exchange
+from afield_service.worker.failed_writes import TENSOR, FailedWrites
 from afield_service.worker.forecast import hidden_bytes
 from afield_service.worker.host import Host
 from afield_service.worker.kernels import accelerated, fusion, large
@@ -36,7 +39,6 @@ from afield_service.worker.tally import Tally
 # A temporary of this many float32 stays within a core's own cache. With fewer, threads would
 # spend their time handing the GIL to each other.
 _BLOCK_SIZE = 2**17
-_TENSOR: tuple[type[Any], ...] = (np.ndarray, Resident)
 
 
 class Runner:
@@ -46,7 +48,7 @@ class Runner:
         account: Account,
         exchange: Exchange,
         scope: Scope,
-        abandoned: set[int],
+        abandoned: Mapping[int, str],
         hosted_kernels: Mapping[str, Callable[..., Any]],
         tally: Tally,
     ) -> None:
@@ -61,6 +63,11 @@ class Runner:
         # While a traced function runs: the call's line and results, and what has failed in it.
         self.call: tuple[str, list[int]] | None = None
         self.first_failure: Failure | None = None
+        self.failed_writes = FailedWrites(
+            self.store, functools.partial(self.report, first_hand=True)
+        )
+        # Whether the running op may have changed its target.
+        self._has_begun = False
 
     def define(self, message: pb.Definition) -> Definition:
         device = self.host.device(message.device)
@@ -69,26 +76,35 @@ class Runner:
     def run(self, definition: Definition, arguments: list[int], constants: list[Any]) -> None:
         if self._exchange.is_closed:
             raise ContextLostError("the context has ended")
-        store, result_ids = self.store, arguments[: definition.results]
+        store, failed_writes, effect = self.store, self.failed_writes, definition.op.effect
+        result_ids, operand_ids = arguments[: definition.results], arguments[definition.results :]
         # A view of a failed storage stays an alias of it, and an assignment may mend it.
-        spares_first = definition.op.effect in (Effect.VIEW, Effect.ASSIGN)
+        spares_first = effect is Effect.VIEW or (
+            effect is Effect.ASSIGN and not (store.damaged and failed_writes.blocks(arguments[0]))
+        )
         try:
             operands = [
                 store.get(n, even_if_damaged=spares_first and not index) if n > 0 else constants[-n]
-                for index, n in enumerate(arguments[definition.results :])
+                for index, n in enumerate(operand_ids)
             ]
         except IndexError:
             raise ProtocolError("an operand names a constant that the batch lacks") from None
+        self._has_begun = False
         outcome = self._attempt(definition, operands, result_ids)
         if isinstance(outcome, Failure):
             self.first_failure = self.first_failure or outcome
             store.failures.update(dict.fromkeys(result_ids, outcome))
-            if definition.is_write and arguments[0] in store.arrays:
-                store.damage(store.arrays[arguments[0]], outcome)
+            if definition.outline.role == pb.Definition.ASSIGNS:
+                failed_writes.skip_assignment(operand_ids, outcome, self.scope)
+            elif definition.is_write and arguments[0] in store.arrays:
+                if self._has_begun:
+                    store.damage(store.arrays[arguments[0]], outcome)
+                else:
+                    failed_writes.skip_write(arguments, outcome, self.scope)
         else:
             store.arrays.update(zip(result_ids, outcome, strict=True))
-            if spares_first and store.damaged and operands and isinstance(operands[0], _TENSOR):
-                self._carry_damage(definition, operands, outcome)
+            if store.damaged:
+                failed_writes.carry(definition, operands, outcome)
         self.account.settle()
 
     def run_chain(self, chain: Chain) -> None:
@@ -122,8 +138,9 @@ class Runner:
         return self._straggler is not None and not self._straggler.is_set()
 
     def _reason_against(self, scope: Scope, awaited: Collection[int]) -> CancelledError | None:
-        if scope.reason is None and not self._abandoned.isdisjoint(awaited):
-            return CancelledError("the task that awaited this work was cancelled")
+        if scope.reason is None and self._abandoned:
+            why = next(filter(None, map(self._abandoned.get, awaited)), None)
+            return CancelledError(why) if why else None
         return scope.reason
 
     def failure(self, error: Exception, op: str, site: str = "") -> Failure:
@@ -132,8 +149,8 @@ class Runner:
         if isinstance(error, MemoryError):
             error = ResourceExhaustedError(f"the worker's host is out of memory: {error}")
         if isinstance(error, Failed):
-            return error.failure._replace(op=op, site=site, worker=self.host.name)
-        return Failure.of(error, op, site, self.host.name)
+            return self.scope.claim(error.failure._replace(op=op, site=site, worker=self.host.name))
+        return self.scope.claim(Failure.of(error, op, site, self.host.name))
 
     def report(self, failure: Failure, *, first_hand: bool) -> None:
         scope = self.scope
@@ -169,8 +186,14 @@ class Runner:
             return self._compute(definition, operands, result_ids)
         except Exception as error:
             failure = self.failure(error, op.name, definition.site)
+            if op is SETITEM and isinstance(error, IndexError | ValueError):
+                # Indices and shapes are checked before the first element is written.
+                self._has_begun = False
         finally:
             self.host.running.pop(self, None)
+        if self.call and self.first_failure:
+            # A call fails once, however many of its ops do.
+            return self.first_failure
         self.report(failure, first_hand=True)
         return failure
 
@@ -182,6 +205,7 @@ class Runner:
             # A cancelled kernel may still be reading the target.
             self._outwait_straggler(result_ids)
             if not definition.is_large:
+                self._has_begun = True
                 definition.kernel(*operands)
                 return []
         elif not is_view:
@@ -196,11 +220,12 @@ class Runner:
         else:
             choose = large.choose if definition.device is HOST else accelerated.choose
             way = choose(definition, operands, job, self.host.helpers)
+        self._has_begun = True
         returned = self._run_aside(way.run, result_ids) if way.is_aside else way.run()
         results = as_results(returned, definition.results)
         if is_view or not definition.result_bytes:
             # The values, or the strides, have decided how much was needed.
-            old = [storage_of(x) for x in operands if isinstance(x, _TENSOR)]
+            old = [storage_of(x) for x in operands if isinstance(x, TENSOR)]
             if (
                 fresh := held_bytes(old + results) - held_bytes(old)
             ) >= UNCHECKED_BYTES or not is_view:
@@ -255,19 +280,6 @@ class Runner:
                     Failure.of(self.stop_reason(self.scope, result_ids) or CancelledError())
                 )
             self._straggler = None
-
-    def _carry_damage(
-        self, definition: Definition, operands: list[Any], results: list[Array]
-    ) -> None:
-        store, (first, *others) = self.store, operands
-        if not (failure := store.damage_of(first)):
-            return
-        if definition.is_write:
-            assign, index = HOST.kernel(definition.op, definition.attributes), others[1:]
-            store.note_overwrite(first, lambda flags: assign(flags, True, *map(fetched, index)))
-        for result in results:
-            if storage_of(result) is not storage_of(first):
-                store.damage(result, failure)
 
 
 def as_results(returned: Any, count: int) -> list[Array]:

@@ -27,6 +27,11 @@ class Scope(Cancellable):
     def cancel(self, reason: CancelledError) -> None:
         self._cancel(reason)
 
+    def claim(self, failure: Failure) -> Failure:
+        """All that one cancel fails, on every worker, has the id of the outermost manager."""
+        cancelled = [each.id for each in self._lineage() if each.reason]
+        return failure._replace(id=cancelled[-1]) if cancelled and failure.is_cancel else failure
+
     def check(self) -> None:
         if self.reason:
             raise self.reason.anew()
@@ -69,6 +74,9 @@ class Scopes:
     def retire(self, scope_id: int) -> None:
         if scope_id:
             self._by_id.pop(scope_id, None)
+
+    def cancelled_ids(self) -> set[int]:
+        return {scope.id for scope in list(self._by_id.values()) if scope.reason}
 
     def cancel_all(self, reason: CancelledError) -> None:
         for scope in list(self._by_id.values()):

@@ -7,7 +7,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from afield_core.errors import (
@@ -42,6 +42,7 @@ class Worker:
             pid=os.getpid(),
             devices=[device.name for device in self.host.devices],
             cores=cores.fingerprint(),
+            memories=list(self.host.memory.sizes),
         )
         self._slots = ThreadSlots(
             settings.max_requests, settings.queue_timeout_s, "a worker's streams", "--max-requests"
@@ -66,6 +67,28 @@ class Worker:
             cores.pace_threads(len(self._contexts))
         if context:
             context.end(why)
+
+    def expire_leases(self, alone_s: float) -> None:
+        """Without a coordinator, no client can renew."""
+        for context in list(self._contexts.values()):
+            lease = context.lease
+            if alone_s > lease.duration_s + lease.retention_s:
+                self.drop(lease.context_id, _gone(lease.context_id))
+            elif alone_s > lease.duration_s:
+                context.lapse()
+
+    def note_dormant(self, context_ids: Iterable[int], on_evicted: Callable[[int], None]) -> None:
+        """These contexts, and no others, give way when their memory is needed."""
+
+        def evict(context: HostedContext) -> None:
+            on_evicted(context_id := context.lease.context_id)
+            self.drop(context_id, _gone(context_id))
+            context.until_freed()
+
+        self.host.memory.evictable = {
+            context.account: functools.partial(evict, context)
+            for context in filter(None, map(self._contexts.get, context_ids))
+        }
 
     def reincarnate(self, reason: str) -> None:
         """Give up everything: the cluster has told the clients that it is lost."""
@@ -94,6 +117,12 @@ class Worker:
                 context.scopes.cancel_all(codec.read_reason(request.interrupt))
         return pb.CancelReply()
 
+    def Survey(self, request: pb.SurveyRequest, _: Any) -> pb.Stake:
+        if context := self._contexts.get(request.lease.context_id):
+            _check_key(context, request.lease.context_key)
+            return context.survey(request.then)
+        return pb.Stake()
+
     def Status(self, request: pb.Empty, _: Any) -> pb.WorkerStatus:
         contexts = self._contexts.copy().items()
         return pb.WorkerStatus(
@@ -118,7 +147,7 @@ class Worker:
 
     def _host(self, hello: Hello) -> HostedContext:
         if hello.resume:
-            raise ContextLostError(f"context {hello.context_id:016x} is gone: its lease expired")
+            raise _gone(hello.context_id)
         claim = pb.Lease(context_id=hello.context_id, context_key=hello.context_key)
         request = pb.AdmitRequest(lease=claim, worker=self.info.incarnation)
         lease = self.coordinator.call("Admit", request, self.settings.cluster_deadline_s)
@@ -161,6 +190,13 @@ class Worker:
                 if time.monotonic() > give_up_at:
                     raise
                 time.sleep(0.1)
+
+
+def _gone(context_id: int) -> ContextLostError:
+    return ContextLostError(
+        f"context {context_id:016x} is gone: its lease expired, and its time was up or another "
+        "context needed its memory. Connect again."
+    )
 
 
 def _check_key(context: HostedContext, key: bytes) -> None:

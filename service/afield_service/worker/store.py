@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from afield_core.spec import Array
 from afield_core.variables import Cell
 from afield_proto.codec import Outcome
 from afield_proto.v1.stream_pb2 import Usage
+
+_REMEMBERED = 1000
 
 
 def storage_of(array: Array) -> Array:
@@ -43,9 +45,29 @@ class Bundle(np.ndarray[Any, Any]):
 
 
 @dataclass
+class Skipped:
+    """The writes that one failure has kept from beginning, until the program is given it."""
+
+    failure: Failure
+    # Its own id, and for a cancel those of the managers that may raise it.
+    raised_as: set[int]
+    count: int = 0
+    later_failures: list[int] = field(default_factory=list)
+
+    def add(self, cause: Failure) -> None:
+        self.count += 1
+        if cause.id != self.failure.id and len(self.later_failures) < _REMEMBERED:
+            self.later_failures.append(cause.id)
+
+
+@dataclass
 class _Damage:
     failure: Failure
     watch: weakref.ref[Array]
+    # Set if the values are whole, and only lack these writes.
+    skipped: Skipped | None = None
+    # Ops go on using it, and only a read by the client fails: a variable, and what comes of it.
+    is_usable: bool = False
     # A flag for each scalar of the storage that has been overwritten since.
     mended: Array | None = None
 
@@ -57,6 +79,10 @@ class Store:
         self.failures: dict[int, Failure] = {}
         # Storages whose last write failed, by `id`. It is nearly always empty.
         self.damaged: dict[int, _Damage] = {}
+        # By the failure's id.
+        self.skipped: weakref.WeakValueDictionary[int, Skipped] = weakref.WeakValueDictionary()
+        # The ids of the latest failures that the program has been given.
+        self.raised: dict[int, None] = {}
 
     def __len__(self) -> int:
         return len(self.arrays) + len(self.failures)
@@ -79,18 +105,58 @@ class Store:
             return self.failures[tensor_id]
         return (not even_if_damaged and self.damage_of(array)) or array
 
+    def read(self, tensor_id: int) -> Outcome:
+        """What the client gets for it."""
+        outcome = self.get(tensor_id)
+        if not isinstance(outcome, Failure) and (skipped := self.skipped_on(outcome)):
+            outcome = skipped.failure
+        return self.counted(outcome)
+
+    def counted(self, outcome: Outcome) -> Outcome:
+        """A failure, with the writes that it has made be skipped so far."""
+        if isinstance(outcome, Failure) and (skipped := self.skipped.get(outcome.id)):
+            covers = tuple(skipped.later_failures)
+            return outcome._replace(skipped_writes=skipped.count, covers=covers)
+        return outcome
+
     def damage_of(self, array: Array) -> Failure | None:
         damage = self.damaged.get(id(storage_of(array))) if self.damaged else None
-        return damage.failure if damage else None
+        return damage.failure if damage and not damage.is_usable else None
 
-    def damage(self, array: Array, failure: Failure) -> None:
-        """Fail the storage of `array`, for every alias, until all of it is overwritten."""
-        storage, damaged = storage_of(array), self.damaged
-        key = id(storage)
-        if key in damaged:
-            damaged[key].mended = None
+    def skipped_on(self, array: Array) -> Skipped | None:
+        damage = self.damaged.get(id(storage_of(array))) if self.damaged else None
+        return damage.skipped if damage else None
+
+    def damage(self, array: Array, failure: Failure, skipped: Skipped | None = None) -> None:
+        """Fail its storage, for every alias.
+
+        That lasts until all of it is overwritten or, after a `skipped` write, until it is raised.
+        """
+        storage = storage_of(array)
+        if self.damage_of(storage):
+            self.damaged[id(storage)].mended = None
         else:
-            damaged[key] = _Damage(failure, weakref.ref(storage, lambda _: damaged.pop(key, None)))
+            self.damaged[id(storage)] = _Damage(failure, self._watch(storage), skipped)
+
+    def mark(self, array: Array, skipped: Skipped) -> None:
+        """Have the client's reads of its storage fail, until the failure has been raised."""
+        storage = storage_of(array)
+        if id(storage) not in self.damaged:
+            self.damaged[id(storage)] = _Damage(
+                skipped.failure, self._watch(storage), skipped, is_usable=True
+            )
+
+    def note_raised(self, raised_id: int) -> None:
+        self.raised[raised_id] = None
+        if len(self.raised) > _REMEMBERED:
+            del self.raised[next(iter(self.raised))]
+        for key, damage in self.damaged.copy().items():
+            if damage.skipped and raised_id in damage.skipped.raised_as:
+                self.damaged.pop(key, None)
+
+    def _watch(self, storage: Array) -> weakref.ref[Array]:
+        key, damaged = id(storage), self.damaged
+        return weakref.ref(storage, lambda _: damaged.pop(key, None))
 
     def note_overwrite(self, target: Array, assign_true: Callable[[Array], Any]) -> None:
         """Replay a write on flags laid out like the storage, and mend it once all are set."""

@@ -22,7 +22,7 @@ class Tally:
 
     def add_failure(self, failure: Failure) -> None:
         self.failures += 1
-        _, kind, message, op, site, worker, _ = failure
+        _, kind, message, op, site, worker, *_ = failure
         if self._mishaps.add(kind, message, self._context_id, worker=worker, op=op, site=site):
             _log.info(
                 "context %016x: %s failed at %.400s: %.100s: %.400s",

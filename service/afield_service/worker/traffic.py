@@ -1,5 +1,6 @@
 """The instructions that answer the client, or move an array in or out."""
 
+import itertools
 import time
 
 from afield_core.errors import ResourceExhaustedError
@@ -14,6 +15,8 @@ from afield_service.worker.memory import TENSOR_OVERHEAD_BYTES
 from afield_service.worker.runner import Runner
 from afield_service.worker.timeline import Timeline
 
+_COUNTS_IN_AN_ANSWER = 100
+
 
 class Traffic:
     def __init__(
@@ -23,6 +26,8 @@ class Traffic:
         self._exchange, self._timeline, self._most_axes = exchange, timeline, most_axes
         # A send or a receive that is running, and since when.
         self.transfer: tuple[str, float] | None = None
+        # The latest request that the program has waited for. Ids only rise, so it is a time too.
+        self.last_wait = 0
 
     def read_at_once(self, request: int, tensor_id: int) -> bool:
         """False if the read needs any care, or might wait."""
@@ -31,10 +36,20 @@ class Traffic:
             return False
         if is_sent := self._exchange.client.post_if_small(request, array):
             self._tally.sent_bytes += array.nbytes
+            self.last_wait = request
         return is_sent
 
     def sync(self, request: int) -> None:
-        self._exchange.answer(pb.Parcel(answers=[pb.Answer(request=request)]))
+        answer = pb.Answer(request=request)
+        for each in itertools.islice(self._store.skipped.values(), _COUNTS_IN_AN_ANSWER):
+            answer.skipping.add(
+                id=each.failure.id, skipped_writes=each.count, covers=each.later_failures
+            )
+        self._exchange.answer(pb.Parcel(answers=[answer]))
+
+    def wait(self, request: int) -> None:
+        self.last_wait = request
+        self.sync(request)
 
     def measure(self, request: int) -> None:
         answer = pb.Answer(request=request, usage=self._store.usage())
@@ -45,7 +60,8 @@ class Traffic:
         self._exchange.answer(pb.Parcel(answers=[answer]))
 
     def describe(self, request: int, tensor_id: int) -> None:
-        outcome, parcel = self._store.get(tensor_id), pb.Parcel()
+        self.last_wait = request
+        outcome, parcel = self._store.read(tensor_id), pb.Parcel()
         answer = parcel.answers.add(request=request)
         if isinstance(outcome, Failure):
             answer.failure.CopyFrom(codec.write_failure(outcome))
@@ -54,10 +70,14 @@ class Traffic:
         self._exchange.answer(parcel)
 
     def read(self, request: int, tensor_id: int) -> None:
-        self.send(request, tensor_id, CLIENT)
+        self.last_wait = request
+        self._send(request, self._store.read(tensor_id), CLIENT)
 
     def send(self, transfer_id: int, tensor_id: int, peer: int) -> None:
-        outcome, runner = self._store.get(tensor_id), self._runner
+        self._send(transfer_id, self._store.counted(self._store.get(tensor_id)), peer)
+
+    def _send(self, transfer_id: int, outcome: Outcome, peer: int) -> None:
+        runner = self._runner
         self._begin_transfer("send")
         try:
             self._exchange.send(transfer_id, fetched(outcome), peer, runner.scope)

@@ -80,12 +80,14 @@ def _write(definition: Definition, operands: list[Any], job: Job) -> Way | None:
         return None
     if not target.ndim or np.ndim(value) > target.ndim:
         return None
+    # Here, so that a cancel during the copy finds the write not yet begun.
+    value = _apart(target, value, job)
     if definition.op is not indexing.SETITEM:
-        return Way(lambda: fusion.update(definition, target, [_apart(target, value, job)], job))
+        return Way(lambda: fusion.update(definition, target, [value], job))
     if not isinstance(value, np.ndarray):
         scalar, value = value, np.empty((), target.dtype)
         value[()] = scalar
-    return Way(lambda: blocks.copy(target, _apart(target, value, job), job.check))
+    return Way(lambda: blocks.copy(target, value, job.check))
 
 
 def _reshape(definition: Definition, x: Array, job: Job) -> Way | None:

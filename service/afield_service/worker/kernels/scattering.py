@@ -43,6 +43,11 @@ def _through_positions(
         return None
     if np.ndim(value):
         value = np.broadcast_to(value, shape + rest)
+    for index, length in zip(indices, target.shape, strict=False):
+        for block in _checked_blocks(shape, (), job):
+            if index.size and not -length <= index[block].min() <= index[block].max() < length:
+                # NumPy words the refusal, and writes nothing before it.
+                return None
 
     def assign() -> None:
         for block in _checked_blocks(shape, rest, job):

@@ -1,0 +1,103 @@
+"""What becomes of a context whose client has gone silent."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+
+from afield_core.errors import AfieldError
+from afield_proto import identity
+from afield_proto.v1 import cluster_pb2 as pb
+from afield_service.coordinator.leases import Leases, OpenContext
+from afield_service.coordinator.roster import Roster
+from afield_service.mishaps import Mishaps
+
+_log = logging.getLogger("afield.coordinator")
+# Within the time that a client gives its own call.
+_SURVEY_TIMEOUT_S = 4.0
+
+
+class SilentClients:
+    """Stops the work that such a context can do without, and ends it when its time has come."""
+
+    def __init__(
+        self,
+        leases: Leases,
+        roster: Roster,
+        mishaps: Mishaps,
+        tell_ended: Callable[[OpenContext], None],
+    ) -> None:
+        self._leases, self._roster, self._mishaps = leases, roster, mishaps
+        self._tell_ended = tell_ended
+
+    def tick(self) -> None:
+        leases = self._leases
+        for context in leases:
+            lease = context.lease
+            if lease.retention_s and not context.watches and identity.has_exited(lease.process):
+                self._end(context, "its client has exited")
+        for context in leases.expire(time.monotonic()):
+            _log.warning("context %016x: the lease expired", context.lease.context_id)
+            self._note_end(context, f"the lease of {context.lease.client} expired")
+        for context in leases.lapse(time.monotonic()):
+            _log.info("context %016x: its client is silent", context.lease.context_id)
+            self._roster.ring(context.holders)
+            self._roster.spawn(self._stop_needless_work(context))
+
+    def renew(self, context: OpenContext) -> None:
+        if self._leases.renew(context, time.monotonic()):
+            self._roster.ring(context.holders)
+
+    def dormant_on(self, incarnation: int) -> list[int]:
+        return [key for key, each in self._leases.dormant.items() if incarnation in each.holders]
+
+    def describe(self, context: OpenContext) -> pb.ContextStatus:
+        lease = context.lease
+        told = pb.ContextStatus(id=lease.context_id, client=lease.client, lease_s=lease.duration_s)
+        if lease.context_id in self._leases.dormant:
+            told.silent_s = time.monotonic() - context.renewed_at
+        return told
+
+    def note_evicted(self, context_id: int) -> None:
+        """A worker has taken its memory, and the rest of the context goes with that part."""
+        with contextlib.suppress(AfieldError):
+            context = self._leases.find(context_id, None)
+            self._end(context, "its lease expired, and then another context needed its memory")
+
+    def evict_one(self) -> bool:
+        """For its place among the open contexts."""
+        for context in self._leases.dormant.values():
+            self._end(context, "its lease expired, and then another context needed its place")
+            return True
+        return False
+
+    async def survey(self, context: OpenContext, then: pb.SurveyRequest.Then) -> pb.Stakes:
+        request = pb.SurveyRequest(lease=context.lease, then=then)
+        stakes, lines = pb.Stakes(complete=True), self._roster.lines
+
+        async def ask(holder: int) -> None:
+            try:
+                stake = await lines[holder].ask("Survey", request, _SURVEY_TIMEOUT_S)
+                stakes.by_worker[holder].CopyFrom(stake)
+            except (AfieldError, KeyError):
+                stakes.complete = False
+
+        await asyncio.gather(*map(ask, context.holders & lines.keys()))
+        return stakes
+
+    async def _stop_needless_work(self, context: OpenContext) -> None:
+        """All of it or none, since one worker's op may feed another's write."""
+        stakes = await self.survey(context, pb.SurveyRequest.NOTHING)
+        is_needless = stakes.complete and not any(x.is_needed for x in stakes.by_worker.values())
+        if is_needless and context.lease.context_id in self._leases.dormant:
+            await self.survey(context, pb.SurveyRequest.ABANDON)
+
+    def _end(self, context: OpenContext, why: str) -> None:
+        _log.warning("context %016x: %s", context.lease.context_id, why)
+        self._leases.end(context.lease.context_id, why)
+        self._note_end(context, f"the context of {context.lease.client} ended: {why}")
+
+    def _note_end(self, context: OpenContext, why: str) -> None:
+        self._mishaps.add("ContextLostError", why, context.lease.context_id)
+        self._tell_ended(context)
