@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _GRACE_S = 0.5
 _LAST_GRACE_S = 0.1
+_PACKING_S = 1.0
 _SURVEY_TIMEOUT_S = 5.0
 
 
@@ -37,7 +38,6 @@ class Interrupts:
         self._session, self._coordinator = session, coordinator
         # Answered once the work that a first Ctrl-C has spared is done.
         self._spared: list[_waiting.Request] = []
-        self._rushes: list[_waiting.Request] = []
 
     def interrupt(self) -> None:
         """A further Ctrl-C cuts the grace short, and one more cancels without asking."""
@@ -65,13 +65,13 @@ class Interrupts:
     def survey(self, then: pb.SurveyRequest.Then = pb.SurveyRequest.NOTHING) -> Queued:
         """It goes by a call of its own, which no array in transit holds up."""
         session, stakes = self._session, pb.Stakes()
+        is_packed = _waiting.block([lane.rush() for lane in session.running_lanes], (), _PACKING_S)
         # A worker that has not answered shows no words as arrived.
         due = {
             lane.info.incarnation: lane.words_through_ops
             for lane in session.running_lanes
             if lane.may_have_ops_left
         }
-        is_packed = all(rush.is_done for rush in self._rushes)
         with contextlib.suppress(AfieldError):
             request = pb.SurveyRequest(lease=session.lease, then=then)
             stakes = self._coordinator.call("Survey", request, _SURVEY_TIMEOUT_S)
@@ -86,7 +86,8 @@ class Interrupts:
 
     def _send_all(self) -> list[_waiting.Request]:
         lanes = self._session.running_lanes
-        self._rushes = [lane.rush() for lane in lanes]
+        for lane in lanes:
+            lane.rush()
         return [lane.ask(stream_pb2.SYNC) for lane in lanes]
 
     def _spare_if_needed(self, marks: list[_waiting.Request]) -> None:

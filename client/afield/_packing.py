@@ -26,6 +26,8 @@ class Draft:
     """A batch and whatever goes with it, while it is being filled."""
 
     bulk: Bulk | None = None
+    # Answered once it has been sealed.
+    awaited_by: tuple[Request, ...] = ()
     array_bytes = 0
     inline_bytes = 0
 
@@ -115,7 +117,7 @@ class Packer:
 
     def _add_other(self, entry: Entry, draft: Draft) -> bool:
         if isinstance(entry, Request):
-            entry.resolve()
+            draft.awaited_by += (entry,)
         elif isinstance(entry, Order):
             if entry.manager is not None:
                 self._enter(entry.manager, draft)

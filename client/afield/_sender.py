@@ -84,6 +84,8 @@ class Sender:
         self._add(draft)
         if self._packer.ops != ops:
             self.words_through_ops = self._words
+        for request in draft.awaited_by:
+            request.resolve()
         if self._unmarked_weight > self._window // 4:
             mark, draft = self._expect(), Draft()
             mark.listeners.append(self.hurry)

@@ -12,7 +12,7 @@ _MESSAGE_WIDTH = 100
 def as_text(data: Entry) -> str:
     workers = [_worker_row(worker) for worker in data["workers"]]
     contexts = [
-        [each["id"], each["client"], each["live_tensors"], _memory(each), f"{each['ops']:,}"]
+        [each["id"], _client(each), each["live_tensors"], _memory(each), f"{each['ops']:,}"]
         for each in data["contexts"]
     ]
     running = [
@@ -28,6 +28,11 @@ def as_text(data: Entry) -> str:
         _table("FAILURE,AGO,WORKER,CONTEXT,ISSUED AT,MESSAGE", failures),
     ]
     return "\n\n".join(filter(None, parts))
+
+
+def _client(context: Entry) -> str:
+    silence = _age(context["silent_s"])
+    return f"{context['client']} (silent for {silence})" if silence else str(context["client"])
 
 
 def _worker_row(worker: Entry) -> list[object]:

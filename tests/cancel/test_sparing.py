@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import afield as af
-from afield import _interrupts
+from afield import _interrupts, _plan
 from usage import until_busy, until_idle
 
 
@@ -120,6 +120,8 @@ NEEDLESS = [
 @pytest.mark.parametrize("issue", NEEDED + NEEDLESS)
 def test_what_the_first_ctrl_c_spares(ctx, capsys, monkeypatch, issue):
     monkeypatch.setattr(_interrupts, "_GRACE_S", 0)
+    # A plan remembers the callers that it was made for.
+    _plan.forget_all()
     held = af.zeros(3).wait()
     result, root = issue(held), ctx._session.root
     until_busy(ctx.workers[issue is rebind_on_two_workers].pid, 0.05)
@@ -171,9 +173,7 @@ def test_one_ctrl_c_in_a_loop_loses_nothing(daemons, tmp_path):
     script = daemons.script(LOOP, tmp_path / "go")
     script.expect("(?s)(?=.*computing)(?=.*waiting)")
     script.send_signal(signal.SIGINT)
-    script.expect(
-        r"20\d op\(s\) are still.* later wait.*afield cancel \w{16}.*\ninterrupted"
-    )
+    script.expect(r"20\d op\(s\) are still.* later wait.*afield cancel \w{16}.*\ninterrupted")
     (tmp_path / "go").touch()
     script.tell()
     assert script.wait(60) == 0

@@ -61,7 +61,7 @@ class Stakes:
             for operand in operands:
                 ancestry |= ancestries.get(operand, 0)
             if dropped := operands - self._held:
-                rebinds = each.outline and each.outline.rebinds
+                rebinds = each.results and each.outline and each.outline.rebinds
                 if rebinds or ancestry & bit or min(dropped) < self._last_wait:
                     return True
             ancestries |= dict.fromkeys(self._changed_by(each), ancestry | bit)
