@@ -42,8 +42,8 @@ def forward(weights, x):
 def train(checkpoint, epochs, images, labels):
     weights = initial_weights()
     optimizer = af.nn.Adam(weights, learning_rate=0.01)
-    done = af.Variable(0)
-    state = {"weights": weights, "optimizer": optimizer.state, "epochs": done}
+    done, rng = af.Variable(0), af.random.default_rng(0)
+    state = {"weights": weights, "optimizer": optimizer.state, "epochs": done, "rng": rng}
     if checkpoint.exists():
         af.load(checkpoint, into=state)
         print(f"Resuming after epoch {int(done)}", flush=True)
@@ -57,8 +57,7 @@ def train(checkpoint, epochs, images, labels):
         return loss
 
     for epoch in range(int(done), epochs):
-        # Each epoch has a seed of its own, so the checkpoint needs no generator.
-        order = af.random.default_rng(epoch).permutation(len(images))
+        order = rng.permutation(len(images))
         batches = order[: len(images) // BATCH * BATCH].reshape(-1, BATCH)
         loss = af.mean(af.stack([step(rows) for rows in batches]))
         done.assign_add(1)

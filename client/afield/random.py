@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -51,7 +51,23 @@ class Generator:
         return [Generator(seed, device=self.device) for seed in seeds.spawn(n_children)]
 
     def __getstate__(self) -> Tensor:
-        raise TypeError("a generator lives on a worker. Keep its seed, or use spawn().")
+        raise TypeError("a generator lives on a worker. Keep its seed, use spawn(), or af.save it.")
+
+    def _read_bits(self) -> "np.random.PCG64":
+        """Where it stands after the draws that are queued, with its seed."""
+        return ops.unpack_state(self._state.numpy(), self._local.bit_generator.seed_seq)
+
+    def _prepare_jump(self, bits: "np.random.PCG64") -> Callable[[], None]:
+        """Send another state, and give the step that goes on from there."""
+        following = xp.asarray(ops.pack_state(bits), device=self.device).wait()
+
+        def jump() -> None:
+            with self._lock:
+                # In place, since a traced function holds this very tensor.
+                apply(ops.ADVANCE, self._state, following)
+                self._local = np.random.Generator(bits)
+
+        return jump
 
     def _draw(self, op: Op, *parameters: Operand, **attributes: Any) -> Tensor:
         with self._lock:

@@ -205,7 +205,7 @@ def one_tensor(**fields):
         (raw_file(one_tensor(data_offsets=[1, 3]), b"abc"), "damaged.*do not fit"),
         (raw_file(one_tensor(), b"abc"), "1 bytes follow"),
         (raw_file(one_tensor(shape=[2**60], data_offsets=[0, 2**60])), "truncated"),
-        (raw_file({"__metadata__": {"afield.version": "2"}}), "version '2'.*Upgrade afield"),
+        (raw_file({"__metadata__": {"afield.version": "3"}}), "version '3'.*Upgrade afield"),
         (
             raw_file(
                 {"__metadata__": {"afield.version": "1", "afield.structure": '{"tensor":"x"}'}}
@@ -219,6 +219,22 @@ def test_a_foreign_or_damaged_file_is_named_as_such(path, content, message):
     path.write_bytes(content)
     with pytest.raises(ValueError, match=message):
         af.load(path)
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.NPZ", "a.Pt", "a.pkl", "a.h5", "a.safetensors.gz"])
+def test_a_name_that_promises_another_format_is_refused(path, name):
+    (other := path.with_name(name)).write_bytes(b"theirs")
+    path.symlink_to(other)
+    for given in (other, path):
+        with pytest.raises(ValueError, match=f"writes safetensors, and the name '{name}' promises"):
+            af.save(given, np.ones(1))
+    assert other.read_bytes() == b"theirs"
+
+
+@pytest.mark.parametrize("name", ["npy", "a.npy.safetensors", "a.ckpt", "rate-0.01"])
+def test_any_other_name_is_taken_as_it_is(path, name):
+    af.save(path.with_name(name), {"step": 1})
+    assert af.load(path.with_name(name)) == {"step": 1}
 
 
 def test_what_cannot_be_saved_is_named(ctx, path):

@@ -5,14 +5,13 @@ import os
 import threading
 import weakref
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from afield import _placement
 from afield._checkpoint import layout
 from afield._device import Device
 from afield._standard.creation import asarray, empty
 from afield._tensor import Tensor
-from afield._variable import Variable
 from afield_core import safetensors
 from afield_core.dtypes import DType
 from afield_core.spec import Array, Shape
@@ -33,7 +32,7 @@ class CheckpointReader:
         self._header = safetensors.decode_header(
             b"", self._file.read, file_bytes, self._label, expected="a safetensors file"
         )
-        self._structure = layout.decode_metadata(
+        self._contents = layout.decode_metadata(
             self._header.metadata, self._header.entries, self._label
         )
 
@@ -82,31 +81,3 @@ class CheckpointReader:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def load(path: str | os.PathLike[str], *, device: Device | None = None, into: Any = None) -> Any:
-    """What `save` was given, with a tensor for each variable and array.
-
-    Another program's file gives a dict by name. `into` is nested as the file is, or as a part of
-    it: each variable in it is assigned, once all are known to fit and have arrived.
-    """
-    variables, _ = layout.flatten(into)
-    with CheckpointReader(path) as reader:
-        for name, variable in variables.items():
-            _require_fit(reader, name, variable)
-        homes = {name: variable.device for name, variable in variables.items()}
-        tensors = {name: reader.read(name, device=homes.get(name, device)) for name in reader.names}
-    for name, variable in variables.items():
-        variable.assign(tensors[name])
-    return layout.rebuild(reader._structure, tensors.__getitem__)
-
-
-def _require_fit(reader: CheckpointReader, name: str, variable: Any) -> None:
-    if not isinstance(variable, Variable):
-        raise TypeError(f"`into` takes variables, and {name!r} is a {type(variable).__name__}")
-    shape, dtype = reader.shape(name), reader.dtype(name)
-    if (shape, dtype) != (variable.shape, variable.dtype):
-        raise ValueError(
-            f"{name!r} is {dtype} of shape {shape} in {reader._label}, but its variable is "
-            f"{variable.dtype} of shape {variable.shape}. Nothing was assigned."
-        )

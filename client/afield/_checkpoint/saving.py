@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from afield._checkpoint import layout
+from afield._checkpoint.suffixes import refuse_other_format
 from afield._tensor import Tensor
 from afield._variable import Variable
 from afield_core import safetensors
@@ -22,17 +23,22 @@ from afield_core.spec import Array, Spec
 def save(path: str | os.PathLike[str], tensors: Any) -> None:
     """Write tensors and variables, nested in dicts, lists and tuples, to a file of the client's.
 
-    NumPy arrays, real numbers, text and None may be among them. Until the new file is whole, an
-    earlier one at `path` stays as it was.
+    Generators, NumPy arrays, real numbers, text and None may be among them. The format is
+    safetensors. Until the new file is whole, an earlier one at `path` stays as it was.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError("the path comes first: af.save(path, tensors)")
-    arrays, structure = layout.flatten(tensors)
+    target = Path(path).expanduser().resolve()
+    # They differ for a symbolic link.
+    for name in (Path(path).name, target.name):
+        refuse_other_format(name)
+    flat = layout.flatten(tensors)
+    arrays = flat.arrays
     specs = {name: Spec(tuple(x.shape), canonical(x.dtype)) for name, x in arrays.items()}
     # Widest first, so that every tensor is aligned for those who map the file.
     specs = dict(sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize))
-    header = safetensors.encode_header(specs, layout.encode_metadata(structure))
-    with _replacing(Path(path).expanduser().resolve()) as file:
+    header = safetensors.encode_header(specs, layout.encode_metadata(flat))
+    with _replacing(target) as file:
         file.write(header)
         for name in specs:
             x = arrays[name]

@@ -25,9 +25,9 @@ def pack_state(bits: "np.random.PCG64") -> Array:
     return np.array([*words, state["uinteger"], state["has_uint32"]], _STATE.dtype)
 
 
-def _unpack_state(packed: Array) -> "np.random.PCG64":
+def unpack_state(packed: Array, seed: Any = 0) -> "np.random.PCG64":
     high, low, increment_high, increment_low, spare, has_spare = packed.tolist()
-    bits = np.random.PCG64(0)
+    bits = np.random.PCG64(seed)
     bits.state = {
         "bit_generator": "PCG64",
         # A real increment is odd. With a forged zero, rejection sampling would never end.
@@ -74,7 +74,7 @@ def _draw(
         return [infer(*map(spec_of, parameters), **attributes), _STATE]
 
     def kernel(xp: ModuleType, state: Array, *parameters: Any, **attributes: Any) -> list[Any]:
-        bits = _unpack_state(state)
+        bits = unpack_state(state)
         drawn = sample(np.random.Generator(bits), *parameters, **attributes)
         return [xp.asarray(drawn), xp.asarray(pack_state(bits))]
 
