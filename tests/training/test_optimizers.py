@@ -85,6 +85,65 @@ def test_a_restored_optimizer_takes_the_same_next_step(kind, tmp_path):
     assert_array_equal(second.values(), first.values())
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_setting_the_state_reaches_a_step_that_was_traced_before(kind, tmp_path):
+    first, second = Model(KINDS[kind][0]), Model(KINDS[kind][0])
+    step = af.function(second.step)
+    step()
+    for _ in range(3):
+        first.step()
+    af.save(tmp_path / "state", first.state)
+    loaded = af.load(tmp_path / "state", into={"weights": second.weights})
+    second.optimizer.state = loaded["optimizer"]
+    first.step()
+    step()
+    assert_array_equal(second.values(), first.values())
+
+
+def test_a_state_that_does_not_fit_or_has_failed_changes_nothing():
+    optimizer = nn.Adam(af.Variable(START))
+    good = {"steps": 5, "mean": START, "square": af.ones(3)}
+    for state, error, message in [
+        (good | {"square": af.ones(2)}, ValueError, r"\['square'\] is float64 of shape \(2,\)"),
+        (good | {"steps": 0.5}, ValueError, "its variable is int64"),
+        (good | {"velocity": START}, ValueError, r"an extra value at \['velocity'\]"),
+        ({"optimizer": good}, ValueError, r"no value at \['mean'\]"),
+        (good | {"square": af.ones(3)[af.asarray([0, 1, 7])]}, IndexError, "7"),
+    ]:
+        with pytest.raises(error, match=message):
+            optimizer.state = state
+    assert not any(af.any(each) for each in optimizer.state.values())
+
+
+def test_the_state_may_be_set_from_its_own_variables():
+    optimizer = nn.Adam(af.Variable(0.0))
+    optimizer.state = {"steps": 1, "mean": 2, "square": 3}
+    state = optimizer.state
+    optimizer.state = state | {"mean": state["square"], "square": state["mean"]}
+    assert [each.item() for each in state.values()] == [1, 3, 2]
+
+
+def test_an_edit_of_the_states_dict_is_not_ignored():
+    optimizer = nn.Adam(af.Variable(0.0))
+    optimizer.state["steps"] = af.asarray(5)
+    with pytest.raises(ValueError, match="was replaced"):
+        optimizer.step(1.0)
+    optimizer.state |= {"steps": 7}
+    optimizer.step(1.0)
+    assert int(optimizer.state["steps"]) == 8
+
+
+def test_a_setting_can_be_read_and_not_changed():
+    w = af.Variable(START)
+    settings = {"beta1": 0.1, "beta2": 0.2, "epsilon": 0.3, "learning_rate": 0.4}
+    for make, given in [(nn.Adam, settings), (nn.SGD, {"momentum": 0.5})]:
+        optimizer = make(w, **given)
+        for name, value in given.items():
+            with pytest.raises(AttributeError, match=name):
+                setattr(optimizer, name, 0.9)
+            assert getattr(optimizer, name) == value
+
+
 def test_adam_moves_half_precision_weights_by_its_rate_whatever_the_gradient():
     w = af.Variable(np.zeros(3, np.float16))
     nn.Adam(w, 0.5).step(np.array([1e-4, 0, 1e3], np.float16))

@@ -2,17 +2,23 @@
 
 import abc
 import math
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from afield import _ambient, _trees
 from afield import _standard as xp
-from afield import _trees
 from afield._tensor import Tensor
 from afield._variable import Variable
 
 
 class Optimizer(abc.ABC):
-    # Nested variables. Pass it to `af.save`, and to `af.load` in `into`.
-    state: dict[str, Any]
+    """Updates nested variables from their gradients."""
+
+    _state: dict[str, Any]
+    _state_variables: list[Variable]
+    _state_nesting: Any
 
     def __init__(self, variables: Any, learning_rate: float) -> None:
         self._variables, self._nesting = _trees.flatten(variables)
@@ -31,8 +37,43 @@ class Optimizer(abc.ABC):
         """It is fixed, since a traced step would not see a change. `step` takes another."""
         return self._learning_rate
 
+    @property
+    def state(self) -> dict[str, Any]:
+        """Nested variables, for `af.save` and `into=`. Setting it assigns them all, or none."""
+        return self._state
+
+    @state.setter
+    def state(self, given: Any) -> None:
+        leaves, nesting = _trees.flatten(given)
+        values = dict(zip(nesting.paths(), leaves, strict=True))
+        own = dict(zip(self._state_nesting.paths(), self._state_variables, strict=True))
+        for path in (*own, *values):
+            if path not in own or path not in values:
+                raise ValueError(
+                    f"the given state has {'no' if path in own else 'an extra'} value at "
+                    f"{list(path)}. Nest it as optimizer.state is. Nothing was assigned."
+                )
+        ready = [_ready_for(variable, values[path], path) for path, variable in own.items()]
+        for variable, value in zip(own.values(), ready, strict=True):
+            variable.assign(value)
+        if not self._is_state_intact():
+            self._state = self._state_nesting.unflatten(self._state_variables)
+
+    def _hold_state(self, state: dict[str, Any]) -> None:
+        self._state = state
+        self._state_variables, self._state_nesting = _trees.flatten(state)
+
+    def _is_state_intact(self) -> bool:
+        shown = _trees.flatten(self._state)[0]
+        return set(map(id, shown)).issuperset(map(id, self._state_variables))
+
     def step(self, gradients: Any, *, learning_rate: float | Tensor | None = None) -> None:
         """Update the variables from their gradients, which are nested as they are."""
+        if not self._is_state_intact():
+            raise ValueError(
+                "a variable in optimizer.state was replaced or removed, which no step would see. "
+                "Use its assign(), or set the whole: optimizer.state = values."
+            )
         given, nesting = _trees.flatten(gradients)
         if len(given) != len(self._variables):
             raise ValueError(
@@ -64,6 +105,15 @@ class Optimizer(abc.ABC):
         ]
 
 
+def _fixed(name: str, getter: Callable[[Any], float]) -> property:
+    def refuse(self: Optimizer, value: float) -> None:
+        raise AttributeError(
+            f"an optimizer's {name} is fixed. Make a new one, and set its state to this one's."
+        )
+
+    return property(getter, refuse, doc="It is fixed.")
+
+
 class SGD(Optimizer):
     """Subtracts `learning_rate * velocity`, where `velocity = momentum * velocity + gradient`."""
 
@@ -71,7 +121,11 @@ class SGD(Optimizer):
         super().__init__(variables, learning_rate)
         self._momentum = _within("momentum", momentum, 1)
         self._velocities = self._zeros() if momentum else []
-        self.state = {"velocity": self._nesting.unflatten(self._velocities)} if momentum else {}
+        self._hold_state(
+            {"velocity": self._nesting.unflatten(self._velocities)} if momentum else {}
+        )
+
+    momentum = _fixed("momentum", lambda self: self._momentum)
 
     def _directions(self, gradients: list[Tensor]) -> list[Tensor]:
         if not self._momentum:
@@ -98,11 +152,12 @@ class Adam(Optimizer):
         self._epsilon = _within("epsilon", epsilon, math.inf)
         self._steps = Variable(0, device=self._variables[0].device)
         self._means, self._squares = self._zeros(), self._zeros()
-        self.state = {
-            "steps": self._steps,
-            "mean": self._nesting.unflatten(self._means),
-            "square": self._nesting.unflatten(self._squares),
-        }
+        mean, square = map(self._nesting.unflatten, (self._means, self._squares))
+        self._hold_state({"steps": self._steps, "mean": mean, "square": square})
+
+    beta1 = _fixed("beta1", lambda self: self._betas[0])
+    beta2 = _fixed("beta2", lambda self: self._betas[1])
+    epsilon = _fixed("epsilon", lambda self: self._epsilon)
 
     def _directions(self, gradients: list[Tensor]) -> list[Tensor]:
         beta1, beta2 = self._betas
@@ -116,6 +171,19 @@ class Adam(Optimizer):
             spread = xp.sqrt(second / _beside(square, square_weight)) + self._epsilon
             directions.append(first / _beside(mean, mean_weight) / spread)
         return directions
+
+
+def _ready_for(variable: Variable, value: Any, path: tuple[Any, ...]) -> Tensor:
+    """A tensor beside the variable, whose assignment cannot fail."""
+    # What a variable holds now, since it may be among those that are about to be assigned.
+    tensor = xp.asarray(value, device=variable.device)._as_operand()
+    if tensor.shape != variable.shape or not np.can_cast(tensor.dtype, variable.dtype, "same_kind"):
+        raise ValueError(
+            f"the given state at {list(path)} is {tensor.dtype} of shape {tensor.shape}, but its "
+            f"variable is {variable.dtype} of shape {variable.shape}. Nothing was assigned."
+        )
+    # A traced function makes all of its assignments or none.
+    return tensor if _ambient.current.get().trace else tensor.wait()
 
 
 def _within(name: str, value: float, bound: float) -> float:
