@@ -44,6 +44,10 @@ class Inbox:
             return 0, 0
         return max(0, opened[1].nbytes - missing), opened[1].nbytes
 
+    def clear(self) -> None:
+        """Let go of an array that will not be completed."""
+        self._open, self._unfilled = None, memoryview(b"")
+
     def __call__(self, kind: int, body: memoryview) -> None:
         if (kind in (pb.CHUNK, pb.END)) == (self._open is None):
             raise ProtocolError("chunks must follow the parcel that announces them, and then end")
@@ -103,6 +107,8 @@ class Inbox:
     def _take_shared(self, payload: pb.Payload, spec: Spec) -> Array:
         shared = self._sharing.borrow(payload.segment, spec).reshape(spec.shape)
         if spec.nbytes >= limits.ADOPTED_BYTES and Sharing.may_keep(self._most_adopted):
+            if self._most_adopted == math.inf:
+                Sharing.keep_oldest()
             return shared
         array = self._allocate(payload.id, spec)
         blocks.copy(array, shared)

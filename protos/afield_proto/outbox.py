@@ -73,6 +73,11 @@ class Outbox:
         self._posted_bytes += len(body)
         self._waiting.append((kind, body, bulk))
 
+    def clear(self) -> None:
+        """Let go of what will not be sent."""
+        self._waiting.clear()
+        self._bulk = None
+
     def poll(self) -> tuple[int, Body] | None:
         if bulk := self._bulk:
             failure = bulk.obstacle()

@@ -86,10 +86,20 @@ class Pipe:
         return None
 
     def close(self) -> None:
+        """Also frees what was on its way, since a closed pipe may be referred to for long."""
         self._closed.set()
         with self._lock:
             self._link.hang_up(self._link.epoch)
             self._replace_wire(None)
+            self._link.forget_frames()
+            self._outbox.clear()
+        self._clear_inbox_if_closed()
+
+    def _clear_inbox_if_closed(self) -> None:
+        # A thread that is at work in the inbox comes here when it is done.
+        if self._closed.is_set() and self._delivering.acquire(blocking=False):
+            self._inbox.clear()
+            self._delivering.release()
 
     def _dial(self, stub: Stub, hello: Hello) -> None:
         wire = stub.dial(self.flush)
@@ -133,6 +143,7 @@ class Pipe:
                 self._inbox(*fresh)
         finally:
             self._delivering.release()
+            self._clear_inbox_if_closed()
         self.flush()
         return True
 

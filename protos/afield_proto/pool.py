@@ -13,7 +13,7 @@ import numpy as np
 from afield_core import alarms, blocks
 from afield_core.dtypes import DType
 from afield_core.spec import Array, Spec
-from afield_proto.segments import Segment
+from afield_proto.segments import REUSABLE_HOMES, Segment
 
 _Buffer = TypeVar("_Buffer", Segment, Array)
 # Arranges for an action once an array has been freed.
@@ -113,6 +113,28 @@ def finalize(storage: Array, action: Callable[[], object]) -> None:
 def storage_in(memory: Any, dtype: DType, size: int) -> Array:
     """A flat array in `memory`. NumPy makes it the base of all its views, so it dies last."""
     return np.frombuffer(memoryview(memory), dtype, size)
+
+
+# The segments that arrays live in and that can be used again, oldest first.
+_homes: dict[str, Segment] = {}
+
+
+def settle_in(segment: Segment, pool: Pool[Segment], dtype: DType, size: int) -> Array:
+    """A flat array that takes over a segment of the pool's."""
+
+    def leave() -> None:
+        if _homes.pop(segment.name, None):
+            pool.give_back(segment)
+        else:
+            segment.discard()
+
+    storage = storage_in(segment.memory, dtype, size)
+    _homes[segment.name] = segment
+    finalize(storage, leave)
+    for name in list(_homes)[:-REUSABLE_HOMES]:
+        if oldest := _homes.pop(name, None):
+            oldest.close_descriptor()
+    return storage
 
 
 class Arrays(Pool[Array]):

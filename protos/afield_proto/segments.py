@@ -6,6 +6,7 @@ import errno
 import fcntl
 import mmap
 import os
+import resource
 import secrets
 import tempfile
 import weakref
@@ -18,6 +19,10 @@ from afield_proto.v1 import stream_pb2 as pb
 CAN_BE_LENT = hasattr(os, "memfd_create")
 # Python's mmap cannot replace a mapping in place.
 _MAP_FIXED = 0x10
+_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_mmap.restype = ctypes.c_void_p
+# Of the segments that arrays live in, the newest keep their descriptors, to be used again.
+REUSABLE_HOMES = 16
 
 
 def physical_bytes() -> int:
@@ -26,10 +31,13 @@ def physical_bytes() -> int:
 
 class Segment:
     def __init__(self, descriptor: int, name: str) -> None:
-        weakref.finalize(self, os.close, descriptor).atexit = False
+        self._close = weakref.finalize(self, os.close, descriptor)
+        self._close.atexit = False
         self.descriptor, self.name = descriptor, name
-        self.memory = mmap.mmap(descriptor, 0)
-        self.nbytes = len(self.memory)
+        self.nbytes = os.fstat(descriptor).st_size
+        # Given the descriptor, Python's mmap would hold a duplicate for as long as the memory.
+        self.memory = mmap.mmap(-1, self.nbytes)
+        self._map(mmap.MAP_SHARED)
         self.is_private = False
 
     @classmethod
@@ -75,16 +83,31 @@ class Segment:
     def reference(self) -> pb.Segment:
         return pb.Segment(pid=os.getpid(), descriptor=self.descriptor, name=self.name)
 
+    @property
+    def is_affordable(self) -> bool:
+        """Whether to hold on to it. Half of a process's descriptors are left for other uses.
+
+        A new descriptor is the lowest that is free, so its number tells how many are taken.
+        """
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return most == resource.RLIM_INFINITY or self.descriptor < most // 2
+
+    def close_descriptor(self) -> None:
+        """The memory stays, but can be neither passed on nor made private."""
+        self.descriptor = -1
+        self._close()
+
     def make_private(self) -> None:
         """From now on a write through this mapping reaches no other process, nor a forked one."""
         self.is_private = True
+        self._map(mmap.MAP_PRIVATE)
+
+    def _map(self, sharing: int) -> None:
         address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(self.memory)))
-        remap = ctypes.CDLL(None, use_errno=True).mmap
-        remap.restype = ctypes.c_void_p
-        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, sharing | _MAP_FIXED
         size, offset = ctypes.c_size_t(self.nbytes), ctypes.c_long(0)
-        if remap(address, size, access, flags, self.descriptor, offset) != address.value:
-            raise OSError(ctypes.get_errno(), "an array in shared memory could not be made private")
+        if _mmap(address, size, access, flags, self.descriptor, offset) != address.value:
+            raise OSError(ctypes.get_errno(), "shared memory could not be mapped")
 
     def discard(self) -> None:
         """Free the pages now, although other processes may still have them mapped."""

@@ -1,7 +1,8 @@
 """Arrays through shared memory, between the two ends of a stream that are on one host.
 
 The sender copies an array into a segment of its own and lends it. The receiver returns the
-segment once it has copied the array out or, if it kept the array where it was, freed it.
+segment once it has copied the array out or, if it kept the array where it was, freed it. If it
+keeps many, it tells the sender that the oldest will not come back, and both close them.
 """
 
 import contextlib
@@ -19,10 +20,10 @@ from afield_core.errors import ProtocolError, WorkerLostError
 from afield_core.spec import Array, Spec
 from afield_proto import codec
 from afield_proto.pool import Pool, WhenFreed, finalize, storage_in
-from afield_proto.segments import CAN_BE_LENT, Segment
+from afield_proto.segments import CAN_BE_LENT, REUSABLE_HOMES, Segment
 from afield_proto.v1 import stream_pb2 as pb
 
-# Each holds two descriptors, of the 1,024 that a process commonly has.
+# Each holds a descriptor.
 _MOST_LENT = 128
 _MAPPINGS_KEPT = 8
 
@@ -87,6 +88,8 @@ class Sharing:
             segment = self._pool.take(array.nbytes)
         except OSError:
             return None
+        if not segment.is_affordable:
+            return None
         order = list(range(array.ndim)) if array.flags.c_contiguous else _copy_order(array)
         flat = np.frombuffer(segment.memory, canonical(array.dtype), array.size)
         try:
@@ -107,13 +110,12 @@ class Sharing:
         """The flat array in a lent segment, which goes back when the array is freed."""
         if not self._is_allowed:
             raise ProtocolError("this stream does not use shared memory")
-        give_back = functools.partial(self._give_back, reference.name)
         try:
             segment = self._mapped.pop(reference.name, None)
             if segment is None or segment.is_private:
                 segment = Segment.open(reference)
         except OSError as error:
-            give_back()
+            self._post(pb.Parcel(returned=[reference.name]))
             if isinstance(error, FileNotFoundError | ProcessLookupError | PermissionError):
                 raise WorkerLostError(
                     f"process {reference.pid} sent this tensor in shared memory, and was lost "
@@ -122,18 +124,29 @@ class Sharing:
             raise
         if spec.nbytes > segment.nbytes:
             raise ProtocolError("a payload is larger than its segment")
-        self._mapped[segment.name] = segment
+        if segment.is_affordable:
+            self._mapped[segment.name] = segment
         if len(self._mapped) > _MAPPINGS_KEPT:
             self._mapped.pop(next(iter(self._mapped)), None)
         self._borrowed_by_process[segment.name] = self, segment
         storage = storage_in(segment.memory, spec.dtype, spec.size)
-        self._when_freed(storage, give_back)
+        self._when_freed(storage, functools.partial(self._give_back, segment.name))
         return storage
 
     @classmethod
     def may_keep(cls, most: float) -> bool:
         """Whether the array that has just been borrowed may stay in its segment."""
         return len(cls._borrowed_by_process) <= most and not cls._forks
+
+    @classmethod
+    def keep_oldest(cls) -> None:
+        """Keep all but the newest loans for good. Not for a process that forks with its arrays."""
+        for name in list(cls._borrowed_by_process)[:-REUSABLE_HOMES]:
+            # Whoever takes a loan out of the table ends it, so it is never returned as well.
+            if loan := cls._borrowed_by_process.pop(name, None):
+                sharing, segment = loan
+                sharing._keep(name)
+                segment.close_descriptor()
 
     def close(self) -> None:
         """What is lent stays with the borrower, and is never written again."""
@@ -151,10 +164,15 @@ class Sharing:
             self._lent_by_process.discard(name)
         return segment
 
+    def _keep(self, name: str) -> None:
+        self._mapped.pop(name, None)
+        self._post(pb.Parcel(kept=[name]))
+
     def _give_back(self, name: str) -> None:
         with self._keeping:
-            self._borrowed_by_process.pop(name, None)
-        self._post(pb.Parcel(returned=[name]))
+            loan = self._borrowed_by_process.pop(name, None)
+        if loan:
+            self._post(pb.Parcel(returned=[name]))
 
     @classmethod
     def _keep_all(cls) -> None:
@@ -164,8 +182,7 @@ class Sharing:
             for name, (sharing, segment) in list(cls._borrowed_by_process.items()):
                 if not segment.is_private:
                     segment.make_private()
-                    sharing._mapped.pop(name, None)
-                    sharing._post(pb.Parcel(kept=[name]))
+                    sharing._keep(name)
 
 
 if CAN_BE_LENT:

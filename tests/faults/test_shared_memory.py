@@ -3,10 +3,12 @@
 import contextlib
 import fcntl
 import os
+import re
 import shutil
 import stat
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,8 @@ import pytest
 import afield as af
 from afield_core import blocks
 from afield_proto import limits
-from afield_proto.segments import CAN_BE_LENT, Segment
+from afield_proto.pool import Pool, settle_in
+from afield_proto.segments import CAN_BE_LENT, REUSABLE_HOMES, Segment
 from afield_proto.v1 import stream_pb2 as pb
 from daemons import until
 from raw import SLOT, RawClient, batch, parcel
@@ -95,6 +98,65 @@ def test_a_client_that_keeps_its_arrays_still_reads_through_shared_memory(rig):
         arrays = [(x + n).numpy() for n in range(limits.LENT_TO_CLIENT + 2)]
         assert rig.workers["a"].inward.carried_bytes - before < MiB
     assert [(array.min(), array.max()) for array in arrays] == [(n, n) for n in range(len(arrays))]
+
+
+def test_descriptors_do_not_grow_with_the_large_tensors_that_are_held(daemons):
+    source = """
+        import os, resource, numpy as np, afield as af
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+
+        def count(stage):
+            context.sync()
+            pids = os.getpid(), context.workers[0].pid
+            print(stage, *(len(os.listdir(f"/proc/{pid}/fd")) for pid in pids))
+
+        with af.connect() as context:
+            held = []
+            for n in range(40):
+                held.append(af.asarray(np.full(2**24, n, np.uint8)).wait())
+                if n in (19, 39):
+                    count("uploads")
+            print("kept", [int(x[-1]) for x in held] == list(range(40)))
+            held = [af.asarray(np.full(2**19, n, np.uint8)) for n in range(200)]
+            files = [open(os.devnull) for _ in range(50)]
+            print("queued", [x.numpy()[-1] for x in held] == list(range(200)))
+    """
+    client = daemons.script(source)
+    assert client.wait(100) == 0, client.log
+    early, late = np.array(re.findall(r"uploads (\d+) (\d+)", client.log), int)
+    assert (late - early).max() < 5
+    assert "kept True\nqueued True" in client.log
+
+
+def test_only_the_newest_results_of_kernels_keep_their_descriptors():
+    segments, pool = [Segment.create(8) for _ in range(2 * REUSABLE_HOMES)], Pool(Segment.create)
+    arrays = [settle_in(each, pool, np.dtype(np.int64), 1) for each in segments]
+    for n, array in enumerate(arrays):
+        array[0] = n
+    assert np.concatenate(arrays).tolist() == list(range(len(arrays)))
+    assert [each for each in segments if each.descriptor >= 0] == segments[REUSABLE_HOMES:]
+    del array, arrays
+    taken = [pool.take(8) for _ in segments]
+    assert set(taken) & set(segments) == set(segments[REUSABLE_HOMES:])
+
+
+def test_a_client_frees_what_was_on_its_way_to_a_lost_worker(rig):
+    values = np.ones(32 * MiB, np.uint8)
+    with rig.connect(shared_memory=False) as context:
+        device = context.devices[1]
+        af.zeros(1, device=device).wait()
+        tracemalloc.start()
+        try:
+            with rig.workers["b"].inward.stalled():
+                x = af.asarray(values, device=device)
+                until(lambda: any(device._lane.transfers()["sending to"]))
+                rig.workers["b"].process.kill()
+                with pytest.raises(af.WorkerLostError):
+                    x.wait()
+            until(lambda: tracemalloc.get_traced_memory()[0] < MiB, 10)
+        finally:
+            tracemalloc.stop()
+            rig.add_workers("b")
 
 
 def test_after_a_fork_nobody_elses_write_reaches_an_array_that_was_read(rig, daemons):
