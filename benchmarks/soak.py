@@ -1,6 +1,7 @@
 """Random ops under random faults, checked against NumPy, with each process's memory tracked."""
 
 import collections
+import ctypes
 import random
 import statistics
 import threading
@@ -20,6 +21,26 @@ TENSORS = 8
 STEPS_IN_A_CONTEXT = 3000
 # From the second quarter of the run to the last. Pools and allocators hold about this much.
 ALLOWED_GROWTH_MIB = 64
+
+
+class MallocInfo(ctypes.Structure):
+    """See mallinfo2(3)."""
+
+    _NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _NAMES.split())
+
+
+def allocated_mib():
+    """What this process has from glibc's malloc and has not freed. None with another C library.
+
+    A leak shows here. Resident memory also counts the freed blocks that malloc keeps in each of its
+    arenas, and those fill up for minutes as threads come and go.
+    """
+    if mallinfo2 := getattr(ctypes.CDLL(None), "mallinfo2", None):
+        mallinfo2.restype = MallocInfo
+        info = mallinfo2()
+        return (info.uordblks + info.hblkhd) / MiB
+    return None
 
 
 def compute(rig, draw, is_over, tally):
@@ -121,6 +142,8 @@ def run(daemons, duration_s, seed):
                 pids |= {f"worker {name}": rig.workers[name].process.pid for name in "ab"}
                 for name, pid in pids.items():
                     memory[name].append(psutil.Process(pid).memory_info().rss / MiB)
+                if allocated := allocated_mib():
+                    memory["the client's blocks in use"].append(allocated)
                 tallies[0][break_something(rig, draw)] += 1
         finally:
             is_over.set()
