@@ -6,7 +6,7 @@ This is an Array API namespace whose tensors live on workers:
         print((afield.arange(4) ** 2).sum().item())
 """
 
-from afield import _beyond, _standard, fft, linalg, nn, plugins, random, special, testing
+from afield import _beyond, _standard, fft, linalg, nn, pickling, plugins, random, special, testing
 from afield._ambient import device, forbid_downloads
 from afield._beyond import *  # noqa: F403
 from afield._checkpoint import CheckpointReader, load, save
@@ -89,6 +89,7 @@ __all__ = [
     "load",
     "matmul",
     "nn",
+    "pickling",
     "plugins",
     "profile",
     "py_function",

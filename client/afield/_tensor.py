@@ -256,7 +256,7 @@ class Tensor(Handle):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the values, and loads onto the default device of its time."""
-        return afield.asarray, (self._download_implicitly("pickle"),)
+        return afield.pickling.load_tensor, (self._download_implicitly("pickle"),)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version is not None and api_version not in API_VERSIONS:

@@ -124,7 +124,7 @@ class Variable(Tensor):
         return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Variable, (self._download_implicitly("pickle"), self.name)
+        return afield.pickling.load_variable, (self._download_implicitly("pickle"), self.name)
 
     __iadd__ = assign_add
     __isub__ = assign_sub

@@ -76,6 +76,10 @@ class Link:
         if epoch == self.epoch:
             self._connected = False
 
+    def forget_frames(self) -> None:
+        """For a stream that has ended for good."""
+        self._note_ack(self._acknowledged + len(self._kept))
+
     def is_current(self, epoch: int) -> bool:
         return self._connected and epoch == self.epoch
 

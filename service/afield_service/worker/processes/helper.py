@@ -1,7 +1,6 @@
 """The worker's hold on one helper process."""
 
 import contextlib
-import functools
 import os
 import select
 import signal
@@ -15,7 +14,7 @@ from afield_core.errors import CancelledError, RemoteError
 from afield_core.failure import Failed, Failure
 from afield_core.spec import Array, Spec
 from afield_proto import limits
-from afield_proto.pool import Pool, finalize, storage_in
+from afield_proto.pool import Pool, settle_in
 from afield_proto.segments import Segment
 from afield_service.worker.kernels.job import Job
 from afield_service.worker.processes import channel, inside
@@ -167,9 +166,7 @@ class Helper:
             and answer.nbytes >= max(limits.ADOPTED_BYTES, 0.8 * segment.nbytes)
             and first.shape == first.stored_shape
         ):
-            give_back = functools.partial(self._segments.give_back, held.pop())
-            flat = storage_in(segment.memory, first.dtype, first.size)
-            finalize(flat, give_back)
+            flat = settle_in(held.pop(), self._segments, first.dtype, first.size)
             return [blocks.laid_out(flat, first.shape, first.order)]
         return [_copied(x, segment, job) if isinstance(x, Placed) else x for x in answer.placed]
 
