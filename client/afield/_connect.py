@@ -13,9 +13,9 @@ from afield._context import Context
 from afield._handshake import Terms, open_session
 from afield._private_cluster import PrivateCluster
 from afield._route import Route
-from afield_core.errors import ClusterUnreachableError, ContextLostError
+from afield_core.errors import ClusterUnreachableError, ContextLostError, ProtocolError
 from afield_core.units import parse_duration
-from afield_proto import warm
+from afield_proto import warm, warm_state
 from afield_proto.access import Access, FilePath
 from afield_proto.address import Address
 
@@ -97,9 +97,12 @@ def connect(
         route = Route(Address.parse(record.address), record.access, direct, *deadlines)
         try:
             return Context(open_session(route, terms, _WITHDRAWAL_S), None)
-        except ClusterUnreachableError:
-            # A cluster that is ending, or has lost a worker, withdraws its record.
+        except (ClusterUnreachableError, ProtocolError) as error:
+            # One that is ending, or has lost a worker and holds nothing, withdraws its record.
             if warm.find() == record:
+                problem = f"cannot serve this client: {str(error).partition('. ')[0]}"
+                if refusal := warm_state.refusal(problem):
+                    raise type(error)(refusal) from None
                 raise
 
     with contextlib.ExitStack() as on_error:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from afield import _placement
+from afield import _ambient, _containers, _placement
 from afield._device import Device
 from afield._dispatch import apply
 from afield._hosted import NUMBER, hosted_op, require_name
@@ -39,12 +39,17 @@ def resource(
     """Look an object up on a worker, or create it there with `factory()`, once.
 
     One in a named container is shared between clients, and outlives them until it is deleted.
+    Unless a device is named, it is found on whichever worker has it.
     """
     require_name("a resource's name", name)
     if container is not None:
         require_name("a container's name", container)
     if not callable(factory):
         raise TypeError(f"a factory is a function that makes the object, not {factory!r:.80}")
-    device = _placement.for_new_tensor(device)
-    made = apply(CREATE_RESOURCE, Code(factory).data, name=name, container=container, device=device)
-    return Resource(name, container, device, int(made))
+    anywhere = device is None and _ambient.current.get().device is None
+    device, code = _placement.for_new_tensor(device), Code(factory).data
+    named = {"name": name, "container": container, "anywhere": anywhere}
+    # A negative answer names the worker that has it.
+    while (made := int(apply(CREATE_RESOURCE, code, device=device, **named))) < 0:
+        device = _containers.device_of(-made, device)
+    return Resource(name, container, device, made)

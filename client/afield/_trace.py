@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
-import afield
-from afield import _ambient, _dispatch, _plan, _transfer
+from afield import _ambient, _dispatch, _plan, _transfer, _updates
 from afield._device import Device
 from afield._handle import Handle, kind_of
 from afield._recording import WRITES, Event, Storage, announce, storage_of
 from afield._tensor import Tensor
+from afield._updates import Pending, Update
 from afield._waiting import next_id
 from afield_core import variables
 from afield_core.errors import TracingError
@@ -63,12 +63,6 @@ class Step(NamedTuple):
     operands: list[Any]
 
 
-class Assignment(NamedTuple):
-    variable: Variable
-    mode: str
-    value: Any
-
-
 class Trace:
     def __init__(self, device: Device) -> None:
         # Its tensors hold this and not the trace, so that a leaked one keeps nothing else alive.
@@ -77,7 +71,7 @@ class Trace:
         # What a tape would have heard, for one that is open when the function is called.
         self.events: list[Event] = []
         self.captured: dict[int, Tensor] = {}
-        self.assignments: dict[object, Assignment] = {}
+        self.assignments: dict[object, Pending] = {}
         self.written: dict[Storage, str] = {}
         # Those of them that were written between the making of a tape and its gradients.
         self.written_under_tape: dict[Storage, str] = {}
@@ -173,42 +167,36 @@ class Trace:
 
     def read(self, variable: Variable) -> Tensor:
         self._require(variable.device)
-        pending = self.assignments.get(_identity(variable))
+        pending = self.assignments.get(variable._identity)
         if pending is None:
             return _dispatch.apply(variables.READ, variable._stub)
         with _ambient.changed(tapes=()):
-            value = pending.value
-            if pending.mode != variables.SET:
-                stored = _dispatch.apply(variables.READ, variable._stub)
-                value = _combined(stored, pending.mode, value)
-            value = afield.full(variable.shape, value, variable.dtype)
+            value = pending.value()
         return _dispatch.apply(variables.READ, variable._stub, value)
 
-    def assign(self, variable: Variable, mode: str, value: Any) -> None:
-        """It takes effect when the function ends. Increments stay increments."""
+    def assign(self, variable: Variable, update: Update) -> None:
+        """It takes effect when the function ends."""
         self._require(variable.device)
         self.outlives |= variable.container is not None
+        pending = self.assignments.setdefault(variable._identity, Pending(variable))
         with _ambient.changed(tapes=()):
-            if isinstance(value, Tensor):
-                source = value._as_operand()
-                value = source.copy("K")
-                self.snapshots[value._id] = source
-            earlier = self.assignments.get(_identity(variable))
-            if earlier and mode != variables.SET:
-                # In the variable's own dtype, where neither may overflow or round early.
-                start = afield.full(np.shape(earlier.value), earlier.value, variable.dtype)
-                is_opposed = (mode == variables.SUBTRACT) != (earlier.mode == variables.SUBTRACT)
-                value = _combined(start, variables.SUBTRACT if is_opposed else variables.ADD, value)
-                mode = earlier.mode
-        self.assignments[_identity(variable)] = Assignment(variable, mode, value)
+            value, *indices = map(self._snapshot, (update.value, *update.indices))
+            pending.add(update._replace(value=value, indices=indices))
+
+    def _snapshot(self, operand: Any) -> Any:
+        if isinstance(operand, np.ndarray):
+            return self._constant(operand)
+        if isinstance(operand, Tensor):
+            source = operand._as_operand()
+            operand = source.copy("K")
+            self.snapshots[operand._id] = source
+        return operand
 
     def commit(self) -> Step | None:
         """The step that makes all the assignments."""
         if not self.assignments:
             return None
-        pending = self.assignments.values()
-        operands = [x for each in pending for x in (each.variable._stub, each.value)]
-        _dispatch.apply(variables.COMMIT, *operands, modes="".join(each.mode for each in pending))
+        _updates.commit([(each.variable, each.updates) for each in self.assignments.values()])
         return self.steps.pop()
 
     def refuse_read(self) -> NoReturn:
@@ -227,12 +215,3 @@ class Trace:
                 f"{self._required_device} and {device}. Make a function for each."
             )
         self._required_device = device
-
-
-def _identity(variable: Variable) -> object:
-    """A variable in a container may have been looked up more than once."""
-    return variable._id if variable.container is None else (variable.container, variable.name)
-
-
-def _combined(first: Tensor, mode: str, second: Any) -> Tensor:
-    return afield.astype(first + second if mode == variables.ADD else first - second, first.dtype)

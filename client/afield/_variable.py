@@ -2,32 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+import sys
+from collections.abc import Generator
 from typing import Any, Self
 
 import numpy as np
 
 import afield
-from afield import _ambient, _plan
+from afield import _ambient, _augmented, _containers, _placement, _plan, _subscripts, _updates
 from afield._device import Device
 from afield._dispatch import apply, calling_site
-from afield._hosted import hosted_op, require_name
+from afield._hosted import require_name
 from afield._recording import ASSIGNMENT, Event, announce
 from afield._tensor import Operand, Tensor
+from afield._updates import Update
 from afield._waiting import next_id
 from afield_core import variables
+from afield_core.dtypes import canonical
 from afield_core.errors import TracingError
-from afield_core.op import CONSTANT
+from afield_core.masks import unmasked
 from afield_core.ops import elementwise
-from afield_core.spec import Array, Spec
+from afield_core.spec import Array
 
-_LOOK_UP = hosted_op(variables.LOOK_UP, lambda x, **_: Spec(x.shape, x.dtype), CONSTANT)
-_DELETE = hosted_op(variables.DELETE, lambda stub, **_: Spec((), np.dtype(bool)), CONSTANT)
+_LARGE_BYTES = 4 * 2**20
+_MODE_OF = {getattr(np, each.plain.name): mode for mode, each in variables.OPERATORS.items()}
 
 
-def _by_assignment(operator: Callable[[Tensor, Operand], Tensor]) -> Any:
+def _augmenting(mode: str) -> Any:
     def method(self: Variable, other: Operand, /) -> Variable:
-        return self.assign(operator(self, other))
+        update = Update(mode, self._taken(other))
+        update.require_fit(self._stub)
+        if self.container is None and self.nbytes >= _LARGE_BYTES:
+            # No other client can come between, and a cancel can stop an op of its own.
+            return self.assign(apply(variables.OPERATORS[mode].plain, self, update.value))
+        return self._apply(update)
 
     return method
 
@@ -35,12 +43,12 @@ def _by_assignment(operator: Callable[[Tensor, Operand], Tensor]) -> Any:
 class Variable(Tensor):
     """A value that can be replaced. It is an operand wherever a tensor is, and tapes watch it.
 
-    An assignment that fails or is cancelled leaves the last completed value. With a `container`
-    and a `name` it is looked up on the worker, or else created there: clients share it, and it
-    outlives them.
+    An assignment that fails or is cancelled leaves the last completed value. A `container` and a
+    `name` mean one variable in the cluster, which is found on whichever worker has it, or else
+    created on `device`. Clients share it, and it outlives them.
     """
 
-    __slots__ = ("_stub", "container", "name")
+    __slots__ = ("_instance", "_stub", "container", "name")
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
         return object.__new__(cls)
@@ -60,16 +68,17 @@ class Variable(Tensor):
                 "once. Create it outside."
             )
         self.name, self.container = name, container
-        initial = afield.asarray(value, device=device)
         if container is None:
-            self._stub = apply(variables.CREATE, initial, device=device)
+            initial = afield.asarray(value, device=device)
+            self._stub, self._instance = apply(variables.CREATE, initial, device=device), 0
         else:
-            require_name("the name of a variable in a container", name)
-            require_name("a container's name", container)
-            self._stub = apply(
-                _LOOK_UP, initial, name=name, container=container, device=device
-            ).wait()
+            self._stub, self._instance = _shared(value, name, container, device)
         self._kind, self._id, self._storage = self._stub._kind, self._stub._id, None
+
+    @staticmethod
+    def discard(name: str, container: str) -> None:
+        """Remove the variable of that name, if there is one, also when its worker is lost."""
+        _containers.delete(*_checked(name, container), _placement.for_new_tensor(None))
 
     @property
     def value(self) -> Tensor:
@@ -89,10 +98,14 @@ class Variable(Tensor):
         return self._update(variables.SUBTRACT, delta)
 
     def delete(self) -> None:
-        """Remove it from its container, for every client."""
+        """Remove it from its container, for every client, also when its worker is lost."""
         if self.container is None:
             raise ValueError("a variable outside a container goes with its last reference")
-        apply(_DELETE, self._stub, device=self.device).wait()
+        lane = self._kind.lane
+        # Any worker can have the loss forgotten.
+        live = lane.session.live_lanes if lane.failure else []
+        device = live[0].worker.devices[0] if live else self.device
+        _containers.delete(*_checked(self.name, self.container), device, self._instance)
 
     def numpy(self) -> Array:
         return self._as_operand().numpy()
@@ -112,10 +125,22 @@ class Variable(Tensor):
         named = "" if self.name is None else f"{self.name!r}, "
         return f"Variable({named}{self._as_operand()!r})"
 
+    def __getitem__(self, key: Any, /) -> Tensor:
+        if _augmented.reads_a_target(sys._getframe(1)):
+            return _augmented.Target()  # type: ignore[return-value]
+        return super().__getitem__(key)
+
     def __setitem__(self, key: Any, value: Operand, /) -> None:
-        changed = self.value
-        changed[key] = value
-        self.assign(changed)
+        """The worker changes these elements of the value that it has then, and no others."""
+        pattern, indices, _ = _subscripts.parse(key, self.shape)
+        if isinstance(value, _augmented.Augmentation):
+            update = Update(value.mode, self._taken(value.operand), pattern, indices)
+        else:
+            if isinstance(value, float) and self.dtype.kind in "iu":
+                value = int(value)
+            update = Update(variables.SET, self._taken(value, self.dtype), pattern, indices)
+        update.require_fit(self._stub)
+        self._apply(update)
 
     def __copy__(self) -> Variable:
         return Variable(self, self.name, device=self.device)
@@ -124,20 +149,41 @@ class Variable(Tensor):
         return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return afield.pickling.load_variable, (self._download_implicitly("pickle"), self.name)
+        """One in a container loads as that variable. The values serve where it does not exist."""
+        values = self._download_implicitly("pickle")
+        return afield.pickling.load_variable, (values, self.name, self.container)
 
     __iadd__ = assign_add
     __isub__ = assign_sub
-    __imul__ = _by_assignment(Tensor.__mul__)
-    __itruediv__ = _by_assignment(Tensor.__truediv__)
-    __ifloordiv__ = _by_assignment(Tensor.__floordiv__)
-    __imod__ = _by_assignment(Tensor.__mod__)
-    __ipow__ = _by_assignment(Tensor.__pow__)
-    __iand__ = _by_assignment(Tensor.__and__)
-    __ior__ = _by_assignment(lambda variable, other: variable | other)
-    __ixor__ = _by_assignment(Tensor.__xor__)
-    __ilshift__ = _by_assignment(Tensor.__lshift__)
-    __irshift__ = _by_assignment(Tensor.__rshift__)
+    __imul__ = _augmenting("*")
+    __itruediv__ = _augmenting("/")
+    __ifloordiv__ = _augmenting("f")
+    __imod__ = _augmenting("%")
+    __ipow__ = _augmenting("p")
+    __iand__ = _augmenting("&")
+    __ior__ = _augmenting("|")
+    __ixor__ = _augmenting("^")
+    __ilshift__ = _augmenting("<")
+    __irshift__ = _augmenting(">")
+    __imatmul__ = _augmenting(variables.MATMUL)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if inputs[0] is self and method == "at":
+            # Only the elements that it names are written back.
+            values = self._download_implicitly(f"numpy.{ufunc.__name__}.at")
+            key, *others = [x.numpy() if isinstance(x, Tensor) else x for x in inputs[1:]]
+            ufunc.at(values, key, *others)
+            self[key] = values[key]
+            return None
+        in_place = inputs[0] is self and options.keys() == {"out"} and options["out"][0] is self
+        if in_place and method == "__call__" and ufunc in _MODE_OF:
+            return _augmenting(_MODE_OF[ufunc])(self, inputs[1])
+        return super().__array_ufunc__(ufunc, method, *inputs, **options)
+
+    @property
+    def _identity(self) -> object:
+        """A variable in a container may have been looked up more than once."""
+        return self._id if self.container is None else (self.container, self._instance)
 
     def _as_operand(self) -> Tensor:
         """Its value, read-only."""
@@ -145,24 +191,42 @@ class Variable(Tensor):
             return trace.read(self)
         return apply(variables.READ, self._stub)
 
+    def _taken(self, value: Any, dtype: Any = None) -> Any:
+        if isinstance(value, Tensor) or _plan.scalar_key(value) is not None:
+            return value
+        return afield.asarray(value, dtype, device=self.device)
+
     def _update(self, mode: str, value: Any) -> Self:
-        if not isinstance(value, Tensor) and _plan.scalar_key(value) is None:
-            value = afield.asarray(value, device=self.device)
+        value = self._taken(value)
         if type(value) is not Tensor or value._spec[:2] != self._spec[:2]:
             self._require_fit(value)
+        return self._apply(Update(mode, value))
+
+    def _apply(self, update: Update) -> Self:
         ambient = _ambient.current.get()
         if ambient.tapes:
-            value = value._as_operand() if isinstance(value, Tensor) else value
-            told = Event(
-                ASSIGNMENT, (self._stub, value), {"mode": mode}, (), calling_site(), next_id()
-            )
-            announce(told, ambient.tapes)
+            if isinstance(update.value, Tensor):
+                update = update._replace(value=update.value._as_operand())
+            self._announce(update)
         if trace := ambient.trace:
-            trace.assign(self, mode, value)
+            trace.assign(self, update)
+        elif self.container is None and update.pattern is variables.EVERYTHING:
+            # Each step of a training loop comes here, so this is spelt out.
+            apply(variables.COMMIT, self._stub, update.value, modes=update.mode, device=self.device)
         else:
-            op = variables.COMMIT if self.container is None else variables.COMMIT_SHARED
-            apply(op, self._stub, value, modes=mode, device=self.device)
+            _updates.commit([(self, [update])])
         return self
+
+    def _announce(self, update: Update) -> None:
+        """To a tape, any update that keeps something of the old value is an addition."""
+        mode = variables.SET if update.replaces_all else variables.ADD
+        # Its derivative by the old value is not 1, so the tape must not go back through it.
+        causes = () if update.replaces_all or update.adds_to_all else (self._stub,)
+        for cause in (update.value, *causes):
+            told = Event(
+                ASSIGNMENT, (self._stub, cause), {"mode": mode}, (), calling_site(), next_id()
+            )
+            announce(told, _ambient.current.get().tapes)
 
     def _require_fit(self, value: Any) -> None:
         if np.shape(value) not in ((), self.shape):
@@ -177,3 +241,31 @@ class Variable(Tensor):
             raise TypeError(
                 f"a variable of {self.dtype} cannot take a value of {given}. Convert the value."
             ) from None
+
+
+def _checked(name: Any, container: Any) -> tuple[str, str]:
+    require_name("the name of a variable in a container", name)
+    require_name("a container's name", container)
+    return name, container
+
+
+def _shared(value: Any, name: Any, container: Any, device: Device | None) -> tuple[Tensor, int]:
+    """The initial value travels only if the variable has to be made."""
+    name, container = _checked(name, container)
+    initial: Tensor | Array
+    if _subscripts.holds_tensors(value):
+        initial = afield.asarray(value)
+        device = device or _ambient.current.get().device or initial.device
+    else:
+        initial = np.asarray(unmasked(value))
+    dtype = canonical(initial.dtype)
+    found = _containers.look_up(name, container, _placement.for_new_tensor(device), initial)
+    assert found
+    stub = found[0]
+    if (stub.shape, stub.dtype) != (initial.shape, dtype):
+        raise ValueError(
+            f"the variable {name!r} in container {container!r} is {stub.dtype} of shape "
+            f"{stub.shape}, not {dtype} of shape {initial.shape}. Choose another name, or remove "
+            "it with af.Variable.discard."
+        )
+    return found

@@ -6,7 +6,7 @@ import sys
 
 from afield_core.errors import ClusterUnreachableError
 from afield_core.units import parse_size
-from afield_proto import warm
+from afield_proto import warm, warm_state
 
 
 def find_or_start(workers: int, flags: dict[str, str], timeout_s: float) -> warm.Record:
@@ -23,10 +23,17 @@ def find_or_start(workers: int, flags: dict[str, str], timeout_s: float) -> warm
         problem = f"runs on {record.backend}, not {backend}"
     else:
         return record
-    raise ValueError(f"the warm cluster {problem}. End it with `afield down`, and connect again.")
+    raise ValueError(
+        warm_state.refusal(problem)
+        or f"the warm cluster {problem}. End it with `afield down`, and connect again."
+    )
 
 
 def _start(workers: int, flags: dict[str, str], timeout_s: float) -> warm.Record:
+    # It is read first, since this installation's own cluster may be starting just now.
+    refusal = warm_state.foreign_refusal()
+    if refusal and not warm.find():
+        raise ClusterUnreachableError(refusal)
     # Like a private cluster, it runs its user's Python, and only on loopback.
     command = [sys.executable, "-P", "-m", "afield_service", "up", "--detach", "--allow-code"]
     command += ["--listen=127.0.0.1:0", f"--workers={workers}"]

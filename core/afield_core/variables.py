@@ -4,24 +4,61 @@ A variable's tensor is a stub whose base is the cell. An assignment puts a new a
 never writes to the old one, so it happens whole or not at all, and a read needs no copy.
 """
 
+import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from afield_core.dtypes import BY_NAME
 from afield_core.op import CONSTANT, Effect, Op
+from afield_core.ops import elementwise, indexing, linalg
+from afield_core.ops.indexing import ARRAY, POSITION, Pattern
 from afield_core.spec import Array, Scalar, Spec
 
-SET, ADD, SUBTRACT = "=", "+", "-"
+# An update's mode is one character: this one, or that of an augmented operator.
+SET, ADD, SUBTRACT, MATMUL = "=", "+", "-", "@"
+# The pattern of an update that has no index.
+EVERYTHING: Pattern = (...,)
 # A worker runs these two with its table of shared variables.
 LOOK_UP = "variable.look_up"
 DELETE = "variable.delete"
 
-_DONE = Spec((), BY_NAME["bool"])
+# With room for the most axes that NumPy allows, a look-up need not wait for a shape.
+WHEREABOUTS = Spec((3 + 64,), BY_NAME["int64"])
+
+_DTYPES = list(BY_NAME.values())
 _committing = threading.Lock()
+
+
+class Operator(NamedTuple):
+    # Python's, as in `__imul__`.
+    name: str
+    plain: Op
+    in_place: Op | None
+
+
+OPERATORS = {
+    ADD: Operator("add", elementwise.ADD, elementwise.ADD_IN_PLACE),
+    SUBTRACT: Operator("sub", elementwise.SUBTRACT, elementwise.SUBTRACT_IN_PLACE),
+    "*": Operator("mul", elementwise.MULTIPLY, elementwise.MULTIPLY_IN_PLACE),
+    "/": Operator("truediv", elementwise.DIVIDE, elementwise.DIVIDE_IN_PLACE),
+    "f": Operator("floordiv", elementwise.FLOOR_DIVIDE, elementwise.FLOOR_DIVIDE_IN_PLACE),
+    "%": Operator("mod", elementwise.REMAINDER, elementwise.REMAINDER_IN_PLACE),
+    "p": Operator("pow", elementwise.POW, elementwise.POW_IN_PLACE),
+    "&": Operator("and", elementwise.BITWISE_AND, elementwise.BITWISE_AND_IN_PLACE),
+    "|": Operator("or", elementwise.BITWISE_OR, elementwise.BITWISE_OR_IN_PLACE),
+    "^": Operator("xor", elementwise.BITWISE_XOR, elementwise.BITWISE_XOR_IN_PLACE),
+    "<": Operator(
+        "lshift", elementwise.BITWISE_LEFT_SHIFT, elementwise.BITWISE_LEFT_SHIFT_IN_PLACE
+    ),
+    ">": Operator(
+        "rshift", elementwise.BITWISE_RIGHT_SHIFT, elementwise.BITWISE_RIGHT_SHIFT_IN_PLACE
+    ),
+    MATMUL: Operator("matmul", linalg.MATMUL, None),
+}
 
 
 class Cell(np.ndarray[Any, Any]):
@@ -37,6 +74,41 @@ class Cell(np.ndarray[Any, Any]):
         cell.value.setflags(False)
         return cell
 
+    def delete(self) -> None:
+        with _committing:
+            self.is_deleted, self.value = True, np.empty(0)
+
+
+class Whereabouts(NamedTuple):
+    """What a look-up has found. It travels as a tensor of integers."""
+
+    # An incarnation, or 0 if there is no such variable.
+    worker: int
+    # Tells it from others that have had its name.
+    instance: int
+    spec: Spec | None
+
+    def encode(self) -> Array:
+        spec = [_DTYPES.index(self.spec.dtype), *self.spec.shape] if self.spec else []
+        numbers = np.full(WHEREABOUTS.shape, -1, WHEREABOUTS.dtype)
+        numbers[: 2 + len(spec)] = self.worker, self.instance, *spec
+        return numbers
+
+    @classmethod
+    def decode(cls, numbers: Array) -> "Whereabouts":
+        worker, instance, *spec = numbers[numbers >= 0].tolist()
+        return cls(worker, instance, Spec(tuple(spec[1:]), _DTYPES[spec[0]]) if spec else None)
+
+
+def snapshot(cells: Iterable[Cell]) -> list[Array]:
+    with _committing:
+        return [cell.value for cell in cells]
+
+
+def is_element(pattern: Pattern, ndim: int) -> bool:
+    """NumPy gives a scalar there, so `x[i] /= 2` may pass through another dtype."""
+    return pattern.count(POSITION) == len(pattern) == ndim
+
 
 def _cell_of(stub: Array) -> Cell:
     cell = stub.base
@@ -47,22 +119,85 @@ def _cell_of(stub: Array) -> Cell:
     return cell
 
 
-def _commit(xp: Any, *operands: Any, modes: str) -> Any:
-    """The operands are a variable and a value for each mode."""
-    updates = []
-    with _committing:
-        for mode, stub, value in zip(modes, operands[::2], operands[1::2], strict=True):
-            cell = _cell_of(stub)
-            fresh = xp.empty_like(cell.value)
-            if mode == SET:
-                xp.copyto(fresh, value)
+def _index_count(pattern: Pattern) -> int:
+    return sum(entry in (POSITION, ARRAY) or type(entry) is tuple for entry in pattern)
+
+
+def _grouped(
+    operands: Iterable[Any], modes: str, patterns: Iterable[Pattern]
+) -> Iterator[tuple[Any, list[tuple[str, Pattern, Any, list[Any]]]]]:
+    """Each variable, with the mode, the pattern, the value and the index of each of its updates.
+
+    That is also the order of the operands. Commas part the modes of one variable from the next's.
+    """
+    remaining, patterns = iter(operands), iter(patterns)
+    for group in modes.split(","):
+        target, updates = next(remaining), []
+        for mode in group:
+            value, pattern = next(remaining), next(patterns, EVERYTHING)
+            count = 0 if pattern is EVERYTHING else _index_count(pattern)
+            updates.append((mode, pattern, value, list(itertools.islice(remaining, count))))
+        yield target, updates
+
+
+def _run(xp: Any, op: Op, *operands: Any, **attributes: Any) -> Any:
+    """An accelerator's `xp` has a way of its own."""
+    if xp is np:
+        return op.kernel(np, *operands, **attributes)
+    return xp.run(op, *operands, **attributes)
+
+
+def _updated(xp: Any, old: Array, updates: list[tuple[str, Pattern, Any, list[Any]]]) -> Array:
+    mode, pattern, value, _ = updates[0]
+    fresh: Array
+    # The commonest updates take one pass, and the others work on a copy.
+    if pattern == EVERYTHING and mode == SET:
+        fresh = xp.empty_like(old)
+    elif pattern == EVERYTHING and mode in (ADD, SUBTRACT) and xp is np:
+        fresh, updates = np.empty_like(old), updates[1:]
+        (np.add if mode == ADD else np.subtract)(old, value, fresh)
+    else:
+        fresh = xp.copy(old, order="K")
+    for mode, pattern, value, index in updates:
+        if mode != SET:
+            _, plain, in_place = OPERATORS[mode]
+            is_scalar = is_element(pattern, fresh.ndim)
+            is_view = not (is_scalar or ARRAY in pattern or bool in map(type, pattern))
+            select = indexing.SLICE if is_view else indexing.GATHER
+            part = _run(xp, select, fresh, *index, pattern=pattern)
+            if is_scalar or in_place is None:
+                value = _run(xp, plain, part, value)
             else:
-                (xp.add if mode == ADD else xp.subtract)(cell.value, value, fresh)
+                _run(xp, in_place, part, value)
+                if is_view:
+                    continue
+                value = part
+        _run(xp, indexing.SETITEM, fresh, value, *index, pattern=pattern)
+    return fresh
+
+
+def _commit(xp: Any, *operands: Any, modes: str, patterns: tuple[Pattern, ...] = ()) -> Any:
+    """All that it reads and writes is under one lock, so it undoes no other client's update."""
+    changes = []
+    with _committing:
+        for stub, updates in _grouped(operands, modes, patterns):
+            cell = _cell_of(stub)
+            changes.append((cell, _updated(xp, cell.value, updates)))
+        for cell, fresh in changes:
             fresh.setflags(write=False)
-            updates.append((cell, fresh))
-        for cell, fresh in updates:
             cell.value = fresh
     return np.asarray(True)
+
+
+def _infer_commit(*operands: Any, modes: str, patterns: tuple[Pattern, ...] = ()) -> Spec:
+    """As with a stub, its size is that of the new values, for which the worker must have room."""
+    nbytes = sum(stub.nbytes for stub, _ in _grouped(operands, modes, patterns))
+    return Spec((max(nbytes, 1),), BY_NAME["bool"])
+
+
+def _preview(xp: Any, *operands: Any, modes: str, patterns: tuple[Pattern, ...] = ()) -> Any:
+    [(old, updates)] = _grouped(operands, modes, patterns)
+    return _updated(xp, old, updates)
 
 
 def _free(name: str, infer: Callable[..., Spec], kernel: Callable[..., Any], **more: Any) -> Op:
@@ -83,7 +218,9 @@ READ = _free(
     effect=Effect.VIEW,
     gradient=lambda xp, at, gradient, index: None if index else gradient,
 )
-COMMIT = _free("commit", lambda *operands, modes: _DONE, _commit, assigns=True)
+COMMIT = _free("commit", _infer_commit, _commit, assigns=True)
 COMMIT_SHARED = replace(COMMIT, outlives=True, shared_assignments=1)
+# What a commit would make of a tensor's value.
+PREVIEW = _free("preview", lambda old, *_, **__: Spec(old.shape, old.dtype), _preview)
 
-BY_OP_NAME = {op.name: op for op in (CREATE, READ, COMMIT)}
+BY_OP_NAME = {op.name: op for op in (CREATE, READ, COMMIT, PREVIEW)}

@@ -8,6 +8,7 @@ import secrets
 import socket
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import click
@@ -37,6 +38,7 @@ from afield_service.settings import (
 _CALL_TIMEOUT_S = 8.0
 _DEFAULT = ParameterSource.DEFAULT
 _WHERE = f"By default the warm cluster's coordinator, or else {settings.LOCAL}."
+_SAVE = "First write the variables in its containers to this checkpoint."
 _ADDRESS = [("address", Option("--address", ADDRESS, None, _WHERE))]
 
 
@@ -151,10 +153,19 @@ def up(workers: int, detach: bool, idle_timeout_s: float, log_level: str, **valu
 
 
 @main.command()
-def down() -> None:
-    """End the warm cluster, with all of its contexts."""
-    address = warm_cluster.stop()
-    click.echo(f"Ended the warm cluster at {address}." if address else "No warm cluster is up.")
+@flags([("save", Option("--save", Form("FILE", Path), None, _SAVE))])
+def down(save: Path | None) -> None:
+    """End the warm cluster, with all of its contexts and containers."""
+    if (ended := warm_cluster.stop(save)) is None:
+        if save:
+            raise SettingsError("no warm cluster is up, so nothing was saved")
+        click.echo("No warm cluster is up.")
+        return
+    click.echo(f"Ended the warm cluster at {ended.address}.")
+    if ended.listing:
+        click.echo(f"It held:\n{ended.listing}")
+    if save:
+        click.echo(f"Saved {ended.variables_saved} variable(s) to {save}.")
 
 
 @main.command("health")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from afield_proto.v1.cluster_pb2 import ClusterStatus, ContextStatus, Mishap, WorkerStatus
+from afield_proto.v1.cluster_pb2 import ClusterStatus, ContextStatus, Holding, Mishap, WorkerStatus
 from afield_proto.v1.stream_pb2 import Activity, Usage
 from afield_service import mishaps
 
@@ -25,8 +25,22 @@ def as_data(status: ClusterStatus, address: str) -> Entry:
         "view_id": status.view_id,
         "workers": [_worker(worker) for worker in workers],
         "contexts": [_context(context, workers) for context in status.contexts],
+        "named": [named(holding) for holding in status.named],
         "running": sorted(running, key=lambda entry: (entry["worker"], entry["context"])),
         "failures": [_failure(m) for m in sorted(recent, key=lambda m: m.age_s)[: mishaps.KEPT]],
+    }
+
+
+def named(holding: Holding) -> Entry:
+    is_variable = not holding.is_resource
+    return {
+        "kind": "variable" if is_variable else "resource",
+        "container": holding.container,
+        "name": holding.name,
+        "dtype": holding.spec.dtype if is_variable else None,
+        "shape": list(holding.spec.shape) if is_variable else None,
+        "worker": holding.worker_name,
+        "loss": holding.loss or None,
     }
 
 
@@ -41,6 +55,7 @@ def _worker(worker: WorkerStatus) -> Entry:
         "answered": worker.answered,
         "threads": worker.threads,
         **_total(list(worker.contexts.values())),
+        "named_bytes": worker.named_bytes,
         "memory_limit_bytes": worker.memory_limit_bytes,
         "ops": totals.ops,
         "failures": totals.failures,

@@ -6,6 +6,7 @@ from afield_core.units import format_size
 from afield_service.status import Entry
 
 _FAILURES_IN_TEXT = 5
+_NAMES_IN_TEXT = 20
 _MESSAGE_WIDTH = 100
 
 
@@ -20,10 +21,17 @@ def as_text(data: Entry) -> str:
         for each in data["running"]
     ]
     failures = [_failure_row(each) for each in data["failures"][:_FAILURES_IN_TEXT]]
+    named = [
+        [each["container"], each["name"], _contents(each), _holder(each)]
+        for each in data["named"][:_NAMES_IN_TEXT]
+    ]
+    if more := len(data["named"]) - len(named):
+        named.append([f"and {more} more", "", "", ""])
     parts = [
         f"coordinator {data['address']}, view {data['view_id']}",
         _table("WORKER,ADDRESS,HOST,PID,THREADS,TENSORS,MEMORY,OPS", workers) or "no workers",
         _table("CONTEXT,CLIENT,TENSORS,MEMORY,OPS", contexts) or "no contexts",
+        _table("CONTAINER,NAME,HOLDS,WORKER", named),
         _table("RUNNING,FOR,WORKER,CONTEXT,ISSUED AT", running),
         _table("FAILURE,AGO,WORKER,CONTEXT,ISSUED AT,MESSAGE", failures),
     ]
@@ -35,11 +43,27 @@ def _client(context: Entry) -> str:
     return f"{context['client']} (silent for {silence})" if silence else str(context["client"])
 
 
+def in_words(named: Entry) -> str:
+    what = f"{named['name']!r} in container {named['container']!r}"
+    return f"{what}: {_contents(named)}, on {_cell(_holder(named))}"
+
+
+def _contents(named: Entry) -> str:
+    if named["kind"] == "resource":
+        return "a resource"
+    return f"{named['dtype']} of shape {tuple(named['shape'])}"
+
+
+def _holder(named: Entry) -> str:
+    return f"{named['worker']} (lost: {named['loss']})" if named["loss"] else str(named["worker"])
+
+
 def _worker_row(worker: Entry) -> list[object]:
     who = [worker[key] for key in ("name", "address", "host", "pid")]
     if not worker["answered"]:
         return [*who, "no answer", None, None, None]
-    memory = f"{_memory(worker)} of {format_size(worker['memory_limit_bytes'])}"
+    held = format_size(worker["live_bytes"] + worker["named_bytes"])
+    memory = f"{held} of {format_size(worker['memory_limit_bytes'])}"
     return [*who, worker["threads"], worker["live_tensors"], memory, f"{worker['ops']:,}"]
 
 

@@ -8,7 +8,9 @@ import stat
 import pytest
 
 import afield as af
-from afield_proto import warm
+from afield_proto import rpc, warm, warm_state
+from afield_proto.rpc import PROTOCOL_VERSION
+from afield_service.launch import warm as warm_cluster
 from daemons import afield, is_running, until
 from usage import family
 
@@ -25,6 +27,11 @@ with af.connect(reuse=True) as ctx:
 
 def until_gone(processes):
     until(lambda: not any(is_running(process.pid) for process in processes))
+
+
+def as_if_upgraded():
+    fields = json.loads(warm.record_path().read_text())
+    warm.record_path().write_text(json.dumps(fields | {"installation": "older"}))
 
 
 def test_a_detached_cluster_is_found_by_clients_and_commands_until_it_is_ended(state):
@@ -89,24 +96,79 @@ def test_a_killed_cluster_is_replaced_and_so_is_one_that_lost_a_worker():
 def test_another_versions_cluster_is_replaced_but_serves_its_last_context():
     with af.connect(reuse=True) as old:
         kept, record = af.arange(3).wait(), warm.find()
-        fields = json.loads(warm.record_path().read_text())
-        warm.record_path().write_text(json.dumps(fields | {"installation": "older"}))
+        as_if_upgraded()
         with af.connect(reuse=True) as new:
             assert new.address != old.address
         assert (kept + 1).tolist() == [1, 2, 3]
+        with pytest.raises(af.ContextLostError, match="has been replaced"):
+            af.Variable(kept, "it would be lost", "c")
     until(lambda: not is_running(record.pid))
     assert warm.find().address == new.address
 
 
-def test_it_ends_when_idle_but_not_under_an_open_context(monkeypatch):
+def test_it_ends_when_idle_but_not_under_a_context_nor_with_a_named_variable(monkeypatch):
     monkeypatch.setenv("AFIELD_IDLE_TIMEOUT", "1s")
     with af.connect(reuse=True):
         record = warm.find()
         processes = family(record.pid)
         with pytest.raises(AssertionError, match="not true"):
             until(lambda: warm.find() is None, 2)
+        af.Variable(42, "w", "c")
+    with pytest.raises(AssertionError, match="not true"):
+        until(lambda: warm.find() is None, 2)
+    with af.connect(reuse=True):
+        w = af.Variable(0, "w", "c")
+        assert w.item() == 42
+        w.delete()
     until_gone(processes)
     assert not warm.record_path().exists()
+
+
+def test_one_that_holds_names_is_not_replaced_and_any_release_can_save_them(tmp_path, monkeypatch):
+    with af.connect(reuse=True, workers=2) as context:
+        af.Variable(42, "w", "c")
+        af.Variable(af.full((600, 300), 1j).T, "a/b", "x/y", device=context.devices[1])
+        af.resource("table", dict, "models")
+    record = warm.find()
+    with pytest.raises(ValueError, match=r"(?s)not 3.*'w' in container 'c'.*--save"):
+        af.connect(reuse=True, workers=3)
+
+    as_if_upgraded()
+    monkeypatch.setattr(rpc, "PROTOCOL_VERSION", 999)
+    held = r"(?s)upgrade.*'w' in container 'c': int64.*'table' in container 'models'.*--save"
+    with pytest.raises(af.ClusterUnreachableError, match=held):
+        af.connect(reuse=True)
+    assert "'w' in container 'c'" in afield("up", "--detach").stderr
+    failed = afield("down", "--save", tmp_path / "missing" / "state.safetensors")
+    assert failed.returncode == 1 and "No such file" in failed.stderr and is_running(record.pid)
+    assert warm_cluster.stop(tmp_path / "state.safetensors").variables_saved == 2
+
+    monkeypatch.setattr(rpc, "PROTOCOL_VERSION", PROTOCOL_VERSION)
+    with af.connect(reuse=True):
+        saved = af.load(tmp_path / "state.safetensors")
+        assert (saved["c/w"].item(), saved["x%2Fy/a/b"].mean().item()) == (42, 1j)
+        assert af.Variable(saved["c/w"], "w", "c").item() == 42
+    assert "'w' in container 'c'" in afield("down").stdout
+
+
+def test_one_that_holds_names_outlives_a_worker_and_says_what_is_lost(state):
+    with af.connect(reuse=True, workers=2) as context:
+        for name, device in zip(("kept", "lost"), context.devices, strict=True):
+            af.Variable(42, name, "c", device=device)
+        record, worker = warm.find(), context.workers[1]
+    os.kill(worker.pid, signal.SIGKILL)
+    until(lambda: "(lost" in warm_state.listing(record.pid))
+    with pytest.raises(af.ClusterUnreachableError, match=r"(?s)1 of 2.*'kept'.*\(lost.*--save"):
+        af.connect(reuse=True, workers=2, timeout=1)
+    with af.connect(reuse=True):
+        assert af.Variable(0, "kept", "c").item() == 42
+        with pytest.raises(af.WorkerLostError, match="discard"):
+            af.Variable(0, "lost", "c")
+
+    warm.record_path().unlink()
+    until(lambda: not is_running(record.pid))
+    with af.CheckpointReader(state / f"rescued-{record.pid}.safetensors") as rescued:
+        assert list(rescued.names) == ["c/kept"]
 
 
 def test_down_does_not_signal_the_process_that_a_stale_record_names(state, daemons):

@@ -187,21 +187,23 @@ class AdmitRequest(_message.Message):
     def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., worker: _Optional[int] = ...) -> None: ...
 
 class WorkerReport(_message.Message):
-    __slots__ = ("info", "contexts", "view_id", "leaving", "evicted_contexts")
+    __slots__ = ("info", "contexts", "view_id", "leaving", "evicted_contexts", "names")
     INFO_FIELD_NUMBER: _ClassVar[int]
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     VIEW_ID_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     EVICTED_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
     info: WorkerInfo
     contexts: _containers.RepeatedCompositeFieldContainer[Lease]
     view_id: int
     leaving: bool
     evicted_contexts: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., contexts: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., view_id: _Optional[int] = ..., leaving: bool = ..., evicted_contexts: _Optional[_Iterable[int]] = ...) -> None: ...
+    names: NameNews
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., contexts: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., view_id: _Optional[int] = ..., leaving: bool = ..., evicted_contexts: _Optional[_Iterable[int]] = ..., names: _Optional[_Union[NameNews, _Mapping]] = ...) -> None: ...
 
 class Directive(_message.Message):
-    __slots__ = ("view_id", "ended_contexts", "sharers", "dormant_contexts")
+    __slots__ = ("view_id", "ended_contexts", "sharers", "dormant_contexts", "names")
     class SharersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -213,14 +215,82 @@ class Directive(_message.Message):
     ENDED_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     SHARERS_FIELD_NUMBER: _ClassVar[int]
     DORMANT_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
     view_id: int
     ended_contexts: _containers.RepeatedScalarFieldContainer[int]
     sharers: _containers.ScalarMap[str, int]
     dormant_contexts: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, view_id: _Optional[int] = ..., ended_contexts: _Optional[_Iterable[int]] = ..., sharers: _Optional[_Mapping[str, int]] = ..., dormant_contexts: _Optional[_Iterable[int]] = ...) -> None: ...
+    names: NameNews
+    def __init__(self, view_id: _Optional[int] = ..., ended_contexts: _Optional[_Iterable[int]] = ..., sharers: _Optional[_Mapping[str, int]] = ..., dormant_contexts: _Optional[_Iterable[int]] = ..., names: _Optional[_Union[NameNews, _Mapping]] = ...) -> None: ...
+
+class Holding(_message.Message):
+    __slots__ = ("container", "name", "is_resource", "instance", "worker", "worker_name", "spec", "loss")
+    CONTAINER_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    IS_RESOURCE_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    WORKER_NAME_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    container: str
+    name: str
+    is_resource: bool
+    instance: int
+    worker: int
+    worker_name: str
+    spec: _stream_pb2.Spec
+    loss: str
+    def __init__(self, container: _Optional[str] = ..., name: _Optional[str] = ..., is_resource: bool = ..., instance: _Optional[int] = ..., worker: _Optional[int] = ..., worker_name: _Optional[str] = ..., spec: _Optional[_Union[_stream_pb2.Spec, _Mapping]] = ..., loss: _Optional[str] = ...) -> None: ...
+
+class NameRequest(_message.Message):
+    __slots__ = ("action", "holding")
+    class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        FIND: _ClassVar[NameRequest.Action]
+        CLAIM: _ClassVar[NameRequest.Action]
+        CLAIM_BESIDE: _ClassVar[NameRequest.Action]
+        RELEASE: _ClassVar[NameRequest.Action]
+        DISCARD: _ClassVar[NameRequest.Action]
+    FIND: NameRequest.Action
+    CLAIM: NameRequest.Action
+    CLAIM_BESIDE: NameRequest.Action
+    RELEASE: NameRequest.Action
+    DISCARD: NameRequest.Action
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    HOLDING_FIELD_NUMBER: _ClassVar[int]
+    action: NameRequest.Action
+    holding: Holding
+    def __init__(self, action: _Optional[_Union[NameRequest.Action, str]] = ..., holding: _Optional[_Union[Holding, _Mapping]] = ...) -> None: ...
+
+class NameReply(_message.Message):
+    __slots__ = ("holder", "not_yet")
+    HOLDER_FIELD_NUMBER: _ClassVar[int]
+    NOT_YET_FIELD_NUMBER: _ClassVar[int]
+    holder: Holding
+    not_yet: bool
+    def __init__(self, holder: _Optional[_Union[Holding, _Mapping]] = ..., not_yet: bool = ...) -> None: ...
+
+class NameNews(_message.Message):
+    __slots__ = ("held", "heard", "is_whole", "refused")
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    HEARD_FIELD_NUMBER: _ClassVar[int]
+    IS_WHOLE_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_FIELD_NUMBER: _ClassVar[int]
+    held: _containers.RepeatedCompositeFieldContainer[Holding]
+    heard: _containers.RepeatedCompositeFieldContainer[Holding]
+    is_whole: bool
+    refused: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, held: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., heard: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., is_whole: bool = ..., refused: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Values(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("info", "answered", "threads", "contexts", "activities", "totals", "mishaps", "memory_limit_bytes", "cpu_s")
+    __slots__ = ("info", "answered", "threads", "contexts", "activities", "totals", "mishaps", "memory_limit_bytes", "cpu_s", "named_bytes")
     class ContextsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -244,6 +314,7 @@ class WorkerStatus(_message.Message):
     MISHAPS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
     CPU_S_FIELD_NUMBER: _ClassVar[int]
+    NAMED_BYTES_FIELD_NUMBER: _ClassVar[int]
     info: WorkerInfo
     answered: bool
     threads: int
@@ -253,7 +324,8 @@ class WorkerStatus(_message.Message):
     mishaps: _containers.RepeatedCompositeFieldContainer[Mishap]
     memory_limit_bytes: int
     cpu_s: float
-    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., answered: bool = ..., threads: _Optional[int] = ..., contexts: _Optional[_Mapping[int, _stream_pb2.Usage]] = ..., activities: _Optional[_Mapping[int, _stream_pb2.Activity]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., mishaps: _Optional[_Iterable[_Union[Mishap, _Mapping]]] = ..., memory_limit_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ...) -> None: ...
+    named_bytes: int
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., answered: bool = ..., threads: _Optional[int] = ..., contexts: _Optional[_Mapping[int, _stream_pb2.Usage]] = ..., activities: _Optional[_Mapping[int, _stream_pb2.Activity]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., mishaps: _Optional[_Iterable[_Union[Mishap, _Mapping]]] = ..., memory_limit_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., named_bytes: _Optional[int] = ...) -> None: ...
 
 class Totals(_message.Message):
     __slots__ = ("ops", "failures", "sent_bytes", "received_bytes")
@@ -300,13 +372,15 @@ class ContextStatus(_message.Message):
     def __init__(self, id: _Optional[int] = ..., client: _Optional[str] = ..., lease_s: _Optional[float] = ..., silent_s: _Optional[float] = ...) -> None: ...
 
 class ClusterStatus(_message.Message):
-    __slots__ = ("view_id", "workers", "contexts", "mishaps")
+    __slots__ = ("view_id", "workers", "contexts", "mishaps", "named")
     VIEW_ID_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     MISHAPS_FIELD_NUMBER: _ClassVar[int]
+    NAMED_FIELD_NUMBER: _ClassVar[int]
     view_id: int
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     contexts: _containers.RepeatedCompositeFieldContainer[ContextStatus]
     mishaps: _containers.RepeatedCompositeFieldContainer[Mishap]
-    def __init__(self, view_id: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., contexts: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ..., mishaps: _Optional[_Iterable[_Union[Mishap, _Mapping]]] = ...) -> None: ...
+    named: _containers.RepeatedCompositeFieldContainer[Holding]
+    def __init__(self, view_id: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., contexts: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ..., mishaps: _Optional[_Iterable[_Union[Mishap, _Mapping]]] = ..., named: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ...) -> None: ...

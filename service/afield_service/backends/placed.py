@@ -11,7 +11,7 @@ import numpy as np
 
 from afield_core import blocks, ops, variables
 from afield_core.op import Effect, Op
-from afield_core.ops import elementwise, indexing, random, views
+from afield_core.ops import elementwise, random, views
 from afield_core.spec import Spec
 from afield_service.backends.aliasing import ravels_in_place, reshapes_in_place
 from afield_service.backends.call import Call, Expected
@@ -142,11 +142,14 @@ class _VariableSteps:
 
     def __init__(self, device: Accelerator) -> None:
         self._device = device
-        self.copyto = PlacedOp(device, indexing.SETITEM, {"pattern": (...,)})
-        self.add = functools.partial(self._into, PlacedOp(device, elementwise.ADD_IN_PLACE, {}))
-        self.subtract = functools.partial(
-            self._into, PlacedOp(device, elementwise.SUBTRACT_IN_PLACE, {})
-        )
+        self._placed: dict[Hashable, PlacedOp] = {}
+
+    def run(self, op: Op, *operands: Any, **attributes: Any) -> Any:
+        key = op, *attributes.values()
+        if key not in self._placed:
+            self._placed[key] = PlacedOp(self._device, op, attributes)
+        results = self._placed[key](*operands)
+        return results[0] if isinstance(results, list) and results else results
 
     def copy(self, x: Any, order: str) -> Resident:
         here = self._device.own(x if type(x) is Resident else np.asarray(x))
@@ -155,7 +158,3 @@ class _VariableSteps:
 
     def empty_like(self, x: Resident) -> Resident:
         return self._device.empty(Spec(x.shape, x.dtype), blocks.order_of(x.layout))
-
-    def _into(self, update: PlacedOp, x1: Resident, x2: Any, out: Resident) -> None:
-        self.copyto(out, x1)
-        update(out, x2)

@@ -55,9 +55,15 @@ class Membership:
     def find(self, incarnation: int) -> WorkerInfo:
         if incarnation in self._members:
             return self._members[incarnation].info
-        if incarnation in self._losses or self.is_complete:
+        if self.has_lost(incarnation):
             raise WorkerLostError(self.loss_of(incarnation))
         raise ClusterUnreachableError("the worker has not registered again since a restart")
+
+    def has_lost(self, incarnation: int) -> bool:
+        """False for one that may yet register again."""
+        return incarnation not in self._members and (
+            incarnation in self._losses or self.is_complete
+        )
 
     def loss_of(self, incarnation: int) -> str:
         return self._losses.get(incarnation, "it is no longer in the cluster")

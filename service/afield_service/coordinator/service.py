@@ -18,6 +18,7 @@ from afield_proto.link import read_hello
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_service.coordinator.leases import Leases, OpenContext
 from afield_service.coordinator.membership import Membership
+from afield_service.coordinator.name_service import NameService
 from afield_service.coordinator.relay import relay
 from afield_service.coordinator.roster import Roster
 from afield_service.coordinator.silent_clients import SilentClients
@@ -46,6 +47,7 @@ class Coordinator:
         self._roster = Roster(settings, self.membership, self._mishaps)
         self._lines = self._roster.lines
         self._silent = SilentClients(self._leases, self._roster, self._mishaps, self._tell_ended)
+        self.names = NameService(settings, self.membership, self._lines)
         self._slots = TaskSlots(
             settings.max_requests, settings.queue_timeout_s, "requests", "--max-requests"
         )
@@ -61,6 +63,7 @@ class Coordinator:
         while True:
             await asyncio.sleep(_TICK_S)
             self.membership.tick(time.monotonic())
+            self.names.table.prune()
             self._roster.announce()
             self._silent.tick()
 
@@ -166,6 +169,7 @@ class Coordinator:
         lines = sorted(self._lines.values(), key=lambda line: line.info.name)
         return pb.ClusterStatus(
             mishaps=self._mishaps.describe(),
+            named=self.names.describe(),
             view_id=self.membership.view_id,
             workers=await asyncio.gather(*(line.status(len(lines)) for line in lines)),
             contexts=map(self._silent.describe, self._leases),
@@ -176,6 +180,7 @@ class Coordinator:
             return
         line = await self._roster.join(first, call.peer())
         info = line.info
+        self.names.register(line, first.names)
         for lease in first.contexts:
             try:
                 self._leases.adopt(lease, time.monotonic()).holders.add(info.incarnation)
@@ -201,7 +206,7 @@ class Coordinator:
                     raise ClusterUnreachableError("another call has registered this worker")
                 # Each view ID is told, since a restarted coordinator must rise above them all.
                 news = self.membership.view_id, self._silent.dormant_on(info.incarnation)
-                if line.ended_contexts or told != news:
+                if line.ended_contexts or told != news or line.has_name_news:
                     told = news
                     ended, line.ended_contexts = line.ended_contexts, []
                     await call.write(
@@ -210,6 +215,7 @@ class Coordinator:
                             ended_contexts=ended,
                             sharers=self.membership.sharers_with(info),
                             dormant_contexts=news[1],
+                            names=line.take_name_news(),
                         )
                     )
                 await bell.wait()
@@ -228,6 +234,10 @@ class Coordinator:
 
     async def Locate(self, request: pb.WorkerInfo, _: Any) -> pb.WorkerInfo:
         return self.membership.find(request.incarnation)
+
+    async def Name(self, request: pb.NameRequest, _: Any) -> pb.NameReply:
+        self._refuse_if_stopping()
+        return self.names.table.answer(request)
 
     async def _until_a_context_fits(self) -> None:
         most, timeout_s = self._settings.max_contexts, self._settings.queue_timeout_s

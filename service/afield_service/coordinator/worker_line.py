@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -40,6 +40,8 @@ class WorkerLine:
         self.control = rpc.Stub(rpc.WORKER, self.address, access, aio=True)
         self.streams = rpc.Stub(rpc.WORKER, self.address, access, aio=True)
         self.ended_contexts: list[int] = []
+        # What it has yet to hear of the names in containers.
+        self.name_news = pb.NameNews()
         # Wakes the worker's newest Register call.
         self.bell = asyncio.Event()
 
@@ -49,9 +51,22 @@ class WorkerLine:
         self.bell = asyncio.Event()
         return self.bell
 
+    @property
+    def has_name_news(self) -> bool:
+        return self.name_news.is_whole or bool(self.name_news.heard)
+
+    def take_name_news(self) -> pb.NameNews:
+        news, self.name_news = self.name_news, pb.NameNews()
+        return news
+
     async def ask(self, method: str, request: Any, timeout_s: float) -> Any:
         with explained(self.control):
             return await self.control.start(method, request, timeout_s)
+
+    async def export(self, holdings: list[pb.Holding]) -> AsyncIterator[bytes]:
+        with explained(self.streams):
+            async for values in self.streams.start("Export", iter(holdings)):
+                yield values.data
 
     async def status(self, among: int = 1) -> pb.WorkerStatus:
         """It gets more time when it is one `among` many that are asked at once."""

@@ -5,21 +5,24 @@
 
 import contextlib
 import json
+import math
 import os
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import BinaryIO
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
-from afield_proto import warm
-from afield_service.launch.keeper import START_LOCK, open_privately
+from afield_proto import warm, warm_state
+from afield_service.launch.keeper import START_LOCK, open_privately, open_start_lock
 from afield_service.options import DURATION, SWITCH, Option
 from afield_service.settings import SettingsError
 
 _START_TIMEOUT_S = 120.0
 _STOP_GRACE_S = 10.0
+_PICK_UP_S = 30.0
 _POLL_S = 0.01
 
 OPTIONS = {
@@ -27,7 +30,10 @@ OPTIONS = {
         "--detach", SWITCH, "false", "Leave it running as the warm cluster, on a free port."
     ),
     "idle_timeout_s": Option(
-        "--idle-timeout", DURATION, "30m", "The warm cluster ends after this long with no context."
+        "--idle-timeout",
+        DURATION,
+        "30m",
+        "The warm cluster ends after this long with no context, unless a container holds anything.",
     ),
 }.items()
 
@@ -40,6 +46,8 @@ def ensure(arguments: list[str]) -> str:
                 f"The warm cluster is already up at {record.address}, with {record.workers} "
                 "worker(s) and its own settings. `afield down` ends it."
             )
+        if refusal := warm_state.foreign_refusal():
+            raise SettingsError(refusal)
         # Stale, or another installation's, whose cluster then ends with its last context.
         warm.record_path().unlink(missing_ok=True)
         log_path = warm.folder() / "cluster.log"
@@ -64,8 +72,15 @@ def ensure(arguments: list[str]) -> str:
         raise SettingsError(errors[0] if errors else f"the start failed: see {log_path}")
 
 
-def stop() -> str | None:
-    """End the warm cluster, whichever installation started it, and give the address that it had."""
+class Ended(NamedTuple):
+    address: str
+    # What its containers held, a line for each.
+    listing: str
+    variables_saved: int
+
+
+def stop(save_to: Path | None = None) -> Ended | None:
+    """End the warm cluster, whichever installation started it. If it cannot save, it stays up."""
     if (file := warm.open_live_record()) is None:
         return None
     with file:
@@ -77,12 +92,37 @@ def stop() -> str | None:
             raise SettingsError(
                 f"{file.name} is damaged. Remove it, which also ends its cluster."
             ) from None
+        saved = _have_saved(file, pid, save_to) if save_to else 0
+        listing = warm_state.listing(pid)
         for number in (signal.SIGTERM, signal.SIGKILL):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
             if _wait(lambda: warm.try_lock(file, shared=True), _STOP_GRACE_S):
-                return address
+                warm_state.path_of(warm_state.LISTING, pid).unlink(missing_ok=True)
+                return Ended(address, listing, saved)
     raise SettingsError(f"the warm cluster, process {pid}, does not end")
+
+
+def _have_saved(record: BinaryIO, pid: int, path: Path) -> int:
+    """The cluster writes the file itself, since this release may not speak its protocol."""
+    request = warm_state.path_of(warm_state.SAVE_REQUEST, pid)
+    reply = warm_state.path_of(warm_state.SAVE_REPLY, pid)
+    with _start_lock():
+        try:
+            reply.unlink(missing_ok=True)
+            warm_state.write(warm_state.SAVE_REQUEST, pid, path=str(path.expanduser().resolve()))
+            if _wait(lambda: not request.exists(), _PICK_UP_S):
+                _wait(lambda: reply.exists() or warm.try_lock(record, shared=True), math.inf)
+            outcome = warm_state.read(warm_state.SAVE_REPLY, pid) or {"error": "it does not answer"}
+        finally:
+            request.unlink(missing_ok=True)
+            reply.unlink(missing_ok=True)
+    if "error" in outcome:
+        raise SettingsError(
+            f"the warm cluster did not save its variables to {path}: {outcome['error']}. It was "
+            "not ended. Try again, or discard them with `afield down`."
+        )
+    return int(outcome["variables"])
 
 
 @contextlib.contextmanager
@@ -90,7 +130,7 @@ def _start_lock() -> Iterator[BinaryIO]:
     folder = warm.folder()
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        with open(folder / "start.lock", "ab", opener=open_privately) as lock:
+        with open_start_lock() as lock:
             if not _wait(lambda: warm.try_lock(lock), _START_TIMEOUT_S):
                 raise SettingsError(f"another start is stuck: see {folder / 'cluster.log'}")
             yield lock

@@ -11,10 +11,12 @@ from afield_service.settings import WorkerSettings
 from afield_service.worker.cores import ThreadShare
 from afield_service.worker.definition import Definition
 from afield_service.worker.memory import Memory
+from afield_service.worker.names import HeldNames
 from afield_service.worker.processes.kernel_helpers import KernelHelpers
 from afield_service.worker.processes.nursery import Nursery
 from afield_service.worker.processes.user_python import Containers
 from afield_service.worker.reading.reader import Reader
+from afield_service.worker.shared_resources import SharedResources
 from afield_service.worker.shared_variables import SharedVariables
 from afield_service.worker.tally import Ledger
 
@@ -23,7 +25,7 @@ _HELPERS_AFTER_S = 0.5
 
 
 class Host:
-    def __init__(self, settings: WorkerSettings) -> None:
+    def __init__(self, settings: WorkerSettings, names: HeldNames) -> None:
         self.settings = settings
         self.name = settings.name or f"{socket.gethostname()}-{os.getpid()}"
         self.devices = backends.devices_of(settings.backend)
@@ -32,7 +34,8 @@ class Host:
         self._nursery = Nursery(settings.python_path)
         self.helpers = KernelHelpers(self._nursery)
         self.containers = Containers(self._nursery, allows_code=settings.allow_code)
-        self.shared_variables = SharedVariables(self.memory)
+        self.shared_variables = SharedVariables(self.memory, names)
+        self.shared_resources = SharedResources(self.containers, names)
         self.ledger = Ledger()
         self.reader = Reader(settings, self.memory.limit)
         # By runner: the op that it is running with care, and since when.

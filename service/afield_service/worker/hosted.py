@@ -52,7 +52,9 @@ class HostedContext:
             exchange,
             self.scopes[0],
             self._backlog.abandoned,
-            self._user_python.kernels | {"read": host.reader.read} | host.shared_variables.kernels,
+            host.shared_resources.around(self._user_python.kernels)
+            | {"read": host.reader.read}
+            | host.shared_variables.kernels,
             host.ledger.open(lease.context_id),
         )
         self._executor: Executor = Executor(

@@ -58,8 +58,11 @@ class Memory:
 class Account:
     """One holder's part: a context's, mostly."""
 
-    def __init__(self, memory: Memory, store: Store, name: str) -> None:
-        self._memory, self.store, self.name = memory, store, name
+    def __init__(
+        self, memory: Memory, store: Store, name: str, own: str = "this context holds"
+    ) -> None:
+        """`own` is how its own refusals speak of it."""
+        self._memory, self.store, self.name, self._own = memory, store, name, own
         self.bound = 0.0
         # Granted to the running op, and not yet in the store.
         self.reserved = 0.0
@@ -138,7 +141,7 @@ class Account:
                 heap.trim()
             return None
         others = sorted(memory.accounts - {self}, key=lambda account: -account.bound)
-        holders = [f"this context holds {format_size(self.bound)} in {len(self.store)} tensor(s)"]
+        holders = [f"{self._own} {format_size(self.bound)} in {len(self.store)} tensor(s)"]
         holders += [
             f"{other.name} {format_size(other.bound)}" for other in others[:3] if other.bound
         ]

@@ -67,9 +67,9 @@ class Registration:
     def _attend(self) -> AfieldError:
         worker = self._worker
         reports = self._reports = queue.SimpleQueue()
-        reports.put(
-            pb.WorkerReport(info=worker.info, contexts=worker.leases, view_id=self._view_id)
-        )
+        first = pb.WorkerReport(info=worker.info, contexts=worker.leases, view_id=self._view_id)
+        first.names.CopyFrom(worker.names.report())
+        reports.put(first)
         try:
             for directive in worker.coordinator.start("Register", iter(reports.get, None)):
                 if not self._is_registered:
@@ -80,6 +80,7 @@ class Registration:
                 worker.host.thread_share.divide_among(directive.sharers.get(worker.info.cores, 1))
                 worker.host.memory.divide_among(directive.sharers)
                 worker.note_dormant(directive.dormant_contexts, self._report_evicted)
+                worker.names.hear(directive.names)
                 for context_id in directive.ended_contexts:
                     why = f"context {context_id:016x} is gone: it was closed, or its lease expired"
                     worker.drop(context_id, ContextLostError(why))

@@ -28,22 +28,24 @@ from afield_service.slots import ThreadSlots
 from afield_service.worker import cores
 from afield_service.worker.host import Host
 from afield_service.worker.hosted import HostedContext
+from afield_service.worker.names import HeldNames
 
 
 class Worker:
     def __init__(self, settings: WorkerSettings) -> None:
         self.settings = settings
         self.coordinator = rpc.Stub(rpc.COORDINATOR, settings.coordinator, settings.access)
-        self.host = Host(settings)
         self.info = pb.WorkerInfo(
-            name=self.host.name,
             incarnation=random_id(),
             host=socket.gethostname(),
             pid=os.getpid(),
-            devices=[device.name for device in self.host.devices],
             cores=cores.fingerprint(),
             memories=list(self.host.memory.sizes),
         )
+        self.names = HeldNames(self.info, self._ask_about_name, settings.cluster_deadline_s)
+        self.host = Host(settings, self.names)
+        self.info.name = self.host.name
+        self.info.devices.extend(device.name for device in self.host.devices)
         self._slots = ThreadSlots(
             settings.max_requests, settings.queue_timeout_s, "a worker's streams", "--max-requests"
         )
@@ -91,7 +93,7 @@ class Worker:
         }
 
     def reincarnate(self, reason: str) -> None:
-        """Give up everything: the cluster has told the clients that it is lost."""
+        """Give up every context: the cluster has told the clients that it is lost."""
         self.info.incarnation = random_id()
         for lease in self.leases:
             self.drop(lease.context_id, WorkerLostError(reason))
@@ -135,7 +137,15 @@ class Worker:
             mishaps=self.host.ledger.mishaps.describe(),
             memory_limit_bytes=self.host.memory.limit,
             cpu_s=time.process_time(),
+            named_bytes=self.host.shared_variables.nbytes,
         )
+
+    def Export(self, holdings: Iterator[pb.Holding], _: Any) -> Iterator[pb.Values]:
+        return self.host.shared_variables.export([holding.instance for holding in holdings])
+
+    def _ask_about_name(self, request: pb.NameRequest, timeout_s: float) -> pb.NameReply:
+        reply: pb.NameReply = self.coordinator.call("Name", request, timeout_s)
+        return reply
 
     def _admit(self, hello: Hello) -> HostedContext:
         context = self._contexts.get(hello.context_id)

@@ -73,6 +73,17 @@ class Containers:
         self._homes: dict[str, _Home] = {}
         self._lock = threading.Lock()
 
+    def process_of(self, name: str) -> Helper | None:
+        """The live process of a container."""
+        if (home := self._homes.get(name)) is None or (helper := home._helper) is None:
+            return None
+        if not home.turn.acquire(blocking=False):
+            return helper if helper.is_alive else None
+        try:
+            return None if helper.has_died else helper
+        finally:
+            home.turn.release()
+
     @contextlib.contextmanager
     def visit(self, name: str) -> Iterator[_Home]:
         with self._lock:

@@ -1,0 +1,71 @@
+"""The files by which any release of afield learns what a warm cluster holds, and has it saved.
+
+They need no call, so they work when the protocol differs. Every release keeps their names and
+their fields. Each name has the cluster's process ID, so what a killed one left means nothing.
+"""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from afield_proto import warm
+
+# From the cluster, while it holds anything: {"count": 2, "lines": [some of them, in words]}.
+LISTING = "named"
+# To the cluster: {"path": where to save its variables}.
+SAVE_REQUEST = "save"
+# From the cluster: {"variables": how many it has saved}, or {"error": why it could not}.
+SAVE_REPLY = "saved"
+
+
+def path_of(kind: str, pid: int) -> Path:
+    return warm.folder() / f"cluster-{pid}.{kind}.json"
+
+
+def write(kind: str, pid: int, **fields: Any) -> None:
+    path = path_of(kind, pid)
+    draft = path.with_suffix(".draft")
+    with open(draft, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        json.dump(fields, file)
+    draft.replace(path)
+
+
+def read(kind: str, pid: int) -> dict[str, Any] | None:
+    try:
+        fields: dict[str, Any] = json.loads(path_of(kind, pid).read_bytes())
+    except FileNotFoundError:
+        return None
+    return fields
+
+
+def listing(pid: int) -> str:
+    """What that cluster holds, a line for each. It is empty if it holds nothing."""
+    if (fields := read(LISTING, pid)) is None:
+        return ""
+    lines, more = fields["lines"], fields["count"] - len(fields["lines"])
+    return "\n".join(f"  {line}" for line in lines + [f"and {more} more"] * bool(more))
+
+
+def refusal(problem: str) -> str | None:
+    """What to say if the running warm cluster has that problem, and may not be replaced."""
+    if (file := warm.open_live_record()) is None:
+        return None
+    with file:
+        try:
+            pid = int(json.load(file)["pid"])
+        except (KeyError, TypeError, ValueError):
+            return None
+    if not (held := listing(pid)):
+        return None
+    return (
+        f"the warm cluster {problem}. It is not replaced, since it holds:\n{held}\n"
+        "To save its variables and end it, run `afield down --save FILE`. Then af.load(FILE) gives "
+        'them by "container/name". To discard them, run `afield down`. Resources are not saved: '
+        "their factories make them again."
+    )
+
+
+def foreign_refusal() -> str | None:
+    """For when `warm.find` has found none."""
+    return refusal("was started by another environment, or by afield before an upgrade")

@@ -1,0 +1,86 @@
+"""A container and a name mean one thing in the cluster, whatever joins, dies or restarts."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import afield as af
+from daemons import until
+from rig import Rig, frozen
+
+
+def device(context, name):
+    return until(lambda: [w.devices[0] for w in context.workers if w.name == name])[0]
+
+
+def value_of(resource):
+    return af.py_function(int)(resource).item()
+
+
+def test_names_are_found_after_a_join_and_a_restart_and_a_loss_is_told(daemons):
+    rig = Rig(daemons, "--liveness-timeout", "3s", workers=0, worker_flags=["--allow-code"])
+    rig.add_workers("m")
+    early = rig.connect()
+    first = af.Variable(42, "w", "c")
+    made_by = value_of(af.resource("r", os.getpid, "c"))
+
+    rig.add_workers("a")
+    late = rig.connect()
+    assert late.devices[0].name == "a/cpu"
+    assert af.Variable(0, "w", "c").item() == 42
+    assert value_of(af.resource("r", os.getpid, "c")) == made_by
+
+    def create(context, name):
+        return af.Variable(0, name, "race", device=context.devices[0]).assign_add(1).wait()
+
+    with ThreadPoolExecutor(2) as pool:
+        for name in map(str, range(10)):
+            raced = list(pool.map(create, (early, late), (name, name)))
+            assert [each.item() for each in raced] == [2, 2]
+
+    # The holder is the last to come back to the new coordinator.
+    rig.kill_coordinator()
+    with ThreadPoolExecutor(1) as pool:
+        with frozen(rig.workers["m"].process.pid):
+            rig.start_coordinator()
+            until(lambda: rig.status().workers)
+            found = pool.submit(af.Variable, 0, "w", "c", device=device(late, "a"))
+            until(lambda: rig.workers["a"].status().activities[late.id].op)
+        assert found.result().item() == 42
+
+    # It dies while there is no coordinator to see that.
+    rig.kill_coordinator()
+    rig.workers["m"].process.kill()
+    rig.start_coordinator()
+    for _ in range(2):
+        with pytest.raises(af.WorkerLostError, match=r"'w' in container 'c' was on worker m.*disc"):
+            af.Variable(0, "w", "c")
+    assert value_of(af.resource("r", os.getpid, "c")) != made_by
+    af.Variable.discard("w", "c")
+    assert af.Variable(7, "w", "c").item() == 7
+
+    # A handle of the lost one leaves its successor alone.
+    until(lambda: len(early.workers) == 1)
+    first.delete()
+    assert af.Variable(0, "w", "c").item() == 7
+    for context in (early, late):
+        with pytest.raises(af.WorkerLostError):
+            context.sync()
+
+
+def test_a_worker_that_was_given_up_brings_back_what_nobody_has_discarded(daemons):
+    rig = Rig(daemons, "--liveness-timeout", "2s")
+    context = rig.connect()
+    _, discarded = (af.Variable(42, name, "c", device=device(context, "b")) for name in "xy")
+    with frozen(rig.workers["b"].process.pid):
+        until(lambda: len(context.workers) == 1)
+        with pytest.raises(af.WorkerLostError, match="stopped answering"):
+            af.Variable(0, "x", "c")
+        discarded.delete()
+        af.Variable(7, "y", "c")
+    back = device(context, "b")
+    assert [af.Variable(0, name, "c", device=back).item() for name in "xy"] == [42, 7]
+    until(lambda: rig.workers["b"].status().named_bytes == 8)
+    with pytest.raises(af.WorkerLostError):
+        context.sync()
