@@ -154,13 +154,13 @@ class Context:
         session = self._session
         try:
             if not session.settle(_LAST_WORDS_S):
-                queued = session.interrupts.survey()
+                queued = session.interrupts.survey(_LONGEST_LAST_WORDS_S)
                 if not only_assignments or queued.shared_assignments or not queued.is_complete:
                     _waiting.block(session.lasting_work, (), None)
                 # Short ops get the time to show a failure, for as long as they keep finishing.
                 give_up_at, ops = awake.now() + _LONGEST_LAST_WORDS_S, queued.ops
                 while not session.settle(_LAST_WORDS_S) and awake.now() < give_up_at:
-                    queued = session.interrupts.survey()
+                    queued = session.interrupts.survey(_LONGEST_LAST_WORDS_S)
                     if ops == (ops := queued.ops) and queued.is_complete:
                         break
         except KeyboardInterrupt:

@@ -60,9 +60,9 @@ class Interrupts:
     def abort(self) -> None:
         """End the context on the workers at once, and say what others will miss for it."""
         if self._session.lasting_work and not _waiting.block(self._send_all(), (), _LAST_GRACE_S):
-            _tell_dropped(self.survey(pb.SurveyRequest.END))
+            _tell_dropped(self.survey(then_end=True))
 
-    def survey(self, then: pb.SurveyRequest.Then = pb.SurveyRequest.NOTHING) -> Queued:
+    def survey(self, timeout_s: float = _SURVEY_TIMEOUT_S, *, then_end: bool = False) -> Queued:
         """It goes by a call of its own, which no array in transit holds up."""
         session, stakes = self._session, pb.Stakes()
         is_packed = _waiting.block([lane.rush() for lane in session.running_lanes], (), _PACKING_S)
@@ -73,8 +73,9 @@ class Interrupts:
             if lane.may_have_ops_left
         }
         with contextlib.suppress(AfieldError):
+            then = pb.SurveyRequest.END if then_end else pb.SurveyRequest.NOTHING
             request = pb.SurveyRequest(lease=session.lease, then=then)
-            stakes = self._coordinator.call("Survey", request, _SURVEY_TIMEOUT_S)
+            stakes = self._coordinator.call("Survey", request, timeout_s)
         found = stakes.by_worker
         has_arrived = all(found[worker].arrived_words >= words for worker, words in due.items())
         return Queued(
