@@ -71,8 +71,9 @@ def test_a_cancel_leaves_the_targets_of_writes_that_had_not_begun(client, raised
         q += np.ones(3, int)
         r[0] = 5
     manager.cancel()
-    with pytest.raises(af.CancelledError):
-        q.numpy() if raised_by == "a read" else manager.wait()
+    for wait in [q.numpy, r.numpy] if raised_by == "a read" else [manager.wait]:
+        with pytest.raises(af.CancelledError):
+            wait()
     assert q.tolist() == r.tolist() == [0, 1, 2]
     del blockers
 

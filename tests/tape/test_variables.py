@@ -39,9 +39,10 @@ def test_a_failed_or_cancelled_assignment_leaves_the_last_completed_value(ctx):
     with af.CancellationManager() as manager:
         v.assign_add(af.sum(af.broadcast_to(af.ones(10**5), (10**7, 10**5))))
     manager.cancel()
-    assert v.tolist() == [2]
     with pytest.raises(IndexError):
-        ctx.sync()
+        v.tolist()
+    assert v.tolist() == [2]
+    ctx.sync()
 
 
 def test_an_assignment_that_does_not_fit_is_refused_at_the_call(ctx):

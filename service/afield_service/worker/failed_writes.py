@@ -80,16 +80,15 @@ class FailedWrites:
                 store.mark(changed, skipped)
 
     def _skipped_for(self, failure: Failure, scope: Scope) -> Skipped:
-        store = self._store
+        store, managers = self._store, []
         if failure.is_cancel:
-            failure = scope.claim(failure)
+            # A cancel may have hit any number of tensors, so each tells of its own lost writes.
+            failure = failure._replace(id=random_id())
+            managers = [each.id for each in scope.lineage if each.reason]
         elif failure.id in store.raised:
             # The program has seen the operand's failure, but not that this write was lost by it.
             self._report(failure := failure._replace(id=random_id()))
-        skipped = store.skipped.setdefault(failure.id, Skipped(failure, {failure.id}))
-        if failure.is_cancel:
-            skipped.raised_as.update(each.id for each in scope.lineage if each.reason)
-        return skipped
+        return store.skipped.setdefault(failure.id, Skipped(failure, {failure.id, *managers}))
 
 
 def _stubs(operands: Iterable[Any]) -> list[Array]:

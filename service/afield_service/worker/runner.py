@@ -149,8 +149,8 @@ class Runner:
         if isinstance(error, MemoryError):
             error = ResourceExhaustedError(f"the worker's host is out of memory: {error}")
         if isinstance(error, Failed):
-            return self.scope.claim(error.failure._replace(op=op, site=site, worker=self.host.name))
-        return self.scope.claim(Failure.of(error, op, site, self.host.name))
+            return error.failure._replace(op=op, site=site, worker=self.host.name)
+        return Failure.of(error, op, site, self.host.name)
 
     def report(self, failure: Failure, *, first_hand: bool) -> None:
         scope = self.scope

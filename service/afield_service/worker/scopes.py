@@ -27,11 +27,6 @@ class Scope(Cancellable):
     def cancel(self, reason: CancelledError) -> None:
         self._cancel(reason)
 
-    def claim(self, failure: Failure) -> Failure:
-        """All that one cancel fails, on every worker, has the id of the outermost manager."""
-        cancelled = [each.id for each in self._lineage() if each.reason]
-        return failure._replace(id=cancelled[-1]) if cancelled and failure.is_cancel else failure
-
     def check(self) -> None:
         if self.reason:
             raise self.reason.anew()
