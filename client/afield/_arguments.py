@@ -9,6 +9,7 @@ from typing import Any, SupportsIndex, TypeAlias
 
 from numpy.typing import DTypeLike
 
+from afield import _following
 from afield._handle import Handle
 from afield_core.dtypes import DType, canonical
 
@@ -45,7 +46,7 @@ def axes(axis: Axes) -> int | tuple[int, ...] | None:
 def number(value: Any) -> Any:
     """No gradient passes through an attribute."""
     if isinstance(value, Handle):
-        value._warn_if_taped("an argument that must be a plain number")
+        _following.check_read(value, "an argument that must be a plain number")
     return value.item() if hasattr(value, "item") else value
 
 

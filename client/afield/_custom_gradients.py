@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-import afield
-from afield import _ambient, _trees
-from afield._dispatch import apply, calling_site
+from afield import _ambient, _following, _trees
+from afield._dispatch import apply, as_tensor, calling_site
 from afield._graph import Node, registered_rules
 from afield._handle import Handle
 from afield._recording import WRITES, Event, announce, marker
@@ -27,7 +26,7 @@ _STOP = replace(RESHAPE, gradient=CONSTANT)
 
 def stop_gradient(x: Operand, /) -> Tensor:
     """A view of `x` that every tape takes for a constant."""
-    tensor = afield.asarray(x)
+    tensor = as_tensor(x)
     return apply(_STOP, tensor, shape=tensor.shape)
 
 
@@ -104,7 +103,10 @@ def custom_gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
         leaves = [x._as_operand() if isinstance(x, Handle) else x for x in leaves]
         # The tapes record `fn` too, for higher derivatives through what its rule closes over.
         tapes, outsiders = _ambient.current.get().tapes, _Outsiders()
-        with _ambient.changed(tapes=(*tapes, outsiders) if tapes else ()):
+        with (
+            _ambient.changed(tapes=(*tapes, outsiders) if tapes else ()),
+            _following.excusing_reads(outsiders.note),
+        ):
             returned = fn(*nesting.unflatten(leaves), **kwargs)
         if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
             raise TypeError(f"{name} must return a pair: its result, and its gradient function")

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import afield
-from afield import _ambient, _placement, _plan, _transfer
+from afield import _ambient, _placement, _plan, _scalars, _transfer
 from afield._device import Device, require_device
+from afield._following import check_op, open_tapes
 from afield._handle import Handle, Kind, ask, kind_of, new_tensor
 from afield._plan import Plan, attribute_key, plans, scalar_key
 from afield._recording import Event, announce, share_storage, storage_of
@@ -86,7 +87,7 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
         manager = lane.prepare()
     entry.append(manager)
     if not plan.is_plain:
-        results = _issue_unusual(plan, entry)
+        results = _issue_unusual(plan, entry, operands)
         announce(Event(op, operands, attributes, results, plan.site, next_id()), ambient.tapes)
         return results if plan.inference.is_several else results[0]
     result = _new(tensor_type)
@@ -94,6 +95,8 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
     result._id = result_id
     result._storage = None
     result.__del__ = partial(lane.put, -result_id)
+    if open_tapes:
+        check_op(op, operands, (result,), plan.site)
     lane.put(entry)
     if plan.is_urgent:
         lane.hurry()
@@ -173,6 +176,15 @@ def calling_frame() -> FrameType:
     return caller
 
 
+def as_tensor(given: Any, dtype: Any = None, *, device: Device | None = None) -> Tensor:
+    """`asarray`, but a tensor that stands for a scalar stays one, which saves a copy."""
+    if not (isinstance(given, afield.Tensor) and given._kind.is_scalar):
+        return afield.asarray(given, dtype, device=device)
+    if dtype is None and device is None:
+        return given
+    return afield.astype(given, given.dtype if dtype is None else dtype, copy=False, device=device)
+
+
 def as_operand(given: Any) -> Any:
     """A plain tensor, a scalar, or a NumPy array."""
     if isinstance(given, Handle):
@@ -186,12 +198,14 @@ def as_operand(given: Any) -> Any:
     return afield.asarray(given) if holds_tensors(given) else np.asarray(unmasked(given))
 
 
-def _issue_unusual(plan: Plan, entry: list[Any]) -> list[Tensor]:
+def _issue_unusual(plan: Plan, entry: list[Any], operands: Sequence[Any]) -> list[Tensor]:
     """A write, an op with several results, or one that the caller waits for."""
     lane, is_unknown = plan.lane, plan.inference.specs is None
     kinds = [_placeholder(plan.device)] * plan.definition.results if is_unknown else plan.kinds
     results = [new_tensor(kind) for kind in kinds]
     entry[1:2] = [result._id for result in results]
+    if open_tapes and not is_unknown:
+        check_op(plan.op, operands, results, plan.site)
     lane.put(entry)
     if plan.is_urgent:
         lane.hurry()
@@ -199,7 +213,9 @@ def _issue_unusual(plan: Plan, entry: list[Any]) -> list[Tensor]:
         lane.lasting_work = lane.ask(pb.SYNC)
     if is_unknown:
         for result in results:
-            result._kind = kind_of(ask(lane, pb.DESCRIBE, result._id), plan.device)
+            spec = _scalars.marked(ask(lane, pb.DESCRIBE, result._id), plan.op, (), {})
+            result._kind = kind_of(spec, plan.device)
+        check_op(plan.op, operands, results, plan.site)
     elif plan.op.checked:
         results[0].wait()
     return results

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
+from weakref import proxy
 
-from afield._dispatch import apply
+from afield._dispatch import apply, calling_site
+from afield._elsewhere import Elsewhere
 from afield._handle import Handle
 from afield._recording import ASSIGNMENT, WRITES, Event, Storage, marker, storage_of
 from afield._waiting import next_id
@@ -21,10 +23,10 @@ registered_rules: dict[Op, GradientRule] = {}
 class Value:
     """A tensor's contents at one time."""
 
-    __slots__ = ("since", "site")
+    __slots__ = ("is_constant", "since", "site")
 
-    def __init__(self, since: int, site: str) -> None:
-        self.since, self.site = since, site
+    def __init__(self, since: int, site: str, is_constant: bool = False) -> None:
+        self.since, self.site, self.is_constant = since, site, is_constant
 
 
 class Node:
@@ -79,16 +81,38 @@ class Graph:
         self._spilled: dict[Storage, list[Value]] = {}
         # Likewise what was assigned to a variable, by the variable's id.
         self._assigned: dict[int, Value] = {}
+        # A cycle would keep the saved tensors on their workers until Python next collects.
+        self.elsewhere = Elsewhere(proxy(self))
 
     def watch(self, tensor: Handle, site: str) -> None:
         self._watched.add(tensor._id)
         self.values[tensor._id] = self.value_of(tensor) or Value(next_id(), site)
+
+    def source(self, shared: Handle, site: str) -> Value:
+        """The value of a watched tensor, or of a variable that the block may not have read."""
+        return self.values.setdefault(shared._id, Value(next_id(), site))
+
+    def follows(self, tensor: Handle) -> bool:
+        """Whether the block has made it depend on a source. Other threads may ask."""
+        value, storage = self.values.get(tensor._id), tensor._storage
+        if value and not value.is_constant:
+            return True
+        if storage is None or (value and storage.written_at <= value.since):
+            return False
+        return any(not each.is_constant for each in self._spilled.get(storage, ()))
 
     def value_of(self, tensor: Any) -> Value | None:
         """What an op that reads the tensor now depends on."""
         if not isinstance(tensor, Handle):
             return None
         value, storage = self.values.get(tensor._id), tensor._storage
+        if not value and self.elsewhere.derived and (origins := self.elsewhere.origins(tensor)):
+            causes = sorted(origins, key=lambda each: each.since)
+            return self._barrier(
+                Event(_ELSEWHERE, (), {}, (), calling_site(), next_id()),
+                causes,
+                "Issue those ops in the tape's block, or use af.stop_gradient of their result",
+            )
         if storage is None or (value and storage.written_at <= value.since):
             return value
         causes = [*filter(None, [value]), *self._spilled.get(storage, ())]
@@ -106,7 +130,7 @@ class Graph:
             + way_out
         )
         stand_in = Node(event, refusal, [*causes])
-        stand_in.outputs = [value := Value(next_id(), causes[0].site)]
+        stand_in.outputs = [value := Value(next_id(), causes[0].site, _are_constant(causes))]
         self.nodes.append(stand_in)
         return value
 
@@ -117,6 +141,7 @@ class Graph:
             return
         if op is variables.READ:
             stub = event.operands[0]
+            self.elsewhere.variables.add(stub._id)
             self.watch(stub, event.site)
             if assigned := self._assigned.get(stub._id):
                 both = event._replace(operands=[stub, stub])
@@ -124,9 +149,11 @@ class Graph:
                 return
         rule = registered_rules.get(op) or op.gradient
         if rule is CONSTANT and op.effect not in WRITES:
-            if op.effect is Effect.VIEW and event.operands[0]._storage in self._spilled:
+            storage = event.operands[0]._storage if op.effect is Effect.VIEW else None
+            if storage in self._spilled or storage in self.elsewhere.derived:
                 # A constant owes nothing to what was written into its storage before.
-                self.values[event.results[0]._id] = Value(event.when, event.site)
+                self.values[event.results[0]._id] = Value(event.when, event.site, True)
+                self.elsewhere.note_constant(event.results[0])
             return
         inputs = [self.value_of(operand) for operand in event.operands]
         if not any(inputs):
@@ -149,8 +176,9 @@ class Graph:
         if "c" in kinds or "c" in followed:
             rule = NotDifferentiable("it involves complex tensors, and gradients are for real ones")
         node = Node(event, rule or _NO_RULE, inputs)
+        is_constant = _are_constant(inputs)
         for result, kind in zip(event.results, kinds, strict=True):
-            value = Value(event.when, event.site) if kind in "fc" else None
+            value = Value(event.when, event.site, is_constant) if kind in "fc" else None
             node.outputs.append(value)
             if value:
                 self.values[result._id] = value
@@ -185,6 +213,14 @@ _NO_RULE = NotDifferentiable(
     "it has no gradient rule. Give it one with af.custom_gradient or af.register_gradient"
 )
 _IN_PLACE = marker("the write in place", None)
+_ELSEWHERE = marker("the work of another thread or task that is used", None)
+
+
+def _are_constant(values: Sequence[Value | None]) -> bool:
+    for value in values:  # noqa: SIM110 (a generator would slow every recorded op)
+        if value and not value.is_constant:
+            return False
+    return True
 
 
 def leading_from(nodes: Sequence[Node], sources: set[Value]) -> set[Value]:

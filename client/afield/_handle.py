@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import operator
-import warnings
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Self
 
 import afield
-from afield import _ambient, _awaiting, _waiting
+from afield import _ambient, _awaiting, _following, _waiting
 from afield._device import Device
 from afield_core.dtypes import DType
 from afield_core.errors import DownloadForbiddenError, ProtocolError
 from afield_core.failure import Failure
+from afield_core.ops.elementwise import COPY
 from afield_core.spec import Array, Shape, Spec
 from afield_core.units import format_size
 from afield_proto.v1 import stream_pb2 as pb
@@ -29,11 +29,11 @@ _REMEMBERED_KINDS = 8192
 class Kind:
     """A spec on a device. Equal ones are mostly one object, which makes a cheap cache key."""
 
-    __slots__ = ("device", "dtype", "lane", "shape", "spec")
+    __slots__ = ("device", "dtype", "is_scalar", "lane", "shape", "spec")
 
     def __init__(self, spec: Spec, device: Device) -> None:
         self.spec, self.shape, self.dtype = spec, spec.shape, spec.dtype
-        self.device, self.lane = device, device._lane
+        self.device, self.lane, self.is_scalar = device, device._lane, spec.is_scalar
 
 
 kind_of = functools.lru_cache(_REMEMBERED_KINDS)(Kind)
@@ -108,7 +108,10 @@ class Handle:
         """A copy on that device, or itself if it is there. The bytes go from worker to worker."""
         if stream is not None:
             raise ValueError("afield has no streams. Leave out `stream`.")
-        return afield._transfer.copy(self, device)
+        moved = afield._transfer.copy(self, device)
+        if _following.open_tapes and moved is not self:
+            _following.check_op(COPY, [self], [moved], afield._dispatch.calling_site())
+        return moved
 
     def _as_operand(self) -> Tensor:
         """The plain tensor that an op takes for it."""
@@ -122,19 +125,8 @@ class Handle:
                 f"({format_size(self.nbytes)}) inside forbid_downloads(). "
                 "Use afield's own function, or call .numpy() if the download is meant."
             )
-        values = self.numpy()
-        self._warn_if_taped(what)
-        return values
-
-    def _warn_if_taped(self, what: str) -> None:
-        tapes = _ambient.current.get().tapes
-        if any(isinstance(x, afield.GradientTape) and x._follows(self) for x in tapes):
-            warnings.warn(
-                f"{what} takes a tensor off the tape, and no gradient passes through what is "
-                "computed from it. Use afield's own ops, or call .numpy() if that is meant.",
-                RuntimeWarning,
-                stacklevel=4,
-            )
+        _following.check_read(self, what)
+        return self.numpy()
 
 
 def new_tensor(kind: Kind) -> Tensor:

@@ -144,7 +144,7 @@ def item(x: Tensor, *position: Any) -> Any:
         index = integers(np.unravel_index(range(x.size)[index[0]], x.shape))
     if len(index) != x.ndim:
         raise ValueError(f"{index} is not a position in a tensor of shape {x.shape}")
-    return x[index].numpy().item()
+    return afield.stop_gradient(x)[index].numpy().item()
 
 
 def nonzero(x: Tensor) -> tuple[Tensor, ...]:
@@ -154,7 +154,7 @@ def nonzero(x: Tensor) -> tuple[Tensor, ...]:
 
 def ravel(x: Tensor, order: Order = "C") -> Tensor:
     """The elements along one axis: a view if they are contiguous in that order, else a copy."""
-    return _dispatch.apply(RAVEL, x, order=order)
+    return _dispatch.apply(RAVEL, afield.asarray(x), order=order)
 
 
 def repeat(x: Tensor, repeats: Operand, axis: SupportsIndex | None = None) -> Tensor:

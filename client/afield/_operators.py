@@ -64,16 +64,10 @@ def equality(op: Op, *, with_stranger: bool) -> Operator:
 
 def augmented(op: Op) -> Operator:
     def method(self: Tensor, other: Operand, /) -> Any:
-        if not isinstance(other, ACCEPTED):
+        if self._kind.is_scalar or not isinstance(other, ACCEPTED):
+            # Python then tries the plain operator, and rebinds the name.
             return NotImplemented
-        try:
-            _dispatch.apply_write(op, self, other)
-        except (TypeError, ValueError):
-            if self.shape or self._spec.readonly:
-                raise
-            # Where afield has a 0-d tensor NumPy mostly has a scalar, and `total /= 3` may change
-            # a scalar's dtype or shape. Python now tries the plain operator, and rebinds the name.
-            return NotImplemented
+        _dispatch.apply_write(op, self, other)
         return self
 
     return method

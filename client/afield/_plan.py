@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from afield import _bytecode
+from afield import _bytecode, _scalars
 from afield._device import Device
 from afield._handle import Handle, Kind, kind_of
 from afield_core.dtypes import canonical
@@ -193,7 +193,10 @@ def _infer_anew(op: Op, operands: list[Spec | Scalar], attributes: dict[str, Any
         specs, results, is_several = None, inferred.results, inferred.results != 1
     else:
         specs = inferred if isinstance(inferred, list) else [inferred]
-        specs = [Spec(tuple(map(int, s.shape)), canonical(s.dtype), s.readonly) for s in specs]
+        specs = [
+            s._replace(shape=tuple(map(int, s.shape)), dtype=canonical(s.dtype)) for s in specs
+        ]
+        specs = [_scalars.marked(spec, op, operands, attributes) for spec in specs]
         results, is_several = len(specs), isinstance(inferred, list)
     definition = pb.Definition(
         op=op.name,

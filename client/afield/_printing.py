@@ -48,4 +48,4 @@ def _edges(x: Tensor, count: int) -> Tensor:
         for length in x.shape
     ]
     with afield.device(x.device):
-        return x[np.ix_(*kept)]
+        return afield.stop_gradient(x)[np.ix_(*kept)]

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from afield_core import variables
 from afield_core.op import CONSTANT, Effect, Gradient, Op
 from afield_core.ops.views import RESHAPE
 
@@ -19,10 +20,12 @@ WRITES = (Effect.UPDATE, Effect.ASSIGN)
 class Storage:
     """Held by tensors that may share memory. One that was never viewed or written has none."""
 
-    __slots__ = ("has_views", "written_at", "written_by")
+    __slots__ = ("has_views", "variable", "written_at", "written_by")
 
     def __init__(self) -> None:
         self.has_views = False
+        # The id of the variable whose reads share it, if a tape or a trace has seen one.
+        self.variable = 0
         # Ids only rise, so they serve as the clock.
         self.written_at = 0
         self.written_by = ""
@@ -72,6 +75,8 @@ def announce(event: Event, recorders: Sequence[Recorder]) -> None:
     if effect is Effect.VIEW:
         for result in event.results:
             share_storage(result, storage_of(event.operands[0]))
+        if event.op is variables.READ:
+            storage_of(event.operands[0]).variable = event.operands[0]._id
     for recorder in recorders:
         recorder.record(event)
     if effect in WRITES:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from types import CodeType, TracebackType
 from typing import Any, Literal, Self
 
+import numpy as np
+
 import afield
-from afield import _ambient, _trees
-from afield._dispatch import calling_site
+from afield import _ambient, _following, _trees
+from afield._dispatch import as_tensor, calling_site
 from afield._graph import Graph, Node, Value, leading_from
-from afield._handle import Handle
+from afield._handle import kind_of
 from afield._tensor import Tensor
 from afield._waiting import next_id
 from afield_core.errors import GradientError
@@ -27,6 +30,8 @@ class GradientTape:
         self._persistent = persistent
         self._graph: Graph | None = Graph()
         self._trace, self._made_at = _ambient.current.get().trace, next_id()
+        # The code and the instruction of the last read that it refused, and what it said.
+        self._refused: tuple[CodeType, int, str] | None = None
 
     def __enter__(self) -> Self:
         tapes = _ambient.current.get().tapes
@@ -34,10 +39,16 @@ class GradientTape:
             raise GradientError("the tape is already recording. Make another for a nested block.")
         self._usable_graph()
         _ambient.change(tapes=(*tapes, self))
+        _following.enter(self)
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        _following.leave(self)
         _ambient.change(tapes=tuple(t for t in _ambient.current.get().tapes if t is not self))
+        if isinstance(error, Exception) and trace:
+            _following.restore_refusal(self, error, trace)
 
     def record(self, event: Any) -> None:
         """Called for each op in the block."""
@@ -46,9 +57,17 @@ class GradientTape:
 
     def watch(self, tensors: Any) -> None:
         """Follow a tensor, or nested lists and dicts of them, from here on."""
+        self._watch(tensors, are_shared=True)
+
+    def _watch(self, tensors: Any, *, are_shared: bool) -> None:
         graph, site = self._usable_graph(), calling_site()
         for tensor in _trees.flatten(tensors)[0]:
-            graph.watch(_require_real(tensor, "a watched tensor"), site)
+            _require_real(tensor, "a watched tensor")
+            if isinstance(tensor, afield.Variable):
+                graph.elsewhere.variables.add(tensor._id)
+            elif are_shared and not graph.follows(tensor):
+                graph.elsewhere.inputs.add(tensor._id)
+            graph.watch(tensor, site)
 
     def gradient(
         self,
@@ -88,13 +107,11 @@ class GradientTape:
                     gradient = gradient.copy("K")
                 else:
                     handed_out.add(gradient._id)
+                if gradient is not None and gradient._kind.is_scalar != leaf._kind.is_scalar:
+                    spec = gradient._spec._replace(is_scalar=leaf._kind.is_scalar)
+                    gradient._kind = kind_of(spec, gradient.device)
                 found.append(gradient)
         return nesting.unflatten(found)
-
-    def _follows(self, tensor: Handle) -> bool:
-        if self._graph is None or tensor.dtype.kind != "f":
-            return False
-        return isinstance(tensor, afield.Variable) or self._graph.value_of(tensor) is not None
 
     def _usable_graph(self) -> Graph:
         if self._graph is None:
@@ -184,7 +201,7 @@ def _fitted(given: Any, node: Node, index: int) -> Tensor:
     operand = node.event.operands[index]
     if type(given) is Tensor and given._kind is operand._kind:
         return given
-    gradient, shape = afield.asarray(given)._as_operand(), operand.shape
+    gradient, shape = as_tensor(given)._as_operand(), operand.shape
     if gradient.shape != shape:
         try:
             full = afield.broadcast_shapes(gradient.shape, shape)
@@ -200,7 +217,7 @@ def _fitted(given: Any, node: Node, index: int) -> Tensor:
             gradient = afield.sum(gradient, axis=stretched, keepdims=True)
         if added:
             gradient = afield.sum(gradient, axis=tuple(range(added)))
-    return afield.asarray(gradient, operand.dtype, device=operand.device)
+    return as_tensor(gradient, operand.dtype, device=operand.device)
 
 
 def value_and_grad(
@@ -217,14 +234,14 @@ def value_and_grad(
         if not all(-len(args) <= place < len(args) for place in places):
             raise TypeError(f"argnums is {argnums}, but {len(args)} positional argument(s) came")
         arguments = list(args)
-        for place in places:
-            leaves, nesting = _trees.flatten(arguments[place])
-            arguments[place] = nesting.unflatten(map(_distinct, leaves))
-        sources = tuple(arguments[place] for place in places)
         with GradientTape() as tape:
-            tape.watch(sources)
+            for place in places:
+                leaves, nesting = _trees.flatten(arguments[place])
+                arguments[place] = nesting.unflatten(map(_distinct, leaves))
+            sources = tuple(arguments[place] for place in places)
+            tape._watch(sources, are_shared=False)
             returned = fn(*arguments, **kwargs)
-        value = afield.asarray(returned[0] if has_aux else returned)
+        value = as_tensor(returned[0] if has_aux else returned)
         if value.shape:
             raise ValueError(
                 f"the function must return a scalar, not a tensor of shape {value.shape}. "
@@ -240,8 +257,8 @@ def _distinct(leaf: Any) -> Tensor:
     """A view of its own, since `fn` may also reach the same tensor another way."""
     if isinstance(leaf, afield.Variable):
         return leaf
-    tensor = afield.asarray(leaf)
-    return afield.reshape(tensor, tensor.shape)
+    tensor = as_tensor(leaf)
+    return tensor[()] if np.isscalar(leaf) else afield.reshape(tensor, tensor.shape)
 
 
 def grad(

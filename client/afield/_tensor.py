@@ -4,15 +4,24 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 import afield
-from afield import _dispatch, _methods, _printing, _subscripts, _ufuncs
+from afield import (
+    _dispatch,
+    _following,
+    _lost_writes,
+    _methods,
+    _numpy_functions,
+    _printing,
+    _subscripts,
+    _ufuncs,
+)
 from afield._handle import Handle
 from afield._operators import ACCEPTED, augmented, equality, forward, multiplying, reflected
 from afield_core.ops import elementwise, indexing, linalg, views
@@ -171,11 +180,16 @@ class Tensor(Handle):
     def __getitem__(self, key: Any, /) -> Tensor:
         pattern, operands, is_view = _subscripts.parse(key, self.shape)
         op = indexing.SLICE if is_view else indexing.GATHER
-        return _dispatch.apply(op, self, *operands, pattern=pattern)
+        # Nothing may write to a scalar through a view.
+        source = self.copy() if is_view and self._kind.is_scalar else self
+        return _dispatch.apply(op, source, *operands, pattern=pattern)
 
     def __setitem__(self, key: Any, value: Operand, /) -> None:
         pattern, operands, _ = _subscripts.parse(key, self.shape)
-        if isinstance(value, float):
+        if type(value) is Tensor:
+            if type(key) is int and value.shape and value._storage is self._storage is not None:
+                _lost_writes.refuse_shuffle(sys._getframe(1))
+        elif isinstance(value, float):
             # Whether an integer can hold it depends on the value, which inference does not see.
             value = int(value) if self.dtype.kind in "iu" else value
         elif not isinstance(value, Handle | int | complex | np.number | np.bool | np.ndarray):
@@ -196,6 +210,7 @@ class Tensor(Handle):
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a 0-d tensor has no length")
+        _lost_writes.note_length_taken(sys._getframe(1))
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -217,9 +232,11 @@ class Tensor(Handle):
     __trunc__ = __int__
 
     def __float__(self) -> float:
+        _following.check_read(self, "float()")
         return float(self._as_number("float"))
 
     def __complex__(self) -> complex:
+        _following.check_read(self, "complex()")
         return complex(self._as_number("complex"))
 
     def __index__(self) -> int:
@@ -248,6 +265,9 @@ class Tensor(Handle):
             raise TypeError(f"only a 0-d tensor takes a format, not one of shape {self.shape}")
         return format(self.numpy(), specification)
 
+    def __reduce_ex__(self, protocol: SupportsIndex, /) -> Any:
+        return (operator.getitem, (self[...], ())) if self._kind.is_scalar else self.__reduce__()
+
     def __copy__(self) -> Tensor:
         return self.copy("K")
 
@@ -266,7 +286,29 @@ class Tensor(Handle):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("a tensor lives on a worker: NumPy cannot have it without a copy")
-        return np.asarray(self._download_implicitly("conversion to a NumPy array"), dtype)
+        caller = sys._getframe(1)
+        _lost_writes.refuse_download_of_output(self, caller)
+        values = self._download_implicitly("conversion to a NumPy array")
+        if _lost_writes.would_alias(caller, copy):
+            values.setflags(write=False)
+        return np.asarray(values, dtype)
+
+    def __array_function__(
+        self,
+        function: Callable[..., Any],
+        types: Collection[type],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        return _numpy_functions.call(function, types, args, kwargs)
+
+    if not TYPE_CHECKING:
+
+        @property
+        def __class__(self):
+            # `isinstance` asks for this, and it is all that much of ndimage asks of an `output`.
+            _lost_writes.refuse_as_output(self, sys._getframe(1))
+            return type(self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return _ufuncs.call(ufunc, method, inputs, options)

@@ -99,7 +99,7 @@ def copy(x: Handle, device: Device) -> Tensor:
     manager = target.prepare(x.nbytes)
     if source not in manager._open_lanes:
         manager._join(source)
-    tensor = new_tensor(kind_of(Spec(x.shape, x.dtype), device))
+    tensor = new_tensor(kind_of(x._spec._replace(readonly=False), device))
     if source is target:
         _copy_within_worker(x, tensor, manager)
     else:

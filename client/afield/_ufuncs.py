@@ -38,7 +38,9 @@ def call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[st
     for target in written:
         if id(target) in local:
             target[...] = local[id(target)]
-    return outs[0] if len(outs) == 1 else result
+    if len(outs) > 1:
+        return tuple(new if out is None else out for out, new in zip(outs, result, strict=True))
+    return outs[0] if outs else result
 
 
 def store(result: Tensor, out: Any, *, broadcasts: bool = False) -> Tensor:

@@ -13,6 +13,7 @@ from afield import _ambient, _arguments
 from afield import _standard as xp
 from afield._device import Device
 from afield._dispatch import apply, apply_many
+from afield._subscripts import holds_tensors
 from afield._tensor import Operand, Tensor
 from afield_core.dtypes import canonical
 from afield_core.op import Op
@@ -79,7 +80,7 @@ class Generator:
 
     def _sample(self, op: Op, *parameters: Operand, size: Size, **attributes: Any) -> Tensor:
         shape = _arguments.optional_integers(size)
-        if not any(isinstance(parameter, Tensor) for parameter in parameters):
+        if not holds_tensors(parameters):
             # Inference sees no values, but a negative scale should raise at the call.
             trial = getattr(self._local, op.name.removeprefix("random."))
             trial(*parameters, size=shape if shape and 0 in shape else None, **attributes)

@@ -17,6 +17,8 @@ class Spec(NamedTuple):
     shape: Shape
     dtype: DType
     readonly: bool = False
+    # It stands where NumPy has a scalar, which an in-place operator replaces and does not change.
+    is_scalar: bool = False
 
     @property
     def ndim(self) -> int:

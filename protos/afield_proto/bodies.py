@@ -58,7 +58,7 @@ def read_array(body: memoryview) -> tuple[int, Array, memoryview]:
     try:
         array_id, spec_bytes = _ARRAY_HEADER.unpack_from(body)
         start = _ARRAY_HEADER.size + spec_bytes
-        shape, dtype, _ = _unpacked_spec(bytes(body[_ARRAY_HEADER.size : start]))
+        shape, dtype = _unpacked_spec(bytes(body[_ARRAY_HEADER.size : start]))[:2]
         array = np.ndarray(shape, dtype, body, start).copy()
     except (struct.error, TypeError):
         raise ProtocolError("a frame ends in the middle of an array") from None

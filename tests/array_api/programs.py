@@ -66,7 +66,7 @@ class Program:
             return
         remote = function(af, *_side(arguments, "remote"))
         if local is not None:
-            self.keep(np.asarray(local), remote)
+            self.keep(np.asarray(local), af.asarray(remote))
 
     def keep(self, local, remote):
         assert (remote.shape, remote.dtype) == (local.shape, local.dtype)
@@ -164,10 +164,8 @@ class Program:
         self.both("assign", lambda xp, x, key, value: x.__setitem__(key, value), x, key, value)
 
     def update(self, x):
-        # A 0-d tensor is as lenient as a NumPy scalar, which the array on the other side is not.
-        if x.local.ndim:
-            name, other = pick(self.rng, _IN_PLACE), self.partner(x.local.shape)
-            self.both(name, lambda xp, x, other: getattr(operator, name)(x, other), x, other)
+        name, other = pick(self.rng, _IN_PLACE), self.partner(x.local.shape)
+        self.both(name, lambda xp, x, other: getattr(operator, name)(x, other), x, other)
 
     def move(self, x):
         device = pick(self.rng, self.devices)

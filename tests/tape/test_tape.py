@@ -287,11 +287,3 @@ def test_a_custom_gradient_of_a_crossed_shape_is_refused(ctx):
 def test_a_custom_gradient_that_returns_a_tensor_it_was_not_given_is_refused(ctx):
     with pytest.raises(af.GradientError, match="not among its positional arguments"):
         af.grad(lambda x: af.custom_gradient(lambda: (x, lambda gradient: ()))())(1.0)
-
-
-def test_numpy_cannot_take_a_value_off_the_tape_silently(ctx, recwarn):
-    af.grad(lambda x: np.dot(af.stop_gradient(x), [1, 1]))(af.ones(2))
-    assert not recwarn
-    af.grad(lambda x: np.dot(x, [1, 1]))(af.ones(2))
-    warning = recwarn.pop(RuntimeWarning)
-    assert "no gradient" in str(warning.message) and warning.filename == __file__

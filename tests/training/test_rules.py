@@ -141,12 +141,10 @@ def test_arange_follows_its_start_and_its_step(ctx):
         lambda x: af.nn.dropout([1.0], x, af.random.default_rng(0)),
     ],
 )
-def test_a_taped_tensor_that_is_read_as_a_plain_number_gives_a_warning(fn, recwarn):
+def test_a_taped_tensor_that_is_read_as_a_plain_number_is_refused(fn):
     gradient(lambda x: fn(af.stop_gradient(x)), 0.5)
-    assert not recwarn
-    gradient(fn, 0.5)
-    warning = recwarn.pop(RuntimeWarning)
-    assert "no gradient" in str(warning.message) and warning.filename == __file__
+    with pytest.raises(af.GradientError, match="plain number"):
+        gradient(fn, 0.5)
 
 
 def test_rules_keep_to_the_device_and_the_dtype_of_their_operands(ctx):

@@ -41,11 +41,12 @@ def nan_to_num(
     neginf: float | None = None,
 ) -> Tensor:
     """Replaces NaN, and the infinities by default with the dtype's extremes."""
+    target = None if copy else xp.asarray(x, copy=False)
     finite = apply(ops.NAN_TO_NUM, x, nan=number(nan), posinf=number(posinf), neginf=number(neginf))
-    if copy or not isinstance(x, Tensor):
+    if target is None or target._kind.is_scalar:
         return finite
-    x[...] = finite
-    return x
+    target[...] = finite
+    return target if target.ndim else finite
 
 
 def interp(

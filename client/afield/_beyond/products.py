@@ -31,7 +31,9 @@ def dot(a: Operand, b: Operand) -> Tensor:
 def inner(a: Operand, b: Operand, /) -> Tensor:
     """Sums products over the last axes."""
     a, b = xp.asarray(a), xp.asarray(b)
-    return linalg.tensordot(a, b, axes=([-1], [-1])) if a.ndim and b.ndim else a * b
+    if not (a.ndim and b.ndim):
+        return a * b
+    return a @ b if b.ndim == 1 else linalg.tensordot(a, b, axes=([-1], [-1]))
 
 
 def vdot(a: Operand, b: Operand, /) -> Tensor:
@@ -48,6 +50,8 @@ def kron(a: Operand, b: Operand) -> Tensor:
     """The Kronecker product: a block `a[i] * b` for each element of `a`."""
     a, b = xp.asarray(a), xp.asarray(b)
     rank = max(a.ndim, b.ndim)
+    if not rank:
+        return a * b
     blocks, block = (((1,) * rank + x.shape)[x.ndim :] for x in (a, b))
     spread_a = xp.reshape(a, tuple(n for length in blocks for n in (length, 1)))
     spread_b = xp.reshape(b, tuple(n for length in block for n in (1, length)))

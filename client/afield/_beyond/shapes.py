@@ -44,7 +44,7 @@ def ravel(a: Operand, order: Order = "C") -> Tensor:
 
 def transpose(a: Operand, axes: Sequence[int] | None = None) -> Tensor:
     """A view with the axes in the given order, by default reversed."""
-    return xp.asarray(a).transpose(axes)
+    return xp.permute_dims(a, axes)
 
 
 def swapaxes(a: Operand, axis1: int, axis2: int) -> Tensor:

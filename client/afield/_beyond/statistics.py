@@ -200,7 +200,7 @@ def cov(
     freedom = max(centred.shape[1] - (int(not bias) if ddof is None else ddof), 0)
     conjugate = xp.conj(centred) if centred.dtype.kind == "c" else centred
     matrix = centred @ conjugate.T / freedom
-    return matrix[0, 0] if matrix.size == 1 else matrix
+    return matrix[0, 0, ...] if matrix.size == 1 else matrix
 
 
 def _variables(data: Operand, rowvar: bool) -> Tensor:

@@ -9,7 +9,8 @@ from afield import _ambient, _transfer
 from afield._arguments import Integers, integer, integers, number, optional_dtype
 from afield._custom_gradients import stop_gradient
 from afield._device import Device
-from afield._dispatch import apply
+from afield._dispatch import apply, as_tensor
+from afield._following import open_tapes
 from afield._subscripts import holds_tensors
 from afield._tensor import Operand, Tensor
 from afield_core.dtypes import canonical
@@ -28,23 +29,28 @@ def asarray(
     device: Device | None = None,
     copy: bool | None = None,
 ) -> Tensor:
-    """A tensor of the values of `obj`. A tensor that needs no change is returned as it is."""
+    """A tensor of the values of `obj`. A tensor that needs no change is returned as it is.
+
+    One that stands for a scalar is copied to a 0-d array, as in NumPy, unless `copy` is False.
+    """
     if isinstance(obj, Tensor):
+        if obj._kind.is_scalar and copy is not False:
+            return converted(obj, dtype, device, None)[...]
         if dtype is None and device is None and not copy:
             return obj
-        return _converted(obj, dtype, device, copy)
+        return converted(obj, dtype, device, copy)
     if copy is False:
         raise ValueError("data on the client has to be copied to a worker. Leave out copy=False.")
     if not holds_tensors(obj):
         return _transfer.upload(np.asarray(unmasked(obj), dtype), device)
     parts = [
-        asarray(part, dtype, device=device) if holds_tensors(part) else np.asarray(part, dtype)
+        as_tensor(part, dtype, device=device) if holds_tensors(part) else np.asarray(part, dtype)
         for part in unmasked(obj)
     ]
     return apply(STACK, *parts, axis=0, device=device)
 
 
-def _converted(
+def converted(
     x: Tensor, dtype: DTypeLike | None, device: Device | None, copy: bool | None
 ) -> Tensor:
     dtype = x.dtype if dtype is None else canonical(dtype)
@@ -184,6 +190,8 @@ def full_like(
     dtype = canonical(model.dtype if dtype is None else dtype)
     place = _ambient.current.get().device if device is None else device
     if isinstance(x, Tensor) and place in (None, x.device):
+        # A tape need not follow the result for the sake of its shape.
+        x = stop_gradient(x) if open_tapes else x
         return apply(ops.FULL_LIKE, x, fill_value, dtype=dtype, device=x.device)
     # The memory order of `x` is not worth sending its values.
     return full(model.shape, fill_value, dtype, device=device)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from afield._device import Device
-from afield._standard.creation import asarray
+from afield._standard.creation import asarray, converted
 from afield._tensor import Operand, Tensor
 from afield_core.dtypes import BY_NAME, DType, canonical
 
@@ -59,7 +59,12 @@ def astype(
     x: Operand, dtype: DTypeLike, /, *, copy: builtins.bool = True, device: Device | None = None
 ) -> Tensor:
     """`x` converted to `dtype`. With `copy=False` it is `x` itself if nothing has to change."""
-    return asarray(x, canonical(dtype), device=device, copy=copy or None)
+    dtype = canonical(dtype)
+    if isinstance(x, Tensor):
+        return converted(x, dtype, device, copy or None)
+    # NumPy would give the array itself, which no tensor can be.
+    is_kept = not copy and isinstance(x, np.ndarray) and x.dtype == dtype
+    return asarray(x, dtype, device=device, copy=False if is_kept else None)
 
 
 def can_cast(from_: DTypeLike | Tensor, to: DTypeLike, /) -> builtins.bool:

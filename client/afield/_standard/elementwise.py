@@ -1,8 +1,7 @@
 """Elementwise functions. Operands broadcast, and Python scalars take the tensor's precision."""
 
 from afield._arguments import integer
-from afield._dispatch import apply
-from afield._standard.creation import asarray
+from afield._dispatch import apply, as_tensor
 from afield._tensor import Operand, Tensor
 from afield_core.ops import elementwise as ops
 from afield_core.ops.views import IMAG, REAL
@@ -161,7 +160,7 @@ def hypot(x1: Operand, x2: Operand, /) -> Tensor:
 
 def imag(x: Operand, /) -> Tensor:
     """A view of the imaginary part of each element."""
-    return apply(IMAG, asarray(x))
+    return apply(IMAG, as_tensor(x))
 
 
 def isfinite(x: Operand, /) -> Tensor:
@@ -276,7 +275,7 @@ def pow(x1: Operand, x2: Operand, /) -> Tensor:
 
 def real(x: Operand, /) -> Tensor:
     """A view of the real part of each element."""
-    return apply(REAL, asarray(x))
+    return apply(REAL, as_tensor(x))
 
 
 def reciprocal(x: Operand, /) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from afield._arguments import Integers, integer, integers, optional_integer, optional_integers
-from afield._dispatch import apply
+from afield._dispatch import apply, as_tensor
 from afield._standard.creation import asarray
 from afield._subscripts import holds_tensors
 from afield._tensor import Operand, Tensor
@@ -34,7 +34,7 @@ def broadcast_shapes(*shapes: Integers) -> Shape:
 
 def broadcast_to(x: Operand, /, shape: Integers) -> Tensor:
     """A read-only view of `x`, repeated to fill `shape`."""
-    return apply(views.BROADCAST_TO, asarray(x), shape=integers(shape))
+    return apply(views.BROADCAST_TO, as_tensor(x), shape=integers(shape))
 
 
 def concat(arrays: Iterable[Operand], /, axis: SupportsIndex | None = 0) -> Tensor:
@@ -49,7 +49,8 @@ def expand_dims(x: Operand, /, axis: Integers = 0) -> Tensor:
 
 def flip(x: Operand, /, axis: Integers | None = None) -> Tensor:
     """A view that runs backwards along the given axes, or along all."""
-    return apply(views.FLIP, asarray(x), axis=optional_integers(axis))
+    x = as_tensor(x)
+    return apply(views.FLIP, x if x.ndim else x[()], axis=optional_integers(axis))
 
 
 def matrix_transpose(x: Operand, /) -> Tensor:
@@ -60,13 +61,13 @@ def matrix_transpose(x: Operand, /) -> Tensor:
 def moveaxis(x: Operand, source: Integers, destination: Integers, /) -> Tensor:
     """A view with some axes moved to new places, and the others in their old order."""
     return apply(
-        views.MOVEAXIS, asarray(x), source=integers(source), destination=integers(destination)
+        views.MOVEAXIS, as_tensor(x), source=integers(source), destination=integers(destination)
     )
 
 
 def permute_dims(x: Operand, /, axes: Integers | None = None) -> Tensor:
     """A view whose axis `i` is axis `axes[i]` of `x`. By default the axes are reversed."""
-    return apply(views.PERMUTE_DIMS, asarray(x), axes=optional_integers(axes))
+    return apply(views.PERMUTE_DIMS, as_tensor(x), axes=optional_integers(axes))
 
 
 def repeat(x: Operand, repeats: Operand, /, axis: SupportsIndex | None = None) -> Tensor:
@@ -84,9 +85,13 @@ def reshape(x: Operand, /, shape: Integers, *, copy: bool | None = None) -> Tens
 
     It is a view if the memory order allows. `copy=False` waits, and raises if it does not.
     """
-    x = apply(COPY, asarray(x), order="C") if copy else asarray(x)
-    op = views.RESHAPE_WITHOUT_COPY if copy is False else views.RESHAPE
-    return apply(op, x, shape=integers(shape))
+    shape = integers(shape)
+    if copy is False:
+        return apply(views.RESHAPE_WITHOUT_COPY, asarray(x, copy=False), shape=shape)
+    x = as_tensor(x)
+    if copy or (shape and x._kind.is_scalar):
+        x = apply(COPY, x, order="C")
+    return apply(views.RESHAPE, x, shape=shape)
 
 
 def roll(x: Operand, /, shift: Integers, axis: Integers | None = None) -> Tensor:
@@ -96,7 +101,7 @@ def roll(x: Operand, /, shift: Integers, axis: Integers | None = None) -> Tensor
 
 def squeeze(x: Operand, /, axis: Integers | None = None) -> Tensor:
     """A view without the given axes, which must have length 1, or without all such axes."""
-    return apply(views.SQUEEZE, asarray(x), axis=optional_integers(axis))
+    return apply(views.SQUEEZE, as_tensor(x), axis=optional_integers(axis))
 
 
 def stack(arrays: Iterable[Operand], /, axis: SupportsIndex = 0) -> Tensor:

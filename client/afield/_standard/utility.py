@@ -5,7 +5,7 @@ from typing import SupportsIndex
 from numpy.lib.array_utils import normalize_axis_index
 
 from afield._arguments import Axes, axes, integer
-from afield._dispatch import apply
+from afield._dispatch import apply, as_tensor
 from afield._standard.creation import asarray
 from afield._standard.manipulation import broadcast_to, concat
 from afield._tensor import Operand, Tensor
@@ -34,7 +34,7 @@ def diff(
     append: Operand | None = None,
 ) -> Tensor:
     """The differences of neighbours, taken `n` times, after joining on `prepend` and `append`."""
-    x, n = asarray(x), integer(n)
+    x, n = as_tensor(x), integer(n)
     if n == 0:
         return x
     axis = normalize_axis_index(integer(axis), x.ndim)

@@ -9,6 +9,7 @@ import numpy as np
 
 from afield import _ambient, _trees
 from afield import _standard as xp
+from afield._dispatch import as_tensor
 from afield._tensor import Tensor
 from afield._variable import Variable
 
@@ -200,7 +201,7 @@ def _working_dtype(variable: Variable) -> Any:
 
 
 def _beside(variable: Variable, value: Any) -> Tensor:
-    return xp.asarray(value, _working_dtype(variable), device=variable.device)
+    return as_tensor(value, _working_dtype(variable), device=variable.device)
 
 
 def _assigned(variable: Variable, value: Tensor) -> Tensor:

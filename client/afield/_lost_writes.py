@@ -1,0 +1,92 @@
+"""Keeps other libraries from losing a write that is meant for a tensor.
+
+Some of their code offers a foreign array no protocol. There, only the caller's frame tells a tensor
+what is being done with it.
+"""
+
+from __future__ import annotations
+
+import dis
+import random
+import threading
+from types import FrameType
+
+_WRITTEN_FOR_NUMPY = frozenset({"matplotlib", "numpy", "pandas", "scipy", "sklearn"})
+# What those libraries convert their input with. Their compiled code may need a writable buffer.
+_CONVERSIONS = frozenset(
+    {"asarray_chkfinite", "atleast_1d", "atleast_2d", "atleast_3d", "ravel", "require"}
+)
+_ITERATORS = frozenset({"nditer", "nested_iters"})
+# Given a foreign array as one of these arguments, the package writes to a copy, ignores it, or
+# leaves half a result in it. It first converts the array, or asks whether it is NumPy's.
+_OUTPUTS: dict[str | None, tuple[str, ...]] = {
+    "numpy._core": ("out",),
+    "scipy.ndimage": ("output", "distances", "indices"),
+    "scipy.spatial": ("out",),
+}
+_measured = threading.local()
+
+
+def _library(caller: FrameType) -> str:
+    return str(caller.f_globals.get("__package__")).partition(".")[0]
+
+
+def wants_arrays(caller: FrameType) -> bool:
+    """Whether the caller takes `numpy.atleast_1d` and its kin for conversions to NumPy."""
+    return _library(caller) in _WRITTEN_FOR_NUMPY
+
+
+def would_alias(caller: FrameType, copy: bool | None) -> bool:
+    """Whether a download is for NumPy's own code, which would share an array's memory there."""
+    name = caller.f_code.co_name
+    if caller.f_globals.get("__package__") == "numpy.ma":
+        return not copy or name == "filled"
+    if _library(caller) == "numpy":
+        return not copy and name not in _CONVERSIONS
+    return not _ITERATORS.isdisjoint(caller.f_code.co_names) and _calls_iterator(caller)
+
+
+def _calls_iterator(caller: FrameType) -> bool:
+    """NumPy's iterators are compiled. A call starts where the name that it calls does."""
+    starts = [
+        (each, each.positions and (each.positions.lineno, each.positions.col_offset))
+        for each in dis.get_instructions(caller.f_code)
+    ]
+    current = [start for each, start in starts if each.offset <= caller.f_lasti][-1]
+    return any(start == current and str(each.argval) in _ITERATORS for each, start in starts)
+
+
+def refuse_as_output(tensor: object, caller: FrameType) -> None:
+    for name in _OUTPUTS.get(caller.f_globals.get("__package__"), ()):
+        if caller.f_locals.get(name) is tensor:
+            raise TypeError(
+                f"{_library(caller)} cannot write to a tensor as its `{name}` here. Leave that "
+                "out, and assign the result: x[...] = result."
+            )
+
+
+def refuse_download_of_output(tensor: object, caller: FrameType | None) -> None:
+    """SciPy may convert an argument some calls below the function that was given it."""
+    while caller and _library(caller) in ("numpy", "scipy"):
+        refuse_as_output(tensor, caller)
+        caller = caller.f_back
+
+
+def note_length_taken(caller: FrameType) -> None:
+    _measured.at = caller.f_code, caller.f_lasti
+
+
+def refuse_shuffle(caller: FrameType) -> None:
+    """For a caller that copies one row of a tensor to another.
+
+    NumPy's shuffles are compiled and have no frame. They are known by taking the tensor's length
+    and writing its rows within one instruction of the code that called them.
+    """
+    code, instruction = getattr(_measured, "at", (None, None))
+    if caller.f_code is random.Random.shuffle.__code__ or (
+        caller.f_code is code and caller.f_lasti == instruction
+    ):
+        raise TypeError(
+            "this shuffle swaps views of a tensor's rows, which would repeat some and lose others. "
+            "Use af.random.default_rng(seed).shuffle(x), or x[...] = x[rng.permutation(len(x))]."
+        )
