@@ -40,12 +40,12 @@ class Worker:
             host=socket.gethostname(),
             pid=os.getpid(),
             cores=cores.fingerprint(),
-            memories=list(self.host.memory.sizes),
         )
         self.names = HeldNames(self.info, self._ask_about_name, settings.cluster_deadline_s)
         self.host = Host(settings, self.names)
         self.info.name = self.host.name
         self.info.devices.extend(device.name for device in self.host.devices)
+        self.info.memories.extend(self.host.memory.sizes)
         self._slots = ThreadSlots(
             settings.max_requests, settings.queue_timeout_s, "a worker's streams", "--max-requests"
         )
