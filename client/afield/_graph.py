@@ -189,7 +189,8 @@ class Graph:
         target = event.operands[0]
         storage = storage_of(target)
         plain = ops.table().get(event.op.name.removesuffix("_in_place"), event.op)
-        if plain is event.op or storage.has_views or target._id in self._watched:
+        has_no_twin = plain is event.op or not ops.is_built_in(event.op)
+        if has_no_twin or storage.has_views or target._id in self._watched:
             self._spilled.setdefault(storage, []).extend(filter(None, inputs[1:]))
             return
         rule = registered_rules.get(plain) or plain.gradient

@@ -11,6 +11,7 @@ import numpy as np
 from afield import _bytecode, _scalars
 from afield._device import Device
 from afield._handle import Handle, Kind, kind_of
+from afield_core import ops
 from afield_core.dtypes import canonical
 from afield_core.errors import ResourceExhaustedError
 from afield_core.failure import printable
@@ -199,9 +200,9 @@ def _infer_anew(op: Op, operands: list[Spec | Scalar], attributes: dict[str, Any
         specs = [_scalars.marked(spec, op, operands, attributes) for spec in specs]
         results, is_several = len(specs), isinstance(inferred, list)
     definition = pb.Definition(
-        op=op.name,
         role=pb.Definition.ASSIGNS if op.assigns else _ROLES[op.effect],
         shared_assignments=op.shared_assignments,
+        op=ops.key_of(op),
         operands=len(operands),
         results=results,
         cost_ns=op.estimate_ns(operands, attributes, inferred),

@@ -12,7 +12,7 @@ from afield import _ambient, _placement
 from afield._arguments import integers
 from afield._dispatch import apply, apply_many
 from afield._hosted import NUMBER, hosted_op
-from afield._shipping import Code, Shipment
+from afield._shipping import Part, Shipment
 from afield_core import user_code
 from afield_core.dtypes import DType, canonical
 from afield_core.op import DataDependent, Inferred, NotDifferentiable
@@ -39,41 +39,44 @@ class PyFunction:
         functools.update_wrapper(self, fn, updated=())
         self._fn = fn
         self._is_several, self._declared = _declaration(shape, dtype)
-
-    @functools.cached_property
-    def _code(self) -> Code:
-        return Code(self._fn)
+        # What its last call sent, which stays on the worker for the next.
+        self._parts: list[Part] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         """On a worker, where one such function may call another, it is the plain function."""
         return functools.partial, (self._fn,)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
+        return self if instance is None else functools.partial(self._call_on, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call((), args, kwargs)
+
+    def _call_on(self, instance: object, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call((instance,), args, kwargs)
+
+    def _call(self, bound: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if user_code.is_cancelled:
             # A worker has imported the module that this is in.
-            return self._fn(*args, **kwargs)
-        code, arguments = self._code, Shipment((args, kwargs))
-        resources = list(dict.fromkeys(code.resources + arguments.resources))
+            return self._fn(*bound, *args, **kwargs)
+        shipment = Shipment(self._fn, bound, args, kwargs)
+        resources = shipment.resources
         if len({(each.device, each.container) for each in resources}) > 1:
             raise ValueError(
                 "one call can use the resources of one container on one device, since each "
                 f"container is a process of its own. These differ: {resources}"
             )
         named = resources[0].device if resources else _ambient.current.get().device
-        device = _placement.for_op(CALL, arguments.tensors, named)
-        tensors = [tensor.to_device(device) for tensor in arguments.tensors]
+        device = _placement.for_op(CALL, shipment.tensors, named)
+        tensors = [tensor.to_device(device) for tensor in shipment.tensors]
+        pickled = shipment.send(device, self._parts)
         returned: Any = apply(
             CALL,
-            code.on(device),
-            arguments.data,
+            *pickled,
             *tensors,
             device=device,
-            digest=code.digest,
+            python=user_code.python_version(),
             container=resources[0].container if resources else None,
-            resources=tuple((each.name, each._instance) for each in resources),
             declared=self._declared,
         )
         if self._declared is not None:
@@ -116,11 +119,11 @@ def py_function(
     shape: Any = None,
     dtype: DTypeLike | Sequence[DTypeLike] | None = None,
 ) -> Any:
-    """Make `fn` run on a worker, where its tensor arguments are NumPy arrays.
+    """Make `fn` run on a worker, where its tensor arguments are read-only NumPy arrays.
 
     It returns an array, a tuple of them, or None. With the result's `shape` and `dtype`, or a list
-    of each, a call does not wait. The function is pickled at its first call, with the values that
-    it refers to then.
+    of each, a call does not wait. Each call uses the function as it is then, with the values and
+    the modules of your own that it refers to.
     """
     if fn is None:
         return functools.partial(py_function, shape=shape, dtype=dtype)

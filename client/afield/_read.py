@@ -36,11 +36,19 @@ def read(
     return apply(
         READ,
         url=location,
-        folder=os.getcwd(),
+        folder=_current_folder(),
         name=name,
         rows=None if rows is None else _as_slice(rows),
         device=_placement.for_new_tensor(device),
     )
+
+
+def _current_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        # It has been deleted, so no relative path leads to a file. An absolute one still does.
+        return os.devnull
 
 
 def _as_slice(rows: Any) -> slice:

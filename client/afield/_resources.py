@@ -6,12 +6,14 @@ from typing import Any
 from afield import _ambient, _containers, _placement
 from afield._device import Device
 from afield._dispatch import apply
+from afield._fingerprint import fingerprint
 from afield._hosted import NUMBER, hosted_op, require_name
-from afield._shipping import Code, ResourceName
+from afield._pickling import ResourceName
+from afield._shipping import Shipment
 from afield_core import user_code
 from afield_core.op import CONSTANT
 
-CREATE_RESOURCE = hosted_op(user_code.CREATE_RESOURCE, lambda factory, **_: NUMBER, CONSTANT)
+CREATE_RESOURCE = hosted_op(user_code.CREATE_RESOURCE, lambda *_, **__: NUMBER, CONSTANT)
 DELETE_RESOURCE = hosted_op(user_code.DELETE_RESOURCE, lambda **_: NUMBER, CONSTANT)
 
 
@@ -35,11 +37,14 @@ def resource(
     container: str | None = None,
     *,
     device: Device | None = None,
+    replace: bool = False,
 ) -> Resource:
     """Look an object up on a worker, or create it there with `factory()`, once.
 
     One in a named container is shared between clients, and outlives them until it is deleted.
     Unless a device is named, it is found on whichever worker has it.
+    If another factory made the object, or this one before an edit, the call raises `ValueError`.
+    With `replace=True` it makes the object anew in that case.
     """
     require_name("a resource's name", name)
     if container is not None:
@@ -47,9 +52,18 @@ def resource(
     if not callable(factory):
         raise TypeError(f"a factory is a function that makes the object, not {factory!r:.80}")
     anywhere = device is None and _ambient.current.get().device is None
-    device, code = _placement.for_new_tensor(device), Code(factory).data
-    named = {"name": name, "container": container, "anywhere": anywhere}
-    # A negative answer names the worker that has it.
-    while (made := int(apply(CREATE_RESOURCE, code, device=device, **named))) < 0:
+    device, shipment = _placement.for_new_tensor(device), Shipment(factory, (), (), {})
+    named = {
+        "name": name,
+        "container": container,
+        "anywhere": anywhere,
+        "python": user_code.python_version(),
+        "fingerprint": fingerprint(factory),
+        "replace": bool(replace),
+    }
+    while True:
+        made = int(apply(CREATE_RESOURCE, *shipment.send(device, []), device=device, **named))
+        if made >= 0:
+            return Resource(name, container, device, made)
+        # A negative answer names the worker that has it.
         device = _containers.device_of(-made, device)
-    return Resource(name, container, device, made)

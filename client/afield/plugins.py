@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from afield import _dispatch
+from afield_core import ops
 from afield_core.op import DataDependent, Effect, Family, Op
 from afield_core.ops.elementwise import elementwise
 from afield_core.spec import Spec
@@ -17,6 +18,7 @@ __all__ = ["DataDependent", "Effect", "Family", "Op", "Spec", "elementwise", "fu
 
 def function_of(op: Op) -> Callable[..., Any]:
     """A function that issues the op: operands by position, and attributes and `device` by name."""
+    ops.from_plugins.add(op)
 
     def issue(*operands: Any, **attributes: Any) -> Any:
         return _dispatch.apply(op, *operands, **attributes)

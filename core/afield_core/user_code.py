@@ -1,5 +1,6 @@
 """What the client, the worker and the process that runs a user's Python agree on."""
 
+import sys
 from collections.abc import Callable
 
 # These ops are not in the op table: a worker runs them with more than an array namespace.
@@ -14,3 +15,8 @@ RETURNED_ONE = -2
 
 # Set in the process that runs the user's Python.
 is_cancelled: Callable[[], bool] | None = None
+
+
+def python_version() -> str:
+    """Bytecode means the same only within one minor version of one implementation."""
+    return f"{sys.implementation.name} {sys.version_info[0]}.{sys.version_info[1]}"

@@ -80,3 +80,102 @@ def test_a_small_plugin_op_that_blocks_holds_up_no_other_context(daemons, tmp_pa
     )
     assert client.wait(60) == 0, client.log
     assert "the other has [1.0, 1.0]\nand then [2, 2, 2]" in client.log
+
+
+FIRST = """
+import numpy as np
+from afield.plugins import Effect, Family, Op, Spec, elementwise
+
+def _min_plus(xp, a, b):
+    return (a[:, :, None] + b[None]).min(axis=1)
+
+def _third_smallest(xp, x, *, axis=None, keepdims=False):
+    return xp.sort(x, axis=None)[2]
+
+def _halve(xp, x):
+    x /= 2
+
+def _add_product(xp, x, a, b):
+    x += a * b
+
+def _same(x, *_, **__):
+    return x
+
+def _nothing(*_):
+    return []
+
+def _reduction(name):
+    infer = lambda x, **_: Spec((), x.dtype)
+    return Op(name, infer, _third_smallest, family=Family.REDUCTION, cost=1e4)
+
+def _update(name, kernel):
+    return Op(name, _nothing, kernel, Effect.UPDATE, Family.ELEMENTWISE)
+
+OPS = [
+    Op("min_plus", _same, _min_plus, family=Family.MATMUL, cost=1e5),
+    *map(_reduction, ["sum", "mean", "argmax", "third"]),
+    *(
+        elementwise(name, lambda xp, x: x + 10, ufunc="negative")
+        for name in ["negative", "read", "function", "py_function", "variable.read", "twice"]
+    ),
+    _update("halve", _halve),
+    _update("add_product", _add_product),
+    _update("add_in_place", lambda xp, x, y: xp.multiply(x, y, out=x)),
+    Op("alias", _same, lambda xp, x: x[...], Effect.VIEW, Family.ELEMENTWISE),
+]
+"""
+SECOND = """
+from afield.plugins import elementwise
+
+TWICE = elementwise("twice", lambda xp, x: x + 20)
+"""
+
+
+def test_a_plugin_op_runs_its_own_kernel_whatever_its_name_and_family(daemons, tmp_path):
+    for name, source, entry in [("first", FIRST, "OPS"), ("second", SECOND, "TWICE")]:
+        (tmp_path / f"{name}.py").write_text(source)
+        (installed := tmp_path / f"{name}-1.dist-info").mkdir()
+        (installed / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+        (installed / "entry_points.txt").write_text(f"[afield.ops]\nops = {name}:{entry}\n")
+    client = daemons.script(
+        """
+        import dataclasses
+        import numpy as np, pytest
+        import afield as af, first, second
+        from afield.plugins import function_of
+
+        af.connect()
+        own = {op.name: function_of(op) for op in first.OPS}
+        ones = af.ones((64, 64))
+        assert (own["min_plus"](ones, ones).numpy() == 2).all()
+        for size in (5, 10**6):
+            x = af.arange(float(size))
+            for name in ("sum", "mean", "argmax", "third"):
+                assert own[name](x, axis=None, keepdims=False).item() == own[name](x).item() == 2
+            for name in ("negative", "read", "function", "py_function", "variable.read", "twice"):
+                assert own[name](x)[1].item() == 11, name
+            assert function_of(second.TWICE)(x)[1].item() == 21
+            assert (-x)[1].item() == -1 and af.sum(x).item() == size * (size - 1) / 2
+
+            x.wait()
+            own["halve"](x)
+            own["add_product"](x, af.full(size, 2.0), 3)
+            own["alias"](x)[4] += 1
+            assert x[4].item() == 9
+
+        with af.GradientTape() as tape:
+            tape.watch(x)
+            y = x * 1
+            own["add_in_place"](y, x)
+            total = af.sum(y)
+        with pytest.raises(af.GradientError):
+            tape.gradient(total, x)
+        with pytest.raises(ValueError, match="several plugins.*Pass the Op"):
+            af.register_gradient("twice", print)
+        edited = dataclasses.replace(first.OPS[0], kernel=first._halve)
+        with pytest.raises(ValueError, match="not the op that its package names"):
+            function_of(edited)(ones, ones)
+        """,
+        env={"PYTHONPATH": str(tmp_path)},
+    )
+    assert client.wait(60) == 0, client.log

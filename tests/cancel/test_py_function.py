@@ -4,11 +4,14 @@ import signal
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import afield as af
+from afield_core import user_code
 from daemons import is_running, until
 
 TOKEN = {"AFIELD_TOKEN": "a token"}
@@ -87,18 +90,62 @@ def test_a_cancel_during_its_first_call_does_not_spoil_a_function(ctx):
 
 
 @pytest.mark.parametrize("size", [3, 10**6])
-def test_a_function_cannot_alter_its_inputs_or_its_earlier_results(ctx, size):
+def test_a_function_cannot_alter_its_earlier_results(ctx, size):
     @af.py_function
     def vandal(x, memory):
         for earlier in memory:
             earlier[:] = -1
-        x += 1
-        memory.append(x)
-        return x
+        memory.append(x + 1)
+        return memory[-1]
 
     x, memory = af.zeros(size), af.resource(f"memory {size}", list)
     first, second = vandal(x, memory), vandal(x, memory)
-    assert (x.max().item(), first.min().item(), second.min().item()) == (0, 1, 1)
+    assert (first.min().item(), second.min().item()) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda given: given["small"].fill(1),
+        lambda given: np.add(given["large"], 1, out=given["large"]),
+        lambda given: given["large"][::2].sort(),
+        lambda given: given["array"].fill(1),
+        lambda given: given["list"].append(1),
+        lambda given: given.pop("list"),
+    ],
+)
+def test_a_write_to_an_argument_raises(ctx, write):
+    given = {"small": af.zeros(3), "large": af.zeros(10**5), "array": np.zeros(3), "list": []}
+    with pytest.raises(ValueError, match="read-only"):
+        af.py_function(write)(given)
+
+
+def test_an_argument_that_is_returned_gives_a_tensor_that_can_be_written(ctx):
+    x = af.zeros(10**5)
+    same = af.py_function(lambda x: x)(x)
+    same += 1
+    assert (x.max().item(), same.min().item()) == (0, 1)
+
+
+def test_another_minor_version_of_python_is_refused(ctx, monkeypatch):
+    here = user_code.python_version()
+    monkeypatch.setattr(user_code, "python_version", lambda: "cpython 3.2")
+    for attempt in (af.py_function(lambda: 1), lambda: af.resource("never", list)):
+        with pytest.raises(RuntimeError, match=f"runs cpython 3.2 and this worker runs {here}"):
+            attempt()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the setting")
+def test_helpers_are_killed_before_their_worker_when_memory_runs_out(ctx):
+    def adjustment(pid):
+        return int(Path(f"/proc/{pid}/oom_score_adj").read_text())
+
+    users = af.py_function(os.getpid)().item()
+    nursery = psutil.Process(users).parent()
+    # One stands ready for large kernels.
+    until(lambda: sum(adjustment(each.pid) == 1000 for each in nursery.children()) > 1)
+    assert adjustment(users) == 1000
+    assert adjustment(ctx.workers[0].pid) == adjustment(os.getpid())
 
 
 def test_what_it_prints_reaches_the_client(ctx, capsys):

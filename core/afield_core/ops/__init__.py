@@ -1,5 +1,6 @@
 """The op table: every `Op` in this package's modules, a module for each family."""
 
+import dataclasses
 import functools
 import importlib
 import logging
@@ -8,6 +9,9 @@ from collections.abc import Mapping
 
 from afield_core import variables
 from afield_core.op import Op
+
+# The ops that `afield.plugins` has made functions of.
+from_plugins: set[Op] = set()
 
 
 @functools.cache
@@ -24,21 +28,80 @@ def find_built_in(name: str) -> Op | None:
     return table().get(name) or variables.BY_OP_NAME.get(name)
 
 
+def is_built_in(op: Op) -> bool:
+    return find_built_in(op.name) is op
+
+
 def find(name: str) -> Op | None:
-    """An op of the table, on variables, or of an installed plugin."""
-    return find_built_in(name) or _plugins().get(name)
+    """The op that a user means by a name: a built-in one, or else an installed plugin's."""
+    if built_in := find_built_in(name):
+        return built_in
+    named = {op: key for op, key in _plugins().items() if op.name == name}
+    if len(named) > 1:
+        raise ValueError(f"several plugins have that op: {[*named.values()]}. Pass the Op itself.")
+    return next(iter(named), None)
+
+
+def key_of(op: Op) -> str:
+    """What a client calls an op. A plugin's key says whose it is, since any name may be taken."""
+    return _plugin_key(op) if op in from_plugins else op.name
+
+
+def find_by_key(key: str) -> Op | None:
+    """The op as a worker runs it."""
+    return find_built_in(key) or _runnable().get(key)
+
+
+def _key(op: Op, module: str) -> str:
+    return f"{op.name}@{module}"
+
+
+def _package_key(op: Op) -> str:
+    """For a client that can import the plugin, and has no entry point of it."""
+    return _key(op, str(getattr(op.kernel, "__module__", "")).partition(".")[0])
 
 
 @functools.cache
-def _plugins() -> Mapping[str, Op]:
+def _plugin_key(op: Op) -> str:
+    for known, key in ((find_built_in(op.name), op.name), *_plugins().items()):
+        if known and (known.name, known.kernel) == (op.name, op.kernel):
+            return key
+    if _package_key(op) in _runnable():
+        raise ValueError(
+            f"this {op.name!r} is not the op that its package names in the entry point group "
+            "afield.ops, which is what a worker would run. Give it a name and an entry point of "
+            "its own or, after a reload, restart Python."
+        )
+    return _package_key(op)
+
+
+@functools.cache
+def _runnable() -> Mapping[str, Op]:
+    found: dict[str, Op] = {}
+    package_keys = [_package_key(op) for op in _plugins()]
+    for (op, key), package_key in zip(_plugins().items(), package_keys, strict=True):
+        # Backends and blockwise kernels know built-in ops by name, and a ufunc replaces the kernel.
+        name = key if find_built_in(op.name) else op.name
+        found[key] = dataclasses.replace(op, name=name, ufunc=None)
+        if package_keys.count(package_key) == 1:
+            found[package_key] = found[key]
+    return found
+
+
+@functools.cache
+def _plugins() -> Mapping[Op, str]:
+    """The installed plugins' ops, with their keys."""
     # The search reads every installed package's metadata, so it waits until it is needed.
     from importlib.metadata import entry_points
 
-    found: dict[str, Op] = {}
+    found: dict[Op, str] = {}
     for entry in entry_points(group="afield.ops"):
         try:
             loaded = entry.load()
-            found |= {op.name: op for op in ([loaded] if isinstance(loaded, Op) else loaded)}
+            listed = [loaded] if isinstance(loaded, Op) else list(dict.fromkeys(loaded))
+            if len({op.name for op in listed}) < len(listed):
+                raise ValueError("two of its ops have one name")
+            found |= {op: _key(op, f"{entry.module}:{entry.attr}") for op in listed}
         except Exception:
             logging.getLogger("afield").exception("the plugin %r cannot be loaded", entry.name)
     return found

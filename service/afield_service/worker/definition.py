@@ -66,9 +66,9 @@ class Definition:
         self.is_hosted = message.op in hosted
         self.outline = Outline.of(message)
         self.is_call = self.outline.is_call
-        found = None if self.is_hosted or self.is_call else ops.find(message.op)
+        found = None if self.is_hosted or self.is_call else ops.find_by_key(message.op)
         op = self.op = found or _missing(message)
-        self.site = message.site
+        self.key, self.site = message.op, message.site
         self.attributes = {key: codec.read_value(item) for key, item in message.attributes.items()}
         # NumPy would take text for a dtype, and make arrays of objects or of raw memory from it.
         if found and not isinstance(self.attributes.get("dtype"), np.dtype | None):
@@ -94,6 +94,7 @@ class Definition:
         self.is_large = max(self.result_bytes, 4 * self.cost_ns) >= settings.fuse_above_bytes
         self.is_fusable = (
             op.family is Family.ELEMENTWISE
+            and op.effect is not Effect.VIEW
             and device is HOST
             and self.is_large
             and (self.is_write or self.results == 1)

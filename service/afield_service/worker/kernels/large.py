@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from afield_core import blocks
+from afield_core import blocks, ops
 from afield_core.dtypes import DType
 from afield_core.op import Effect, Family
-from afield_core.ops import creation, indexing, manipulation, views
+from afield_core.ops import creation, indexing, linalg, manipulation, views
 from afield_core.ops.inference import with_length
 from afield_core.spec import Array, Shape, Spec
 from afield_service.worker.definition import Definition
@@ -53,10 +53,11 @@ def choose(definition: Definition, operands: list[Any], job: Job, helpers: Kerne
         return Way(lambda: _join([np.expand_dims(x, axis) for x in arrays], axis, job))
     if cost_ns < job.step_ns:
         return plain._replace(is_aside=True)
-    if op.family is Family.MATMUL:
+    if op is linalg.MATMUL:
         x1, x2 = operands
         return Way(lambda: tiles.matmul(x1, x2, job), is_aside=True)
-    if op.family is Family.REDUCTION and len(arrays) == len(operands) == 1:
+    # Nothing says how a plugin's blocks combine, nor that its kernel takes a part of its operand.
+    if op.family is Family.REDUCTION and ops.is_built_in(op) and len(arrays) == len(operands) == 1:
         reduction = reducing.Reduction(definition, arrays[0], job)
         if reduction.way:
             return Way(reduction.run, is_aside=True)
@@ -67,23 +68,31 @@ def choose(definition: Definition, operands: list[Any], job: Job, helpers: Kerne
 
 
 def _write(definition: Definition, operands: list[Any], job: Job) -> Way | None:
-    target, value, *rest = operands
     if not definition.is_large:
         return None
     if definition.op is indexing.SETITEM:
-        pattern = definition.attributes["pattern"]
-        if indexing.ARRAY in pattern or any(isinstance(entry, bool) for entry in pattern):
-            scatter = scattering.in_blocks(target, value, rest, pattern, job)
-            return Way(scatter) if scatter else None
-        target = indexing.SLICE.kernel(np, target, *rest, pattern=pattern)
-    elif definition.op.family is not Family.ELEMENTWISE:
+        return _assign(definition.attributes["pattern"], operands, job)
+    target, *others = operands
+    if definition.op.family is not Family.ELEMENTWISE or not _can_be_cut(target, *others):
         return None
-    if not target.ndim or np.ndim(value) > target.ndim:
+    # Here, so that a cancel during a copy finds the write not yet begun.
+    others = [_apart(target, x, job) for x in others]
+    return Way(lambda: fusion.update(definition, target, others, job))
+
+
+def _can_be_cut(target: Array, *values: Any) -> bool:
+    return bool(target.ndim) and all(np.ndim(value) <= target.ndim for value in values)
+
+
+def _assign(pattern: indexing.Pattern, operands: list[Any], job: Job) -> Way | None:
+    target, value, *rest = operands
+    if indexing.ARRAY in pattern or any(isinstance(entry, bool) for entry in pattern):
+        scatter = scattering.in_blocks(target, value, rest, pattern, job)
+        return Way(scatter) if scatter else None
+    target = indexing.SLICE.kernel(np, target, *rest, pattern=pattern)
+    if not _can_be_cut(target, value):
         return None
-    # Here, so that a cancel during the copy finds the write not yet begun.
     value = _apart(target, value, job)
-    if definition.op is not indexing.SETITEM:
-        return Way(lambda: fusion.update(definition, target, [value], job))
     if not isinstance(value, np.ndarray):
         scalar, value = value, np.empty((), target.dtype)
         value[()] = scalar

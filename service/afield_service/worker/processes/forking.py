@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import traceback
+from pathlib import Path
 from typing import NoReturn
 
 from afield_core import ops
@@ -12,6 +13,8 @@ from afield_core import ops
 # user_side is loaded once here, so that no helper has to.
 from afield_service.worker.processes import inside, user_side  # noqa: F401
 from afield_service.worker.processes.channel import Channel
+
+_KILLED_FIRST = 1000
 
 
 def _kill(pid: int) -> int:
@@ -25,6 +28,9 @@ def _kill(pid: int) -> int:
 def _become_helper(worker: Channel, descriptors: list[int]) -> NoReturn:
     try:
         os.setpgid(0, 0)
+        # Short of memory, Linux then kills a helper before the worker, which holds the tensors.
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text(str(_KILLED_FIRST))
         worker.close()
         inside.serve(*descriptors)
     except BaseException:

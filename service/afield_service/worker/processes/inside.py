@@ -46,7 +46,7 @@ class Interrupted(BaseException):
 
 
 def run_kernel(*operands: Any, op: str, attributes: dict[str, Any]) -> list[Any]:
-    found = ops.find(op)
+    found = ops.find_by_key(op)
     assert found
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         returned = found.kernel(np, *operands, **attributes)

@@ -29,7 +29,7 @@ class KernelHelpers:
     def run(self, definition: Definition, operands: list[Any], job: Job) -> list[Array]:
         helper = self._take()
         try:
-            options = {"op": definition.op.name, "attributes": definition.attributes}
+            options = {"op": definition.key, "attributes": definition.attributes}
             return helper.call(inside.run_kernel, operands, options, job)
         finally:
             if helper.is_alive and not self._ready:

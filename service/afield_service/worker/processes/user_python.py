@@ -9,6 +9,7 @@ import numpy as np
 
 from afield_core import user_code
 from afield_core.errors import AuthenticationError, ResourceExhaustedError
+from afield_core.failure import random_id
 from afield_core.spec import Array
 from afield_proto.limits import INLINE_BYTES
 from afield_proto.pool import Pool
@@ -109,6 +110,8 @@ class UserPython:
     def __init__(self, containers: Containers, printer: Printer) -> None:
         self._containers, self._printer = containers, printer
         self._own = _Home(containers.nursery)
+        # Tells this context's modules from those of others in a shared container.
+        self._program = random_id()
         self.kernels: dict[str, Callable[..., Any]] = {
             user_code.CALL: self._call,
             user_code.UNPACK: lambda job, count, *_, results: Bundle.unpack(count),
@@ -120,10 +123,17 @@ class UserPython:
         self._own.close()
 
     @contextlib.contextmanager
-    def _enter(self, container: str | None, job: Job) -> Iterator[tuple[_Home, Helper]]:
+    def _enter(
+        self, container: str | None, job: Job, python: str | None = None
+    ) -> Iterator[tuple[_Home, Helper]]:
         if not self._containers.allows_code:
             raise AuthenticationError(
                 "this worker does not run its clients' Python. Start it with --allow-code."
+            )
+        if python not in (None, here := user_code.python_version()):
+            raise RuntimeError(
+                f"the client runs {python} and this worker runs {here}, and a function cannot "
+                "travel between the two. Use the same minor version of Python on both."
             )
         visit = (
             self._containers.visit(container) if container else contextlib.nullcontext(self._own)
@@ -132,9 +142,10 @@ class UserPython:
             yield home, helper
 
     def _call(
-        self, job: Job, *operands: Array, container: str | None, **options: Any
+        self, job: Job, *operands: Array, container: str | None, python: str, **options: Any
     ) -> list[Array]:
-        with self._enter(container, job) as (_, helper):
+        options["program"] = self._program
+        with self._enter(container, job, python) as (_, helper):
             results = helper.call(user_side.call, list(operands), options, job, self._printer)
         # What comes through a pickle may be read-only, or one array for two results.
         results = [x if x.nbytes > INLINE_BYTES else np.array(x) for x in results]
@@ -143,10 +154,12 @@ class UserPython:
         count, *returned = results
         return [Bundle.pack(count, returned)]
 
-    def _create(self, job: Job, factory: Array, *, container: str | None, name: str) -> list[Array]:
-        with self._enter(container, job) as (home, helper):
-            options = {"name": name}
-            made = helper.call(user_side.create_resource, [factory], options, job, self._printer)
+    def _create(
+        self, job: Job, *operands: Array, container: str | None, python: str, **options: Any
+    ) -> list[Array]:
+        options["program"] = self._program
+        with self._enter(container, job, python) as (home, helper):
+            made = helper.call(user_side.create_resource, [*operands], options, job, self._printer)
             home.holds_resources = True
             return made
 

@@ -1,10 +1,7 @@
 """A user's functions and resources, inside the helper process that runs them."""
 
-import io
-import pickle
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,55 +11,45 @@ from afield_core.errors import ResourceLostError
 from afield_core.failure import random_id
 from afield_core.masks import unmasked
 from afield_core.spec import Array, Shape
+from afield_service.worker.processes import own_modules, unpickling
 
 _REMEMBERED = 256
 
-_functions: OrderedDict[str, Callable[..., Any]] = OrderedDict()
-# By name: a number that tells this instance from any other of that name, and the object.
-_resources: dict[str, tuple[int, Any]] = {}
-_deleted: OrderedDict[int, None] = OrderedDict()
+
+class _Resource(NamedTuple):
+    # Tells this one from any other of its name.
+    instance: int
+    # Of the factory that made it.
+    fingerprint: str
+    value: Any
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, pickled: Array, tensors: Sequence[Array] = ()) -> None:
-        super().__init__(io.BytesIO(pickled.tobytes()))
-        self._tensors = tensors
-
-    def persistent_load(self, reference: int | tuple[str, int]) -> Any:
-        return self._tensors[reference] if isinstance(reference, int) else _resource(*reference)
+_resources: dict[str, _Resource] = {}
+# By instance: what became of it.
+_fates: OrderedDict[int, str] = OrderedDict()
 
 
 def _resource(name: str, instance: int) -> Any:
-    if name in _resources and _resources[name][0] == instance:
-        return _resources[name][1]
-    fate = "was deleted"
-    if instance not in _deleted:
-        fate = "is gone: it was deleted, or lost when the process that held it was killed"
+    if name in _resources and _resources[name].instance == instance:
+        return _resources[name].value
+    fate = _fates.get(
+        instance, "is gone: it was deleted, or lost when the process that held it was killed"
+    )
     raise ResourceLostError(f"the resource {name!r} {fate}. Call af.resource to create it again.")
 
 
-def _keep(cache: OrderedDict[Any, Any], key: object, value: object) -> None:
-    cache[key] = value
-    cache.move_to_end(key)
-    if len(cache) > _REMEMBERED:
-        cache.popitem(last=False)
+def _drop(name: str, fate: str) -> None:
+    dropped = _resources.pop(name)
+    own_modules.unbind(dropped.value)
+    _fates[dropped.instance] = fate
+    if len(_fates) > _REMEMBERED:
+        _fates.popitem(last=False)
 
 
 def call(
-    code: Array,
-    arguments: Array,
-    *tensors: Array,
-    digest: str,
-    resources: tuple[tuple[str, int], ...],
-    declared: tuple[tuple[Shape, DType], ...] | None,
+    *operands: Array, program: int, declared: tuple[tuple[Shape, DType], ...] | None
 ) -> list[Array]:
-    for name, instance in resources:
-        _resource(name, instance)
-    function = _functions.get(digest) or _Unpickler(code).load()
-    _keep(_functions, digest, function)
-    # The function may keep its arguments, and the segment that they came in is used again.
-    positional, named = _Unpickler(arguments, [np.array(x, order="K") for x in tensors]).load()
-    returned = function(*positional, **named)
+    returned = unpickling.run(operands, program, _resource)
     if declared is None:
         if returned is None:
             return [np.asarray(user_code.RETURNED_NONE)]
@@ -99,17 +86,28 @@ def _as_declared(value: Any, shape: Shape, dtype: DType) -> Array:
     return array.astype(dtype, copy=False)
 
 
-def create_resource(factory: Array, *, name: str) -> list[Array]:
-    if name not in _resources:
-        _resources[name] = random_id(), _Unpickler(factory).load()()
-    return [np.asarray(_resources[name][0])]
+def create_resource(
+    *operands: Array, program: int, name: str, fingerprint: str, replace: bool
+) -> list[Array]:
+    found = _resources.get(name)
+    if found is None or found.fingerprint != fingerprint:
+        if found and not replace:
+            raise ValueError(
+                f"the resource {name!r} was made by another factory, or before a change to this "
+                "one or to what it refers to. Pass replace=True to make it anew, for every client "
+                "that shares it, or use another name."
+            )
+        # The old one stays if the factory fails.
+        value = unpickling.run(operands, program, _resource)
+        if found:
+            _drop(name, "was replaced")
+        _resources[name] = _Resource(random_id(), fingerprint, value)
+    return [np.asarray(_resources[name].instance)]
 
 
 def delete_resource(*, name: str, instance: int) -> list[Array]:
     """Gives the number of resources left."""
-    if name in _resources and _resources[name][0] == instance:
-        del _resources[name]
-        _keep(_deleted, instance, None)
-        # A function that closes over it would keep it alive.
-        _functions.clear()
+    if name in _resources and _resources[name].instance == instance:
+        _drop(name, "was deleted")
+        unpickling.collect()
     return [np.asarray(len(_resources))]
