@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import warnings
-from collections import OrderedDict
+import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from afield import _ambient, _placement, _plan, _transfer, _trees
+from afield import _ambient, _guards, _placement, _plan, _transfer, _trees
 from afield._device import Device
 from afield._dispatch import calling_site
+from afield._graph import registered_rules
 from afield._program import Program
 from afield._tensor import Tensor
 from afield._trace import Trace
 from afield._variable import Variable
+from afield._waiting import next_id
 from afield_core.errors import TracingError
 
 _PROGRAMS_KEPT = 64
@@ -28,6 +31,21 @@ class RetracingWarning(RuntimeWarning):
     """An `af.function` is traced again on every call."""
 
 
+class _Known(NamedTuple):
+    """A trace, and when it may be used."""
+
+    program: Program
+    nesting: Any
+    device: Device
+    guards: _guards.Guards
+    # Later traces have larger ones.
+    number: int
+    # The ids of the arguments that the guards look into, by place.
+    static_ids: dict[int, int]
+    # The signature has their ids, so they must stay alive.
+    variables: list[Variable]
+
+
 class Function:
     """What `function` returns."""
 
@@ -36,11 +54,13 @@ class Function:
             raise TypeError(f"af.function needs a function, not {type(fn).__name__}")
         functools.update_wrapper(self, fn, updated=())
         self._fn = fn
-        # With each, the arguments that its key names by identity, which must stay alive.
-        self._programs: OrderedDict[Hashable, tuple[Program, Any, Device, list[Any]]] = (
-            OrderedDict()
-        )
+        # By signature, with the last one used first. Threads and finalizers change it, so each
+        # change is one assignment.
+        self._programs: dict[Hashable, tuple[_Known, ...]] = {}
         self._traces_in_a_row = 0
+        self._last_gone: str | None = None
+        # The signatures whose last trace was not kept, for a second one to be made.
+        self._unsettled: set[Hashable] = set()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -72,17 +92,50 @@ class Function:
         arguments = list(tensors.values())
         device = ambient.device or _placement.of_largest(arguments)
         signature = (device, *key)
-        known = self._programs.get(signature)
-        if known is None:
-            known = self._trace(signature, leaves, nesting, tensors, device)
-        else:
+        changed = None
+        for known in (candidates := self._programs.get(signature, ())):
+            if failed := next(known.guards.failures(self._fn, leaves), None):
+                changed = changed or failed.name
+                continue
+            if changed:
+                self._programs[signature] = (known, *(x for x in candidates if x is not known))
+            if self._unsettled:
+                self._unsettled.discard(signature)
             self._traces_in_a_row = 0
-        return known[1].unflatten(known[0].call(arguments, uploaded))
+            return known.nesting.unflatten(known.program.call(arguments, uploaded))
+        self._count_trace(device, changed)
+        program, result_nesting = self._trace(signature, leaves, nesting, tensors, device)
+        return result_nesting.unflatten(program.call(arguments, uploaded))
 
     def forget(self, session: object) -> None:
-        for signature, known in list(self._programs.items()):
-            if known[2]._lane.session is session:
+        self._drop(lambda known: known.device._lane.session is session)
+
+    def _drop(self, is_unwanted: Callable[[_Known], bool]) -> None:
+        for signature, candidates in self._programs.copy().items():
+            kept = tuple(itertools.filterfalse(is_unwanted, candidates))
+            if not kept:
                 self._programs.pop(signature, None)
+            elif len(kept) < len(candidates):
+                self._programs[signature] = kept
+
+    def _count_trace(self, device: Device, changed: str | None) -> None:
+        device._lane.require_usable()
+        self._traces_in_a_row += 1
+        changed, self._last_gone = changed or self._last_gone, None
+        if self._traces_in_a_row == _WARN_AFTER_TRACES:
+            cause = (
+                f"It reads {changed}, which keeps changing: pass that as a tensor argument, or "
+                "keep it in an af.Variable."
+                if changed
+                else "Each new shape or Python value needs a new trace: pass numbers that change "
+                "as tensors, and keep the shapes fixed."
+            )
+            warnings.warn(
+                f"{getattr(self, '__name__', self._fn)} was traced on each of its last "
+                f"{_WARN_AFTER_TRACES} calls. {cause}",
+                RetracingWarning,
+                stacklevel=3,
+            )
 
     def _trace(
         self,
@@ -91,23 +144,28 @@ class Function:
         nesting: Any,
         tensors: dict[int, Tensor],
         device: Device,
-    ) -> tuple[Program, Any, Device, list[Any]]:
-        device._lane.require_usable()
-        self._traces_in_a_row += 1
-        if self._traces_in_a_row == _WARN_AFTER_TRACES:
-            warnings.warn(
-                f"{getattr(self, '__name__', self._fn)} was traced on each of its last "
-                f"{_WARN_AFTER_TRACES} calls. Each new shape or Python value needs a new trace: "
-                "pass numbers that change as tensors, and keep the shapes fixed.",
-                RetracingWarning,
-                stacklevel=3,
+    ) -> tuple[Program, Any]:
+        static = {
+            place: leaf
+            for place, leaf in enumerate(leaves)
+            if type(leaf) is not Tensor and type(leaf) not in _guards.SCALARS
+        }
+        static_ids = {place: id(leaf) for place, leaf in static.items()}
+        # A trace keeps its tensors, so it goes once the program has put others in their place.
+        self._drop(
+            lambda known: (
+                known.static_ids == static_ids
+                and any(each.is_heavy for each in known.guards.failures(self._fn, leaves))
             )
+        )
+        reads = _guards.Reads()
         trace, site = Trace(device), calling_site()
         parameters = {each: trace.new_tensor(x._spec, site) for each, x in tensors.items()}
         given = [parameters[leaf._id] if type(leaf) is Tensor else leaf for leaf in leaves]
         args, kwargs = nesting.unflatten(given)
         with _ambient.changed(trace=trace, tapes=(trace,)):
-            returned, result_nesting = _trees.flatten(self._fn(*args, **kwargs))
+            result = _guards.observed(reads, self._fn, args, kwargs)
+            returned, result_nesting = _trees.flatten(result)
             left, left_nesting = _trees.flatten((args, kwargs))
             if left_nesting != nesting or any(map(operator.is_not, left, given)):
                 raise TracingError(
@@ -119,34 +177,66 @@ class Function:
                 if isinstance(leaf, Tensor) and not isinstance(leaf, Variable):
                     leaf._as_operand()
             program = Program(trace, list(parameters.values()), returned)
-        known = program, result_nesting, device, [x for x in leaves if type(x) is not Tensor]
-        self._programs[signature] = known
-        while len(self._programs) > _PROGRAMS_KEPT:
-            self._programs.popitem(last=False)
-        device._lane.session.functions.add(self)
-        return known
+        reads.pin(returned)
+        number = next_id()
+        tables = {"af.register_gradient": registered_rules} if trace.has_gradients else {}
+        on_death = functools.partial(_forget_trace, weakref.ref(self), number)
+        if guards := _guards.guards_for(reads, self._fn, static, tables, on_death):
+            variables = [leaf for leaf in static.values() if isinstance(leaf, Variable)]
+            known = _Known(program, result_nesting, device, guards, number, static_ids, variables)
+            self._keep(signature, known)
+        return program, result_nesting
+
+    def _keep(self, signature: Hashable, known: _Known) -> None:
+        # Just once, since a function may unsettle every one of its traces.
+        if known.guards.is_unsettled and signature not in self._unsettled:
+            if len(self._unsettled) >= _PROGRAMS_KEPT:
+                self._unsettled.clear()
+            self._unsettled.add(signature)
+            return
+        self._unsettled.discard(signature)
+        self._programs[signature] = (known, *self._programs.get(signature, ()))
+        numbers = sorted(x.number for each in self._programs.copy().values() for x in each)
+        if len(numbers) > _PROGRAMS_KEPT:
+            self._drop(lambda each: each.number < numbers[-_PROGRAMS_KEPT])
+        known.device._lane.session.functions.add(self)
+
+
+def _forget_trace(function: weakref.ref[Function], number: int, name: str, _: object) -> None:
+    """What the trace knew as `name` is gone."""
+    if alive := function():
+        alive._last_gone = name
+        alive._drop(lambda known: known.number == number)
 
 
 def _static_key(leaf: Any) -> object:
+    kind = type(leaf)
     if isinstance(leaf, Variable):
         return Variable, id(leaf)
     if isinstance(leaf, float | complex | np.generic):
         return _plan.attribute_key(leaf)
+    if kind in _guards.SCALARS:
+        return kind, leaf
+    if _guards.is_compared_by_parts(kind):
+        return kind
     try:
         hash(leaf)
     except TypeError:
         raise TypeError(
             f"an af.function is traced for each value of an argument that is not a tensor, and a "
-            f"{type(leaf).__name__} cannot be hashed. Pass its tensors in a list or a dict."
+            f"{kind.__name__} cannot be hashed. Pass its tensors in a list or a dict."
         ) from None
-    return type(leaf), leaf
+    # The guards know such an object without keeping it alive.
+    equals: object = kind.__eq__
+    return kind, id(leaf) if equals is object.__eq__ else leaf
 
 
 def function(fn: Callable[..., Any]) -> Function:
     """Trace `fn` once for each signature, and run it on one worker as a single instruction.
 
     The signature is the shapes and dtypes of the tensors among the arguments, and the values of
-    the rest. Python's own side effects happen only while tracing. Assignments to variables take
+    the rest. It is traced again when something else that it read has changed, such as a global or
+    an attribute. Python's own side effects happen only while tracing. Assignments to variables take
     effect together at the end of a call, or not at all.
     """
     return Function(fn)

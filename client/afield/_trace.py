@@ -76,6 +76,7 @@ class Trace:
         # Those of them that were written between the making of a tape and its gradients.
         self.written_under_tape: dict[Storage, str] = {}
         self.outlives = False
+        self.has_gradients = False
         # Copies that are needed only if their source is written later.
         self.snapshots: dict[int, Tensor] = {}
         self._usual_device = device
@@ -157,6 +158,7 @@ class Trace:
 
     def note_tape(self, made_at: int) -> None:
         """A tape from that time is asked for gradients."""
+        self.has_gradients = True
         for storage, site in self.written.items():
             if storage.written_at > made_at:
                 self.written_under_tape[storage] = site

@@ -31,12 +31,16 @@ class Optimizer(abc.ABC):
                 )
         if not self._variables or len(set(map(id, self._variables))) < len(self._variables):
             raise ValueError("an optimizer needs some variables, and each of them just once")
-        self._learning_rate = _within("learning_rate", learning_rate, math.inf)
+        self.learning_rate = learning_rate
 
     @property
     def learning_rate(self) -> float:
-        """It is fixed, since a traced step would not see a change. `step` takes another."""
+        """A traced step is traced again for each new one. For a schedule, pass it to `step`."""
         return self._learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        self._learning_rate = _within("learning_rate", rate, math.inf)
 
     @property
     def state(self) -> dict[str, Any]:

@@ -1,0 +1,13 @@
+"""Guards: the check that what a function's Python read while it was traced still holds.
+
+`stepping` reports each bytecode instruction that the user's code runs, `operand_stack` works out
+what it reads and writes, `reads` keeps the account, and `writing` turns that into a function.
+"""
+
+from afield._guards.checking import Guards
+from afield._guards.reads import Reads
+from afield._guards.stepping import observed
+from afield._guards.values import SCALARS, is_compared_by_parts
+from afield._guards.writing import guards_for
+
+__all__ = ["SCALARS", "Guards", "Reads", "guards_for", "is_compared_by_parts", "observed"]
