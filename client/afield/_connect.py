@@ -60,9 +60,10 @@ def connect(
     With `ray` ("auto", "local" or HOST:PORT), the private cluster's workers are Ray actors, each
     reserving `ray_cpus`, `ray_gpus` and `ray_memory`; `timeout` bounds the wait for their places.
     With `reuse`, the warm cluster takes the private one's place, and is started if need be.
-    `direct` sends ops straight to the workers. The context outlives a silent client by `lease`, and
-    an unreachable coordinator by `cluster_deadline`. A worker is given up when nothing has reached
-    it for `transport_deadline`. Durations are seconds, or text such as "500ms".
+    `direct` sends ops straight to the workers. With `lease`, the context ends once the client has
+    been silent for that long; otherwise its tensors stay for hours. It outlives an unreachable
+    coordinator by `cluster_deadline`. A worker is given up when nothing has reached it for
+    `transport_deadline`. Durations are seconds, or text such as "500ms".
     """
     _refuse_after_fork()
     count = _worker_count(workers)

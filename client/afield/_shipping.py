@@ -97,7 +97,7 @@ class Part:
             data = np.frombuffer(self.data, np.uint8)
             tensor = _transfer.upload(data, lane.worker.devices[0], is_steady=True)
             # The worker may have had no room for it.
-            self._arrival = lane.ask(pb.DESCRIBE, tensor._id, hurry=False)
+            self._arrival = lane.ask(pb.CHECK, tensor._id, hurry=False)
             weakref.finalize(self, lane.code.pop, self._key, None).atexit = False
             lane.code[self._key] = tensor
         return tensor

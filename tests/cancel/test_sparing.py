@@ -109,6 +109,7 @@ NEEDED = [
 NEEDLESS = [
     lambda held: endless(),
     lambda held: descend(af.asarray(np.ones(3)) * held * held),
+    lambda held: descend(af.py_function(np.copy, shape=3, dtype=float)(held * 2)),
     descend,
     use_locals,
     follow_a_finished_write,

@@ -31,6 +31,7 @@ class Opcode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     MEASURE: _ClassVar[Opcode]
     WAIT: _ClassVar[Opcode]
     RAISED: _ClassVar[Opcode]
+    CHECK: _ClassVar[Opcode]
     RECORD: _ClassVar[Opcode]
     COLLECT: _ClassVar[Opcode]
     RECEIVE_ON: _ClassVar[Opcode]
@@ -55,6 +56,7 @@ RECEIVE: Opcode
 MEASURE: Opcode
 WAIT: Opcode
 RAISED: Opcode
+CHECK: Opcode
 RECORD: Opcode
 COLLECT: Opcode
 RECEIVE_ON: Opcode

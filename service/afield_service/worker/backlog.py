@@ -22,6 +22,7 @@ ARGUMENT_COUNTS: dict[int, int] = {
     pb.RETIRE: 1,
     pb.SYNC: 1,
     pb.DESCRIBE: 2,
+    pb.CHECK: 2,
     pb.READ: 2,
     pb.SEND: 3,
     pb.RECEIVE: 2,

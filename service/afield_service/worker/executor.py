@@ -66,6 +66,7 @@ class Executor:
             pb.WAIT: traffic.wait,
             pb.RAISED: self._store.note_raised,
             pb.DESCRIBE: traffic.describe,
+            pb.CHECK: traffic.check,
             pb.READ: traffic.read,
             pb.SEND: traffic.send,
             pb.RECEIVE: traffic.receive,

@@ -61,6 +61,9 @@ class Traffic:
 
     def describe(self, request: int, tensor_id: int) -> None:
         self.last_wait = request
+        self.check(request, tensor_id)
+
+    def check(self, request: int, tensor_id: int) -> None:
         outcome, parcel = self._store.read(tensor_id), pb.Parcel()
         answer = parcel.answers.add(request=request)
         if isinstance(outcome, Failure):
