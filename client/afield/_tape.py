@@ -14,10 +14,12 @@ from afield import _ambient, _following, _trees
 from afield._dispatch import as_tensor, calling_site
 from afield._graph import Graph, Node, Value, leading_from
 from afield._handle import kind_of
+from afield._precision import Gradients, rule_arguments
 from afield._tensor import Tensor
 from afield._waiting import next_id
 from afield_core.errors import GradientError
 from afield_core.op import NotDifferentiable
+from afield_core.ops.widening import total, working_dtype
 
 
 class GradientTape:
@@ -88,11 +90,11 @@ class GradientTape:
             self._trace.note_tape(self._made_at)
         leaves, nesting = _trees.flatten(sources)
         wanted = [graph.values.get(_require_real(leaf, "a source")._id) for leaf in leaves]
-        gradients: dict[Value, Tensor] = {}
+        gradients = Gradients()
         with _ambient.changed(device=None):
             for tensor, seed in _seeds(target, output_gradients):
                 if value := graph.value_of(tensor):
-                    _accumulate(gradients, value, seed)
+                    gradients.add(value, seed)
             nodes = graph.nodes.copy() if self._persistent else graph.nodes
             if not self._persistent:
                 self._graph = None
@@ -102,6 +104,8 @@ class GradientTape:
                 gradient = gradients.get(value) if value else None
                 if gradient is None:
                     gradient = afield.zeros_like(leaf) if unconnected == "zero" else None
+                elif gradient.dtype != leaf.dtype:
+                    gradient = afield.astype(gradient, leaf.dtype)
                 # The caller may write to it, so it shares memory with nothing.
                 elif gradient._storage or gradient._id < started or gradient._id in handed_out:
                     gradient = gradient.copy("K")
@@ -151,14 +155,15 @@ def _seeds(target: Any, output_gradients: Any) -> list[tuple[Tensor, Tensor]]:
         if weight is None:
             seed = afield.ones(tensor.shape, tensor.dtype, device=tensor.device)
         else:
-            seed = afield.asarray(weight, tensor.dtype, device=tensor.device)._as_operand()
+            dtype = working_dtype(tensor.dtype)
+            seed = afield.asarray(weight, dtype, device=tensor.device)._as_operand()
             if seed.shape != tensor.shape:
                 seed = afield.broadcast_to(seed, tensor.shape)
         seeds.append((tensor, seed))
     return seeds
 
 
-def _backward(nodes: list[Node], gradients: dict[Value, Tensor], sources: set[Value]) -> None:
+def _backward(nodes: list[Node], gradients: Gradients, sources: set[Value]) -> None:
     needed = leading_from(nodes, sources)
     while nodes:
         node = nodes.pop()
@@ -174,13 +179,14 @@ def _backward(nodes: list[Node], gradients: dict[Value, Tensor], sources: set[Va
         if event.bindings is not None:
             rule = _ambient.changed(bindings=event.bindings)(rule)
         node.memo = None
+        at, given = rule_arguments(node, upstream)
         for index, value in enumerate(node.inputs):
             if value in needed:
-                gradient = rule(afield, node, upstream if len(upstream) > 1 else upstream[0], index)
+                gradient = rule(afield, at, given, index)
                 if type(gradient) is NotDifferentiable:
                     raise _refusal(node, gradient)
                 if gradient is not None:
-                    _accumulate(gradients, value, _fitted(gradient, node, index))
+                    gradients.add(value, _fitted(gradient, node, index))
         node.memo = None
 
 
@@ -191,13 +197,8 @@ def _refusal(node: Node, why: NotDifferentiable) -> GradientError:
     )
 
 
-def _accumulate(gradients: dict[Value, Tensor], value: Value, gradient: Tensor) -> None:
-    earlier = gradients.get(value)
-    gradients[value] = gradient if earlier is None else earlier + gradient
-
-
 def _fitted(given: Any, node: Node, index: int) -> Tensor:
-    """Undo the operand's broadcasting, and give the gradient its dtype and device."""
+    """Undo the operand's broadcasting, and give the gradient its working dtype and device."""
     operand = node.event.operands[index]
     if type(given) is Tensor and given._kind is operand._kind:
         return given
@@ -214,10 +215,10 @@ def _fitted(given: Any, node: Node, index: int) -> Tensor:
             gradient = afield.broadcast_to(gradient, full)
         added = len(full) - len(shape)
         if stretched := tuple(added + at for at, n in enumerate(shape) if n != full[added + at]):
-            gradient = afield.sum(gradient, axis=stretched, keepdims=True)
+            gradient = total(afield, gradient, stretched)
         if added:
-            gradient = afield.sum(gradient, axis=tuple(range(added)))
-    return as_tensor(gradient, operand.dtype, device=operand.device)
+            gradient = total(afield, gradient, tuple(range(added)), keepdims=False)
+    return as_tensor(gradient, working_dtype(operand.dtype), device=operand.device)
 
 
 def value_and_grad(

@@ -72,9 +72,10 @@ class Generator:
 
     def _draw(self, op: Op, *parameters: Operand, **attributes: Any) -> Tensor:
         with self._lock:
-            sample, following = apply_many(
-                op, self._state, *parameters, device=self.device, **attributes
-            )
+            # A gradient rule draws again from this state, which the next line overwrites.
+            is_taped = _ambient.current.get().tapes and callable(op.gradient)
+            state = self._state.copy() if is_taped and holds_tensors(parameters) else self._state
+            sample, following = apply_many(op, state, *parameters, device=self.device, **attributes)
             apply(ops.ADVANCE, self._state, following)
         return sample
 

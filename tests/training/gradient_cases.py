@@ -309,6 +309,7 @@ CASES = {
     "special.logsumexp": reduction(special.logsumexp, BOX),
     "special.softmax": varied(special.softmax, [BOX], {}, {"axis": 1}),
     "special.log_softmax": varied(special.log_softmax, [BOX], {}, {"axis": 1}),
+    "nn.gate": [(lambda x: raw("nn.gate")(x, MASK), normal(3))],
     "nn.relu": [(nn.relu, BOX)],
     "nn.sigmoid": [(nn.sigmoid, BOX)],
     "nn.softmax": varied(nn.softmax, [BOX], {}, {"axis": (0, 1)}),
@@ -317,12 +318,15 @@ CASES = {
         (lambda x: nn.sparse_softmax_cross_entropy(x, MASK.astype(np.uint8)), normal(2, 3, 4)),
         (lambda x: nn.sparse_softmax_cross_entropy(x, 2), normal(4)),
     ],
+    "nn.cross_entropy_slope": [
+        (lambda x: raw("nn.cross_entropy_slope")(x, np.array([3, 0])), normal(2, 4))
+    ],
     "nn.conv2d": [
         *varied(nn.conv2d, [IMAGES, normal(2, 3, 2, 3)], {}, {"strides": 2, "padding": "same"}),
         (partial(nn.conv2d, dilations=(2, 1), data_format="NCHW"), IMAGES, normal(2, 2, 5, 3)),
     ],
     "nn.max_pool": varied(nn.max_pool2d, [IMAGES], *POOLS),
-    "nn.sum_pool": varied(nn.avg_pool2d, [IMAGES], *POOLS),
+    "nn.avg_pool": varied(nn.avg_pool2d, [IMAGES], *POOLS),
     "nn.windows": [(raw("nn.windows", fill=1.5, **GEOMETRY), IMAGES)],
     "nn.overlap_add": [
         (raw("nn.overlap_add", shape=IMAGES.shape, **GEOMETRY), normal(2, 3, 4, 2, 3, 2))

@@ -160,3 +160,17 @@ def test_rules_keep_to_the_device_and_the_dtype_of_their_operands(ctx):
     found = af.grad(loss)(x)
     assert (found.dtype, found.device) == (x.dtype, x.device)
     assert ctx.stats().bytes_copied == before
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e-9, 2.0])
+@pytest.mark.parametrize("name", ["normal", "laplace", "logistic", "gumbel", "uniform", "gamma"])
+def test_the_gradient_for_a_draws_scale_is_the_standard_draw_at_any_shift(ctx, name, scale):
+    first, standard = (3.0, 3.0) if name == "gamma" else (1e12, 0.0)
+
+    def total(scale):
+        rng = af.random.default_rng(0)
+        second = first + scale if name == "uniform" else scale
+        return af.sum(getattr(rng, name)(first, second, size=4) + rng.random())
+
+    expected = getattr(np.random.default_rng(0), name)(standard, 1.0, size=4).sum()
+    assert float(af.grad(total)(scale)) == pytest.approx(expected, rel=1e-12)

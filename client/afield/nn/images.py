@@ -70,10 +70,7 @@ def avg_pool2d(
 ) -> Tensor:
     """The mean of the pixels in each window. Padding does not count."""
     x = _channels_last(x, data_format)
-    geometry = _geometry(x, window, strides, padding)
-    totals = apply(ops.SUM_POOL, x, **geometry)
-    pixels = xp.ones((1, *x.shape[1:3], 1), x.dtype, device=totals.device)
-    return _in_format(totals / apply(ops.SUM_POOL, pixels, **geometry), data_format)
+    return _in_format(apply(ops.AVG_POOL, x, **_geometry(x, window, strides, padding)), data_format)
 
 
 def _has_channels_first(data_format: str) -> bool:

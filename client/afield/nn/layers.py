@@ -2,13 +2,20 @@
 
 import math
 
+import afield
 from afield import _standard as xp
 from afield import special
 from afield._arguments import Integers, integers, number
-from afield._dispatch import apply
+from afield._dispatch import apply, as_operand
 from afield._tensor import Operand, Tensor
 from afield.random import Generator
+from afield_core.dtypes import DType
 from afield_core.ops import activations as ops
+from afield_core.ops.scaling import deviations
+from afield_core.ops.widening import count_along, total, working_dtype
+
+# Beyond it either form of `gelu` is `relu`, to the last digit of float64.
+_GELU_REACH = 40
 
 
 def relu(x: Operand, /) -> Tensor:
@@ -26,10 +33,14 @@ def gelu(x: Operand, /, *, approximate: bool = False) -> Tensor:
 
     That needs SciPy on the worker. The approximation by `tanh` does not.
     """
-    x = xp.asarray(x)
+    wide, dtype = _widened(x)
+    near = xp.where(abs(wide) > _GELU_REACH, 0, wide)
     if approximate:
-        return 0.5 * x * (1 + xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return x * xp.astype(special.ndtr(x), xp.result_type(x, 1.0), copy=False)
+        # This is `(1 + tanh(u)) / 2`, which would cancel below zero.
+        share = sigmoid(math.sqrt(8 / math.pi) * near * (1 + 0.044715 * xp.square(near)))
+    else:
+        share = special.ndtr(near)
+    return xp.asarray(xp.where(wide > _GELU_REACH, wide, near * share), dtype)
 
 
 def softmax(x: Operand, /, axis: Integers = -1) -> Tensor:
@@ -57,15 +68,15 @@ def layer_norm(
     epsilon: float = 1e-5,
 ) -> Tensor:
     """`x` brought to mean 0 and variance 1 along `axis`, times `scale`, plus `offset`."""
-    x, axes = xp.asarray(x), integers(axis)
-    # Squares overflow float16 from 256 up.
-    wide = xp.astype(x, xp.result_type(x, xp.float32), copy=False)
-    centred = wide - xp.mean(wide, axis=axes, keepdims=True)
-    variance = xp.mean(xp.square(centred), axis=axes, keepdims=True)
-    result = xp.astype(centred / xp.sqrt(variance + epsilon), xp.result_type(x, 1.0), copy=False)
-    if scale is not None:
-        result = result * scale
-    return result if offset is None else result + offset
+    (wide, dtype), axes = _widened(x), integers(axis)
+    centred, unit = deviations(afield, wide, axes, least_unit=abs(epsilon) ** 0.5)
+    variance = total(afield, xp.square(centred), axes) / count_along(wide.shape, axes)
+    result = centred / xp.sqrt(variance + epsilon / unit / unit)
+    for combine, given in ((xp.multiply, scale), (xp.add, offset)):
+        if given is not None:
+            operand = as_operand(given)
+            result, dtype = combine(result, operand), xp.result_type(dtype, operand)
+    return xp.asarray(result, dtype)
 
 
 def embedding(table: Operand, ids: Operand) -> Tensor:
@@ -83,4 +94,12 @@ def dropout(x: Operand, /, rate: float, rng: Generator, *, training: bool = True
     x = xp.asarray(x)
     if not training or rate == 0:
         return x
-    return xp.where(rng.random(x.shape, xp.float32) < rate, 0, x / (1 - rate))
+    wide, dtype = _widened(x)
+    return xp.asarray(xp.where(rng.random(x.shape, xp.float32) < rate, 0, wide / (1 - rate)), dtype)
+
+
+def _widened(x: Operand) -> tuple[Tensor, DType]:
+    """`x` in the dtype to compute in, and the dtype of the result."""
+    x = xp.asarray(x)
+    dtype = xp.result_type(x, 1.0)
+    return xp.asarray(x, working_dtype(dtype)), dtype

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from afield_core.errors import GradientError
 from afield_core.op import GradientRule, NotDifferentiable, Recorded
 from afield_core.spec import Shape
 
@@ -33,6 +34,19 @@ def by_both(*slopes: Slope) -> GradientRule:
 def by_result(slope: Callable[[Any, Any], Any]) -> GradientRule:
     """From the `slope(xp, result)` of an op with one operand."""
     return lambda xp, at, g, index: g * slope(xp, at.result())
+
+
+def over(divisor: Callable[[Any, Any], Any]) -> GradientRule:
+    """From a `divisor(xp, operand)` that is one over the slope, which itself could overflow."""
+    return lambda xp, at, g, index: g / divisor(xp, at.operand(0))
+
+
+def operand_or(at: Recorded, inverse: Callable[[Any], Any]) -> Any:
+    """The operand, or if that has been overwritten, what the result still tells of it."""
+    try:
+        return at.operand(0)
+    except GradientError:
+        return inverse(at.result())
 
 
 def _by_slopes(slopes: tuple[Slope, ...], *, with_result: bool) -> GradientRule:
@@ -85,7 +99,10 @@ def unreduced(xp: Any, at: Recorded, reduced: Any) -> Any:
 
 def shared_among(xp: Any, winners: Any, g: Any, axes: Shape) -> Any:
     """Elements that tie for an extreme get equal parts of its gradient."""
-    return winners * (g / xp.sum(winners, axis=axes, dtype=g.dtype, keepdims=True))
+    ties = xp.sum(winners, axis=axes, keepdims=True)
+    # Where the extreme is NaN nothing equals it, and no element's gradient is known.
+    others = xp.astype(xp.where(ties == 0, math.nan, 0), g.dtype)
+    return xp.where(winners, g / xp.astype(ties, g.dtype), others)
 
 
 def on_rows(xp: Any, at: Recorded, x: Any, compute: Callable[[Any], Any]) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from afield_core.op import NotDifferentiable, Recorded
+from afield_core.ops.chain_rule import one_for_zero
 from afield_core.ops.probing import probed_op
 from afield_core.spec import Array, Shape, Spec
 
@@ -181,7 +182,9 @@ def _svd_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
 
 def _through_left_vectors(xp: Any, left: Any, values: Any, right: Any, g: Any) -> Any:
     within = left.mT @ g
-    total = left @ _over_gaps(xp, within - within.mT, values * values) * values[..., None, :]
+    # The gaps are those of the squares, in two factors since squares leave the range.
+    shares = values[..., None, :] / one_for_zero(xp, values[..., None, :] + values[..., None])
+    total = left @ (_over_gaps(xp, within - within.mT, values) * shares)
     if left.shape[-2] > left.shape[-1]:
         total = total + (g - left @ within) / values[..., None, :]
     return total @ right

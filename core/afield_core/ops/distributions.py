@@ -1,11 +1,13 @@
 """SciPy's distribution functions, their complements and their inverses."""
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from afield_core.op import GradientRule, NotDifferentiable, Recorded
-from afield_core.ops.chain_rule import by_both, floating
+from afield_core.ops import slopes
+from afield_core.ops.chain_rule import by_operands, floating
 from afield_core.ops.scipy_kernels import scipy_op
 
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
@@ -20,11 +22,17 @@ def _along(
         if index < at.count - 1:
             return NotDifferentiable("its parameters have no rule. Use stop_gradient on them")
         parameters = [floating(xp, at.operand(each), g) for each in range(index)]
-        slope = density(xp, *parameters, at.result() if inverse else at.operand(index))
+        x = at.result() if inverse else floating(xp, at.operand(index), g)
+        slope = density(xp, *parameters, x)
         g = g / slope if inverse else g * slope
         return -g if falls else g
 
     return rule
+
+
+def _finite(xp: Any, x: Any) -> Any:
+    """A density has its limit by the largest float, and at infinity its formula gives NaN."""
+    return xp.clip(x, max=sys.float_info.max)
 
 
 def _normal(xp: Any, x: Any) -> Any:
@@ -37,6 +45,7 @@ def _beta(xp: Any, a: Any, b: Any, x: Any) -> Any:
 
 
 def _gamma(xp: Any, a: Any, x: Any) -> Any:
+    x = _finite(xp, x)
     return xp.exp(xp.special.xlogy(a - 1, x) - x - xp.special.gammaln(a))
 
 
@@ -49,11 +58,13 @@ def _chi_square(xp: Any, freedom: Any, x: Any) -> Any:
 
 
 def _f(xp: Any, above: Any, below: Any, x: Any) -> Any:
-    total = above * x + below
-    return _beta(xp, above / 2, below / 2, above * x / total) * above * below / (total * total)
+    a, b, odds = above / 2, below / 2, _finite(xp, above / below * x)
+    log_density = xp.special.xlogy(a - 1, odds) - (a + b) * xp.log1p(odds) - xp.special.betaln(a, b)
+    return xp.exp(log_density) * (above / below)
 
 
 def _student(xp: Any, freedom: Any, t: Any) -> Any:
+    freedom = _finite(xp, freedom)
     decay = -(freedom + 1) / 2 * xp.log1p(t * t / freedom)
     return xp.exp(decay - xp.special.betaln(0.5, freedom / 2)) / xp.sqrt(freedom)
 
@@ -89,9 +100,7 @@ GAMMAINCCINV = scipy_op("gammainccinv", 2, 500.0, _along(_gamma, falls=True, inv
 GAMMAINCINV = scipy_op("gammaincinv", 2, 500.0, _along(_gamma, inverse=True))
 GDTR = scipy_op("gdtr", 3, 60.0, _along(_gamma_with_rate))
 GDTRC = scipy_op("gdtrc", 3, 60.0, _along(_gamma_with_rate, falls=True))
-LOG_NDTR = scipy_op(
-    "log_ndtr", 1, 25.0, by_both(lambda xp, y, x: xp.exp(-0.5 * x * x - y) / _ROOT_TWO_PI), 0
-)
+LOG_NDTR = scipy_op("log_ndtr", 1, 25.0, by_operands(slopes.log_ndtr), 0)
 NBDTR = scipy_op("nbdtr", 3, 200.0, _along(_negative_binomial))
 NBDTRC = scipy_op("nbdtrc", 3, 200.0, _along(_negative_binomial, falls=True))
 NBDTRI = scipy_op("nbdtri", 3, 1000.0, _along(_negative_binomial, inverse=True))

@@ -10,6 +10,7 @@ import numpy as np
 from afield_core.op import Effect, Op, Recorded
 from afield_core.ops.indexing import ARRAY, SCATTER_ADD, grid_line
 from afield_core.ops.probing import probed_op
+from afield_core.ops.widening import summing_dtype
 from afield_core.spec import Array, Shape, Spec
 
 _MULTIPLY_ADD_NS = 0.4
@@ -86,6 +87,13 @@ def _gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     kept = "".join(label for label in lengths if lengths[label] != 1 and label in "".join(terms))
     others = [at.operand(each) for each in range(at.count) if each != index]
     optimize = at.attributes.get("optimize", False)
+    if not optimize:
+        # NumPy then adds the terms one by one.
+        summed: dict[str, int] = {}
+        for term, x in zip(terms, [*others, g], strict=True):
+            for label, length in zip(term, getattr(x, "shape", ()), strict=True):
+                summed[label] = 1 if label in kept else max(length, summed.get(label, 1))
+        g = xp.asarray(g, summing_dtype(g.dtype, math.prod(summed.values())))
     g = xp.einsum(f"{','.join(terms)}->{kept}", *others, g, optimize=optimize)
     if g.shape == shape:
         return g

@@ -13,9 +13,12 @@ from afield_core.ops.chain_rule import (
     by_result,
     floating,
     one_for_zero,
+    operand_or,
+    over,
     unchanged,
 )
 from afield_core.ops.inference import allocatable, broadcast, require_writable, shape_of, trial
+from afield_core.ops.scaling import cosine, difference, vanishing
 from afield_core.spec import Array, Scalar, Spec
 
 
@@ -124,32 +127,58 @@ def _round(xp: Any, x: Array | Scalar, *, decimals: int) -> Any:
     return xp.copy(x) if rounded is x else rounded
 
 
+def _through_tanh(xp: Any, g: Array | Scalar, x: Array | Scalar) -> Any:
+    """`g / cosh(x)**2`. From the result, `1 - y * y` would cancel for a large `x`."""
+    cosh = xp.cosh(x)
+    return g / cosh / cosh
+
+
 def _tanh_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
-    return at.issue(TANH_GRADIENT, g, at.result())
+    return at.issue(TANH_GRADIENT, g, operand_or(at, xp.atanh))
 
 
 def _tanh_second_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     if index == 0:
         return at.issue(TANH_GRADIENT, g, at.operand(1))
-    return -2 * g * at.operand(0) * at.operand(1)
+    return -2 * g * at.result() * xp.tanh(at.operand(1))
+
+
+def _both(xp: Any, at: Recorded, g: Any, index: int) -> tuple[Any, Any]:
+    """The operand at `index`, and the other one."""
+    return floating(xp, at.operand(index), g), floating(xp, at.operand(1 - index), g)
+
+
+def _logaddexp_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    # Not from the result: beside large operands, what it adds to them is rounded away.
+    return g * xp.nn.sigmoid(difference(xp, *_both(xp, at, g, index)))
+
+
+def _atan_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    radius = xp.hypot(at.operand(0), 1)
+    return g / radius / radius
+
+
+def _atan2_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    own, other = _both(xp, at, g, index)
+    return (-g if index else g) * cosine(xp, other, own) / xp.hypot(own, other)
 
 
 def _divide_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
-    quotient = g / at.operand(1)
-    return quotient if index == 0 else -quotient * at.result()
+    return (-g * at.result() if index else g) / at.operand(1)
 
 
 def _pow_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     base, exponent = at.operand(0), at.operand(1)
     if index == 1:
-        return g * at.result() * xp.log(one_for_zero(xp, floating(xp, base, g)))
+        return g * vanishing(xp, at.result(), xp.log(one_for_zero(xp, floating(xp, base, g))))
     if not isinstance(exponent, int | float):
         exponent = floating(xp, exponent, g)
         # Zero to the power of zero has the slope 0, where the formula gives 0 * inf.
-        return g * exponent * base ** xp.where((exponent == 0) & (base == 0), 1, exponent - 1)
+        is_flat = (exponent == 0) & (abs(base) < xp.finfo(g.dtype).smallest_normal)
+        return g * vanishing(xp, exponent, base ** xp.where(is_flat, 1, exponent - 1))
     if exponent == 0:
         return None
-    return g * exponent * (base if exponent == 2 else base ** (exponent - 1))
+    return g * (base if exponent == 2 else base ** (exponent - 1)) * exponent
 
 
 def _winner_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
@@ -176,8 +205,8 @@ ABS = unary("abs", by_operands(lambda xp, x: xp.sign(x)))
 ACOS = unary("acos", by_operands(lambda xp, x: -1 / xp.sqrt((1 - x) * (1 + x))), cost=8)
 ACOSH = unary("acosh", by_result(lambda xp, y: 1 / xp.sinh(y)), cost=12)
 ASIN = unary("asin", by_operands(lambda xp, x: 1 / xp.sqrt((1 - x) * (1 + x))), cost=8)
-ASINH = unary("asinh", by_operands(lambda xp, x: 1 / xp.hypot(x, 1)), cost=12)
-ATAN = unary("atan", by_operands(lambda xp, x: 1 / (1 + x * x)), cost=8)
+ASINH = unary("asinh", over(lambda xp, x: xp.hypot(x, 1)), cost=12)
+ATAN = unary("atan", _atan_gradient, cost=8)
 ATANH = unary("atanh", by_operands(lambda xp, x: 1 / ((1 - x) * (1 + x))), cost=12)
 BITWISE_INVERT = unary("bitwise_invert", CONSTANT)
 CEIL = unary("ceil", CONSTANT)
@@ -190,30 +219,26 @@ FLOOR = unary("floor", CONSTANT)
 ISFINITE = unary("isfinite", CONSTANT)
 ISINF = unary("isinf", CONSTANT)
 ISNAN = unary("isnan", CONSTANT)
-LOG = unary("log", by_operands(lambda xp, x: 1 / x), cost=5)
-LOG1P = unary("log1p", by_operands(lambda xp, x: 1 / (1 + x)), cost=8)
-LOG2 = unary("log2", by_operands(lambda xp, x: math.log2(math.e) / x), cost=5)
-LOG10 = unary("log10", by_operands(lambda xp, x: math.log10(math.e) / x), cost=8)
+LOG = unary("log", over(lambda xp, x: x), cost=5)
+LOG1P = unary("log1p", over(lambda xp, x: 1 + x), cost=8)
+LOG2 = unary("log2", lambda xp, at, g, index: g / at.operand(0) / math.log(2), cost=5)
+LOG10 = unary("log10", lambda xp, at, g, index: g / math.log(10) / at.operand(0), cost=8)
 LOGICAL_NOT = unary("logical_not", CONSTANT)
 NEGATIVE = unary("negative", lambda xp, at, g, index: -g)
 POSITIVE = unary("positive", unchanged)
-RECIPROCAL = unary("reciprocal", by_result(lambda xp, y: -y * y), cost=2)
+RECIPROCAL = unary("reciprocal", lambda xp, at, g, index: -g * at.result() * at.result(), cost=2)
 SIGN = unary("sign", CONSTANT, cost=2)
 SIGNBIT = unary("signbit", CONSTANT)
 SIN = unary("sin", by_operands(lambda xp, x: xp.cos(x)), cost=12)
 SINH = unary("sinh", by_operands(lambda xp, x: xp.cosh(x)), cost=8)
-SQUARE = unary("square", by_operands(lambda xp, x: 2 * x))
+SQUARE = unary("square", lambda xp, at, g, index: g * at.operand(0) * 2)
 SQRT = unary("sqrt", by_result(lambda xp, y: 0.5 / y), cost=2)
 TAN = unary("tan", by_result(lambda xp, y: 1 + y * y), cost=12)
 TANH = elementwise("tanh", _tanh, cost=8, gradient=_tanh_gradient)
 TRUNC = unary("trunc", CONSTANT)
 
 ADD = binary("add", unchanged)
-ATAN2 = binary(
-    "atan2",
-    by_operands(lambda xp, y, x: x / (x * x + y * y), lambda xp, y, x: -y / (x * x + y * y)),
-    cost=20,
-)
+ATAN2 = binary("atan2", _atan2_gradient, cost=20)
 BITWISE_AND = binary("bitwise_and", CONSTANT)
 BITWISE_LEFT_SHIFT = binary("bitwise_left_shift", CONSTANT)
 BITWISE_OR = binary("bitwise_or", CONSTANT)
@@ -225,14 +250,10 @@ EQUAL = binary("equal", CONSTANT)
 FLOOR_DIVIDE = elementwise("floor_divide", _floor_divide, cost=15, gradient=CONSTANT)
 GREATER = binary("greater", CONSTANT)
 GREATER_EQUAL = binary("greater_equal", CONSTANT)
-HYPOT = binary(
-    "hypot", lambda xp, at, g, index: g * at.operand(index) / one_for_zero(xp, at.result()), cost=15
-)
+HYPOT = binary("hypot", lambda xp, at, g, index: g * cosine(xp, *_both(xp, at, g, index)), cost=15)
 LESS = binary("less", CONSTANT)
 LESS_EQUAL = binary("less_equal", CONSTANT)
-LOGADDEXP = binary(
-    "logaddexp", lambda xp, at, g, index: g * xp.exp(at.operand(index) - at.result()), cost=30
-)
+LOGADDEXP = binary("logaddexp", _logaddexp_gradient, cost=30)
 LOGICAL_AND = binary("logical_and", CONSTANT)
 LOGICAL_OR = binary("logical_or", CONSTANT)
 LOGICAL_XOR = binary("logical_xor", CONSTANT)
@@ -270,7 +291,5 @@ WHERE = elementwise(
     cost=4,
     gradient=_where_gradient,
 )
-# One op in place of three, since a training step pays for each.
-TANH_GRADIENT = elementwise(
-    "tanh_gradient", lambda xp, g, y: g * (1 - y * y), cost=3, gradient=_tanh_second_gradient
-)
+# One op in place of several, since a training step pays for each.
+TANH_GRADIENT = elementwise("tanh_gradient", _through_tanh, cost=8, gradient=_tanh_second_gradient)

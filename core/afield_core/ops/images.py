@@ -7,7 +7,7 @@ right)). Every gradient is composed of `WINDOWS` and its transpose, `OVERLAP_ADD
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from afield_core.op import Op, Recorded
 from afield_core.ops.chain_rule import shared_among
 from afield_core.ops.inference import allocatable, require_floating, spec_of
 from afield_core.ops.linalg import MATMUL
+from afield_core.ops.widening import laid_out, summing_dtype, total
 from afield_core.spec import Array, Scalar, Shape, Spec
 
 # A convolution unfolds about this many elements at once, so that they stay in cache.
@@ -98,10 +99,11 @@ def _infer_overlap_add(windows: Spec, *, shape: Shape, **geometry: Any) -> Spec:
 
 
 def _overlap_add(xp: Any, windows: Array, *, shape: Shape, **geometry: Any) -> Any:
-    canvas, inside = _canvas(xp, shape, windows.dtype, 0, geometry["padding"])
+    dtype = summing_dtype(windows.dtype, math.prod(geometry["window"]))
+    canvas, inside = _canvas(xp, shape, dtype, 0, geometry["padding"])
     for tap, pixels in _taps(shape, **geometry):
         canvas[pixels] += windows[tap]
-    return xp.ascontiguousarray(inside)
+    return xp.ascontiguousarray(inside, windows.dtype)
 
 
 def _windows_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
@@ -157,6 +159,7 @@ def _conv2d_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
         return at.issue(OVERLAP_ADD, windows, shape=at.shape(0), **at.attributes)
     windows = at.issue(WINDOWS, at.operand(0), fill=0, **at.attributes)
     depth, places = math.prod(windows.shape[3:]), math.prod(g.shape[:3])
+    g = laid_out(g, places, (depth, g.shape[3]))
     product = xp.reshape(windows, (places, depth)).mT @ xp.reshape(g, (places, g.shape[3]))
     return xp.reshape(product, at.shape(1))
 
@@ -164,7 +167,34 @@ def _conv2d_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
 CONV2D = Op("nn.conv2d", _infer_conv2d, _conv2d, gradient=_conv2d_gradient, cost=_conv2d_ns)
 
 
-def _pool(name: str, combine: str, fill: float, share: Any) -> Op:
+def _folded(xp: Any, x: Array, into: Any, fill: float, dtype: Any, **geometry: Any) -> Any:
+    """The pixels of each window, combined by a ufunc."""
+    padded = _padded(xp, x, fill, geometry["padding"])
+    first, *others = (padded[pixels] for _, pixels in _taps(x.shape, **geometry))
+    return functools.reduce(lambda a, b: into(a, b, out=a), others, first.astype(dtype))
+
+
+def _max_pool(xp: Any, x: Array, **geometry: Any) -> Any:
+    return _folded(xp, x, xp.maximum, -math.inf, x.dtype, **geometry)
+
+
+def _avg_pool(xp: Any, x: Array, **geometry: Any) -> Any:
+    taps = math.prod(geometry["window"])
+    dtype = summing_dtype(x.dtype, taps)
+    pixels: Any = taps
+    if any(map(any, geometry["padding"])):
+        pixels = _folded(xp, xp.ones((1, *x.shape[1:3], 1), dtype), xp.add, 0, dtype, **geometry)
+    means = _folded(xp, x, xp.add, 0, dtype, **geometry)
+    means /= pixels
+    if not (is_finite := xp.isfinite(means)).all():
+        # A sum may overflow where the mean does not.
+        unit = 2.0 ** taps.bit_length()
+        smaller = _folded(xp, x.astype(dtype) / unit, xp.add, 0, dtype, **geometry)
+        xp.copyto(means, smaller / pixels * unit, where=~is_finite)
+    return means.astype(x.dtype, copy=False)
+
+
+def _pool(name: str, kernel: Callable[..., Any], share: Callable[..., Any]) -> Op:
     """`share` gives the gradient of the windows, from that of the result with axes for them."""
 
     def infer(operand: Spec | Scalar, **geometry: Any) -> Spec:
@@ -176,30 +206,30 @@ def _pool(name: str, combine: str, fill: float, share: Any) -> Op:
             raise ValueError(f"with padding {padding}, a window of {window} could hold no pixel")
         return Spec((*places, x.shape[3]), x.dtype)
 
-    def kernel(xp: Any, x: Array, **geometry: Any) -> Any:
-        padded = _padded(xp, x, fill, geometry["padding"])
-        first, *others = (padded[pixels] for _, pixels in _taps(x.shape, **geometry))
-        into = getattr(xp, combine)
-        return functools.reduce(lambda a, b: into(a, b, out=a), others, xp.copy(first))
-
     def gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
         windows = share(xp, at, xp.expand_dims(g, (3, 4)))
         return at.issue(OVERLAP_ADD, windows, shape=at.shape(0), **at.attributes)
 
     def total_ns(x: Spec, **geometry: Any) -> float:
-        return 2.0 * _infer_windows(x, fill=fill, **geometry).size
+        return 2.0 * _infer_windows(x, fill=0, **geometry).size
 
     return Op(name, infer, kernel, gradient=gradient, cost=total_ns)
 
 
 def _to_the_largest(xp: Any, at: Recorded, g: Any) -> Any:
-    windows = at.issue(WINDOWS, at.operand(0), fill=-math.inf, **at.attributes)
+    # The padding must not tie, even with pixels at minus infinity.
+    windows = at.issue(WINDOWS, at.operand(0), fill=math.nan, **at.attributes)
     return shared_among(xp, windows == xp.expand_dims(at.result(), (3, 4)), g, (3, 4))
 
 
 def _to_all(xp: Any, at: Recorded, g: Any) -> Any:
+    if any(map(any, at.attributes["padding"])):
+        image = xp.ones((1, *at.shape(0)[1:3], 1), g.dtype, device=g.device)
+        g = g / total(xp, at.issue(WINDOWS, image, fill=0, **at.attributes), (3, 4))
+    else:
+        g = g / math.prod(at.attributes["window"])
     return xp.broadcast_to(g, (*g.shape[:3], *at.attributes["window"], g.shape[5]))
 
 
-MAX_POOL = _pool("nn.max_pool", "maximum", -math.inf, _to_the_largest)
-SUM_POOL = _pool("nn.sum_pool", "add", 0, _to_all)
+MAX_POOL = _pool("nn.max_pool", _max_pool, _to_the_largest)
+AVG_POOL = _pool("nn.avg_pool", _avg_pool, _to_all)

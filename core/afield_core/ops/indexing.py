@@ -25,6 +25,7 @@ from afield_core.ops.inference import (
     trial,
     with_length,
 )
+from afield_core.ops.widening import summing_dtype
 from afield_core.spec import Array, Scalar, Shape, Spec
 
 WHOLE = ":"
@@ -212,8 +213,17 @@ def _index_of(at: Recorded) -> list[Any]:
     return [at.operand(each) for each in range(1, at.count)]
 
 
+def _summable(xp: Any, g: Any, picks: int) -> Any:
+    """In a dtype that holds the sum, should all the picks name one element."""
+    return xp.asarray(g, summing_dtype(g.dtype, picks))
+
+
 def _select_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
-    return at.issue(SCATTER_ADD, g, *_index_of(at), shape=at.shape(0), **at.attributes)
+    operands = _index_of(at)
+    if ARRAY in at.attributes["pattern"]:
+        arrays = [x.shape for x in operands if hasattr(x, "dtype") and x.dtype.kind != "b"]
+        g = _summable(xp, g, math.prod(broadcast(*arrays)))
+    return at.issue(SCATTER_ADD, g, *operands, shape=at.shape(0), **at.attributes)
 
 
 def _scatter_add_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
@@ -228,6 +238,7 @@ def untaken(xp: Any, at: Recorded, g: Any, positions: Any, shape: Shape, axis: i
     if positions.dtype.kind == "b":
         positions = xp.astype(positions, xp.int64)
     pattern = (WHOLE,) * (axis % len(shape)) + (ARRAY,)
+    g = _summable(xp, g, positions.size)
     return at.issue(SCATTER_ADD, g, positions, pattern=pattern, shape=shape)
 
 
@@ -249,6 +260,7 @@ def untaken_along(xp: Any, at: Recorded, g: Any, positions: Any, axis: int | Non
         positions if each == axis % g.ndim else grid_line(xp, g, each, length)
         for each, length in enumerate(shape)
     ]
+    g = _summable(xp, g, g.shape[axis])
     return at.issue(SCATTER_ADD, g, *lines, pattern=(ARRAY,) * g.ndim, shape=shape)
 
 

@@ -13,12 +13,16 @@ from afield_core.ops.indexing import ARRAY, SCATTER_ADD
 from afield_core.ops.inference import spec_of
 from afield_core.ops.probing import probed_op
 from afield_core.ops.reductions import reduced_shape, reduction
+from afield_core.ops.scaling import direction
+from afield_core.ops.widening import DOUBLE, laid_out
 from afield_core.spec import Array, Scalar, Shape, Spec
 
 # By dtype character. BLAS serves the first four, and float16 is computed in software.
 _MULTIPLY_ADD_NS = {"f": 0.022, "d": 0.045, "F": 0.09, "D": 0.19, "e": 5.0}
 _INTEGER_MULTIPLY_ADD_NS = 1.0
 _MEMORY_NS_PER_BYTE = 0.1
+# Stands for the logarithm of infinity, so that differences and products of it stay numbers.
+_ENDLESS_LOG = 1e150
 
 
 def _product_ns(multiply_adds: int, x1: Spec, x2: Spec, result: Spec) -> float:
@@ -48,6 +52,7 @@ def _matmul_ns(x1: Spec, x2: Spec) -> float:
 def _matmul_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     other = at.operand(1 - index)
     left, right = len(at.shape(0)), len(at.shape(1))
+    g = laid_out(g, g.size, at.shape(index))
     if index == 0:
         if right == 1:
             return g[..., None] * other
@@ -188,15 +193,20 @@ DIAGONAL = Op(
 
 
 def _vector_norm_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
-    x, order = at.operand(0), at.attributes["ord"]
+    x, order, axes = at.operand(0), at.attributes["ord"], reduced_axes(at)
     if order == 0:
         return None
-    g, norm = unreduced(xp, at, g), unreduced(xp, at, at.result())
+    g = unreduced(xp, at, g)
     if order in (2, None):
-        return g / one_for_zero(xp, norm) * x
+        return g * direction(xp, x, axes)
+    if order == 1 or not x.size:
+        return g * xp.sign(x)
     if math.isinf(order):
-        return xp.sign(x) * shared_among(xp, abs(x) == norm, g, reduced_axes(at))
-    return g * xp.sign(x) * one_for_zero(xp, abs(x) / one_for_zero(xp, norm)) ** (order - 1)
+        return xp.sign(x) * shared_among(xp, abs(x) == unreduced(xp, at, at.result()), g, axes)
+    # The slope is (|x| / norm) ** (order - 1), in logarithms since powers leave the range.
+    logs = xp.minimum(xp.log(one_for_zero(xp, abs(xp.asarray(x, DOUBLE)))), _ENDLESS_LOG)
+    shares = xp.nn.log_softmax(order * xp.where(x == 0, -_ENDLESS_LOG, logs), axis=axes)
+    return g * xp.sign(x) * xp.exp(xp.where(x == 0, 0, shares) * (1 - 1 / order))
 
 
 VECTOR_NORM = reduction(

@@ -10,6 +10,7 @@ from afield_core.op import DataDependent, Op, Recorded
 from afield_core.ops.chain_rule import along, padded_along
 from afield_core.ops.indexing import untaken
 from afield_core.ops.inference import allocatable, spec_of, trial, with_length
+from afield_core.ops.widening import total
 from afield_core.spec import Array, Scalar, Shape, Spec
 
 
@@ -61,7 +62,7 @@ def _infer_repeat(x: Spec, *, repeats: int, axis: int | None) -> Spec:
 def _repeat_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     shape, axis = _repeated(at.shape(0), at.attributes["axis"])
     copies = xp.reshape(g, (*shape[: axis + 1], at.attributes["repeats"], *shape[axis + 1 :]))
-    return xp.reshape(xp.sum(copies, axis=axis + 1), at.shape(0))
+    return xp.reshape(total(xp, copies, axis + 1, keepdims=False), at.shape(0))
 
 
 def _infer_repeat_each(x: Spec, repeats: Spec, *, axis: int | None) -> DataDependent:
@@ -110,7 +111,7 @@ def _tile_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
         (1,) * (g.ndim - len(each)) + each for each in (at.attributes["repetitions"], shape)
     )
     tiles = xp.reshape(g, [n for pair in zip(counts, lengths, strict=True) for n in pair])
-    return xp.reshape(xp.sum(tiles, axis=tuple(range(0, tiles.ndim, 2))), shape)
+    return xp.reshape(total(xp, tiles, tuple(range(0, tiles.ndim, 2)), keepdims=False), shape)
 
 
 def _infer_diff(x: Spec, *, axis: int, n: int) -> Spec:

@@ -13,7 +13,9 @@ from afield_core.ops.decompositions import lapack_ns, square_shape, svdvals_grad
 from afield_core.ops.inference import probe, spec_of
 from afield_core.ops.linalg import MATMUL
 from afield_core.ops.probing import probed_op
-from afield_core.ops.reductions import product_of_others, reduced_shape
+from afield_core.ops.reductions import reduced_shape
+from afield_core.ops.scaling import direction, product_of_others
+from afield_core.ops.widening import DOUBLE
 from afield_core.spec import Array, Scalar, Shape, Spec
 
 _CUT_OFF = NotDifferentiable("there is no rule with a cut-off for singular values. Leave it out")
@@ -28,7 +30,8 @@ def _cofactors(xp: ModuleType, x: Array) -> Any:
     """The gradient of the determinant. Unlike `det(x) * inv(x).mT` it holds for a singular `x`."""
     left, values, right = xp.linalg.svd(x)
     sign = xp.sign(xp.linalg.det(left) * xp.linalg.det(right))
-    return sign[..., None, None] * (left * product_of_others(xp, values)[..., None, :]) @ right
+    others = product_of_others(xp, values)[..., None, :]
+    return xp.astype(sign[..., None, None] * (left * others) @ right, left.dtype)
 
 
 def _det_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
@@ -85,15 +88,20 @@ def _pinv_shape(x: Spec, rtol: Spec | None = None) -> Shape:
     return (*stack, columns, rows)
 
 
-def _through_pinv(x: Any, inverse: Any, g: Any) -> Any:
+def _through_pinv(xp: Any, x: Any, inverse: Any, g: Any) -> Any:
     """For changes that keep the rank."""
+    if not x.size:
+        return x
+    # In this unit, products of the inverse with itself stay in range.
+    unit = one_for_zero(xp, xp.max(abs(xp.stop_gradient(inverse)), axis=(-2, -1), keepdims=True))
+    x, inverse, g = x * unit, inverse / unit, g * unit
     tall, wide = g.mT @ (inverse @ inverse.mT), (inverse.mT @ inverse) @ g.mT
     outside = tall - x @ (inverse @ tall) + wide - (wide @ inverse) @ x
-    return outside - inverse.mT @ g @ inverse.mT
+    return (outside - inverse.mT @ g @ inverse.mT) * unit
 
 
 def _pinv_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
-    return _CUT_OFF if at.count > 1 else _through_pinv(at.operand(0), at.result(), g)
+    return _CUT_OFF if at.count > 1 else _through_pinv(xp, at.operand(0), at.result(), g)
 
 
 PINV = probed_op("pinv", _pinv, _pinv_shape, lapack_ns(0.55), gradient=_pinv_gradient)
@@ -140,9 +148,9 @@ def _matrix_norm_ns(x: Spec, *, keepdims: bool, ord: float | str) -> float:
 
 def _matrix_norm_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     x, order = at.operand(0), at.attributes["ord"]
-    g, norm = (xp.reshape(each, (*x.shape[:-2], 1, 1)) for each in (g, at.result()))
+    g = xp.reshape(g, (*x.shape[:-2], 1, 1))
     if order in (None, "fro", "f"):
-        return g / one_for_zero(xp, norm) * x
+        return g * direction(xp, x, (-2, -1))
     if order == "nuc":
         return svdvals_gradient(xp, at, g[..., 0], index)
     extreme = xp.max if order > 0 else xp.min
@@ -150,7 +158,7 @@ def _matrix_norm_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
         values = xp.linalg.svdvals(x)
         winners = values == extreme(values, axis=-1, keepdims=True)
         return svdvals_gradient(xp, at, shared_among(xp, winners, g[..., 0], (-1,)), index)
-    sums = xp.sum(abs(x), axis=-2 if abs(order) == 1 else -1, keepdims=True)
+    sums = xp.sum(abs(x), axis=-2 if abs(order) == 1 else -1, dtype=DOUBLE, keepdims=True)
     winners = sums == extreme(sums, axis=(-2, -1), keepdims=True)
     return xp.sign(x) * shared_among(xp, winners, g, (-2, -1))
 
@@ -224,7 +232,7 @@ def _lstsq_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     if g_solution is not None:
         g_solution, inverse = xp.reshape(g_solution, solution.shape), xp.linalg.pinv(a)
         parts.append(
-            inverse.mT @ g_solution if index else _through_pinv(a, inverse, g_solution @ b.mT)
+            inverse.mT @ g_solution if index else _through_pinv(xp, a, inverse, g_solution @ b.mT)
         )
     if g_residuals is not None and g_residuals.size:
         misfit = 2 * g_residuals * (b - a @ solution)

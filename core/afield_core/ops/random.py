@@ -112,35 +112,47 @@ def _distribution(
 
 
 # These rules hold the underlying draw fixed. The state is operand 0, and the sample result 0.
-def _shifted_and_scaled(xp: Any, at: Recorded, g: Any, index: int) -> Any:
-    return g[0] if index == 1 else g[0] * (at.result() - at.operand(1)) / at.operand(2)
+def _standard(at: Recorded, g: Any, op: Op, *parameters: Any) -> Any:
+    """The same draw with plain parameters. Undoing the shift and the scale would lose digits."""
+    return at.issue(op, at.operand(0), *parameters, size=g[0].shape)[0]
 
 
-def _scaled_by_last(xp: Any, at: Recorded, g: Any, index: int) -> Any:
-    return g[0] * at.result() / at.operand(index) if index == at.count - 1 else _NO_PATH
+def _shifted_and_scaled(name: str, cost: float) -> Op:
+    def gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+        return g[0] if index == 1 else g[0] * _standard(at, g, op, 0.0, 1.0)
+
+    op = _distribution(name, cost, gradient)
+    return op
+
+
+def _exponential_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return g[0] * _standard(at, g, EXPONENTIAL, 1.0)
+
+
+def _gamma_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return g[0] * _standard(at, g, GAMMA, at.operand(1), 1.0) if index == 2 else _NO_PATH
 
 
 def _lognormal_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
-    sample = at.result()
-    return g[0] * sample * (1 if index == 1 else (xp.log(sample) - at.operand(1)) / at.operand(2))
+    return g[0] * at.result() * (1 if index == 1 else _standard(at, g, NORMAL, 0.0, 1.0))
 
 
 def _uniform_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
-    opposite = at.operand(3 - index)
-    return g[0] * (at.result() - opposite) / (at.operand(index) - opposite)
+    fraction = _standard(at, g, UNIFORM, 0.0, 1.0)
+    return g[0] * (fraction if index == 2 else 1 - fraction)
 
 
 RANDOM = _distribution("random", 3.0, CONSTANT)
 UNIFORM = _distribution("uniform", 4.0, _uniform_gradient)
 INTEGERS = _distribution("integers", 4.0, CONSTANT, np.int64)
 STANDARD_NORMAL = _distribution("standard_normal", 10.0, CONSTANT)
-NORMAL = _distribution("normal", 11.0, _shifted_and_scaled)
+NORMAL = _shifted_and_scaled("normal", 11.0)
 LOGNORMAL = _distribution("lognormal", 18.0, _lognormal_gradient)
-EXPONENTIAL = _distribution("exponential", 7.0, _scaled_by_last)
-LAPLACE = _distribution("laplace", 18.0, _shifted_and_scaled)
-LOGISTIC = _distribution("logistic", 12.0, _shifted_and_scaled)
-GUMBEL = _distribution("gumbel", 20.0, _shifted_and_scaled)
-GAMMA = _distribution("gamma", 20.0, _scaled_by_last)
+EXPONENTIAL = _distribution("exponential", 7.0, _exponential_gradient)
+LAPLACE = _shifted_and_scaled("laplace", 18.0)
+LOGISTIC = _shifted_and_scaled("logistic", 12.0)
+GUMBEL = _shifted_and_scaled("gumbel", 20.0)
+GAMMA = _distribution("gamma", 20.0, _gamma_gradient)
 BETA = _distribution("beta", 45.0, _NO_PATH)
 CHISQUARE = _distribution("chisquare", 20.0, _NO_PATH)
 STANDARD_T = _distribution("standard_t", 35.0, _NO_PATH)

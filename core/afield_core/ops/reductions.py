@@ -11,7 +11,6 @@ from afield_core.op import CONSTANT, Family, Gradient, Op, Recorded
 from afield_core.ops.chain_rule import (
     along,
     on_rows,
-    one_for_zero,
     padded_along,
     reduced_axes,
     reduced_count,
@@ -19,6 +18,14 @@ from afield_core.ops.chain_rule import (
     unreduced,
 )
 from afield_core.ops.inference import spec_of, trial, with_length
+from afield_core.ops.scaling import (
+    deviations,
+    direction,
+    product_before,
+    product_of_others,
+    vanishing,
+)
+from afield_core.ops.widening import DOUBLE, summing_dtype
 from afield_core.spec import Array, Scalar, Shape, Spec
 
 Axes: TypeAlias = int | tuple[int, ...] | None
@@ -116,7 +123,6 @@ def _sum_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
 
 
 def _mean_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
-    # The count itself may be too large for float16.
     return _sum_gradient(xp, at, g * (1 / max(reduced_count(at), 1)), index)
 
 
@@ -125,47 +131,45 @@ def extreme_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     return shared_among(xp, winners, unreduced(xp, at, g), reduced_axes(at))
 
 
-def _product_before(xp: Any, rows: Any) -> Any:
-    return xp.cumulative_prod(rows, axis=-1, include_initial=True)[..., :-1]
-
-
-def product_of_others(xp: Any, rows: Any) -> Any:
-    """Along the last axis. It divides by nothing, so it holds where there are zeros."""
-    return _product_before(xp, rows) * _product_before(xp, rows[..., ::-1])[..., ::-1]
-
-
 def _prod_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     others = on_rows(xp, at, at.operand(0), lambda rows: product_of_others(xp, rows))
     return unreduced(xp, at, g) * others
 
 
+def _per_freedom(at: Recorded) -> float:
+    freedom = reduced_count(at) - at.attributes["correction"]
+    return 1 / freedom if freedom > 0 else math.nan
+
+
 def _var_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
-    x, freedom = at.operand(0), reduced_count(at) - at.attributes["correction"]
-    centred = x - xp.mean(x, axis=reduced_axes(at), keepdims=True)
-    return unreduced(xp, at, g) * (2 / freedom if freedom > 0 else math.nan) * centred
+    centred, unit = deviations(xp, at.operand(0), reduced_axes(at))
+    return centred * (2 * _per_freedom(at)) * unit * unreduced(xp, at, g)
 
 
 def _std_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
-    return _var_gradient(xp, at, 0.5 * g / one_for_zero(xp, at.result()), index)
+    centred, _ = deviations(xp, at.operand(0), reduced_axes(at))
+    weight = unreduced(xp, at, g) * math.sqrt(_per_freedom(at))
+    return weight * direction(xp, centred, reduced_axes(at))
 
 
 def _cumulative_sum_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     axis = at.attributes["axis"] or 0
-    from_here_on = xp.flip(xp.cumulative_sum(xp.flip(g, axis), axis=axis), axis)
+    dtype = summing_dtype(g.dtype, g.shape[axis])
+    from_here_on = xp.flip(xp.cumulative_sum(xp.flip(g, axis), axis=axis, dtype=dtype), axis)
     return along(from_here_on, axis, slice(bool(at.attributes["include_initial"]), None))
 
 
 def _cumulative_prod_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     axis = at.attributes["axis"] or 0
-    x = xp.moveaxis(xp.atleast_1d(at.operand(0)), axis, -1)
+    x = xp.moveaxis(xp.atleast_1d(xp.asarray(at.operand(0), DOUBLE)), axis, -1)
     later = xp.moveaxis(g, axis, -1)[..., bool(at.attributes["include_initial"]) :]
     # Dividing by x would fail at zeros. This solves later[i] = g[i] + x[i + 1] * later[i + 1]
     # instead, in steps that double their reach.
     factors, reach = x[..., 1:], 1
     while reach < x.shape[-1]:
-        later = later + padded_along(xp, factors * later[..., reach:], -1, 0, reach)
-        factors, reach = factors[..., :-reach] * factors[..., reach:], 2 * reach
-    return xp.moveaxis(_product_before(xp, x) * later, -1, axis)
+        later = later + padded_along(xp, vanishing(xp, factors, later[..., reach:]), -1, 0, reach)
+        factors, reach = vanishing(xp, factors[..., :-reach], factors[..., reach:]), 2 * reach
+    return xp.moveaxis(vanishing(xp, product_before(xp, x), later), -1, axis)
 
 
 ALL = _plain("all", CONSTANT)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from afield_core.dtypes import DType
-from afield_core.op import Family, Gradient, Op
+from afield_core.op import Family, Gradient, Op, Recorded
 from afield_core.ops.inference import spec_of
+from afield_core.ops.widening import DOUBLE, SINGLE, Widened
 from afield_core.spec import Array, Scalar, Spec
 
 
@@ -54,6 +55,13 @@ def scipy_op(
         arrays = [xp.asarray(x, dtype=dtype if xp.iscomplexobj(x) else real) for x in operands]
         return xp.asarray(from_scipy(scipy_name or name)(*arrays), dtype=dtype)
 
-    return Op(
-        f"special.{name}", infer, kernel, family=Family.ELEMENTWISE, gradient=gradient, cost=cost
-    )
+    def in_double(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+        """SciPy works in double within, and the slopes have differences that need it too."""
+        assert callable(gradient)
+        if g.dtype == SINGLE:
+            at, g = Widened(xp, at, op, DOUBLE), xp.astype(g, DOUBLE)
+        return gradient(xp, at, g, index)
+
+    rule = in_double if callable(gradient) else gradient
+    op = Op(f"special.{name}", infer, kernel, family=Family.ELEMENTWISE, gradient=rule, cost=cost)
+    return op

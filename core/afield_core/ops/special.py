@@ -7,47 +7,33 @@ from typing import Any
 import numpy as np
 
 from afield_core.op import CONSTANT, Family, Gradient, NotDifferentiable, Op, Recorded
-from afield_core.ops.activations import log_softmax_gradient, softmax_gradient
-from afield_core.ops.chain_rule import by_both, by_operands, by_result, one_for_zero, unreduced
+from afield_core.ops import slopes
+from afield_core.ops.activations import sigmoid_gradient, softmax_gradient, through_log_softmax
+from afield_core.ops.chain_rule import (
+    by_both,
+    by_operands,
+    by_result,
+    floating,
+    reduced_axes,
+    unreduced,
+)
 from afield_core.ops.inference import spec_of
 from afield_core.ops.reductions import reduced_shape
+from afield_core.ops.scaling import difference
 from afield_core.ops.scipy_kernels import from_scipy, result_dtype, scipy_op
+from afield_core.ops.slopes import (
+    ERF_SLOPE,
+    bessel_ratio,
+    boxcox_by_power,
+    log_ratio,
+    psi_rise,
+    quotient,
+)
 from afield_core.spec import Array, Scalar, Shape, Spec
 
 _DEGREE = math.pi / 180
-_ERF_SLOPE = 2 / math.sqrt(math.pi)
 _FIXED = NotDifferentiable("only its last operand has a rule. Use stop_gradient on the others")
 _NO_FORMULA = NotDifferentiable("its derivative is not in af.special. Use custom_gradient")
-
-
-def _exprel_slope(xp: Any, x: Any) -> Any:
-    return 0.5 * xp.special.hyp1f1(2, 3, x)
-
-
-def _boxcox_by_power(xp: Any, log_x: Any, power: Any) -> Any:
-    return log_x * log_x * _exprel_slope(xp, power * log_x)
-
-
-def _expn_slope(xp: Any, n: Any, x: Any) -> Any:
-    of_order_zero = xp.exp(-x) * (1 + x) / (x * x)
-    return -xp.where(n < 1, of_order_zero, xp.special.expn(xp.maximum(n - 1, 0), x))
-
-
-def _sinc_slope(xp: Any, y: Any, x: Any) -> Any:
-    # Near zero the closed form cancels, and two terms of the series are more exact.
-    angle = math.pi * x
-    series = math.pi * angle * (angle * angle / 30 - 1 / 3)
-    return xp.where(abs(x) < 1e-3, series, (xp.cos(angle) - y) / one_for_zero(xp, x))
-
-
-def _ratio(xp: Any, y: Any, x: Any) -> Any:
-    """`y / x` for a Bessel function of order 1, with its limit at zero."""
-    return xp.where(x == 0, 0.5, y / one_for_zero(xp, x))
-
-
-def _quotient(xp: Any, x: Any, y: Any) -> Any:
-    """With 0 / 0 as 0, since these functions take 0 log 0 as 0."""
-    return x / xp.where((x == 0) & (y == 0), 1, y)
 
 
 BETALN = scipy_op(
@@ -55,26 +41,18 @@ BETALN = scipy_op(
     2,
     60.0,
     by_operands(
-        lambda xp, a, b: xp.special.psi(a) - xp.special.psi(a + b),
-        lambda xp, a, b: xp.special.psi(b) - xp.special.psi(a + b),
+        lambda xp, a, b: -psi_rise(xp, a, b),
+        lambda xp, a, b: -psi_rise(xp, b, a),
     ),
 )
-BINOM = scipy_op(
-    "binom",
-    2,
-    60.0,
-    by_both(
-        lambda xp, y, n, k: y * (xp.special.psi(n + 1) - xp.special.psi(n - k + 1)),
-        lambda xp, y, n, k: y * (xp.special.psi(n - k + 1) - xp.special.psi(k + 1)),
-    ),
-)
+BINOM = scipy_op("binom", 2, 60.0, by_both(slopes.binom(0), slopes.binom(1)))
 BOXCOX = scipy_op(
     "boxcox",
     2,
     20.0,
     by_operands(
         lambda xp, x, power: x ** (power - 1),
-        lambda xp, x, power: _boxcox_by_power(xp, xp.log(x), power),
+        lambda xp, x, power: boxcox_by_power(xp, xp.log(x), power),
     ),
 )
 BOXCOX1P = scipy_op(
@@ -82,8 +60,8 @@ BOXCOX1P = scipy_op(
     2,
     20.0,
     by_operands(
-        lambda xp, x, power: (1 + x) ** (power - 1),
-        lambda xp, x, power: _boxcox_by_power(xp, xp.log1p(x), power),
+        lambda xp, x, power: xp.exp(xp.special.xlog1py(power - 1, x)),
+        lambda xp, x, power: boxcox_by_power(xp, xp.log1p(x), power),
     ),
 )
 CBRT = scipy_op("cbrt", 1, 15.0, by_result(lambda xp, y: 1 / (3 * y * y)))
@@ -93,18 +71,20 @@ COTDG = scipy_op("cotdg", 1, 15.0, by_result(lambda xp, y: -_DEGREE * (1 + y * y
 ELLIPK = scipy_op("ellipk", 1, 15.0, _NO_FORMULA)
 ELLIPKM1 = scipy_op("ellipkm1", 1, 15.0, _NO_FORMULA)
 ENTR = scipy_op("entr", 1, 8.0, by_operands(lambda xp, x: -1 - xp.log(x)))
-ERF = scipy_op("erf", 1, 10.0, by_operands(lambda xp, x: _ERF_SLOPE * xp.exp(-x * x)), 0)
-ERFC = scipy_op("erfc", 1, 10.0, by_operands(lambda xp, x: -_ERF_SLOPE * xp.exp(-x * x)), 0)
-ERFCINV = scipy_op("erfcinv", 1, 20.0, by_result(lambda xp, y: -xp.exp(y * y) / _ERF_SLOPE))
-ERFCX = scipy_op("erfcx", 1, 10.0, by_both(lambda xp, y, x: 2 * x * y - _ERF_SLOPE), 0)
-ERFINV = scipy_op("erfinv", 1, 20.0, by_result(lambda xp, y: xp.exp(y * y) / _ERF_SLOPE))
+ERF = scipy_op("erf", 1, 10.0, by_operands(lambda xp, x: ERF_SLOPE * xp.exp(-x * x)), 0)
+ERFC = scipy_op("erfc", 1, 10.0, by_operands(lambda xp, x: -ERF_SLOPE * xp.exp(-x * x)), 0)
+ERFCINV = scipy_op("erfcinv", 1, 20.0, by_result(lambda xp, y: -xp.exp(y * y) / ERF_SLOPE))
+ERFCX = scipy_op("erfcx", 1, 10.0, by_both(slopes.erfcx), 0)
+ERFINV = scipy_op("erfinv", 1, 20.0, by_result(lambda xp, y: xp.exp(y * y) / ERF_SLOPE))
 EXP1 = scipy_op("exp1", 1, 100.0, by_operands(lambda xp, x: -xp.exp(-x) / x), 0)
 EXP10 = scipy_op("exp10", 1, 10.0, by_result(lambda xp, y: math.log(10) * y))
 EXP2 = scipy_op("exp2", 1, 10.0, by_result(lambda xp, y: math.log(2) * y))
 EXPI = scipy_op("expi", 1, 100.0, by_operands(lambda xp, x: xp.exp(x) / x), 0)
-EXPIT = scipy_op("expit", 1, 8.0, by_result(lambda xp, y: y * (1 - y)))
-EXPN = scipy_op("expn", 2, 100.0, by_operands(_FIXED, _expn_slope))
-EXPREL = scipy_op("exprel", 1, 10.0, by_operands(_exprel_slope))
+EXPIT = scipy_op("expit", 1, 8.0, sigmoid_gradient)
+EXPN = scipy_op("expn", 2, 100.0, by_operands(_FIXED, slopes.expn))
+EXPREL = scipy_op(
+    "exprel", 1, 10.0, by_operands(lambda xp, x: boxcox_by_power(xp, xp.ones_like(x), x))
+)
 GAMMA = scipy_op("gamma", 1, 20.0, by_both(lambda xp, y, x: y * xp.special.psi(x)), 0)
 GAMMALN = scipy_op("gammaln", 1, 15.0, by_operands(lambda xp, x: xp.special.psi(x)))
 GAMMASGN = scipy_op("gammasgn", 1, 5.0, CONSTANT)
@@ -125,42 +105,42 @@ HYP1F1 = scipy_op(
     2,
 )
 I0 = scipy_op("i0", 1, 45.0, by_operands(lambda xp, x: xp.special.i1(x)))
-I0E = scipy_op("i0e", 1, 45.0, by_both(lambda xp, y, x: xp.special.i1e(x) - xp.sign(x) * y))
-I1 = scipy_op("i1", 1, 45.0, by_both(lambda xp, y, x: xp.special.i0(x) - _ratio(xp, y, x)))
+I0E = scipy_op(
+    "i0e",
+    1,
+    45.0,
+    slopes.scaled_bessel(0, lambda xp, y, x: xp.special.i1e(x) - xp.sign(x) * y, grows=True),
+)
+I1 = scipy_op("i1", 1, 45.0, by_both(lambda xp, y, x: xp.special.i0(x) - bessel_ratio(xp, y, x)))
 I1E = scipy_op(
-    "i1e", 1, 45.0, by_both(lambda xp, y, x: xp.special.i0e(x) - xp.sign(x) * y - _ratio(xp, y, x))
-)
-INV_BOXCOX = scipy_op(
-    "inv_boxcox",
-    2,
-    20.0,
-    by_both(
-        lambda xp, y, _, power: y ** (1 - power),
-        lambda xp, y, _, power: -(y ** (1 - power)) * _boxcox_by_power(xp, xp.log(y), power),
+    "i1e",
+    1,
+    45.0,
+    slopes.scaled_bessel(
+        1, lambda xp, y, x: xp.special.i0e(x) - xp.sign(x) * y - bessel_ratio(xp, y, x), grows=True
     ),
 )
-INV_BOXCOX1P = scipy_op(
-    "inv_boxcox1p",
-    2,
-    20.0,
-    by_both(
-        lambda xp, y, _, power: (1 + y) ** (1 - power),
-        lambda xp, y, _, power: (
-            -((1 + y) ** (1 - power)) * _boxcox_by_power(xp, xp.log1p(y), power)
-        ),
-    ),
-)
+_INV_BOXCOX_RULE = by_operands(slopes.inv_boxcox, slopes.inv_boxcox_by_power)
+INV_BOXCOX = scipy_op("inv_boxcox", 2, 20.0, _INV_BOXCOX_RULE)
+INV_BOXCOX1P = scipy_op("inv_boxcox1p", 2, 20.0, _INV_BOXCOX_RULE)
 J0 = scipy_op("j0", 1, 20.0, by_operands(lambda xp, x: -xp.special.j1(x)))
-J1 = scipy_op("j1", 1, 20.0, by_both(lambda xp, y, x: xp.special.j0(x) - _ratio(xp, y, x)))
+J1 = scipy_op("j1", 1, 20.0, by_both(lambda xp, y, x: xp.special.j0(x) - bessel_ratio(xp, y, x)))
 K0 = scipy_op("k0", 1, 60.0, by_operands(lambda xp, x: -xp.special.k1(x)))
-K0E = scipy_op("k0e", 1, 60.0, by_both(lambda xp, y, x: y - xp.special.k1e(x)))
+K0E = scipy_op(
+    "k0e", 1, 60.0, slopes.scaled_bessel(0, lambda xp, y, x: y - xp.special.k1e(x), grows=False)
+)
 K1 = scipy_op("k1", 1, 60.0, by_both(lambda xp, y, x: -xp.special.k0(x) - y / x))
-K1E = scipy_op("k1e", 1, 60.0, by_both(lambda xp, y, x: y - xp.special.k0e(x) - y / x))
+K1E = scipy_op(
+    "k1e",
+    1,
+    60.0,
+    slopes.scaled_bessel(1, lambda xp, y, x: y - xp.special.k0e(x) - y / x, grows=False),
+)
 KL_DIV = scipy_op(
     "kl_div",
     2,
     10.0,
-    by_operands(lambda xp, p, q: xp.log(p / q), lambda xp, p, q: 1 - _quotient(xp, p, q)),
+    by_operands(lambda xp, p, q: log_ratio(xp, p, q), lambda xp, p, q: 1 - quotient(xp, p, q)),
 )
 LOG_EXPIT = scipy_op("log_expit", 1, 20.0, by_operands(lambda xp, x: xp.special.expit(-x)))
 LOGGAMMA = scipy_op("loggamma", 1, 20.0, by_operands(lambda xp, x: xp.special.psi(x)), 0)
@@ -171,7 +151,7 @@ POCH = scipy_op(
     2,
     50.0,
     by_both(
-        lambda xp, y, z, m: y * (xp.special.psi(z + m) - xp.special.psi(z)),
+        slopes.poch_by_base,
         lambda xp, y, z, m: y * xp.special.psi(z + m),
     ),
 )
@@ -182,10 +162,7 @@ PSEUDO_HUBER = scipy_op(
     "pseudo_huber",
     2,
     20.0,
-    by_both(
-        lambda xp, y, delta, r: 2 * y / delta - r * r / xp.hypot(delta, r),
-        lambda xp, y, delta, r: delta * r / xp.hypot(delta, r),
-    ),
+    by_operands(slopes.pseudo_huber_by_delta, slopes.pseudo_huber_by_residual),
 )
 PSI = scipy_op("psi", 1, 15.0, by_operands(lambda xp, x: xp.special.polygamma(1, x)), 0)
 RADIAN = scipy_op("radian", 3, 3.0, lambda xp, at, g, index: g * (_DEGREE / 60**index))
@@ -193,10 +170,10 @@ REL_ENTR = scipy_op(
     "rel_entr",
     2,
     10.0,
-    by_operands(lambda xp, p, q: 1 + xp.log(p / q), lambda xp, p, q: -_quotient(xp, p, q)),
+    by_operands(lambda xp, p, q: 1 + log_ratio(xp, p, q), lambda xp, p, q: -quotient(xp, p, q)),
 )
-RGAMMA = scipy_op("rgamma", 1, 30.0, by_both(lambda xp, y, x: -y * xp.special.psi(x)), 0)
-SINC = scipy_op("sinc", 1, 20.0, by_both(_sinc_slope), 0)
+RGAMMA = scipy_op("rgamma", 1, 30.0, by_both(slopes.rgamma), 0)
+SINC = scipy_op("sinc", 1, 20.0, by_both(slopes.sinc), 0)
 SINDG = scipy_op("sindg", 1, 10.0, by_operands(lambda xp, x: _DEGREE * xp.special.cosdg(x)))
 SPENCE = scipy_op(
     "spence", 1, 20.0, by_operands(lambda xp, x: -1 / xp.special.exprel(xp.log(x))), 0
@@ -206,7 +183,7 @@ XLOG1PY = scipy_op(
     "xlog1py",
     2,
     12.0,
-    by_operands(lambda xp, x, y: xp.log1p(y), lambda xp, x, y: _quotient(xp, x, 1 + y)),
+    by_operands(lambda xp, x, y: xp.log1p(y), lambda xp, x, y: quotient(xp, x, 1 + y)),
     0,
     1,
 )
@@ -214,7 +191,7 @@ XLOGY = scipy_op(
     "xlogy",
     2,
     6.0,
-    by_operands(lambda xp, x, y: xp.log(y), lambda xp, x, y: _quotient(xp, x, y)),
+    by_operands(lambda xp, x, y: xp.log(y), lambda xp, x, y: quotient(xp, x, y)),
     0,
     1,
 )
@@ -259,9 +236,20 @@ def _along_axes(name: str, family: Family, gradient: Gradient) -> Op:
 
 
 def _logsumexp_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
-    return unreduced(xp, at, g) * xp.exp(at.operand(0) - unreduced(xp, at, at.result()))
+    # Not from the result: beside large elements, what it adds to them is rounded away.
+    x, axes = floating(xp, at.operand(0), g), reduced_axes(at)
+    if not x.size:
+        return x
+    top = xp.max(xp.stop_gradient(x), axis=axes, keepdims=True)
+    return unreduced(xp, at, g) * xp.nn.softmax(difference(xp, x, top), axis=axes)
+
+
+def _log_softmax_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    # SciPy rounds the logarithm of a weight near 1 to zero. Normalizing again restores it.
+    axes = reduced_axes(at)
+    return through_log_softmax(xp, xp.nn.log_softmax(at.result(), axis=axes), g, axes)
 
 
 LOGSUMEXP = _along_axes("logsumexp", Family.REDUCTION, _logsumexp_gradient)
 SOFTMAX = _along_axes("softmax", Family.OTHER, softmax_gradient)
-LOG_SOFTMAX = _along_axes("log_softmax", Family.OTHER, log_softmax_gradient)
+LOG_SOFTMAX = _along_axes("log_softmax", Family.OTHER, _log_softmax_gradient)

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from afield_core.op import CONSTANT, Family, Gradient, NotDifferentiable, Op, Recorded
-from afield_core.ops.chain_rule import on_rows, one_for_zero, reduced_axes, unreduced
+from afield_core.ops.chain_rule import on_rows, reduced_axes, unreduced
 from afield_core.ops.inference import spec_of, trial
 from afield_core.ops.reductions import (
     Axes,
     extreme_gradient,
-    product_of_others,
     reduced_shape,
     reduction,
 )
+from afield_core.ops.scaling import deviations, direction, product_of_others
 from afield_core.spec import Array, Scalar, Spec
 
 
@@ -83,14 +83,20 @@ def _nanmean_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     return xp.where(xp.isnan(at.operand(0)), 0, unreduced(xp, at, g) / _present(xp, at))
 
 
+def _freedom(xp: Any, at: Recorded) -> Any:
+    return xp.maximum(_present(xp, at) - at.attributes["ddof"], 0)
+
+
 def _nanvar_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
-    x, freedom = at.operand(0), xp.maximum(_present(xp, at) - at.attributes["ddof"], 0)
-    centred = xp.where(xp.isnan(x), 0, x - xp.nanmean(x, axis=reduced_axes(at), keepdims=True))
-    return 2 * unreduced(xp, at, g) / freedom * centred
+    x = at.operand(0)
+    centred, unit = deviations(xp, x, reduced_axes(at), missing=xp.isnan(x))
+    return centred * (2 / _freedom(xp, at)) * unit * unreduced(xp, at, g)
 
 
 def _nanstd_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
-    return _nanvar_gradient(xp, at, 0.5 * g / one_for_zero(xp, at.result()), index)
+    x, axes = at.operand(0), reduced_axes(at)
+    centred, _ = deviations(xp, x, axes, missing=xp.isnan(x))
+    return unreduced(xp, at, g) / xp.sqrt(_freedom(xp, at)) * direction(xp, centred, axes)
 
 
 def _order_statistic(name: str, cost: float, family: Family = Family.OTHER) -> Op:

@@ -167,9 +167,10 @@ def _where(work: Work, condition: Any, x1: Any, x2: Any) -> torch.Tensor:
     return torch.where(work.numbers(condition, BOOL), *choices)
 
 
-def _tanh_gradient(work: Work, g: Any, y: Any) -> torch.Tensor:
-    y = work.numbers(y, kinds="f")
-    return work.numbers(g, work.dtype, "f") * (1 - y * y).to(tensors.TYPES[work.dtype])
+def _tanh_gradient(work: Work, g: Any, x: Any) -> torch.Tensor:
+    require(dtype_of(x) == work.dtype)
+    cosh = work.numbers(x, kinds="f").cosh()
+    return work.numbers(g, work.dtype) / cosh / cosh
 
 
 KERNELS: dict[str, Kernel] = {

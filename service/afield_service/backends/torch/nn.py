@@ -2,16 +2,24 @@
 
 import itertools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from afield_core import blocks
+from afield_core.ops.widening import summing_dtype
 from afield_core.spec import Shape
 from afield_service.backends.resident import Resident
 from afield_service.backends.torch.reductions import axes_of
-from afield_service.backends.torch.work import INDEX, Kernel, Laid, Work, require, summing_type
+from afield_service.backends.torch.work import (
+    BOOL,
+    INDEX,
+    Kernel,
+    Laid,
+    Work,
+    require,
+    summing_type,
+)
 
 # A convolution unfolds about this many elements at once.
 _UNFOLDED_ELEMENTS = 1 << 24
@@ -21,14 +29,18 @@ def _relu(work: Work, x: Any) -> torch.Tensor:
     return work.numbers(x, work.dtype, "iuf").clamp_min(0)
 
 
+def _gate(work: Work, g: Any, is_open: Any) -> torch.Tensor:
+    return torch.where(work.numbers(is_open, BOOL), work.numbers(g, work.dtype, "f"), 0)
+
+
 def _sigmoid(work: Work, x: Any) -> torch.Tensor:
     require(type(x) is Resident)
-    return 1 / (1 + torch.exp(-work.numbers(x, work.dtype, "f")))
+    return 1 / (1 + torch.exp(-work.numbers(x, summing_type(work.dtype), "f")))
 
 
 def _shifted(work: Work, x: Resident, axes: Shape) -> torch.Tensor:
     values = work.numbers(x, summing_type(x.dtype), "f")
-    return values - values.amax(axes, keepdim=True)
+    return (values - values.amax(axes, keepdim=True)).masked_fill_(values == math.inf, 0)
 
 
 def _softmax(work: Work, x: Resident, *, axis: int | Shape) -> torch.Tensor:
@@ -40,14 +52,27 @@ def _softmax(work: Work, x: Resident, *, axis: int | Shape) -> torch.Tensor:
 def _log_softmax(work: Work, x: Resident, *, axis: int | Shape) -> torch.Tensor:
     axes = axes_of(x, axis)
     shifted = _shifted(work, x, axes)
-    return shifted.sub_(shifted.exp().sum(axes, keepdim=True).log_())
+    is_top = shifted == 0
+    others = shifted.exp().masked_fill_(is_top, 0).sum(axes, keepdim=True)
+    return shifted.sub_(others.add_(is_top.sum(axes, keepdim=True) - 1).log1p_())
+
+
+def _positions(work: Work, labels: Any, classes: int) -> torch.Tensor:
+    require(type(labels) is Resident)
+    positions = work.numbers(labels, INDEX)
+    require(((positions >= 0) & (positions < classes)).all())
+    return positions[..., None]
 
 
 def _cross_entropy(work: Work, logits: Resident, labels: Any) -> torch.Tensor:
-    require(type(labels) is Resident)
-    positions = work.numbers(labels, INDEX)
-    require(((positions >= 0) & (positions < logits.shape[-1])).all())
-    return -_log_softmax(work, logits, axis=-1).gather(-1, positions[..., None])[..., 0]
+    positions = _positions(work, labels, logits.shape[-1])
+    return -_log_softmax(work, logits, axis=-1).gather(-1, positions)[..., 0]
+
+
+def _cross_entropy_slope(work: Work, logits: Resident, labels: Any) -> torch.Tensor:
+    positions = _positions(work, labels, logits.shape[-1])
+    slope = _softmax(work, logits, axis=-1).scatter_(-1, positions, 0)
+    return slope.scatter_(-1, positions, -slope.sum(-1, keepdim=True))
 
 
 def _unfolded(
@@ -74,7 +99,10 @@ def _overlap_add(work: Work, windows: Resident, *, shape: Shape, **geometry: Any
     values = work.numbers(windows, kinds="f")
     (top, bottom), (left, right) = geometry["padding"]
     batch, height, width, channels = shape
-    canvas = values.new_zeros((batch, top + height + bottom, left + width + right, channels))
+    dtype = summing_dtype(windows.dtype, math.prod(geometry["window"]))
+    canvas = work.empty(
+        (batch, top + height + bottom, left + width + right, channels), dtype
+    ).zero_()
     pixels = _unfolded(canvas, **geometry)
     for row, column in itertools.product(*map(range, geometry["window"])):
         pixels[:, :, :, row, column].add_(values[:, :, :, row, column])
@@ -95,24 +123,37 @@ def _conv2d(work: Work, x: Resident, filters: Resident, **geometry: Any) -> Laid
     return Laid(result)
 
 
-def _pool(combine: Callable[..., torch.Tensor], fill: float) -> Kernel:
-    def kernel(work: Work, x: Resident, **geometry: Any) -> Laid:
-        pooled = combine(_windows_of(work.numbers(x, kinds="f"), fill, **geometry), (3, 4))
-        is_padded = any(map(any, geometry["padding"]))
-        return Laid(pooled, None if is_padded else blocks.order_of(x.layout))
+def _pooled(values: torch.Tensor, x: Resident, padding: Any) -> Laid:
+    return Laid(values, None if any(map(any, padding)) else blocks.order_of(x.layout))
 
-    return kernel
+
+def _max_pool(work: Work, x: Resident, **geometry: Any) -> Laid:
+    largest = _windows_of(work.numbers(x, kinds="f"), -math.inf, **geometry).amax((3, 4))
+    return _pooled(largest, x, geometry["padding"])
+
+
+def _avg_pool(work: Work, x: Resident, **geometry: Any) -> Laid:
+    images = work.numbers(x, summing_dtype(x.dtype, math.prod(geometry["window"])), "f")
+    totals, pixels = (
+        _windows_of(each, 0, **geometry).sum((3, 4))
+        for each in (images, images.new_ones((1, *x.shape[1:3], 1)))
+    )
+    # A sum may overflow where the mean does not.
+    require(totals.isfinite().all())
+    return _pooled(totals / pixels, x, geometry["padding"])
 
 
 KERNELS: dict[str, Kernel] = {
+    "nn.avg_pool": _avg_pool,
     "nn.conv2d": _conv2d,
+    "nn.cross_entropy_slope": _cross_entropy_slope,
+    "nn.gate": _gate,
     "nn.log_softmax": _log_softmax,
-    "nn.max_pool": _pool(torch.amax, -math.inf),
+    "nn.max_pool": _max_pool,
     "nn.overlap_add": _overlap_add,
     "nn.relu": _relu,
     "nn.sigmoid": _sigmoid,
     "nn.softmax": _softmax,
     "nn.sparse_softmax_cross_entropy": _cross_entropy,
-    "nn.sum_pool": _pool(torch.sum, 0),
     "nn.windows": _windows,
 }
