@@ -153,10 +153,15 @@ def _ray_flags(
     return {"--ray": ray, **given} | ({"--ray-timeout": f"{timeout_s:f}"} if timeout_s else {})
 
 
+def is_forked() -> bool:
+    """Whether this process was forked from one that had connected."""
+    return _grpc_pid not in (None, os.getpid())
+
+
 def _refuse_after_fork() -> None:
     global _grpc_pid
     _grpc_pid = _grpc_pid or os.getpid()
-    if _grpc_pid != os.getpid():
+    if is_forked():
         raise ContextLostError(
             "this process was forked from one that had connected, and gRPC does not survive a "
             'fork. Start the process with the "spawn" method.'

@@ -2,21 +2,29 @@
 
 A process pool unpickles its tasks and results where no caller gets an error: one there ends a
 process or a thread, and leaves the pool waiting. So where no context can take the values, they
-stay in the process, as a `LocalTensor`.
+stay in the process, as a `LocalTensor`. So they do in any child process that has no context.
 """
 
+import itertools
 import sys
-import threading
-from collections.abc import Callable
-from typing import Any, Self, SupportsIndex
+import traceback
+from typing import Any, NoReturn, Self, SupportsIndex
 
 import numpy as np
 
 import afield
+from afield import _connect, _contexts
 from afield_core.dtypes import BY_NAME
 from afield_core.spec import Array
 
 __all__ = ["LocalTensor", "load_tensor", "load_variable"]
+
+# How the names end of the modules that unpickle what a pipe brings, and of the pools that ask them.
+_PIPES = (".connection", ".queues")
+_POOLS = (
+    *("multiprocessing.pool", "multiprocess.pool", "joblib.pool"),
+    *("concurrent.futures.process", "loky.process_executor"),
+)
 
 
 class LocalTensor(np.ndarray[Any, Any]):
@@ -57,34 +65,59 @@ class LocalTensor(np.ndarray[Any, Any]):
         return load_tensor if self.dtype.name in BY_NAME else np.asarray, (values,)
 
 
+class _Unavailable:
+    """In place of a shared variable that a pool could not look up. Any use of it says why."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise self._error
+
+    __getattr__ = __getitem__ = __setitem__ = __array__ = __repr__ = __reduce_ex__ = _refuse
+    __bool__ = __float__ = __index__ = __len__ = __eq__ = __lt__ = __gt__ = _refuse
+    __add__ = __sub__ = __mul__ = __matmul__ = __truediv__ = _refuse
+
+
 def load_tensor(values: Array) -> Any:
     """A tensor on the default device."""
-    return _load(afield.asarray, values)
-
-
-def load_variable(values: Array, name: str | None = None, container: str | None = None) -> Any:
-    """`Variable(values, name, container)`."""
-    loaded = _load(afield.Variable, values, name, container)
-    if isinstance(loaded, LocalTensor):
-        loaded._variable = name, container
-        if container is not None:
-            # A write to this copy would not reach the shared variable.
-            loaded.flags.writeable = False
-    return loaded
-
-
-def _load(make: Callable[..., Any], values: Array, *arguments: Any) -> Any:
     try:
-        return make(values, *arguments)
+        return afield.asarray(values)
     except Exception:
-        if _is_main_program():
+        if _must_raise():
             raise
         return values.view(LocalTensor)
 
 
-def _is_main_program() -> bool:
-    """False on a pool's threads and in its processes."""
+def load_variable(values: Array, name: str | None = None, container: str | None = None) -> Any:
+    """`Variable(values, name, container)`."""
+    try:
+        return afield.Variable(values, name, container)
+    except Exception as error:
+        if _must_raise():
+            raise
+        if container is not None and _has_context():
+            return _Unavailable(error)
+    local = values.view(LocalTensor)
+    local._variable = name, container
+    if container is not None:
+        # A write to this copy would not reach the shared variable.
+        local.flags.writeable = False
+    return local
+
+
+def _must_raise() -> bool:
     processes = sys.modules.get("multiprocessing")
     # Unlike `parent_process()`, the name is set before a spawned child unpickles its arguments.
-    is_child = processes and processes.current_process().name != "MainProcess"
-    return not is_child and threading.current_thread() is threading.main_thread()
+    if processes and processes.current_process().name != "MainProcess" and not _has_context():
+        return False
+    frames = traceback.walk_stack(sys._getframe())
+    callers = [str(frame.f_globals.get("__name__")) for frame, _ in frames]
+    return not any(
+        inner.endswith(_PIPES) and outer.endswith(_POOLS)
+        for inner, outer in itertools.pairwise(callers)
+    )
+
+
+def _has_context() -> bool:
+    return _contexts.in_force() is not None and not _connect.is_forked()

@@ -26,25 +26,48 @@ def test_a_pickle_names_only_public_paths_of_afields(ctx):
     }
 
 
-def test_with_no_context_a_program_gets_an_error_and_a_pools_thread_gets_the_values():
-    with af.connect():
-        pickled = pickle.dumps([af.arange(3), af.Variable([1.0], "w")])
-    with pytest.raises(af.NoContextError):
-        pickle.loads(pickled)
-    with ThreadPoolExecutor(1) as pool:
-        x, v = pool.submit(pickle.loads, pickled).result()
+def test_with_no_context_a_thread_gets_an_error():
+    with ThreadPoolExecutor(1) as pool, pytest.raises(af.NoContextError):
+        pool.submit(af.pickling.load_tensor, np.arange(3)).result()
+
+
+UNLOADABLE = """
+    import multiprocessing, pickle, sys
+    from concurrent.futures import ThreadPoolExecutor
+    import numpy as np, pytest, afield as af
+
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        with af.connect(sys.argv[1]):
+            old = af.Variable([1.0], "reshaped", "pickles")
+            pickled = pickle.dumps([af.arange(3), af.Variable([1.0], "w"), old])
+            old.delete()
+            new = af.Variable([1.0, 2.0], "reshaped", "pickles")
+            with ThreadPoolExecutor(1) as threads, pytest.raises(ValueError, match="of shape"):
+                threads.submit(pickle.loads, pickled).result()
+            *_, shared = pool.apply(pickle.loads, [pickled])
+            for use in (np.asarray, float, str, pickle.dumps, af.sum, lambda v: v.item()):
+                with pytest.raises(ValueError, match="of shape"):
+                    use(shared)
+            new.delete()
+
+        with pytest.raises(af.NoContextError):
+            pickle.loads(pickled)
+        x, v, shared = pool.apply(pickle.loads, [pickled])
+
     assert isinstance(x, np.ndarray) and (x + 1).sum().numpy() == 6
     assert type(pickle.loads(pickle.dumps(x.astype(str)))) is np.ndarray
     assert (v.value + 1).tolist() == [2]
-    with pytest.raises(AttributeError, match=r"no 'assign', because no context"):
+    with pytest.raises(AttributeError, match="no 'assign', because no context"):
         v.assign(0)
-
-
-def test_the_copy_of_a_shared_variable_takes_no_write():
-    with ThreadPoolExecutor(1) as pool:
-        v = pool.submit(af.pickling.load_variable, np.ones(1), "w", "shared").result()
     with pytest.raises(ValueError, match="read-only"):
-        v += 1
+        shared += 1
+"""
+
+
+def test_what_cannot_be_loaded_raises_in_a_thread_and_does_not_hang_a_pool(ctx, daemons):
+    env = {"AFIELD_TOKEN": ctx._session.route.access.token}
+    client = daemons.script(UNLOADABLE, ctx.address, env=env)
+    assert client.wait(100) == 0, client.log
 
 
 POOLS = """
