@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import afield as af
-from daemons import until
+from daemons import free_address, until
 from rig import Rig, frozen
 
 
@@ -84,3 +84,10 @@ def test_a_worker_that_was_given_up_brings_back_what_nobody_has_discarded(daemon
     until(lambda: rig.workers["b"].status().named_bytes == 8)
     with pytest.raises(af.WorkerLostError):
         context.sync()
+
+
+def test_a_new_cluster_at_a_fixed_port_takes_a_name_before_its_liveness_timeout(daemons):
+    cluster = daemons.up("--listen", free_address(), "--liveness-timeout", "10m")
+    daemons.connect(cluster.address)
+    with af.CancellationManager(timeout=60):
+        assert af.Variable(42, "w", "c").item() == 42

@@ -1,6 +1,7 @@
 """Ties the table of names to the workers, which each keep a copy of it."""
 
 import itertools
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 
 from afield_core.errors import WorkerLostError
@@ -10,20 +11,23 @@ from afield_service.coordinator.names import Names
 from afield_service.coordinator.worker_line import WorkerLine
 from afield_service.settings import CoordinatorSettings
 
+# On loopback, a live worker or client of an earlier coordinator redials within 0.7 s.
+_REDIAL_S = 2.0
+
 
 class NameService:
     def __init__(
         self, settings: CoordinatorSettings, membership: Membership, lines: Mapping[int, WorkerLine]
     ) -> None:
-        self._lines = lines
+        self._listen, self._membership, self._lines = settings.listen, membership, lines
+        self._started_at = time.monotonic()
         self.on_change: Callable[[], object] = tuple
         self.table = Names(
             membership,
             # A worker gives the whole table back in one message.
             settings.message_bytes // 2,
             self._tell,
-            # Nobody can be waiting for a coordinator at a port that it has only just picked.
-            may_be_restarted=bool(settings.listen.port),
+            self._may_lack_names,
         )
 
     def register(self, line: WorkerLine, report: NameNews) -> None:
@@ -41,6 +45,15 @@ class NameService:
         if worker not in self._lines:
             raise WorkerLostError(f"worker {holdings[0].worker_name} is lost")
         return self._lines[worker].export(holdings)
+
+    def _may_lack_names(self) -> bool:
+        """Whether a worker of an earlier coordinator may yet bring some."""
+        # Nobody can be waiting for a coordinator at a port that it has only just picked.
+        if self._membership.is_complete or not self._listen.port:
+            return False
+        if self._membership.has_predecessor or not self._listen.is_loopback:
+            return True
+        return time.monotonic() - self._started_at < _REDIAL_S
 
     def _tell(self, change: Holding) -> None:
         for line in self._lines.values():

@@ -26,12 +26,11 @@ class Names:
         membership: Membership,
         most_bytes: int,
         on_change: Callable[[Holding], None],
-        *,
-        may_be_restarted: bool,
+        may_lack_names: Callable[[], bool],
     ) -> None:
         """`on_change` gets each new holding, and with no worker each one that has ended."""
         self._membership, self._most_bytes, self._on_change = membership, most_bytes, on_change
-        self._may_be_restarted = may_be_restarted
+        self._may_lack_names = may_lack_names
         # By instance, oldest first.
         self._holdings: dict[int, Holding] = {}
         # A variable has one instance, and a resource up to one on each worker.
@@ -66,7 +65,7 @@ class Names:
         found = self._under(asked)
         if action == NameRequest.CLAIM_BESIDE:
             found = [each for each in found if each.worker == asked.worker]
-        elif not found and self._may_be_restarted and not self._membership.is_complete:
+        elif not found and self._may_lack_names():
             # A worker that has yet to register again may hold it.
             return NameReply(not_yet=True)
         if found:
