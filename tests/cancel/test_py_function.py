@@ -1,4 +1,6 @@
+import collections
 import ctypes
+import dataclasses
 import os
 import signal
 import sys
@@ -112,12 +114,24 @@ def test_a_function_cannot_alter_its_earlier_results(ctx, size):
         lambda given: given["array"].fill(1),
         lambda given: given["list"].append(1),
         lambda given: given.pop("list"),
+        lambda given: np.add.at(given["small"], [0], 1),
+        lambda given: given["counter"].update("a"),
+        lambda given: given["deque"].append(1),
+        lambda given: setattr(given["record"], "count", 1),
     ],
 )
 def test_a_write_to_an_argument_raises(ctx, write):
     given = {"small": af.zeros(3), "large": af.zeros(10**5), "array": np.zeros(3), "list": []}
+    record = dataclasses.make_dataclass("Record", ["count"])(0)
+    given |= {"counter": collections.Counter(), "deque": collections.deque(), "record": record}
     with pytest.raises(ValueError, match="read-only"):
         af.py_function(write)(given)
+
+
+def test_reading_an_argument_is_no_write(ctx):
+    read = af.py_function(lambda numbers, *tensors: numbers["unknown"] + len(tensors))
+    tensors = af.asarray(np.nan), af.full((300, 300), complex(np.nan, 1)).T, af.zeros(0, bool)
+    assert read(collections.defaultdict(int), *tensors).item() == 3
 
 
 def test_an_argument_that_is_returned_gives_a_tensor_that_can_be_written(ctx):

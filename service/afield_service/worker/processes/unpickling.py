@@ -1,6 +1,7 @@
 """Builds a user's function anew for each call, inside a helper process, and calls it."""
 
 import builtins
+import dataclasses
 import functools
 import gc
 import importlib
@@ -9,8 +10,9 @@ import marshal
 import operator
 import pickle
 import sys
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from types import CellType, FunctionType
+from types import CellType, FunctionType, SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -24,6 +26,8 @@ from afield_service.worker.processes import own_modules, surroundings
 _COLLECT_AFTER_BYTES = 2**25
 _uncollected_bytes = 0
 
+_CONTAINERS: tuple[Any, ...] = (list, tuple, dict, set, deque, bytearray, SimpleNamespace)
+
 _Bindings = Sequence[tuple[dict[str, Any], str, Any]]
 
 
@@ -32,7 +36,7 @@ def run(operands: Sequence[Array], program: int, resource: Callable[[str, int], 
     global _uncollected_bytes
     given, *others = operands
     count = int.from_bytes(given[:4].tobytes())
-    (*parts, sources, names, around, code), tensors = others[:count], others[count:]
+    (*parts, sources, names, around, code), sent = others[:count], others[count:]
     if _uncollected_bytes > _COLLECT_AFTER_BYTES:
         collect()
     _uncollected_bytes += sum(part.nbytes for part in parts)
@@ -45,7 +49,7 @@ def run(operands: Sequence[Array], program: int, resource: Callable[[str, int], 
         marshal.loads(names.data),
     )
     # The function may keep its arguments, and the segment that they came in is used again.
-    tensors = [np.array(x, order="K") for x in tensors]
+    tensors = [np.array(x, order="K") for x in sent]
     pickled = b"".join([code.data, given[4:].data])
     function, kept = _load(pickled, parts, tensors, modules, resource)
     for array in (*tensors, *kept["arrays"]):
@@ -63,11 +67,27 @@ def run(operands: Sequence[Array], program: int, resource: Callable[[str, int], 
     for container, old in zip(containers, before, strict=True):
         new = _contents(container)
         if len(old) != len(new) or not all(map(operator.is_, old, new)):
-            raise ValueError(
-                f"the function changed a {type(container).__name__} among its arguments, which "
-                "are read-only: the caller would not see that. Change a copy, and return it."
-            )
+            raise _changed(type(container).__name__)
+    # `np.add.at` and compiled code write to a read-only array too.
+    for old_values, values in zip(sent, tensors, strict=True):
+        if not _is_same(old_values, values):
+            raise _changed("tensor")
     return returned
+
+
+def _changed(what: str) -> ValueError:
+    return ValueError(
+        f"the function changed a {what} among its arguments, which are read-only: the caller "
+        "would not see that. Change a copy, and return it."
+    )
+
+
+def _is_same(old: Array, new: Array) -> bool:
+    """Bit for bit, so that a NaN equals itself."""
+    if old.dtype.kind == "c":
+        return _is_same(old.real, new.real) and _is_same(old.imag, new.imag)
+    bits = f"u{old.itemsize}"
+    return np.array_equal(old.view(bits), new.view(bits))
 
 
 def collect() -> None:
@@ -77,17 +97,30 @@ def collect() -> None:
 
 
 def _containers(values: list[Any], seen: dict[int, Any]) -> Iterator[Any]:
-    """Python's own containers, which cannot be made read-only."""
+    """Python's own containers and records, which cannot be made read-only."""
     for value in values:
-        if type(value) in (list, tuple, dict, set, bytearray) and id(value) not in seen:
+        kind = type(value)
+        is_container = issubclass(kind, _CONTAINERS) or dataclasses.is_dataclass(kind)
+        # A mere look-up can add to a defaultdict.
+        if is_container and not issubclass(kind, defaultdict) and id(value) not in seen:
             seen[id(value)] = value
             yield value
-            if type(value) is not bytearray:
+            if not isinstance(value, bytearray):
                 yield from _containers(_contents(value), seen)
 
 
 def _contents(container: Any) -> list[Any]:
-    return [*container, *container.values()] if type(container) is dict else list(container)
+    """Past a subclass's own methods, which may make new objects each time."""
+    if isinstance(container, SimpleNamespace):
+        container = vars(container)
+    if isinstance(container, dict):
+        return [*dict.keys(container), *dict.values(container)]
+    for kind in _CONTAINERS:
+        if isinstance(container, kind):
+            return list(kind.__iter__(container))
+    # A private field may be a cache.
+    names = [field.name for field in dataclasses.fields(container) if field.name[0] != "_"]
+    return [getattr(container, name, None) for name in names]
 
 
 def _load(
