@@ -35,6 +35,8 @@ class Membership:
         self._grace_s = grace_s
         self._complete_at = now + settle_s
         self.is_complete = False
+        # Whether someone has seen a view of an earlier coordinator.
+        self.has_predecessor = False
         self._members: dict[int, _Member] = {}
         self._losses: dict[int, str] = {}
         self._sharers: Counter[str] = Counter()
@@ -112,6 +114,7 @@ class Membership:
     def overtake(self, view_id: int) -> None:
         """Rise above a view ID that someone saw before this coordinator started."""
         self.view_id = max(self.view_id, view_id + 1)
+        self.has_predecessor |= view_id > 0
 
     def tick(self, now: float) -> None:
         self.is_complete = now >= self._complete_at
