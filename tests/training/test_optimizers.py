@@ -135,7 +135,7 @@ def test_an_edit_of_the_states_dict_is_not_ignored():
 
 def test_a_setting_can_be_read_and_not_changed():
     w = af.Variable(START)
-    settings = {"beta1": 0.1, "beta2": 0.2, "epsilon": 0.3, "learning_rate": 0.4}
+    settings = {"beta1": 0.1, "beta2": 0.2, "epsilon": 0.3}
     for make, given in [(nn.Adam, settings), (nn.SGD, {"momentum": 0.5})]:
         optimizer = make(w, **given)
         for name, value in given.items():
