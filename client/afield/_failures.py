@@ -43,14 +43,16 @@ class Failures:
         if not failure.is_cancel and len(self._unseen) < _REMEMBERED:
             if is_harmless:
                 self._harmless.add(failure.id)
-            self._unseen[failure.id] = failure
+            self._unseen.setdefault(failure.id, failure)
             if failure.id in self._seen:
                 self._unseen.pop(failure.id, None)
 
     def count_skipped(self, told: pb.Failure) -> None:
         if failure := self._unseen.get(told.id):
-            covers = tuple(told.covers)
-            self.add(failure._replace(skipped_writes=told.skipped_writes, covers=covers))
+            count, covers = told.skipped_writes, tuple(told.covers)
+            self._unseen[told.id] = counted = failure._replace(skipped_writes=count, covers=covers)
+            if told.id in self._seen:
+                self.see(counted)
 
     def see(self, failure: Failure) -> None:
         if len(self._seen) > _REMEMBERED:

@@ -94,15 +94,24 @@ def test_an_index_out_of_range_fails_its_own_op_and_spares_the_device(ctx):
     assert float(x.sum()) == 10
 
 
-def test_a_failed_write_fails_every_alias_until_all_is_overwritten(ctx):
-    x = af.zeros(4)
+def test_a_write_that_had_begun_fails_every_alias_until_all_is_overwritten(ctx):
+    x = af.zeros(4, af.int64)
     tail = x[:1:-1]
-    x[af.asarray([9])] = 1
+    x **= af.asarray([1, 1, -1, 1])
     tail[...] = 2
-    with pytest.raises(IndexError):
+    with pytest.raises(ValueError):
         tail.numpy()
     x[af.asarray([0, 1])] = 3
     assert x.tolist() == [3, 3, 2, 2]
+
+
+def test_a_write_with_a_bad_index_changes_nothing(ctx):
+    x = af.zeros(4)
+    x[af.asarray([0, 9])] = 1
+    x[2:] = 2
+    with pytest.raises(IndexError):
+        x.numpy()
+    assert x.tolist() == [0] * 4
 
 
 def test_a_traced_training_step_updates_a_variable(ctx):

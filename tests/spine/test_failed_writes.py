@@ -114,13 +114,16 @@ def test_failed_assignments_are_raised_once_at_the_next_read(client, tmp_path, r
     assert float(v) == 4
 
 
-def test_a_bad_label_in_training_is_one_failure(client):
+@pytest.mark.parametrize(
+    "loss_of", [lambda w, y: af.nn.sparse_softmax_cross_entropy(w[:1], y), af.nn.embedding]
+)
+def test_a_bad_label_in_training_is_one_failure(client, loss_of):
     weights = af.Variable(af.zeros((2, 3)))
     optimizer = af.nn.Adam(weights)
 
     def step(labels):
         with af.GradientTape() as tape:
-            loss = af.mean(af.nn.sparse_softmax_cross_entropy(af.ones((1, 2)) @ weights, labels))
+            loss = af.mean(loss_of(weights, labels))
         optimizer.step(tape.gradient(loss, weights))
         return loss
 

@@ -68,6 +68,7 @@ class Runner:
         )
         # Whether the running op may have changed its target.
         self._has_begun = False
+        self._last_mistake: tuple[object, int] = None, 0
 
     def define(self, message: pb.Definition) -> Definition:
         device = self.host.device(message.device)
@@ -90,7 +91,7 @@ class Runner:
         except IndexError:
             raise ProtocolError("an operand names a constant that the batch lacks") from None
         self._has_begun = False
-        outcome = self._attempt(definition, operands, result_ids)
+        outcome = self._attempt(definition, operands, result_ids, arguments)
         if isinstance(outcome, Failure):
             self.first_failure = self.first_failure or outcome
             store.failures.update(dict.fromkeys(result_ids, outcome))
@@ -171,7 +172,7 @@ class Runner:
                 ancestor.cancel(CancelledError(failure.as_reason))
 
     def _attempt(
-        self, definition: Definition, operands: list[Any], result_ids: list[int]
+        self, definition: Definition, operands: list[Any], result_ids: list[int], words: list[int]
     ) -> list[Array] | Failure:
         for operand in operands:
             if type(operand) is Failure:
@@ -194,7 +195,18 @@ class Runner:
         if self.call and self.first_failure:
             # A call fails once, however many of its ops do.
             return self.first_failure
+        failure = self._as_repeat(failure, words[-1] if operands else 0)
         self.report(failure, first_hand=True)
+        return failure
+
+    def _as_repeat(self, failure: Failure, last_operand_id: int) -> Failure:
+        """A bad index or label fails an op and then its gradient, and that is one mistake."""
+        mistake = last_operand_id, failure.kind, failure.message
+        earlier, failure_id = self._last_mistake
+        is_repeat = last_operand_id > 0 and mistake == earlier and not self.call
+        if is_repeat and failure_id not in self.store.raised:
+            return failure._replace(id=failure_id)
+        self._last_mistake = mistake, failure.id
         return failure
 
     def _compute(
