@@ -2,11 +2,26 @@
 
 import dis
 import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from types import CodeType, FrameType
 
 _CALLERS_SEARCHED = 8
 _ENDS_A_STATEMENT = ("POP_TOP", "POP_JUMP", "JUMP", "RETURN", "FOR_ITER")
-_ENDS_A_HANDLER = ("POP_EXCEPT", "RAISE_VARARGS", "RERAISE", "WITH_EXCEPT_START")
+_VERBS = ("LOAD", "STORE", "DELETE")
+# Where a handler can end in several ways, the first of these counts.
+_ENDS_A_HANDLER = ("WITH_EXCEPT_START", "RERAISE", "POP_EXCEPT", "RAISE_VARARGS")
+_ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD")
+
+
+@dataclass
+class _Statement:
+    """Its lines, and the names, attributes and items that it reads and that it replaces."""
+
+    lines: set[int | None] = field(default_factory=set)
+    read: set[object] = field(default_factory=set)
+    replaced: set[object] = field(default_factory=set)
 
 
 def rebinds(frame: FrameType) -> bool:
@@ -23,33 +38,69 @@ def rebinds(frame: FrameType) -> bool:
 
 @functools.lru_cache(1024)
 def _rebinding_lines(code: CodeType) -> frozenset[int | None]:
-    found: set[int | None] = set()
-    loaded: set[object] = set()
-    lines: set[int | None] = set()
-    has_stored = False
+    """The next statement may do the replacing, as in `new = f(w); w = new`."""
+    return frozenset(
+        line
+        for this, following in itertools.pairwise([*_statements(code), _Statement()])
+        if this.read & (this.replaced | following.replaced)
+        for line in this.lines
+    )
+
+
+def _statements(code: CodeType) -> Iterator[_Statement]:
+    statement = _Statement()
+    for verb, place, line in _accesses(code):
+        if verb == "END" or (verb == "LOAD" and statement.replaced):
+            if statement.lines:
+                yield statement
+            statement = _Statement()
+        if verb != "END":
+            statement.lines.add(line)
+            (statement.read if verb == "LOAD" else statement.replaced).add(place)
+    yield statement
+
+
+def _accesses(code: CodeType) -> Iterator[tuple[str, object, int | None]]:
+    # An item goes by what was loaded last: mostly its container and its key.
+    latest: tuple[object, object] = None, None
     for instruction in dis.get_instructions(code):
+        opname = instruction.opname
+        line = instruction.positions.lineno if instruction.positions else None
         # One instruction may stand for two, as STORE_FAST_LOAD_FAST does.
-        verbs = [word for word in instruction.opname.split("_") if word in ("LOAD", "STORE")]
-        names = instruction.argval if len(verbs) > 1 else [instruction.argval]
-        if instruction.opname.startswith(_ENDS_A_STATEMENT):
-            loaded, lines = set(), set()
-        for verb, name in zip(verbs, names, strict=False):
-            if verb == "LOAD" and has_stored:
-                loaded, lines = set(), set()
-            has_stored = verb == "STORE"
-            place = name, instruction.opname.endswith(("_ATTR", "_METHOD"))
-            lines.add(instruction.positions.lineno if instruction.positions else None)
-            if not has_stored and instruction.opcode not in dis.hasconst:
-                loaded.add(place)
-            elif has_stored and place in loaded:
-                found |= lines
-    return frozenset(found)
+        verbs = [word for word in opname.split("_") if word in _VERBS]
+        if opname.startswith(_ENDS_A_STATEMENT):
+            yield "END", None, line
+        elif opname.endswith("_SUBSCR") or (opname, instruction.argrepr) == ("BINARY_OP", "[]"):
+            yield verbs[0] if verbs else "LOAD", latest, line
+        else:
+            names = instruction.argval if len(verbs) > 1 else [instruction.argval]
+            is_constant = instruction.opcode in dis.hasconst
+            for verb, name in zip(verbs, names, strict=False):
+                place = name, opname.endswith(("_ATTR", "_METHOD")), is_constant
+                latest = latest[1], place
+                yield verb, place, line
 
 
 def end_of_handler(error: BaseException) -> str:
-    """The instruction that ends the `except`, `finally` or `with` that is running for `error`."""
+    """The instruction that ends the `except`, `finally` or `with` that is running for `error`.
+
+    Only jumps are followed, since the handlers of blocks inside it lie in between.
+    """
     if error.__traceback__ is None:
         return "RERAISE"
     frame = error.__traceback__.tb_frame
-    ahead = (x for x in dis.get_instructions(frame.f_code) if x.offset >= frame.f_lasti)
-    return next((x.opname for x in ahead if x.opname in _ENDS_A_HANDLER), "RERAISE")
+    instructions = list(dis.get_instructions(frame.f_code))
+    index_at = {each.offset: index for index, each in enumerate(instructions)}
+    ahead = [max(index for offset, index in index_at.items() if offset <= frame.f_lasti)]
+    reached: dict[int, str] = {}
+    while ahead:
+        if (index := ahead.pop()) in reached or index == len(instructions):
+            continue
+        each = instructions[index]
+        reached[index] = each.opname
+        if each.opcode in dis.hasjrel:
+            ahead.append(index_at[each.argval])
+        if not each.opname.startswith(_ALWAYS_JUMPS + _ENDS_A_HANDLER):
+            ahead.append(index + 1)
+    # One that only a call such as `sys.exit` can leave does not pass the error on.
+    return next((end for end in _ENDS_A_HANDLER if end in reached.values()), "POP_EXCEPT")

@@ -60,6 +60,9 @@ class Interrupts:
     def abort(self) -> None:
         """End the context on the workers at once, and say what others will miss for it."""
         if self._session.lasting_work and not _waiting.block(self._send_all(), (), _LAST_GRACE_S):
+            # Or the end would count as a failure of that work.
+            for lane in self._session.lanes:
+                lane.lasting_work = None
             _tell_dropped(self.survey(then_end=True))
 
     def survey(self, timeout_s: float = _SURVEY_TIMEOUT_S, *, then_end: bool = False) -> Queued:

@@ -52,6 +52,32 @@ def rebind_by_another_name(held):
     return w
 
 
+def rebind_in_the_next_statement(held):
+    w = held * 2
+    new = descend(w)
+    w = new
+    return w
+
+
+def rebind_an_item(held):
+    weights, key = {"w": held * 2}, "w"
+    weights[key] = descend(weights[key])
+    return weights
+
+
+def delete_the_input(held):
+    x = af.asarray(np.ones(3))
+    y = descend(x)
+    del x
+    return y
+
+
+def fill_another_container(held):
+    inputs, outputs = [held], [None]
+    outputs[0] = descend(inputs[0] * 2)
+    return outputs
+
+
 def loop_by_another_name(held):
     w = held
     for _ in range(3):
@@ -102,6 +128,9 @@ NEEDED = [
     call_a_step,
     rebind_once,
     rebind_by_another_name,
+    rebind_in_the_next_statement,
+    rebind_an_item,
+    delete_the_input,
     loop_by_another_name,
     replace_after_the_last_use,
     rebind_on_two_workers,
@@ -112,6 +141,7 @@ NEEDLESS = [
     lambda held: descend(af.py_function(np.copy, shape=3, dtype=float)(held * 2)),
     descend,
     use_locals,
+    fill_another_container,
     follow_a_finished_write,
     write_to_scratch,
     repeat_without_carrying,

@@ -82,7 +82,7 @@ def test_a_script_that_ends_with_a_failure_exits_non_zero_and_loses_no_output(
 
 
 ASSIGNING = """
-    import multiprocessing, sys
+    import contextlib, multiprocessing, sys
     import afield as af
 
     def assign(name, rows):
@@ -109,6 +109,25 @@ ASSIGNING = """
             raise KeyboardInterrupt
         except KeyboardInterrupt:
             context.close()
+
+    def catch_and_go_on():
+        context = assign("nested", 10**4)
+        try:
+            raise KeyboardInterrupt
+        except KeyboardInterrupt:
+            with contextlib.nullcontext():
+                context.close()
+            print("closed")
+        print("going on")
+
+    def catch_and_exit():
+        context = assign("exit", 10**4)
+        try:
+            raise KeyboardInterrupt
+        except KeyboardInterrupt:
+            context.close()
+            while True:
+                sys.exit()
 
     def leave_a_block():
         with assign("block", 10**7):
@@ -141,6 +160,8 @@ def total_of(name):
     ("name", "call"),
     [
         ("caught", "catch()"),
+        ("nested", "catch_and_go_on()"),
+        ("exit", "catch_and_exit()"),
         ("fork", "run('fork', assign, 'fork', 10**4)"),
         ("spawn", "run('spawn', assign, 'spawn', 10**4)"),
     ],
@@ -165,4 +186,5 @@ def test_an_uncaught_ctrl_c_stops_the_work_and_counts_what_it_drops(client, daem
     script = daemons.script(ASSIGNING, client.address, call)
     assert script.wait(60) == -signal.SIGINT
     assert "dropped 20 queued assignment(s)" in script.log
+    assert "ContextLostError" not in script.log
     assert total_of(name) == 0
