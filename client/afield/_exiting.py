@@ -82,3 +82,9 @@ def watch_for_end_of(pid: int) -> None:
         from multiprocessing.util import Finalize
 
         Finalize(None, lambda: _at_end_of_child(sys.exception()), exitpriority=_LAST_PRIORITY)
+
+
+def is_pool_worker() -> bool:
+    """Leaving `with multiprocessing.Pool()` kills its workers, which then run nothing more."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    return multiprocessing is not None and "PoolWorker" in multiprocessing.current_process().name

@@ -103,6 +103,13 @@ ASSIGNING = """
         child.join()
         return child.exitcode
 
+    def task(name):
+        assign(name, 10**4)
+
+    def pool():
+        with multiprocessing.get_context("fork").Pool(1) as workers:
+            workers.map(task, ["pool"])
+
     def catch():
         context = assign("caught", 10**4)
         try:
@@ -162,6 +169,7 @@ def total_of(name):
         ("caught", "catch()"),
         ("nested", "catch_and_go_on()"),
         ("exit", "catch_and_exit()"),
+        ("pool", "pool()"),
         ("fork", "run('fork', assign, 'fork', 10**4)"),
         ("spawn", "run('spawn', assign, 'spawn', 10**4)"),
     ],
