@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import afield
-from afield import _ambient, _placement, _plan, _scalars, _transfer
+from afield import _ambient, _exiting, _placement, _plan, _scalars, _transfer
 from afield._device import Device, require_device
 from afield._following import check_op, open_tapes
 from afield._handle import Handle, Kind, ask, kind_of, new_tensor
 from afield._plan import Plan, attribute_key, plans, scalar_key
 from afield._recording import Event, announce, share_storage, storage_of
 from afield._subscripts import holds_tensors
-from afield._waiting import next_id
+from afield._waiting import block, next_id
 from afield_core.dtypes import BY_NAME
 from afield_core.masks import unmasked
 from afield_core.op import Effect, Op
@@ -210,7 +210,9 @@ def _issue_unusual(plan: Plan, entry: list[Any], operands: Sequence[Any]) -> lis
     if plan.is_urgent:
         lane.hurry()
     if plan.op.outlives:
-        lane.lasting_work = lane.ask(pb.SYNC)
+        lane.lasting_work = done = lane.ask(pb.SYNC)
+        if plan.definition.shared_assignments and _exiting.is_pool_worker():
+            block([done], (), None)
     if is_unknown:
         for result in results:
             spec = _scalars.marked(ask(lane, pb.DESCRIBE, result._id), plan.op, (), {})
