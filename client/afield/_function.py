@@ -58,6 +58,7 @@ class Function:
         # change is one assignment.
         self._programs: dict[Hashable, tuple[_Known, ...]] = {}
         self._traces_in_a_row = 0
+        # Why the last trace to go went, in the user's name for what it had read.
         self._last_gone: str | None = None
         # The signatures whose last trace was not kept, for a second one to be made.
         self._unsettled: set[Hashable] = set()
@@ -125,7 +126,7 @@ class Function:
         if self._traces_in_a_row == _WARN_AFTER_TRACES:
             cause = (
                 f"It reads {changed}, which keeps changing: pass that as a tensor argument, or "
-                "keep it in an af.Variable."
+                "keep it in an af.Variable. For random numbers, use a generator of af.random."
                 if changed
                 else "Each new shape or Python value needs a new trace: pass numbers that change "
                 "as tensors, and keep the shapes fixed."
@@ -178,16 +179,27 @@ class Function:
                     leaf._as_operand()
             program = Program(trace, list(parameters.values()), returned)
         reads.pin(returned)
+        reads.operands.update(trace.captured)
         number = next_id()
         tables = {"af.register_gradient": registered_rules} if trace.has_gradients else {}
         on_death = functools.partial(_forget_trace, weakref.ref(self), number)
         if guards := _guards.guards_for(reads, self._fn, static, tables, on_death):
+            if guards.rebound:
+                raise TracingError(
+                    f"{getattr(self, '__name__', self._fn)} puts a new tensor in the place of one "
+                    f"that it uses, in {guards.rebound}, so each call would start from the first "
+                    "value. Keep it in an af.Variable, or return the new tensor. (`+=` also makes "
+                    "a new tensor, where NumPy has a scalar.)"
+                )
             variables = [leaf for leaf in static.values() if isinstance(leaf, Variable)]
             known = _Known(program, result_nesting, device, guards, number, static_ids, variables)
             self._keep(signature, known)
         return program, result_nesting
 
     def _keep(self, signature: Hashable, known: _Known) -> None:
+        if known.guards.used_up:
+            self._last_gone = known.guards.used_up
+            return
         # Just once, since a function may unsettle every one of its traces.
         if known.guards.is_unsettled and signature not in self._unsettled:
             if len(self._unsettled) >= _PROGRAMS_KEPT:

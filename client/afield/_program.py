@@ -11,7 +11,7 @@ import numpy as np
 
 from afield import _ambient, _transfer
 from afield._dispatch import apply_many, calling_site
-from afield._handle import Handle
+from afield._handle import Handle, kind_of
 from afield._hosted import hosted_op
 from afield._recording import Storage, announce, share_storage, storage_of
 from afield._tensor import Tensor
@@ -72,6 +72,7 @@ class Program:
                 )
         if trace.written_under_tape:
             self._refuse_hidden_writes(arguments)
+        originals: dict[int, Tensor] = {}
         for place, parameter in enumerate(self._parameters):
             if arguments[place].device is not trace.device:
                 if parameter._storage in trace.written:
@@ -79,6 +80,7 @@ class Program:
                         f"the function runs on {trace.device}, and cannot write in place to an "
                         f"argument on {arguments[place].device}"
                     )
+                originals[parameter._id] = arguments[place]
                 arguments[place] = arguments[place].to_device(trace.device)
         registered = self._for_tapes() if tapes else self._for_results()
         inputs = [registered.code, *arguments, *self._captured]
@@ -93,7 +95,20 @@ class Program:
             self._replay(bindings)
         elif self._shares_storage:
             self._carry_storage(traced, bindings)
+        if originals:
+            self._protect_views_of_copies(originals, bindings)
+            bindings = bindings | originals
         return [bindings[x._id] if type(x) is Traced else x for x in self._returned]
+
+    def _protect_views_of_copies(
+        self, originals: dict[int, Tensor], bindings: dict[int, Tensor]
+    ) -> None:
+        """A write through a view of an argument's copy would not reach the argument."""
+        storages = {x._storage for x in self._parameters if x._id in originals and x._storage}
+        for x in self._returned:
+            if type(x) is Traced and x._storage in storages:
+                view = bindings[x._id]
+                view._kind = kind_of(view._spec._replace(readonly=True), view.device)
 
     def _refuse_hidden_writes(self, arguments: list[Tensor]) -> None:
         """A tape inside the function took each parameter for a storage of its own."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -230,6 +231,12 @@ class Tensor(Handle):
         return int(self._as_number("int"))
 
     __trunc__ = __int__
+
+    def __floor__(self) -> int:
+        return math.floor(self._as_number("int"))  # type: ignore[no-any-return]
+
+    def __ceil__(self) -> int:
+        return math.ceil(self._as_number("int"))  # type: ignore[no-any-return]
 
     def __float__(self) -> float:
         _following.check_read(self, "float()")

@@ -1,6 +1,7 @@
 """An in-place operator rebinds where NumPy has a scalar, and writes where it has a 0-d array."""
 
 import copy
+import math
 import operator
 import pickle
 import warnings
@@ -144,3 +145,9 @@ def test_a_number_that_is_differentiated_for_is_a_scalar(ctx):
         return y
 
     assert af.grad(cube)(2.0).item() == af.grad(cube)(af.ones(2).sum()).item() == 12
+
+
+def test_floor_and_ceil_are_exact_and_lose_no_gradient(ctx):
+    large = af.asarray(2**62 + 1)
+    assert math.floor(large) == math.ceil(large) == 2**62 + 1
+    assert af.grad(lambda x: x * math.floor(x) * math.ceil(x))(2.5).item() == 6

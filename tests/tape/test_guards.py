@@ -9,13 +9,14 @@ import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import afield as af
 
 PRELUDE = """
 import collections, contextlib, contextvars, copy, dataclasses, enum, functools, logging, operator
-import os, threading, types, weakref
+import itertools, os, queue, random, threading, time, types, weakref
 import numpy as np
 import afield as af
 from types import SimpleNamespace as NS
@@ -484,13 +485,23 @@ def test_it_is_traced_again_just_when_what_it_read_has_changed(ctx, case):
         "a[0] += 1",
         "a += 1",
         "next(numbers)",
-        "rng.random()",
+        "calls.append(next(numbers))",
+        "n += 1; print(f'trace {n}', '%d' % n, '{}'.format(n))",
+        "calls.append(time.time()); print(time.monotonic())",
+        "calls.append(x); calls.pop().shape",
+        "with open(os.devnull, 'a') as log: print('traced', file=log)",
+        "x = x + 0 * np.random.default_rng(0).normal() * random.Random(0).random()",
+        "x = x + 0 * af.random.default_rng().normal() * remote.normal(size=x.shape)",
+        "steps = iter([1, 0]); x = x * next(steps) + sum(steps)",
+        "rng.bit_generator",
+        "for each in vars(trainer).values(): isinstance(each, list)",
     ],
 )
 def test_a_side_effect_of_tracing_leads_to_no_more_traces(ctx, effect):
     names = program(f"""
         calls, n, m, d, a, r = [], 0, Box(n=0), collections.Counter(), np.zeros(1), 2
         numbers, rng = (n for n in range(99)), np.random.default_rng(0)
+        remote, trainer = af.random.default_rng(0), Box(batches=numbers, rng=rng)
         def f(x):
             global calls, n, a
             {effect}
@@ -502,6 +513,131 @@ def test_a_side_effect_of_tracing_leads_to_no_more_traces(ctx, effect):
     assert len(traces) == 2
     names["r"] = 3
     assert traced(af.ones(1)).item() == 3
+
+
+SOURCES = """
+    rng, old, own = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
+    remote = af.random.default_rng(0)
+    numbers, made, rows = itertools.count(), (n for n in range(99)), list(range(99))
+    m = Box(streams=[made], t=0, rate=1.0, rng=np.random.default_rng(1))
+    d, n, jobs = {"t": 0}, 0, queue.Queue()
+    for each in rows: jobs.put(each)
+    np.random.seed(0); random.seed(0)
+    def make(t):
+        def tick():
+            nonlocal t
+            t += 1
+            return 0.9**t
+        return tick
+    tick, a = make(0), np.ones(1)
+    class Batches:
+        at = 0
+        def __next__(self):
+            self.at += 1
+            return rows[self.at]
+    batches = Batches()
+    def f(x):
+        global n
+        SOURCE
+        return x + y
+"""
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "y = rng.normal(size=1)",
+        "y = (lambda: m)().rng.normal()",
+        "y = old.rand()",
+        "y = np.random.rand()",
+        "y = own.random()",
+        "y = random.gauss(0, 1)",
+        "import scipy.stats; y = scipy.stats.norm.rvs()",
+        "y = np.arange(50); rng.shuffle(y); y = y[:1]",
+        "y = remote.spawn(1)[0].normal()",
+        "y = rng.spawn(1)[0].normal()",
+        "y = next(numbers)",
+        "y = next(made)",
+        "y = next(m.streams[abs(0)])",
+        "y = next(batches)",
+        "y = sum(itertools.islice(numbers, 2))",
+        "for y in numbers: break",
+        "y = rows.pop()",
+        "y = jobs.get()",
+        "m.t += 1; y = 1 - 0.9**m.t",
+        "y = m.t + 1; m.t = y",
+        "y = m.t = m.t + 1",
+        "m.rate *= 0.5; y = m.rate",
+        "d['t'] += 1; y = d['t']",
+        "n += 1; y = n",
+        "y = tick()",
+        "a[:] *= 2; y = a",
+        "a[0] += 1; y = a[0]",
+    ],
+)
+def test_each_call_takes_the_next_value_of_what_python_draws_from(ctx, source):
+    def results(wrap):
+        f = wrap(program(SOURCES.replace("SOURCE", source))["f"])
+        return [f(af.zeros(1)).item() for _ in range(3)]
+
+    assert results(af.function) == results(lambda f: f)
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("y = time.perf_counter()", "the clock"),
+        ("y = np.random.default_rng().normal()", "a generator without a seed"),
+        ("y = m.rng.normal()", r"m\.rng"),
+    ],
+)
+def test_the_warning_names_what_is_new_on_each_call(ctx, source, name):
+    traced = af.function(program(SOURCES.replace("SOURCE", source))["f"])
+    with pytest.warns(af.RetracingWarning, match=f"reads {name},"):
+        assert len({traced(af.zeros(1)).item() for _ in range(5)}) == 5
+
+
+@pytest.mark.parametrize(
+    ("update", "name"),
+    [
+        ("m.w = m.w - x", r"m\.w"),
+        ("m.total += x.sum()", r"m\.total"),
+        ("w = w - x", "w"),
+        ("m.rows[0] = m.rows[0] - x", r"m\.rows"),
+        ("m.rows = [row - x for row in m.rows]", r"m\.rows"),
+        ("for key, each in d.items(): d[key] = each - x", "d"),
+    ],
+)
+def test_state_that_a_trace_rebinds_is_refused(ctx, update, name):
+    names = program(f"""
+        m = Box(w=af.ones(1), total=af.ones(2).sum(), rows=[af.ones(1)])
+        w, d = af.ones(1), dict(w=af.ones(1))
+        def f(x):
+            global w
+            {update}
+    """)
+    with pytest.raises(af.TracingError, match=f"in {name}, so each call"):
+        af.function(names["f"])(af.ones(1))
+
+
+def test_a_write_through_a_result_reaches_an_argument_on_another_device_or_raises(ctx):
+    x, large = af.zeros(2, device=ctx.devices[1]), af.zeros(99, device=ctx.devices[0])
+    itself, view, fresh = af.function(lambda x, _: (x, x[:1], x + 1))(x, large)
+    itself += 1
+    fresh += 1
+    with pytest.raises(ValueError, match="read-only"):
+        view += 1
+    assert (x.tolist(), fresh.tolist()) == ([1, 1], [2, 2])
+
+
+def test_a_file_is_read_as_it_is_at_each_call(ctx, tmp_path):
+    path = tmp_path / "rate.txt"
+    readers = [lambda: float(path.read_text()), lambda: np.loadtxt(path)]
+    for read in readers:
+        traced = af.function(lambda x, read=read: x * read())
+        for rate in (2, 3):
+            path.write_text(str(rate))
+            assert traced(af.ones(1)).item() == rate
 
 
 def test_a_count_of_traces_can_be_reset(ctx):

@@ -2,6 +2,7 @@
 
 `stepping` reports each bytecode instruction that the user's code runs, `operand_stack` works out
 what it reads and writes, `reads` keeps the account, and `writing` turns that into a function.
+`sources` tells the reads that no guard can check.
 """
 
 from afield._guards.checking import Guards

@@ -21,6 +21,10 @@ class Guards(NamedTuple):
     failures: Callable[[Any, list[Any]], Iterator[Guard]]
     # Whether something that was read changed meanwhile, so that a second trace may differ.
     is_unsettled: bool
+    # What it used that will differ on the next call, such as a NumPy generator.
+    used_up: str | None
+    # Where it put a result in the place of a tensor that it used, as `self.w = self.w - step` does.
+    rebound: str | None
 
 
 class SideEffect:

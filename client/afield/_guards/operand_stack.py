@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from afield._guards import values
+from afield._guards import sources, values
 from afield._guards.origins import Origin, is_followed, origin_of
 from afield._guards.reads import Place, Reads
 from afield._guards.values import MISSING, UNKNOWN, Sort, sort_of
@@ -69,6 +69,8 @@ class OperandStack:
         self._still_to_load: str | None = None
         # Whether it is in a call of `print`, which may run the Python of a notebook's stream.
         self.is_printing = False
+        # The arguments of the call that it is in.
+        self._given: list[_Slot] = []
         reads.codes.add(code)
 
     def step(self, frame: types.FrameType) -> None:
@@ -77,10 +79,16 @@ class OperandStack:
         # An instruction with a prefix may be reported at both.
         if step.offset != self._previous:
             self._previous, self._awaited, self.is_printing = step.offset, None, False
+            self._given = []
             if self._still_to_load:
                 self._push_locals(frame, self._still_to_load)
                 self._still_to_load = None
             handler(self, frame, step, effect)
+
+    def spend_arguments(self) -> None:
+        """The call that it is in only logs or keeps them."""
+        self._spend(self._given)
+        self._given = []
 
     def _pop(self, count: int) -> list[_Slot]:
         rest = max(len(self._slots) - count, 0)
@@ -97,6 +105,13 @@ class OperandStack:
         for each in lost:
             self._reads.escape(each)
         return _UNKNOWN
+
+    def _spend(self, slots: list[_Slot]) -> list[Any]:
+        """Their values, which go where no op is made of them."""
+        for slot in slots:
+            if slot.place:
+                slot.place.idle_reads += 1
+        return [slot.value for slot in slots]
 
     def _await(self, function: Any) -> None:
         function = function.__func__ if type(function) is types.MethodType else function
@@ -118,6 +133,9 @@ class OperandStack:
 
     def _drop(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
         self._pop(-effect)
+
+    def _discard(self, *_: Any) -> None:
+        self._spend(self._pop(1))
 
     def _consume(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
         self._lose(*self._pop_values(-effect))
@@ -150,6 +168,8 @@ class OperandStack:
 
     def _copy(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
         taken = self._pop(step.argval)
+        if place := taken[0].place:
+            place.reads += 1
         self._slots += [*taken, _Slot(taken[0].value)]
 
     def _swap(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
@@ -194,7 +214,7 @@ class OperandStack:
         self._reads.stored.add(step.argval)
         if step.opname.endswith("GLOBAL"):
             self._reads.touch(frame.f_globals, values.item, step.argval, writes=True)
-        self._pop(-effect)
+        self._spend(self._pop(-effect))
 
     def _import(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
         level = self._pop_values(2)[0]
@@ -224,7 +244,7 @@ class OperandStack:
         self._slots += [_UNKNOWN] * (3 + effect)
 
     def _store_attribute(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
-        *stored, owner = self._pop_values(-effect)
+        *stored, owner = self._spend(self._pop(-effect))
         self._set_attribute(owner, step.argval, *stored)
 
     def _set_attribute(self, owner: Any, name: Any, *stored: Any) -> None:
@@ -240,15 +260,14 @@ class OperandStack:
     def _item(self, owner: Any, key: Any) -> _Slot:
         if type(owner) is np.ndarray and values.is_basic(key) and not owner.dtype.hasobject:
             with contextlib.suppress(IndexError, TypeError, ValueError):
-                self._reads.read(owner, values.part, repr(key))
-                return _UNKNOWN
+                return _Slot(UNKNOWN, self._reads.read(owner, values.part, repr(key)))
         if not _has_plain_item(owner, key):
             return self._lose(owner, key)
         place, value = self._reads.read(owner, values.item, key), values.item(owner, key)
         return _Slot(UNKNOWN if value is MISSING else value, place)
 
     def _store_item(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
-        taken = self._pop_values(-effect)
+        taken = self._spend(self._pop(-effect))
         stored, owner, *key = [None, *taken] if step.opname.startswith("DELETE") else taken
         self._lose(stored, *key)
         is_plain = len(key) == 1 and _has_plain_item(owner, key[0])
@@ -273,7 +292,7 @@ class OperandStack:
             self._push(tuple(parts) if step.opname == "BUILD_TUPLE" else "".join(parts))
 
     def _format(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
-        parts = self._pop_values(1 - effect)
+        parts = self._spend(self._pop(1 - effect))
         is_plain = not effect and not step.arg and _is_name_part(parts[0])
         self._slots.append(_Slot(str(parts[0])) if is_plain else self._lose(*parts))
 
@@ -281,7 +300,9 @@ class OperandStack:
         symbol = step.argrepr
         if symbol == "[]":
             return self._subscript(frame, step, effect)
-        (left, place), (right, _) = self._pop(2)
+        (left, place), (right, other) = operands = self._pop(2)
+        if type(left) is str:
+            self._spend(operands)
         is_number = type(left) in values.SCALARS or (place and place.before is MISSING)
         if symbol.endswith("=") and place and (is_number or type(left) in (list, tuple)):
             # In `count += 1`, what is read goes only back to where it came from.
@@ -289,6 +310,15 @@ class OperandStack:
             if type(left) is list:
                 self._reads.touch(left, values.contents)
             self._slots.append(self._lose(right))
+        elif symbol.endswith("=") and type(left) is np.ndarray:
+            self._reads.touch(left, values.contents)
+            self._slots.append(self._lose(right))
+        elif symbol.endswith("=") and left is UNKNOWN:
+            self._spend(operands[:1])
+            self._slots.append(self._lose(right))
+        elif symbol == "+" and place and not other and type(left) is type(right) is int:
+            # In `count = count + 1`, what becomes of the sum decides whether the count was used.
+            self._push(left + right, place)
         elif symbol in _ARITHMETIC and _is_name_part(left) and _is_name_part(right):
             self._push(_tried(_ARITHMETIC[symbol], left, right))
         else:
@@ -319,15 +349,33 @@ class OperandStack:
     def _call(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
         # Python 3.11 counts a call's arguments against the instruction before it.
         count = step.argval + 2 if step.opname == "CALL" else 1 - effect
-        callee, *arguments = [slot.value for slot in self._pop(count) if slot is not _NULL]
-        self.is_printing = callee is print
+        slots = [slot for slot in self._pop(count) if slot is not _NULL]
+        callee, *arguments = [slot.value for slot in slots]
+        self.is_printing, self._given = callee is print, slots[1:]
+        if _only_keeps(callee):
+            self.spend_arguments()
+        drawn = self._draw(frame, callee, arguments)
         self._await(callee)
         if callee is super and self.code.co_argcount:
             self._lose(frame.f_locals.get(self.code.co_varnames[0]))
         result = self._built_in(frame, callee, arguments) if step.opname == "CALL" else None
         if result is None:
-            note_call(self._reads, callee, arguments, is_spread=step.opname.endswith("_EX"))
-        self._slots.append(result or _UNKNOWN)
+            # All that `next` does to an iterator is in `drawn`.
+            rest = arguments[1:] if drawn and callee is next else arguments
+            note_call(self._reads, callee, rest, is_spread=step.opname.endswith("_EX"))
+        self._slots.append(result or _Slot(UNKNOWN, drawn))
+
+    def _draw(self, frame: types.FrameType, callee: Any, given: list[Any]) -> Place | None:
+        """Where the result comes from, if the same call would give another next time."""
+        self._reads.has_unknown_next |= callee is next and bool(given) and given[0] is UNKNOWN
+        if (owner := sources.taken_from(callee, given)) is not None:
+            return self._reads.read(owner, sources.position)
+        # A package that looks at the clock or its settings mostly does so for its own ends.
+        is_installed = "-packages" in self.code.co_filename
+        is_users = not is_installed and origin_of(frame.f_globals) is Origin.USER
+        if is_users and (name := sources.asked_by(callee, given)):
+            return self._reads.ask(name)
+        return None
 
     def _built_in(self, frame: types.FrameType, callee: Any, given: list[Any]) -> _Slot | None:
         """The result of a built-in function that reads just a part of its argument, or none."""
@@ -385,6 +433,14 @@ def note_call(reads: Reads, callee: Any, arguments: list[Any], *, is_spread: boo
         reads.escape(callee)
 
 
+def _only_keeps(callee: Any) -> bool:
+    """Whether a call just prints or stores its arguments."""
+    if type(callee) not in values.METHODS and type(callee) is not types.FunctionType:
+        return False
+    is_keeping = getattr(callee, "__name__", "") in (*_ONLY_WRITE, "format", "print", "setattr")
+    return is_keeping and (callee.__module__ or "builtins") in ("builtins", "collections")
+
+
 def _names_in(step: dis.Instruction) -> tuple[str, ...]:
     return step.argval if type(step.argval) is tuple else (step.argval,)
 
@@ -421,8 +477,9 @@ _LISTED: dict[_Handler, str] = {
     OperandStack._nothing: "COPY_FREE_VARS DELETE_FAST JUMP_BACKWARD JUMP_FORWARD KW_NAMES "
     "MAKE_CELL NOP NOT_TAKEN PRECALL RESUME",
     OperandStack._drop: "POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE POP_JUMP_BACKWARD_IF_NONE "
-    "POP_JUMP_BACKWARD_IF_NOT_NONE POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE POP_TOP "
+    "POP_JUMP_BACKWARD_IF_NOT_NONE POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE "
     "STORE_FAST STORE_FAST_STORE_FAST",
+    OperandStack._discard: "POP_TOP",
     OperandStack._consume: "DICT_MERGE DICT_UPDATE LIST_APPEND LIST_EXTEND MAP_ADD SET_ADD",
     OperandStack._compute: "BUILD_CONST_KEY_MAP BUILD_LIST BUILD_MAP BUILD_SET COMPARE_OP "
     "CONVERT_VALUE FORMAT_WITH_SPEC GET_ITER LOAD_CLOSURE MAKE_FUNCTION SET_FUNCTION_ATTRIBUTE "

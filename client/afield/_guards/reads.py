@@ -13,7 +13,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from afield._guards import values
+import afield
+from afield._guards import sources, values
 from afield._guards.origins import Origin, is_followed, is_users_class, origin_of
 from afield._guards.values import MISSING, UNKNOWN, Sort, sort_of
 from afield._handle import Handle
@@ -31,6 +32,12 @@ class Place:
     reads: int = 0
     # Whether the trace wrote to it before any read, so that it reads only its own value.
     is_overwritten: bool = False
+    # The reads whose value was only dropped, stored or shown, as a count of traces is.
+    idle_reads: int = 0
+
+    @property
+    def is_used(self) -> bool:
+        return self.reads > self.idle_reads
 
 
 class Reads:
@@ -54,6 +61,12 @@ class Reads:
         self.escaped: dict[int, Any] = {}
         # Objects for which an equal one would not do.
         self.pinned: dict[int, Any] = {}
+        # The clock and the like, by what the user would call them.
+        self.asked: dict[str, Place] = {}
+        # The ids of the tensors from outside that ops were given.
+        self.operands: set[int] = set()
+        # Whether `next` was given an unknown object, which may be any iterator that escaped.
+        self.has_unknown_next = False
         # False if a debugger took the hook away, so that something may have been missed.
         self.is_complete = True
         self._exposed: set[int] = set()
@@ -72,6 +85,11 @@ class Reads:
 
     def read_cell(self, code: types.CodeType, name: str, value: Any) -> Place:
         place = self.cells.setdefault((code, name), {}).setdefault(id(value), Place(value))
+        place.reads += 1
+        return place
+
+    def ask(self, name: str) -> Place:
+        place = self.asked.setdefault(name, Place(None))
         place.reads += 1
         return place
 
@@ -112,9 +130,12 @@ class Reads:
     def pin(self, objects: list[Any]) -> None:
         self.pinned.update((id(each), each) for each in objects)
 
-    def escape(self, value: Any) -> None:
+    def escape(self, value: Any, *, is_inner: bool = False) -> None:
         """It goes where it cannot be followed. Whatever it contains may be read there."""
         kind = type(value)
+        if kind not in values.SCALARS and not is_inner and sources.is_iterator(kind):
+            # One that only lies in a container, as in `vars(self)`, is seldom advanced.
+            self.read(value, sources.position)
         if kind in values.SCALARS or value is UNKNOWN or id(value) in self.escaped:
             return
         if kind is tuple and values.SCALARS.issuperset(map(type, value)):
@@ -124,6 +145,8 @@ class Reads:
         if sort_of(kind) in (Sort.CONTAINER, Sort.ARRAY):
             self.read(value, values.contents)
             inner = values.contents(value) if sort_of(kind) is Sort.CONTAINER else ()
+        elif sources.is_generator(kind):
+            self.read(value, sources.state)
         elif value is getattr or value is vars:
             self.loose_names.add(UNKNOWN)
         elif kind in values.METHODS:
@@ -131,7 +154,7 @@ class Reads:
         elif kind is functools.partial and not is_followed(value):
             inner = value.func, value.args, value.keywords
         for each in inner:
-            self.escape(each)
+            self.escape(each, is_inner=sort_of(kind) is Sort.CONTAINER)
 
     def expose(self, value: Any, *, runs_elsewhere: bool = False) -> None:
         """All of its attributes may be read, as by a copy. On a worker, its code runs too."""
@@ -141,7 +164,7 @@ class Reads:
             return
         self._exposed.add(key)
         self.objects[id(value)] = value
-        self.escape(value)
+        self.escape(value, is_inner=True)
         inner: list[Any] = []
         if sort_of(kind) is Sort.CONTAINER:
             inner = values.contents(value)
@@ -176,7 +199,18 @@ class Reads:
                     if name is UNKNOWN:
                         self.expose(owner)
                     elif name not in self.stored and values.attribute(owner, name) is not MISSING:
-                        self.escape(self.read(owner, values.attribute, name).before)
+                        value = self.read(owner, values.attribute, name).before
+                        if sources.is_generator(type(value)) and id(value) not in self.escaped:
+                            # It is too late to see whether its state has changed.
+                            self.read(value, sources.position)
+                        self.escape(value)
+        if self.has_unknown_next:
+            for each in list(self.escaped.values()):
+                self.escape(each)
+        for each in self.objects.values():
+            if issubclass(type(each), afield.random.Generator):
+                # It draws from this one only to check parameters.
+                self.places.pop(id(vars(each).get("_local")), None)
 
     def _read_all_attributes(self, owner: Any, *, with_methods: bool) -> list[Any]:
         if not _is_users(owner):

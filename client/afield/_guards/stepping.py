@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from afield._guards import sources
 from afield._guards.operand_stack import OperandStack, note_call
 from afield._guards.origins import FOLLOWED, Origin, origin_of
 from afield._guards.reads import Reads
@@ -49,6 +50,8 @@ class _Observer:
         if origin is Origin.LIBRARY and frame.f_code.co_qualname.startswith(_SENDERS):
             for each in list(frame.f_locals.values()):
                 self.reads.expose(each, runs_elsewhere=True)
+        if origin is Origin.ASIDE and (caller := self._stack_of(frame.f_back)):
+            caller.spend_arguments()
         if origin is Origin.GO_BETWEEN:
             return self._stack_of(frame.f_back) is not None
         return origin in FOLLOWED and not self._is_aside(frame.f_back)
@@ -209,8 +212,11 @@ def observed(reads: Reads, fn: Callable[..., Any], args: Any, kwargs: Any) -> An
     """Call `fn`, and note what it reads."""
     observer = _Observer(reads, sys._getframe())
     note_call(reads, fn, [*args, *kwargs.values()])
+    shared_state = sources.shared_state()
     with _monitor.hook(observer) if _monitor else _Tracer(observer).hook():
         result = _call(fn, args, kwargs)
+    if sources.shared_state() != shared_state:
+        reads.ask("numpy.random")
     # Hooks are off at a debugger's prompt.
     reads.is_complete &= observer.has_heard
     return result

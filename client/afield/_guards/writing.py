@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from afield._guards import values
+from afield._guards import sources, values
 from afield._guards.checking import Guard, Guards, SideEffect
 from afield._guards.origins import FOLLOWED, Origin, is_users_class, origin_of
 from afield._guards.reads import Place, Reader, Reads, nested_codes
@@ -67,6 +67,8 @@ class _Writer:
         self.checks: list[str] = []
         self.is_unsettled = False
         self.has_leak = False
+        self.used_up: str | None = None
+        self.rebound: str | None = None
         self.variables: dict[int, str] = {}
         # Objects that another writer looks into.
         self.skipped: set[int] = set()
@@ -148,7 +150,18 @@ class _Writer:
             left = reader(owner, key)
             self.has_leak |= Traced in map(type, left if reader is values.contents else [left])
         whole = places.get((values.contents, None))
-        if whole and not values.same(whole.before, values.contents(owner)):
+        is_changed = whole and not values.same(whole.before, values.contents(owner))
+        state, position = (read.pop((x, None), None) for x in (sources.state, sources.position))
+        # What is pushed and popped again, as on a stack of scopes, uses nothing up.
+        is_taken_from = position and position.is_used and (is_changed or not whole)
+        is_updated = (
+            kind is np.ndarray
+            and any(place.is_used for place in read.values())
+            and not all(values.same(x.before, get(owner, key)) for (get, key), x in places.items())
+        )
+        if is_taken_from or is_updated or (state and state.before != sources.state(owner)):
+            self.used_up = found.name.removesuffix(".__self__")
+        if whole and is_changed:
             # The trace changed it, and so perhaps its length and what an index means.
             by_key = (values.item, values.has) if issubclass(kind, dict) else ()
             if any(reader not in (*by_key, values.attribute) for reader, _ in read):
@@ -185,9 +198,15 @@ class _Writer:
         is_anothers = before is not MISSING and key not in stored and UNKNOWN not in stored
         # A flag, as in `if self.is_first: ...`, would otherwise seem set on every call.
         self.is_unsettled |= is_anothers or (type(before) is bool and not place.is_overwritten)
+        is_count = type(before) is not bool and issubclass(type(before), int | float | np.number)
+        if is_count and place.is_used and not (place.is_overwritten or is_anothers):
+            self.used_up = found.name
         self._check_left(found, where, before)
 
     def _check_left(self, found: _Found, where: Hashable, before: Any) -> None:
+        old, new = _tensors_in(before), _tensors_in(found.value)
+        if Traced in map(type, new.values()) and (old.keys() - new.keys()) & self._reads.operands:
+            self.rebound = found.name
         effect = SideEffect.at(where, before, found.value)
         self._check(found, f"{self.constant(effect)}.is_left({{0}})", is_heavy=True)
 
@@ -276,7 +295,8 @@ class _Writer:
                 if any(values.same(place.before, value) for place in could_be):
                     yield inner
                 else:
-                    self._side_effect(inner, id(cell), variable, places[0])
+                    used = next((each for each in places if each.is_used), places[0])
+                    self._side_effect(inner, id(cell), variable, used)
 
     def inherited(self) -> Iterator[_Found]:
         """What was read of classes through objects that were not reached, such as new ones."""
@@ -307,6 +327,16 @@ class _Writer:
                 if has_run and base is not kind and name not in kind.__dict__ and name[:2] == "__":
                     own = _Found(None, self.constant(kind.__dict__), f"{kind.__name__}.{name}")
                     self._check(own, f"{name!r} not in {{0}}")
+
+
+def _tensors_in(value: Any, depth: int = 0) -> dict[int, Handle]:
+    if issubclass(type(value), Handle):
+        return {value._id: value}
+    if sort_of(type(value)) is not Sort.CONTAINER or depth > 4:
+        return {}
+    return {
+        k: x for each in values.contents(value) for k, x in _tensors_in(each, depth + 1).items()
+    }
 
 
 def _is_stored_plainly(owner: Any, name: str, value: Any) -> bool:
@@ -360,6 +390,7 @@ def _write(
     main.walk(main.inherited())
     strays = _stray_writers(reads, main)
     _walk_classes(main)
+    used_up = [name for name, place in reads.asked.items() if place.is_used]
     # Most strays were made by the trace, and go with the account.
     vars(reads).clear()
     strays = [(reference, writer) for reference, writer in strays if reference() is not None]
@@ -381,7 +412,9 @@ def _write(
     writers = [main, *(writer for _, writer in strays)]
     # A second trace could not use the tensors that this one stored.
     is_unsettled = any(x.is_unsettled for x in writers) and not any(x.has_leak for x in writers)
-    return Guards(constants.pop("failures"), is_unsettled)
+    used_up += [each.used_up for each in writers if each.used_up]
+    rebound = next((each.rebound for each in writers if each.rebound), None)
+    return Guards(constants.pop("failures"), is_unsettled, next(iter(used_up), None), rebound)
 
 
 def _walk_classes(writer: _Writer) -> None:
