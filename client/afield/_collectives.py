@@ -72,7 +72,9 @@ def all_reduce(parts: Sequence[Tensor], op: Reduction = "sum") -> list[Tensor]:
     with af.device(None):
         totals = _reduce([_flat_pieces(part, len(ring)) for part in parts], ring, op)
         copies = _circulate(totals, ring)
-        return _together([af.concat(each).reshape(parts[0].shape) for each in copies])
+        results = _together([af.concat(each).reshape(parts[0].shape) for each in copies])
+        # As from `a + b`, a result without axes stands for a scalar.
+        return results if parts[0].shape else [each[()] for each in results]
 
 
 def reduce_scatter(

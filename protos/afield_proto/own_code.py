@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 # Each end runs its own copy of these, also where that is an editable install.
 _NEVER_OWN = {"afield", "afield_core", "afield_proto", "afield_service", "cloudpickle", "numpy"}
 _SCRIPTS = {"__main__", "__mp_main__"}
+# Asking for it may import a module, which an import hook that asks for it could not survive.
+_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _SITES = {"site-packages", "dist-packages"}
 _EXTENSIONS = tuple(importlib.machinery.EXTENSION_SUFFIXES)
 
@@ -107,8 +109,7 @@ def may_be_own(name: str) -> bool:
 def is_installed(path: str) -> bool:
     """Whether a file or a folder is Python's own, or was put there by an installer."""
     place = Path(os.path.abspath(path))
-    library = Path(sysconfig.get_path("stdlib"))
-    if _SITES.intersection(place.parts) or place.resolve().is_relative_to(library.resolve()):
+    if _SITES.intersection(place.parts) or place.resolve().is_relative_to(_LIBRARY):
         return True
     return any(place.relative_to(root).as_posix() in _recorded(root) for root in place.parents)
 

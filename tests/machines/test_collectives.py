@@ -59,6 +59,12 @@ def test_reductions_give_numpys_values(devices, op, shape):
         assert_parts(af.reduce_scatter(parts, op), np.array_split(expected, 4), devices)
 
 
+def test_a_reduced_scalar_is_rebound_by_an_in_place_operator(devices):
+    first = total = af.all_reduce([af.ones(2, device=each).sum() for each in devices[:2]])[0]
+    total += 1
+    assert (first.item(), total.item()) == (4, 5)
+
+
 def test_every_member_gets_the_same_bits(devices):
     rng = np.random.default_rng(1)
     arrays = (rng.normal(size=(4, 999)) * 10.0 ** rng.integers(-4, 4, (4, 999))).astype("float32")
