@@ -203,6 +203,7 @@ def _infer_anew(op: Op, operands: list[Spec | Scalar], attributes: dict[str, Any
         role=pb.Definition.ASSIGNS if op.assigns else _ROLES[op.effect],
         shared_assignments=op.shared_assignments,
         op=ops.key_of(op),
+        plugin_version=ops.loaded_version(op) if op in ops.from_plugins else 0,
         operands=len(operands),
         results=results,
         cost_ns=op.estimate_ns(operands, attributes, inferred),

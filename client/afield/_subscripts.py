@@ -50,8 +50,8 @@ def parse(key: Any, shape: Shape) -> tuple[Pattern, list[Any], bool]:
                 raise IndexError("an index can hold only one ellipsis")
             pattern.append(part)
             axis += spare
-        elif isinstance(part, Handle) and part.ndim == 0 and part.dtype.kind != "b":
-            # It stands where NumPy has a scalar, such as the result of argmax.
+        elif isinstance(part, Handle) and part._kind.is_scalar and part.dtype.kind != "b":
+            # Such as the result of argmax. With a 0-d array, NumPy copies.
             pattern.append(POSITION)
             operands.append(part)
         else:

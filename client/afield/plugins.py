@@ -19,6 +19,7 @@ __all__ = ["DataDependent", "Effect", "Family", "Op", "Spec", "elementwise", "fu
 def function_of(op: Op) -> Callable[..., Any]:
     """A function that issues the op: operands by position, and attributes and `device` by name."""
     ops.from_plugins.add(op)
+    ops.loaded_version(op)
 
     def issue(*operands: Any, **attributes: Any) -> Any:
         return _dispatch.apply(op, *operands, **attributes)

@@ -151,3 +151,14 @@ def test_floor_and_ceil_are_exact_and_lose_no_gradient(ctx):
     large = af.asarray(2**62 + 1)
     assert math.floor(large) == math.ceil(large) == 2**62 + 1
     assert af.grad(lambda x: x * math.floor(x) * math.ceil(x))(2.5).item() == 6
+
+
+def test_a_scalar_as_an_index_gives_a_view_and_a_0d_array_a_copy(ctx):
+    def program(xp):
+        m = xp.zeros((2, 2))
+        for index in (xp.argmax(xp.asarray([3, 1])), xp.asarray(1)):
+            row = m[index]
+            row += 10
+        return m.tolist()
+
+    assert program(af) == program(np) == [[10, 10], [0, 0]]

@@ -179,3 +179,23 @@ def test_a_plugin_op_runs_its_own_kernel_whatever_its_name_and_family(daemons, t
         env={"PYTHONPATH": str(tmp_path)},
     )
     assert client.wait(60) == 0, client.log
+
+
+def test_a_worker_refuses_a_plugin_that_was_edited_after_it_loaded_that(daemons, tmp_path):
+    source = "from afield_core.op import Op\nOP = Op('scale', lambda x: x, lambda xp, x: x * {})"
+    (tmp_path / "scaling.py").write_text(source.format(2))
+    (installed := tmp_path / "scaling-1.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: scaling\nVersion: 1\n")
+    (installed / "entry_points.txt").write_text("[afield.ops]\nscale = scaling:OP\n")
+    env = {"PYTHONPATH": str(tmp_path)}
+    address = daemons.up(env=env).address
+    program = """
+        import sys
+        import afield as af, scaling
+
+        with af.connect(sys.argv[1]):
+            print(af.plugins.function_of(scaling.OP)(af.ones(1)).tolist())
+        """
+    assert daemons.script(program, address, env=env).expect(r"\[2.0\]")
+    (tmp_path / "scaling.py").write_text(source.format(30))
+    daemons.script(program, address, env=env).expect("RuntimeError: .* was changed after")

@@ -1,10 +1,13 @@
 """The op table: every `Op` in this package's modules, a module for each family."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
 import logging
+import os
 import pkgutil
+import sys
 from collections.abc import Mapping
 
 from afield_core import variables
@@ -52,6 +55,20 @@ def find_by_key(key: str) -> Op | None:
     return find_built_in(key) or _runnable().get(key)
 
 
+def edited_at(op: Op) -> int:
+    """When the file of a plugin's kernel was last changed. 0 if it has none."""
+    module = sys.modules.get(getattr(op.kernel, "__module__", ""))
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        return os.stat(module.__file__).st_mtime_ns  # type: ignore[arg-type, union-attr]
+    return 0
+
+
+@functools.cache
+def loaded_version(op: Op) -> int:
+    """`edited_at`, as it was when this process first met the op."""
+    return edited_at(op)
+
+
 def _key(op: Op, module: str) -> str:
     return f"{op.name}@{module}"
 
@@ -83,6 +100,7 @@ def _runnable() -> Mapping[str, Op]:
         # Backends and blockwise kernels know built-in ops by name, and a ufunc replaces the kernel.
         name = key if find_built_in(op.name) else op.name
         found[key] = dataclasses.replace(op, name=name, ufunc=None)
+        loaded_version(found[key])
         if package_keys.count(package_key) == 1:
             found[package_key] = found[key]
     return found

@@ -125,7 +125,7 @@ class Batch(_message.Message):
     def __init__(self, words: _Optional[bytes] = ..., definitions: _Optional[_Iterable[_Union[Definition, _Mapping]]] = ..., constants: _Optional[_Iterable[_Union[Value, _Mapping]]] = ...) -> None: ...
 
 class Definition(_message.Message):
-    __slots__ = ("op", "attributes", "operands", "results", "site", "cost_ns", "result_bytes", "package", "device", "role", "shared_assignments", "rebinds")
+    __slots__ = ("op", "attributes", "operands", "results", "site", "cost_ns", "result_bytes", "package", "plugin_version", "device", "role", "shared_assignments", "rebinds")
     class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         COMPUTES: _ClassVar[Definition.Role]
@@ -151,6 +151,7 @@ class Definition(_message.Message):
     COST_NS_FIELD_NUMBER: _ClassVar[int]
     RESULT_BYTES_FIELD_NUMBER: _ClassVar[int]
     PACKAGE_FIELD_NUMBER: _ClassVar[int]
+    PLUGIN_VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     SHARED_ASSIGNMENTS_FIELD_NUMBER: _ClassVar[int]
@@ -163,11 +164,12 @@ class Definition(_message.Message):
     cost_ns: float
     result_bytes: float
     package: str
+    plugin_version: int
     device: int
     role: Definition.Role
     shared_assignments: int
     rebinds: bool
-    def __init__(self, op: _Optional[str] = ..., attributes: _Optional[_Mapping[str, Value]] = ..., operands: _Optional[int] = ..., results: _Optional[int] = ..., site: _Optional[str] = ..., cost_ns: _Optional[float] = ..., result_bytes: _Optional[float] = ..., package: _Optional[str] = ..., device: _Optional[int] = ..., role: _Optional[_Union[Definition.Role, str]] = ..., shared_assignments: _Optional[int] = ..., rebinds: bool = ...) -> None: ...
+    def __init__(self, op: _Optional[str] = ..., attributes: _Optional[_Mapping[str, Value]] = ..., operands: _Optional[int] = ..., results: _Optional[int] = ..., site: _Optional[str] = ..., cost_ns: _Optional[float] = ..., result_bytes: _Optional[float] = ..., package: _Optional[str] = ..., plugin_version: _Optional[int] = ..., device: _Optional[int] = ..., role: _Optional[_Union[Definition.Role, str]] = ..., shared_assignments: _Optional[int] = ..., rebinds: bool = ...) -> None: ...
 
 class Value(_message.Message):
     __slots__ = ("boolean", "integer", "big_integer", "real", "complex", "typed_scalar", "text", "dtype", "tuple", "slice", "ellipsis")

@@ -67,7 +67,9 @@ class Definition:
         self.outline = Outline.of(message)
         self.is_call = self.outline.is_call
         found = None if self.is_hosted or self.is_call else ops.find_by_key(message.op)
-        op = self.op = found or _missing(message)
+        refusal = _edited(message, found)
+        found = None if refusal else found
+        op = self.op = found or refusal or _missing(message)
         self.key, self.site = message.op, message.site
         self.attributes = {key: codec.read_value(item) for key, item in message.attributes.items()}
         # NumPy would take text for a dtype, and make arrays of objects or of raw memory from it.
@@ -127,8 +129,23 @@ def _missing(message: pb.Definition) -> Op:
     if message.package != "afield_core":
         remedy = f"It lacks the plugin {message.package!r:.80}: install that package on it."
     text = f"this worker has no op {message.op!r:.80}. {remedy}"
+    return _refusing(message, NotImplementedError, text)
 
+
+def _edited(message: pb.Definition, found: Op | None) -> Op | None:
+    """The client has loaded the plugin's file as it is now, and this worker an earlier version."""
+    version = message.plugin_version
+    if found and version and version == ops.edited_at(found) != ops.loaded_version(found):
+        text = (
+            f"the plugin {message.package!r:.80} was changed after this worker loaded it. Restart "
+            "the worker. For the warm cluster, run `afield down`."
+        )
+        return _refusing(message, RuntimeError, text)
+    return None
+
+
+def _refusing(message: pb.Definition, error: type[Exception], text: str) -> Op:
     def refuse(*operands: Any, **attributes: Any) -> Any:
-        raise NotImplementedError(text)
+        raise error(text)
 
     return Op(message.op[:80], refuse, refuse)
