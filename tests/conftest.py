@@ -42,6 +42,7 @@ def shared_context():
 def ctx(shared_context):
     """A context on a private cluster of two workers. It is the default one during the test."""
     _contexts.opened.append(shared_context)
+    _contexts.choose(shared_context)
     yield shared_context
     _contexts.opened.remove(shared_context)
     session = shared_context._session

@@ -36,6 +36,7 @@ def cluster(request, path_to_test_backends):
 def ctx(cluster):
     """Its tensors go to the first worker's second device, unless a test names another."""
     _contexts.opened.append(cluster)
+    _contexts.choose(cluster)
     with af.device(cluster.devices[1]):
         yield cluster
     _contexts.opened.remove(cluster)
@@ -44,6 +45,7 @@ def ctx(cluster):
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_program_over_all_devices_leaves_the_same_arrays_as_numpy(cluster, seed):
     _contexts.opened.append(cluster)
+    _contexts.choose(cluster)
     try:
         run_program(cluster, seed)
     finally:

@@ -155,7 +155,7 @@ def test_what_the_first_ctrl_c_spares(ctx, capsys, monkeypatch, issue):
     _plan.forget_all()
     held = af.zeros(3).wait()
     result, root = issue(held), ctx._session.root
-    until_busy(ctx.workers[issue is rebind_on_two_workers].pid, 0.05)
+    until_busy(ctx.workers[0].pid, 0.05)
     try:
         ctx._session.interrupts.interrupt()
         is_spared = root.reason is None

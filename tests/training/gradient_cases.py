@@ -170,7 +170,7 @@ CASES = {
     "reshape": varied(af.reshape, [BOX], {"shape": (2, -1)}),
     "reshape_without_copy": varied(af.reshape, [BOX], {"shape": (2, -1), "copy": False}),
     "squeeze": [(af.squeeze, normal(1, 3, 1))],
-    "slice": [(lambda x: x[::-2, None, 1:3], BOX), (lambda x: x[..., af.asarray(1)], BOX)],
+    "slice": [(lambda x: x[::-2, None, 1:3], BOX), (lambda x: x[..., af.asarray(1)[()]], BOX)],
     "getitem": [
         (lambda x: x[1, 2, -1], BOX),
         (lambda x: x[[0, 2, 0, -1], :, [[1], [1]]], BOX),
