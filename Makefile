@@ -51,7 +51,7 @@ test-page: setup
 	touch $@
 
 test-lower-bounds: .venv-lowest/ready
-	.venv-lowest/bin/pytest tests/spine --ignore tests/spine/test_demo.py -k "not chart"
+	.venv-lowest/bin/pytest tests/spine -k "not chart"
 
 # PyTorch is large, so the suites that need it have an environment of their own.
 .venv-torch/ready: pyproject.toml requirements/dev.txt requirements/torch.txt

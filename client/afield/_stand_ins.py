@@ -12,6 +12,7 @@ from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from afield import _reach
 from afield._handle import Handle
@@ -43,7 +44,9 @@ class _Trial(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, Handle):
             raise TypeError(TENSOR_OUTSIDE)
         refuse_library(value)
-        return 0 if issubclass(type(value), _OPAQUE) else None
+        # An array of numbers always travels, and a trial would copy one that is not contiguous.
+        is_numbers = type(value) is np.ndarray and not value.dtype.hasobject
+        return 0 if is_numbers or issubclass(type(value), _OPAQUE) else None
 
 
 # From the last search: each object's id and type, its module, and its path from there. To hold the

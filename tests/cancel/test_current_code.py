@@ -212,7 +212,7 @@ def test_a_module_that_only_the_function_imports_travels_too(ctx, write, load, e
 
         return own_front.f()
 
-    by_name = af.py_function(lambda: importlib.import_module("own_front").f())
+    by_name = af.py_function(lambda: importlib.import_module("own_lazy.deep").f())
     assert by_statement().item() == 2
     config.SCALE = 3
     assert by_name().item() == 3

@@ -129,6 +129,7 @@ def test_a_pool_takes_and_gives_tensors_and_an_op_there_says_why_it_cannot_run(
     assert method != "spawn" or "with no context [0, 1, 2]" in lines
 
 
+@pytest.mark.script
 def test_scikit_learn_gives_the_same_with_two_jobs_as_with_one(ctx, daemons):
     source = """
         import sys, numpy as np, sklearn, afield as af

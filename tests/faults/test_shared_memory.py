@@ -102,13 +102,18 @@ def test_a_client_that_keeps_its_arrays_still_reads_through_shared_memory(rig):
 
 def test_descriptors_do_not_grow_with_the_large_tensors_that_are_held(daemons):
     source = """
-        import os, resource, numpy as np, afield as af
+        import glob, os, resource, numpy as np, afield as af
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+
+        def segments_open_in(pid):
+            # Not all descriptors, since the worker opens some for its helpers meanwhile.
+            links = (os.path.realpath(each) for each in glob.glob(f"/proc/{pid}/fd/*"))
+            return sum("memfd:" in link for link in links)
 
         def count(stage):
             context.sync()
             pids = os.getpid(), context.workers[0].pid
-            print(stage, *(len(os.listdir(f"/proc/{pid}/fd")) for pid in pids))
+            print(stage, *map(segments_open_in, pids))
 
         with af.connect() as context:
             held = []
@@ -124,7 +129,7 @@ def test_descriptors_do_not_grow_with_the_large_tensors_that_are_held(daemons):
     client = daemons.script(source)
     assert client.wait(100) == 0, client.log
     early, late = np.array(re.findall(r"uploads (\d+) (\d+)", client.log), int)
-    assert (late - early).max() < 5
+    assert early.min() > 0 and (late - early).max() < 5
     assert "kept True\nqueued True" in client.log
 
 

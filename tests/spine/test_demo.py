@@ -1,9 +1,12 @@
 import re
 import sys
 
+import pytest
+
 from daemons import is_running
 
 
+@pytest.mark.script
 def test_the_demo_trains_cancels_keeps_its_weights_and_leaves_no_process(daemons, pytestconfig):
     demo = daemons.start([sys.executable, pytestconfig.rootpath / "examples/digits.py"])
     assert demo.wait() == 0
