@@ -159,7 +159,7 @@ def test_helpers_are_killed_before_their_worker_when_memory_runs_out(ctx):
     # One stands ready for large kernels.
     until(lambda: sum(adjustment(each.pid) == 1000 for each in nursery.children()) > 1)
     assert adjustment(users) == 1000
-    assert adjustment(ctx.workers[0].pid) == adjustment(os.getpid())
+    assert adjustment(ctx.workers[0].pid) <= max(adjustment(os.getpid()), 100)
 
 
 def test_what_it_prints_reaches_the_client(ctx, capsys):

@@ -9,6 +9,7 @@ import os
 import socket
 import time
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from afield_core.units import format_size
@@ -28,6 +29,9 @@ except ImportError:
 _ANSWER_TIMEOUT_S = 5.0
 # Signals are handled between two waits.
 _POLL_S = 0.2
+# Ray gives an actor 1000, as much as a helper has. With this, one that holds 80% of the memory
+# still comes after its helpers, and before Ray's own processes.
+_OOM_SCORE_ADJ = 100
 
 
 class AfieldWorker:
@@ -35,6 +39,9 @@ class AfieldWorker:
 
     def __init__(self, settings: WorkerSettings, log_level: str) -> None:
         logs.configure(log_level)
+        with contextlib.suppress(OSError):
+            adjustment = Path("/proc/self/oom_score_adj")
+            adjustment.write_text(str(min(int(adjustment.read_text()), _OOM_SCORE_ADJ)))
         if not settings.listen.is_loopback:
             listen = Address(ray.util.get_node_ip_address(), 0)
             settings = dataclasses.replace(settings, listen=listen)
