@@ -105,7 +105,8 @@ def test_ten_thousand_managers_leak_nothing(client, processes):
     threads, descriptors = zip(*[(p.num_threads(), p.num_fds()) for p in processes], strict=True)
     churn(10_000)
     until(lambda: client.stats().live_tensors == 1 and managers() <= known)
-    # A worker that kept the managers would hold 10 MB in their reasons alone.
-    assert max(growth(processes, rss)[1:]) < 10 * MB
+    # A worker that kept the managers would hold 10 MB in their reasons alone. What a burst of
+    # cancels has freed stays resident until the worker next trims its heap.
+    until(lambda: max(growth(processes, rss)[1:]) < 10 * MB)
     assert sum(p.num_threads() for p in processes) < sum(threads) + 20
     assert sum(p.num_fds() for p in processes) < sum(descriptors) + 20
