@@ -18,6 +18,7 @@ def value_of(resource):
     return af.py_function(int)(resource).item()
 
 
+@pytest.mark.script
 def test_names_are_found_after_a_join_and_a_restart_and_a_loss_is_told(daemons):
     rig = Rig(daemons, "--liveness-timeout", "3s", workers=0, worker_flags=["--allow-code"])
     rig.add_workers("m")

@@ -12,6 +12,8 @@ from afield_service.coordinator.leases import Leases
 from daemons import until
 from rig import ENV, Rig, frozen
 
+pytestmark = pytest.mark.script
+
 CLIENT = """
     import sys
     import afield as af
