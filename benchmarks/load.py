@@ -52,7 +52,8 @@ def health_checks(address):
     seconds, is_over = [], threading.Event()
 
     def check_on():
-        with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        options = [("grpc.enable_http_proxy", 0)]
+        with Access(TOKEN).open_channel(Address.parse(address), options, grpc) as channel:
             check = health_pb2_grpc.HealthStub(channel).Check
             while not is_over.wait(0.1):
                 seconds.append(timed(lambda: check(health_pb2.HealthCheckRequest(), 30)))
@@ -138,7 +139,7 @@ class SimulatedWorker:
         table = grpc.method_handlers_generic_handler(rpc.WORKER.full_name, {"Status": handler})
         options = serving.server_options(WorkerSettings(), ping_interval_s=10)
         self.server = grpc.aio.server(handlers=[table], options=options)
-        self.info.address = f"127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}"
+        self.info.address = str(serving.listen(self.server, Address("127.0.0.1", 0), Access(TOKEN)))
         await self.server.start()
         stub = rpc.Stub(rpc.COORDINATOR, Address.parse(coordinator), Access(TOKEN), aio=True)
         while True:

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import os
 import re
+import secrets
 import statistics
 import subprocess
 import sys
@@ -18,10 +19,11 @@ from systems.afield_cluster import System
 # A workload alone can end between two scrapes.
 SAMPLE_S = 2
 SCRAPER = """
-import http.client, sys, time
+import http.client, os, sys, time
 connection = http.client.HTTPConnection(sys.argv[1])
+bearer = {"Authorization": "Bearer " + os.environ["AFIELD_TOKEN"]}
 for count in range(3600):
-    connection.request("GET", "/metrics")
+    connection.request("GET", "/metrics", headers=bearer)
     assert b"afield_worker_ops_total" in connection.getresponse().read()
     if not count:
         print(flush=True)
@@ -65,7 +67,7 @@ def main():
     options = parser.parse_args()
     if options.rounds < 1 or options.idle_seconds <= 0:
         parser.error("rounds is at least 1, and --idle-seconds is above 0")
-    os.environ.pop("AFIELD_TOKEN", None)
+    os.environ["AFIELD_TOKEN"] = secrets.token_urlsafe(32)
     flags = ["--workers", "2", "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"]
     with running("-m", "afield_service", "up", *flags) as cluster:
         page = expect(cluster, r"http://([^/]+)")[1]

@@ -4,6 +4,7 @@ import queue
 import struct
 
 from afield_proto import bodies, rpc
+from afield_proto.access import Access
 from afield_proto.address import Address
 from afield_proto.outbox import write_payload
 from afield_proto.v1 import cluster_pb2
@@ -39,7 +40,9 @@ def _as_parcel(reply):
 
 class RawClient:
     def __init__(self, address, token=None, **request):
-        self.stub = rpc.Stub(rpc.COORDINATOR, Address.parse(address), rpc.Access(token))
+        self.stub = rpc.Stub(
+            rpc.COORDINATOR, Address.parse(address), Access(token).or_default_token()
+        )
         self.grant = self.stub.call(
             "CreateContext", cluster_pb2.CreateContextRequest(**request), 30
         )

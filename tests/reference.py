@@ -16,8 +16,9 @@ PAGE = Path(__file__).parents[1] / "docs/reference.md"
 CLIENT_VARIABLES = {
     "AFIELD_ADDRESS": ("none", "`address`. It also goes before `reuse=True`."),
     "AFIELD_RAY": ("none", "`ray`."),
-    "AFIELD_TOKEN": ("none", "`token`."),
+    "AFIELD_TOKEN": ("the one in your state folder", "`token`."),
     "AFIELD_TOKEN_FILE": ("none", "A file that holds the token. It goes before `AFIELD_TOKEN`."),
+    "AFIELD_NO_TLS": ("`false`", "With `true`, `tls=False`."),
     "AFIELD_TLS_CA": ("none", "`tls_ca`."),
     "AFIELD_TLS_CERT": ("none", "`tls_cert`, for mutual TLS."),
     "AFIELD_TLS_KEY": ("none", "`tls_key`, for mutual TLS."),
@@ -36,11 +37,14 @@ CLIENT_VARIABLES = {
     ),
 }
 OTHER_VARIABLES = {
-    "AFIELD_TOKEN": ("none", "The cluster's token. It has no flag, since `ps` would show it."),
+    "AFIELD_TOKEN": (
+        "the one in your state folder",
+        "The cluster's token, of 20 characters or more. It has no flag, since `ps` would show it.",
+    ),
     "AFIELD_PROGRESS": ("`true`", "With `false`, a client shows no progress bars."),
     "AFIELD_STATE_DIR": (
         "`$XDG_STATE_HOME/afield`, or `~/.local/state/afield`",
-        "It holds the warm cluster's record and log, in a folder for each host.",
+        "Your state folder. It holds your `token`, and for each host the warm cluster's files.",
     ),
 }
 

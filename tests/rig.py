@@ -14,7 +14,7 @@ from afield_proto.v1 import cluster_pb2
 from daemons import Process, until
 from proxy import Proxy
 
-TOKEN = "the-rigs-own-token"
+TOKEN = "the-rigs-own-token-of-some-length"
 ENV = {"AFIELD_TOKEN": TOKEN}
 
 

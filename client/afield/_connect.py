@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 import os
-import secrets
 import sys
 from collections.abc import Mapping
 
@@ -14,10 +13,11 @@ from afield._handshake import Terms, open_session
 from afield._private_cluster import PrivateCluster
 from afield._route import Route
 from afield_core.errors import ClusterUnreachableError, ContextLostError, ProtocolError
-from afield_core.units import parse_duration
-from afield_proto import warm, warm_state
-from afield_proto.access import Access, FilePath
+from afield_core.units import parse_duration, parse_switch
+from afield_proto import tokens, warm, warm_state
+from afield_proto.access import Access
 from afield_proto.address import Address
+from afield_proto.tokens import FilePath
 
 _JOIN_TIMEOUT_S = 30.0
 _START_TIMEOUT_S = 120.0
@@ -39,6 +39,7 @@ def connect(
     lease: float | str | None = None,
     ray: str | None = None,
     reuse: bool = False,
+    tls: bool | None = None,
     tls_ca: FilePath | None = None,
     tls_cert: FilePath | None = None,
     tls_key: FilePath | None = None,
@@ -60,6 +61,8 @@ def connect(
     With `ray` ("auto", "local" or HOST:PORT), the private cluster's workers are Ray actors, each
     reserving `ray_cpus`, `ray_gpus` and `ray_memory`; `timeout` bounds the wait for their places.
     With `reuse`, the warm cluster takes the private one's place, and is started if need be.
+    `token` is the cluster's, by default the one in your state folder. Connections are encrypted
+    with it, unless `tls_ca` names an authority of the cluster's own, or `tls` is False.
     `direct` sends ops straight to the workers. With `lease`, the context ends once the client has
     been silent for that long; otherwise its tensors stay for hours. It outlives an unreachable
     coordinator by `cluster_deadline`. A worker is given up when nothing has reached it for
@@ -84,13 +87,8 @@ def connect(
         {"--ray-cpus": ray_cpus, "--ray-gpus": ray_gpus, "--ray-memory": ray_memory},
         timeout_s,
     )
-    access = Access.load(
-        token or _variable("token"),
-        None if token else _variable("token_file"),
-        tls_ca or _variable("tls_ca"),
-        tls_cert or _variable("tls_cert"),
-        tls_key or _variable("tls_key"),
-    )
+    files = {"tls_ca": tls_ca, "tls_cert": tls_cert, "tls_key": tls_key}
+    uses_tls = _uses_tls(tls, has_files=any(files.values()))
     terms = Terms(count, lease_s, bool(shared_memory), timeout_s)
 
     while reuse and address is None:
@@ -109,10 +107,10 @@ def connect(
     with contextlib.ExitStack() as on_error:
         cluster = None
         if address is None:
-            if tls_ca or tls_cert:
-                raise ValueError("a private cluster has no TLS. Start one with `afield up`.")
+            if any(files.values()):
+                raise ValueError("a private cluster takes no certificates. Use `afield up`.")
             # It runs its clients' code, and the variables may hold a token that others know.
-            access = Access((token and access.token) or secrets.token_urlsafe(32))
+            access = Access(Access.load(token).token or tokens.new(), uses_tls)
             start_s = timeout_s or _START_TIMEOUT_S
             if ray_flags:
                 # The cluster times the wait for Ray itself, since it can say what is missing.
@@ -129,9 +127,9 @@ def connect(
             )
         else:
             where = Address.parse(address)
-            route = Route(
-                where, _access_to(where, access, is_given=bool(token)), direct, *deadlines
-            )
+            access = (None if token else _known_access(where)) or _access(token, uses_tls, files)
+            _warn_if_in_clear(where, access)
+            route = Route(where, access, direct, *deadlines)
         session = open_session(route, terms, _JOIN_TIMEOUT_S)
         on_error.pop_all()
     return Context(session, cluster)
@@ -188,17 +186,33 @@ def _worker_count(workers: int | None) -> int:
     return int(workers)
 
 
-def _access_to(address: Address, access: Access, *, is_given: bool) -> Access:
+def _uses_tls(tls: bool | None, *, has_files: bool) -> bool:
+    """An argument goes before the variable."""
+    if not isinstance(tls, bool | None):
+        raise ValueError(f"tls is True or False, not {tls!r:.80}")
+    if tls is not None:
+        return tls
+    try:
+        return has_files or not parse_switch(_variable("no_tls") or "false")
+    except ValueError as error:
+        raise ValueError(f"AFIELD_NO_TLS: {error}") from None
+
+
+def _known_access(address: Address) -> Access | None:
     """A process knows the tokens of its own private cluster and of the warm one."""
     for context in _contexts.opened:
-        if context._cluster and context._cluster.address == address and not is_given:
+        if context._cluster and context._cluster.address == address:
             return context._session.route.access
-    if not is_given and (record := warm.find()) and record.address == str(address):
-        return record.access
-    _warn_if_in_clear(address, access)
-    return access
+    return warm.access_to(address)
+
+
+def _access(token: str | None, tls: bool, files: Mapping[str, FilePath | None]) -> Access:
+    ca, cert, key = (path or (_variable(name) if tls else None) for name, path in files.items())
+    token_file = None if token else _variable("token_file")
+    given = Access.load(token or _variable("token"), token_file, ca, cert, key, tls=tls)
+    return given.or_default_token()
 
 
 def _warn_if_in_clear(address: Address, access: Access) -> None:
-    if access.token and not (access.uses_tls or address.is_loopback):
-        _log.warning("without TLS, the token and all data go to %s in clear", address)
+    if not (access.tls or address.is_loopback):
+        _log.warning("without TLS, all data goes to %s in clear", address)

@@ -10,16 +10,14 @@ from typing import NamedTuple
 from afield import _waiting
 from afield._route import Route
 from afield._session import Session
-from afield._tls_mismatch import tls_mismatch
 from afield_core import awake
-from afield_core.errors import AuthenticationError, ClusterUnreachableError
+from afield_core.errors import AfieldError, ClusterUnreachableError
 from afield_proto import identity, rpc
+from afield_proto.tls_mismatch import Diagnosis
 from afield_proto.v1 import cluster_pb2 as pb
 
 _ANSWER_TIMEOUT_S = 5.0
 _RETRY_S = 0.05
-# A cut can look like a refused certificate, but not for this long.
-_SUSPECT_TLS_AFTER_S = 1.0
 
 
 class Terms(NamedTuple):
@@ -67,19 +65,19 @@ def _ask_for_context(
 ) -> pb.ContextGrant:
     """Wait for a coordinator that is just starting, and keep the reason why it does not answer."""
     give_up_at, deadline_s = awake.now() + timeout_s, route.cluster_deadline_s
-    plausible_at = awake.now()
+    diagnosis = Diagnosis()
     while True:
         try:
             coordinator.call("Greet", pb.Empty(), max(give_up_at - awake.now(), 1))
             # If a grant is lost on its way here, the context ends with its lease or this process.
             grant: pb.ContextGrant = coordinator.call("CreateContext", request, deadline_s)
             return grant
-        except ClusterUnreachableError as error:
-            if not (mismatch := tls_mismatch(route.address, route.access)):
-                plausible_at = awake.now()
-            elif awake.now() >= min(plausible_at + _SUSPECT_TLS_AFTER_S, give_up_at):
-                raise AuthenticationError(mismatch) from None
-            if awake.now() >= give_up_at:
+        except AfieldError as failed:
+            is_last_try = awake.now() >= give_up_at
+            error = diagnosis.of(coordinator, failed, is_last_try=is_last_try)
+            if not isinstance(error, ClusterUnreachableError):
+                raise error from None
+            if is_last_try:
                 raise ClusterUnreachableError(
                     f"{error}. Check the address, or start a cluster there with `afield up`."
                 ) from None

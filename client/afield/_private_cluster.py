@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import selectors
+import shutil
 import signal
 import subprocess
 import sys
@@ -27,6 +28,7 @@ class PrivateCluster:
         request = {
             "workers": workers,
             "token": access.token,
+            "tls": access.tls,
             "flags": flags,
             "python_path": [os.path.abspath(folder) for folder in sys.path],
         }
@@ -42,7 +44,7 @@ class PrivateCluster:
         try:
             self.address = self._introduce(request, timeout_s)
         except BaseException:
-            self.stop()
+            self._end_process()
             raise
 
     def has_exited(self) -> bool:
@@ -54,6 +56,12 @@ class PrivateCluster:
         self._process.stdin.close()
 
     def stop(self) -> None:
+        self._end_process()
+        # A cluster that was killed has left its sockets behind.
+        if self.address.is_socket:
+            shutil.rmtree(os.path.dirname(self.address.host), ignore_errors=True)
+
+    def _end_process(self) -> None:
         self.let_go()
         try:
             self._process.wait(_STOP_GRACE_S)

@@ -20,7 +20,7 @@ class Route:
     is_gone: Callable[[], bool] = lambda: False
 
     def stub_to(self, worker: WorkerInfo, context_name: str) -> rpc.Stub:
-        """For a context's stream. Without TLS, its relayed streams share a connection."""
+        """For a context's stream. Those that are relayed without TLS share a connection."""
         service, address = rpc.COORDINATOR, self.address
         if self.direct:
             service, address = rpc.WORKER, Address.parse(worker.address).seen_through(address)

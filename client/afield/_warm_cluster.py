@@ -6,7 +6,7 @@ import sys
 
 from afield_core.errors import ClusterUnreachableError
 from afield_core.units import parse_size
-from afield_proto import warm, warm_state
+from afield_proto import tokens, warm, warm_state
 
 
 def find_or_start(workers: int, flags: dict[str, str], timeout_s: float) -> warm.Record:
@@ -39,8 +39,8 @@ def _start(workers: int, flags: dict[str, str], timeout_s: float) -> warm.Record
     command += ["--listen=127.0.0.1:0", f"--workers={workers}"]
     command += [] if os.environ.get("AFIELD_DATA_ROOT") else ["--data-root=*"]
     command += [f"{flag}={value}" for flag, value in flags.items()]
-    # It makes a token of its own, since the variables may hold one that others know.
-    env = {name: text for name, text in os.environ.items() if not name.startswith("AFIELD_TOKEN")}
+    # It gets a token of its own, since others may know the user's, or the variables'.
+    env = os.environ | {"AFIELD_TOKEN": tokens.new(), "AFIELD_TOKEN_FILE": "", "AFIELD_NO_TLS": ""}
     try:
         done = subprocess.run(
             command,

@@ -1,4 +1,4 @@
-"""Sizes and durations, as people type and read them."""
+"""Sizes, durations and switches, as people type and read them."""
 
 import math
 import re
@@ -52,3 +52,10 @@ def format_size(size: float) -> str:
             break
         size /= 1024
     return f"{size:.4g} {unit}"
+
+
+def parse_switch(text: str) -> bool:
+    word = text.strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError(f"{text!r} is neither true nor false")
+    return word in ("1", "true", "yes", "on")

@@ -1,30 +1,36 @@
 """Tokens and certificates: what a process presents to the cluster, and a daemon demands."""
 
 import codecs
+import dataclasses
+import hmac
 import os
-import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self, TypeAlias
+from typing import Any, Self
 
 import grpc
 
-FilePath: TypeAlias = str | os.PathLike[str]
-# It travels in a header, which holds about 8 KB.
-_TOKEN_BYTES = 4096
+from afield_proto import tokens
+from afield_proto.address import Address
+from afield_proto.tls import MEMBER_NAME, Certificates
+from afield_proto.tokens import FilePath
 
 
 @dataclass(frozen=True)
 class Access:
+    """By default it means mutual TLS with certificates that are made from the token."""
+
     token: str | None = field(default=None, repr=False)
-    # PEM text.
-    ca: bytes | None = field(default=None, repr=False)
-    cert: bytes | None = field(default=None, repr=False)
-    key: bytes | None = field(default=None, repr=False)
-    # Whether a daemon demands a certificate of its callers.
+    tls: bool = True
+    # The user's own certificates, which take the place of the token's.
+    own: Certificates | None = None
+    # Whether a daemon that has its own demands a certificate of its callers.
     is_mutual: bool = False
-    # Where the certificate and its key lie, for the `ssl` module, which reads only files.
+    # Where its own certificate and key lie, for the `ssl` module, which reads only files.
     identity_files: tuple[Path, Path] | None = None
+    # The token's certificates, if another process has saved this one the time to make them.
+    ready_made: Certificates | None = None
+    is_default_token: bool = False
 
     @classmethod
     def load(
@@ -35,73 +41,109 @@ class Access:
         tls_cert: FilePath | None = None,
         tls_key: FilePath | None = None,
         *,
+        tls: bool = True,
         is_mutual: bool = False,
     ) -> Self:
-        """Raises a ValueError that names the file at fault."""
+        """Raises a ValueError that names the file at fault. It has no token if none is given."""
         if not isinstance(token, str | None):
             raise TypeError(f"a token is text, not {type(token).__name__}")
-        token = _read_token(token_file) if token_file else (token or "").strip()
-        if not token.isprintable() or len(token.encode()) > _TOKEN_BYTES:
-            source = f"the token file {token_file}" if token_file else "the token"
-            raise ValueError(f"{source} must be one line of at most {_TOKEN_BYTES} bytes")
+        if token_file:
+            token = tokens.read(token_file)
+        else:
+            token = tokens.checked(token, "the token") if token and token.strip() else None
+        if not tls and (tls_ca or tls_cert or tls_key or is_mutual):
+            raise ValueError(
+                "--no-tls and tls=False turn TLS off, so they do not go with a certificate, an "
+                "authority or --mutual-tls"
+            )
         if bool(tls_cert) != bool(tls_key):
             raise ValueError("a TLS certificate and its key must be given together")
+        if not (tls_ca or tls_cert):
+            return cls(token, tls)
         if is_mutual and not tls_ca:
             raise ValueError("mutual TLS needs the authority that signs the callers: give --tls-ca")
-        ca, cert, key = (
-            _read(what, path).removeprefix(codecs.BOM_UTF8) if path else None
-            for what, path in (("CA", tls_ca), ("certificate", tls_cert), ("key", tls_key))
+        from afield_proto import certificates
+
+        own = Certificates(
+            _read("CA", tls_ca), _read("certificate", tls_cert), _read("key", tls_key)
         )
-        _check_tls(tls_ca, tls_cert, tls_key)
+        certificates.check_files(tls_ca, tls_cert, tls_key)
         files = None
         if tls_cert and tls_key:
             files = Path(tls_cert).expanduser().absolute(), Path(tls_key).expanduser().absolute()
-        return cls(token or None, ca, cert, key, is_mutual, files)
+        return cls(token, tls, own, is_mutual, files)
+
+    def or_default_token(self) -> Self:
+        if self.token:
+            return self
+        return dataclasses.replace(self, token=tokens.default(), is_default_token=True)
+
+    def with_certificates(self) -> Self:
+        """For handing to other processes, which then start sooner."""
+        return dataclasses.replace(self, ready_made=self._certificates) if self.is_derived else self
 
     @property
-    def uses_tls(self) -> bool:
-        return bool(self.ca or self.cert)
+    def is_derived(self) -> bool:
+        """Whether its certificates come from the token."""
+        return self.tls and not self.own
 
     @property
-    def channel_credentials(self) -> grpc.ChannelCredentials:
-        return grpc.ssl_channel_credentials(self.ca, self.key, self.cert)
+    def proof(self) -> bytes:
+        """What a call carries in the token's place. The token's certificates cannot be made from
+        it, so a server that only a user's authority or tls=False vouches for does not get them.
+        """
+        return hmac.digest(self.token.encode(), b"afield call", "sha256") if self.token else b""
 
     @property
-    def server_credentials(self) -> grpc.ServerCredentials:
-        assert self.key and self.cert
-        return grpc.ssl_server_credentials([(self.key, self.cert)], self.ca, self.is_mutual)
+    def refusal(self) -> str:
+        """What a daemon with another token has done."""
+        if not self.is_default_token:
+            return "refused the token. Set AFIELD_TOKEN to the cluster's."
+        return (
+            f"needs a token: it refused the token that afield made for you, in "
+            f"{tokens.default_path()}. Set AFIELD_TOKEN or AFIELD_TOKEN_FILE to the cluster's."
+        )
+
+    def uses_tls(self, address: Address) -> bool:
+        """A Unix socket is on no network, and its folder keeps other users out."""
+        return self.tls and not address.is_socket
+
+    def open_channel(self, address: Address, options: list[tuple[str, Any]], api: Any) -> Any:
+        """`api` is `grpc` or `grpc.aio`."""
+        target = str(address) if address.is_socket else f"dns:///{address}"
+        if not self.uses_tls(address):
+            return api.insecure_channel(target, options)
+        if self.is_derived:
+            options = [*options, ("grpc.default_authority", MEMBER_NAME)]
+        held = self._certificates
+        credentials = grpc.ssl_channel_credentials(held.ca, held.key, held.cert)
+        return api.secure_channel(target, credentials, options)
+
+    def add_port(self, server: grpc.Server | grpc.aio.Server, address: Address) -> int:
+        if not self.uses_tls(address):
+            return server.add_insecure_port(str(address))
+        held = self._certificates
+        assert held.key and held.cert
+        credentials = grpc.ssl_server_credentials(
+            [(held.key, held.cert)], held.ca, self.is_mutual or self.is_derived
+        )
+        return server.add_secure_port(str(address), credentials)
+
+    @property
+    def _certificates(self) -> Certificates:
+        if held := self.own or self.ready_made:
+            return held
+        from afield_proto import certificates
+
+        assert self.token
+        return certificates.from_token(self.token)
 
 
-def _read(what: str, path: FilePath) -> bytes:
+def _read(what: str, path: FilePath | None) -> bytes | None:
+    if not path:
+        return None
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            return file.read(2**22)
+            return file.read(2**22).removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise ValueError(f"cannot read the {what} file {path}: {error.strerror}") from None
-
-
-def _read_token(path: FilePath) -> str:
-    try:
-        token = _read("token", path).decode("utf-8-sig").strip()
-    except UnicodeDecodeError:
-        raise ValueError(f"the token file {path} is not UTF-8 text") from None
-    if not token:
-        raise ValueError(f"the token file {path} is empty")
-    return token
-
-
-def _check_tls(ca: FilePath | None, cert: FilePath | None, key: FilePath | None) -> None:
-    """gRPC would accept a bad file, and then fail each handshake without saying why."""
-    if not (ca or cert):
-        return
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    for path in filter(None, (ca, cert)):
-        try:
-            context.load_verify_locations(Path(path).expanduser())
-        except ssl.SSLError:
-            raise ValueError(f"{path} is not a certificate in PEM form") from None
-    if cert and key:
-        try:
-            context.load_cert_chain(Path(cert).expanduser(), Path(key).expanduser(), lambda: b"")
-        except ssl.SSLError:
-            raise ValueError(f"{key} is not the unencrypted PEM key of {cert}") from None

@@ -1,4 +1,4 @@
-"""HOST:PORT, as people type it."""
+"""HOST:PORT as people type it, or the Unix socket of a private cluster."""
 
 import ipaddress
 import re
@@ -9,14 +9,22 @@ _FORM = re.compile(
     r"(?:(?:grpc|tcp|afield)://)?(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<host>[a-z0-9_.-]*))"
     r"(?::(?P<port>[0-9]{1,5}))?/?"
 )
+# gRPC reads it as a URL, so it has no character that would need escaping.
+_SOCKET = re.compile(r"unix:(/[\w+-][\w./+-]*)", re.ASCII)
 
 
 class Address(NamedTuple):
+    # Or the path of a Unix socket.
     host: str
     port: int
 
     @classmethod
-    def parse(cls, text: str, default_port: int = DEFAULT_PORT) -> "Address":
+    def parse(cls, text: str) -> "Address":
+        match = _SOCKET.fullmatch(text.strip()) if isinstance(text, str) else None
+        return cls(match[1], 0) if match else cls.parse_tcp(text)
+
+    @classmethod
+    def parse_tcp(cls, text: str, default_port: int = DEFAULT_PORT) -> "Address":
         match = _FORM.fullmatch(text.strip().lower()) if isinstance(text, str) else None
         if match and (match["v6"] or match["host"] or match["port"]):
             host, port = match["v6"] or match["host"], int(match["port"] or default_port)
@@ -28,11 +36,15 @@ class Address(NamedTuple):
         )
 
     @property
+    def is_socket(self) -> bool:
+        return self.host.startswith("/")
+
+    @property
     def is_loopback(self) -> bool:
         try:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
-            return self.host == "localhost"
+            return self.host == "localhost" or self.is_socket
 
     @property
     def is_wildcard(self) -> bool:
@@ -44,6 +56,8 @@ class Address(NamedTuple):
         return self._replace(host=coordinator.host) if is_there else self
 
     def __str__(self) -> str:
+        if self.is_socket:
+            return f"unix:{self.host}"
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 

@@ -14,9 +14,9 @@ from afield_proto.address import Address
 from afield_proto.v1 import cluster_pb2
 from afield_proto.wire import Dialled
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 VERSION_KEY = "afield-protocol"
-TOKEN_KEY = "afield-token-bin"
+PROOF_KEY = "afield-proof-bin"
 # gRPC takes a deadline that is too far off for one that has passed.
 _LONGEST_CALL_S = 1e7
 
@@ -37,6 +37,10 @@ _REFUSED_CERTIFICATE = re.compile(
     "CERTIFICATE_VERIFY_FAILED|not in peer cert|verification check", re.I
 )
 _ANSWERED_WITHOUT_TLS = "WRONG_VERSION_NUMBER"
+WITHOUT_TLS = (
+    "does not use TLS. Check the address, and that it has this release of afield. If it was "
+    "started with --no-tls, pass tls=False or --no-tls here too."
+)
 _UNANSWERED_PING = re.compile("ping timeout|keepalive", re.I)
 
 
@@ -92,7 +96,7 @@ class Stub:
 
         Only stubs of one `group` may share a connection, so a cancel never queues behind data.
         """
-        self.address, self._service = address, service.full_name
+        self.address, self.access, self._service = address, access, service.full_name
         self._ping_interval_s = min(max(patience_s / 6, 0.5), 5.0)
         options = [
             *_CHANNEL_OPTIONS,
@@ -101,17 +105,9 @@ class Stub:
             # Despite its name, this is how long one try to connect may take.
             ("grpc.min_reconnect_backoff_ms", round(2000 * self._ping_interval_s)),
         ]
-        self._name = name or service.name.lower()
-        version = (VERSION_KEY, str(PROTOCOL_VERSION))
-        self._metadata = (
-            (version, (TOKEN_KEY, access.token.encode())) if access.token else (version,)
-        )
-        api: Any = grpc.aio if aio else grpc
-        target = f"dns:///{address}"
-        if access.uses_tls:
-            self._channel = api.secure_channel(target, access.channel_credentials, options)
-        else:
-            self._channel = api.insecure_channel(target, options)
+        self.name = name or service.name.lower()
+        self._metadata = ((VERSION_KEY, str(PROTOCOL_VERSION)), (PROOF_KEY, access.proof))
+        self._channel = access.open_channel(address, options, grpc.aio if aio else grpc)
         self._methods = {}
         for method in service.methods:
             make = (
@@ -148,24 +144,28 @@ class Stub:
             raise self.explain(failed) from None
 
     def explain(self, failed: Any) -> errors.AfieldError:
-        code, details = failed.code(), failed.details()
+        code, details = failed.code(), failed.details() or ""
         if code is grpc.StatusCode.UNIMPLEMENTED:
             return errors.ProtocolError(
-                f"the server at {self.address} is not an afield {self._name}. Check the address."
+                f"the server at {self.address} is not an afield {self.name}. Check the address."
             )
-        if code is grpc.StatusCode.UNAVAILABLE and _REFUSED_CERTIFICATE.search(details or ""):
+        is_untrusted = code is grpc.StatusCode.UNAVAILABLE and _REFUSED_CERTIFICATE.search(details)
+        if (is_untrusted and self.access.is_derived) or (
+            code is grpc.StatusCode.UNAUTHENTICATED and is_ours(failed)
+        ):
             return errors.AuthenticationError(
-                f"the TLS certificate of the {self._name} at {self.address} is not trusted, or is "
+                f"the {self.name} at {self.address} {self.access.refusal}"
+            )
+        if is_untrusted:
+            return errors.AuthenticationError(
+                f"the TLS certificate of the {self.name} at {self.address} is not trusted, or is "
                 f"not for that address ({details})"
             )
-        if code is grpc.StatusCode.UNAVAILABLE and _ANSWERED_WITHOUT_TLS in (details or ""):
-            return errors.AuthenticationError(
-                f"the {self._name} at {self.address} does not use TLS. Start it with --tls-cert "
-                "and --tls-key, or connect without the TLS settings."
-            )
+        if code is grpc.StatusCode.UNAVAILABLE and _ANSWERED_WITHOUT_TLS in details:
+            return errors.AuthenticationError(f"the {self.name} at {self.address} {WITHOUT_TLS}")
         error = _ERROR_OF.get(code, errors.ClusterUnreachableError)
         if error is errors.ClusterUnreachableError and not is_ours(failed):
-            return error(f"the {self._name} at {self.address} does not answer ({details})")
+            return error(f"the {self.name} at {self.address} does not answer ({details})")
         return error(details)
 
     def silence_before(self, error: errors.AfieldError) -> float:

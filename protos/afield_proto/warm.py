@@ -4,19 +4,22 @@ The cluster holds a lock on its record for as long as it runs. So a record is st
 can be locked, whatever has become of its process ID and its port.
 """
 
+import contextlib
 import dataclasses
 import json
 import os
 import socket
-import stat
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 from afield_core.errors import AuthenticationError, ClusterUnreachableError
+from afield_proto import tokens
 from afield_proto.access import Access
+from afield_proto.address import Address
 from afield_proto.rpc import PROTOCOL_VERSION
+from afield_proto.tls import Certificates
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,11 @@ class Record:
     pid: int
     address: str
     token: str = field(repr=False)
-    # The paths of the authority, the certificate and its key.
-    tls_files: list[str | None]
+    tls: bool
+    # Whether the certificates come from the token.
+    is_derived: bool
+    # The authority, a certificate and its key. Making them would take longer than attaching does.
+    certificates: list[str] = field(repr=False)
     workers: int
     memory_limit_bytes: int | None
     threads: int | None
@@ -34,8 +40,10 @@ class Record:
 
     @property
     def access(self) -> Access:
-        ca, cert, key = self.tls_files
-        return Access.load(self.token, None, ca, cert, key)
+        held = Certificates(*(text.encode("latin-1") or None for text in self.certificates))
+        if self.is_derived:
+            return Access(self.token, ready_made=held)
+        return Access(self.token, self.tls, held if self.tls else None)
 
     def encode(self) -> bytes:
         return json.dumps(dataclasses.asdict(self)).encode()
@@ -48,10 +56,7 @@ def installation() -> str:
 
 def folder() -> Path:
     """One for each host, since hosts often share a home."""
-    state = os.environ.get("AFIELD_STATE_DIR", "").strip() or os.path.join(
-        os.environ.get("XDG_STATE_HOME") or "~/.local/state", "afield"
-    )
-    return Path(os.path.abspath(os.path.expanduser(state)), socket.gethostname())
+    return tokens.state_folder() / socket.gethostname()
 
 
 def record_path() -> Path:
@@ -83,8 +88,7 @@ def open_live_record() -> BinaryIO | None:
     if try_lock(file, shared=True):
         file.close()
         return None
-    details = os.fstat(file.fileno())
-    if details.st_uid != os.geteuid() or stat.S_IMODE(details.st_mode) & 0o077:
+    if not tokens.is_private(os.fstat(file.fileno())):
         file.close()
         raise AuthenticationError(
             f"{path} holds a token, and is not yours alone. Remove it, which also ends its cluster."
@@ -102,3 +106,15 @@ def find() -> Record | None:
         except (TypeError, ValueError):
             return None
     return record if record.installation == installation() else None
+
+
+def access_to(address: Address) -> Access | None:
+    """How to enter the warm cluster, if that is what listens at `address`."""
+    # A folder that cannot be read holds no cluster of this user's.
+    with contextlib.suppress(ClusterUnreachableError):
+        if record := find():
+            warm = Address.parse(record.address)
+            are_local = warm.is_loopback and address.is_loopback
+            if warm.port == address.port and (are_local or warm.host == address.host):
+                return record.access
+    return None

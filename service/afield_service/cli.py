@@ -2,9 +2,8 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import json
-import secrets
+import os
 import socket
 import sys
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from afield_core.failure import Failure
 from afield_proto import rpc, warm
 from afield_proto.access import Access
 from afield_proto.address import Address
+from afield_proto.tls_mismatch import call_once
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_proto.v1 import stream_pb2
 from afield_service import health, logs, settings, status, status_text
@@ -42,19 +42,17 @@ _SAVE = "First write the variables in its containers to this checkpoint."
 _ADDRESS = [("address", Option("--address", ADDRESS, None, _WHERE))]
 
 
-def _target(values: dict[str, Any]) -> tuple[Address, Access]:
+def _target(values: dict[str, Any], *, needs_token: bool = True) -> tuple[Address, Access]:
     """Where to call, and with what. It notes the address in `values`."""
-    address, access, record = values["address"], access_from(values), warm.find()
-    if record and (address is None or (str(address) == record.address and not access.token)):
-        address, access = Address.parse(record.address), record.access
-    values["address"] = address or Address.parse(settings.LOCAL)
-    return values["address"], access
+    if values["address"] is None and (record := warm.find()):
+        values["address"] = address = Address.parse(record.address)
+        return address, record.access
+    values["address"] = address = values["address"] or Address.parse(settings.LOCAL)
+    return address, access_from(values, address, needs_token=needs_token)
 
 
 def _ask(values: dict[str, Any], method: str, request: object) -> Any:
-    stub = rpc.Stub(rpc.COORDINATOR, *_target(values))
-    with contextlib.closing(stub):
-        return stub.call(method, request, _CALL_TIMEOUT_S)
+    return call_once(rpc.Stub(rpc.COORDINATOR, *_target(values)), method, request, _CALL_TIMEOUT_S)
 
 
 @contextlib.contextmanager
@@ -83,6 +81,8 @@ class _Afield(click.Group):
 @click.version_option(package_name="afield", prog_name="afield")
 def main() -> None:
     """Run and inspect an afield cluster."""
+    # Or gRPC logs each failed handshake, which the command explains better.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 
 @main.command()
@@ -133,13 +133,7 @@ def up(workers: int, detach: bool, idle_timeout_s: float, log_level: str, **valu
         if not is_detached():
             click.echo(warm_cluster.ensure(sys.argv[1:]))
             return
-        access = coordinator_settings.access
-        access = dataclasses.replace(access, token=access.token or secrets.token_urlsafe(32))
-        coordinator_settings = dataclasses.replace(coordinator_settings, access=access)
-        worker_settings = dataclasses.replace(worker_settings, access=access)
-        tls_files = [values[name] for name in ("tls_ca", "tls_cert", "tls_key")]
-        keeper = Keeper(workers, worker_settings, tls_files, idle_timeout_s).keep
-    worker_settings.check()
+        keeper = Keeper(workers, worker_settings, idle_timeout_s).keep
     on_ray = settings_from(RaySettings, values)
     places: contextlib.AbstractContextManager[cluster.Crew] = local.worker_processes(workers)
     if on_ray.ray:
@@ -172,7 +166,7 @@ def down(save: Path | None) -> None:
 @flags(_ADDRESS, CREDENTIALS)
 def check_health(**values: Any) -> None:
     """Exit with 0 if a coordinator answers, or a worker has joined its cluster."""
-    health.require_ready(*_target(values))
+    health.require_ready(*_target(values, needs_token=False))
     click.echo(f"{values['address']} is ready.")
 
 

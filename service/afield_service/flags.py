@@ -1,12 +1,15 @@
 """Turns settings into the flags of a command, and the flags back into settings."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 import click
 
+from afield_proto import warm
 from afield_proto.access import Access
+from afield_proto.address import Address
 from afield_service.options import SWITCH, Form, Option
 from afield_service.settings import DaemonSettings, Settings, SettingsError, options_of
 
@@ -15,10 +18,16 @@ _FILE = Form("FILE", str)
 
 CREDENTIALS = {
     "token_file": Option(
-        "--token-file", _FILE, None, "It holds the token, in place of AFIELD_TOKEN."
+        "--token-file",
+        _FILE,
+        None,
+        "It holds the token. By default AFIELD_TOKEN does, or else `token` in the state folder.",
+    ),
+    "no_tls": Option(
+        "--no-tls", SWITCH, "false", "Encrypt nothing, as behind a proxy that ends TLS."
     ),
     "tls_ca": Option(
-        "--tls-ca", _FILE, None, "The authority that signs the daemons' certificates."
+        "--tls-ca", _FILE, None, "The authority of the daemons' own certificates, if any."
     ),
     "tls_cert": Option("--tls-cert", _FILE, None, "This process's certificate."),
     "tls_key": Option("--tls-key", _FILE, None, "The key of that certificate."),
@@ -66,11 +75,17 @@ def flags(*groups: Iterable[tuple[str, Option]]) -> Callable[[_Command], _Comman
     return add_all
 
 
-def access_from(values: dict[str, Any]) -> Access:
-    files = {name: values[name] for name, _ in CREDENTIALS}
+def access_from(
+    values: dict[str, Any], calls: Address | None = None, *, needs_token: bool = True
+) -> Access:
+    """With no token given, it has the warm cluster's if it `calls` that, or else the user's own."""
+    files = {name: values[name] for name in ("token_file", "tls_ca", "tls_cert", "tls_key")}
+    tls, is_mutual = not values["no_tls"], values.get("mutual_tls", False)
     try:
-        is_mutual = values.get("mutual_tls", False)
-        return Access.load(os.environ.get("AFIELD_TOKEN"), **files, is_mutual=is_mutual)
+        given = Access.load(os.environ.get("AFIELD_TOKEN"), **files, tls=tls, is_mutual=is_mutual)
+        if not given.token and calls and (known := warm.access_to(calls)):
+            return dataclasses.replace(given, token=known.token) if given.own else known
+        return given.or_default_token() if needs_token or given.is_derived else given
     except ValueError as error:
         raise SettingsError(str(error)) from None
 
@@ -81,5 +96,5 @@ def settings_from(
     names = {name for name, _ in options_of(kind)}.difference(leave_out)
     fields = {name: values[name] for name in names}
     if issubclass(kind, DaemonSettings):
-        fields["access"] = access_from(values)
+        fields["access"] = access_from(values, fields.get("coordinator"))
     return kind(**fields)

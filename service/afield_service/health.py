@@ -1,6 +1,4 @@
-"""What `afield health` asks: gRPC's standard health check, which needs no token."""
-
-import contextlib
+"""What `afield health` asks: gRPC's standard health check."""
 
 from grpc_health.v1 import health_pb2
 
@@ -8,6 +6,7 @@ from afield_core.errors import ClusterUnreachableError
 from afield_proto import rpc
 from afield_proto.access import Access
 from afield_proto.address import Address
+from afield_proto.tls_mismatch import call_once
 
 # The unnamed service tells that a daemon is alive. This one tells that it can take work, which a
 # worker can only while it is registered with its coordinator.
@@ -18,8 +17,7 @@ _TIMEOUT_S = 4.0
 
 def require_ready(address: Address, access: Access) -> None:
     stub = rpc.Stub(_HEALTH, address, access, name="daemon")
-    with contextlib.closing(stub):
-        answer = stub.call("Check", health_pb2.HealthCheckRequest(service=READY), _TIMEOUT_S)
+    answer = call_once(stub, "Check", health_pb2.HealthCheckRequest(service=READY), _TIMEOUT_S)
     if answer.status != health_pb2.HealthCheckResponse.SERVING:
         raise ClusterUnreachableError(
             f"the daemon at {address} is running, but is not in a cluster. Its log says why."

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from afield_core.units import parse_duration, parse_size
+from afield_core.units import parse_duration, parse_size, parse_switch
 from afield_proto.address import Address
 
 _LONGEST_WAIT_S = 86_400
@@ -57,13 +57,6 @@ def one_of(name: str, *words: str) -> Form:
     return Form(name, parse)
 
 
-def _parse_switch(text: str) -> bool:
-    word = text.strip().lower()
-    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
-        raise ValueError(f"{text!r} is neither true nor false")
-    return word in ("1", "true", "yes", "on")
-
-
 def _parse_wait(text: str) -> float:
     if parse_duration(text) > _LONGEST_WAIT_S:
         raise ValueError(f"{text!r} is longer than a day")
@@ -73,7 +66,7 @@ def _parse_wait(text: str) -> float:
 def _parse_advertised(text: str) -> Address:
     # Kubernetes gives a pod's IPv6 address without brackets.
     is_bare_ipv6 = text.count(":") > 1 and not set(text) & set("[/")
-    return Address.parse(f"[{text.strip()}]" if is_bare_ipv6 else text, default_port=0)
+    return Address.parse_tcp(f"[{text.strip()}]" if is_bare_ipv6 else text, default_port=0)
 
 
 def _parse_name(text: str) -> str:
@@ -96,15 +89,16 @@ def _parse_ray_address(text: str) -> str:
             "Ray's client mode gives the workers no way back to this host. Run `afield up --ray "
             "auto` on a node of that cluster, and connect to it."
         )
-    return word if word in ("auto", "local") else str(Address.parse(word, default_port=6379))
+    return word if word in ("auto", "local") else str(Address.parse_tcp(word, default_port=6379))
 
 
 ADDRESS = Form("HOST:PORT", Address.parse)
 ADVERTISED = Form("HOST[:PORT]", _parse_advertised)
 AMOUNT = Form("AMOUNT", _parse_amount)
 DURATION = Form("DURATION", parse_duration)
+LISTEN = Form("HOST:PORT", Address.parse_tcp)
 NAME = Form("NAME", _parse_name)
 RAY_ADDRESS = Form("ADDRESS", _parse_ray_address)
 SIZE = Form("SIZE", parse_size)
-SWITCH = Form("", _parse_switch)
+SWITCH = Form("", parse_switch)
 WAIT = Form("DURATION", _parse_wait)

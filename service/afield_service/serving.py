@@ -43,39 +43,31 @@ def server_options(settings: DaemonSettings, ping_interval_s: float) -> list[tup
     ]
 
 
-def require_protected(address: Address, access: Access) -> None:
-    if not (address.is_loopback or access.token):
-        raise SettingsError(
-            f"cannot listen on {address}: beyond loopback, a token is needed. "
-            "Set AFIELD_TOKEN, or pass --token-file."
-        )
-    if access.uses_tls and not access.cert:
-        raise SettingsError("with TLS, each daemon needs --tls-cert and --tls-key")
-    if not (address.is_loopback or access.uses_tls):
-        _log.warning(
-            "without TLS on %s, the token and all data cross the network in clear", address
-        )
-
-
 def listen(server: grpc.Server | grpc.aio.Server, address: Address, access: Access) -> Address:
     """Give the server its port, and return the address with the port that was taken."""
-    require_protected(address, access)
+    if access.own and not access.own.cert:
+        raise SettingsError("with --tls-ca, each daemon needs --tls-cert and --tls-key")
+    warn_if_in_clear(address, access)
     try:
+        if address.is_socket:
+            access.add_port(server, address)
+            return address
         # gRPC does not say why it cannot bind, and for a name it is content with any one address.
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
         family, *_, target = min(found, key=lambda entry: entry[0])
         socket.create_server(target, family=family).close()
         numeric = Address(str(target[0]), address.port)
-        if access.uses_tls:
-            port = server.add_secure_port(str(numeric), access.server_credentials)
-        else:
-            port = server.add_insecure_port(str(numeric))
-        return numeric._replace(port=port)
+        return numeric._replace(port=access.add_port(server, numeric))
     except (OSError, RuntimeError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise SettingsError(
             f"cannot listen on {address}: {cause}. Choose another address with --listen."
         ) from None
+
+
+def warn_if_in_clear(address: Address, access: Access) -> None:
+    if not (access.tls or address.is_loopback):
+        _log.warning("without TLS on %s, all data crosses the network in clear", address)
 
 
 def handlers(service: ServiceDescriptor, servicer: object, access: Access) -> Any:
@@ -87,7 +79,8 @@ class _Gate:
     """Checks a caller by its headers, so that nothing a stranger sends is awaited or parsed."""
 
     def __init__(self, service: ServiceDescriptor, servicer: object, access: Access) -> None:
-        self._daemon, self._access = service.name.lower(), access
+        assert access.token
+        self._daemon, self._proof = service.name.lower(), access.proof
         self._handlers = {}
         for method in service.methods:
             make: Any = (
@@ -106,7 +99,7 @@ class _Gate:
     def service(self, details: Any) -> Any:
         if handler := self._handlers.get(details.method):
             try:
-                _check_caller(dict(details.invocation_metadata), self._daemon, self._access)
+                _check_caller(dict(details.invocation_metadata), self._daemon, self._proof)
             except AfieldError as error:
                 return self._refusal(error)
         return handler
@@ -122,17 +115,15 @@ class _Gate:
         return grpc.stream_stream_rpc_method_handler(way)
 
 
-def _check_caller(metadata: dict[str, Any], daemon: str, access: Access) -> None:
+def _check_caller(metadata: dict[str, Any], daemon: str, proof: bytes) -> None:
     version = metadata.get(rpc.VERSION_KEY, "none")
     if version != str(rpc.PROTOCOL_VERSION):
         raise ProtocolError(
             f"the {daemon} speaks protocol version {rpc.PROTOCOL_VERSION} and its caller version "
             f"{version:.20}. Install the same release of afield on both."
         )
-    offered = metadata.get(rpc.TOKEN_KEY, b"")
-    if access.token and not hmac.compare_digest(offered, access.token.encode()):
-        problem = "refused the token" if offered else "needs a token"
-        raise AuthenticationError(f"the {daemon} {problem}. Set AFIELD_TOKEN to the cluster's.")
+    if not hmac.compare_digest(metadata.get(rpc.PROOF_KEY, b""), proof):
+        raise AuthenticationError(f"the {daemon} refused the token")
 
 
 def _abort(call: Any, error: AfieldError) -> Any:

@@ -15,6 +15,7 @@ from afield_service.options import (
     ADVERTISED,
     AMOUNT,
     DURATION,
+    LISTEN,
     NAME,
     RAY_ADDRESS,
     SIZE,
@@ -67,14 +68,12 @@ class DaemonSettings:
 
 @dataclass(frozen=True)
 class CoordinatorSettings(DaemonSettings):
-    listen: Address = _setting(
-        "--listen", ADDRESS, LOCAL, "Beyond loopback it needs a token. Port 0 takes a free one."
-    )
+    listen: Address = _setting("--listen", LISTEN, LOCAL, "Port 0 takes a free one.")
     http: Address | None = _setting(
         "--http",
-        Form("HOST:PORT", lambda text: Address.parse(text, default_port=DEFAULT_PORT + 1)),
+        Form("HOST:PORT", lambda text: Address.parse_tcp(text, default_port=DEFAULT_PORT + 1)),
         None,
-        "Serve a read-only page and /metrics here, under the cluster's token and TLS.",
+        "Serve a read-only page and /metrics here. Beyond loopback: with --tls-cert or --no-tls.",
     )
     lease_s: float | None = _setting(
         "--lease",
@@ -118,12 +117,7 @@ class CoordinatorSettings(DaemonSettings):
 @dataclass(frozen=True)
 class WorkerSettings(DaemonSettings):
     coordinator: Address = _setting("--coordinator", ADDRESS, LOCAL, "It may start later.")
-    listen: Address = _setting(
-        "--listen",
-        ADDRESS,
-        "127.0.0.1:0",
-        "Beyond loopback it needs a token. Port 0 takes a free one.",
-    )
+    listen: Address = _setting("--listen", LISTEN, "127.0.0.1:0", "Port 0 takes a free one.")
     advertise: Address | None = _setting(
         "--advertise",
         ADVERTISED,
@@ -143,9 +137,7 @@ class WorkerSettings(DaemonSettings):
         "numpy",
         "What holds the tensors and runs the kernels: numpy, torch, or an installed plugin.",
     )
-    allow_code: bool = _setting(
-        "--allow-code", SWITCH, "false", "Run clients' own Python. It needs a token."
-    )
+    allow_code: bool = _setting("--allow-code", SWITCH, "false", "Run clients' own Python.")
     data_roots: tuple[str, ...] = _repeated_setting(
         "--data-root",
         Form("FOLDER|URL", roots.parse),
@@ -174,13 +166,6 @@ class WorkerSettings(DaemonSettings):
     )
     # Where a private cluster's client finds its modules, for the functions that it sends.
     python_path: tuple[str, ...] = ()
-
-    def check(self) -> None:
-        if self.allow_code and not self.access.token:
-            raise SettingsError(
-                "--allow-code lets every client run programs here, so it needs a token. "
-                "Set AFIELD_TOKEN, or pass --token-file."
-            )
 
 
 @dataclass(frozen=True)

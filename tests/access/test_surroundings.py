@@ -10,7 +10,7 @@ from daemons import afield
 
 
 def test_a_private_cluster_does_not_take_the_token_of_the_environment(monkeypatch):
-    monkeypatch.setenv("AFIELD_TOKEN", "the team's")
+    monkeypatch.setenv("AFIELD_TOKEN", "the token of the whole team")
     with af.connect() as own, af.connect(own.address):
         assert "refused the token" in afield("status", "--address", own.address).stderr
 

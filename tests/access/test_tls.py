@@ -1,14 +1,20 @@
-"""TLS and mutual TLS on every leg, with real certificates."""
+"""TLS and mutual TLS on every leg, with a user's own certificates."""
 
 import codecs
+import datetime
 import types
 
 import numpy as np
 import pytest
 import trustme
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519, rsa
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 import afield as af
 from afield_proto.access import Access
+from daemons import afield
 
 
 @pytest.fixture(scope="module")
@@ -55,14 +61,60 @@ def test_every_leg_carries_work(request, files, kind, direct):
         np.testing.assert_array_equal(copy.numpy(), values + 1)
 
 
-def test_a_client_without_tls_is_told_that_the_cluster_has_it(one_way):
+def test_a_client_without_the_authority_is_told_that_the_cluster_has_one(one_way):
     with pytest.raises(af.AuthenticationError, match=r"uses TLS.* tls_ca"):
         af.connect(one_way.address, timeout="1h")
 
 
-def test_a_client_with_tls_is_told_that_the_cluster_has_none(rig, files):
-    with pytest.raises(af.AuthenticationError, match="does not use TLS"):
+def test_a_client_with_an_authority_is_told_that_the_cluster_has_none(rig, files):
+    with pytest.raises(af.AuthenticationError, match=r"that its token gives. Leave out tls_ca"):
         af.connect(rig.address, timeout="1h", **files.ours)
+
+
+def test_a_certificate_does_not_stand_in_for_the_token(mutual, files):
+    with pytest.raises(af.AuthenticationError, match="refused the token"):
+        af.connect(mutual.address, token="the token of another cluster", **files.ours)
+
+
+KEYS = {
+    "RSA": lambda: rsa.generate_private_key(65537, 2048),
+    "P-384": lambda: ec.generate_private_key(ec.SECP384R1()),
+    "P-521": lambda: ec.generate_private_key(ec.SECP521R1()),
+    "secp256k1": lambda: ec.generate_private_key(ec.SECP256K1()),
+    "Ed25519": ed25519.Ed25519PrivateKey.generate,
+    "Ed448": ed448.Ed448PrivateKey.generate,
+}
+
+
+def self_signed(folder, kind):
+    key, name = KEYS[kind](), x509.Name.from_rfc4514_string("CN=localhost")
+    years = datetime.datetime(2000, 1, 1), datetime.datetime(9000, 1, 1)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), 1, *years)
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName("localhost")]), False)
+        .sign(key, None if kind.startswith("Ed") else hashes.SHA256())
+    )
+    cert_file, key_file = folder / "cert.pem", folder / "key.pem"
+    cert_file.write_bytes(certificate.public_bytes(Encoding.PEM))
+    key_file.write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+    return {"tls_ca": cert_file, "tls_cert": cert_file, "tls_key": key_file}
+
+
+@pytest.mark.parametrize("kind", ["RSA", "P-384"])
+def test_the_keys_that_are_accepted_work(daemons, tmp_path, kind):
+    given = self_signed(tmp_path, kind)
+    port = daemons.coordinator(*flags(given), "--mutual-tls").address.rpartition(":")[2]
+    with af.connect(f"localhost:{port}", workers=0, **given) as context:
+        assert context.id
+
+
+@pytest.mark.parametrize("kind", ["Ed25519", "Ed448", "P-521", "secp256k1"])
+def test_a_key_that_grpc_cannot_use_is_refused_by_name(tmp_path, kind):
+    given, told = self_signed(tmp_path, kind), f"cert.pem is {kind}, which gRPC cannot use"
+    with pytest.raises(ValueError, match=told):
+        af.connect("127.0.0.1:1", **given)
+    if kind == "Ed25519":
+        assert told in afield("coordinator", *flags(given)).stderr
 
 
 def test_a_coordinator_of_another_authority_or_name_is_not_trusted(daemons, files):

@@ -1,5 +1,8 @@
 import contextlib
 import queue
+import shlex
+import subprocess
+import sys
 
 import grpc
 import psutil
@@ -16,33 +19,35 @@ from daemons import afield
 from rig import ENV, TOKEN
 
 METHODS = [method for service in (rpc.COORDINATOR, rpc.WORKER) for method in service.methods]
-WRONG = "not-the-rigs-token"
+WRONG = "not-the-rigs-token-but-as-long"
 
 
 def address_of(rig, service):
     return rig.address if service is rpc.COORDINATOR else rig.workers["a"].inward.target
 
 
+def channel_to(rig, service):
+    """It has the token's certificates, as anyone would seem to behind a proxy that ends TLS."""
+    address = Address.parse(address_of(rig, service))
+    return Access(TOKEN).open_channel(address, [("grpc.enable_http_proxy", 0)], grpc)
+
+
 @pytest.mark.parametrize("method", METHODS, ids=lambda method: method.full_name)
 def test_every_call_refuses_a_stranger_before_it_sends_a_byte(rig, method):
     service, silence = method.containing_service, queue.SimpleQueue()
-    version = rpc.VERSION_KEY, str(rpc.PROTOCOL_VERSION)
-    with grpc.insecure_channel(
-        address_of(rig, service), [("grpc.enable_http_proxy", 0)]
-    ) as channel:
+    version, proof = (rpc.VERSION_KEY, str(rpc.PROTOCOL_VERSION)), Access(TOKEN).proof
+    with channel_to(rig, service) as channel:
         start = channel.stream_stream(f"/{service.full_name}/{method.name}")
-        for token in (None, "", WRONG, TOKEN[:-1], TOKEN + "x", TOKEN.upper()):
-            offered = [] if token is None else [(rpc.TOKEN_KEY, token.encode())]
+        for wrong in (None, b"", Access(WRONG).proof, proof[:-1], proof + b"x", TOKEN.encode()):
+            offered = [] if wrong is None else [(rpc.PROOF_KEY, wrong)]
             call = start(iter(silence.get, None), timeout=30, metadata=[version, *offered])
             assert call.code() is grpc.StatusCode.UNAUTHENTICATED
             silence.put(None)
 
 
 @pytest.mark.parametrize("service", [rpc.COORDINATOR, rpc.WORKER], ids=lambda each: each.name)
-def test_the_health_check_needs_no_token(rig, service):
-    with grpc.insecure_channel(
-        address_of(rig, service), [("grpc.enable_http_proxy", 0)]
-    ) as channel:
+def test_both_daemons_serve_the_standard_health_check_to_whoever_can_connect(rig, service):
+    with channel_to(rig, service) as channel:
         reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), 30)
     assert reply.status == reply.SERVING
 
@@ -107,26 +112,24 @@ def test_a_bad_token_file_is_named_and_not_quoted(tmp_path, content, told):
     assert TOKEN not in str(raised.value)
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ("coordinator", "--listen", "0.0.0.0:0"),
-        ("worker", "--listen", "[::]:0", "--coordinator", "127.0.0.1:0"),
-        ("worker", "--allow-code", "--coordinator", "127.0.0.1:0"),
-    ],
-    ids=" ".join,
-)
-def test_a_daemon_does_not_open_up_without_a_token(arguments):
-    done = afield(*arguments, env={"AFIELD_TOKEN": " "})
-    assert done.returncode != 0
-    assert "AFIELD_TOKEN" in done.stderr
+def test_a_short_token_is_refused_with_the_command_that_makes_one(rig):
+    short = "x" * 19
+    for address in (rig.address, None):
+        with pytest.raises(ValueError, match="at least 20 characters") as raised:
+            af.connect(address, token=f" {short} ")
+        assert isinstance(raised.value, af.AuthenticationError)
+    [line] = afield("up", "--no-tls", env={"AFIELD_TOKEN": short}).stderr.splitlines()
+    assert "at least 20 characters" in line and short not in line
+    _, *command = shlex.split(line.partition("Make one with: ")[2])
+    made = subprocess.run([sys.executable, *command], capture_output=True, text=True).stdout
+    assert Access.load(made).token and Access.load(short + "x").token
 
 
-def test_a_token_without_tls_beyond_loopback_is_warned_of(caplog):
+def test_no_tls_beyond_loopback_is_warned_of(caplog):
     class UnopenedServer:
         def add_insecure_port(self, address):
             return 1
 
     for listen, is_warned in [("127.0.0.1:0", False), ("0.0.0.0:0", True)]:
-        serving.listen(UnopenedServer(), Address.parse(listen), Access(TOKEN))
+        serving.listen(UnopenedServer(), Address.parse(listen), Access(TOKEN, tls=False))
         assert ("in clear" in caplog.text) == is_warned

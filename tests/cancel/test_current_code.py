@@ -20,7 +20,7 @@ import afield as af
 from daemons import status, until
 
 SCALE = 2
-TOKEN = {"AFIELD_TOKEN": "a token"}
+TOKEN = {"AFIELD_TOKEN": "a token that is for tests"}
 
 
 @pytest.fixture

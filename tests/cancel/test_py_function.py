@@ -16,7 +16,7 @@ import afield as af
 from afield_core import user_code
 from daemons import is_running, until
 
-TOKEN = {"AFIELD_TOKEN": "a token"}
+TOKEN = {"AFIELD_TOKEN": "a token that is for tests"}
 
 
 def test_a_function_gets_numpy_arrays_and_gives_a_tensor(ctx):
@@ -394,7 +394,7 @@ def test_a_daemon_runs_code_only_when_told_to(daemons):
     coordinator = daemons.coordinator(env=TOKEN)
     daemons.worker(coordinator.address, "a-strict", env=TOKEN)
     daemons.worker(coordinator.address, "b-open", "--allow-code", env=TOKEN)
-    ctx = daemons.connect(coordinator.address, workers=2, token="a token")
+    ctx = daemons.connect(coordinator.address, workers=2, token="a token that is for tests")
 
     def touch():
         (daemons_folder / "ran").touch()

@@ -8,7 +8,7 @@ import pytest
 
 from daemons import AFIELD
 
-TOKEN = {"AFIELD_TOKEN": "a token for tests"}
+TOKEN = {"AFIELD_TOKEN": "a token that is for tests"}
 
 CLIENT = """
 import socket, sys

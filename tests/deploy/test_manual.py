@@ -19,7 +19,7 @@ NEED_A_CLUSTER = {"guide-compose.md", "guide-daemons.md"}
 def test_the_python_of_a_page_runs(page, daemons, state, tmp_path):
     env = {}
     if page.name in NEED_A_CLUSTER:
-        env["AFIELD_TOKEN"] = "a token for tests"
+        env["AFIELD_TOKEN"] = "a token that is for tests"
         env["AFIELD_ADDRESS"] = daemons.up(workers=2, env=env).address
     run_page(page, tmp_path, env)
 
@@ -54,6 +54,7 @@ def test_the_reference_has_exactly_the_variables_that_the_source_reads():
     )
     connect = (ROOT / "client/afield/_connect.py").read_text()
     read_by_connect = re.findall(r'\b_(?:variable|duration)\("(\w+)"', connect)
+    read_by_connect += re.findall(r'"(tls_\w+)": ', connect)
     assert {f"AFIELD_{name.upper()}" for name in read_by_connect} == {*reference.CLIENT_VARIABLES}
     named = set(re.findall(r"\bAFIELD_[A-Z_]*[A-Z]\b", source))
     assert named >= {*reference.OTHER_VARIABLES}

@@ -47,7 +47,7 @@ def test_a_detached_cluster_is_found_by_clients_and_commands_until_it_is_ended(s
     with af.connect(record.address):
         assert af.ones(2).tolist() == [1, 1]
     with pytest.raises(af.AuthenticationError):
-        af.connect(record.address, token="a guess")
+        af.connect(record.address, token="a guess that is long enough")
     for wish in ({"workers": 3}, {"memory_limit": "1GiB"}, {"threads": 1}, {"backend": "torch"}):
         with pytest.raises(ValueError, match="afield down"):
             af.connect(reuse=True, **wish)

@@ -3,9 +3,11 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ import afield as af
 from daemons import Daemons, afield, free_address, is_running, until
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(300)]
+EVERY_PROTOCOL = 3
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -153,6 +156,28 @@ def test_afield_up_runs_its_workers_on_ray_until_it_is_stopped(users_ray, daemon
     until(lambda: not any(map(is_running, pids)))
 
 
+@contextlib.contextmanager
+def overheard():
+    """Every packet in this namespace."""
+    heard, is_over = bytearray(), threading.Event()
+    with socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(EVERY_PROTOCOL)) as tap:
+        tap.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**26)
+        tap.settimeout(0.1)
+
+        def listen():
+            while not is_over.is_set():
+                with contextlib.suppress(TimeoutError):
+                    heard.extend(tap.recv(2**17))
+
+        listener = threading.Thread(target=listen)
+        listener.start()
+        try:
+            yield heard
+        finally:
+            is_over.set()
+            listener.join()
+
+
 @pytest.fixture
 def second_host(daemons):
     """The prefix of a command that runs on 10.99.0.2, which a cable joins to us at 10.99.0.1."""
@@ -175,12 +200,21 @@ def test_workers_spread_over_two_hosts_and_reach_each_other(second_host):
     with ray_head("10.99.0.1", "--num-cpus=2") as (nodes, address):
         flags = "--address", address, "--node-ip-address=10.99.0.2", "--num-cpus=2"
         start_node(nodes, *flags, inside=second_host)
-        with af.connect(workers=2, ray=address, shared_memory=False) as ctx:
+        token, secret = "a token that Ray must not show", b"a value that only members may see"
+        with (
+            overheard() as heard,
+            af.connect(workers=2, ray=address, token=token, shared_memory=False) as ctx,
+        ):
+            values = af.asarray(np.frombuffer(secret, np.uint8)).to_device(ctx.devices[1])
+            assert values.numpy().tobytes() == secret
             assert len({os.readlink(f"/proc/{worker.pid}/ns/net") for worker in ctx.workers}) == 2
             array = np.arange(2.0**20).reshape(2, -1)
             for total in af.all_reduce(af.shard(array, ctx.devices)):
                 np.testing.assert_array_equal(total.numpy()[0], array.sum(axis=0))
             with pytest.raises(af.AuthenticationError):
                 af.connect(ctx.address, token="a wrong token, long enough to be one")
+        assert b"AfieldWorker" in heard, "Ray's own calls are in clear"
+        for hidden in (token.encode(), secret, b"PRIVATE KEY"):
+            assert hidden not in heard
         refused = afield("up", "--ray", address, "--listen", "127.0.0.1:0")
         assert "other hosts, such as 10.99.0.2" in refused.stderr

@@ -4,10 +4,10 @@ import contextlib
 
 import grpc
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import afield as af
 from afield_proto import rpc
+from afield_proto.access import Access
 from afield_proto.address import Address
 from afield_proto.v1 import cluster_pb2
 from afield_proto.v1 import stream_pb2 as pb
@@ -28,19 +28,12 @@ def worker_address(cluster):
     return status(cluster.address)["workers"][0]["address"]
 
 
-def test_both_daemons_serve_the_standard_health_check(cluster, worker_address):
-    for address in (cluster.address, worker_address):
-        with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-            reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), 30)
-            assert reply.status == reply.SERVING
-
-
 def test_a_version_mismatch_names_both_versions(cluster, worker_address, monkeypatch):
     both = f"version {rpc.PROTOCOL_VERSION} .*version 999"
     monkeypatch.setattr(rpc, "PROTOCOL_VERSION", 999)
     with pytest.raises(af.ProtocolError, match=both):
         af.connect(cluster.address)
-    worker = rpc.Stub(rpc.WORKER, Address.parse(worker_address), rpc.Access())
+    worker = rpc.Stub(rpc.WORKER, Address.parse(worker_address), Access().or_default_token())
     with contextlib.closing(worker), pytest.raises(af.ProtocolError, match=both):
         worker.call("Status", cluster_pb2.Empty(), 30)
 

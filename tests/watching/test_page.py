@@ -11,7 +11,7 @@ import afield as af
 from daemons import afield, until
 
 pytestmark = pytest.mark.page
-TOKEN = "for the tests"
+TOKEN = "a token that is for tests"
 ENV = {"AFIELD_TOKEN": TOKEN}
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 # Chromium looks up no name, and so reaches nothing but the test's own server.

@@ -9,7 +9,7 @@ import pexpect
 import pytest
 from jupyter_client.manager import start_new_kernel
 
-TOKEN = {"AFIELD_TOKEN": "for the tests"}
+TOKEN = {"AFIELD_TOKEN": "a token that is for tests"}
 SLOW_WORKER = """
 import sys, time
 from afield_proto.inbox import Inbox

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import afield as af
 from daemons import afield, free_address, status, until
 
-TOKEN = "pâss:word"
+TOKEN = "pâss:word-of-some-length"
 ENV = {"AFIELD_TOKEN": TOKEN}
 BEARER = {"Authorization": f"Bearer {TOKEN}".encode()}
 ODD_NAME = 'w"\\{}'
@@ -127,19 +127,20 @@ def test_everything_needs_the_token_which_is_never_taken_from_a_url_or_logged(cl
     url = cluster.page + path
     wrong = [{}, basic("pâss"), {"Authorization": "Basic %"}, {"Authorization": "Bearer"}]
     for headers in wrong:
-        code, body = get(f"{url}?token=p%C3%A2ss:word", headers)
+        code, body = get(f"{url}?token=p%C3%A2ss:word-of-some-length", headers)
         assert code == 401 and "needs the cluster's token" in body
     assert get(url, BEARER)[0] == get(url, basic(f"{TOKEN} "))[0] == 200
     assert get(url, BEARER, method="POST")[0] == 405
     assert "ss:word" not in cluster.log
 
 
-def test_up_passes_on_the_log_format_and_without_a_token_answers_only_to_localhost(daemons):
+def test_up_passes_on_the_log_format_and_says_where_the_pages_password_is(daemons):
     up = daemons.up("--http", "127.0.0.1:0", "--log-format", "json")
     page = up.expect(PAGE_AT)[1]
-    assert get(f"{page}/metrics")[0] == get(page, {"Host": "localhost:8000"})[0] == 200
-    assert get(f"{page}/metrics", {"Host": "elsewhere.example"})[0] == 403
-    assert get(f"{page}/../server.py")[0] == 404
+    with open(up.expect(r'password is the token in ([^"]+)')[1]) as file:
+        password = basic(file.read().strip())
+    assert (get(f"{page}/metrics")[0], get(f"{page}/metrics", password)[0]) == (401, 200)
+    assert get(f"{page}/../server.py", password)[0] == 404
     records = [json.loads(line) for line in up.log.splitlines() if "is ready at" not in line]
     assert "afield.worker" in {record["logger"] for record in records}
 
@@ -166,7 +167,10 @@ def test_the_page_keeps_to_the_clusters_mutual_tls(daemons, tmp_path):
 
 def test_a_page_that_cannot_be_served_stops_the_coordinator_with_one_line(cluster):
     taken = cluster.page.removeprefix("http://")
-    for address, cause in {taken: "--http", "0.0.0.0:0": "a token is needed"}.items():
+    for address, cause in {
+        taken: "--http",
+        "0.0.0.0:0": "--tls-cert and --tls-key, or --no-tls",
+    }.items():
         done = afield("coordinator", "--listen", free_address(), "--http", address)
         [line] = done.stderr.splitlines()
         assert done.returncode == 1 and address in line and cause in line

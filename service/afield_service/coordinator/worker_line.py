@@ -92,9 +92,12 @@ class WorkerLine:
     async def refuses_connections(self) -> bool:
         try:
             async with asyncio.timeout(1):
-                _, writer = await asyncio.open_connection(*self.address)
+                if self.address.is_socket:
+                    _, writer = await asyncio.open_unix_connection(self.address.host)
+                else:
+                    _, writer = await asyncio.open_connection(*self.address)
         except OSError as error:
-            return isinstance(error, ConnectionRefusedError)
+            return isinstance(error, ConnectionRefusedError | FileNotFoundError)
         writer.close()
         return False
 

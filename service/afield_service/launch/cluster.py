@@ -37,12 +37,16 @@ async def serve(
     async with daemon.running(coordinator_settings) as (coordinator, address):
         listen = coordinator_settings.listen
         nearby = address._replace(host=crew.home if listen.is_wildcard else listen.host)
+        if not address.is_socket:
+            access = worker_settings.access.with_certificates()
+            worker_settings = dataclasses.replace(worker_settings, access=access)
         digits = len(str(crew.size - 1))
         endings = []
         for index in range(crew.size):
             name = f"worker-{index:0{digits}}"
+            own = Address(f"{listen.host}-{index}" if listen.is_socket else listen.host, 0)
             settings = dataclasses.replace(
-                worker_settings, coordinator=nearby, listen=listen._replace(port=0), name=name
+                worker_settings, coordinator=nearby, listen=own, name=name
             )
             endings.append(asyncio.ensure_future(crew.start(index, settings, log_level)))
 

@@ -6,13 +6,14 @@ import importlib
 import logging
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from afield_core.errors import AfieldError, ContextLostError
 from afield_proto import warm, warm_state
 from afield_proto.address import Address
+from afield_proto.tls import Certificates
 from afield_service import status, status_text
 from afield_service.settings import WorkerSettings
 
@@ -47,7 +48,6 @@ def open_start_lock() -> BinaryIO:
 class Keeper:
     workers: int
     settings: WorkerSettings
-    tls_files: list[str | None]
     idle_timeout_s: float
 
     async def keep(self, coordinator: "Coordinator", address: Address) -> None:
@@ -83,15 +83,17 @@ class Keeper:
         return coordinator.idle_s < self.idle_timeout_s
 
     def _record(self, address: Address) -> warm.Record:
-        assert self.settings.access.token
+        access = self.settings.access.with_certificates()
+        assert access.token
+        held = access.own or access.ready_made or Certificates(None, None, None)
         return warm.Record(
             installation=warm.installation(),
             pid=os.getpid(),
             address=str(address),
-            token=self.settings.access.token,
-            tls_files=[
-                path and os.path.abspath(os.path.expanduser(path)) for path in self.tls_files
-            ],
+            token=access.token,
+            tls=access.tls,
+            is_derived=access.is_derived,
+            certificates=[(pem or b"").decode("latin-1") for pem in astuple(held)],
             workers=self.workers,
             memory_limit_bytes=self.settings.memory_limit_bytes,
             threads=self.settings.threads,

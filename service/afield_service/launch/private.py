@@ -9,8 +9,11 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import sys
+import tempfile
 
+from afield_proto.address import Address
 from afield_service.launch import local
 from afield_service.launch.lifeline import when_stdin_closes
 
@@ -31,13 +34,12 @@ def main() -> None:
             processes = stack.enter_context(local.worker_processes(workers))
         # These bring in gRPC, which can load while the children start.
         from afield_proto.access import Access
-        from afield_proto.address import Address
         from afield_service import data_roots, logs, settings
         from afield_service.launch import cluster
 
         when_stdin_closes(lambda: os.kill(os.getpid(), signal.SIGTERM))
         logs.configure("error")
-        access, listen = Access(request["token"]), Address("127.0.0.1", 0)
+        access, listen = Access(request["token"], request["tls"]), Address("127.0.0.1", 0)
         # Its workers run their user's own Python, so there is nothing to keep from that user.
         os.environ.setdefault("AFIELD_DATA_ROOT", data_roots.ANYWHERE)
         try:
@@ -56,7 +58,7 @@ def main() -> None:
                 crew = actors = stack.enter_context(ray_crew.worker_actors(workers, on_ray))
                 listen = Address(actors.home, 0) if actors.other_hosts else listen
             else:
-                crew = processes
+                crew, listen = processes, _private_socket(stack) or listen
             coordinator_settings = settings.from_environment(
                 settings.CoordinatorSettings, given, access=access, listen=listen
             )
@@ -71,6 +73,20 @@ def main() -> None:
             )
         except settings.SettingsError as error:
             answer(error=str(error))
+
+
+def _private_socket(stack: contextlib.ExitStack) -> Address | None:
+    """It spares the cluster a port, and TLS. Not every temporary folder can hold one."""
+    try:
+        made = tempfile.TemporaryDirectory(prefix="afield-", ignore_cleanup_errors=True)
+        folder = stack.enter_context(made)
+        address = Address.parse(f"unix:{folder}/s")
+        # A worker's has its number too, and a path's length is limited.
+        with socket.socket(socket.AF_UNIX) as trial:
+            trial.bind(f"{address.host}-trial")
+    except (OSError, ValueError):
+        return None
+    return address
 
 
 if __name__ == "__main__":

@@ -6,11 +6,14 @@ The actors and their placement group belong to this process, so Ray removes them
 import contextlib
 import dataclasses
 import os
+import pickle
 import socket
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
 from afield_core.units import format_size
 from afield_proto.address import Address
@@ -20,10 +23,12 @@ from afield_service.worker import capacity, daemon
 
 try:
     import ray
+    from cryptography.hazmat.primitives import hpke
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 except ImportError:
     raise SettingsError(
-        'Ray is not installed. Install afield with its extra "ray" (afield[ray]), on every node.'
+        "Ray, or a recent cryptography, is not installed. "
+        'Install afield with its extra "ray" (afield[ray]), on every node.'
     ) from None
 
 _ANSWER_TIMEOUT_S = 5.0
@@ -32,23 +37,32 @@ _POLL_S = 0.2
 # Ray gives an actor 1000, as much as a helper has. With this, one that holds 80% of the memory
 # still comes after its helpers, and before Ray's own processes.
 _OOM_SCORE_ADJ = 100
+# The settings hold the token, and Ray carries and stores a call's arguments in clear.
+_SEAL = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 
 
 class AfieldWorker:
-    """The actor. Ray runs `__init__` again after a crash, which makes a new incarnation."""
+    """The actor. Ray makes it again after a crash, and it then joins as a new incarnation."""
 
-    def __init__(self, settings: WorkerSettings, log_level: str) -> None:
-        logs.configure(log_level)
+    def __init__(self) -> None:
+        self._key = X25519PrivateKey.generate()
         with contextlib.suppress(OSError):
             adjustment = Path("/proc/self/oom_score_adj")
             adjustment.write_text(str(min(int(adjustment.read_text()), _OOM_SCORE_ADJ)))
+
+    def public_key(self) -> bytes:
+        return self._key.public_key().public_bytes_raw()
+
+    def run(self, public_key: bytes, sealed_settings: bytes, log_level: str) -> None:
+        """Returns at once if the settings were sealed for the actor before a restart."""
+        if public_key != self.public_key():
+            return
+        settings: WorkerSettings = pickle.loads(_SEAL.decrypt(sealed_settings, self._key))
+        logs.configure(log_level)
         if not settings.listen.is_loopback:
             listen = Address(ray.util.get_node_ip_address(), 0)
             settings = dataclasses.replace(settings, listen=listen)
-        self._worker = daemon.RunningWorker(settings)
-
-    def wait(self) -> None:
-        self._worker.wait()
+        daemon.RunningWorker(settings).wait()
 
 
 class Actors:
@@ -63,7 +77,7 @@ class Actors:
         if settings.listen.is_loopback and self.other_hosts:
             raise SettingsError(
                 f"Ray has nodes on other hosts, such as {self.other_hosts[0]}, which cannot reach "
-                f"loopback. Set AFIELD_TOKEN, and pass --listen {self.home}:PORT."
+                f"loopback. Pass --listen {self.home}:PORT."
             )
         asked = self._settings
         if asked.ray_memory_bytes and not settings.memory_limit_bytes:
@@ -76,18 +90,23 @@ class Actors:
             max_restarts=-1,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index),
         )
-        self._actors.append(actor := actor_class.remote(settings, log_level))
-        return _ending_of(actor)
+        self._actors.append(actor := actor_class.remote())
+        return _keep_running(actor, settings, log_level)
 
     async def stop(self) -> None:
         # That also kills the actors, for good.
         ray.util.remove_placement_group(self._group)
 
 
-async def _ending_of(actor: Any) -> str:
+async def _keep_running(actor: Any, settings: WorkerSettings, log_level: str) -> str:
+    """Returns when the actor cannot run a worker, and says why."""
     while True:
         try:
-            await actor.wait.remote()
+            key = await actor.public_key.remote()
+            sealed = _SEAL.encrypt(pickle.dumps(settings), X25519PublicKey.from_public_bytes(key))
+            # Whether it has died for good shows in the next call.
+            with contextlib.suppress(ray.exceptions.RayActorError):
+                await actor.run.remote(key, sealed, log_level)
         except ray.exceptions.ActorUnavailableError:
             # It is being restarted.
             continue

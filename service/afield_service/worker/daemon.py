@@ -37,7 +37,6 @@ class RunningWorker:
     def __init__(self, settings: WorkerSettings, stop_signals: Iterable[int] = ()) -> None:
         # NumPy's warnings concern a client's values, which whoever reads this log knows nothing of.
         warnings.simplefilter("ignore")
-        settings.check()
         serving.allow_many_descriptors()
         ops.table()
         worker = Worker(settings)

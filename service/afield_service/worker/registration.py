@@ -16,6 +16,7 @@ from afield_core.errors import (
     ContextLostError,
     WorkerLostError,
 )
+from afield_proto.tls_mismatch import Diagnosis
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_service.health import READY
 from afield_service.worker.service import Worker
@@ -39,14 +40,17 @@ class Registration:
     def maintain(self) -> None:
         """Returns after `leave`. Raises if the coordinator refuses the worker for good."""
         worker, complaint = self._worker, ""
+        diagnosis: Diagnosis | None = Diagnosis()
         while not self._is_leaving.is_set():
             error = self._attend()
             if self._is_registered:
-                self._is_registered, complaint = False, ""
+                self._is_registered, complaint, diagnosis = False, "", None
                 self._health.set(READY, HealthCheckResponse.NOT_SERVING)
                 self._alone_since = time.monotonic()
             if self._is_leaving.is_set():
                 return
+            if diagnosis:
+                error = diagnosis.of(worker.coordinator, error)
             if isinstance(error, WorkerLostError):
                 _log.warning("the cluster gave this worker up (%s); joining anew", error)
                 worker.reincarnate(str(error))

@@ -1,4 +1,4 @@
-"""Serves the page, its data and the metrics, under the cluster's token and TLS."""
+"""Serves the page, its data and the metrics, to whoever has the cluster's token."""
 
 import asyncio
 import base64
@@ -14,6 +14,7 @@ from importlib import resources
 
 from tornado import httpserver, netutil, web
 
+from afield_proto import tokens
 from afield_proto.access import Access
 from afield_proto.address import Address
 from afield_proto.v1.cluster_pb2 import ClusterStatus
@@ -59,7 +60,7 @@ class _Reporter:
 
 
 class _Handler(web.RequestHandler):
-    def initialize(self, reporter: _Reporter, token: str | None) -> None:
+    def initialize(self, reporter: _Reporter, token: str) -> None:
         self._reporter, self._token = reporter, token
 
     def set_default_headers(self) -> None:
@@ -67,11 +68,7 @@ class _Handler(web.RequestHandler):
             self.set_header(name, value)
 
     def prepare(self) -> None:
-        if not self._token:
-            # Or any site could read this through a name of its own that resolves to loopback.
-            if not _is_loopback(self.request.host):
-                self._refuse(403, "Without a token, this answers only to localhost.")
-        elif not hmac.compare_digest(self._offered_token(), self._token.encode()):
+        if not hmac.compare_digest(self._offered_token(), self._token.encode()):
             self.set_header("WWW-Authenticate", 'Basic realm="afield", charset="UTF-8"')
             self._refuse(
                 401,
@@ -110,20 +107,14 @@ class _Handler(web.RequestHandler):
         self.finish(body)
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return Address.parse(host).is_loopback
-    except ValueError:
-        return False
-
-
 def _tls(access: Access) -> ssl.SSLContext | None:
-    if not access.identity_files:
+    """Browsers reject a certificate that is made from the token, so it takes the user's own."""
+    if not (access.own and access.identity_files):
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(*access.identity_files)
-    if access.is_mutual and access.ca:
-        context.load_verify_locations(cadata=access.ca.decode("ascii", "ignore"))
+    if access.is_mutual and access.own.ca:
+        context.load_verify_locations(cadata=access.own.ca.decode("ascii", "ignore"))
         context.verify_mode = ssl.CERT_REQUIRED
     return context
 
@@ -132,7 +123,13 @@ def _tls(access: Access) -> ssl.SSLContext | None:
 async def running(
     listen: Address, access: Access, ask: Callable[[], Awaitable[ClusterStatus]], cluster: Address
 ) -> AsyncIterator[None]:
-    serving.require_protected(listen, access)
+    if access.is_derived and not listen.is_loopback:
+        raise SettingsError(
+            f"cannot serve the page on {listen}: beyond loopback it needs a certificate that "
+            "browsers accept. Give --tls-cert and --tls-key, or --no-tls behind a proxy that ends "
+            "TLS, or keep the page on 127.0.0.1 and forward its port."
+        )
+    serving.warn_if_in_clear(listen, access)
     # Tornado would log each URL, where someone may have put the token, and each failed handshake.
     for logger in ("tornado.access", "tornado.general"):
         logging.getLogger(logger).disabled = True
@@ -153,8 +150,10 @@ async def running(
             "Choose another address with --http."
         ) from None
     server.add_sockets(sockets)
-    scheme, port = "https" if access.uses_tls else "http", sockets[0].getsockname()[1]
+    scheme, port = "https" if access.own else "http", sockets[0].getsockname()[1]
     _log.info("the page is at %s://%s/ with /metrics", scheme, listen._replace(port=port))
+    if access.is_default_token:
+        _log.info("the page's password is the token in %s", tokens.default_path())
     try:
         yield
     finally:
