@@ -8,7 +8,7 @@ import stat
 import pytest
 
 import afield as af
-from afield_proto import rpc, warm, warm_state
+from afield_proto import rpc, tokens, warm, warm_state
 from afield_proto.rpc import PROTOCOL_VERSION
 from afield_service.launch import warm as warm_cluster
 from daemons import afield, is_running, until
@@ -189,11 +189,35 @@ def test_a_record_that_others_can_read_is_refused(state):
             af.connect(reuse=True)
 
 
-def test_a_start_that_fails_says_why(ctx):
-    done = afield("up", "--detach", "--listen", ctx.address)
+def test_a_start_that_fails_says_why(daemons):
+    taken = daemons.coordinator().address
+    done = afield("up", "--detach", "--listen", taken)
     [line] = done.stderr.splitlines()
-    assert done.returncode == 1 and ctx.address in line and "in use" in line
+    assert done.returncode == 1 and taken in line and "in use" in line
     with pytest.raises(af.AfieldError, match=r"--memory-limit.*'lots'"):
         af.connect(reuse=True, memory_limit="lots")
     with pytest.raises(ValueError, match="leave out the address"):
-        af.connect(ctx.address, reuse=True)
+        af.connect(taken, reuse=True)
+
+
+def test_its_token_is_its_own_and_its_users_workers_and_commands_find_it(daemons):
+    with af.connect(reuse=True) as context:
+        assert warm.find().token != tokens.default()
+        by_name = context.address.replace("127.0.0.1", "localhost")
+        assert afield("health", "--address", by_name).returncode == 0
+        daemons.worker(by_name, "extra").expect("registered with")
+
+
+def test_attaching_makes_no_certificate(daemons):
+    af.connect(reuse=True).close()
+    source = "import sys, afield; afield.connect(reuse=True); print('cryptography' in sys.modules)"
+    client = daemons.script(source)
+    assert (client.wait(60), client.log) == (0, "False\n")
+
+
+def test_one_without_tls_is_found_as_it_is():
+    assert afield("up", "--detach", "--no-tls").returncode == 0
+    with af.connect(reuse=True) as context:
+        assert afield("status").returncode == 0
+        with pytest.raises(af.AuthenticationError, match="does not use TLS"):
+            af.connect(context.address, token=tokens.default())
