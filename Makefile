@@ -6,6 +6,7 @@ LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hash
 
 .PHONY: setup demo lint reference protos check-protos check-deploy lock cluster cluster-down
 .PHONY: test test-scripts test-deploy test-slow test-page test-ray test-torch test-published
+.PHONY: test-conda
 .PHONY: test-lower-bounds test-containers bench chart bench-load bench-distance bench-scaling
 
 # Where Python is told not to keep bytecode, each of the many processes would compile it anew.
@@ -53,6 +54,21 @@ test-page: setup
 test-lower-bounds: .venv-lowest/ready
 	.venv-lowest/bin/pytest tests/spine -k "not chart"
 
+# conda-forge builds its Python for old systems, so it lacks some of Linux's calls. This one has
+# the version of the one in .venv, and borrows its packages.
+MICROMAMBA ?= micromamba
+
+.venv-conda/ready: .venv/ready
+	rm -rf .venv-conda
+	version=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_python_version())') && \
+	$(MICROMAMBA) create --yes --quiet --prefix $(CURDIR)/.venv-conda --override-channels \
+	--channel conda-forge python=$$version && site=lib/python$$version/site-packages && \
+	echo "import site; site.addsitedir('$(CURDIR)/.venv/$$site')" > .venv-conda/$$site/borrowed.pth
+	touch $@
+
+test-conda: setup .venv-conda/ready
+	.venv-conda/bin/python -m pytest tests/spine/test_transfers.py tests/faults/test_shared_memory.py
+
 # PyTorch is large, so the suites that need it have an environment of their own.
 .venv-torch/ready: pyproject.toml requirements/dev.txt requirements/torch.txt
 	$(PYTHON) -m venv .venv-torch
@@ -89,6 +105,8 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 --follow-imports silent \
+	--exclude '/(_private_cluster|segments|warm)\.py' client/afield core/afield_core protos/afield_proto
 	$(BIN)/lint-imports
 
 protos: .venv-protoc/ready

@@ -17,6 +17,7 @@ from afield_core.units import parse_duration, parse_switch
 from afield_proto import tokens, warm, warm_state
 from afield_proto.access import Access
 from afield_proto.address import Address
+from afield_proto.systems import require_posix
 from afield_proto.tokens import FilePath
 
 _JOIN_TIMEOUT_S = 30.0
@@ -75,6 +76,8 @@ def connect(
     if ray and address:
         raise ValueError("ray= starts a cluster of its own: leave out the address")
     address = None if ray else address or _variable("address")
+    if address is None:
+        require_posix("a local cluster")
     lease_s, timeout_s = _duration("lease", lease), _duration("timeout", timeout)
     deadlines = (
         _duration("cluster_deadline", cluster_deadline) or _DEADLINE_S,

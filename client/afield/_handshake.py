@@ -55,7 +55,7 @@ def open_session(route: Route, terms: Terms, usual_join_s: float) -> Session:
 
 def _who_we_are() -> str:
     user = "someone"
-    with contextlib.suppress(KeyError, OSError):
+    with contextlib.suppress(ImportError, KeyError, OSError):
         user = getpass.getuser()
     return f"{user}@{socket.gethostname()}, process {os.getpid()}"
 

@@ -23,7 +23,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from afield import _reach
+from afield import _portable, _reach
 from afield._device import Device
 
 # Code that mentions one of these can use a name that it does not mention.
@@ -96,6 +96,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self.stand_ins:
             return self.stand_ins[id(value)].reduced
+        if portable := _portable.reduce(value):
+            return portable
         if isinstance(value, FunctionType):
             return self._function(value)
         if isinstance(value, ModuleType):

@@ -35,6 +35,17 @@ _ABANDONED_S = 3.0
 _ERASING_S = 0.5
 _FORMAT = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{unit} [{elapsed}]"
 _UNMEASURED = "{desc} [{elapsed}]"
+_NO = ("0", "false", "no", "off")
+# tqdm takes whatever it is not given from the TQDM_ variables, which are meant for the program's
+# own bars. Here they could break the row, or keep it from being erased.
+_ROW: dict[str, Any] = {
+    **dict.fromkeys(["iterable", "desc", "total", "file", "position", "postfix", "colour"]),
+    **dict.fromkeys(["ncols", "nrows", "lock_args"]),
+    **dict.fromkeys(["disable", "leave", "gui", "write_bytes", "unit_scale"], False),
+    **dict.fromkeys(["initial", "delay", "miniters", "mininterval", "smoothing"], 0),
+    "bar_format": "{desc}",
+    "dynamic_ncols": True,
+}
 _on_terminal: list[Any] = []
 
 
@@ -130,8 +141,12 @@ _Show = Callable[[_Reading, float], None]
 _Screen = Callable[[], contextlib.AbstractContextManager[_Show]]
 
 
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip().lower()
+
+
 def _screen() -> _Screen | None:
-    is_off = os.environ.get("AFIELD_PROGRESS", "").strip().lower() in ("0", "false", "no", "off")
+    is_off = _variable("AFIELD_PROGRESS") in _NO or _variable("TQDM_DISABLE") not in ("", *_NO)
     if is_off or threading.get_ident() != threading.main_thread().ident:
         return None
     ipython = sys.modules.get("IPython")
@@ -165,11 +180,11 @@ def _terminal() -> Iterator[_Show]:
     from tqdm import tqdm
 
     # It finds a free row below the program's own tqdm bars.
-    row = tqdm(bar_format="{desc}", leave=False, dynamic_ncols=True)
+    row = tqdm(**_ROW)
 
     def show(reading: _Reading, elapsed_s: float) -> None:
         width = row.format_dict["ncols"]
-        style = {"ncols": width if width and width > 0 else None, "ascii": row.ascii}
+        style = {"ncols": width if width and width > 0 else None, "ascii": bool(row.ascii)}
         row.set_description_str(_line(reading, elapsed_s, _FORMAT, **style))
 
     with row:

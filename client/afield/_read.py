@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 import os
+from pathlib import PurePath
 from typing import Any
 
 from afield import _placement
@@ -28,7 +29,7 @@ def read(
     `url` is a path on the worker, or a URL that fsspec knows. `name` picks a tensor of a
     safetensors file. `rows` is a slice of the first axis, or its start and stop.
     """
-    location = os.fsdecode(url).strip()
+    location = (url.as_posix() if isinstance(url, PurePath) else os.fsdecode(url)).strip()
     if not location:
         raise ValueError("the path is empty. Name a .npy or safetensors file.")
     if not isinstance(name, str | None):

@@ -173,12 +173,11 @@ class Session:
         for output in parcel.outputs:
             with contextlib.suppress(Exception):
                 _progress.make_way()
-                print(
-                    output.text,
-                    end="",
-                    file=sys.stderr if output.is_error else sys.stdout,
-                    flush=True,
-                )
+                stream = sys.stderr if output.is_error else sys.stdout
+                # On Windows, a pipe or a file takes only the characters of one code page.
+                encoding = getattr(stream, "encoding", None) or "utf-8"
+                text = output.text.encode(encoding, "backslashreplace").decode(encoding)
+                print(text, end="", file=stream, flush=True)
         for loss in parcel.losses:
             if peer := self._lanes.get(loss.incarnation):
                 reason = f"worker {lane.info.name} cannot reach {peer.info.name}: {loss.reason}"

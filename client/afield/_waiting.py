@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import queue
+import signal
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 
 # Tensors, transfers, requests and managers share one sequence, for the whole process.
 next_id = itertools.count(1).__next__
-_LONGEST_SLEEP_S = 3600.0
+# On Windows, Ctrl-C does not wake a thread that waits for a lock.
+_LONGEST_SLEEP_S = 3600.0 if hasattr(signal, "pthread_kill") else 0.05
 # Profiles, which are told of each wait as it ends, and of when it began.
 observers: list[Callable[[Sequence[Request], float], None]] = []
 
@@ -81,6 +83,8 @@ def block(
                     hurry()
                     bell.get(timeout=sleep_s)
                 except queue.Empty:
+                    if time.perf_counter() < wake_at:
+                        continue
                     if (left_s := deadline - awake.now()) <= 0:
                         request.listeners.remove(ring)
                         return False

@@ -14,8 +14,11 @@ _NEVER_OWN = {"afield", "afield_core", "afield_proto", "afield_service", "cloudp
 _SCRIPTS = {"__main__", "__mp_main__"}
 # Asking for it may import a module, which an import hook that asks for it could not survive.
 _LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+# Where Windows keeps the library's compiled modules.
+_DLLS = Path(sys.base_exec_prefix, "DLLs").resolve()
 _SITES = {"site-packages", "dist-packages"}
-_EXTENSIONS = tuple(importlib.machinery.EXTENSION_SUFFIXES)
+# The other end may run another system.
+_EXTENSIONS = (*importlib.machinery.EXTENSION_SUFFIXES, ".pyd")
 
 # A persistent id in a call's pickle is a tuple that starts with one of these.
 TENSOR, RESOURCE, STEP, BUFFER, CODE, DATA = range(6)
@@ -109,7 +112,9 @@ def may_be_own(name: str) -> bool:
 def is_installed(path: str) -> bool:
     """Whether a file or a folder is Python's own, or was put there by an installer."""
     place = Path(os.path.abspath(path))
-    if _SITES.intersection(place.parts) or place.resolve().is_relative_to(_LIBRARY):
+    if _SITES.intersection(place.parts) or any(
+        map(place.resolve().is_relative_to, (_LIBRARY, _DLLS))
+    ):
         return True
     return any(place.relative_to(root).as_posix() in _recorded(root) for root in place.parents)
 
@@ -118,7 +123,7 @@ def is_installed(path: str) -> bool:
 def _recorded(root: Path) -> set[str]:
     """The files that `pip install --target` has put in a folder."""
     try:
-        records = [record.read_text() for record in root.glob("*.dist-info/RECORD")]
+        records = [x.read_text("utf-8", "replace") for x in root.glob("*.dist-info/RECORD")]
     except OSError:
         return set()
     return {line.partition(",")[0] for record in records for line in record.splitlines()}

@@ -3,30 +3,50 @@
 import contextlib
 import ctypes
 import errno
-import fcntl
 import mmap
 import os
-import resource
 import secrets
+import sys
 import tempfile
 import weakref
 from typing import Self
 
 from afield_core.units import format_size
+from afield_proto.systems import IS_POSIX
 from afield_proto.v1 import stream_pb2 as pb
 
+if IS_POSIX:
+    import fcntl
+
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _libc.mmap.restype = ctypes.c_void_p
+
 # Elsewhere a segment can only be handed to a child, by its descriptor.
-CAN_BE_LENT = hasattr(os, "memfd_create")
+CAN_BE_LENT = IS_POSIX and sys.platform == "linux" and hasattr(_libc, "memfd_create")
+# Linux's own numbers. A Python that was built for old systems, as conda-forge's and uv's are, has
+# neither these nor `os.memfd_create`, whatever it runs on.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
+SEAL_SHRINK, _SEAL_GROW = 2, 4
 # Python's mmap cannot replace a mapping in place.
 _MAP_FIXED = 0x10
-_mmap = ctypes.CDLL(None, use_errno=True).mmap
-_mmap.restype = ctypes.c_void_p
 # Of the segments that arrays live in, the newest keep their descriptors, to be used again.
 REUSABLE_HOMES = 16
 
 
 def physical_bytes() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def memory_file(name: str, nbytes: int, seals: int) -> int:
+    """The descriptor of a new file in memory, which only its user can open."""
+    descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.fchmod(descriptor, 0o600)
+    os.ftruncate(descriptor, nbytes)
+    fcntl.fcntl(descriptor, _F_ADD_SEALS, seals)
+    return descriptor
 
 
 class Segment:
@@ -47,10 +67,7 @@ class Segment:
             raise OSError(errno.ENOMEM, f"the host has no room for {format_size(nbytes)}")
         name = f"afield-{secrets.token_hex(16)}"
         if CAN_BE_LENT:
-            descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-            os.fchmod(descriptor, 0o600)
-            os.ftruncate(descriptor, nbytes)
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            descriptor = memory_file(name, nbytes, SEAL_SHRINK | _SEAL_GROW)
         else:
             with tempfile.TemporaryFile() as file:
                 descriptor = os.dup(file.fileno())
@@ -72,7 +89,7 @@ class Segment:
         # A segment that could shrink would let its owner crash this process.
         if (
             os.readlink(f"/proc/self/fd/{descriptor}") != expected
-            or not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+            or not fcntl.fcntl(descriptor, _F_GET_SEALS) & SEAL_SHRINK
             or not os.fstat(descriptor).st_size
         ):
             os.close(descriptor)
@@ -89,8 +106,8 @@ class Segment:
 
         A new descriptor is the lowest that is free, so its number tells how many are taken.
         """
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        return most == resource.RLIM_INFINITY or self.descriptor < most // 2
+        most = os.sysconf("SC_OPEN_MAX")
+        return most < 0 or self.descriptor < most // 2
 
     def close_descriptor(self) -> None:
         """The memory stays, but can be neither passed on nor made private."""
@@ -106,7 +123,7 @@ class Segment:
         address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(self.memory)))
         access, flags = mmap.PROT_READ | mmap.PROT_WRITE, sharing | _MAP_FIXED
         size, offset = ctypes.c_size_t(self.nbytes), ctypes.c_long(0)
-        if _mmap(address, size, access, flags, self.descriptor, offset) != address.value:
+        if _libc.mmap(address, size, access, flags, self.descriptor, offset) != address.value:
             raise OSError(ctypes.get_errno(), "shared memory could not be mapped")
 
     def discard(self) -> None:

@@ -185,7 +185,7 @@ class Sharing:
                     sharing._keep(name)
 
 
-if CAN_BE_LENT:
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=Sharing._keep_all,
         after_in_parent=Sharing._forks.pop,

@@ -19,6 +19,7 @@ from afield_proto import tokens
 from afield_proto.access import Access
 from afield_proto.address import Address
 from afield_proto.rpc import PROTOCOL_VERSION
+from afield_proto.systems import IS_POSIX
 from afield_proto.tls import Certificates
 
 
@@ -76,6 +77,8 @@ def try_lock(file: BinaryIO, *, shared: bool = False) -> bool:
 
 def open_live_record() -> BinaryIO | None:
     """The record, if its cluster is running."""
+    if not IS_POSIX:
+        return None
     path = record_path()
     try:
         file = path.open("rb")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import json
 import os
 import socket
@@ -18,6 +19,7 @@ from afield_core.failure import Failure
 from afield_proto import rpc, warm
 from afield_proto.access import Access
 from afield_proto.address import Address
+from afield_proto.systems import require_posix
 from afield_proto.tls_mismatch import call_once
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_proto.v1 import stream_pb2
@@ -81,6 +83,9 @@ class _Afield(click.Group):
 @click.version_option(package_name="afield", prog_name="afield")
 def main() -> None:
     """Run and inspect an afield cluster."""
+    # On Windows, a pipe or a file takes only the characters of one code page.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Or gRPC logs each failed handshake, which the command explains better.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
@@ -89,6 +94,7 @@ def main() -> None:
 @flags(options_of(CoordinatorSettings), DAEMON_CREDENTIALS, logs.OPTIONS)
 def coordinator(log_level: str, **values: Any) -> None:
     """Run a coordinator, which clients and workers connect to."""
+    require_posix("a coordinator")
     from afield_service.coordinator import daemon
 
     logs.configure(log_level, values["log_format"])
@@ -99,6 +105,7 @@ def coordinator(log_level: str, **values: Any) -> None:
 @flags(options_of(WorkerSettings), DAEMON_CREDENTIALS, logs.OPTIONS)
 def worker(log_level: str, **values: Any) -> None:
     """Run a worker, which holds tensors and runs their ops."""
+    require_posix("a worker")
     from afield_service.worker import daemon
 
     logs.configure(log_level, values["log_format"])
@@ -117,6 +124,7 @@ def worker(log_level: str, **values: Any) -> None:
 )
 def up(workers: int, detach: bool, idle_timeout_s: float, log_level: str, **values: Any) -> None:
     """Run a coordinator and its workers, in the foreground or as the warm cluster."""
+    require_posix("a local cluster")
     from afield_service.launch import cluster, local
 
     def announce(address: Address) -> None:

@@ -25,9 +25,11 @@ _log = logging.getLogger("afield")
 
 def allow_many_descriptors() -> None:
     """Each connection and each shared segment takes some, and the soft limit is often 1,024."""
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with contextlib.suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    now, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # macOS starts at 256. It may refuse its own hard limit, which is infinite, but grants OPEN_MAX.
+    for wanted in (max(now, 10_240), most):
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
 
 
 def server_options(settings: DaemonSettings, ping_interval_s: float) -> list[tuple[str, Any]]:

@@ -129,7 +129,7 @@ class WorkerSettings(DaemonSettings):
         "--threads",
         count(1, 4096),
         None,
-        "For kernels. By default, workers on a host share its cores.",
+        "For kernels. By default OMP_NUM_THREADS or its kin, or else a share of the host's cores.",
     )
     backend: str = _setting(
         "--backend",

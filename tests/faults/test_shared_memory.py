@@ -1,7 +1,6 @@
 """Shared segments: bounded, closed to others, and gone with their processes."""
 
 import contextlib
-import fcntl
 import os
 import re
 import shutil
@@ -18,13 +17,13 @@ import afield as af
 from afield_core import blocks
 from afield_proto import limits
 from afield_proto.pool import Pool, settle_in
-from afield_proto.segments import CAN_BE_LENT, REUSABLE_HOMES, Segment
+from afield_proto.segments import REUSABLE_HOMES, SEAL_SHRINK, Segment, memory_file
 from afield_proto.v1 import stream_pb2 as pb
 from daemons import until
 from raw import SLOT, RawClient, batch, parcel
 from rig import ENV, TOKEN, Rig
 
-pytestmark = pytest.mark.skipif(not CAN_BE_LENT, reason="this system has no memfd")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lends segments")
 MiB = 2**20
 
 
@@ -281,11 +280,10 @@ def references(tmp_path):
     segment = Segment.create(MiB)
     segment.memory[:] = b"\1" * MiB
     (tmp_path / "afield-file").write_bytes(b"\1" * MiB)
-    unsealed = os.memfd_create("afield-unsealed", os.MFD_ALLOW_SEALING)
-    foreign = os.memfd_create("foreign", os.MFD_ALLOW_SEALING)
+    unsealed = memory_file("afield-unsealed", MiB, seals=0)
+    foreign = memory_file("foreign", MiB, SEAL_SHRINK)
     for descriptor in (unsealed, foreign):
         os.write(descriptor, b"\1" * MiB)
-    fcntl.fcntl(foreign, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
     with open(tmp_path / "afield-file", "r+b") as file:
         named = {
             "true": (segment.descriptor, segment.name),

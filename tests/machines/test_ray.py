@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import threadpoolctl
 
 import afield as af
 from daemons import Daemons, afield, free_address, is_running, until
@@ -95,6 +96,15 @@ def test_an_actor_gets_what_was_asked(users_ray):
         assert threads == 2 and int(gpu) in (0, 1)
         with pytest.raises(af.ResourceExhaustedError, match="memory limit of 80"):
             af.ones(90 * 2**20, af.uint8).wait()
+
+
+def test_an_actor_that_asked_for_no_gpu_sees_none_and_has_a_thread_for_its_cpu(users_ray):
+    def look():
+        pools = [pool["num_threads"] for pool in threadpoolctl.threadpool_info()]
+        return np.array([os.environ.get("CUDA_VISIBLE_DEVICES") == "", max(pools) == 1])
+
+    with af.connect(ray=users_ray):
+        assert af.py_function(look)().tolist() == [True, True]
 
 
 def test_a_killed_actor_comes_back_as_a_new_incarnation(users_ray):

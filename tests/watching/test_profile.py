@@ -6,6 +6,7 @@ import linecache
 import os
 import re
 import signal
+import threading
 
 import numpy as np
 import pytest
@@ -160,3 +161,20 @@ def test_late_lost_and_overfull_workers_and_one_with_another_clock(daemons, path
     answer, wait = only(slices["far"], "send to client"), only(slices["client"], "wait in numpy")
     # The clocks are an hour apart, and are brought to within half of a round trip.
     assert abs(end(answer) - end(wait)) < 5e6 and not slices["doomed"]
+
+
+def test_threads_of_one_name_have_a_track_each(ctx, path):
+    def read_twice():
+        for _ in range(2):
+            af.ones(1).item()
+
+    with af.profile(path):
+        # One after the other, so that the system may also give them one ident.
+        for _ in range(2):
+            thread = threading.Thread(target=read_twice, name="twin")
+            thread.start()
+            thread.join()
+    events = json.loads(path.read_text())["traceEvents"]
+    twins = {e["tid"] for e in events if e["name"] == "thread_name" and e["args"]["name"] == "twin"}
+    waits = [event["tid"] for event in read(path)["client"] if event["tid"] in twins]
+    assert len(twins) == 2 and all(waits.count(tid) >= 2 for tid in twins)

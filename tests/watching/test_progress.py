@@ -137,12 +137,39 @@ def test_a_pipe_gets_no_bar(daemons, prelude):
 
 
 @pytest.mark.parametrize(
-    ("setup", "env"), [("", {"AFIELD_PROGRESS": " Off"}), ("af._progress.PATIENCE_S = 60", {})]
+    ("setup", "env"),
+    [
+        ("", {"AFIELD_PROGRESS": " Off"}),
+        ("", {"TQDM_DISABLE": "1"}),
+        ("af._progress.PATIENCE_S = 60", {}),
+    ],
 )
 def test_a_terminal_gets_none_when_told_so_or_for_a_short_wait(on_terminal, setup, env):
     child = on_terminal(setup + QUIET, **env)
     child.expect_exact("<tqdm> False")
     assert "afield:" not in child.before
+
+
+def test_the_variables_for_a_programs_own_bars_neither_break_it_nor_leave_it_behind(on_terminal):
+    settings = (
+        "ASCII=1 BAR_FORMAT={x} COLOUR=dull DELAY=99 DISABLE=0 FILE=log GUI=1 INITIAL=3 LEAVE=1 "
+        "LOCK_ARGS=no NCOLS=0 NROWS=1 POSITION=2 POSTFIX=x TOTAL=1 UNIT_SCALE=1 WRITE_BYTES=1"
+    )
+    child = on_terminal(
+        """
+        try:
+            (until_told("never") + 1).item()
+        except KeyboardInterrupt:
+            print("<stopped>")
+        """,
+        **dict(f"TQDM_{each}".split("=") for each in settings.split()),
+    )
+    assert child.expect([r"afield: py_function on worker-0 [^\r]* ops", "Traceback"], 30) == 0
+    shown = child.before + child.after
+    child.sendintr()
+    child.expect_exact("<stopped>")
+    assert last_line((shown + child.before).replace("^C", "")) == ""
+    assert not re.search("Traceback|Warning", shown + child.before)
 
 
 def test_a_notebook_shows_the_context_and_a_bar_that_an_interrupt_removes(prelude, tmp_path):

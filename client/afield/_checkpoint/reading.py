@@ -29,12 +29,17 @@ class CheckpointReader:
         self._close = weakref.finalize(self, self._file.close)
         self._position_lock = threading.Lock()
         file_bytes = os.fstat(self._file.fileno()).st_size
-        self._header = safetensors.decode_header(
-            b"", self._file.read, file_bytes, self._label, expected="a safetensors file"
-        )
-        self._contents = layout.decode_metadata(
-            self._header.metadata, self._header.entries, self._label
-        )
+        try:
+            self._header = safetensors.decode_header(
+                b"", self._file.read, file_bytes, self._label, expected="a safetensors file"
+            )
+            self._contents = layout.decode_metadata(
+                self._header.metadata, self._header.entries, self._label
+            )
+        except BaseException:
+            # The traceback would keep it open, and Windows from saving over it.
+            self.close()
+            raise
 
     @property
     def names(self) -> list[str]:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,6 +19,10 @@ from afield_core import safetensors
 from afield_core.dtypes import canonical
 from afield_core.masks import unmasked
 from afield_core.spec import Array, Spec
+from afield_proto.systems import IS_POSIX
+
+# Windows cannot replace an open file, and a virus scanner opens each new one for a moment.
+_PAUSES_S = () if IS_POSIX else (0.01, 0.05, 0.2, 0.5)
 
 
 def save(path: str | os.PathLike[str], tensors: Any) -> None:
@@ -74,6 +79,25 @@ def _replacing(target: Path) -> Iterator[BinaryIO]:
             file.flush()
             # Or a power cut could keep the new name and lose the bytes.
             os.fsync(file.fileno())
-        draft.replace(target)
+        _replace(draft, target)
     finally:
+        with contextlib.suppress(OSError):
+            # Windows deletes no read-only file.
+            draft.chmod(0o600)
         draft.unlink(missing_ok=True)
+
+
+def _replace(draft: Path, target: Path) -> None:
+    for pause_s in _PAUSES_S:
+        with contextlib.suppress(PermissionError):
+            return os.replace(draft, target)
+        time.sleep(pause_s)
+    try:
+        os.replace(draft, target)
+    except PermissionError:
+        if IS_POSIX:
+            raise
+        raise PermissionError(
+            f"{target} is open or read-only, so Windows cannot replace it, and nothing was saved. "
+            "Close any CheckpointReader or program that has it, or save under another name."
+        ) from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
 import threading
@@ -25,7 +26,8 @@ _CLOCK_READINGS = 5
 
 
 class Wait(NamedTuple):
-    thread: str
+    # Threads may share a name, and the system uses an ident again, so each gets a number.
+    thread: tuple[int, str]
     # The function of afield's that the program called, and from where.
     call: str
     site: str
@@ -60,6 +62,7 @@ class Recorder:
         # The issuing lines of transfers and reads, by id: their instructions carry none.
         self.sites: dict[int, str] = {}
         self._dropped_waits = 0
+        self._this_thread, self._thread_numbers = threading.local(), itertools.count()
 
     def start(self) -> None:
         self.session.recorder = self
@@ -113,7 +116,9 @@ class Recorder:
             self._dropped_waits += 1
             return
         call, site = _origin()
-        self.waits.append(Wait(threading.current_thread().name, call, site, began_at * 1e9, end_ns))
+        number = vars(self._this_thread).setdefault("number", next(self._thread_numbers))
+        thread = number, threading.current_thread().name
+        self.waits.append(Wait(thread, call, site, began_at * 1e9, end_ns))
         self.sites.update((request.id, site) for request in requests)
 
 

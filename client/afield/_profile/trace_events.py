@@ -47,11 +47,11 @@ class _Events:
 
     def _client(self) -> Iterator[_Event]:
         yield _name("process", _CLIENT, _CLIENT, "client")
-        threads: dict[str, int] = {}
+        threads: dict[tuple[int, str], int] = {}
         for wait in self._recorder.waits:
             if wait.thread not in threads:
                 threads[wait.thread] = _FIRST_CLIENT_THREAD + len(threads)
-                yield _name("thread", _CLIENT, threads[wait.thread], wait.thread)
+                yield _name("thread", _CLIENT, threads[wait.thread], wait.thread[1])
             event = self._slice("wait", f"wait in {wait.call}", wait.start_ns, wait.end_ns, _CLIENT)
             yield event | {"tid": threads[wait.thread], "args": _issued_at(wait.site)}
 

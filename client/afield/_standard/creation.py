@@ -19,6 +19,14 @@ from afield_core.ops import creation as ops
 from afield_core.ops.elementwise import ASTYPE, COPY
 from afield_core.ops.manipulation import STACK
 from afield_core.ops.views import BROADCAST_TO, RESHAPE
+from afield_core.spec import Array
+
+# DLPack's devices whose memory NumPy reads in place: the CPU, and pinned or managed memory.
+_DLPACK_ON_HOST = (1, 3, 11, 13)
+
+
+class CopyNeededError(BufferError, ValueError):
+    """For `from_dlpack(copy=False)`, of which the standard asks each of these in one place."""
 
 
 def asarray(
@@ -64,11 +72,24 @@ def converted(
 
 def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = None) -> Tensor:
     """A tensor of the values of an object that speaks DLPack. Only a tensor is not copied."""
+    if copy is False and not (isinstance(x, Tensor) and device in (None, x.device)):
+        raise CopyNeededError("the data has to be copied to that worker. Leave out copy=False.")
     if isinstance(x, Tensor):
         return asarray(x, device=device, copy=copy)
-    if copy is False:
-        raise BufferError("data on the client has to be copied to a worker. Leave out copy=False.")
-    return _transfer.upload(np.from_dlpack(unmasked(x)), device)
+    return _transfer.upload(_on_host(unmasked(x)), device)
+
+
+def _on_host(producer: Any) -> Array:
+    # A producer from before the standard of 2023 cannot be asked for a device.
+    if producer.__dlpack_device__()[0] in _DLPACK_ON_HOST:
+        return np.from_dlpack(producer)
+    try:
+        return np.from_dlpack(producer, device="cpu")
+    except TypeError as error:
+        raise BufferError(
+            f"this {type(producer).__name__} is on a device, and its library gives no copy on the "
+            "host through DLPack. Copy it to the CPU first."
+        ) from error
 
 
 def arange(

@@ -59,6 +59,9 @@ class AfieldWorker:
             return
         settings: WorkerSettings = pickle.loads(_SEAL.decrypt(sealed_settings, self._key))
         logs.configure(log_level)
+        if not ray.get_gpu_ids():
+            # Ray would leave it all of the node's GPUs, which it has reserved for others.
+            os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
         if not settings.listen.is_loopback:
             listen = Address(ray.util.get_node_ip_address(), 0)
             settings = dataclasses.replace(settings, listen=listen)

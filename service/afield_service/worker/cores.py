@@ -4,10 +4,9 @@ import hashlib
 import os
 import sys
 
-import threadpoolctl
-
 from afield_proto import identity
 from afield_service.backends.device import Device
+from afield_service.worker.thread_pools import ThreadPools, chosen_for, overrule_variables
 
 # Elementwise work runs out of memory bandwidth, and of turns at the GIL.
 _MOST_BLOCK_THREADS = 4
@@ -34,19 +33,22 @@ def pace_threads(contexts: int) -> None:
 
 
 class ThreadShare:
+    """The threads of kernels: `--threads`, else OMP_NUM_THREADS or its kin, else a share."""
+
     def __init__(self, fixed: int | None, devices: list[Device]) -> None:
         self._fixed, self._devices = fixed, devices
-        self._pools = threadpoolctl.ThreadpoolController()
-        # As they start, the pools honour OMP_NUM_THREADS and its kin.
-        self._most: int = max((pool["num_threads"] for pool in self._pools.info()), default=1)
+        if fixed:
+            overrule_variables(fixed)
+        self._pools = ThreadPools()
+        self._most = self._pools.largest or chosen_for("accelerate") or len(_allowed())
         self.threads = self._most
         # These never spin as BLAS's do, so workers on one host can each have all of its cores.
         self.block_threads = fixed or min(self._most, _MOST_BLOCK_THREADS)
 
     def divide_among(self, workers: int) -> None:
-        threads = self._fixed or max(1, min(self._most, len(_allowed()) // max(1, workers)))
-        if threads != self.threads:
-            self._pools.limit(limits=threads)
-            self.threads = threads
+        share = self._fixed or max(1, min(self._most, len(_allowed()) // max(1, workers)))
+        self._pools.resize(share, is_forced=bool(self._fixed))
+        self.threads = self._fixed or self._pools.largest or chosen_for("accelerate") or share
         for device in self._devices:
-            device.use_threads(threads)
+            # PyTorch reads the same variables as MKL.
+            device.use_threads(self._fixed or chosen_for("mkl") or share)

@@ -1,6 +1,7 @@
 """A device of PyTorch's. The CPU and a GPU run the same kernels."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -36,6 +37,11 @@ _MOST_AXES = 16
 # Nothing stops a PyTorch kernel. On the CPU, NumPy's ways can be stopped and cost about the same.
 _LONGEST_ON_CPU_NS = 0.5e9
 _IN_STEPS = ("matmul", "nn.conv2d")
+# Only PyTorch's GPU allocator raises OutOfMemoryError. These are in the RuntimeErrors of cuBLAS,
+# cuSOLVER, cuFFT, cuDNN and their kin, of CUDA's runtime and driver, and of the CPU's allocator.
+_NO_MEMORY = re.compile(
+    "_ALLOC(ATION)?_FAILED|error: out of memory|_ERROR_OUT_OF_MEMORY|DefaultCPUAllocator: "
+)
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -50,7 +56,11 @@ def _finished(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
         try:
             result = method(*arguments, **options)
             tensors.wait_for(device.where)
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not (isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error))):
+                raise
+            # Those libraries allocate for themselves, and cannot use what PyTorch keeps for reuse.
+            torch.cuda.empty_cache()
             raise ResourceExhaustedError(
                 f"{device.name} is out of memory. Drop tensors, or use another device. {error}"
             ) from None

@@ -12,16 +12,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import threadpoolctl
 
 from afield_core import ops, user_code
 from afield_core.failure import Failure
 from afield_service.worker.processes import channel
 from afield_service.worker.processes.channel import Channel, Placed
+from afield_service.worker.thread_pools import ThreadPools
 
 INTERRUPT = signal.SIGUSR1
 _MAPPINGS_KEPT = 4
 _LIBC = ctypes.CDLL(None)
+# Room for a siginfo_t on any system.
+_SignalInfo = ctypes.c_int64 * 32
 
 
 class Call(NamedTuple):
@@ -58,7 +60,7 @@ class _Helper:
         self._worker, self._flag = worker, flag
         self._mappings: dict[str, mmap.mmap] = {}
         self._is_interruptible = self._was_interrupted = False
-        self._pools = threadpoolctl.ThreadpoolController()
+        self._pools = ThreadPools()
         self._threads = 0
         user_code.is_cancelled = lambda: bool(flag[0])
         signal.signal(INTERRUPT, self._interrupt)
@@ -69,7 +71,7 @@ class _Helper:
     def serve_one(self) -> None:
         call, descriptors = self._worker.receive()
         if call.threads != self._threads:
-            self._pools.limit(limits=call.threads)
+            self._pools.resize(call.threads)
             self._threads = call.threads
         memory = self._map(call.segment, descriptors)
         operands = [x.found_in(memory) if isinstance(x, Placed) else x for x in call.operands]
@@ -132,8 +134,8 @@ class _Helper:
 def _offspring() -> set[object]:
     """This process's threads, and a mark if it has any child process."""
     found: set[object] = set(threading.enumerate())
-    with contextlib.suppress(ChildProcessError):
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    # macOS has the call, but Python offers it there only from 3.13. It fails if there is no child.
+    if _LIBC.waitid(os.P_ALL, 0, _SignalInfo(), os.WEXITED | os.WNOHANG | os.WNOWAIT) == 0:
         found.add("children")
     return found
 

@@ -1,0 +1,16 @@
+"""What this operating system can do. A client runs on any, and a cluster needs POSIX."""
+
+import os
+
+from afield_core.errors import ClusterUnreachableError
+
+IS_POSIX = hasattr(os, "fork")
+
+
+def require_posix(what: str) -> None:
+    if not IS_POSIX:
+        raise ClusterUnreachableError(
+            f"{what} cannot run on Windows, where afield is only a client. Run `afield up` on "
+            "Linux (WSL will do) or macOS, and connect to its address with its token: "
+            'af.connect("HOST:PORT", token=...).'
+        )
