@@ -135,25 +135,23 @@ bench-distance: setup
 
 COMPOSE ?= docker compose
 CLUSTER_ENV ?= docker/.env
-CLUSTER_PORT ?= 7410
 WORKERS ?= 2
-CLUSTER = $(COMPOSE) --file docker/compose.yaml --env-file $(CLUSTER_ENV)
+# Compose takes an exported variable over the one in its file.
+CLUSTER = env -u DAEMONS_TOKEN -u PUBLISHED_PORT \
+	$(COMPOSE) --file docker/compose.yaml --env-file $(CLUSTER_ENV)
 
-$(CLUSTER_ENV):
-	token=$$($(PYTHON) -c 'import secrets; print(secrets.token_hex(32))') && umask 077 && \
-	printf 'export %s\n' AFIELD_TOKEN=$$token \
-	AFIELD_ADDRESS=127.0.0.1:$(CLUSTER_PORT) CLUSTER_PORT=$(CLUSTER_PORT) > $@
-
-cluster: $(CLUSTER_ENV)
+cluster:
+	PYTHON=$(PYTHON) docker/write-env $(CLUSTER_ENV) $(CLUSTER_PORT)
 	$(CLUSTER) build
 	$(CLUSTER) up --wait --scale worker=$(WORKERS)
 	@echo 'Ready. Run `. $(CLUSTER_ENV)`, and af.connect() goes to this cluster.'
 
-cluster-down: $(CLUSTER_ENV)
+cluster-down:
+	PYTHON=$(PYTHON) docker/write-env $(CLUSTER_ENV)
 	$(CLUSTER) down
 
-test-containers: setup
-	tests/containers/run $(BIN)/pytest tests/containers/check_compose.py
+test-containers: setup .venv-validate/ready
+	tests/containers/run $(BIN)/pytest tests/containers/check_*.py
 
 .venv-validate/ready: requirements/validate.txt
 	$(PYTHON) -m venv .venv-validate

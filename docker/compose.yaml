@@ -4,12 +4,13 @@ name: afield
 x-daemon: &daemon
   image: ${CLUSTER_IMAGE:-afield:local}
   environment:
-    AFIELD_TOKEN: ${AFIELD_TOKEN:?there is no default token. Run `make cluster`, which makes one}
+    # The health check takes it from here too.
+    AFIELD_TOKEN: ${DAEMONS_TOKEN:?the cluster has no token. Run `make cluster`, which makes one}
     AFIELD_LISTEN: 0.0.0.0:7410
   healthcheck:
     test: [CMD, afield, health]
     interval: 10s
-    timeout: 10s
+    timeout: 15s
     start_period: 30s
   restart: unless-stopped
   init: true
@@ -26,7 +27,7 @@ services:
       dockerfile: docker/Dockerfile
       args: [BASE_IMAGE, PIP_NO_INDEX, VARIANT]
     command: [coordinator]
-    ports: ["127.0.0.1:${CLUSTER_PORT:-7410}:7410"]
+    ports: ["127.0.0.1:${PUBLISHED_PORT:-7410}:7410"]
 
   worker:
     <<: *daemon

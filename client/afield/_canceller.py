@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import queue
 import threading
-from collections import defaultdict
 from typing import TYPE_CHECKING, TypeAlias
 
+from afield_core.background import Outlast
 from afield_core.errors import AfieldError, ClusterUnreachableError
 from afield_core.failure import Failure
 from afield_proto import codec
@@ -19,18 +19,25 @@ if TYPE_CHECKING:
     from afield._manager import CancellationManager
 
 # The manager rides along so that no worker is told to retire it before the cancel has arrived.
-_Cancel: TypeAlias = tuple["CancellationManager", stream_pb2.Scope, tuple["Lane", ...]]
+_Cancel: TypeAlias = tuple["CancellationManager", stream_pb2.Scope]
 _CALL_TIMEOUT_S = 3.0
 _RETRY_S = 0.1
 _CANCELS_IN_A_CALL = 256
 
 
 class Canceller:
-    """Each cancel goes two ways: ahead of a lane's queue, and by a call that no data holds up."""
+    """Each cancel goes two ways: ahead of a lane's queue, and by a call that no data holds up.
+
+    Each worker gets calls of its own, so that a frozen one keeps no other waiting.
+    """
 
     def __init__(self, coordinator: Stub, lease: Lease, has_ended: threading.Event) -> None:
         self._coordinator, self._lease, self._has_ended = coordinator, lease, has_ended
-        self._waiting: queue.SimpleQueue[_Cancel | None] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[tuple[_Cancel, list[Lane]] | None] = queue.SimpleQueue()
+        # A lane has a thread for as long as it is in here.
+        self._undelivered: dict[Lane, list[_Cancel]] = {}
+        self._lock = threading.Lock()
+        self._outlast = Outlast("send a cancel")
         threading.Thread(target=self._run, name="afield-canceller", daemon=True).start()
 
     def tell(self, manager: CancellationManager, lanes: list[Lane]) -> None:
@@ -38,7 +45,7 @@ class Canceller:
             return
         reason = codec.write_failure(Failure.of(manager.reason))
         scope = stream_pb2.Scope(id=manager._id, reason=reason)
-        self._waiting.put((manager, scope, tuple(lanes)))
+        self._waiting.put(((manager, scope), lanes))
         for lane in lanes:
             lane.post(stream_pb2.Parcel(scopes=[scope]))
 
@@ -47,25 +54,41 @@ class Canceller:
 
     def _run(self) -> None:
         while not self._has_ended.is_set():
-            self._send_some()
+            with self._outlast:
+                self._hand_out()
 
-    def _send_some(self) -> None:
-        cancels = [self._waiting.get()]
-        while not self._waiting.empty() and len(cancels) < _CANCELS_IN_A_CALL:
-            cancels.append(self._waiting.get())
-        by_lanes = defaultdict(list)
-        for _, scope, lanes in filter(None, cancels):
-            by_lanes[lanes].append(scope)
-        for lanes, scopes in by_lanes.items():
-            while not self._deliver(lanes, scopes) and not self._has_ended.wait(_RETRY_S):
-                pass
+    def _hand_out(self) -> None:
+        if (waiting := self._waiting.get()) is None:
+            return
+        cancel, lanes = waiting
+        with self._lock:
+            for lane in lanes:
+                if lane not in self._undelivered:
+                    threading.Thread(
+                        target=self._serve, args=(lane,), name="afield-cancel", daemon=True
+                    ).start()
+                self._undelivered.setdefault(lane, []).append(cancel)
 
-    def _deliver(self, lanes: tuple[Lane, ...], scopes: list[stream_pb2.Scope]) -> bool:
+    def _serve(self, lane: Lane) -> None:
+        while True:
+            with self._lock:
+                cancels = self._undelivered[lane]
+                if not cancels or lane.failure:
+                    del self._undelivered[lane]
+                    return
+                scopes = [scope for _, scope in cancels[:_CANCELS_IN_A_CALL]]
+            with self._outlast:
+                if self._deliver(lane, scopes):
+                    del cancels[: len(scopes)]
+                    continue
+            self._has_ended.wait(_RETRY_S)
+
+    def _deliver(self, lane: Lane, scopes: list[stream_pb2.Scope]) -> bool:
         request = CancelRequest(
             context_id=self._lease.context_id,
             context_key=self._lease.context_key,
             scopes=scopes,
-            workers=[lane.info.incarnation for lane in lanes if not lane.failure],
+            workers=[lane.info.incarnation],
         )
         try:
             self._coordinator.call("Cancel", request, _CALL_TIMEOUT_S)

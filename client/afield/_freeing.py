@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from afield_core.background import Outlast
 from afield_core.spec import Array
 
 _freed: queue.SimpleQueue[weakref.ref[Any]] = queue.SimpleQueue()
@@ -29,5 +30,7 @@ def _start_thread() -> None:
 
 
 def _act() -> None:
+    outlast = Outlast("take back an array's memory")
     while True:
-        _actions.pop(id(_freed.get()))[1]()
+        with outlast:
+            _actions.pop(id(_freed.get()))[1]()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections.abc import Set
 from typing import TYPE_CHECKING, NamedTuple
 
 from afield import _waiting
@@ -38,6 +39,8 @@ class Interrupts:
         self._session, self._coordinator = session, coordinator
         # Answered once the work that a first Ctrl-C has spared is done.
         self._spared: list[_waiting.Request] = []
+        # The workers that did not answer the last survey.
+        self._silent: set[int] = set()
 
     def interrupt(self) -> None:
         """A further Ctrl-C cuts the grace short, and one more cancels without asking."""
@@ -52,7 +55,7 @@ class Interrupts:
             if not is_repeated:
                 self._spare_if_needed(marks)
             elif self._session.lasting_work:
-                _tell_dropped(self.survey())
+                _tell_dropped(self.survey(without=self._silent))
         finally:
             if not self._spared:
                 self._session.cancel_all("the work was interrupted with Ctrl-C")
@@ -65,7 +68,13 @@ class Interrupts:
                 lane.lasting_work = None
             _tell_dropped(self.survey(then_end=True))
 
-    def survey(self, timeout_s: float = _SURVEY_TIMEOUT_S, *, then_end: bool = False) -> Queued:
+    def survey(
+        self,
+        timeout_s: float = _SURVEY_TIMEOUT_S,
+        *,
+        then_end: bool = False,
+        without: Set[int] = frozenset(),
+    ) -> Queued:
         """It goes by a call of its own, which no array in transit holds up."""
         session, stakes = self._session, pb.Stakes()
         is_packed = _waiting.block([lane.rush() for lane in session.running_lanes], (), _PACKING_S)
@@ -77,9 +86,10 @@ class Interrupts:
         }
         with contextlib.suppress(AfieldError):
             then = pb.SurveyRequest.END if then_end else pb.SurveyRequest.NOTHING
-            request = pb.SurveyRequest(lease=session.lease, then=then)
+            request = pb.SurveyRequest(lease=session.lease, then=then, workers=due.keys() - without)
             stakes = self._coordinator.call("Survey", request, timeout_s)
         found = stakes.by_worker
+        self._silent = due.keys() - set(found)
         has_arrived = all(found[worker].arrived_words >= words for worker, words in due.items())
         return Queued(
             sum(stake.ops for stake in found.values()),

@@ -195,9 +195,12 @@ class Lane:
     def _carry(self) -> None:
         if self._running.acquire(blocking=False):
             # First, so that the verdict is in by the time of any answer.
-            self.sharing.offer()
-            threading.Thread(target=self._send, name="afield-sender", daemon=True).start()
-            self.session.carry(self, self._pipe)
+            try:
+                self.sharing.offer()
+                threading.Thread(target=self._send, name="afield-sender", daemon=True).start()
+                self.session.carry(self, self._pipe)
+            except Exception as error:
+                self.session.end(ProtocolError(f"the stream to {self.info.name} failed: {error!r}"))
 
     def _send(self) -> None:
         try:

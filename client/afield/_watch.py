@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import grpc
 
 from afield_core import awake
+from afield_core.background import Outlast
 from afield_core.errors import AfieldError, ClusterUnreachableError, ContextLostError
 from afield_proto.rpc import Stub
 from afield_proto.v1 import cluster_pb2 as pb
@@ -38,6 +39,13 @@ class Watch:
         return awake.now() - self._unwatched_at > deadline_s
 
     def run(self) -> None:
+        outlast = Outlast("follow the cluster")
+        while not self._has_ended.is_set():
+            with outlast:
+                self._follow()
+            self._has_ended.wait(_RETRY_S)
+
+    def _follow(self) -> None:
         session = self._session
         deadline_s, down_since = session.route.cluster_deadline_s, awake.now()
         first_error: AfieldError | None = None

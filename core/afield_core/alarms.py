@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Callable
 from typing import TypeAlias
 
+from afield_core.background import Outlast
+
 _Alarm: TypeAlias = tuple[float, int, weakref.WeakMethod[Callable[[], None]]]
 _LONGEST_SLEEP_S = 3600.0
 
@@ -33,11 +35,12 @@ class _Clock:
         if not self._running.acquire(blocking=False):
             return
         pending: list[_Alarm] = []
-        sweep_at = 64
+        sweep_at, outlast = 64, Outlast("act on a deadline")
         while True:
             sleep_s = pending[0][0] - time.monotonic() if pending else _LONGEST_SLEEP_S
             if sleep_s <= 0:
-                _ring(heapq.heappop(pending))
+                with outlast:
+                    _ring(heapq.heappop(pending))
                 continue
             try:
                 heapq.heappush(pending, self._requests.get(timeout=min(sleep_s, _LONGEST_SLEEP_S)))

@@ -32,19 +32,26 @@ spec:
       containers:
         - name: coordinator
           image: afield
-          args: [coordinator, --listen, "0.0.0.0:7410", --token-file, /etc/afield/token]
+          args: [coordinator, --listen, "0.0.0.0:7410"]
+          env:
+            # The probes take it from here too.
+            - {name: AFIELD_TOKEN_FILE, value: /etc/afield/token}
           ports:
             - {name: grpc, containerPort: 7410}
+          # gRPC probes speak no TLS. Each of these starts Python, and waits 4 s for an answer.
           startupProbe:
-            grpc: {port: 7410}
-            periodSeconds: 2
-            failureThreshold: 60
+            exec: &alive {command: [afield, health, --alive]}
+            timeoutSeconds: 15
+            periodSeconds: 3
+            failureThreshold: 40
           readinessProbe:
-            grpc: {port: 7410, service: ready}
-            timeoutSeconds: 5
+            exec: {command: [afield, health]}
+            timeoutSeconds: 15
+            periodSeconds: 15
           livenessProbe:
-            grpc: {port: 7410}
-            timeoutSeconds: 10
+            exec: *alive
+            timeoutSeconds: 15
+            periodSeconds: 20
             failureThreshold: 6
           resources:
             requests: {cpu: 500m, memory: 256Mi}

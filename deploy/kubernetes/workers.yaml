@@ -21,8 +21,10 @@ spec:
       containers:
         - name: worker
           image: afield
-          args: [worker, --listen, "0.0.0.0:7410", --token-file, /etc/afield/token]
+          args: [worker, --listen, "0.0.0.0:7410"]
           env:
+            # The probes take it from here too.
+            - {name: AFIELD_TOKEN_FILE, value: /etc/afield/token}
             - {name: AFIELD_COORDINATOR, value: "afield-coordinator:7410"}
             - name: AFIELD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
@@ -33,16 +35,21 @@ spec:
               valueFrom: {resourceFieldRef: {resource: limits.cpu}}
           ports:
             - {name: grpc, containerPort: 7410}
+          # gRPC probes speak no TLS. Each of these starts Python, and waits 4 s for an answer.
           startupProbe:
-            grpc: {port: 7410}
-            periodSeconds: 2
-            failureThreshold: 60
+            exec: &alive {command: [afield, health, --alive]}
+            timeoutSeconds: 15
+            periodSeconds: 3
+            failureThreshold: 40
           readinessProbe:
-            grpc: {port: 7410, service: ready}
-            timeoutSeconds: 5
+            exec: {command: [afield, health]}
+            timeoutSeconds: 15
+            periodSeconds: 15
+          # Not readiness: a worker keeps its tensors while the coordinator is away.
           livenessProbe:
-            grpc: {port: 7410}
-            timeoutSeconds: 10
+            exec: *alive
+            timeoutSeconds: 15
+            periodSeconds: 20
             failureThreshold: 6
           resources:
             requests: {cpu: "2", memory: 4Gi}

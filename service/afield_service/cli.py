@@ -40,6 +40,7 @@ from afield_service.settings import (
 _CALL_TIMEOUT_S = 8.0
 _DEFAULT = ParameterSource.DEFAULT
 _WHERE = f"By default the warm cluster's coordinator, or else {settings.LOCAL}."
+_ALIVE = "A worker passes without its coordinator too. For a liveness probe."
 _SAVE = "First write the variables in its containers to this checkpoint."
 _ADDRESS = [("address", Option("--address", ADDRESS, None, _WHERE))]
 
@@ -171,11 +172,11 @@ def down(save: Path | None) -> None:
 
 
 @main.command("health")
-@flags(_ADDRESS, CREDENTIALS)
-def check_health(**values: Any) -> None:
+@flags(_ADDRESS, [("alive", Option("--alive", SWITCH, "false", _ALIVE))], CREDENTIALS)
+def check_health(alive: bool, **values: Any) -> None:
     """Exit with 0 if a coordinator answers, or a worker has joined its cluster."""
-    health.require_ready(*_target(values, needs_token=False))
-    click.echo(f"{values['address']} is ready.")
+    health.require(health.ALIVE if alive else health.READY, *_target(values, needs_token=False))
+    click.echo(f"{values['address']} is {'alive' if alive else 'ready'}.")
 
 
 @main.command("status")

@@ -8,16 +8,17 @@ from afield_proto.access import Access
 from afield_proto.address import Address
 from afield_proto.tls_mismatch import call_once
 
-# The unnamed service tells that a daemon is alive. This one tells that it can take work, which a
-# worker can only while it is registered with its coordinator.
+# The service that tells that a daemon answers at all.
+ALIVE = ""
+# The one that tells that it can take work: a worker can only while it is registered.
 READY = "ready"
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
 _TIMEOUT_S = 4.0
 
 
-def require_ready(address: Address, access: Access) -> None:
+def require(service: str, address: Address, access: Access) -> None:
     stub = rpc.Stub(_HEALTH, address, access, name="daemon")
-    answer = call_once(stub, "Check", health_pb2.HealthCheckRequest(service=READY), _TIMEOUT_S)
+    answer = call_once(stub, "Check", health_pb2.HealthCheckRequest(service=service), _TIMEOUT_S)
     if answer.status != health_pb2.HealthCheckResponse.SERVING:
         raise ClusterUnreachableError(
             f"the daemon at {address} is running, but is not in a cluster. Its log says why."

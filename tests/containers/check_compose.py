@@ -1,72 +1,24 @@
 """The Compose cluster, in real containers. `make test-containers` runs this."""
 
-import json
+import contextlib
 import os
-import re
-import secrets
 import shlex
+import socket
+import ssl
 import stat
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import afield as af
-from daemons import free_address, until
+from containers.compose import ROOT, run
+from daemons import afield, free_address, until
 from manual import run_page
 
 pytestmark = pytest.mark.timeout(900)
-ROOT = Path(__file__).parents[2]
-
-
-def run(*command, env=None):
-    done = subprocess.run(
-        list(map(str, command)), cwd=ROOT, env=env, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-class Cluster:
-    def __init__(self, folder):
-        self.env_file = folder / "env"
-        name = f"afield-test-{secrets.token_hex(4)}"
-        self.env = os.environ | {"COMPOSE_PROJECT_NAME": name, "CLUSTER_IMAGE": f"{name}:local"}
-
-    def make(self, *arguments):
-        return run("make", f"CLUSTER_ENV={self.env_file}", *arguments, env=self.env)
-
-    def compose(self, *arguments):
-        files = ["--file", "docker/compose.yaml", "--env-file", self.env_file]
-        return run(*shlex.split(os.environ["COMPOSE"]), *files, *arguments, env=self.env)
-
-    def containers(self, *services):
-        ids = self.compose("ps", "--quiet", *services).split()
-        return json.loads(run(os.environ["ENGINE"], "inspect", *ids))
-
-    @property
-    def variables(self):
-        return dict(re.findall(r"export (\w+)=(\S+)", self.env_file.read_text()))
-
-    def connect(self, **options):
-        found = self.variables
-        return af.connect(found["AFIELD_ADDRESS"], token=found["AFIELD_TOKEN"], **options)
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    cluster = Cluster(tmp_path_factory.mktemp("compose"))
-    try:
-        cluster.make("cluster", f"CLUSTER_PORT={free_address().partition(':')[2]}")
-        yield cluster
-    finally:
-        try:
-            print(cluster.compose("logs"))
-        finally:
-            cluster.make("cluster-down")
-            run(os.environ["ENGINE"], "rmi", "--force", cluster.env["CLUSTER_IMAGE"])
+TLS_ALERT = b"\x15"
 
 
 def test_without_a_token_nothing_starts():
@@ -96,6 +48,25 @@ def test_the_daemons_are_healthy_and_not_root_and_one_port_is_published(cluster)
     assert cluster.compose("exec", "-T", "worker", "id", "-u") == "10001\n"
 
 
+def test_the_published_port_speaks_only_tls(cluster):
+    host, port = (address := cluster.variables["AFIELD_ADDRESS"]).split(":")
+    with socket.create_connection((host, port), 30) as plain:
+        # An HTTP/2 server without TLS would answer this with its settings.
+        plain.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0]))
+        with contextlib.suppress(ConnectionResetError):
+            assert plain.recv(1) in (b"", TLS_ALERT)
+    browser = ssl.create_default_context()
+    browser.set_alpn_protocols(["h2"])
+    with (
+        socket.create_connection((host, port), 30) as raw,
+        pytest.raises(ssl.SSLCertVerificationError),
+    ):
+        browser.wrap_socket(raw, server_hostname=host)
+    with pytest.raises(af.AuthenticationError, match="TLS"):
+        cluster.connect(tls=False)
+    assert afield("health", "--address", address, env=cluster.variables).returncode == 0
+
+
 def test_a_client_on_the_host_runs_the_demo_and_the_guide(cluster, tmp_path):
     env = os.environ | cluster.variables
     output = run(sys.executable, "examples/digits.py", env=env)
@@ -118,3 +89,23 @@ def test_workers_scale_and_tensors_outlive_a_restart_of_the_coordinator(cluster)
         until(lambda: len(context.workers) == 3, 60)
         cluster.compose("restart", "--no-deps", "coordinator")
         assert kept.to_device(context.devices[2]).tolist() == [0, 1, 2]
+
+
+def test_the_token_and_the_port_change_as_the_guide_says(cluster):
+    old = cluster.variables
+    # The guide has had this shell read the file.
+    cluster.env |= old
+    cluster.env_file.unlink()
+    port = free_address().partition(":")[2]
+    cluster.make("cluster", f"CLUSTER_PORT={port}")
+    # Nor does Compose go back to that shell's values when it is run by hand.
+    cluster.compose("up", "--wait", "--scale", "worker=2")
+
+    new = cluster.variables
+    assert new["AFIELD_ADDRESS"] == f"127.0.0.1:{port}"
+    with cluster.connect(workers=2):
+        assert af.arange(4).sum().item() == 6
+    with pytest.raises(af.AuthenticationError):
+        af.connect(new["AFIELD_ADDRESS"], token=old["AFIELD_TOKEN"])
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(old["AFIELD_ADDRESS"].split(":"), 30)

@@ -136,7 +136,7 @@ class CancelReply(_message.Message):
     def __init__(self) -> None: ...
 
 class SurveyRequest(_message.Message):
-    __slots__ = ("lease", "then")
+    __slots__ = ("lease", "then", "workers")
     class Then(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NOTHING: _ClassVar[SurveyRequest.Then]
@@ -147,9 +147,11 @@ class SurveyRequest(_message.Message):
     ABANDON: SurveyRequest.Then
     LEASE_FIELD_NUMBER: _ClassVar[int]
     THEN_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
     lease: Lease
     then: SurveyRequest.Then
-    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., then: _Optional[_Union[SurveyRequest.Then, str]] = ...) -> None: ...
+    workers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., then: _Optional[_Union[SurveyRequest.Then, str]] = ..., workers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Stake(_message.Message):
     __slots__ = ("ops", "is_needed", "shared_assignments", "arrived_words")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from typing import Any
 
 import grpc
@@ -10,6 +11,7 @@ from afield_proto import heap
 from afield_proto.rpc import Stub, is_ours
 from afield_service.coordinator.worker_line import explained
 
+_log = logging.getLogger("afield.coordinator")
 _EOF: Any = grpc.aio.EOF
 
 
@@ -22,6 +24,8 @@ async def relay(hello_frame: bytes, client: Any, worker: Stub) -> None:
 async def _relay(hello_frame: bytes, client: Any, worker: Stub) -> None:
     call = worker.start("Stream", None)
     forward = asyncio.create_task(_forward(hello_frame, client, call))
+    # The client then dials again. Otherwise it would wait for answers to what never arrived.
+    forward.add_done_callback(lambda done: _has_failed(done) and call.cancel())
     try:
         while (frame := await call.read()) is not _EOF:
             await client.write(frame)
@@ -32,6 +36,12 @@ async def _relay(hello_frame: bytes, client: Any, worker: Stub) -> None:
     finally:
         forward.cancel()
         call.cancel()
+
+
+def _has_failed(task: asyncio.Task[None]) -> bool:
+    if error := not task.cancelled() and task.exception():
+        _log.error("a relayed stream failed", exc_info=error)
+    return bool(error)
 
 
 async def _raise_refusal(hello_frame: bytes, worker: Stub) -> None:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
-from afield_core.errors import ClusterUnreachableError, ResourceExhaustedError
+from afield_core.errors import AfieldError, ClusterUnreachableError, ResourceExhaustedError
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_service.coordinator.membership import Membership
 from afield_service.coordinator.worker_line import WorkerLine, address_of
@@ -16,6 +16,8 @@ from afield_service.settings import CoordinatorSettings
 
 _log = logging.getLogger("afield.coordinator")
 _PROBE_INTERVAL_S = 0.1
+# Within the time that `afield cancel` gives its own call.
+_CANCEL_PATIENCE_S = 4.0
 # News of a change waits this long for each listener, so that a burst of changes is told once.
 _NEWS_DELAY_S = 0.001
 _LONGEST_CLIENT_DELAY_S = 0.25
@@ -80,6 +82,30 @@ class Roster:
             _log.info("worker %r left: %s", line.info.name, why)
             self._mishaps.add("WorkerLostError", why, worker=line.info.name)
             self.spawn(line.close())
+
+    async def cancel(self, request: pb.CancelRequest, holders: set[int]) -> None:
+        """Tell them all at once. The call to a slow one goes on when this has raised its name."""
+        lines = [self.lines[holder] for holder in holders & self.lines.keys()]
+        unanswered, refusals = {line.info.name for line in lines}, list[AfieldError]()
+
+        async def tell(line: WorkerLine) -> None:
+            try:
+                await line.ask("Cancel", request, self._settings.cluster_deadline_s)
+                unanswered.discard(line.info.name)
+            except ClusterUnreachableError:
+                pass
+            except AfieldError as error:
+                refusals.append(error)
+
+        if calls := [self.spawn(tell(line)) for line in lines]:
+            await asyncio.wait(calls, timeout=_CANCEL_PATIENCE_S)
+        if refusals:
+            raise refusals[0]
+        if names := ", ".join(map(repr, sorted(unanswered))):
+            raise ClusterUnreachableError(
+                f"the cancel has no answer yet from worker {names}, so the work may go on there. "
+                "Any other worker has stopped it. See `afield status`."
+            )
 
     def tell_ended(self, context_id: int, holders: set[int]) -> None:
         _ring(self._watchers.get(context_id, set()))
@@ -152,10 +178,11 @@ class Roster:
         for line in self.lines.values():
             line.bell.set()
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task
 
 
 def _ring(bells: set[asyncio.Event]) -> None:

@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any
 
+from afield_core.background import Outlast
 from afield_core.errors import (
     ClusterUnreachableError,
     ContextLostError,
@@ -60,12 +61,15 @@ class Coordinator:
         return 0.0 if len(self._leases) else time.monotonic() - self._last_used_at
 
     async def keep_time(self) -> None:
+        of_workers, of_clients = Outlast("give up silent workers"), Outlast("let leases expire")
         while True:
             await asyncio.sleep(_TICK_S)
-            self.membership.tick(time.monotonic())
-            self.names.table.prune()
-            self._roster.announce()
-            self._silent.tick()
+            with of_workers:
+                self.membership.tick(time.monotonic())
+                self.names.table.prune()
+                self._roster.announce()
+            with of_clients:
+                self._silent.tick()
 
     def begin_to_stop(self) -> None:
         self._roster.begin_to_stop()
@@ -115,9 +119,12 @@ class Coordinator:
         context = self._leases.find(lease.context_id, lease.context_key)
 
         async def renew() -> None:
-            self._silent.renew(context)
-            async for _ in renewals:
+            outlast = Outlast("renew a lease")
+            with outlast:
                 self._silent.renew(context)
+            async for _ in renewals:
+                with outlast:
+                    self._silent.renew(context)
 
         renewing = asyncio.create_task(renew())
         context.watches += 1
@@ -149,15 +156,12 @@ class Coordinator:
         else:
             _log.info("context %016x: %.400s", request.context_id, request.interrupt.message)
             self._mishaps.add("CancelledError", request.interrupt.message, request.context_id)
-        lines = [self._lines[holder] for holder in holders if holder in self._lines]
-        await asyncio.gather(
-            *(line.ask("Cancel", request, self._settings.cluster_deadline_s) for line in lines)
-        )
+        await self._roster.cancel(request, holders)
         return pb.CancelReply()
 
     async def Survey(self, request: pb.SurveyRequest, _: Any) -> pb.Stakes:
         context = self._leases.find(request.lease.context_id, request.lease.context_key)
-        return await self._silent.survey(context, request.then)
+        return await self._silent.survey(context, request.then, request.workers)
 
     async def CloseContext(self, lease: pb.Lease, _: Any) -> pb.Empty:
         self._leases.find(lease.context_id, lease.context_key)
@@ -189,11 +193,13 @@ class Coordinator:
         self._roster.announce()
 
         async def listen() -> None:
+            outlast = Outlast("take a worker's report")
             async for report in reports:
-                for context_id in report.evicted_contexts:
-                    self._silent.note_evicted(context_id)
-                if report.leaving:
-                    self._roster.lose(info.incarnation, "it was shut down")
+                with outlast:
+                    for context_id in report.evicted_contexts:
+                        self._silent.note_evicted(context_id)
+                    if report.leaving:
+                        self._roster.lose(info.incarnation, "it was shut down")
 
         listening = asyncio.create_task(listen())
         bell = line.take_bell()

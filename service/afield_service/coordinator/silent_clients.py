@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from afield_core.errors import AfieldError
 from afield_proto import identity
@@ -16,6 +16,7 @@ from afield_service.mishaps import Mishaps
 _log = logging.getLogger("afield.coordinator")
 # Within the time that a client gives its own call.
 _SURVEY_TIMEOUT_S = 4.0
+_ASK_AGAIN_S = 1.0
 
 
 class SilentClients:
@@ -72,7 +73,9 @@ class SilentClients:
             return True
         return False
 
-    async def survey(self, context: OpenContext, then: pb.SurveyRequest.Then) -> pb.Stakes:
+    async def survey(
+        self, context: OpenContext, then: pb.SurveyRequest.Then, workers: Iterable[int]
+    ) -> pb.Stakes:
         request = pb.SurveyRequest(lease=context.lease, then=then)
         stakes, lines = pb.Stakes(complete=True), self._roster.lines
 
@@ -83,15 +86,20 @@ class SilentClients:
             except (AfieldError, KeyError):
                 stakes.complete = False
 
-        await asyncio.gather(*map(ask, context.holders & lines.keys()))
+        await asyncio.gather(*map(ask, context.holders.intersection(lines, workers)))
         return stakes
 
     async def _stop_needless_work(self, context: OpenContext) -> None:
         """All of it or none, since one worker's op may feed another's write."""
-        stakes = await self.survey(context, pb.SurveyRequest.NOTHING)
-        is_needless = stakes.complete and not any(x.is_needed for x in stakes.by_worker.values())
-        if is_needless and context.lease.context_id in self._leases.dormant:
-            await self.survey(context, pb.SurveyRequest.ABANDON)
+        dormant, key = self._leases.dormant, context.lease.context_id
+        while key in dormant:
+            stakes = await self.survey(context, pb.SurveyRequest.NOTHING, context.holders)
+            if stakes.complete:
+                if key in dormant and not any(x.is_needed for x in stakes.by_worker.values()):
+                    await self.survey(context, pb.SurveyRequest.ABANDON, context.holders)
+                return
+            # A worker that does not answer either comes back or is given up.
+            await asyncio.sleep(_ASK_AGAIN_S)
 
     def _end(self, context: OpenContext, why: str) -> None:
         _log.warning("context %016x: %s", context.lease.context_id, why)

@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from afield_proto import identity
@@ -20,19 +20,36 @@ def memories(root: Path = _CGROUP_ROOT, membership: Path = _MEMBERSHIP) -> dict[
     Each has a name that is the same for all processes that draw on it, in containers too.
     """
     sizes = {"host": physical_bytes()}
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            own = Path(group.lstrip("/"))
-            for folder in (root / controllers / each for each in (own, *own.parents)):
-                with contextlib.suppress(OSError, ValueError):
-                    sizes[f"cgroup {folder.stat().st_ino}"] = int((folder / name).read_text())
+    for folder, name in _cgroups(root, membership):
+        with contextlib.suppress(OSError, ValueError):
+            sizes[f"cgroup {folder.stat().st_ino}"] = int((folder / name).read_text())
     return {
         hashlib.sha256(f"{identity.machine()} {name}".encode()).hexdigest()[:16]: size
         for name, size in sizes.items()
         if size <= sizes["host"]
     }
+
+
+def cgroups_that_kill_all() -> list[Path]:
+    """The folders of the cgroups at whose limit Linux would kill this process with a helper."""
+    found: list[Path] = []
+    for folder, _ in _cgroups(_CGROUP_ROOT, _MEMBERSHIP):
+        with contextlib.suppress(OSError):
+            # The limit may be that of any cgroup above the one that asks for it.
+            if (folder / "memory.oom.group").read_text().strip() == "1" or found:
+                found.append(folder)
+    return found
+
+
+def _cgroups(root: Path, membership: Path) -> Iterator[tuple[Path, str]]:
+    """This process's memory cgroups from the innermost out, each with the file of its limit."""
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            own = Path(group.lstrip("/"))
+            for each in (own, *own.parents):
+                yield root / controllers / each, name
 
 
 def default_limit(sizes: Mapping[str, int], sharers: Mapping[str, int]) -> int:

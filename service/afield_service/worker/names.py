@@ -32,7 +32,9 @@ class HeldNames:
         self._held: dict[int, tuple[Holding, Named]] = {}
         # The cluster's whole table, for a coordinator that restarts.
         self._heard: dict[int, Holding] = {}
-        # Held from a call until its answer is applied, so a report lacks nothing that was granted.
+        # The instances whose claims await an answer.
+        self._claiming: set[int] = set()
+        # Never held during a call.
         self._lock = threading.RLock()
 
     def ask(
@@ -47,9 +49,8 @@ class HeldNames:
         while True:
             check()
             try:
-                with self._lock:
-                    if outcome := self._try(action, name, candidate):
-                        return outcome
+                if outcome := self._try(action, name, candidate):
+                    return outcome
                 answered_at = time.monotonic()
             except ClusterUnreachableError:
                 if time.monotonic() - answered_at > self._deadline_s:
@@ -62,14 +63,17 @@ class HeldNames:
 
     def release(self, instance: int, unless: Callable[[], bool] = bool) -> None:
         with self._lock:
-            if not unless():
-                self._drop(instance)
-                # Otherwise the table is put right when it next names this instance.
-                with contextlib.suppress(AfieldError):
-                    self._tell_released(instance)
+            if unless():
+                return
+            self._drop(instance)
+        # Otherwise the table is put right when it next names this instance.
+        with contextlib.suppress(AfieldError):
+            self._tell_released(instance)
 
     def report(self) -> NameNews:
         with self._lock:
+            # The report lacks them, so they are made again, perhaps to another coordinator.
+            self._give_up(*self._claiming)
             return NameNews(
                 held=[holding for holding, _ in self._held.values()],
                 heard=[each for each in self._heard.values() if each.instance not in self._held],
@@ -89,7 +93,7 @@ class HeldNames:
                     continue
                 self._heard[holding.instance] = holding
                 if self._is_stale(holding):
-                    self.release(holding.instance)
+                    self._give_up(holding.instance)
 
     def _try(
         self, action: NameRequest.Action, name: Holding, candidate: Named | None
@@ -100,20 +104,43 @@ class HeldNames:
         if candidate:
             # A new one for each try, so that a call which arrives late cannot pass for this one.
             asked.instance = random_id()
-        reply = self._call(request, _CALL_TIMEOUT_S)
+            with self._lock:
+                self._claiming.add(asked.instance)
+        try:
+            reply = self._call(request, _CALL_TIMEOUT_S)
+        except Exception:
+            with self._lock:
+                if candidate and asked.instance in self._heard:
+                    self._give_up(asked.instance)
+                self._claiming.discard(asked.instance)
+            raise
         holder = reply.holder
-        if reply.not_yet:
-            return None
-        if candidate and holder.instance == asked.instance:
-            self._held[holder.instance] = holder, candidate
-        elif self._is_stale(holder):
-            self._tell_released(holder.instance)
-            return None
-        return holder, self.get(holder.instance)
+        with self._lock:
+            if candidate:
+                if asked.instance not in self._claiming:
+                    return None
+                self._claiming.remove(asked.instance)
+                if holder.instance == asked.instance:
+                    self._held[holder.instance] = holder, candidate
+            # Another thread may be about to hear that the name is its own.
+            if reply.not_yet or holder.instance in self._claiming:
+                return None
+            if not self._is_stale(holder):
+                return holder, self.get(holder.instance)
+        self._tell_released(holder.instance)
+        return None
 
     def _is_stale(self, holding: Holding) -> bool:
         """A release did not arrive, or the answer to a claim did not."""
-        return holding.worker == self._info.incarnation and holding.instance not in self._held
+        is_known = holding.instance in self._held or holding.instance in self._claiming
+        return holding.worker == self._info.incarnation and not is_known
+
+    def _give_up(self, *instances: int) -> None:
+        """Release what is not held here, without waiting for the coordinator."""
+        for instance in instances:
+            self._claiming.discard(instance)
+            self._heard.pop(instance, None)
+            threading.Thread(target=self.release, args=(instance,), daemon=True).start()
 
     def _tell_released(self, instance: int) -> None:
         request = NameRequest(action=NameRequest.RELEASE, holding=Holding(instance=instance))

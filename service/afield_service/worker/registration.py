@@ -71,7 +71,9 @@ class Registration:
     def _attend(self) -> AfieldError:
         worker = self._worker
         reports = self._reports = queue.SimpleQueue()
-        first = pb.WorkerReport(info=worker.info, contexts=worker.leases, view_id=self._view_id)
+        first = pb.WorkerReport(
+            info=worker.info, contexts=worker.report_leases(), view_id=self._view_id
+        )
         first.names.CopyFrom(worker.names.report())
         reports.put(first)
         try:

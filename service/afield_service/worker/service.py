@@ -14,6 +14,7 @@ from afield_core.errors import (
     AfieldError,
     ClusterUnreachableError,
     ContextLostError,
+    ProtocolError,
     WorkerLostError,
 )
 from afield_core.failure import random_id
@@ -50,12 +51,15 @@ class Worker:
             settings.max_requests, settings.queue_timeout_s, "a worker's streams", "--max-requests"
         )
         self._contexts: dict[int, HostedContext] = {}
-        # Held while a context is admitted, so that word of its end cannot slip in before it exists.
-        self._admission = threading.Lock()
+        # By thread: the context that it is asking the coordinator about. What would outdate the
+        # answer takes the entry out, and the thread then asks again.
+        self._admitting: dict[int, int] = {}
+        self._lock = threading.Lock()
 
-    @property
-    def leases(self) -> list[pb.Lease]:
-        with self._admission:
+    def report_leases(self) -> list[pb.Lease]:
+        """The coordinator may be a new one, so a context that is not among them must ask it."""
+        with self._lock:
+            self._admitting.clear()
             return [context.lease for context in self._contexts.values()]
 
     def redial_coordinator(self) -> None:
@@ -64,7 +68,8 @@ class Worker:
         old.close()
 
     def drop(self, context_id: int, why: AfieldError) -> None:
-        with self._admission:
+        with self._lock:
+            self._admitting = {t: each for t, each in self._admitting.items() if each != context_id}
             context = self._contexts.pop(context_id, None)
             cores.pace_threads(len(self._contexts))
         if context:
@@ -95,15 +100,14 @@ class Worker:
     def reincarnate(self, reason: str) -> None:
         """Give up every context: the cluster has told the clients that it is lost."""
         self.info.incarnation = random_id()
-        for lease in self.leases:
+        for lease in self.report_leases():
             self.drop(lease.context_id, WorkerLostError(reason))
 
     def Stream(self, frames: Iterator[bytes], call: Any) -> Iterator[bytes]:
         """After the first frame, the context's pipe reads and writes the call itself."""
         if (first := next(frames, None)) is not None:
             hello = read_hello(first)
-            if hello.worker != self.info.incarnation:
-                raise WorkerLostError("it was restarted")
+            self._require_meant(hello)
             # A stream that resumes fences its last epoch. Refusing it would lose its tensors.
             with contextlib.nullcontext() if hello.resume else self._slots.one():
                 self._admit(hello).serve(hello, first, call)
@@ -147,34 +151,41 @@ class Worker:
         reply: pb.NameReply = self.coordinator.call("Name", request, timeout_s)
         return reply
 
+    def _require_meant(self, hello: Hello) -> None:
+        if hello.worker != self.info.incarnation:
+            raise WorkerLostError("it was restarted")
+
     def _admit(self, hello: Hello) -> HostedContext:
-        context = self._contexts.get(hello.context_id)
-        if context is None:
-            with self._admission:
-                context = self._contexts.get(hello.context_id) or self._host(hello)
+        while (context := self._contexts.get(hello.context_id)) is None:
+            if hello.resume:
+                raise _gone(hello.context_id)
+            self._ask_to_host(hello)
         _check_key(context, hello.context_key)
         return context
 
-    def _host(self, hello: Hello) -> HostedContext:
-        if hello.resume:
-            raise _gone(hello.context_id)
+    def _ask_to_host(self, hello: Hello) -> None:
+        thread, lease = threading.get_ident(), None
         claim = pb.Lease(context_id=hello.context_id, context_key=hello.context_key)
-        request = pb.AdmitRequest(lease=claim, worker=self.info.incarnation)
-        lease = self.coordinator.call("Admit", request, self.settings.cluster_deadline_s)
+        request = pb.AdmitRequest(lease=claim, worker=hello.worker)
+        with self._lock:
+            self._require_meant(hello)
+            self._admitting[thread] = hello.context_id
+        try:
+            lease = self.coordinator.call("Admit", request, self.settings.cluster_deadline_s)
+        finally:
+            with self._lock:
+                is_current = self._admitting.pop(thread, None) is not None
+                if lease and is_current and lease.context_id not in self._contexts:
+                    self._host(lease)
+
+    def _host(self, lease: pb.Lease) -> None:
         dial_peer = functools.partial(self._dial_peer, lease)
-        context = HostedContext(lease, self.host, dial_peer)
+        self._contexts[lease.context_id] = HostedContext(lease, self.host, dial_peer)
         self.host.warm_up()
-        self._contexts[lease.context_id] = context
         cores.pace_threads(len(self._contexts))
-        return context
 
     def _dial_peer(self, lease: pb.Lease, peer: int, pipe: Pipe) -> AfieldError | None:
         deadline_s = self.settings.transport_deadline_s
-        try:
-            address = self._locate(peer, deadline_s).seen_through(self.settings.coordinator)
-            stub = rpc.Stub(rpc.WORKER, address, self.settings.access, patience_s=deadline_s)
-        except AfieldError as error:
-            return error
         hello = Hello(
             context_id=lease.context_id,
             context_key=lease.context_key,
@@ -182,9 +193,15 @@ class Worker:
             peer=self.info.incarnation,
         )
         try:
-            return pipe.keep_dialling(stub, hello, deadline_s)
-        finally:
-            stub.close()
+            address = self._locate(peer, deadline_s).seen_through(self.settings.coordinator)
+            stub = rpc.Stub(rpc.WORKER, address, self.settings.access, patience_s=deadline_s)
+            with contextlib.closing(stub):
+                return pipe.keep_dialling(stub, hello, deadline_s)
+        except AfieldError as error:
+            return error
+        except Exception as unexpected:
+            # The peer would otherwise wait for its copies for ever.
+            return ProtocolError(f"the stream failed: {unexpected!r}")
 
     def _locate(self, peer: int, deadline_s: float) -> Address:
         give_up_at = time.monotonic() + deadline_s

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from afield_core import user_code
+from afield_core.background import Outlast
 from afield_core.spec import Array
 from afield_proto.v1.cluster_pb2 import Holding, NameRequest
 from afield_service.worker.kernels.job import Job
@@ -92,10 +93,12 @@ class SharedResources:
 
     def _sweep(self) -> None:
         """A kill or a crash takes a container's resources, and no op says so."""
+        outlast = Outlast("give up a lost resource's name")
         while True:
             time.sleep(_SWEEP_S)
             for key in list(self._held):
-                self._release_if_gone(key)
+                with outlast:
+                    self._release_if_gone(key)
 
     def _release_if_gone(self, key: _Key) -> None:
         if not (held := self._held.get(key)):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import sys
 import traceback
@@ -13,6 +14,7 @@ from afield_core import ops
 # user_side is loaded once here, so that no helper has to.
 from afield_service.worker.processes import inside, user_side  # noqa: F401
 from afield_service.worker.processes.channel import Channel
+from afield_service.worker.processes.memory_guard import OUT_OF_MEMORY, MemoryGuard
 
 _KILLED_FIRST = 1000
 
@@ -45,12 +47,17 @@ def main() -> None:
     ops.table()
     sys.path[:0] = [folder for folder in sys.argv[1:] if folder not in sys.path]
     helpers: set[int] = set()
+    guard = MemoryGuard()
     try:
         while True:
+            if not select.select([worker], [], [], guard.look(helpers))[0]:
+                continue
             doomed, descriptors = worker.receive()
             if doomed is not None:
-                worker.send(_kill(doomed) if doomed in helpers else None)
+                code = _kill(doomed) if doomed in helpers else None
+                worker.send(OUT_OF_MEMORY if doomed in guard.killed else code)
                 helpers.discard(doomed)
+                guard.killed.discard(doomed)
                 continue
             if not (pid := os.fork()):
                 _become_helper(worker, descriptors)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from afield_core import blocks
-from afield_core.errors import CancelledError, RemoteError
+from afield_core.errors import AfieldError, CancelledError, RemoteError, ResourceExhaustedError
 from afield_core.failure import Failed, Failure
 from afield_core.spec import Array, Spec
 from afield_proto import limits
@@ -19,6 +19,7 @@ from afield_proto.segments import Segment
 from afield_service.worker.kernels.job import Job
 from afield_service.worker.processes import channel, inside
 from afield_service.worker.processes.channel import Channel, Placed
+from afield_service.worker.processes.memory_guard import OUT_OF_MEMORY
 from afield_service.worker.processes.nursery import Nursery
 from afield_service.worker.processes.printing import Printer, Prints
 
@@ -77,7 +78,7 @@ class Helper:
             return self._collect(self._await_answer(job.check), held, job)
         except (EOFError, ConnectionError):
             self._prints.forward()
-            raise RemoteError(self._obituary(self.kill())) from None
+            raise self._obituary(self.kill()) from None
         finally:
             self._prints.printer = None
             for segment in held:
@@ -179,13 +180,19 @@ class Helper:
             self._prints.forward()
         return self._channel.fileno() in ready
 
-    def _obituary(self, code: int | None) -> str:
+    def _obituary(self, code: int | None) -> AfieldError:
         how = "ended" if code is None else f"exited with status {code}"
-        if code is not None and code < 0:
+        advice = "The host may be out of memory."
+        if code == OUT_OF_MEMORY:
+            how = "was killed just short of the worker's cgroup's memory limit"
+            advice = "Drop tensors, or raise that limit."
+        elif code is not None and code < 0:
             how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
         if self._runs_user_code:
-            return f"the process that ran the function {how}. Its resources are lost; no tensor is."
-        return f"the process that ran the kernel {how}. The host may be out of memory."
+            advice = "Its resources are lost; no tensor is."
+        kind = ResourceExhaustedError if code == OUT_OF_MEMORY else RemoteError
+        what = "function" if self._runs_user_code else "kernel"
+        return kind(f"the process that ran the {what} {how}. {advice}")
 
 
 def _copied(placed: Placed, segment: Segment, job: Job) -> Array:
