@@ -25,6 +25,8 @@ class Order(NamedTuple):
     on_sent: Callable[[], object] | None = None
     # More for the parcel that it goes in.
     enclosure: Parcel | None = None
+    # For a SEND or a RECEIVE: the line that issued it.
+    site: str = ""
 
 
 # A negative number is a release. A list is an op: its plan, results, operands and manager. A plain

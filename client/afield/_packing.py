@@ -75,6 +75,7 @@ class Packer:
         self._defined = 0
         self._known_managers: set[int] = {session.steady._id}
         self._manager_id = 0
+        self._site = ""
         self.ops = 0
         # The first question after the last op, and the count of ops before it. Its answer shows
         # that they have all run.
@@ -121,6 +122,11 @@ class Packer:
         elif isinstance(entry, Order):
             if entry.manager is not None:
                 self._enter(entry.manager, draft)
+            if entry.site and entry.site != self._site:
+                self._site = entry.site
+                draft.words += (pb.AT, len(draft.batch.sites))
+                draft.batch.sites.append(entry.site)
+                draft.inline_bytes += len(entry.site)
             draft.words += entry.words
             draft.array_bytes += entry.nbytes
             match entry.words:

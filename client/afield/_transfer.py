@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Hashable
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, cast
 
 import afield
@@ -30,6 +32,8 @@ _FROM_CLIENT = 0
 _TO_DEVICE = marker("to_device", unchanged)
 # Without shared memory, a larger array is sent from where it lies while the caller waits.
 _SNAPSHOT_BYTES = 32 * limits.MiB
+# Each keeps its code alive, so that the id in its key is not reused.
+_sites: dict[Hashable, tuple[str, CodeType]] = {}
 
 
 def upload(array: Array, device: Device | None, *, is_steady: bool = False) -> Tensor:
@@ -46,10 +50,11 @@ def upload(array: Array, device: Device | None, *, is_steady: bool = False) -> T
     tensor = new_tensor(kind_of(spec, device))
     if recorder := lane.session.recorder:
         recorder.note_transfer(tensor._id)
-    order = Order(_receive(tensor, _FROM_CLIENT), owner, array.nbytes)
+    words, site = _receive(tensor, _FROM_CLIENT), _site_of(afield._dispatch.calling_frame())
     if array.nbytes <= limits.INLINE_BYTES:
-        lane.put(order._replace(array=array.astype(spec.dtype, order="K")))
+        lane.put(Order(words, owner, array.nbytes, array.astype(spec.dtype, order="K"), site=site))
         return tensor
+    order = Order(words, owner, array.nbytes, site=site)
     if payload := _lend(array, tensor._id, lane, manager):
         lane.put(order._replace(enclosure=pb.Parcel(payloads=[payload])))
     elif array.nbytes <= _SNAPSHOT_BYTES:
@@ -58,6 +63,14 @@ def upload(array: Array, device: Device | None, *, is_steady: bool = False) -> T
         _stream(array, order, lane, manager)
     lane.hurry()
     return tensor
+
+
+def _site_of(caller: FrameType) -> str:
+    """Working out a line would take a fifth of a small upload's time."""
+    key = id(caller.f_code), caller.f_lasti
+    if (known := _sites.get(key)) is None:
+        _plan.remember(_sites, key, known := (_plan.site_of(caller), caller.f_code))
+    return known[0]
 
 
 def _receive(tensor: Handle, peer: int) -> tuple[int, ...]:
@@ -114,8 +127,9 @@ def _copy_between_workers(x: Handle, result: Handle, manager: CancellationManage
     source, target = x._kind.lane, result._kind.lane
     if recorder := target.session.recorder:
         recorder.note_transfer(result._id)
-    send = Order((pb.SEND, result._id, x._id, target.info.incarnation), manager)
-    receive = Order(_receive(result, source.info.incarnation), manager, x.nbytes)
+    site = _site_of(afield._dispatch.calling_frame())
+    send = Order((pb.SEND, result._id, x._id, target.info.incarnation), manager, site=site)
+    receive = Order(_receive(result, source.info.incarnation), manager, x.nbytes, site=site)
     # One call into C queues both halves, so neither a thread nor an interrupt comes between them.
     # All workers thus see their transfers in one order, and cannot wait for each other in a ring.
     list(map(operator.call, (source.put, target.put), (send, receive)))

@@ -38,6 +38,10 @@ class Batch:
     def definitions(self) -> Sequence[pb.Definition]:
         return () if self._rest is None else self._rest.definitions
 
+    @property
+    def sites(self) -> Sequence[str]:
+        return () if self._rest is None else self._rest.sites
+
     def constants(self) -> list[Any]:
         if self._rest is None:
             return []

@@ -15,7 +15,7 @@ import click
 from click.core import ParameterSource
 
 from afield_core.errors import AfieldError, CancelledError
-from afield_core.failure import Failure
+from afield_core.failure import Failure, printable
 from afield_proto import rpc, warm
 from afield_proto.access import Access
 from afield_proto.address import Address
@@ -23,7 +23,7 @@ from afield_proto.systems import require_posix
 from afield_proto.tls_mismatch import call_once
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_proto.v1 import stream_pb2
-from afield_service import health, logs, settings, status, status_text
+from afield_service import health, logs, settings, status, status_text, stop_commands
 from afield_service.flags import CREDENTIALS, DAEMON_CREDENTIALS, access_from, flags, settings_from
 from afield_service.launch import warm as warm_cluster
 from afield_service.launch.keeper import Keeper, is_detached
@@ -43,6 +43,7 @@ _WHERE = f"By default the warm cluster's coordinator, or else {settings.LOCAL}."
 _ALIVE = "A worker passes without its coordinator too. For a liveness probe."
 _SAVE = "First write the variables in its containers to this checkpoint."
 _ADDRESS = [("address", Option("--address", ADDRESS, None, _WHERE))]
+_REASON = [("reason", Option("--reason", Form("TEXT", str), None, "For the client's error."))]
 
 
 def _target(values: dict[str, Any], *, needs_token: bool = True) -> tuple[Address, Access]:
@@ -186,26 +187,43 @@ def check_health(alive: bool, **values: Any) -> None:
     CREDENTIALS,
 )
 def show_status(as_json: bool, **values: Any) -> None:
-    """List the workers, the contexts, what is running and what has failed."""
-    data = status.as_data(_ask(values, "Status", pb.Empty()), str(values["address"]))
+    """Say if the cluster is healthy, who holds its memory, what runs and what has failed."""
+    address, access = _target(values)
+    data = status.as_data(_ask(values, "Status", pb.Empty()), str(address))
+    files = [(x.flag, values[name]) for name, x in CREDENTIALS if isinstance(values[name], str)]
+    here = stop_commands.reachable(address, Address.parse(settings.LOCAL))
+    data["commands"] = stop_commands.commands(here, access, files)
     click.echo(json.dumps(data, indent=2) if as_json else status_text.as_text(data))
+
+
+def _open_context(context_id: str, values: dict[str, Any]) -> int:
+    typed = context_id.strip().lower().removeprefix("0x").lstrip("0")
+    open_ids = [context.id for context in _ask(values, "ListContexts", pb.Empty()).contexts]
+    found: int | None = next((x for x in open_ids if typed in (f"{x:x}", str(x))), None)
+    if found is None:
+        raise SettingsError(f"no context {context_id!r} is open. `afield status` lists them.")
+    return found
 
 
 @main.command()
 @click.argument("context_id")
-@flags(
-    _ADDRESS,
-    [("reason", Option("--reason", Form("TEXT", str), None, "For the client's error."))],
-    CREDENTIALS,
-)
+@flags(_ADDRESS, _REASON, CREDENTIALS)
 def cancel(context_id: str, reason: str | None, **values: Any) -> None:
     """Cancel a context's current work. Its client keeps its tensors, and can go on."""
-    typed = context_id.strip().lower().removeprefix("0x").lstrip("0")
-    open_ids = [context.id for context in _ask(values, "Status", pb.Empty()).contexts]
-    found = next((known for known in open_ids if typed in (f"{known:x}", str(known))), None)
-    if found is None:
-        raise SettingsError(f"no context {context_id!r} is open. `afield status` lists them.")
+    found = _open_context(context_id, values)
     why = "the work was cancelled with `afield cancel`" + (f": {reason}" if reason else "")
     interrupt = stream_pb2.Failure(**Failure.of(CancelledError(why))._asdict())
     _ask(values, "Cancel", pb.CancelRequest(context_id=found, interrupt=interrupt))
     click.echo(f"Cancelled the work of context {found:016x}.")
+
+
+@main.command()
+@click.argument("context_id")
+@flags(_ADDRESS, _REASON, CREDENTIALS)
+def close(context_id: str, reason: str | None, **values: Any) -> None:
+    """End a context, and free its memory. Its client's next use of it raises an error."""
+    found = _open_context(context_id, values)
+    reply = _ask(values, "Evict", pb.EvictRequest(context_id=found, reason=printable(reason or "")))
+    click.echo(f"Closed context {found:016x}.")
+    for name in reply.unconfirmed:
+        click.echo(f"Worker {name!r} has not answered. It frees its part when it does.")

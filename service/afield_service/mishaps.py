@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 
 from afield_proto.v1.cluster_pb2 import Mishap
 
@@ -10,13 +11,16 @@ _TEXT_LIMIT = 400
 
 
 class Mishaps:
-    def __init__(self) -> None:
+    def __init__(self, client_of: Callable[[int], str] = lambda _: "") -> None:
+        """A failure keeps the name of its client, since it outlives the context."""
+        self._client_of = client_of
         self._recent: dict[tuple[object, ...], tuple[Mishap, float]] = {}
         self._lock = threading.Lock()
 
     def add(self, kind: str, message: str, context_id: int = 0, **where: str) -> bool:
         """False if it repeats a recent one, so that a failing loop crowds out nothing else."""
-        texts = {"kind": kind.rpartition(".")[2], "message": message, **where}
+        client = self._client_of(context_id)
+        texts = {"kind": kind.rpartition(".")[2], "message": message, "client": client, **where}
         mishap = Mishap(context_id=context_id, count=1)
         for name, text in texts.items():
             setattr(mishap, name, text[:_TEXT_LIMIT])

@@ -2,8 +2,12 @@
 
 import base64
 import json
+import os
 import re
+import shlex
+import socket
 import ssl
+import sys
 import urllib.error
 import urllib.request
 
@@ -13,13 +17,18 @@ import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
 import afield as af
+from afield_proto.access import Access
+from afield_proto.address import Address
+from afield_service.coordinator.web.directions import directions
 from daemons import afield, free_address, status, until
+from watchers import status_now
 
 TOKEN = "pâss:word-of-some-length"
 ENV = {"AFIELD_TOKEN": TOKEN}
 BEARER = {"Authorization": f"Bearer {TOKEN}".encode()}
 ODD_NAME = 'w"\\{}'
 ODD_TEXT = "<b>odd</b>\x1b[2J\n2026-01-01 00:00:00,000 ERROR forged"
+LIMIT_BYTES = 2**27
 PAGE_AT = r"the page is at (\S+)/ "
 
 
@@ -45,7 +54,8 @@ def basic(password):
 def cluster(module_daemons):
     cluster = module_daemons.coordinator("--http", ":0", "--log-format", " JSON", env=ENV)
     cluster.page = cluster.expect(PAGE_AT)[1]
-    cluster.worker = module_daemons.worker(cluster.address, ODD_NAME, "--allow-code", env=ENV)
+    flags = "--allow-code", "--memory-limit", LIMIT_BYTES
+    cluster.worker = module_daemons.worker(cluster.address, ODD_NAME, *flags, env=ENV)
     return cluster
 
 
@@ -101,9 +111,10 @@ def test_status_shows_what_runs_and_what_failed_and_logs_name_the_context(cluste
     for _ in range(3):
         with pytest.raises(ValueError, match="odd"):
             af.py_function(fail, shape=(), dtype="int64")().wait()
-    lingering = af.py_function(linger, shape=(), dtype="int64")()
+    lingering = af.py_function(linger, shape=(2**20,), dtype="int64")()
     [work] = until(lambda: [work for work in data(cluster)["running"] if work["site"]])
     assert (work["op"], work["context"]) == ("py_function", str(client.id))
+    assert data(cluster)["holders"][0]["held_bytes"] >= lingering.nbytes
     text = afield("status", "--address", cluster.address, env=ENV).stdout
     assert re.search(rf"\npy_function +[\d.]+ s +\S+ +{client.id} +test_seeing.py:\d+", text)
     assert re.search(rf"\nValueError \(x3\) .*{client.id} +test_seeing.py:\d+ .*<b>odd", text)
@@ -120,6 +131,75 @@ def test_status_shows_what_runs_and_what_failed_and_logs_name_the_context(cluste
     assert "opened" in opened["message"] and cancelled["message"].endswith(ODD_TEXT)
     [line] = [line for line in cluster.worker.log.splitlines() if "forged" in line]
     assert f"context {client.id}: py_function failed" in line and r"</b>\x1b[2J\n2026" in line
+
+
+def next_line():
+    return f"test_seeing.py:{sys._getframe(1).f_lineno + 1} "
+
+
+def test_contexts_and_containers_hold_the_memory_and_add_up_to_it(cluster, client):
+    container = "it's \x1b[2J odd"
+    af.Variable(af.zeros(58 * 2**17), "weights", container)
+    af.Variable(af.zeros(1), "step", container)
+    x, named = af.zeros(2**17).wait(), 58 * 2**20 + 8
+    held = named + x.nbytes
+    seen = until(lambda: (now := data(cluster))["memory"]["held_bytes"] == held and now)
+    [worker] = seen["workers"]
+    holders = [(h.get("container", h["context"]), h["by_worker"]) for h in seen["holders"]]
+    assert holders == [(container, {ODD_NAME: named}), (str(client.id), {ODD_NAME: x.nbytes})]
+    assert sum(holder["held_bytes"] for holder in seen["holders"]) == worker["held_bytes"] == held
+    free = seen["memory"]["limit_bytes"] - held
+    assert seen["memory"]["free_bytes"] == worker["free_bytes"] == free
+    expected = {"memory_bytes": held, "memory_free_bytes": free}
+    expected |= {f"worker_{name}": value for name, value in expected.items()}
+    expected |= {"worker_container_bytes": named, "worker_context_bytes": x.nbytes, "healthy": 1}
+    assert expected.items() <= metrics(cluster).items()
+
+    text = afield("status", "--address", cluster.address, env=ENV).stdout
+    assert "is healthy" in text and "Memory: 59 MiB held" in text and "\x1b" not in text
+    assert re.search(r"\ncontainer .* 2 variable\(s\) +58 MiB", text)
+    eval(text.splitlines()[-1].strip())
+    until(lambda: metrics(cluster)["worker_container_bytes"] == 8)
+    af.Variable.discard("step", container)
+
+
+@pytest.mark.parametrize("step", ["x = x + 1", "x += 1", "x = x + 1; x[0].item()"])
+def test_a_loop_of_small_ops_shows_its_line_and_its_client(cluster, client, step):
+    loop = compile(f"for _ in range(200):\n    {step}\nx.wait()", "loop.py", "exec")
+    names = {"x": af.zeros(4)}
+
+    def work_seen():
+        exec(loop, names)
+        running = status_now(cluster.address, TOKEN)["running"]
+        return [work for work in running if not work["op"] and work["context"] == str(client.id)]
+
+    [work] = until(work_seen)
+    assert work["site"] == "loop.py:2 in <module>" and f"process {os.getpid()}" in work["client"]
+
+
+def test_a_failed_upload_has_its_line_and_keeps_its_client_after_the_context_ends(cluster, client):
+    af.asarray(np.zeros(1)).wait()
+    line = next_line()
+    too_large = af.asarray(np.zeros(LIMIT_BYTES + 1, np.uint8))
+    af.asarray(np.zeros(1)).wait()
+    with pytest.raises(af.ResourceExhaustedError, match=f"issued at .*{line}"):
+        too_large.wait()
+    client.close()
+    failure = status_now(cluster.address, TOKEN)["failures"][0]
+    assert line in failure["site"] and not failure["context_is_open"]
+    assert failure["context"] == str(client.id) and f"process {os.getpid()}" in failure["client"]
+
+
+@pytest.mark.parametrize(
+    ("called", "host"),
+    [("hub.example:80", "hub.example"), ("[::1]", "[::1]"), ("0.0.0.0:1", None), ("a';b", None)],
+)
+def test_the_pages_commands_name_the_host_that_the_browser_called(called, host):
+    told = directions(Address("0.0.0.0", 7410), Access(TOKEN, tls=False), called)
+    address = f"{host or socket.gethostname()}:7410"
+    words = ["afield", "close", "CONTEXT", "--address", address, "--no-tls"]
+    assert shlex.split(told["commands"]["close"]) == words
+    assert "[" not in re.sub("'.*'", "", told["commands"]["cancel"])
 
 
 @pytest.mark.parametrize("path", ["/", "/page.js", "/status.json", "/metrics"])

@@ -135,6 +135,20 @@ class CancelReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class EvictRequest(_message.Message):
+    __slots__ = ("context_id", "reason")
+    CONTEXT_ID_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    context_id: int
+    reason: str
+    def __init__(self, context_id: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class EvictReply(_message.Message):
+    __slots__ = ("unconfirmed",)
+    UNCONFIRMED_FIELD_NUMBER: _ClassVar[int]
+    unconfirmed: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, unconfirmed: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class SurveyRequest(_message.Message):
     __slots__ = ("lease", "then", "workers")
     class Then(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
@@ -206,6 +220,13 @@ class WorkerReport(_message.Message):
 
 class Directive(_message.Message):
     __slots__ = ("view_id", "ended_contexts", "sharers", "dormant_contexts", "names")
+    class EndedContextsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: str
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
     class SharersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -219,11 +240,11 @@ class Directive(_message.Message):
     DORMANT_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
     view_id: int
-    ended_contexts: _containers.RepeatedScalarFieldContainer[int]
+    ended_contexts: _containers.ScalarMap[int, str]
     sharers: _containers.ScalarMap[str, int]
     dormant_contexts: _containers.RepeatedScalarFieldContainer[int]
     names: NameNews
-    def __init__(self, view_id: _Optional[int] = ..., ended_contexts: _Optional[_Iterable[int]] = ..., sharers: _Optional[_Mapping[str, int]] = ..., dormant_contexts: _Optional[_Iterable[int]] = ..., names: _Optional[_Union[NameNews, _Mapping]] = ...) -> None: ...
+    def __init__(self, view_id: _Optional[int] = ..., ended_contexts: _Optional[_Mapping[int, str]] = ..., sharers: _Optional[_Mapping[str, int]] = ..., dormant_contexts: _Optional[_Iterable[int]] = ..., names: _Optional[_Union[NameNews, _Mapping]] = ...) -> None: ...
 
 class Holding(_message.Message):
     __slots__ = ("container", "name", "is_resource", "instance", "worker", "worker_name", "spec", "loss")
@@ -292,7 +313,7 @@ class Values(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("info", "answered", "threads", "contexts", "activities", "totals", "mishaps", "memory_limit_bytes", "cpu_s", "named_bytes")
+    __slots__ = ("info", "answered", "threads", "contexts", "activities", "totals", "mishaps", "memory_limit_bytes", "cpu_s", "named_bytes", "container_bytes", "reserved_bytes", "silent_s", "last_answer", "last_answer_age_s")
     class ContextsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -307,6 +328,20 @@ class WorkerStatus(_message.Message):
         key: int
         value: _stream_pb2.Activity
         def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[_stream_pb2.Activity, _Mapping]] = ...) -> None: ...
+    class ContainerBytesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class ReservedBytesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     INFO_FIELD_NUMBER: _ClassVar[int]
     ANSWERED_FIELD_NUMBER: _ClassVar[int]
     THREADS_FIELD_NUMBER: _ClassVar[int]
@@ -317,6 +352,11 @@ class WorkerStatus(_message.Message):
     MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
     CPU_S_FIELD_NUMBER: _ClassVar[int]
     NAMED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CONTAINER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SILENT_S_FIELD_NUMBER: _ClassVar[int]
+    LAST_ANSWER_FIELD_NUMBER: _ClassVar[int]
+    LAST_ANSWER_AGE_S_FIELD_NUMBER: _ClassVar[int]
     info: WorkerInfo
     answered: bool
     threads: int
@@ -327,7 +367,24 @@ class WorkerStatus(_message.Message):
     memory_limit_bytes: int
     cpu_s: float
     named_bytes: int
-    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., answered: bool = ..., threads: _Optional[int] = ..., contexts: _Optional[_Mapping[int, _stream_pb2.Usage]] = ..., activities: _Optional[_Mapping[int, _stream_pb2.Activity]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., mishaps: _Optional[_Iterable[_Union[Mishap, _Mapping]]] = ..., memory_limit_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., named_bytes: _Optional[int] = ...) -> None: ...
+    container_bytes: _containers.ScalarMap[str, int]
+    reserved_bytes: _containers.ScalarMap[int, int]
+    silent_s: float
+    last_answer: WorkerStatus
+    last_answer_age_s: float
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., answered: bool = ..., threads: _Optional[int] = ..., contexts: _Optional[_Mapping[int, _stream_pb2.Usage]] = ..., activities: _Optional[_Mapping[int, _stream_pb2.Activity]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., mishaps: _Optional[_Iterable[_Union[Mishap, _Mapping]]] = ..., memory_limit_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., named_bytes: _Optional[int] = ..., container_bytes: _Optional[_Mapping[str, int]] = ..., reserved_bytes: _Optional[_Mapping[int, int]] = ..., silent_s: _Optional[float] = ..., last_answer: _Optional[_Union[WorkerStatus, _Mapping]] = ..., last_answer_age_s: _Optional[float] = ...) -> None: ...
+
+class Absence(_message.Message):
+    __slots__ = ("worker", "reason", "age_s", "clears_in_s")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    AGE_S_FIELD_NUMBER: _ClassVar[int]
+    CLEARS_IN_S_FIELD_NUMBER: _ClassVar[int]
+    worker: WorkerStatus
+    reason: str
+    age_s: float
+    clears_in_s: float
+    def __init__(self, worker: _Optional[_Union[WorkerStatus, _Mapping]] = ..., reason: _Optional[str] = ..., age_s: _Optional[float] = ..., clears_in_s: _Optional[float] = ...) -> None: ...
 
 class Totals(_message.Message):
     __slots__ = ("ops", "failures", "sent_bytes", "received_bytes")
@@ -342,7 +399,7 @@ class Totals(_message.Message):
     def __init__(self, ops: _Optional[int] = ..., failures: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., received_bytes: _Optional[int] = ...) -> None: ...
 
 class Mishap(_message.Message):
-    __slots__ = ("age_s", "count", "kind", "message", "context_id", "worker", "op", "site")
+    __slots__ = ("age_s", "count", "kind", "message", "context_id", "worker", "op", "site", "client")
     AGE_S_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -351,6 +408,7 @@ class Mishap(_message.Message):
     WORKER_FIELD_NUMBER: _ClassVar[int]
     OP_FIELD_NUMBER: _ClassVar[int]
     SITE_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
     age_s: float
     count: int
     kind: str
@@ -359,30 +417,39 @@ class Mishap(_message.Message):
     worker: str
     op: str
     site: str
-    def __init__(self, age_s: _Optional[float] = ..., count: _Optional[int] = ..., kind: _Optional[str] = ..., message: _Optional[str] = ..., context_id: _Optional[int] = ..., worker: _Optional[str] = ..., op: _Optional[str] = ..., site: _Optional[str] = ...) -> None: ...
+    client: str
+    def __init__(self, age_s: _Optional[float] = ..., count: _Optional[int] = ..., kind: _Optional[str] = ..., message: _Optional[str] = ..., context_id: _Optional[int] = ..., worker: _Optional[str] = ..., op: _Optional[str] = ..., site: _Optional[str] = ..., client: _Optional[str] = ...) -> None: ...
 
 class ContextStatus(_message.Message):
-    __slots__ = ("id", "client", "lease_s", "silent_s")
+    __slots__ = ("id", "client", "lease_s", "silent_s", "workers")
     ID_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     LEASE_S_FIELD_NUMBER: _ClassVar[int]
     SILENT_S_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
     id: int
     client: str
     lease_s: float
     silent_s: float
-    def __init__(self, id: _Optional[int] = ..., client: _Optional[str] = ..., lease_s: _Optional[float] = ..., silent_s: _Optional[float] = ...) -> None: ...
+    workers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[int] = ..., client: _Optional[str] = ..., lease_s: _Optional[float] = ..., silent_s: _Optional[float] = ..., workers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ClusterStatus(_message.Message):
-    __slots__ = ("view_id", "workers", "contexts", "mishaps", "named")
+    __slots__ = ("view_id", "workers", "contexts", "mishaps", "absences", "expected_workers", "is_settling", "named")
     VIEW_ID_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     MISHAPS_FIELD_NUMBER: _ClassVar[int]
+    ABSENCES_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    IS_SETTLING_FIELD_NUMBER: _ClassVar[int]
     NAMED_FIELD_NUMBER: _ClassVar[int]
     view_id: int
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     contexts: _containers.RepeatedCompositeFieldContainer[ContextStatus]
     mishaps: _containers.RepeatedCompositeFieldContainer[Mishap]
+    absences: _containers.RepeatedCompositeFieldContainer[Absence]
+    expected_workers: int
+    is_settling: bool
     named: _containers.RepeatedCompositeFieldContainer[Holding]
-    def __init__(self, view_id: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., contexts: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ..., mishaps: _Optional[_Iterable[_Union[Mishap, _Mapping]]] = ..., named: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ...) -> None: ...
+    def __init__(self, view_id: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., contexts: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ..., mishaps: _Optional[_Iterable[_Union[Mishap, _Mapping]]] = ..., absences: _Optional[_Iterable[_Union[Absence, _Mapping]]] = ..., expected_workers: _Optional[int] = ..., is_settling: bool = ..., named: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ...) -> None: ...

@@ -32,6 +32,7 @@ class Opcode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     WAIT: _ClassVar[Opcode]
     RAISED: _ClassVar[Opcode]
     CHECK: _ClassVar[Opcode]
+    AT: _ClassVar[Opcode]
     RECORD: _ClassVar[Opcode]
     COLLECT: _ClassVar[Opcode]
     RECEIVE_ON: _ClassVar[Opcode]
@@ -57,6 +58,7 @@ MEASURE: Opcode
 WAIT: Opcode
 RAISED: Opcode
 CHECK: Opcode
+AT: Opcode
 RECORD: Opcode
 COLLECT: Opcode
 RECEIVE_ON: Opcode
@@ -115,14 +117,16 @@ class Parcel(_message.Message):
     def __init__(self, scopes: _Optional[_Iterable[_Union[Scope, _Mapping]]] = ..., batches: _Optional[_Iterable[_Union[Batch, _Mapping]]] = ..., incidents: _Optional[_Iterable[_Union[Incident, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., payloads: _Optional[_Iterable[_Union[Payload, _Mapping]]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., abandoned: _Optional[_Iterable[_Union[Abandoned, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., probes: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., verdicts: _Optional[_Iterable[bool]] = ..., returned: _Optional[_Iterable[str]] = ..., kept: _Optional[_Iterable[str]] = ..., inquiries: _Optional[_Iterable[bool]] = ..., activities: _Optional[_Iterable[_Union[Activity, _Mapping]]] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("words", "definitions", "constants")
+    __slots__ = ("words", "definitions", "constants", "sites")
     WORDS_FIELD_NUMBER: _ClassVar[int]
     DEFINITIONS_FIELD_NUMBER: _ClassVar[int]
     CONSTANTS_FIELD_NUMBER: _ClassVar[int]
+    SITES_FIELD_NUMBER: _ClassVar[int]
     words: bytes
     definitions: _containers.RepeatedCompositeFieldContainer[Definition]
     constants: _containers.RepeatedCompositeFieldContainer[Value]
-    def __init__(self, words: _Optional[bytes] = ..., definitions: _Optional[_Iterable[_Union[Definition, _Mapping]]] = ..., constants: _Optional[_Iterable[_Union[Value, _Mapping]]] = ...) -> None: ...
+    sites: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, words: _Optional[bytes] = ..., definitions: _Optional[_Iterable[_Union[Definition, _Mapping]]] = ..., constants: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., sites: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Definition(_message.Message):
     __slots__ = ("op", "attributes", "operands", "results", "site", "cost_ns", "result_bytes", "package", "plugin_version", "device", "role", "shared_assignments", "rebinds")

@@ -46,8 +46,15 @@ class Leases:
         context = self._open.get(context_id)
         if context and (key is None or hmac.compare_digest(key, context.lease.context_key)):
             return context
+        raise ContextLostError(self.why_gone(context_id))
+
+    def why_gone(self, context_id: int) -> str:
         ending = self._endings.get(context_id, "it is not open on this cluster")
-        raise ContextLostError(f"context {context_id:016x} is gone: {ending}. Connect again.")
+        return f"context {context_id:016x} is gone: {ending}. Connect again."
+
+    def client_of(self, context_id: int) -> str:
+        context = self._open.get(context_id)
+        return context.lease.client if context else ""
 
     def end(self, context_id: int, reason: str) -> OpenContext:
         self._endings[context_id] = reason

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from afield_core.errors import ClusterUnreachableError, WorkerLostError
 from afield_proto.v1.cluster_pb2 import View, WorkerInfo
 from afield_proto.v1.stream_pb2 import Loss
+from afield_service.coordinator.absences import Absences
 
 _REMEMBERED_LOSSES = 1024
 _LOSSES_IN_A_VIEW = 64
@@ -38,6 +39,7 @@ class Membership:
         # Whether someone has seen a view of an earlier coordinator.
         self.has_predecessor = False
         self._members: dict[int, _Member] = {}
+        self.absences = Absences(self._members, now)
         self._losses: dict[int, str] = {}
         self._sharers: Counter[str] = Counter()
         # Who has each name and each address.
@@ -80,6 +82,10 @@ class Membership:
     def is_connected(self, incarnation: int) -> bool:
         return incarnation in self._members and self._members[incarnation].connections > 0
 
+    def disconnected_at(self, incarnation: int) -> float | None:
+        member = self._members.get(incarnation)
+        return member.silent_since if member and not member.connections else None
+
     def sharers_with(self, info: WorkerInfo) -> dict[str, int]:
         """How many members draw on its cores, and on each of its memories."""
         return {name: self._sharers[name] for name in _shared_by(info)}
@@ -91,6 +97,7 @@ class Membership:
             for rival in self.rivals(info):
                 self.lose(rival.incarnation, "it was restarted")
             self._members[info.incarnation] = _Member(info)
+            self.absences.fill(info)
             self._claims |= dict.fromkeys(_claims_of(info), info)
             self._sharers.update(_shared_by(info))
             self.view_id += 1
@@ -106,6 +113,7 @@ class Membership:
             for claim in _claims_of(member.info):
                 del self._claims[claim]
             self._sharers -= Counter(_shared_by(member.info))
+            self.absences.add(member.info, reason)
             self._losses[incarnation] = reason
             if len(self._losses) > _REMEMBERED_LOSSES:
                 del self._losses[next(iter(self._losses))]
@@ -118,6 +126,7 @@ class Membership:
 
     def tick(self, now: float) -> None:
         self.is_complete = now >= self._complete_at
+        self.absences.tick(now)
         for incarnation, member in list(self._members.items()):
             if not member.connections and now - member.silent_since >= self._grace_s:
                 self.lose(incarnation, "it stopped answering")

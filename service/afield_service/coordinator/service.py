@@ -17,6 +17,8 @@ from afield_core.errors import (
 from afield_core.failure import random_id
 from afield_proto.link import read_hello
 from afield_proto.v1 import cluster_pb2 as pb
+from afield_service.coordinator.absences import SHUT_DOWN
+from afield_service.coordinator.census import Census
 from afield_service.coordinator.leases import Leases, OpenContext
 from afield_service.coordinator.membership import Membership
 from afield_service.coordinator.name_service import NameService
@@ -30,6 +32,7 @@ from afield_service.slots import TaskSlots
 _log = logging.getLogger("afield.coordinator")
 _TICK_S = 0.25
 _CLIENT_LENGTH = 200
+_REASON_LENGTH = 400
 
 
 class Coordinator:
@@ -44,10 +47,11 @@ class Coordinator:
             settle_s=settings.liveness_timeout_s,
         )
         self._leases = Leases()
-        self._mishaps = Mishaps()
+        self._mishaps = Mishaps(self._leases.client_of)
         self._roster = Roster(settings, self.membership, self._mishaps)
         self._lines = self._roster.lines
         self._silent = SilentClients(self._leases, self._roster, self._mishaps, self._tell_ended)
+        self._census = Census(self.membership, self._lines)
         self.names = NameService(settings, self.membership, self._lines)
         self._slots = TaskSlots(
             settings.max_requests, settings.queue_timeout_s, "requests", "--max-requests"
@@ -75,6 +79,8 @@ class Coordinator:
         self._roster.begin_to_stop()
 
     async def until_joined(self, workers: int) -> None:
+        """From here on, the status counts it as a fault if there are fewer."""
+        self.membership.absences.expected = workers
         with self._roster.watching(0) as bell:
             while len(self._lines) < workers:
                 await bell.wait()
@@ -170,14 +176,28 @@ class Coordinator:
         return pb.Empty()
 
     async def Status(self, request: pb.Empty, _: Any) -> pb.ClusterStatus:
-        lines = sorted(self._lines.values(), key=lambda line: line.info.name)
+        membership, workers = self.membership, await self._census.take()
         return pb.ClusterStatus(
             mishaps=self._mishaps.describe(),
             named=self.names.describe(),
-            view_id=self.membership.view_id,
-            workers=await asyncio.gather(*(line.status(len(lines)) for line in lines)),
+            view_id=membership.view_id,
+            workers=workers,
+            absences=self._census.absences(),
+            expected_workers=membership.absences.expected,
+            is_settling=membership.has_predecessor and not membership.is_complete,
             contexts=map(self._silent.describe, self._leases),
         )
+
+    async def ListContexts(self, request: pb.Empty, _: Any) -> pb.ClusterStatus:
+        return pb.ClusterStatus(contexts=map(self._silent.describe, self._leases))
+
+    async def Evict(self, request: pb.EvictRequest, _: Any) -> pb.EvictReply:
+        context = self._leases.find(request.context_id, None)
+        reason = request.reason[:_REASON_LENGTH]
+        why = "an operator closed it with `afield close`" + (f" ({reason})" if reason else "")
+        self._silent.end(context, why)
+        unconfirmed = await self._census.until_dropped(request.context_id, context.holders)
+        return pb.EvictReply(unconfirmed=unconfirmed)
 
     async def Register(self, reports: AsyncIterator[pb.WorkerReport], call: Any) -> None:
         if (first := await anext(aiter(reports), None)) is None:
@@ -199,7 +219,7 @@ class Coordinator:
                     for context_id in report.evicted_contexts:
                         self._silent.note_evicted(context_id)
                     if report.leaving:
-                        self._roster.lose(info.incarnation, "it was shut down")
+                        self._roster.lose(info.incarnation, SHUT_DOWN)
 
         listening = asyncio.create_task(listen())
         bell = line.take_bell()
@@ -218,7 +238,7 @@ class Coordinator:
                     await call.write(
                         pb.Directive(
                             view_id=news[0],
-                            ended_contexts=ended,
+                            ended_contexts={each: self._leases.why_gone(each) for each in ended},
                             sharers=self.membership.sharers_with(info),
                             dormant_contexts=news[1],
                             names=line.take_name_news(),

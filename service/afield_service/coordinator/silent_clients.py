@@ -37,10 +37,10 @@ class SilentClients:
         for context in leases:
             lease = context.lease
             if lease.retention_s and not context.watches and identity.has_exited(lease.process):
-                self._end(context, "its client has exited")
+                self.end(context, "its client has exited")
         for context in leases.expire(time.monotonic()):
             _log.warning("context %016x: the lease expired", context.lease.context_id)
-            self._note_end(context, f"the lease of {context.lease.client} expired")
+            self._note_end(context, "the context's lease expired")
         for context in leases.lapse(time.monotonic()):
             _log.info("context %016x: its client is silent", context.lease.context_id)
             self._roster.ring(context.holders)
@@ -56,6 +56,7 @@ class SilentClients:
     def describe(self, context: OpenContext) -> pb.ContextStatus:
         lease = context.lease
         told = pb.ContextStatus(id=lease.context_id, client=lease.client, lease_s=lease.duration_s)
+        told.workers.extend(context.holders)
         if lease.context_id in self._leases.dormant:
             told.silent_s = time.monotonic() - context.renewed_at
         return told
@@ -64,12 +65,12 @@ class SilentClients:
         """A worker has taken its memory, and the rest of the context goes with that part."""
         with contextlib.suppress(AfieldError):
             context = self._leases.find(context_id, None)
-            self._end(context, "its lease expired, and then another context needed its memory")
+            self.end(context, "its lease expired, and then another context needed its memory")
 
     def evict_one(self) -> bool:
         """For its place among the open contexts."""
         for context in self._leases.dormant.values():
-            self._end(context, "its lease expired, and then another context needed its place")
+            self.end(context, "its lease expired, and then another context needed its place")
             return True
         return False
 
@@ -101,11 +102,13 @@ class SilentClients:
             # A worker that does not answer either comes back or is given up.
             await asyncio.sleep(_ASK_AGAIN_S)
 
-    def _end(self, context: OpenContext, why: str) -> None:
+    def end(self, context: OpenContext, why: str) -> None:
+        """Without its client's leave, so it counts as a failure."""
         _log.warning("context %016x: %s", context.lease.context_id, why)
         self._leases.end(context.lease.context_id, why)
-        self._note_end(context, f"the context of {context.lease.client} ended: {why}")
+        self._note_end(context, f"the context ended: {why}")
 
     def _note_end(self, context: OpenContext, why: str) -> None:
-        self._mishaps.add("ContextLostError", why, context.lease.context_id)
+        lease = context.lease
+        self._mishaps.add("ContextLostError", why, lease.context_id, client=lease.client)
         self._tell_ended(context)

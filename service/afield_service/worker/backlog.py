@@ -19,6 +19,7 @@ _PAUSE_S = 0.1
 ARGUMENT_COUNTS: dict[int, int] = {
     pb.DEFINE: 2,
     pb.ENTER: 1,
+    pb.AT: 1,
     pb.RETIRE: 1,
     pb.SYNC: 1,
     pb.DESCRIBE: 2,

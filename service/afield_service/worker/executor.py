@@ -61,6 +61,7 @@ class Executor:
         self._controls: dict[int, Callable[..., None]] = {
             pb.DEFINE: self._define,
             pb.ENTER: self._enter,
+            pb.AT: self._note_site,
             pb.RETIRE: scopes.retire,
             pb.SYNC: traffic.sync,
             pb.WAIT: traffic.wait,
@@ -132,7 +133,10 @@ class Executor:
             activity.op, activity.site = running[0].op.name, running[0].site[:_SITE_LIMIT]
             activity.busy, activity.running_s = True, time.monotonic() - running[1]
         elif transfer := self._traffic.transfer:
-            activity.op, activity.running_s = transfer[0], time.monotonic() - transfer[1]
+            activity.op, activity.site = transfer[0], transfer[1][:_SITE_LIMIT]
+            activity.running_s = time.monotonic() - transfer[2]
+        elif activity.busy and (latest := self._tally.latest):
+            activity.site = latest.site[:_SITE_LIMIT]
         return activity
 
     @property
@@ -197,6 +201,7 @@ class Executor:
             allowance -= definition.footprint
             if allowance < 0 or following > end or scope.reason or damaged or abandoned:
                 break
+            tally.latest = definition
             try:
                 if following == at + 4:
                     first, second = words[at + 2], words[at + 3]
@@ -258,6 +263,7 @@ class Executor:
             self._run_op(definition, words[1:], constants)
 
     def _run_op(self, definition: Definition, arguments: list[int], constants: list[Any]) -> None:
+        self._tally.latest = definition
         if chain := self._chain:
             if chain.add(definition, arguments, constants):
                 return
@@ -294,6 +300,11 @@ class Executor:
         if not 0 <= index < len(self._batch.definitions):
             raise ProtocolError(f"the batch has no definition {index}")
         self._definitions[slot] = self._runner.define(self._batch.definitions[index])
+
+    def _note_site(self, index: int) -> None:
+        if not 0 <= index < len(self._batch.sites):
+            raise ProtocolError(f"the batch has no site {index}")
+        self._traffic.site = self._batch.sites[index]
 
     def _enter(self, scope_id: int) -> None:
         self._runner.scope = self._scopes[scope_id]

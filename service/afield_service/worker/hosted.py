@@ -55,7 +55,7 @@ class HostedContext:
             host.shared_resources.around(self._user_python.kernels)
             | {"read": host.reader.read}
             | host.shared_variables.kernels,
-            host.ledger.open(lease.context_id),
+            host.ledger.open(lease),
         )
         self._executor: Executor = Executor(
             self.runner, self.scopes, exchange, self._backlog, lease.limits

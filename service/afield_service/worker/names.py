@@ -4,11 +4,13 @@ import contextlib
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from afield_core.errors import AfieldError, ClusterUnreachableError
 from afield_core.failure import random_id
+from afield_proto import codec
 from afield_proto.v1.cluster_pb2 import Holding, NameNews, NameReply, NameRequest, WorkerInfo
 
 _log = logging.getLogger("afield.worker")
@@ -60,6 +62,14 @@ class HeldNames:
     def get(self, instance: int) -> Any:
         held = self._held.get(instance)
         return held and held[1]
+
+    def container_bytes(self) -> Counter[str]:
+        """What the variables here take. It does not wait for a call to the coordinator."""
+        sizes: Counter[str] = Counter()
+        for holding, _ in self._held.copy().values():
+            if not holding.is_resource:
+                sizes[holding.container] += codec.read_spec(holding.spec).nbytes
+        return sizes
 
     def release(self, instance: int, unless: Callable[[], bool] = bool) -> None:
         with self._lock:

@@ -87,8 +87,7 @@ class Registration:
                 worker.host.memory.divide_among(directive.sharers)
                 worker.note_dormant(directive.dormant_contexts, self._report_evicted)
                 worker.names.hear(directive.names)
-                for context_id in directive.ended_contexts:
-                    why = f"context {context_id:016x} is gone: it was closed, or its lease expired"
+                for context_id, why in directive.ended_contexts.items():
                     worker.drop(context_id, ContextLostError(why))
         except grpc.RpcError as failed:
             return worker.coordinator.explain(failed)

@@ -31,6 +31,8 @@ from afield_service.worker.host import Host
 from afield_service.worker.hosted import HostedContext
 from afield_service.worker.names import HeldNames
 
+_REMEMBERED_ENDINGS = 10_000
+
 
 class Worker:
     def __init__(self, settings: WorkerSettings) -> None:
@@ -51,6 +53,8 @@ class Worker:
             settings.max_requests, settings.queue_timeout_s, "a worker's streams", "--max-requests"
         )
         self._contexts: dict[int, HostedContext] = {}
+        # For a client that was away when its context ended.
+        self._endings: dict[int, AfieldError] = {}
         # By thread: the context that it is asking the coordinator about. What would outdate the
         # answer takes the entry out, and the thread then asks again.
         self._admitting: dict[int, int] = {}
@@ -71,6 +75,9 @@ class Worker:
         with self._lock:
             self._admitting = {t: each for t, each in self._admitting.items() if each != context_id}
             context = self._contexts.pop(context_id, None)
+            self._endings[context_id] = why
+            if len(self._endings) > _REMEMBERED_ENDINGS:
+                del self._endings[next(iter(self._endings))]
             cores.pace_threads(len(self._contexts))
         if context:
             context.end(why)
@@ -142,6 +149,8 @@ class Worker:
             memory_limit_bytes=self.host.memory.limit,
             cpu_s=time.process_time(),
             named_bytes=self.host.shared_variables.nbytes,
+            container_bytes=self.names.container_bytes(),
+            reserved_bytes={key: int(held.account.reserved) for key, held in contexts},
         )
 
     def Export(self, holdings: Iterator[pb.Holding], _: Any) -> Iterator[pb.Values]:
@@ -158,7 +167,7 @@ class Worker:
     def _admit(self, hello: Hello) -> HostedContext:
         while (context := self._contexts.get(hello.context_id)) is None:
             if hello.resume:
-                raise _gone(hello.context_id)
+                raise self._endings.get(hello.context_id, _gone(hello.context_id)).anew()
             self._ask_to_host(hello)
         _check_key(context, hello.context_key)
         return context

@@ -4,8 +4,9 @@ import logging
 import threading
 
 from afield_core.failure import Failure
-from afield_proto.v1.cluster_pb2 import Totals
+from afield_proto.v1.cluster_pb2 import Lease, Totals
 from afield_service.mishaps import Mishaps
+from afield_service.worker.definition import Definition
 
 _log = logging.getLogger("afield.worker")
 _COUNTS = ("ops", "failures", "sent_bytes", "received_bytes")
@@ -14,19 +15,23 @@ _COUNTS = ("ops", "failures", "sent_bytes", "received_bytes")
 class Tally:
     """One context's counts. Only its executor writes them, so they need no lock."""
 
-    __slots__ = (*_COUNTS, "_context_id", "_mishaps")
+    __slots__ = (*_COUNTS, "_lease", "_mishaps", "latest")
 
-    def __init__(self, context_id: int, mishaps: Mishaps) -> None:
-        self._context_id, self._mishaps = context_id, mishaps
+    def __init__(self, lease: Lease, mishaps: Mishaps) -> None:
+        self._lease, self._mishaps = lease, mishaps
+        # The last op to begin. It gives a run of small ops a line.
+        self.latest: Definition | None = None
         self.ops = self.failures = self.sent_bytes = self.received_bytes = 0
 
     def add_failure(self, failure: Failure) -> None:
         self.failures += 1
         _, kind, message, op, site, worker, *_ = failure
-        if self._mishaps.add(kind, message, self._context_id, worker=worker, op=op, site=site):
+        context_id, client = self._lease.context_id, self._lease.client
+        where = {"worker": worker, "op": op, "site": site, "client": client}
+        if self._mishaps.add(kind, message, context_id, **where):
             _log.info(
                 "context %016x: %s failed at %.400s: %.100s: %.400s",
-                *(self._context_id, op, site, kind.rpartition(".")[2], message),
+                *(context_id, op, site, kind.rpartition(".")[2], message),
             )
 
 
@@ -35,13 +40,13 @@ class Ledger:
 
     def __init__(self) -> None:
         self.mishaps = Mishaps()
-        self._ended = Tally(0, self.mishaps)
+        self._ended = Tally(Lease(), self.mishaps)
         self._open: set[Tally] = set()
         self._lock = threading.Lock()
 
-    def open(self, context_id: int) -> Tally:
+    def open(self, lease: Lease) -> Tally:
         with self._lock:
-            self._open.add(tally := Tally(context_id, self.mishaps))
+            self._open.add(tally := Tally(lease, self.mishaps))
         return tally
 
     def close(self, tally: Tally) -> None:

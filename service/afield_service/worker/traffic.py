@@ -24,8 +24,10 @@ class Traffic:
     ) -> None:
         self._runner, self._store, self._tally = runner, runner.store, runner.tally
         self._exchange, self._timeline, self._most_axes = exchange, timeline, most_axes
-        # A send or a receive that is running, and since when.
-        self.transfer: tuple[str, float] | None = None
+        # The line that issued the next upload or copy.
+        self.site = ""
+        # A send or a receive that is running, its line, and since when.
+        self.transfer: tuple[str, str, float] | None = None
         # The latest request that the program has waited for. Ids only rise, so it is a time too.
         self.last_wait = 0
 
@@ -80,18 +82,20 @@ class Traffic:
         self._send(transfer_id, self._store.counted(self._store.get(tensor_id)), peer)
 
     def _send(self, transfer_id: int, outcome: Outcome, peer: int) -> None:
-        runner = self._runner
-        self._begin_transfer("send")
+        runner, site = self._runner, "" if peer == CLIENT else self.site
+        self._begin_transfer("send", site)
         try:
             self._exchange.send(transfer_id, fetched(outcome), peer, runner.scope)
         except (MemoryError, ResourceExhaustedError, RuntimeError, TypeError) as error:
-            self._exchange.send(transfer_id, runner.failure(error, "send"), peer, runner.scope)
+            outcome = runner.failure(error, "send", site)
+            self._tally.add_failure(outcome)
+            self._exchange.send(transfer_id, outcome, peer, runner.scope)
         self._tally.sent_bytes += self._end_transfer(pb.Span.SEND, transfer_id, peer, outcome)
 
     def receive(self, transfer_id: int, peer: int, device_index: int = 0) -> None:
         runner = self._runner
         device = runner.host.device(device_index)
-        self._begin_transfer("receive")
+        self._begin_transfer("receive", self.site)
         outcome: Outcome = self._exchange.receive(
             transfer_id, peer, lambda: runner.stop_reason(runner.scope, (transfer_id,))
         )
@@ -106,7 +110,7 @@ class Traffic:
             # One that names no worker arose on the way here, and nobody has reported it.
             first_hand = not outcome.worker and not outcome.is_cancel
             if first_hand:
-                outcome = outcome._replace(op="receive", worker=runner.host.name)
+                outcome = outcome._replace(op="receive", site=self.site, worker=runner.host.name)
             runner.report(outcome, first_hand=first_hand)
         self._store.put(transfer_id, outcome)
         runner.account.settle()
@@ -114,8 +118,8 @@ class Traffic:
             pb.Span.RECEIVE, transfer_id, peer, outcome
         )
 
-    def _begin_transfer(self, name: str) -> None:
-        self.transfer = name, time.monotonic()
+    def _begin_transfer(self, name: str, site: str) -> None:
+        self.transfer = name, site, time.monotonic()
         self._timeline.begin()
 
     def _end_transfer(

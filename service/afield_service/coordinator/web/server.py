@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import functools
 import hmac
 import json
 import logging
@@ -20,6 +21,7 @@ from afield_proto.address import Address
 from afield_proto.v1.cluster_pb2 import ClusterStatus
 from afield_service import serving, status
 from afield_service.coordinator.web import metrics
+from afield_service.coordinator.web.directions import directions
 from afield_service.settings import SettingsError
 
 _log = logging.getLogger("afield.coordinator")
@@ -44,7 +46,10 @@ _HEADERS = {
 
 
 class _Reporter:
-    def __init__(self, ask: Callable[[], Awaitable[ClusterStatus]], address: Address) -> None:
+    def __init__(
+        self, ask: Callable[[], Awaitable[ClusterStatus]], address: Address, access: Access
+    ) -> None:
+        self.directions = functools.partial(directions, address, access)
         self._ask, self._address = ask, address
         self._lock = asyncio.Lock()
         self._latest: status.Entry = {}
@@ -81,7 +86,8 @@ class _Handler(web.RequestHandler):
         if path == "/metrics":
             self._send(metrics.render(await self._reporter.report()), metrics.CONTENT_TYPE)
         elif path == "/status.json":
-            self._send(json.dumps(await self._reporter.report()), "application/json")
+            data = await self._reporter.report() | self._reporter.directions(self.request.host)
+            self._send(json.dumps(data), "application/json")
         elif path in _FILES:
             name, kind = _FILES[path]
             file = resources.files(__package__).joinpath("page", name)
@@ -133,7 +139,7 @@ async def running(
     # Tornado would log each URL, where someone may have put the token, and each failed handshake.
     for logger in ("tornado.access", "tornado.general"):
         logging.getLogger(logger).disabled = True
-    given = {"reporter": _Reporter(ask, cluster), "token": access.token}
+    given = {"reporter": _Reporter(ask, cluster, access), "token": access.token}
     server = httpserver.HTTPServer(
         web.Application(default_handler_class=_Handler, default_handler_args=given),
         ssl_options=_tls(access),
