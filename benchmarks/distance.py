@@ -1,4 +1,4 @@
-"""What a round trip of 20 ms costs a chain of ops and a bulk transfer.
+"""What a round trip of 20 ms costs a chain of ops and a bulk transfer, and a slow link a cancel.
 
 Usage: make bench-distance
 The proxy shares the machine's cores with the cluster, so it has a column without a delay too.
@@ -9,6 +9,7 @@ import contextlib
 import multiprocessing
 import statistics
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +17,17 @@ import numpy as np
 import afield as af
 import report
 from daemons import Daemons, free_address
-from proxy import Proxy
-from rig import ENV, TOKEN
-from workloads import BULK_BYTES, median_seconds
+from proxy import Bottleneck, Proxy
+from rig import ENV, TOKEN, Rig
+from spine.scenes import in_thread
+from workloads import BULK_BYTES, SCALE, median_seconds
 
 ROUTES = ["relayed", "direct"]
 ROUND_TRIPS_S = {"no proxy": None, "proxy": 0, "20 ms": 0.020}
 OPS = 10_000
+SLOW_BITS_PER_S = {"10 Mbit/s": 10e6, "1 Mbit/s": 1e6, "256 kbit/s": 256e3}
+# How long a transfer on a slow link takes, and how long it has run when it is cancelled.
+SLOW_S = 4 * SCALE
 
 
 def hold_proxy(target, delay_s, parent):
@@ -103,16 +108,84 @@ def measure(direct):
     }
 
 
+def share_of_line(bits_per_s, transfer):
+    """`transfer` takes a number of bytes."""
+    nbytes, began_at = round(SLOW_S * bits_per_s / 8), time.perf_counter()
+    transfer(nbytes)
+    return 100 * 8 * nbytes / bits_per_s / (time.perf_counter() - began_at)
+
+
+def cancel_seconds(work):
+    """From the cancel of work that fills the line until the answer to the next read."""
+    manager = af.CancellationManager()
+
+    def repeat():
+        with manager:
+            while manager.reason is None:
+                work()
+
+    working = in_thread(repeat)
+    time.sleep(SLOW_S)
+    began_at = time.perf_counter()
+    manager.cancel()
+    af.zeros(4).numpy()
+    working.exception()
+    return time.perf_counter() - began_at
+
+
+def measure_slow(direct, bits_per_s):
+    """All of the client's connections share one queue of no bound, as in an SSH tunnel."""
+    values = np.ones(2**24, np.uint8)
+    with tempfile.TemporaryDirectory() as folder, Daemons(Path(folder)) as daemons:
+        rig = Rig(daemons, workers=1)
+        rig.front.bottleneck = Bottleneck(bits_per_s)
+        if direct:
+            rig.workers["a"].inward.bottleneck = rig.front.bottleneck
+        rig.connect(direct=direct, shared_memory=False)
+        held, daemons.shows_logs = af.ones(len(values), dtype=af.uint8).wait(), False
+        transfers = {
+            "put": lambda nbytes: af.asarray(values[:nbytes]).wait(),
+            "get": lambda nbytes: held[:nbytes].numpy(),
+        }
+        works = {
+            "a put": lambda: af.asarray(values).wait(),
+            "a get": held.numpy,
+            "puts of 250 kB": lambda: af.asarray(values[:250_000]),
+            "puts of 1 kB": lambda: af.asarray(values[:1000]),
+            "ops": lambda: held[:4] + 1,
+        }
+        return {
+            f"{name}, % of the line": share_of_line(bits_per_s, transfer)
+            for name, transfer in transfers.items()
+        } | {f"cancel {name}, s": cancel_seconds(work) for name, work in works.items()}
+
+
+def print_far(route):
+    rows = measure(route == "direct")
+    for row in rows.values():
+        row["20 ms less proxy"] = row["20 ms"] - row["proxy"]
+        row["20 ms over proxy"] = row["20 ms"] / row["proxy"]
+        row["20 ms over no proxy"] = row["20 ms"] / row["no proxy"]
+    print(report.table(route.capitalize(), rows, report.number), flush=True)
+
+
+def print_slow(route):
+    rows = {}
+    for column, bits_per_s in SLOW_BITS_PER_S.items():
+        for line, figure in measure_slow(route == "direct", bits_per_s).items():
+            rows.setdefault(line, {})[column] = figure
+    print(report.table(f"{route.capitalize()}, on a slow link", rows, report.number), flush=True)
+
+
 def main():
+    links = {"far": print_far, "slow": print_slow}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--routes", nargs="+", choices=ROUTES, default=ROUTES)
-    for route in parser.parse_args().routes:
-        rows = measure(route == "direct")
-        for row in rows.values():
-            row["20 ms less proxy"] = row["20 ms"] - row["proxy"]
-            row["20 ms over proxy"] = row["20 ms"] / row["proxy"]
-            row["20 ms over no proxy"] = row["20 ms"] / row["no proxy"]
-        print(report.table(route.capitalize(), rows, report.number), flush=True)
+    parser.add_argument("--links", nargs="+", choices=links, default=list(links))
+    arguments = parser.parse_args()
+    for link in arguments.links:
+        for route in arguments.routes:
+            links[link](route)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import struct
 from afield_proto import bodies, rpc
 from afield_proto.access import Access
 from afield_proto.address import Address
+from afield_proto.link import KIND_BITS
 from afield_proto.outbox import write_payload
 from afield_proto.v1 import cluster_pb2
 from afield_proto.v1 import stream_pb2 as pb
@@ -27,9 +28,22 @@ def batch(*words, number=1, **fields):
     return parcel(number, batches=[pb.Batch(words=packed, **fields)])
 
 
-def _as_parcel(reply):
-    body = reply[HEADER.size :]
-    if reply[0] == pb.PARCEL:
+def _parcels(replies, send):
+    """A frame is acknowledged only once the next is asked for."""
+    body = b""
+    for reply in replies:
+        flags, number, _ = HEADER.unpack_from(reply)
+        kind, body = flags & KIND_BITS, body + reply[HEADER.size :]
+        if kind in (pb.PARCEL, pb.ARRAYS):
+            yield _as_parcel(kind, body)
+        if kind not in (pb.PART, pb.ACK):
+            body = b""
+        if flags & pb.TIMED:
+            send(HEADER.pack(pb.ACK, 0, number))
+
+
+def _as_parcel(kind, body):
+    if kind == pb.PARCEL:
         return pb.Parcel.FromString(body)
     arrays = pb.Parcel()
     while body:
@@ -58,7 +72,7 @@ class RawClient:
         for each in (frame(pb.HELLO, 0, hello.SerializeToString()), *frames):
             outgoing.put(each)
         replies = self.stub.start("Stream", iter(outgoing.get, None), 30)
-        return (_as_parcel(reply) for reply in replies if reply[0] in (pb.PARCEL, pb.ARRAYS))
+        return _parcels(replies, outgoing.put)
 
     def close(self):
         for outgoing in self._outgoing:

@@ -87,7 +87,7 @@ class Interrupts:
         with contextlib.suppress(AfieldError):
             then = pb.SurveyRequest.END if then_end else pb.SurveyRequest.NOTHING
             request = pb.SurveyRequest(lease=session.lease, then=then, workers=due.keys() - without)
-            stakes = self._coordinator.call("Survey", request, timeout_s)
+            stakes = self._coordinator.insist("Survey", request, timeout_s)
         found = stakes.by_worker
         self._silent = due.keys() - set(found)
         has_arrived = all(found[worker].arrived_words >= words for worker, words in due.items())

@@ -165,6 +165,11 @@ class Lane:
         """A worker that has received this many words has every op that has been packed."""
         return self._sender.words_through_ops
 
+    @property
+    def silent_s(self) -> float:
+        """The longest that the worker may have been gone. Infinite unless data is moving."""
+        return self._pipe.silent_s
+
     def transfers(self) -> dict[str, tuple[int, int]]:
         """The progress, each way, of the array that is moving in chunks."""
         return {"sending to": self._sender.outbox.progress, "reading from": self._inbox.progress}

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from afield._orders import Entry, Order
+from afield._small_uploads import SmallUploads
 from afield._waiting import Request
 from afield_core.failure import Failure
 from afield_proto import bodies, codec, limits
@@ -31,12 +32,13 @@ class Draft:
     array_bytes = 0
     inline_bytes = 0
 
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int) -> None:
+        self.most_bytes = most_bytes
         self.words: list[int] = []
         # By identity, since `1 == 1.0` and `0.0 == -0.0`. Holding a value keeps its id its own.
         self._constants: dict[int, tuple[int, Any]] = {}
 
-    # These two are made when first needed, which in a round trip they are not.
+    # These are made when first needed, which in a round trip they are not.
     @functools.cached_property
     def batch(self) -> pb.Batch:
         return pb.Batch()
@@ -44,6 +46,10 @@ class Draft:
     @functools.cached_property
     def parcel(self) -> pb.Parcel:
         return pb.Parcel()
+
+    @functools.cached_property
+    def uploads(self) -> SmallUploads:
+        return SmallUploads()
 
     def constant(self, value: Any) -> int:
         known = self._constants.get(id(value))
@@ -58,7 +64,7 @@ class Draft:
         if "parcel" in made:
             self.batch.words = array.array("q", self.words).tobytes()
             self.parcel.batches.append(self.batch)
-            outbox.add(pb.PARCEL, self.parcel.SerializeToString(), self.bulk)
+            outbox.add(pb.PARCEL, self.parcel.SerializeToString(), self.bulk, made.get("uploads"))
             nbytes = self.batch.ByteSize()
         elif self.words:
             outbox.add(pb.BATCH, body := bodies.write_batch(self.words, made.get("batch")))
@@ -97,7 +103,7 @@ class Packer:
                     entry[place] = draft.constant(entry[place])
                 words += entry
                 ops += 1
-                is_full = len(words) > _BATCH_WORDS or draft.inline_bytes > limits.PARCEL_BYTES
+                is_full = len(words) > _BATCH_WORDS or draft.inline_bytes > draft.most_bytes
             elif type(entry) is int:
                 words.append(entry)
                 is_full = len(words) > _BATCH_WORDS
@@ -140,7 +146,7 @@ class Packer:
                 draft.parcel.MergeFrom(entry.enclosure)
             if entry.array is not None:
                 self._attach(entry, draft)
-        is_full = len(draft.words) > _BATCH_WORDS or draft.inline_bytes > limits.PARCEL_BYTES
+        is_full = len(draft.words) > _BATCH_WORDS or draft.inline_bytes > draft.most_bytes
         return is_full or draft.bulk is not None
 
     def _attach(self, upload: Order, draft: Draft) -> None:
@@ -149,6 +155,7 @@ class Packer:
         draft.bulk = write_payload(upload.words[1], upload.array, draft.parcel.payloads.add())
         if draft.bulk is None:
             draft.inline_bytes += upload.nbytes
+            draft.uploads.owners[upload.words[1]] = manager
             return
         draft.bulk.obstacle = lambda: Failure.of(manager.reason) if manager.reason else None
         if upload.on_sent:

@@ -79,7 +79,7 @@ class Sender:
             first = self._next_entry()
         while not self._bell.empty():
             self._bell.get()
-        draft, ops = Draft(), self._packer.ops
+        draft, ops = Draft(self.outbox.frame_bytes), self._packer.ops
         self._is_behind = not self._packer.fill(draft, first, entries.get_nowait, entries.qsize())
         self._add(draft)
         if self._packer.ops != ops:
@@ -87,7 +87,7 @@ class Sender:
         for request in draft.awaited_by:
             request.resolve()
         if self._unmarked_weight > self._window // 4:
-            mark, draft = self._expect(), Draft()
+            mark, draft = self._expect(), Draft(self.outbox.frame_bytes)
             mark.listeners.append(self.hurry)
             draft.words += (pb.SYNC, mark.id)
             self._add(draft)

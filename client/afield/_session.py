@@ -117,7 +117,7 @@ class Session:
         if was_open and timeout_s:
             # If the coordinator cannot be told, the lease runs out instead.
             with contextlib.suppress(AfieldError):
-                self._coordinator.call("CloseContext", self.lease, timeout_s)
+                self._coordinator.insist("CloseContext", self.lease, timeout_s)
         self._coordinator.close()
 
     def disown(self) -> None:
@@ -141,11 +141,12 @@ class Session:
         )
         try:
             with contextlib.closing(route.stub_to(lane.info, self.name)) as stub:
+                stub.was_reached = not route.direct
                 while True:
                     error = pipe.keep_dialling(stub, hello, route.transport_deadline_s)
                     # A coordinator's silence must not be blamed on a worker. The watch judges that.
                     is_silence = isinstance(error, ClusterUnreachableError)
-                    if not is_silence or self._watch.finds_it_steady():
+                    if not is_silence or self._watch.may_blame(lane.info):
                         break
         except Exception as unexpected:
             error = ProtocolError(f"the stream to {lane.info.name} failed: {unexpected!r}")

@@ -6,6 +6,7 @@ import contextlib
 import math
 import queue
 import threading
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ import grpc
 from afield_core import awake
 from afield_core.background import Outlast
 from afield_core.errors import AfieldError, ClusterUnreachableError, ContextLostError
+from afield_proto import limits, proxies
 from afield_proto.rpc import Stub
 from afield_proto.v1 import cluster_pb2 as pb
 
@@ -27,15 +29,23 @@ _LONGEST_RENEWAL_S = 60.0
 class Watch:
     def __init__(self, session: Session, coordinator: Stub, has_ended: threading.Event) -> None:
         self._session, self._coordinator, self._has_ended = session, coordinator, has_ended
+        coordinator.was_reached = True
         self._unwatched_at = -math.inf
+        # The last time at which the coordinator may have been there.
+        self._heard_at = awake.now()
 
-    def finds_it_steady(self) -> bool:
-        """Whether the coordinator answers, and has done so for a transport deadline."""
+    def may_blame(self, worker: pb.WorkerInfo) -> bool:
+        """Whether a stream's silence is the worker's own fault.
+
+        The coordinator must have answered for a transport deadline, and know of no other data that
+        fills the line to the worker.
+        """
         deadline_s = self._session.route.transport_deadline_s
         try:
-            self._coordinator.call("Greet", pb.Empty(), deadline_s)
-        except AfieldError:
-            return False
+            if self._coordinator.call("Locate", worker, deadline_s).is_held_up:
+                return False
+        except AfieldError as error:
+            return not isinstance(error, ClusterUnreachableError)
         return awake.now() - self._unwatched_at > deadline_s
 
     def run(self) -> None:
@@ -47,8 +57,10 @@ class Watch:
 
     def _follow(self) -> None:
         session = self._session
-        deadline_s, down_since = session.route.cluster_deadline_s, awake.now()
         first_error: AfieldError | None = None
+        route = session.route
+        if not (route.access.is_derived or route.address.is_socket):
+            threading.Thread(target=self._keep_asking, name="afield-greeter", daemon=True).start()
         while not self._has_ended.is_set():
             hung_up: queue.SimpleQueue[None] = queue.SimpleQueue()
             error: AfieldError = ClusterUnreachableError("it ended the call")
@@ -65,7 +77,7 @@ class Watch:
                 hung_up.put(None)
             self._unwatched_at = awake.now()
             if was_heard:
-                down_since = awake.now() - self._coordinator.silence_before(error)
+                self._heard_at = awake.now() - self._coordinator.silence_before(error)
                 first_error = error
             if not isinstance(error, ClusterUnreachableError):
                 session.end(error)
@@ -73,21 +85,60 @@ class Watch:
                 session.end(
                     ContextLostError(f"context {session.name} is lost: its cluster has exited")
                 )
-            elif awake.now() - down_since > deadline_s:
-                session.end(
-                    ContextLostError(
-                        f"context {session.name} is lost: the coordinator has been unreachable for "
-                        f"the cluster deadline of {deadline_s:g} s: {first_error or error}"
-                    )
-                )
+            else:
+                self._judge(error, first_error)
             self._has_ended.wait(_RETRY_S)
+
+    def _keep_asking(self) -> None:
+        """A proxy that speaks HTTP/2 answers pings itself, even for a frozen coordinator."""
+        step_s = self._session.route.cluster_deadline_s / 4
+        pause_s = step_s
+        while not self._has_ended.wait(pause_s):
+            asked_at = awake.now()
+            try:
+                self._coordinator.call("Greet", pb.Empty(), step_s)
+                self._heard_at, pause_s = awake.now(), step_s
+            except AfieldError as error:
+                # The watch hears of any other failure too.
+                is_timeout = awake.now() - asked_at > step_s / 2
+                if is_timeout:
+                    self._judge(error)
+                pause_s = 0 if is_timeout else step_s
+
+    def _judge(self, error: AfieldError, first_error: AfieldError | None = None) -> None:
+        """End the context if the coordinator has been away for too long."""
+        session = self._session
+        deadline_s = session.route.cluster_deadline_s
+        # While data moves, the coordinator's answers may be waiting behind it.
+        if proxies.REFUSED not in str(error):
+            silent_s = min(self._moving_workers().values(), default=math.inf)
+            self._heard_at = max(self._heard_at, awake.now() - silent_s)
+        if awake.now() - self._heard_at > deadline_s:
+            first = f"{first_error}, and then " if first_error not in (None, error) else ""
+            session.end(
+                ContextLostError(
+                    f"context {session.name} is lost: the coordinator has been unreachable for "
+                    f"the cluster deadline of {deadline_s:g} s: {first}{error}"
+                )
+            )
+
+    def _moving_workers(self) -> dict[int, float]:
+        silences = {lane.info.incarnation: lane.silent_s for lane in self._session.running_lanes}
+        return {worker: silent_s for worker, silent_s in silences.items() if silent_s < math.inf}
 
     def _renewals(self, hung_up: queue.SimpleQueue[Any]) -> Iterator[pb.Renewal]:
         session = self._session
-        interval_s = min(session.lease.duration_s / 4, _LONGEST_RENEWAL_S)
+        interval_s, renew_at = min(session.lease.duration_s / 4, _LONGEST_RENEWAL_S), -math.inf
         while not session.ending:
-            view = session.view
-            yield pb.Renewal(lease=session.lease, coordinator=view.coordinator, view_id=view.id)
+            view, workers = session.view, self._moving_workers()
+            if workers or time.monotonic() >= renew_at:
+                renew_at = time.monotonic() + interval_s
+                yield pb.Renewal(
+                    lease=session.lease,
+                    coordinator=view.coordinator,
+                    view_id=view.id,
+                    sightings=pb.Sightings(workers=workers),
+                )
             with contextlib.suppress(queue.Empty):
-                hung_up.get(timeout=interval_s)
+                hung_up.get(timeout=min(max(renew_at - time.monotonic(), 0), limits.BEAT_S))
                 return

@@ -6,13 +6,18 @@ from afield_core.errors import ProtocolError, ResourceExhaustedError
 
 MiB = 2**20
 
-CHUNK_BYTES = MiB
+# The body of a frame on a fast line. A larger one is cut into parts, and so is any on a slow line.
+FRAME_BYTES = MiB
+# What the parts of one body add up to.
+BODY_BYTES = 64 * MiB
 # An array up to this size travels inside a parcel.
 INLINE_BYTES = MiB // 4
-# A parcel takes no more once it has reached this size.
-PARCEL_BYTES = MiB
 # What a stream keeps until it is acknowledged.
 UNACKNOWLEDGED_BYTES = 24 * MiB
+# A connection that has brought no byte for so long is pinged, and is ended as long after that.
+PING_INTERVAL_S = 3.0
+# While data moves on a stream, its ends tell each other, and the coordinator, this often.
+BEAT_S = 0.5
 
 # From this size a shared segment becomes the array's storage, where a smaller one is copied out.
 ADOPTED_BYTES = 16 * MiB

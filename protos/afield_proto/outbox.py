@@ -2,16 +2,20 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import TypeAlias
 
 from afield_core import blocks, dtypes
 from afield_core.failure import Failure
 from afield_proto import codec, heap, limits
 from afield_proto.codec import Outcome
 from afield_proto.link import Body
+from afield_proto.pace import FIRST_FRAME_BYTES
 from afield_proto.v1 import stream_pb2 as pb
 
 # What keeping a parcel costs beside its bytes, so that tiny ones are bounded too.
 _PARCEL_OVERHEAD_BYTES = 128
+# Has the last word on a body, when its turn has come.
+Revise: TypeAlias = Callable[[bytes], bytes]
 
 
 class Bulk:
@@ -49,15 +53,20 @@ class Outbox:
     """What waits for a stream. Parcels that wait together leave as one frame, and so do arrays."""
 
     def __init__(self, on_taken: Callable[[], object] = lambda: None) -> None:
-        self._waiting: deque[tuple[int, bytes, Bulk | None]] = deque()
+        self._waiting: deque[tuple[int, bytes, Bulk | None, Revise | None]] = deque()
         self._bulk: Bulk | None = None
         self._posted_bytes = 0
         self._taken_bytes = 0
+        # The last body that was taken, if it is leaving in parts.
+        self._leaving_bytes = 0
         self._on_taken = on_taken
+        # What the line took in one frame, when it last asked.
+        self.frame_bytes = FIRST_FRAME_BYTES
 
     @property
     def backlog_bytes(self) -> int:
-        return self._posted_bytes - self._taken_bytes + _PARCEL_OVERHEAD_BYTES * len(self._waiting)
+        nbytes = self._posted_bytes - self._taken_bytes + self._leaving_bytes
+        return nbytes + _PARCEL_OVERHEAD_BYTES * len(self._waiting)
 
     @property
     def progress(self) -> tuple[int, int]:
@@ -69,21 +78,26 @@ class Outbox:
     def is_empty(self) -> bool:
         return not (self._waiting or self._bulk)
 
-    def add(self, kind: int, body: bytes, bulk: Bulk | None = None) -> None:
+    def add(
+        self, kind: int, body: bytes, bulk: Bulk | None = None, revise: Revise | None = None
+    ) -> None:
         self._posted_bytes += len(body)
-        self._waiting.append((kind, body, bulk))
+        self._waiting.append((kind, body, bulk, revise))
 
     def clear(self) -> None:
         """Let go of what will not be sent."""
         self._waiting.clear()
         self._bulk = None
 
-    def poll(self) -> tuple[int, Body] | None:
+    def poll(self, frame_bytes: int) -> tuple[int, Body] | None:
+        self.frame_bytes = frame_bytes
+        if self._leaving_bytes:
+            self._leaving_bytes = 0
+            self._on_taken()
         if bulk := self._bulk:
             failure = bulk.obstacle()
             if bulk.unsent and not failure:
-                chunk = bulk.unsent[: limits.CHUNK_BYTES]
-                bulk.unsent = bulk.unsent[limits.CHUNK_BYTES :]
+                chunk, bulk.unsent = bulk.unsent[:frame_bytes], bulk.unsent[frame_bytes:]
                 return pb.CHUNK, chunk
             self._bulk, bulk.unsent = None, memoryview(b"")
             bulk.on_finished()
@@ -91,16 +105,21 @@ class Outbox:
             return pb.END, codec.write_failure(failure).SerializeToString() if failure else b""
         if not (waiting := self._waiting):
             return None
-        kind, body, self._bulk = waiting.popleft()
+        kind, body = self._take()
         if waiting and kind != pb.BATCH:
             bodies, size = [body], len(body)
-            while (
-                waiting and waiting[0][0] == kind and size < limits.PARCEL_BYTES and not self._bulk
-            ):
-                _, body, self._bulk = waiting.popleft()
-                bodies.append(body)
-                size += len(body)
+            while waiting and waiting[0][0] == kind and not self._bulk:
+                if size + len(waiting[0][1]) > frame_bytes:
+                    break
+                bodies.append(self._take()[1])
+                size += len(bodies[-1])
             body = b"".join(bodies)
-        self._taken_bytes += len(body)
+        if len(body) > frame_bytes:
+            self._leaving_bytes = len(body)
         self._on_taken()
         return kind, body
+
+    def _take(self) -> tuple[int, bytes]:
+        kind, body, self._bulk, revise = self._waiting.popleft()
+        self._taken_bytes += len(body)
+        return kind, revise(body) if revise else body

@@ -1,22 +1,26 @@
 """The threads' side of a Link: it joins an outbox and an inbox to one gRPC call after another."""
 
 import functools
+import math
 import threading
+import time
 from typing import Any
 
 import grpc
 
-from afield_core import awake
+from afield_core import alarms, awake
 from afield_core.errors import AfieldError, ClusterUnreachableError
+from afield_proto import limits
 from afield_proto.inbox import Inbox
-from afield_proto.link import Link
+from afield_proto.link import KIND_BITS, Link
 from afield_proto.outbox import Outbox
 from afield_proto.rpc import Stub
 from afield_proto.v1.stream_pb2 import PARCEL, Hello
 from afield_proto.wire import Answered, Wire
 
 _LONGEST_PAUSE_S = 0.2
-_PARCEL = bytes([PARCEL])
+# The largest frame takes 33 s at 256 kbit/s.
+_LONGEST_FRAME_S = 45.0
 
 
 class Pipe:
@@ -32,7 +36,22 @@ class Pipe:
         # The thread of a fenced epoch may still be at work in the inbox.
         self._delivering = threading.Lock()
         self._heard_epoch = 0
+        self._heard_at = -math.inf
         self._closed = threading.Event()
+        # The first alarm may have to start a thread, which `flush` must not.
+        self._is_beating = True
+        alarms.call_at(0, self._beat)
+
+    @property
+    def silent_s(self) -> float:
+        """The longest that the other end may have been gone. Infinite unless data is moving."""
+        if not self._link.is_moving:
+            return math.inf
+        silent_s = time.monotonic() - self._heard_at
+        if self._link.is_current(self._heard_epoch) and silent_s < _LONGEST_FRAME_S:
+            # Only gRPC sees the bytes of an unfinished frame. Without any, it would end the call.
+            return min(silent_s, 2 * limits.PING_INTERVAL_S)
+        return silent_s
 
     def flush(self) -> None:
         """Write the next frame if that can be done now. It never waits, so a finalizer may call."""
@@ -40,8 +59,12 @@ class Pipe:
         while self._is_stirred and self._lock.acquire(blocking=False):
             try:
                 self._is_stirred, wire, frame = False, self._wire, None
-                if wire and not wire.is_busy and (frame := self._next_frame()):
-                    wire.is_busy = True
+                if wire and not wire.is_busy:
+                    frame = self._link.pull(self._outbox.poll, time.monotonic())
+                    wire.is_busy = frame is not None
+                if not self._is_beating and wire and self._link.is_moving:
+                    self._is_beating = True
+                    alarms.call_at(time.monotonic() + limits.BEAT_S, self._beat)
             finally:
                 self._lock.release()
             if wire and frame:
@@ -72,6 +95,7 @@ class Pipe:
             except AfieldError as failed:
                 error = failed
             is_heard = self._heard_epoch == hello.epoch
+            stub.was_reached |= is_heard
             if is_heard and (self._link.progress > progress or not self._link.is_behind):
                 down_since, pause_s = awake.now() - stub.silence_before(error), 0.0
             else:
@@ -129,12 +153,13 @@ class Pipe:
 
     def _deliver(self, epoch: int, frame: bytes, may_wait: bool) -> bool:
         # A parcel may bring an array that has to wait for room, or to be copied.
-        is_slow = frame[:1] == _PARCEL
+        is_slow = bool(frame) and frame[0] & KIND_BITS == PARCEL
         if (is_slow and not may_wait) or not self._delivering.acquire(may_wait):
             return False
         try:
+            now = self._heard_at = time.monotonic()
             with self._lock:
-                fresh = self._link.is_current(epoch) and self._link.accept(frame)
+                fresh = self._link.is_current(epoch) and self._link.accept(frame, now)
             self._heard_epoch = epoch
             # The inbox may wait, and what the frame has made room for must not.
             if is_slow or self._is_stirred:
@@ -147,8 +172,9 @@ class Pipe:
         self.flush()
         return True
 
-    def _next_frame(self) -> bytes | None:
-        link = self._link
-        if link.wants_more and (taken := self._outbox.poll()):
-            link.push(*taken)
-        return link.pull()
+    def _beat(self) -> None:
+        """gRPC pings a silent connection, and ends it if the answer is stuck behind data."""
+        with self._lock:
+            self._is_beating = False
+            self._link.beat()
+        self.flush()

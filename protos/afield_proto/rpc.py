@@ -1,6 +1,10 @@
 """Calling afield's gRPC services: channels, the handshake, and errors as status codes."""
 
+import asyncio
+import math
 import re
+import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +13,7 @@ from google.protobuf import message_factory
 from google.protobuf.descriptor import Descriptor, ServiceDescriptor
 
 from afield_core import errors
+from afield_proto import limits, proxies
 from afield_proto.access import Access
 from afield_proto.address import Address
 from afield_proto.v1 import cluster_pb2
@@ -19,6 +24,8 @@ VERSION_KEY = "afield-protocol"
 PROOF_KEY = "afield-proof-bin"
 # gRPC takes a deadline that is too far off for one that has passed.
 _LONGEST_CALL_S = 1e7
+_RETRY_S = 0.1
+_REOPEN_AFTER_S = 0.5
 
 COORDINATOR: ServiceDescriptor = cluster_pb2.DESCRIPTOR.services_by_name["Coordinator"]
 WORKER: ServiceDescriptor = cluster_pb2.DESCRIPTOR.services_by_name["Worker"]
@@ -41,6 +48,8 @@ WITHOUT_TLS = (
     "does not use TLS. Check the address, and that it has this release of afield. If it was "
     "started with --no-tls, pass tls=False or --no-tls here too."
 )
+# A daemon's gRPC says this for it.
+_TOO_LARGE = "message larger than max"
 _UNANSWERED_PING = re.compile("ping timeout|keepalive", re.I)
 
 
@@ -53,6 +62,11 @@ def transport_options(ping_interval_s: float) -> list[tuple[str, Any]]:
         ("grpc.http2.ping_timeout_ms", ping_ms),
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_pings_without_data", 0),
+        # These pings go out while data flows, and one that waits behind it ends the connection.
+        # They would size HTTP/2's windows, which are instead wider than any stream's own.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.lookahead_bytes", 2 * limits.UNACKNOWLEDGED_BYTES),
+        ("grpc.http2.max_frame_size", 2 * limits.FRAME_BYTES),
     ]
 
 
@@ -96,30 +110,46 @@ class Stub:
 
         Only stubs of one `group` may share a connection, so a cancel never queues behind data.
         """
-        self.address, self.access, self._service = address, access, service.full_name
-        self._ping_interval_s = min(max(patience_s / 6, 0.5), 5.0)
-        options = [
+        self.address, self.access, self._service = address, access, service
+        # Set once the daemon has been found at this address. Nobody else's word is final then.
+        self.was_reached = False
+        connect_s = min(max(patience_s / 3, 1.0), 10.0)
+        self._ping_interval_s = min(connect_s / 2, limits.PING_INTERVAL_S)
+        self._options = [
             *_CHANNEL_OPTIONS,
-            ("afield.group", group) if group else ("grpc.use_local_subchannel_pool", 1),
             *transport_options(self._ping_interval_s),
             # Despite its name, this is how long one try to connect may take.
-            ("grpc.min_reconnect_backoff_ms", round(2000 * self._ping_interval_s)),
+            ("grpc.min_reconnect_backoff_ms", round(1000 * connect_s)),
         ]
         self.name = name or service.name.lower()
         self._metadata = ((VERSION_KEY, str(PROTOCOL_VERSION)), (PROOF_KEY, access.proof))
-        self._channel = access.open_channel(address, options, grpc.aio if aio else grpc)
-        self._methods = {}
-        for method in service.methods:
-            make = (
-                self._channel.stream_stream
-                if method.server_streaming
-                else self._channel.unary_unary
-            )
-            self._methods[method.name] = make(
-                f"/{service.full_name}/{method.name}",
+        self._api: Any = grpc.aio if aio else grpc
+        self._lock = threading.Lock()
+        self._open(group)
+
+    def _open(self, group: str | None = None) -> None:
+        sharing = ("afield.group", group) if group else ("grpc.use_local_subchannel_pool", 1)
+        channel = self.access.open_channel(self.address, [*self._options, sharing], self._api)
+        methods = {}
+        for method in self._service.methods:
+            make = channel.stream_stream if method.server_streaming else channel.unary_unary
+            methods[method.name] = make(
+                f"/{self._service.full_name}/{method.name}",
                 codec_of(method.input_type)[0],
                 codec_of(method.output_type)[1],
             )
+        self._channel, self._methods = channel, methods
+        self._reopen_at = time.monotonic() + _REOPEN_AFTER_S
+
+    def _reopen(self) -> None:
+        """gRPC would keep its connection to whoever answers in the daemon's place."""
+        with self._lock:
+            if time.monotonic() < self._reopen_at:
+                return
+            old = self._channel
+            self._open()
+        if closing := old.close():
+            self._closing = asyncio.ensure_future(closing)
 
     def start(self, method: str, request: Any, timeout_s: float | None = None) -> Any:
         """The call as gRPC returns it: an answer, a stream of them, or an awaitable."""
@@ -134,7 +164,8 @@ class Stub:
 
     def dial(self, on_written: Callable[[], object]) -> Dialled:
         """Open a stream. A stub that does so makes one call at a time."""
-        return Dialled(self._channel, f"/{self._service}/Stream", self._metadata, on_written)
+        method = f"/{self._service.full_name}/Stream"
+        return Dialled(self._channel, method, self._metadata, on_written)
 
     def call(self, method: str, request: Any, timeout_s: float) -> Any:
         """A blocking call that raises afield's errors."""
@@ -143,7 +174,31 @@ class Stub:
         except grpc.RpcError as failed:
             raise self.explain(failed) from None
 
+    def insist(self, method: str, request: Any, timeout_s: float) -> Any:
+        """A call that may be made twice. It is tried again for as long as a proxy is in the way."""
+        give_up_at = time.monotonic() + timeout_s
+        while True:
+            try:
+                return self.call(method, request, max(give_up_at - time.monotonic(), _RETRY_S))
+            except errors.ClusterUnreachableError as error:
+                if proxies.REFUSED in str(error) or time.monotonic() + _RETRY_S > give_up_at:
+                    raise
+            time.sleep(_RETRY_S)
+
     def explain(self, failed: Any) -> errors.AfieldError:
+        verdict, details = self._verdict(failed), failed.details() or ""
+        if is_ours(failed) or _TOO_LARGE in details:
+            return verdict
+        # The coordinator has reached each worker that it lists, if perhaps by another name.
+        is_listed = self._service is WORKER and not _REFUSED_CERTIFICATE.search(details)
+        kind = errors.ClusterUnreachableError if self.was_reached or is_listed else type(verdict)
+        if kind is errors.ClusterUnreachableError and proxies.holds_the_connection(details):
+            self._reopen()
+        if answer := proxies.answer_in(details):
+            return kind(f"in place of the {self.name} at {self.address}, {answer}")
+        return kind(str(verdict))
+
+    def _verdict(self, failed: Any) -> errors.AfieldError:
         code, details = failed.code(), failed.details() or ""
         if code is grpc.StatusCode.UNIMPLEMENTED:
             return errors.ProtocolError(
@@ -173,6 +228,8 @@ class Stub:
         return 2 * self._ping_interval_s if _UNANSWERED_PING.search(str(error)) else 0.0
 
     def close(self) -> Any:
+        with self._lock:
+            self._reopen_at = math.inf
         return self._channel.close()
 
 

@@ -137,10 +137,10 @@ def _who_holds(holder: Entry) -> tuple[str, str]:
         }
         contents = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
         return f"container {holder['container']!r}", contents
+    if holder["kind"] != "context":
+        return holder["context"], "ended"
     silence = f" (silent for {format_age(holder['silent_s'])})" if holder["silent_s"] else ""
-    return holder["context"], f"{holder['client']}{silence}" if holder[
-        "kind"
-    ] == "context" else "ended"
+    return holder["context"], f"{holder['client']}{silence}"
 
 
 def _some(texts: list[str]) -> list[str]:

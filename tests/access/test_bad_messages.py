@@ -76,7 +76,7 @@ def test_a_damaged_frame_gives_a_whole_array_or_is_refused():
         inbox = Inbox(lambda parcel: None, lambda _, x: arrays.append(x), sharing, allocate)
         sent = frame(pb.PARCEL, 1, message.SerializeToString())
         with contextlib.suppress(ProtocolError):
-            if fresh := Link().accept(mutated(draw, sent)):
+            if fresh := Link().accept(mutated(draw, sent), 0):
                 inbox(*fresh)
     assert arrays
     assert all(x.dtype.kind in "biufc" for x in arrays if isinstance(x, np.ndarray))

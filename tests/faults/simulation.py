@@ -187,16 +187,22 @@ class End:
 
     def flush(self):
         while self.wire and self.link.is_current(self.wire.epoch):
-            if frame := self.link.pull():
-                self.wire.send(self, frame)
-            elif self.outbox and self.link.has_room:
-                self.link.push(pb.PARCEL, self.outbox.pop(0).SerializeToString())
-            else:
+            if not (frame := self.link.pull(self._take_next, self.world.now)):
                 return
+            self.wire.send(self, frame)
+
+    def _take_next(self, frame_bytes):
+        if not self.outbox:
+            return None
+        # Some are too large for one frame, and are cut at other places after each break.
+        parcel, draw = self.outbox.pop(0), self.world.random
+        if draw.random() < 0.05:
+            parcel.returned.append("x" * draw.randrange(40_000))
+        return pb.PARCEL, parcel.SerializeToString()
 
     def receive(self, wire, frame):
         if self.link.is_current(wire.epoch):
-            if fresh := self.link.accept(frame):
+            if fresh := self.link.accept(frame, self.world.now):
                 self.take(pb.Parcel.FromString(bytes(fresh[1])))
             self.flush()
 

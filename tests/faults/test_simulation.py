@@ -17,7 +17,12 @@ BUGS = {
         "if kind == ACK or number <= self._received:",
         "if kind != ACK and number <= self._received: return kind, body\n    if kind == ACK:",
     ),
-    "nothing is sent again after a cut": (Link._begin, "self._sent = self._acknowledged", "pass"),
+    "nothing is sent again after a cut": (
+        Link._resume,
+        "self._unsent.appendleft((flags & KIND_BITS, body))",
+        "pass",
+    ),
+    "a timed frame is not acknowledged": (Link.accept, "self._must_ack = True", "pass"),
     "an old epoch is not fenced": (Link.answer, "epoch <= self.epoch", "False"),
     "leases never end": (Leases.expire, "if now -", "if False and now -"),
     "a restart sets the view ID back": (Membership.overtake, "view_id + 1", "0"),

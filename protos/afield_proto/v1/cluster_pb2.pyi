@@ -12,7 +12,7 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("name", "incarnation", "address", "host", "pid", "devices", "cores", "memories")
+    __slots__ = ("name", "incarnation", "address", "host", "pid", "devices", "cores", "memories", "is_held_up")
     NAME_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,7 @@ class WorkerInfo(_message.Message):
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     CORES_FIELD_NUMBER: _ClassVar[int]
     MEMORIES_FIELD_NUMBER: _ClassVar[int]
+    IS_HELD_UP_FIELD_NUMBER: _ClassVar[int]
     name: str
     incarnation: int
     address: str
@@ -29,7 +30,8 @@ class WorkerInfo(_message.Message):
     devices: _containers.RepeatedScalarFieldContainer[str]
     cores: str
     memories: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., incarnation: _Optional[int] = ..., address: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., cores: _Optional[str] = ..., memories: _Optional[_Iterable[str]] = ...) -> None: ...
+    is_held_up: bool
+    def __init__(self, name: _Optional[str] = ..., incarnation: _Optional[int] = ..., address: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., cores: _Optional[str] = ..., memories: _Optional[_Iterable[str]] = ..., is_held_up: bool = ...) -> None: ...
 
 class View(_message.Message):
     __slots__ = ("id", "workers", "losses", "complete", "coordinator")
@@ -108,14 +110,38 @@ class ContextGrant(_message.Message):
     def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., view: _Optional[_Union[View, _Mapping]] = ...) -> None: ...
 
 class Renewal(_message.Message):
-    __slots__ = ("lease", "coordinator", "view_id")
+    __slots__ = ("lease", "coordinator", "view_id", "sightings")
     LEASE_FIELD_NUMBER: _ClassVar[int]
     COORDINATOR_FIELD_NUMBER: _ClassVar[int]
     VIEW_ID_FIELD_NUMBER: _ClassVar[int]
+    SIGHTINGS_FIELD_NUMBER: _ClassVar[int]
     lease: Lease
     coordinator: int
     view_id: int
-    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., coordinator: _Optional[int] = ..., view_id: _Optional[int] = ...) -> None: ...
+    sightings: Sightings
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., coordinator: _Optional[int] = ..., view_id: _Optional[int] = ..., sightings: _Optional[_Union[Sightings, _Mapping]] = ...) -> None: ...
+
+class Sightings(_message.Message):
+    __slots__ = ("workers", "contexts")
+    class WorkersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    class ContextsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXTS_FIELD_NUMBER: _ClassVar[int]
+    workers: _containers.ScalarMap[int, float]
+    contexts: _containers.ScalarMap[int, float]
+    def __init__(self, workers: _Optional[_Mapping[int, float]] = ..., contexts: _Optional[_Mapping[int, float]] = ...) -> None: ...
 
 class CancelRequest(_message.Message):
     __slots__ = ("context_id", "context_key", "scopes", "interrupt", "workers")
@@ -203,20 +229,22 @@ class AdmitRequest(_message.Message):
     def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., worker: _Optional[int] = ...) -> None: ...
 
 class WorkerReport(_message.Message):
-    __slots__ = ("info", "contexts", "view_id", "leaving", "evicted_contexts", "names")
+    __slots__ = ("info", "contexts", "view_id", "leaving", "evicted_contexts", "sightings", "names")
     INFO_FIELD_NUMBER: _ClassVar[int]
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     VIEW_ID_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     EVICTED_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
+    SIGHTINGS_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
     info: WorkerInfo
     contexts: _containers.RepeatedCompositeFieldContainer[Lease]
     view_id: int
     leaving: bool
     evicted_contexts: _containers.RepeatedScalarFieldContainer[int]
+    sightings: Sightings
     names: NameNews
-    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., contexts: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., view_id: _Optional[int] = ..., leaving: bool = ..., evicted_contexts: _Optional[_Iterable[int]] = ..., names: _Optional[_Union[NameNews, _Mapping]] = ...) -> None: ...
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., contexts: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., view_id: _Optional[int] = ..., leaving: bool = ..., evicted_contexts: _Optional[_Iterable[int]] = ..., sightings: _Optional[_Union[Sightings, _Mapping]] = ..., names: _Optional[_Union[NameNews, _Mapping]] = ...) -> None: ...
 
 class Directive(_message.Message):
     __slots__ = ("view_id", "ended_contexts", "sharers", "dormant_contexts", "names")

@@ -16,6 +16,13 @@ class FrameKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     END: _ClassVar[FrameKind]
     BATCH: _ClassVar[FrameKind]
     ARRAYS: _ClassVar[FrameKind]
+    PART: _ClassVar[FrameKind]
+
+class FrameFlag(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    FRAME_FLAG_UNSPECIFIED: _ClassVar[FrameFlag]
+    MOVING: _ClassVar[FrameFlag]
+    TIMED: _ClassVar[FrameFlag]
 
 class Opcode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -45,6 +52,10 @@ CHUNK: FrameKind
 END: FrameKind
 BATCH: FrameKind
 ARRAYS: FrameKind
+PART: FrameKind
+FRAME_FLAG_UNSPECIFIED: FrameFlag
+MOVING: FrameFlag
+TIMED: FrameFlag
 OPCODE_UNSPECIFIED: Opcode
 DEFINE: Opcode
 ENTER: Opcode

@@ -1,5 +1,6 @@
 """Which workers belong to the cluster. No I/O: events and the time go in, views come out."""
 
+import math
 from collections import Counter
 from collections.abc import KeysView
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ class _Member:
     info: WorkerInfo
     connections: int = 0
     silent_since: float = 0.0
+    seen_at: float = -math.inf
+    held_up_at: float = -math.inf
 
 
 def _claims_of(info: WorkerInfo) -> tuple[tuple[str, str], ...]:
@@ -108,6 +111,19 @@ class Membership:
             member.connections -= 1
             member.silent_since = now
 
+    def note_seen(self, incarnation: int, at: float) -> None:
+        """Someone was moving data with it, behind which its own calls may be waiting."""
+        if member := self._members.get(incarnation):
+            member.seen_at = max(member.seen_at, at)
+            if not member.connections:
+                member.held_up_at = member.seen_at
+
+    def locate(self, incarnation: int, now: float) -> WorkerInfo:
+        info = WorkerInfo()
+        info.CopyFrom(self.find(incarnation))
+        info.is_held_up = now - self._members[incarnation].held_up_at < 3 * self._grace_s
+        return info
+
     def lose(self, incarnation: int, reason: str) -> None:
         if member := self._members.pop(incarnation, None):
             for claim in _claims_of(member.info):
@@ -128,7 +144,9 @@ class Membership:
         self.is_complete = now >= self._complete_at
         self.absences.tick(now)
         for incarnation, member in list(self._members.items()):
-            if not member.connections and now - member.silent_since >= self._grace_s:
+            # Its own call would have lasted for one more grace.
+            silent_since = max(member.silent_since, member.seen_at + self._grace_s)
+            if not member.connections and now - silent_since >= self._grace_s:
                 self.lose(incarnation, "it stopped answering")
 
     @property

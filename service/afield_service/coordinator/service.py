@@ -24,6 +24,7 @@ from afield_service.coordinator.membership import Membership
 from afield_service.coordinator.name_service import NameService
 from afield_service.coordinator.relay import relay
 from afield_service.coordinator.roster import Roster
+from afield_service.coordinator.sightings import credit
 from afield_service.coordinator.silent_clients import SilentClients
 from afield_service.mishaps import Mishaps
 from afield_service.settings import CoordinatorSettings
@@ -128,9 +129,10 @@ class Coordinator:
             outlast = Outlast("renew a lease")
             with outlast:
                 self._silent.renew(context)
-            async for _ in renewals:
+            async for renewal in renewals:
                 with outlast:
                     self._silent.renew(context)
+                    credit(renewal.sightings, self.membership, self._leases, time.monotonic())
 
         renewing = asyncio.create_task(renew())
         context.watches += 1
@@ -216,6 +218,7 @@ class Coordinator:
             outlast = Outlast("take a worker's report")
             async for report in reports:
                 with outlast:
+                    credit(report.sightings, self.membership, self._leases, time.monotonic())
                     for context_id in report.evicted_contexts:
                         self._silent.note_evicted(context_id)
                     if report.leaving:
@@ -259,7 +262,7 @@ class Coordinator:
         return context.lease
 
     async def Locate(self, request: pb.WorkerInfo, _: Any) -> pb.WorkerInfo:
-        return self.membership.find(request.incarnation)
+        return self.membership.locate(request.incarnation, time.monotonic())
 
     async def Name(self, request: pb.NameRequest, _: Any) -> pb.NameReply:
         self._refuse_if_stopping()

@@ -39,6 +39,8 @@ class WorkerLine:
         # Two connections, so that a cancel never queues behind relayed data.
         self.control = rpc.Stub(rpc.WORKER, self.address, access, aio=True)
         self.streams = rpc.Stub(rpc.WORKER, self.address, access, aio=True)
+        # A worker that cannot be reached is never let in.
+        self.control.was_reached = self.streams.was_reached = True
         self.ended_contexts: list[int] = []
         # What it has yet to hear of the names in containers.
         self.name_news = pb.NameNews()

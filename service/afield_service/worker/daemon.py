@@ -17,7 +17,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 
 from afield_core import ops
 from afield_core.errors import AfieldError
-from afield_proto import heap, rpc
+from afield_proto import heap, limits, rpc
 from afield_service import serving
 from afield_service.settings import SettingsError, WorkerSettings
 from afield_service.worker.registration import Registration
@@ -43,7 +43,7 @@ class RunningWorker:
         server = grpc.server(
             ThreadPoolExecutor(_CALL_THREADS, "afield-call"),
             handlers=[serving.handlers(rpc.WORKER, worker, settings.access)],
-            options=serving.server_options(settings, ping_interval_s=10),
+            options=serving.server_options(settings, limits.PING_INTERVAL_S),
         )
         health_service = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)

@@ -1,5 +1,6 @@
 """How a context's arrays leave a worker and arrive at it."""
 
+import math
 import queue
 import threading
 from collections.abc import Callable
@@ -67,6 +68,11 @@ class Exchange:
     @property
     def has_sent_to_peers(self) -> bool:
         return len(self._outgoing) > 1
+
+    def silences(self) -> list[tuple[int, float]]:
+        """The client and the peers with which data is moving, and how long each may be gone."""
+        routes = [*self._outgoing.copy().items(), *self._incoming.copy().items()]
+        return [(peer, each) for peer, route in routes if (each := route.pipe.silent_s) < math.inf]
 
     def wake(self) -> None:
         if self._bell.empty():
@@ -163,8 +169,8 @@ class Exchange:
         if peer in self._lost:
             return
         route = self._outgoing.get(peer) or self._open_route(peer)
-        if not route.has_room:
-            self.wait(lambda: route.has_room or peer in self._lost or scope.reason)
+        if not route.has_room_for_arrays:
+            self.wait(lambda: route.has_room_for_arrays or peer in self._lost or scope.reason)
         if not isinstance(outcome, Failure):
             if outcome.nbytes > limits.INLINE_BYTES and self._lend(
                 payload_id, outcome, peer, scope

@@ -16,10 +16,12 @@ from afield_core.errors import (
     ContextLostError,
     WorkerLostError,
 )
+from afield_proto import proxies
 from afield_proto.tls_mismatch import Diagnosis
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_service.health import READY
 from afield_service.worker.service import Worker
+from afield_service.worker.sightings import last_moved_at, with_sightings
 
 _log = logging.getLogger("afield.worker")
 _RETRY_S = 0.1
@@ -61,6 +63,8 @@ class Registration:
                     _log.warning("waiting to join: %s", error)
                 if _UNRESOLVED.search(str(error)):
                     self._look_up_again()
+                if proxies.REFUSED not in str(error):
+                    self._alone_since = max(self._alone_since, last_moved_at(worker.contexts()))
                 worker.expire_leases(time.monotonic() - self._alone_since)
                 self._is_leaving.wait(_RETRY_S)
 
@@ -76,10 +80,11 @@ class Registration:
         )
         first.names.CopyFrom(worker.names.report())
         reports.put(first)
+        outgoing = with_sightings(reports, worker.contexts)
         try:
-            for directive in worker.coordinator.start("Register", iter(reports.get, None)):
+            for directive in worker.coordinator.start("Register", outgoing):
                 if not self._is_registered:
-                    self._is_registered = True
+                    self._is_registered = worker.coordinator.was_reached = True
                     self._health.set(READY, HealthCheckResponse.SERVING)
                     _log.info("%r registered with %s", worker.info.name, worker.coordinator.address)
                 self._view_id = directive.view_id
@@ -91,6 +96,8 @@ class Registration:
                     worker.drop(context_id, ContextLostError(why))
         except grpc.RpcError as failed:
             return worker.coordinator.explain(failed)
+        except ClusterUnreachableError as error:
+            return error
         finally:
             reports.put(None)
         return ClusterUnreachableError("the coordinator ended the call")

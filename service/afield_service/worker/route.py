@@ -17,7 +17,8 @@ from afield_proto.v1 import stream_pb2 as pb
 if TYPE_CHECKING:
     from afield_service.worker.exchange import Exchange
 
-_BACKLOG_BYTES = 8 * limits.MiB
+_BACKLOG_FRAMES = 8
+_BACKLOG_BYTES = _BACKLOG_FRAMES * limits.FRAME_BYTES
 # News that cannot wait for room, such as prints and cancels, may fill a backlog up to here.
 _FULL_BACKLOG_BYTES = 64 * limits.MiB
 
@@ -45,6 +46,11 @@ class Route:
     def has_room(self) -> bool:
         return self._outbox.backlog_bytes < _BACKLOG_BYTES
 
+    @property
+    def has_room_for_arrays(self) -> bool:
+        """No cancel takes a small array back, so few may wait for a slow line."""
+        return self._outbox.backlog_bytes < _BACKLOG_FRAMES * self._outbox.frame_bytes
+
     def post(self, parcel: pb.Parcel, bulk: Bulk | None = None) -> None:
         self._outbox.add(pb.PARCEL, parcel.SerializeToString(), bulk)
         self.pipe.flush()
@@ -52,7 +58,7 @@ class Route:
     def post_if_small(self, array_id: int, array: Array) -> bool:
         """False if the array needs more than an ARRAYS frame, or there is no room for it."""
         is_plain = array.flags.c_contiguous and array.dtype.isnative
-        if not (is_plain and array.nbytes <= limits.INLINE_BYTES and self.has_room):
+        if not (is_plain and array.nbytes <= limits.INLINE_BYTES and self.has_room_for_arrays):
             return False
         self._outbox.add(pb.ARRAYS, bodies.write_array(array_id, array))
         self.pipe.flush()

@@ -66,9 +66,13 @@ class Worker:
             self._admitting.clear()
             return [context.lease for context in self._contexts.values()]
 
+    def contexts(self) -> list[HostedContext]:
+        return list(self._contexts.values())
+
     def redial_coordinator(self) -> None:
         old = self.coordinator
         self.coordinator = rpc.Stub(rpc.COORDINATOR, old.address, self.settings.access)
+        self.coordinator.was_reached = old.was_reached
         old.close()
 
     def drop(self, context_id: int, why: AfieldError) -> None:
@@ -84,7 +88,7 @@ class Worker:
 
     def expire_leases(self, alone_s: float) -> None:
         """Without a coordinator, no client can renew."""
-        for context in list(self._contexts.values()):
+        for context in self.contexts():
             lease = context.lease
             if alone_s > lease.duration_s + lease.retention_s:
                 self.drop(lease.context_id, _gone(lease.context_id))
@@ -202,26 +206,33 @@ class Worker:
             peer=self.info.incarnation,
         )
         try:
-            address = self._locate(peer, deadline_s).seen_through(self.settings.coordinator)
+            address = Address.parse(self._locate(peer, deadline_s).address)
+            address = address.seen_through(self.settings.coordinator)
             stub = rpc.Stub(rpc.WORKER, address, self.settings.access, patience_s=deadline_s)
             with contextlib.closing(stub):
-                return pipe.keep_dialling(stub, hello, deadline_s)
-        except AfieldError as error:
-            return error
+                while True:
+                    error = pipe.keep_dialling(stub, hello, deadline_s)
+                    if not (isinstance(error, ClusterUnreachableError) and self._is_held_up(peer)):
+                        return error
+        except AfieldError as failed:
+            return failed
         except Exception as unexpected:
             # The peer would otherwise wait for its copies for ever.
             return ProtocolError(f"the stream failed: {unexpected!r}")
 
-    def _locate(self, peer: int, deadline_s: float) -> Address:
+    def _is_held_up(self, peer: int) -> bool:
+        """Whether other data fills the line to the peer."""
+        with contextlib.suppress(AfieldError):
+            return self._locate(peer, 0).is_held_up
+        return False
+
+    def _locate(self, peer: int, deadline_s: float) -> pb.WorkerInfo:
         give_up_at = time.monotonic() + deadline_s
         while True:
             try:
                 wanted = pb.WorkerInfo(incarnation=peer)
-                return Address.parse(
-                    self.coordinator.call(
-                        "Locate", wanted, self.settings.cluster_deadline_s
-                    ).address
-                )
+                wanted = self.coordinator.call("Locate", wanted, self.settings.cluster_deadline_s)
+                return wanted
             except ClusterUnreachableError:
                 if time.monotonic() > give_up_at:
                     raise

@@ -1,0 +1,95 @@
+"""How much a stream may have in flight, by the rate at which its frames are acknowledged.
+
+A relay may take all that it is given, so neither TCP nor HTTP/2 holds a sender back. Whatever is in
+flight is what a cancel, a ping and the next op may have to wait behind.
+"""
+
+import math
+from collections import deque
+
+from afield_proto import limits
+
+# One second, and half of one, at 256 kbit/s.
+_FIRST_WINDOW_BYTES = 32 * 1024
+_LEAST_WINDOW_BYTES = 16 * 1024
+_FRAMES_IN_A_WINDOW = 4
+FIRST_FRAME_BYTES = _FIRST_WINDOW_BYTES // _FRAMES_IN_A_WINDOW
+_LEAST_FRAME_BYTES = _LEAST_WINDOW_BYTES // _FRAMES_IN_A_WINDOW
+_MOST_UNTIMED_BYTES = 4 * limits.MiB
+# A window holds a round trip of data and a queue: so long, plus as much as a second round trip.
+_QUEUE_S = 0.1
+_LONGEST_SECOND_TRIP_S = 0.25
+# A limiter lets a first burst through at once, so each byte that arrives earns only so many more.
+_GROWTH = 4
+# How long what was measured is trusted.
+_REVIEW_S = 10.0
+
+
+class Pace:
+    """No I/O: frames, acknowledgements and the time go in. It times a few frames of each window."""
+
+    def __init__(self) -> None:
+        self.flight_bytes = 0
+        self._resize(_FIRST_WINDOW_BYTES)
+        # For each frame in flight: its size, when it left, and for one that is timed, the bytes
+        # since the last such frame, all that were in flight, and when the first of those left.
+        self._frames: deque[tuple[int, float, tuple[int, int, float] | None]] = deque()
+        self._timed = self._untimed_bytes = 0
+        self._round_trip_s = math.inf
+        self._is_probing = False
+        self._review_at = self._used_at = -math.inf
+
+    def allowance(self, now: float) -> int:
+        """The size of the next frame's body, or 0 if an acknowledgement must come first."""
+        if now >= self._review_at:
+            # A route may grow longer. Only a small frame on an empty line can tell that.
+            if self._timed:
+                return 0
+            self._review_at, self._round_trip_s, self._is_probing = now + _REVIEW_S, math.inf, True
+            if now - self._used_at >= _REVIEW_S:
+                self._resize(min(self._window_bytes, _FIRST_WINDOW_BYTES))
+        if self._timed and self.flight_bytes >= self._window_bytes:
+            return 0
+        return _LEAST_FRAME_BYTES if self._is_probing else self._frame_bytes
+
+    def note_sent(self, nbytes: int, now: float) -> bool:
+        """True if the frame is timed, and so must be acknowledged at once."""
+        self.flight_bytes += nbytes
+        self._untimed_bytes += nbytes
+        is_due = self._untimed_bytes >= self._time_after_bytes
+        if not (is_due or self._is_probing):
+            self._frames.append((nbytes, now, None))
+            return False
+        began_at = self._frames[0][1] if self._frames else now
+        self._frames.append((nbytes, now, (self._untimed_bytes, self.flight_bytes, began_at)))
+        self._timed, self._untimed_bytes, self._is_probing = self._timed + 1, 0, False
+        if is_due:
+            self._used_at = now
+        return True
+
+    def note_acknowledged(self, now: float) -> None:
+        """The oldest frame has arrived."""
+        nbytes, sent_at, timing = self._frames.popleft()
+        self.flight_bytes -= nbytes
+        if self._untimed_bytes > self.flight_bytes:
+            self._untimed_bytes = self.flight_bytes
+        if timing:
+            self._timed -= 1
+            earned_bytes, flight_bytes, began_at = timing
+            took_s = max(now - sent_at, 1e-6)
+            # Bytes that trickled out are no sign of a fast line, however soon the last one arrives.
+            self._adjust(flight_bytes / max(took_s, sent_at - began_at), took_s, earned_bytes)
+
+    def _adjust(self, rate: float, took_s: float, earned_bytes: int) -> None:
+        trip_s = self._round_trip_s = min(self._round_trip_s, took_s)
+        goal_s = trip_s + min(trip_s, _LONGEST_SECOND_TRIP_S) + _QUEUE_S
+        window, fitting = self._window_bytes, round(rate * goal_s)
+        if took_s > 2 * goal_s:
+            self._resize(min(window, fitting))
+        elif fitting > window:
+            self._resize(min(fitting, window + _GROWTH * earned_bytes))
+
+    def _resize(self, nbytes: int) -> None:
+        self._window_bytes = min(max(nbytes, _LEAST_WINDOW_BYTES), limits.UNACKNOWLEDGED_BYTES)
+        self._time_after_bytes = min(self._window_bytes // _FRAMES_IN_A_WINDOW, _MOST_UNTIMED_BYTES)
+        self._frame_bytes = min(self._time_after_bytes, limits.FRAME_BYTES)

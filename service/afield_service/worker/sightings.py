@@ -1,0 +1,42 @@
+"""Which clients and peers this worker is moving data with, and so knows to be there."""
+
+import math
+import queue
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+from afield_proto import limits
+from afield_proto.v1.cluster_pb2 import Sightings, WorkerReport
+from afield_service.worker.exchange import CLIENT
+from afield_service.worker.hosted import HostedContext
+
+
+def with_sightings(
+    reports: queue.SimpleQueue[WorkerReport | None], contexts: Callable[[], Iterable[HostedContext]]
+) -> Iterator[WorkerReport]:
+    """The reports up to a None, and sightings in the pauses between them."""
+    while True:
+        try:
+            if (report := reports.get(timeout=limits.BEAT_S)) is None:
+                return
+            yield report
+        except queue.Empty:
+            if (seen := _sightings(contexts())).ByteSize():
+                yield WorkerReport(sightings=seen)
+
+
+def last_moved_at(contexts: Iterable[HostedContext]) -> float:
+    """Until then, the coordinator's answers may have been waiting behind data."""
+    silences = (silent_s for context in contexts for _, silent_s in context.silences())
+    return time.monotonic() - min(silences, default=math.inf)
+
+
+def _sightings(contexts: Iterable[HostedContext]) -> Sightings:
+    seen = Sightings()
+    for context in contexts:
+        for peer, silent_s in context.silences():
+            if peer == CLIENT:
+                seen.contexts[context.lease.context_id] = silent_s
+            else:
+                seen.workers[peer] = min(silent_s, seen.workers.get(peer, silent_s))
+    return seen
