@@ -6,8 +6,8 @@ LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hash
 
 .PHONY: setup demo lint reference protos check-protos check-deploy lock cluster cluster-down
 .PHONY: test test-scripts test-deploy test-slow test-page test-ray test-torch test-published
-.PHONY: test-conda
-.PHONY: test-lower-bounds test-containers bench chart bench-load bench-distance bench-scaling
+.PHONY: test-conda test-lower-bounds test-containers
+.PHONY: bench chart bench-load bench-distance bench-scaling
 
 # Where Python is told not to keep bytecode, each of the many processes would compile it anew.
 setup: .venv/ready

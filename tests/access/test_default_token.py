@@ -31,7 +31,7 @@ try:
     af.connect(address)
 except af.AuthenticationError as error:
     print("connect:", error)
-for words in (["status"], ["health"], ["cancel", context]):
+for words in (["status"], ["health"], ["cancel", context], ["close", context]):
     done = click.testing.CliRunner().invoke(cli.main, [*words, "--address", address])
     print(f"{words[0]}: {done.exit_code} {done.output}")
 print("down:", click.testing.CliRunner().invoke(cli.main, ["down"]).output)
@@ -91,7 +91,7 @@ def test_another_user_of_the_host_is_refused_by_every_command(state, daemons):
         stranger = daemons.script(STRANGER, address, context.id, home, state / "token")
         assert stranger.wait(60) == 1
         refusal = f"at {address} needs a token: it refused the token that afield made for you"
-        for start in ("connect:", "status: 1", "health: 1", "cancel: 1", "Error:"):
+        for start in ("connect:", "status: 1", "health: 1", "cancel: 1", "close: 1", "Error:"):
             [line] = [line for line in stranger.log.splitlines() if line.startswith(start)]
             assert refusal in line
         assert "No warm cluster is up" in stranger.log

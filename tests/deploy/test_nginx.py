@@ -161,9 +161,9 @@ def test_a_context_outlasts_a_proxy_that_ends_silent_calls(plain_rig, ending_tls
 
 def test_a_limit_that_no_frame_fits_is_named(plain_rig, ending_tls, certificate):
     ending_tls(limits="client_max_body_size 2k;")
-    with plain_rig.connect(tls_ca=certificate, shared_memory=False, transport_deadline=2):
-        with pytest.raises(af.WorkerLostError, match="client_max_body_size"):
-            af.asarray(VALUES).wait(timeout=60)
+    named = pytest.raises(af.WorkerLostError, match="client_max_body_size")
+    with plain_rig.connect(tls_ca=certificate, shared_memory=False, transport_deadline=2), named:
+        af.asarray(VALUES).wait(timeout=60)
 
 
 def test_a_frozen_coordinator_is_noticed_though_the_proxy_answers_pings(

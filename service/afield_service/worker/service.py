@@ -227,12 +227,13 @@ class Worker:
         return False
 
     def _locate(self, peer: int, deadline_s: float) -> pb.WorkerInfo:
-        give_up_at = time.monotonic() + deadline_s
+        give_up_at, wanted = time.monotonic() + deadline_s, pb.WorkerInfo(incarnation=peer)
         while True:
             try:
-                wanted = pb.WorkerInfo(incarnation=peer)
-                wanted = self.coordinator.call("Locate", wanted, self.settings.cluster_deadline_s)
-                return wanted
+                found: pb.WorkerInfo = self.coordinator.call(
+                    "Locate", wanted, self.settings.cluster_deadline_s
+                )
+                return found
             except ClusterUnreachableError:
                 if time.monotonic() > give_up_at:
                     raise
