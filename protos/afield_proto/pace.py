@@ -16,13 +16,15 @@ _FRAMES_IN_A_WINDOW = 4
 FIRST_FRAME_BYTES = _FIRST_WINDOW_BYTES // _FRAMES_IN_A_WINDOW
 _LEAST_FRAME_BYTES = _LEAST_WINDOW_BYTES // _FRAMES_IN_A_WINDOW
 _MOST_UNTIMED_BYTES = 4 * limits.MiB
-# A window holds a round trip of data and a queue: so long, plus as much as a second round trip.
-_QUEUE_S = 0.1
-_LONGEST_SECOND_TRIP_S = 0.25
+# A window holds a round trip of data, and a queue of so long. With a shorter one, an end that is
+# slow to get the GIL for each frame would be taken for a slow line, and be sent ever smaller frames.
+_QUEUE_S = 0.75
+# A longer one is other streams' queue, which this one must not add to.
+_LONGEST_TRIP_S = 1.0
 # A limiter lets a first burst through at once, so each byte that arrives earns only so many more.
 _GROWTH = 4
-# How long what was measured is trusted.
-_REVIEW_S = 10.0
+# How long a measured rate is trusted.
+_TRUSTED_S = 10.0
 
 
 class Pace:
@@ -35,36 +37,25 @@ class Pace:
         # since the last such frame, all that were in flight, and when the first of those left.
         self._frames: deque[tuple[int, float, tuple[int, int, float] | None]] = deque()
         self._timed = self._untimed_bytes = 0
-        self._round_trip_s = math.inf
-        self._is_probing = False
-        self._review_at = self._used_at = -math.inf
+        self._round_trip_s, self._trusted_until = _LONGEST_TRIP_S, math.inf
 
     def allowance(self, now: float) -> int:
         """The size of the next frame's body, or 0 if an acknowledgement must come first."""
-        if now >= self._review_at:
-            # A route may grow longer. Only a small frame on an empty line can tell that.
-            if self._timed:
-                return 0
-            self._review_at, self._round_trip_s, self._is_probing = now + _REVIEW_S, math.inf, True
-            if now - self._used_at >= _REVIEW_S:
-                self._resize(min(self._window_bytes, _FIRST_WINDOW_BYTES))
-        if self._timed and self.flight_bytes >= self._window_bytes:
-            return 0
-        return _LEAST_FRAME_BYTES if self._is_probing else self._frame_bytes
+        if now >= self._trusted_until:
+            self._trusted_until = math.inf
+            self._resize(min(self._window_bytes, _FIRST_WINDOW_BYTES))
+        return 0 if self._timed and self.flight_bytes >= self._window_bytes else self._frame_bytes
 
     def note_sent(self, nbytes: int, now: float) -> bool:
         """True if the frame is timed, and so must be acknowledged at once."""
         self.flight_bytes += nbytes
         self._untimed_bytes += nbytes
-        is_due = self._untimed_bytes >= self._time_after_bytes
-        if not (is_due or self._is_probing):
+        if self._untimed_bytes < self._time_after_bytes:
             self._frames.append((nbytes, now, None))
             return False
         began_at = self._frames[0][1] if self._frames else now
         self._frames.append((nbytes, now, (self._untimed_bytes, self.flight_bytes, began_at)))
-        self._timed, self._untimed_bytes, self._is_probing = self._timed + 1, 0, False
-        if is_due:
-            self._used_at = now
+        self._timed, self._untimed_bytes, self._trusted_until = self._timed + 1, 0, now + _TRUSTED_S
         return True
 
     def note_acknowledged(self, now: float) -> None:
@@ -81,10 +72,10 @@ class Pace:
             self._adjust(flight_bytes / max(took_s, sent_at - began_at), took_s, earned_bytes)
 
     def _adjust(self, rate: float, took_s: float, earned_bytes: int) -> None:
-        trip_s = self._round_trip_s = min(self._round_trip_s, took_s)
-        goal_s = trip_s + min(trip_s, _LONGEST_SECOND_TRIP_S) + _QUEUE_S
+        self._round_trip_s = min(self._round_trip_s, took_s)
+        goal_s = self._round_trip_s + _QUEUE_S
         window, fitting = self._window_bytes, round(rate * goal_s)
-        if took_s > 2 * goal_s:
+        if took_s > goal_s:
             self._resize(min(window, fitting))
         elif fitting > window:
             self._resize(min(fitting, window + _GROWTH * earned_bytes))

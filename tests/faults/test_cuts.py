@@ -11,6 +11,8 @@ from spine.scenes import in_thread, minutes_of_work
 
 MiB = 2**20
 LEGS = ["client to coordinator", "coordinator to worker", "direct"]
+# About what TLS takes to connect again. Only a longer gap lets a call through.
+HANDSHAKE = 5000
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +33,7 @@ def over(rig, leg):
 def test_ten_thousand_increments_across_fifty_cuts_give_ten_thousand(rig, leg):
     with over(rig, leg) as (_, proxy):
         enough, done = proxy.cuts + 50, 0
-        with proxy.cutting(300, 6000):
+        with proxy.cutting(HANDSHAKE, HANDSHAKE + 7000):
             counter = af.zeros((), dtype=af.int64)
             while proxy.cuts < enough:
                 for _ in range(20):
@@ -62,7 +64,7 @@ def test_copies_between_workers_that_are_cut_each_take_the_value_of_their_moment
     rig, shared_memory
 ):
     proxy = rig.workers["b"].inward
-    gaps = (300, 4000) if shared_memory else (MiB // 8, 6 * MiB)
+    gaps = (HANDSHAKE, HANDSHAKE + 5000) if shared_memory else (MiB // 8, 6 * MiB)
     with rig.connect(shared_memory=shared_memory) as context, proxy.cutting(*gaps):
         enough, x, copies = proxy.cuts + 12, af.arange(MiB // 2), []
         while proxy.cuts < enough:
@@ -75,7 +77,7 @@ def test_copies_between_workers_that_are_cut_each_take_the_value_of_their_moment
 
 def test_a_worker_whose_registration_is_cut_again_and_again_stays_a_member(rig):
     proxy = rig.workers["a"].outward
-    with rig.connect() as keeper, proxy.cutting(100, 3000):
+    with rig.connect() as keeper, proxy.cutting(HANDSHAKE // 2, HANDSHAKE + 5000):
         x, view_id, enough = af.arange(3).wait(), keeper.view_id, proxy.cuts + 8
         while proxy.cuts < enough:
             with rig.connect():
@@ -86,7 +88,7 @@ def test_a_worker_whose_registration_is_cut_again_and_again_stays_a_member(rig):
 def test_connecting_gets_past_cuts_within_the_handshake(rig):
     enough = rig.front.cuts + 8
     while rig.front.cuts < enough:
-        with rig.front.cutting(10, 3000):
+        with rig.front.cutting(HANDSHAKE // 10, HANDSHAKE + 5000):
             context = rig.connect(timeout=60)
         with context:
             assert int(af.sum(af.arange(4))) == 6

@@ -15,43 +15,53 @@ DATA = memoryview(bytes(limits.FRAME_BYTES))
 
 
 class Line:
-    """One end always has more to send, unless `is_idle`."""
+    """One end of each stream always has more to send, unless `is_idle`."""
 
-    def __init__(self, bits_per_s, round_trip_s, free_bytes=0):
+    def __init__(self, bits_per_s, round_trip_s, free_bytes=0, frame_s=0.0):
         self.bits_per_s, self.round_trip_s, self._free_bytes = bits_per_s, round_trip_s, free_bytes
         self.is_idle, self.longest_wait_s, self.now = False, 0.0, 0.0
-        self._free_at, self._arrived_bytes = 0.0, 0
-        self._events, self._order = [], itertools.count()
-        self._sender, self._receiver = Link(), Link()
-        self._receiver.answer(self._sender.dial(pb.Hello()))
+        self._frame_s, self._free_at, self._arrived_bytes = frame_s, 0.0, 0
+        self._events, self._order, self._streams = [], itertools.count(), []
+        self.add_stream()
+        self._post(limits.BEAT_S, None, None)
+
+    def add_stream(self):
+        sender, receiver = Link(), Link()
+        receiver.answer(sender.dial(pb.Hello()))
+        self._streams.append((sender, receiver))
 
     def share_used_in(self, seconds):
         """Runs for so long. It notes how long a cancel might have waited behind the data."""
         end, self._arrived_bytes, self.longest_wait_s = self.now + seconds, 0, 0.0
         self._send()
-        while self._events and self._events[0][0] < end:
+        while self._events[0][0] < end:
             self.now, _, link, arrival = heapq.heappop(self._events)
-            if fresh := link.accept(arrival, self.now):
+            if link is None:
+                for each in itertools.chain(*self._streams):
+                    each.beat()
+                self._post(self.now + limits.BEAT_S, None, None)
+            elif fresh := link.accept(arrival, self.now):
                 self._arrived_bytes += len(fresh[1])
             self._send()
         self.now = end
         return 8 * self._arrived_bytes / self.bits_per_s / seconds
 
     def _send(self):
-        while leaving := self._sender.pull(self._take, self.now):
-            self._free_bytes -= len(leaving)
-            taken_s = 8 * len(leaving) / self.bits_per_s * (self._free_bytes < 0)
-            self._free_at = max(self._free_at, self.now) + taken_s
-            self.longest_wait_s = max(self.longest_wait_s, self._free_at - self.now)
-            self._post(self._free_at, self._receiver, leaving)
-        while leaving := self._receiver.pull(lambda _: None, self.now):
-            self._post(self.now, self._sender, leaving)
+        for sender, receiver in self._streams:
+            while leaving := sender.pull(self._take, self.now):
+                self._free_bytes -= len(leaving)
+                taken_s = 8 * len(leaving) / self.bits_per_s * (self._free_bytes < 0)
+                self._free_at = max(self._free_at, self.now) + taken_s + self._frame_s
+                self.longest_wait_s = max(self.longest_wait_s, self._free_at - self.now)
+                self._post(self._free_at + self.round_trip_s / 2, receiver, leaving)
+            while leaving := receiver.pull(lambda _: None, self.now):
+                self._post(self.now + self.round_trip_s / 2, sender, leaving)
 
     def _take(self, nbytes):
         return None if self.is_idle else (pb.CHUNK, DATA[:nbytes])
 
     def _post(self, at, link, leaving):
-        heapq.heappush(self._events, (at + self.round_trip_s / 2, next(self._order), link, leaving))
+        heapq.heappush(self._events, (at, next(self._order), link, leaving))
 
 
 @pytest.mark.parametrize("round_trip_s", [0.001, 0.05, 0.6])
@@ -59,9 +69,25 @@ class Line:
 def test_a_line_is_kept_full_with_about_a_second_queued(bits_per_s, round_trip_s):
     line = Line(bits_per_s, round_trip_s)
     line.share_used_in(10)
-    assert line.longest_wait_s < 1.3
-    assert line.share_used_in(40) > 0.88
-    assert line.longest_wait_s < 1.3
+    assert line.longest_wait_s < 1.5
+    assert line.share_used_in(40) > 0.95
+    assert line.longest_wait_s < 1.5
+
+
+def test_streams_that_share_a_line_do_not_add_up_their_queues():
+    line = Line(1e6, 0.02)
+    for _ in range(7):
+        line.share_used_in(3)
+        line.add_stream()
+    assert line.share_used_in(300) > 0.95
+    assert line.longest_wait_s < 3
+
+
+def test_an_end_that_is_slow_with_each_frame_is_sent_large_ones():
+    line = Line(10e9, 0.001, frame_s=0.1)
+    line.share_used_in(5)
+    frames_per_s = line.share_used_in(5) * line.bits_per_s / 8 / limits.FRAME_BYTES
+    assert frames_per_s > 9
 
 
 def test_a_long_fat_line_is_full_after_six_round_trips():
@@ -80,12 +106,12 @@ def test_the_queue_follows_a_rate_that_drops_and_recovers():
     line = Line(20e6, 0.02)
     line.share_used_in(2)
     line.bits_per_s = 1e6
-    line.share_used_in(5)
+    line.share_used_in(25)
     assert line.share_used_in(5) > 0.9
-    assert line.longest_wait_s < 0.5
+    assert line.longest_wait_s < 1.5
     line.bits_per_s = 100e6
-    line.share_used_in(0.5)
-    assert line.share_used_in(1) > 0.9
+    line.share_used_in(1)
+    assert line.share_used_in(2) > 0.9
 
 
 def test_a_route_that_grows_longer_is_filled_again():
@@ -103,7 +129,7 @@ def test_a_rate_is_not_trusted_after_a_long_pause():
     line.share_used_in(15)
     line.is_idle, line.bits_per_s = False, 256e3
     line.share_used_in(10)
-    assert line.longest_wait_s < 1.3
+    assert line.longest_wait_s < 1.5
 
 
 def test_parts_without_an_end_are_refused_at_a_bound():

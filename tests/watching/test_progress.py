@@ -16,7 +16,7 @@ from afield_proto.inbox import Inbox
 from afield_service import cli
 
 read_chunk = Inbox._read_chunk
-Inbox._read_chunk = lambda *arguments: time.sleep(0.2) or read_chunk(*arguments)
+Inbox._read_chunk = lambda self, chunk: time.sleep(len(chunk) / 5e6) or read_chunk(self, chunk)
 cli.main(["worker", "--coordinator", sys.argv[1], "--name", "worker-slow"])
 """
 PRELUDE = """
@@ -102,14 +102,14 @@ def test_a_terminal_shows_the_bytes_of_an_upload_a_read_and_a_copy(on_terminal, 
         from afield_proto.inbox import Inbox
         from afield_proto.outbox import Outbox
 
-        def slowed(method, step):
-            def call(*arguments):
-                time.sleep(0 if os.path.exists(f"{tmp_path}/{{step}}") else 0.2)
-                return method(*arguments)
+        def slowed(method, step, size):
+            def call(self, argument):
+                time.sleep(0 if os.path.exists(f"{tmp_path}/{{step}}") else size(argument) / 5e6)
+                return method(self, argument)
             return call
 
-        Outbox.poll = slowed(Outbox.poll, "up")
-        Inbox._read_chunk = slowed(Inbox._read_chunk, "down")
+        Outbox.poll = slowed(Outbox.poll, "up", int)
+        Inbox._read_chunk = slowed(Inbox._read_chunk, "down", len)
         print("<sum>", af.asarray(np.ones(2**23)).numpy().sum())
         af.ones(2**23).to_device(ctx.devices[1]).wait()
         """
