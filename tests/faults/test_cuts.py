@@ -77,7 +77,7 @@ def test_copies_between_workers_that_are_cut_each_take_the_value_of_their_moment
 
 def test_a_worker_whose_registration_is_cut_again_and_again_stays_a_member(rig):
     proxy = rig.workers["a"].outward
-    with rig.connect() as keeper, proxy.cutting(HANDSHAKE // 2, HANDSHAKE + 5000):
+    with rig.connect() as keeper, proxy.cutting(HANDSHAKE, HANDSHAKE + 5000):
         x, view_id, enough = af.arange(3).wait(), keeper.view_id, proxy.cuts + 8
         while proxy.cuts < enough:
             with rig.connect():
@@ -88,7 +88,7 @@ def test_a_worker_whose_registration_is_cut_again_and_again_stays_a_member(rig):
 def test_connecting_gets_past_cuts_within_the_handshake(rig):
     enough = rig.front.cuts + 8
     while rig.front.cuts < enough:
-        with rig.front.cutting(HANDSHAKE // 10, HANDSHAKE + 5000):
+        with rig.front.cutting(HANDSHAKE // 10, 4 * HANDSHAKE):
             context = rig.connect(timeout=60)
         with context:
             assert int(af.sum(af.arange(4))) == 6
