@@ -40,7 +40,7 @@ def test_every_mistyped_value_is_named_as_a_flag_and_as_a_variable():
     checked = [(name, flag) for name, flag in FLAGS if refuses(flag)]
     assert {"--listen", "--memory-limit", "--allow-code"} <= {flag.opts[0] for _, flag in checked}
     for name, flag in checked:
-        command = [name, "1"] if name == "cancel" else [name]
+        command = [name, "1"] if name in ("cancel", "close") else [name]
         line = complaint(*command, env={flag.envvar: TYPO})
         assert flag.envvar in line and "1o:x" in line and line.isprintable()
         if not flag.is_flag:
