@@ -130,6 +130,8 @@ def connect(
             )
         else:
             where = Address.parse(address)
+            if tls is not False:
+                files = {name: path or _variable(name) for name, path in files.items()}
             access = (None if token else _known_access(where)) or _access(token, uses_tls, files)
             _warn_if_in_clear(where, access)
             route = Route(where, access, direct, *deadlines)
@@ -210,7 +212,7 @@ def _known_access(address: Address) -> Access | None:
 
 
 def _access(token: str | None, tls: bool, files: Mapping[str, FilePath | None]) -> Access:
-    ca, cert, key = (path or (_variable(name) if tls else None) for name, path in files.items())
+    ca, cert, key = files.values()
     token_file = None if token else _variable("token_file")
     given = Access.load(token or _variable("token"), token_file, ca, cert, key, tls=tls)
     return given.or_default_token()

@@ -31,6 +31,7 @@ class Access:
     # The token's certificates, if another process has saved this one the time to make them.
     ready_made: Certificates | None = None
     is_default_token: bool = False
+    token_file: FilePath | None = None
 
     @classmethod
     def load(
@@ -53,13 +54,13 @@ class Access:
             token = tokens.checked(token, "the token") if token and token.strip() else None
         if not tls and (tls_ca or tls_cert or tls_key or is_mutual):
             raise ValueError(
-                "--no-tls and tls=False turn TLS off, so they do not go with a certificate, an "
-                "authority or --mutual-tls"
+                "--no-tls, AFIELD_NO_TLS and tls=False turn TLS off, so they do not go with a "
+                "certificate, an authority or --mutual-tls"
             )
         if bool(tls_cert) != bool(tls_key):
             raise ValueError("a TLS certificate and its key must be given together")
         if not (tls_ca or tls_cert):
-            return cls(token, tls)
+            return cls(token, tls, token_file=token_file)
         if is_mutual and not tls_ca:
             raise ValueError("mutual TLS needs the authority that signs the callers: give --tls-ca")
         from afield_proto import certificates
@@ -71,7 +72,7 @@ class Access:
         files = None
         if tls_cert and tls_key:
             files = Path(tls_cert).expanduser().absolute(), Path(tls_key).expanduser().absolute()
-        return cls(token, tls, own, is_mutual, files)
+        return cls(token, tls, own, is_mutual, files, token_file=token_file)
 
     def or_default_token(self) -> Self:
         if self.token:
@@ -97,8 +98,10 @@ class Access:
     @property
     def refusal(self) -> str:
         """What a daemon with another token has done."""
+        if self.token_file:
+            return f"refused the token in {self.token_file}. Put the cluster's there."
         if not self.is_default_token:
-            return "refused the token. Set AFIELD_TOKEN to the cluster's."
+            return "refused the token. Give the cluster's in its place, as token= or AFIELD_TOKEN."
         return (
             f"needs a token: it refused the token that afield made for you, in "
             f"{tokens.default_path()}. Set AFIELD_TOKEN or AFIELD_TOKEN_FILE to the cluster's."

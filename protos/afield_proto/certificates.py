@@ -12,7 +12,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
-from cryptography.x509.oid import NameOID, PublicKeyAlgorithmOID
+from cryptography.x509.oid import NameOID, PublicKeyAlgorithmOID, SignatureAlgorithmOID
 
 from afield_proto.tls import AUTHORITY_NAME, MEMBER_NAME, Certificates
 from afield_proto.tokens import FilePath
@@ -81,6 +81,9 @@ def check_files(ca: FilePath | None, cert: FilePath | None, key: FilePath | None
 
 def _check_kind_of_key(path: FilePath) -> None:
     certificate = x509.load_pem_x509_certificate(Path(path).expanduser().read_bytes())
+    is_self_signed = certificate.issuer == certificate.subject
+    if certificate.signature_algorithm_oid == SignatureAlgorithmOID.ED448 and not is_self_signed:
+        raise ValueError(f"{path} is signed with Ed448, which gRPC cannot check")
     if certificate.public_key_algorithm_oid == PublicKeyAlgorithmOID.RSAES_PKCS1_v1_5:
         return
     key = certificate.public_key()

@@ -22,6 +22,10 @@ class ShortTokenError(AuthenticationError, ValueError):
     """A bad value, which is also the wrong token for every cluster."""
 
 
+class NoHomeError(AuthenticationError):
+    """There is no state folder, and so neither a default token nor a warm cluster."""
+
+
 def new() -> str:
     return secrets.token_urlsafe(32)
 
@@ -47,7 +51,7 @@ def read(path: FilePath) -> str:
     except OSError as error:
         raise ValueError(f"cannot read {source}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise ValueError(f"{source} is not UTF-8 text") from None
+        raise ValueError(f"{source} is not UTF-8 text: save it as that") from None
     if not text.strip():
         raise ValueError(f"{source} is empty")
     return checked(text, source)
@@ -57,7 +61,13 @@ def state_folder() -> Path:
     folder = os.environ.get("AFIELD_STATE_DIR", "").strip() or os.path.join(
         os.environ.get("XDG_STATE_HOME") or "~/.local/state", "afield"
     )
-    return Path(os.path.abspath(os.path.expanduser(folder)))
+    try:
+        return Path(os.path.abspath(Path(folder).expanduser()))
+    except RuntimeError:
+        raise NoHomeError(
+            f"afield cannot keep a token in {folder}, since this user has no home. Set "
+            "AFIELD_TOKEN to the cluster's, or choose another folder with AFIELD_STATE_DIR."
+        ) from None
 
 
 def default_path() -> Path:
@@ -82,7 +92,10 @@ def default() -> str:
             f"{path} holds a token, and is not yours alone. Remove it to get a new one, or make it "
             "your own with mode 600."
         )
-    return read(path)
+    try:
+        return read(path)
+    except ValueError as error:
+        raise AuthenticationError(f"{error}. Or remove that file to get a new token.") from None
 
 
 def is_private(details: os.stat_result) -> bool:

@@ -79,10 +79,9 @@ def open_live_record() -> BinaryIO | None:
     """The record, if its cluster is running."""
     if not IS_POSIX:
         return None
-    path = record_path()
     try:
-        file = path.open("rb")
-    except (FileNotFoundError, NotADirectoryError):
+        file = (path := record_path()).open("rb")
+    except (FileNotFoundError, NotADirectoryError, tokens.NoHomeError):
         return None
     except OSError as error:
         raise ClusterUnreachableError(

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import io
 import json
-import os
 import socket
 import sys
 from collections.abc import Iterator
@@ -49,8 +48,7 @@ _REASON = [("reason", Option("--reason", Form("TEXT", str), None, "For the clien
 def _target(values: dict[str, Any], *, needs_token: bool = True) -> tuple[Address, Access]:
     """Where to call, and with what. It notes the address in `values`."""
     if values["address"] is None and (record := warm.find()):
-        values["address"] = address = Address.parse(record.address)
-        return address, record.access
+        values["address"] = Address.parse(record.address)
     values["address"] = address = values["address"] or Address.parse(settings.LOCAL)
     return address, access_from(values, address, needs_token=needs_token)
 
@@ -88,8 +86,6 @@ def main() -> None:
     # On Windows, a pipe or a file takes only the characters of one code page.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Or gRPC logs each failed handshake, which the command explains better.
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 
 @main.command()

@@ -78,13 +78,17 @@ def flags(*groups: Iterable[tuple[str, Option]]) -> Callable[[_Command], _Comman
 def access_from(
     values: dict[str, Any], calls: Address | None = None, *, needs_token: bool = True
 ) -> Access:
-    """With no token given, it has the warm cluster's if it `calls` that, or else the user's own."""
+    """Whoever `calls` the warm cluster has its token, whichever other the variables hold."""
     files = {name: values[name] for name in ("token_file", "tls_ca", "tls_cert", "tls_key")}
     tls, is_mutual = not values["no_tls"], values.get("mutual_tls", False)
     try:
+        known = warm.access_to(calls) if calls else None
+        # A worker needs a certificate of its own where the cluster's do not come from the token.
+        if known and not (known.own and files["tls_cert"]):
+            return known
         given = Access.load(os.environ.get("AFIELD_TOKEN"), **files, tls=tls, is_mutual=is_mutual)
-        if not given.token and calls and (known := warm.access_to(calls)):
-            return dataclasses.replace(given, token=known.token) if given.own else known
+        if known:
+            return dataclasses.replace(given, token=known.token)
         return given.or_default_token() if needs_token or given.is_derived else given
     except ValueError as error:
         raise SettingsError(str(error)) from None

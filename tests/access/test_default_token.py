@@ -75,6 +75,22 @@ def test_a_token_that_others_could_read_is_not_used(state):
     assert "token holds a token, and is not yours alone" in afield("up").stderr
 
 
+def test_a_damaged_token_file_says_how_to_get_a_new_one(state):
+    tokens.default()
+    (state / "token").write_text("")
+    with pytest.raises(af.AuthenticationError, match=r"is empty\. Or remove that file"):
+        af.connect("127.0.0.1:1")
+
+
+def test_a_user_with_no_home_gets_no_token_in_the_current_folder(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("AFIELD_STATE_DIR", "~nobody-of-that-name/state")
+    for options in ({"address": "127.0.0.1:1"}, {"reuse": True}):
+        with pytest.raises(af.AfieldError, match=r"has no home.* AFIELD_STATE_DIR"):
+            af.connect(**options)
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_user_with_no_state_folder_is_told_what_to_set_but_has_a_private_cluster(monkeypatch):
     monkeypatch.setenv("AFIELD_STATE_DIR", "/dev/null/state")
     with pytest.raises(af.AuthenticationError, match=r"cannot keep one in /dev/null.*AFIELD_TOKEN"):

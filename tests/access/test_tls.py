@@ -86,13 +86,14 @@ KEYS = {
 }
 
 
-def self_signed(folder, kind):
+def certified(folder, kind, signer=None):
     key, name = KEYS[kind](), x509.Name.from_rfc4514_string("CN=localhost")
+    issuer = x509.Name.from_rfc4514_string("CN=authority") if signer else name
     years = datetime.datetime(2000, 1, 1), datetime.datetime(9000, 1, 1)
     certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), 1, *years)
+        x509.CertificateBuilder(issuer, name, key.public_key(), 1, *years)
         .add_extension(x509.SubjectAlternativeName([x509.DNSName("localhost")]), False)
-        .sign(key, None if kind.startswith("Ed") else hashes.SHA256())
+        .sign(signer or key, None if signer or kind.startswith("Ed") else hashes.SHA256())
     )
     cert_file, key_file = folder / "cert.pem", folder / "key.pem"
     cert_file.write_bytes(certificate.public_bytes(Encoding.PEM))
@@ -102,7 +103,7 @@ def self_signed(folder, kind):
 
 @pytest.mark.parametrize("kind", ["RSA", "P-384"])
 def test_the_keys_that_are_accepted_work(daemons, tmp_path, kind):
-    given = self_signed(tmp_path, kind)
+    given = certified(tmp_path, kind)
     port = daemons.coordinator(*flags(given), "--mutual-tls").address.rpartition(":")[2]
     with af.connect(f"localhost:{port}", workers=0, **given) as context:
         assert context.id
@@ -110,11 +111,16 @@ def test_the_keys_that_are_accepted_work(daemons, tmp_path, kind):
 
 @pytest.mark.parametrize("kind", ["Ed25519", "Ed448", "P-521", "secp256k1"])
 def test_a_key_that_grpc_cannot_use_is_refused_by_name(tmp_path, kind):
-    given, told = self_signed(tmp_path, kind), f"cert.pem is {kind}, which gRPC cannot use"
+    given, told = certified(tmp_path, kind), f"cert.pem is {kind}, which gRPC cannot use"
     with pytest.raises(ValueError, match=told):
         af.connect("127.0.0.1:1", **given)
     if kind == "Ed25519":
         assert told in afield("coordinator", *flags(given)).stderr
+
+
+def test_a_signature_that_grpc_cannot_check_is_refused_by_name(tmp_path):
+    with pytest.raises(ValueError, match="signed with Ed448"):
+        af.connect("127.0.0.1:1", **certified(tmp_path, "P-384", KEYS["Ed448"]()))
 
 
 def test_a_coordinator_of_another_authority_or_name_is_not_trusted(daemons, files):

@@ -58,6 +58,21 @@ def test_a_client_with_a_wrong_token_is_told_without_any_retry(rig, token, told)
         af.connect(rig.address, token=token, timeout="1h")
 
 
+def test_a_wrong_token_from_a_file_names_that_file(rig, tmp_path, monkeypatch):
+    (stale := tmp_path / "stale").write_text("the token of an earlier cluster")
+    monkeypatch.setenv("AFIELD_TOKEN", TOKEN)
+    monkeypatch.setenv("AFIELD_TOKEN_FILE", str(stale))
+    with pytest.raises(af.AuthenticationError, match=f"refused the token in {stale}"):
+        af.connect(rig.address)
+
+
+def test_variables_that_turn_tls_off_and_name_an_authority_are_refused(monkeypatch):
+    monkeypatch.setenv("AFIELD_NO_TLS", "true")
+    monkeypatch.setenv("AFIELD_TLS_CA", "ca.pem")
+    with pytest.raises(ValueError, match="AFIELD_NO_TLS"):
+        af.connect("127.0.0.1:1")
+
+
 def test_a_worker_with_a_wrong_token_exits_and_no_token_shows_anywhere(rig, daemons):
     stranger = daemons.worker(rig.address, "stranger", env={"AFIELD_TOKEN": WRONG})
     with rig.connect() as context, af.connect(token=TOKEN) as private:

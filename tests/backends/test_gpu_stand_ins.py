@@ -21,13 +21,14 @@ class OnGpu:
 
 class OldProducer:
     def __init__(self, device):
-        self.__dlpack_device__ = lambda: device
+        if device:
+            self.__dlpack_device__ = lambda: device
 
     def __dlpack__(self, stream=None):
         return VALUES.__dlpack__()
 
 
-@pytest.mark.parametrize("producer", [OnGpu(), OldProducer(CPU), OldProducer(PINNED)])
+@pytest.mark.parametrize("producer", [OnGpu(), *map(OldProducer, [CPU, PINNED, None])])
 def test_from_dlpack_asks_for_a_host_copy_only_of_what_is_on_a_gpu(ctx, producer):
     np.testing.assert_array_equal(af.from_dlpack(producer).numpy(), VALUES, strict=True)
 

@@ -208,6 +208,14 @@ def test_its_token_is_its_own_and_its_users_workers_and_commands_find_it(daemons
         daemons.worker(by_name, "extra").expect("registered with")
 
 
+def test_commands_find_its_token_although_the_variable_holds_another():
+    other = {"AFIELD_TOKEN": tokens.new()}
+    with af.connect(reuse=True) as context:
+        there = "--address", context.address
+        for words in (["status"], ["health", *there], ["close", context.id]):
+            assert afield(*words, env=other).stderr == ""
+
+
 def test_attaching_makes_no_certificate(daemons):
     af.connect(reuse=True).close()
     source = "import sys, afield; afield.connect(reuse=True); print('cryptography' in sys.modules)"

@@ -39,8 +39,8 @@ def test_two_workers_and_their_helpers_keep_a_count_above_their_share(
 ):
     def in_helper():
         # SciPy brings an OpenBLAS of its own, which a helper loads late.
-        if threads:
-            import scipy.linalg  # noqa: F401
+        import scipy.linalg  # noqa: F401
+
         return np.array([pool["num_threads"] for pool in threadpoolctl.threadpool_info()])
 
     def reported():

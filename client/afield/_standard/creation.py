@@ -81,7 +81,9 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
 
 def _on_host(producer: Any) -> Array:
     # A producer from before the standard of 2023 cannot be asked for a device.
-    if producer.__dlpack_device__()[0] in _DLPACK_ON_HOST:
+    if not hasattr(producer, "__dlpack_device__") or (
+        producer.__dlpack_device__()[0] in _DLPACK_ON_HOST
+    ):
         return np.from_dlpack(producer)
     try:
         return np.from_dlpack(producer, device="cpu")

@@ -35,6 +35,7 @@ def overrule_variables(threads: int) -> None:
 class ThreadPools:
     def __init__(self) -> None:
         self._pools = threadpoolctl.ThreadpoolController().lib_controllers
+        self._is_openmp_chosen = chosen_for("openmp") is not None
         self._chosen = {}
         for pool in self._pools:
             if chosen := chosen_for(pool.internal_api):
@@ -45,6 +46,11 @@ class ThreadPools:
     def largest(self) -> int | None:
         """None if there is no pool that can be seen, as with Apple's Accelerate."""
         return max((self._chosen.get(x, x.num_threads) for x in self._pools), default=None)
+
+    def size_later_pools(self, threads: int) -> None:
+        """For a library that a user's function loads, as SciPy does an OpenBLAS of its own."""
+        if not self._is_openmp_chosen:
+            os.environ[_OPENMP] = str(threads)
 
     def resize(self, threads: int, *, is_forced: bool = False) -> None:
         """A pool that the environment has sized keeps that size, unless this one is forced."""

@@ -72,6 +72,7 @@ class _Helper:
         call, descriptors = self._worker.receive()
         if call.threads != self._threads:
             self._pools.resize(call.threads)
+            self._pools.size_later_pools(call.threads)
             self._threads = call.threads
         memory = self._map(call.segment, descriptors)
         operands = [x.found_in(memory) if isinstance(x, Placed) else x for x in call.operands]
