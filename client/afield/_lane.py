@@ -170,6 +170,10 @@ class Lane:
         """The longest that the worker may have been gone. Infinite unless data is moving."""
         return self._pipe.silent_s
 
+    @property
+    def delay_s(self) -> float:
+        return self._pipe.delay_s
+
     def transfers(self) -> dict[str, tuple[int, int]]:
         """The progress, each way, of the array that is moving in chunks."""
         return {"sending to": self._sender.outbox.progress, "reading from": self._inbox.progress}

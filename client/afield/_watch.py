@@ -133,11 +133,12 @@ class Watch:
             view, workers = session.view, self._moving_workers()
             if workers or time.monotonic() >= renew_at:
                 renew_at = time.monotonic() + interval_s
+                delay_s = max((lane.delay_s for lane in session.running_lanes), default=0)
                 yield pb.Renewal(
                     lease=session.lease,
                     coordinator=view.coordinator,
                     view_id=view.id,
-                    sightings=pb.Sightings(workers=workers),
+                    sightings=pb.Sightings(workers=workers, delay_s=delay_s),
                 )
             with contextlib.suppress(queue.Empty):
                 hung_up.get(timeout=min(max(renew_at - time.monotonic(), 0), limits.BEAT_S))

@@ -26,8 +26,8 @@ _ACK_AFTER_BYTES = 4 * limits.MiB
 _FRAME_OVERHEAD_BYTES = 4096
 # What gRPC, HTTP/2 and TLS add to a frame.
 _WRAPPING_BYTES = 40
-# From this much in flight, a stream counts as moving data.
-_MOVING_BYTES = 16 * 1024
+# From this much in flight, a stream counts as moving data. Even the least window holds that.
+_MOVING_BYTES = 2 * 1024
 
 
 def _split(frame: bytes) -> tuple[int, int, int, memoryview]:
@@ -107,6 +107,11 @@ class Link:
     def is_moving(self) -> bool:
         """Whether much data may be on its way, in either direction."""
         return bool(self._moving or self._other_moving)
+
+    @property
+    def delay_s(self) -> float:
+        """How long this end's data waits on the line, while it is moving any."""
+        return self._pace.delay_s if self._moving else 0.0
 
     @property
     def progress(self) -> int:
@@ -204,7 +209,8 @@ class Link:
         while self._kept:
             flags, _, _, body = _split(self._kept.pop())
             self._unsent.appendleft((flags & KIND_BITS, body))
-        self._kept_bytes, self._pace, self._may_send = 0, Pace(), True
+        self._kept_bytes, self._may_send = 0, True
+        self._pace = Pace(is_after_break=self._acknowledged > 0 or bool(self._unsent))
 
     def _forget_through(self, ack: int) -> int:
         """Gives the number of frames that are newly acknowledged."""

@@ -9,18 +9,17 @@ from collections import deque
 
 from afield_proto import limits
 
-# One second, and half of one, at 256 kbit/s.
-_FIRST_WINDOW_BYTES = 32 * 1024
-_LEAST_WINDOW_BYTES = 16 * 1024
+# Several streams may start at once on one line. This is a quarter of a second at 256 kbit/s.
+_FIRST_WINDOW_BYTES = 8 * 1024
+_LEAST_WINDOW_BYTES = 2 * 1024
 _FRAMES_IN_A_WINDOW = 4
 FIRST_FRAME_BYTES = _FIRST_WINDOW_BYTES // _FRAMES_IN_A_WINDOW
-_LEAST_FRAME_BYTES = _LEAST_WINDOW_BYTES // _FRAMES_IN_A_WINDOW
 _MOST_UNTIMED_BYTES = 4 * limits.MiB
 # A window holds a round trip of data, and a queue of so long. With a shorter one, an end that is
-# slow to get the GIL for each frame would be taken for a slow line, and be sent ever smaller frames.
-_QUEUE_S = 0.75
+# slow to get the GIL for each frame would be taken for a slow line, and get ever smaller frames.
+_QUEUE_S = 0.6
 # A longer one is other streams' queue, which this one must not add to.
-_LONGEST_TRIP_S = 1.0
+_LONGEST_TRIP_S = 0.6
 # A limiter lets a first burst through at once, so each byte that arrives earns only so many more.
 _GROWTH = 4
 # How long a measured rate is trusted.
@@ -30,9 +29,12 @@ _TRUSTED_S = 10.0
 class Pace:
     """No I/O: frames, acknowledgements and the time go in. It times a few frames of each window."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_after_break: bool = False) -> None:
+        """A full line may be what broke the last connection, whose frames are still queued."""
         self.flight_bytes = 0
-        self._resize(_FIRST_WINDOW_BYTES)
+        # How long the last timed frame took to be acknowledged.
+        self.delay_s = 0.0
+        self._resize(_LEAST_WINDOW_BYTES if is_after_break else _FIRST_WINDOW_BYTES)
         # For each frame in flight: its size, when it left, and for one that is timed, the bytes
         # since the last such frame, all that were in flight, and when the first of those left.
         self._frames: deque[tuple[int, float, tuple[int, int, float] | None]] = deque()
@@ -67,7 +69,7 @@ class Pace:
         if timing:
             self._timed -= 1
             earned_bytes, flight_bytes, began_at = timing
-            took_s = max(now - sent_at, 1e-6)
+            took_s = self.delay_s = max(now - sent_at, 1e-6)
             # Bytes that trickled out are no sign of a fast line, however soon the last one arrives.
             self._adjust(flight_bytes / max(took_s, sent_at - began_at), took_s, earned_bytes)
 

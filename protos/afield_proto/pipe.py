@@ -53,6 +53,10 @@ class Pipe:
             return min(silent_s, 2 * limits.PING_INTERVAL_S)
         return silent_s
 
+    @property
+    def delay_s(self) -> float:
+        return self._link.delay_s
+
     def flush(self) -> None:
         """Write the next frame if that can be done now. It never waits, so a finalizer may call."""
         self._is_stirred = True

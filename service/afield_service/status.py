@@ -76,7 +76,8 @@ def _latest(worker: WorkerStatus) -> tuple[WorkerStatus, float | None]:
 def _sizes(answer: WorkerStatus) -> dict[_Holder, int]:
     sizes: dict[_Holder, int] = dict(answer.container_bytes.items())
     for key, usage in answer.contexts.items():
-        sizes[key] = usage.live_bytes + answer.reserved_bytes.get(key, 0)
+        arriving = answer.activities[key].arriving_bytes
+        sizes[key] = usage.live_bytes + answer.reserved_bytes.get(key, 0) + arriving
     return sizes
 
 

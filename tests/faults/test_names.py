@@ -82,7 +82,7 @@ def test_a_worker_that_was_given_up_brings_back_what_nobody_has_discarded(daemon
         af.Variable(7, "y", "c")
     back = device(context, "b")
     assert [af.Variable(0, name, "c", device=back).item() for name in "xy"] == [42, 7]
-    until(lambda: rig.workers["b"].status().named_bytes == 8)
+    until(lambda: rig.workers["b"].status().container_bytes == {"c": 8})
     with pytest.raises(af.WorkerLostError):
         context.sync()
 

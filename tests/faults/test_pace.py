@@ -83,9 +83,17 @@ def test_streams_that_share_a_line_do_not_add_up_their_queues():
     assert line.longest_wait_s < 3
 
 
+def test_streams_that_start_at_once_leave_time_for_a_pings_answer():
+    line = Line(256e3, 0.02)
+    for _ in range(7):
+        line.add_stream()
+    line.share_used_in(60)
+    assert line.longest_wait_s < limits.PING_INTERVAL_S
+
+
 def test_an_end_that_is_slow_with_each_frame_is_sent_large_ones():
     line = Line(10e9, 0.001, frame_s=0.1)
-    line.share_used_in(5)
+    line.share_used_in(10)
     frames_per_s = line.share_used_in(5) * line.bits_per_s / 8 / limits.FRAME_BYTES
     assert frames_per_s > 9
 

@@ -124,19 +124,31 @@ DROPS = [
     ("worker", False, "read"),
     ("worker", False, "copy"),
 ]
+NEIGHBOURS = ["a drop", "many streams"]
+
+
+def put_behind(worker, line):
+    worker.outward.bottleneck, worker.inward.bottleneck = line, line.reversed()
+    worker.outward.cut_all()
+    worker.inward.cut_all()
+
+
+def outlast_the_queue(line, moving):
+    until(lambda: line.bits_per_s == 256e3)
+    enough = line.passed_bytes + IN_THE_WAY_BYTES
+    until(lambda: line.passed_bytes > enough or moving.done(), 60)
+    line.bits_per_s = math.inf
 
 
 def live_through_a_drop(rig, whose, direct, transfer):
     line, b, values = Bottleneck(), rig.workers["b"], VALUES[: 16 * MiB]
     if whose == "worker":
-        b.outward.bottleneck, b.inward.bottleneck = line, line.reversed()
-        b.outward.cut_all()
-        b.inward.cut_all()
+        put_behind(b, line)
     with behind(rig, line if whose == "client" else None, direct=direct, **DEADLINES) as context:
         near, far = context.devices
         kept = [af.arange(3, device=device).wait() for device in (near, far)]
         source = af.asarray(values, device=near if transfer == "copy" else far).wait()
-        line.bits_per_s, line.drop = 80e6, (IN_THE_WAY_BYTES + 100_000, 256e3)
+        line.bits_per_s, line.drop = 16e6, (IN_THE_WAY_BYTES + 100_000, 256e3)
         moving = in_thread(
             {
                 "upload": lambda: af.asarray(values, device=far).wait(),
@@ -144,19 +156,38 @@ def live_through_a_drop(rig, whose, direct, transfer):
                 "copy": lambda: source.to_device(far).wait(),
             }[transfer]
         )
-        until(lambda: line.bits_per_s == 256e3)
-        enough = line.passed_bytes + IN_THE_WAY_BYTES
-        until(lambda: line.passed_bytes > enough or moving.done(), 60)
-        line.bits_per_s = math.inf
+        outlast_the_queue(line, moving)
         np.testing.assert_array_equal(np.asarray(moving.result(60)), values)
         assert [x.tolist() for x in kept] == [[0, 1, 2]] * 2
+
+
+def stay_idle_beside(rig, what):
+    """Both workers are behind one line, which reads from worker a fill."""
+    line, is_drop = Bottleneck(), what == "a drop"
+    for worker in rig.workers.values():
+        put_behind(worker, line)
+    with contextlib.ExitStack() as stack:
+        contexts = [stack.enter_context(rig.connect(shared_memory=False)) for _ in range(24)]
+        kept = af.arange(3, device=contexts[0].devices[1]).wait()
+        readers, nbytes = (contexts[:1], 32 * MiB) if is_drop else (contexts, MiB)
+        sources = [af.ones(nbytes, af.uint8, device=each.devices[0]).wait() for each in readers]
+        if is_drop:
+            line.bits_per_s, line.drop = 16e6, (IN_THE_WAY_BYTES + 100_000, 256e3)
+        else:
+            line.bits_per_s = 256e3
+        reads = [in_thread(source.numpy) for source in sources]
+        outlast_the_queue(line, reads[0])
+        assert all(read.result(60).all() for read in reads)
+        assert kept.tolist() == [0, 1, 2]
 
 
 @pytest.fixture(scope="module")
 def drops(module_daemons):
     """They mostly wait, so they run side by side."""
     rigs = {drop: Rig(module_daemons, *FLAGS) for drop in DROPS}
+    crowded = {what: Rig(module_daemons) for what in NEIGHBOURS}
     scenes = {drop: in_thread(live_through_a_drop, rig, *drop) for drop, rig in rigs.items()}
+    scenes |= {what: in_thread(stay_idle_beside, rig, what) for what, rig in crowded.items()}
     concurrent.futures.wait(scenes.values(), 100)
     return scenes
 
@@ -166,6 +197,13 @@ def drops(module_daemons):
 @pytest.mark.parametrize("drop", DROPS, ids=str)
 def test_nothing_is_lost_when_a_drop_in_the_rate_holds_every_call_up_past_its_deadline(drops, drop):
     drops[drop].result(0)
+
+
+@pytest.mark.script
+@pytest.mark.timeout(240)
+@pytest.mark.parametrize("what", NEIGHBOURS)
+def test_an_idle_worker_is_not_lost_on_a_line_that_another_fills(drops, what):
+    drops[what].result(0)
 
 
 @pytest.mark.script

@@ -6,11 +6,13 @@ import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 
 import afield as af
 from daemons import afield, until
+from proxy import Bottleneck
 from rig import ENV, TOKEN, Rig, frozen
 from watchers import status_now
 
@@ -117,6 +119,15 @@ def test_the_commands_in_the_status_run_as_they_are_printed(rig, client, tmp_pat
     assert f"--address {rig.address} " in close
     assert afield(*shlex.split(cancel)).stdout.startswith("Cancelled")
     assert afield(*shlex.split(close)).stdout == f"Closed context {client.id}.\n"
+
+
+def test_an_upload_that_is_under_way_counts_as_held(rig, daemons):
+    rig.front.bottleneck = Bottleneck(1e6)
+    daemons.callback(setattr, rig.front, "bottleneck", None)
+    with rig.connect(shared_memory=False), af.CancellationManager() as manager:
+        af.asarray(np.zeros(8 * MIB, np.uint8))
+        until(lambda: status_now(rig.address, TOKEN)["memory"]["held_bytes"] == 8 * MIB)
+        manager.cancel()
 
 
 @pytest.mark.parametrize(("failing_half", "worker"), [("send", "a"), ("receive", "b")])

@@ -122,7 +122,7 @@ class Renewal(_message.Message):
     def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., coordinator: _Optional[int] = ..., view_id: _Optional[int] = ..., sightings: _Optional[_Union[Sightings, _Mapping]] = ...) -> None: ...
 
 class Sightings(_message.Message):
-    __slots__ = ("workers", "contexts")
+    __slots__ = ("workers", "contexts", "delay_s")
     class WorkersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -139,9 +139,11 @@ class Sightings(_message.Message):
         def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
+    DELAY_S_FIELD_NUMBER: _ClassVar[int]
     workers: _containers.ScalarMap[int, float]
     contexts: _containers.ScalarMap[int, float]
-    def __init__(self, workers: _Optional[_Mapping[int, float]] = ..., contexts: _Optional[_Mapping[int, float]] = ...) -> None: ...
+    delay_s: float
+    def __init__(self, workers: _Optional[_Mapping[int, float]] = ..., contexts: _Optional[_Mapping[int, float]] = ..., delay_s: _Optional[float] = ...) -> None: ...
 
 class CancelRequest(_message.Message):
     __slots__ = ("context_id", "context_key", "scopes", "interrupt", "workers")
@@ -341,7 +343,7 @@ class Values(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("info", "answered", "threads", "contexts", "activities", "totals", "mishaps", "memory_limit_bytes", "cpu_s", "named_bytes", "container_bytes", "reserved_bytes", "silent_s", "last_answer", "last_answer_age_s")
+    __slots__ = ("info", "answered", "threads", "contexts", "activities", "totals", "mishaps", "memory_limit_bytes", "cpu_s", "container_bytes", "reserved_bytes", "silent_s", "last_answer", "last_answer_age_s")
     class ContextsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -379,7 +381,6 @@ class WorkerStatus(_message.Message):
     MISHAPS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
     CPU_S_FIELD_NUMBER: _ClassVar[int]
-    NAMED_BYTES_FIELD_NUMBER: _ClassVar[int]
     CONTAINER_BYTES_FIELD_NUMBER: _ClassVar[int]
     RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     SILENT_S_FIELD_NUMBER: _ClassVar[int]
@@ -394,13 +395,12 @@ class WorkerStatus(_message.Message):
     mishaps: _containers.RepeatedCompositeFieldContainer[Mishap]
     memory_limit_bytes: int
     cpu_s: float
-    named_bytes: int
     container_bytes: _containers.ScalarMap[str, int]
     reserved_bytes: _containers.ScalarMap[int, int]
     silent_s: float
     last_answer: WorkerStatus
     last_answer_age_s: float
-    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., answered: bool = ..., threads: _Optional[int] = ..., contexts: _Optional[_Mapping[int, _stream_pb2.Usage]] = ..., activities: _Optional[_Mapping[int, _stream_pb2.Activity]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., mishaps: _Optional[_Iterable[_Union[Mishap, _Mapping]]] = ..., memory_limit_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., named_bytes: _Optional[int] = ..., container_bytes: _Optional[_Mapping[str, int]] = ..., reserved_bytes: _Optional[_Mapping[int, int]] = ..., silent_s: _Optional[float] = ..., last_answer: _Optional[_Union[WorkerStatus, _Mapping]] = ..., last_answer_age_s: _Optional[float] = ...) -> None: ...
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., answered: bool = ..., threads: _Optional[int] = ..., contexts: _Optional[_Mapping[int, _stream_pb2.Usage]] = ..., activities: _Optional[_Mapping[int, _stream_pb2.Activity]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., mishaps: _Optional[_Iterable[_Union[Mishap, _Mapping]]] = ..., memory_limit_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., container_bytes: _Optional[_Mapping[str, int]] = ..., reserved_bytes: _Optional[_Mapping[int, int]] = ..., silent_s: _Optional[float] = ..., last_answer: _Optional[_Union[WorkerStatus, _Mapping]] = ..., last_answer_age_s: _Optional[float] = ...) -> None: ...
 
 class Absence(_message.Message):
     __slots__ = ("worker", "reason", "age_s", "clears_in_s")

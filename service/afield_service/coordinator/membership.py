@@ -12,6 +12,10 @@ from afield_service.coordinator.absences import Absences
 
 _REMEMBERED_LOSSES = 1024
 _LOSSES_IN_A_VIEW = 64
+# Registering again takes about so many round trips: for TCP, TLS, HTTP/2 and the call.
+_TRIPS_TO_REGISTER = 6
+# A longer wait is more likely for an end that is busy or frozen.
+_LONGEST_DELAY_S = 5.0
 
 
 @dataclass
@@ -37,6 +41,10 @@ class Membership:
         self.incarnation = incarnation
         self.view_id = 0
         self._grace_s = grace_s
+        # The longest wait on any line of late, and until when that counts.
+        self._delay_s, self._delayed_until = 0.0, -math.inf
+        # When a worker's own calls last failed behind its data.
+        self._held_up_at = -math.inf
         self._complete_at = now + settle_s
         self.is_complete = False
         # Whether someone has seen a view of an earlier coordinator.
@@ -117,6 +125,13 @@ class Membership:
             member.seen_at = max(member.seen_at, at)
             if not member.connections:
                 member.held_up_at = member.seen_at
+                self._held_up_at = max(self._held_up_at, member.seen_at)
+
+    def note_delay(self, delay_s: float, now: float) -> None:
+        """Someone's data waits so long on a line, which an idle worker may share."""
+        if delay_s >= (self._delay_s if now < self._delayed_until else 0):
+            self._delay_s = min(delay_s, _LONGEST_DELAY_S)
+            self._delayed_until = now + 2 * self._grace_s + _TRIPS_TO_REGISTER * self._delay_s
 
     def locate(self, incarnation: int, now: float) -> WorkerInfo:
         info = WorkerInfo()
@@ -143,10 +158,13 @@ class Membership:
     def tick(self, now: float) -> None:
         self.is_complete = now >= self._complete_at
         self.absences.tick(now)
+        delay_s = self._delay_s if now < self._delayed_until else 0
+        grace_s = self._grace_s + _TRIPS_TO_REGISTER * delay_s
         for incarnation, member in list(self._members.items()):
-            # Its own call would have lasted for one more grace.
-            silent_since = max(member.silent_since, member.seen_at + self._grace_s)
-            if not member.connections and now - silent_since >= self._grace_s:
+            # Its own call would have lasted for one more grace. It may share another's full line.
+            seen_at = max(member.seen_at, self._held_up_at)
+            silent_since = max(member.silent_since, seen_at + self._grace_s)
+            if not member.connections and now - silent_since >= grace_s:
                 self.lose(incarnation, "it stopped answering")
 
     @property

@@ -9,6 +9,7 @@ from afield_service.coordinator.membership import Membership
 
 
 def credit(sightings: Sightings, membership: Membership, leases: Leases, now: float) -> None:
+    membership.note_delay(sightings.delay_s, now)
     for incarnation, silent_s in sightings.workers.items():
         if silent_s >= 0:
             membership.note_seen(incarnation, now - silent_s)

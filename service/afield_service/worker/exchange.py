@@ -69,10 +69,10 @@ class Exchange:
     def has_sent_to_peers(self) -> bool:
         return len(self._outgoing) > 1
 
-    def silences(self) -> list[tuple[int, float]]:
-        """The client and the peers with which data is moving, and how long each may be gone."""
+    def moving(self) -> list[tuple[int, Pipe]]:
+        """The client and the peers with which data is moving."""
         routes = [*self._outgoing.copy().items(), *self._incoming.copy().items()]
-        return [(peer, each) for peer, route in routes if (each := route.pipe.silent_s) < math.inf]
+        return [(peer, route.pipe) for peer, route in routes if route.pipe.silent_s < math.inf]
 
     def wake(self) -> None:
         if self._bell.empty():

@@ -44,7 +44,7 @@ class HostedContext:
             may_share=lease.shared_memory,
             queued_bytes=lease.limits.queued_bytes,
         )
-        self.silences = exchange.silences
+        self.moving = exchange.moving
         self.scopes = Scopes(exchange.wake, exchange.client.post)
         self._user_python = UserPython(host.containers, exchange.client)
         self.runner = Runner(

@@ -152,7 +152,6 @@ class Worker:
             mishaps=self.host.ledger.mishaps.describe(),
             memory_limit_bytes=self.host.memory.limit,
             cpu_s=time.process_time(),
-            named_bytes=self.host.shared_variables.nbytes,
             container_bytes=self.names.container_bytes(),
             reserved_bytes={key: int(held.account.reserved) for key, held in contexts},
         )

@@ -42,10 +42,6 @@ class SharedVariables:
             variables.DELETE: self._delete,
         }
 
-    @property
-    def nbytes(self) -> int:
-        return self._store.usage().live_bytes
-
     def export(self, instances: Iterable[int]) -> Iterator[Values]:
         """Their values as of one moment, as a checkpoint has them. A deleted one ends it."""
         held = [self._names.get(instance) for instance in instances]

@@ -27,14 +27,15 @@ def with_sightings(
 
 def last_moved_at(contexts: Iterable[HostedContext]) -> float:
     """Until then, the coordinator's answers may have been waiting behind data."""
-    silences = (silent_s for context in contexts for _, silent_s in context.silences())
+    silences = (pipe.silent_s for context in contexts for _, pipe in context.moving())
     return time.monotonic() - min(silences, default=math.inf)
 
 
 def _sightings(contexts: Iterable[HostedContext]) -> Sightings:
     seen = Sightings()
     for context in contexts:
-        for peer, silent_s in context.silences():
+        for peer, pipe in context.moving():
+            silent_s, seen.delay_s = pipe.silent_s, max(seen.delay_s, pipe.delay_s)
             if peer == CLIENT:
                 seen.contexts[context.lease.context_id] = silent_s
             else:
