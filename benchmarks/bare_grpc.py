@@ -3,6 +3,7 @@
 Usage: python bare_grpc.py direct|threads|asyncio WORKLOAD...   (the last two are kinds of relay)
 
 The server and the relay are processes of their own, and end when their standard input does.
+They serve on Unix sockets, as a private cluster does.
 Whoever receives an array allocates a fresh one before the first chunk, and fills it in place.
 """
 
@@ -13,6 +14,7 @@ import json
 import queue
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -40,48 +42,50 @@ def array_of(chunks):
     return array
 
 
-def dial(port, api=grpc):
-    channel = api.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)])
+def dial(path, api=grpc):
+    channel = api.insecure_channel(f"unix:{path}")
     return {name: channel.stream_stream(f"/Bare/{name}") for name in METHODS}
 
 
-def listen(server, methods):
+def listen(server, path, methods):
     handlers = {name: grpc.stream_stream_rpc_method_handler(call) for name, call in methods.items()}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Bare", handlers)])
-    print(server.add_insecure_port("127.0.0.1:0"), flush=True)
+    server.add_insecure_port(f"unix:{path}")
+    print(path, flush=True)
 
 
-def serve(methods):
+def serve(path, methods):
     server = grpc.server(ThreadPoolExecutor(4))
-    listen(server, methods)
+    listen(server, path, methods)
     server.start()
     sys.stdin.read()
     server.stop(0).wait()
 
 
-def endpoint():
+def endpoint(path):
     held = bulk()
     serve(
+        path,
         {
             "echo": lambda messages, _: messages,
             "put": lambda chunks, _: iter([array_of(chunks)[-1].tobytes()]),
             "get": lambda *_: chunks_of(held),
-        }
+        },
     )
 
 
-def relay_on_threads(port):
-    upstream = dial(port)
-    serve({name: lambda messages, _, name=name: upstream[name](messages) for name in METHODS})
+def relay_on_threads(path, target):
+    upstream = dial(target)
+    serve(path, {name: lambda messages, _, name=name: upstream[name](messages) for name in METHODS})
 
 
-async def relay_on_asyncio(port):
+async def relay_on_asyncio(path, target):
     async def forward(method, messages, call):
         async for reply in method(messages):
             await call.write(reply)
 
-    server, upstream = grpc.aio.server(), dial(port, grpc.aio)
-    listen(server, {name: functools.partial(forward, upstream[name]) for name in METHODS})
+    server, upstream = grpc.aio.server(), dial(target, grpc.aio)
+    listen(server, path, {name: functools.partial(forward, upstream[name]) for name in METHODS})
     await server.start()
     await asyncio.to_thread(sys.stdin.read)
     await server.stop(0)
@@ -125,13 +129,13 @@ def get_gb_s(methods):
 
 @contextlib.contextmanager
 def served(route):
-    with contextlib.ExitStack() as servers:
-        port = ""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as servers:
+        path = ""
         for role in ["direct"] if route == "direct" else ["direct", route]:
-            command = [sys.executable, __file__, "serve", role, port]
+            command = [sys.executable, __file__, "serve", role, f"{folder}/{role}", path]
             server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-            port = servers.enter_context(server).stdout.readline().decode().strip()
-        yield dial(port)
+            path = servers.enter_context(server).stdout.readline().decode().strip()
+        yield dial(path)
 
 
 def main(route, *wanted):
@@ -148,11 +152,11 @@ if __name__ == "__main__":
     # afield's own remedy for malloc's page faults, or this would be no floor.
     heap.keep_freed_chunks()
     match sys.argv[1:]:
-        case ["serve", "direct", _]:
-            endpoint()
-        case ["serve", "threads", port]:
-            relay_on_threads(port)
-        case ["serve", "asyncio", port]:
-            asyncio.run(relay_on_asyncio(port))
+        case ["serve", "direct", path, _]:
+            endpoint(path)
+        case ["serve", "threads", path, target]:
+            relay_on_threads(path, target)
+        case ["serve", "asyncio", path, target]:
+            asyncio.run(relay_on_asyncio(path, target))
         case arguments:
             main(*arguments)

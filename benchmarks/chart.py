@@ -15,7 +15,7 @@ from catalogue import OURS, PEERS, RELAYS, SYSTEMS
 from targets import ROUTES
 
 ON_ONE_HOST = [*ROUTES, *PEERS, "numpy"]
-OVER_TCP = ["afield-tcp", "afield-direct-tcp", "torch-tcp", "grpc-direct", *RELAYS]
+OVER_SOCKETS = ["afield-tcp", "afield-direct-tcp", "torch-tcp", "grpc-direct", *RELAYS]
 PANELS = [
     ("An op in a chain, µs", "chain_us_per_op", ON_ONE_HOST),
     ("A training step, op by op, µs", "train_step_us", ON_ONE_HOST),
@@ -23,8 +23,8 @@ PANELS = [
     ("Put on one host, GB/s", "put_gb_s", ON_ONE_HOST),
     ("Get on one host, GB/s", "get_gb_s", ON_ONE_HOST),
     ("Copy between workers, GB/s", "copy_gb_s", ON_ONE_HOST),
-    ("Put over TCP, GB/s", "put_gb_s", OVER_TCP),
-    ("Get over TCP, GB/s", "get_gb_s", OVER_TCP),
+    ("Put over a socket, GB/s", "put_gb_s", OVER_SOCKETS),
+    ("Get over a socket, GB/s", "get_gb_s", OVER_SOCKETS),
     ("Six large arithmetic ops, ms", "six_ops_ms", ON_ONE_HOST),
     ("Start to first result, s", "start_s", [*ROUTES, *PEERS]),
 ]

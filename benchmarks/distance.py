@@ -1,4 +1,4 @@
-"""What a round trip of 20 ms costs a chain of ops and a bulk transfer, and a slow link a cancel.
+"""What TLS and a round trip of 20 ms cost ops and transfers, and what a slow link costs a cancel.
 
 Usage: make bench-distance
 The proxy shares the machine's cores with the cluster, so it has a column without a delay too.
@@ -23,7 +23,7 @@ from spine.scenes import in_thread
 from workloads import BULK_BYTES, SCALE, median_seconds
 
 ROUTES = ["relayed", "direct"]
-ROUND_TRIPS_S = {"no proxy": None, "proxy": 0, "20 ms": 0.020}
+ROUND_TRIPS_S = {"no TLS": None, "no proxy": None, "proxy": 0, "20 ms": 0.020}
 OPS = 10_000
 SLOW_BITS_PER_S = {"10 Mbit/s": 10e6, "1 Mbit/s": 1e6, "256 kbit/s": 256e3}
 # How long a transfer on a slow link takes, and how long it has run when it is cancelled.
@@ -62,25 +62,25 @@ def chain():
 
 
 @contextlib.contextmanager
-def device_at(round_trip_s, direct):
-    listen = free_address()
+def device_at(round_trip_s, direct, tls):
+    listen, env = free_address(), ENV | {"AFIELD_NO_TLS": str(not tls)}
     with tempfile.TemporaryDirectory() as folder, Daemons(Path(folder)) as daemons:
-        address = daemons.coordinator(env=ENV).address
+        address = daemons.coordinator(env=env).address
         far = daemons.enter_context(reached(listen if direct else address, round_trip_s))
         flags = ["--listen", listen, *["--advertise", far] * direct]
-        daemons.worker(address, "far", *flags, env=ENV)
-        options = {"token": TOKEN, "direct": direct, "shared_memory": False}
+        daemons.worker(address, "far", *flags, env=env)
+        options = {"token": TOKEN, "tls": tls, "direct": direct, "shared_memory": False}
         yield daemons.connect(address if direct else far, **options).devices[0]
         daemons.shows_logs = False
 
 
-def in_turns(devices, action, repeats):
+def in_turns(devices, action, repeats, warmups=0):
     """The median seconds on each. The machine drifts by more than a round trip within seconds."""
     seconds = {column: [] for column in devices}
     for _ in range(repeats):
         for column, device in devices.items():
             with af.device(device):
-                seconds[column].append(median_seconds(lambda c=column: action(c), 1, warmups=0))
+                seconds[column].append(median_seconds(lambda c=column: action(c), 1, warmups))
     return {column: statistics.median(each) for column, each in seconds.items()}
 
 
@@ -88,13 +88,14 @@ def measure(direct):
     values = np.ones(BULK_BYTES, np.uint8)
     with contextlib.ExitStack() as stack:
         devices = {
-            column: stack.enter_context(device_at(round_trip_s, direct))
+            column: stack.enter_context(device_at(round_trip_s, direct, column != "no TLS"))
             for column, round_trip_s in ROUND_TRIPS_S.items()
         }
         held = {column: af.asarray(values, device=at).wait() for column, at in devices.items()}
+        # A worker gives its spare buffers back between turns, and fresh pages are slow to fill.
         rates = {
-            "put, MB/s": in_turns(devices, lambda _: af.asarray(values).wait(), 3),
-            "get, MB/s": in_turns(devices, lambda column: held[column].numpy(), 3),
+            "put, MB/s": in_turns(devices, lambda _: af.asarray(values).wait(), 3, warmups=2),
+            "get, MB/s": in_turns(devices, lambda column: held[column].numpy(), 3, warmups=1),
         }
         times = {
             "one read, ms": in_turns(devices, lambda _: af.zeros(4).numpy(), 31),
@@ -163,6 +164,7 @@ def measure_slow(direct, bits_per_s):
 def print_far(route):
     rows = measure(route == "direct")
     for row in rows.values():
+        row["TLS over none"] = row["no proxy"] / row["no TLS"]
         row["20 ms less proxy"] = row["20 ms"] - row["proxy"]
         row["20 ms over proxy"] = row["20 ms"] / row["proxy"]
         row["20 ms over no proxy"] = row["20 ms"] / row["no proxy"]

@@ -70,7 +70,7 @@ def test_the_chart_has_each_figure_and_is_the_same_each_time(benchmarks, tmp_pat
     assert first.read_bytes() == second.read_bytes()
     texts = {each.text for each in ElementTree.parse(first).iterfind(".//{*}text")}
     assert {"Dask", "6,000", "0.500", "An op in a chain, µs (lower is better)"} <= texts
-    assert "Put over TCP, GB/s (higher is better)" in texts
+    assert "Put over a socket, GB/s (higher is better)" in texts
     assert not any("training" in text for text in texts)
 
 
