@@ -251,6 +251,7 @@ def test_a_workers_failure_names_only_exception_classes(kind):
     assert type(error) is af.RemoteError
 
 
+@pytest.mark.script
 def test_a_worker_sends_to_no_peer_that_the_coordinator_did_not_list(rig):
     upload, receives = operands()
     with contextlib.closing(RawClient(rig.address, TOKEN)) as raw:

@@ -126,6 +126,7 @@ def test_an_interrupt_at_any_point_leaves_the_manager_and_its_stream_usable(ctx,
     assert own.stats().live_tensors == 0
 
 
+@pytest.mark.script
 def test_interrupts_at_random_moments_leave_the_stream_intact(daemons):
     client = daemons.script(
         """
@@ -175,6 +176,7 @@ def test_interrupts_at_random_moments_leave_the_stream_intact(daemons):
     assert client.log == "live 0\n"
 
 
+@pytest.mark.script
 def test_an_interrupt_in_an_ipython_kernel_leaves_the_context_usable(tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     manager, kernel = start_new_kernel(cwd=str(tmp_path))

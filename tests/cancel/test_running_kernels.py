@@ -197,6 +197,7 @@ def test_fail_fast_stops_a_kernel_on_another_worker(ctx):
     assert until_idle(ctx.workers[1].pid) < 1
 
 
+@pytest.mark.script
 def test_a_deadline_holds_while_the_client_is_suspended(ctx, daemons):
     client = daemons.script(
         """

@@ -56,6 +56,7 @@ def test_a_killed_clients_work_stops_and_its_memory_is_freed_with_its_lease(
     assert not rig.status().contexts
 
 
+@pytest.mark.script
 def test_a_client_that_returns_after_its_lease_is_told_so_and_can_connect_again(rig, start_client):
     client = start_client("2s")
     with frozen(client.pid):
@@ -66,6 +67,7 @@ def test_a_client_that_returns_after_its_lease_is_told_so_and_can_connect_again(
     assert client.wait(60) == 0, client.log
 
 
+@pytest.mark.script
 def test_a_restart_of_the_coordinator_brings_no_expired_context_back(rig, start_client):
     client = start_client("2s")
     with frozen(client.pid):

@@ -48,6 +48,7 @@ def test_the_view_id_rises_across_a_restart_that_no_client_saw(rig):
         assert context.view_id > view_id
 
 
+@pytest.mark.script
 def test_a_frozen_coordinator_is_named_and_no_worker_is_blamed(rig):
     with rig.connect(cluster_deadline="4s", transport_deadline="1s"):
         x = af.arange(3).wait()
@@ -57,6 +58,7 @@ def test_a_frozen_coordinator_is_named_and_no_worker_is_blamed(rig):
             x.wait(timeout=15)
 
 
+@pytest.mark.script
 def test_a_coordinator_gone_for_good_fails_waiting_calls_and_workers_free_the_memory(daemons):
     rig = Rig(daemons, "--lease", "3s", workers=1)
     rig.connect(cluster_deadline="1s")

@@ -144,6 +144,7 @@ def test_only_the_newest_results_of_kernels_keep_their_descriptors():
     assert set(taken) & set(segments) == set(segments[REUSABLE_HOMES:])
 
 
+@pytest.mark.script
 def test_a_client_frees_what_was_on_its_way_to_a_lost_worker(rig):
     values = np.ones(32 * MiB, np.uint8)
     with rig.connect(shared_memory=False) as context:

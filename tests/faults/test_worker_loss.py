@@ -51,6 +51,7 @@ def test_a_worker_killed_within_a_copy_fails_it_and_its_successor_reads_nothing_
 
 
 @pytest.mark.parametrize(("fault", "direct"), [("frozen", True), ("cut off", False)])
+@pytest.mark.script
 def test_a_silent_worker_is_given_up_and_returns_as_a_new_incarnation(rig, fault, direct):
     worker = rig.workers["b"]
     with rig.connect(direct=direct) as context:
@@ -96,6 +97,7 @@ def test_a_worker_that_a_direct_client_cannot_reach_is_lost_to_that_context_alon
         assert spared.tolist() == [0, 1, 2]
 
 
+@pytest.mark.script
 def test_a_copy_that_makes_no_progress_fails_at_the_transport_deadline(daemons):
     rig = Rig(daemons, worker_flags=["--transport-deadline", "2s"])
     a, b = rig.connect(shared_memory=False).devices
@@ -142,7 +144,10 @@ GIL_HOLDER = """
 
 @pytest.mark.parametrize(
     ("liveness", "busy_s"),
-    [("2.5s", 6), pytest.param("10s", 60, marks=[pytest.mark.slow, pytest.mark.timeout(300)])],
+    [
+        pytest.param("2.5s", 6, marks=pytest.mark.script),
+        pytest.param("10s", 60, marks=[pytest.mark.slow, pytest.mark.timeout(300)]),
+    ],
 )
 def test_a_worker_that_holds_the_gil_keeps_its_tensors_and_its_name(daemons, liveness, busy_s):
     address = daemons.coordinator("--liveness-timeout", liveness).address

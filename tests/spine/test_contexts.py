@@ -17,6 +17,7 @@ def test_an_op_with_no_context_says_how_to_connect():
             op()
 
 
+@pytest.mark.script
 def test_an_address_where_nothing_listens_is_named_within_ten_seconds():
     address, started = free_address(), time.monotonic()
     with pytest.raises(af.ClusterUnreachableError, match=f"(?s){re.escape(address)}.*afield up"):

@@ -172,6 +172,7 @@ def test_the_variables_for_a_programs_own_bars_neither_break_it_nor_leave_it_beh
     assert not re.search("Traceback|Warning", shown + child.before)
 
 
+@pytest.mark.script
 def test_a_notebook_shows_the_context_and_a_bar_that_an_interrupt_removes(prelude, tmp_path):
     env = os.environ | TOKEN | {"IPYTHONDIR": str(tmp_path)}
     manager, kernel = start_new_kernel(cwd=str(tmp_path), env=env)
