@@ -91,7 +91,6 @@ def test_compiled_code_may_use_a_download_as_scratch(ctx):
     check_scratch()
 
 
-@pytest.mark.script
 def test_both_hold_without_scipys_array_api_support():
     environment = {name: value for name, value in os.environ.items() if name != "SCIPY_ARRAY_API"}
     subprocess.run([sys.executable, __file__], env=environment, check=True, timeout=100)
