@@ -47,7 +47,7 @@ def compute(rig, draw, is_over, tally):
     """One context after another. Only the worker that gets killed may lose a tensor."""
     while not is_over.is_set():
         options = {"direct": draw.random() < 0.5, "shared_memory": draw.random() < 0.5}
-        with af.connect(rig.front.address, token=TOKEN, timeout=60, **options) as context:
+        with af.connect(rig.front.address, token=TOKEN, timeout=60, lease=60, **options) as context:
             pairs = [None] * TENSORS
             for _ in range(STEPS_IN_A_CONTEXT):
                 if is_over.is_set():
