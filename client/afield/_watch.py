@@ -66,7 +66,7 @@ class Watch:
             error: AfieldError = ClusterUnreachableError("it ended the call")
             was_heard = False
             try:
-                for view in self._coordinator.start("Watch", self._renewals(hung_up)):
+                for view in self._coordinator.follow("Watch", self._renewals(hung_up)):
                     was_heard = True
                     session.take_view(view)
             except grpc.RpcError as failed:

@@ -5,7 +5,7 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import grpc
@@ -161,6 +161,10 @@ class Stub:
             )
         except ValueError as closed:
             raise errors.ClusterUnreachableError(str(closed)) from None
+
+    def follow(self, method: str, requests: Iterator[Any]) -> Iterator[Any]:
+        """A stream of answers. An empty one is what gRPC may make of a proxy's error page."""
+        return (answer for answer in self.start(method, requests) if answer.ListFields())
 
     def dial(self, on_written: Callable[[], object]) -> Dialled:
         """Open a stream. A stub that does so makes one call at a time."""

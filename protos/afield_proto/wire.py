@@ -92,7 +92,9 @@ class Dialled(Wire):
                 if arrival := self._arrival:
                     self._arrival = None
                     if (frame := arrival.message()) is not None:
-                        listener(frame, True)
+                        # gRPC may give a proxy's error page as an empty message, before its status.
+                        if frame:
+                            listener(frame, True)
                         self._receive()
         finally:
             with self._lock:

@@ -4,8 +4,10 @@ import contextlib
 import re
 import shutil
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
 import trustme
@@ -160,7 +162,7 @@ def test_a_context_outlasts_a_proxy_that_ends_silent_calls(plain_rig, ending_tls
 
 
 def test_a_limit_that_no_frame_fits_is_named(plain_rig, ending_tls, certificate):
-    ending_tls(limits="client_max_body_size 2k;")
+    ending_tls(limits="client_max_body_size 500;")
     named = pytest.raises(af.WorkerLostError, match="client_max_body_size")
     with plain_rig.connect(tls_ca=certificate, shared_memory=False, transport_deadline=2), named:
         af.asarray(VALUES).wait(timeout=60)
@@ -177,8 +179,29 @@ def test_a_frozen_coordinator_is_noticed_though_the_proxy_answers_pings(
             x.wait(timeout=20)
 
 
+class EmptyMessages(grpc.GenericRpcHandler):
+    """Gives on every call what gRPC makes of a proxy's error page only now and then."""
+
+    def service(self, _):
+        return grpc.stream_stream_rpc_method_handler(self._answer)
+
+    def _answer(self, _, call):
+        yield b""
+        call.abort(grpc.StatusCode.UNIMPLEMENTED, "Received http2 header with status: 404")
+
+
 @pytest.fixture(scope="module")
-def impostors(module_daemons, certificate):
+def empty_messages():
+    with ThreadPoolExecutor(8) as threads:
+        server = grpc.server(threads, [EmptyMessages()])
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        yield f"127.0.0.1:{port}"
+        server.stop(None).wait()
+
+
+@pytest.fixture(scope="module")
+def impostors(module_daemons, certificate, empty_messages):
     """The addresses of servers that give one wrong answer each, by the name of that answer."""
     answers = {str(status): f"http2; return {status};" for status in STATUSES} | {
         "a page": "http2; default_type text/html; return 200 '<p>Back soon</p>';",
@@ -195,7 +218,7 @@ def impostors(module_daemons, certificate):
         }
     servers = [f"server {{ listen {addresses[name]} {rest} }}" for name, rest in answers.items()]
     Nginx(module_daemons, addresses["another certificate"], "\n".join(servers))
-    return addresses
+    return addresses | {"an empty message": empty_messages}
 
 
 @contextlib.contextmanager
@@ -215,7 +238,8 @@ def diverted(proxies, address, tries):
 
 
 WRONG_ANSWERS = [
-    *((False, name) for name in [*map(str, STATUSES), "a page", "a reset", "HTTP/1.1"]),
+    *((False, str(status)) for status in STATUSES),
+    *((False, name) for name in ["a page", "a reset", "an empty message", "HTTP/1.1"]),
     (True, "HTTP/1.1"),
     (True, "another certificate"),
 ]
@@ -250,12 +274,20 @@ def test_a_context_that_is_closed_during_a_proxys_error_is_freed(plain_rig, impo
         assert context.id not in [each.id for each in stub.call("Status", Empty(), 30).contexts]
 
 
-def test_an_error_that_lasts_ends_the_context_at_its_deadline_and_is_named(plain_rig, impostors):
+@pytest.mark.parametrize("answer", ["404", "an empty message"])
+def test_an_error_that_lasts_ends_the_context_at_its_deadline_and_is_named(
+    plain_rig, impostors, answer
+):
     with plain_rig.connect(tls=False, cluster_deadline=1):
         x = af.arange(3).wait()
         lost = pytest.raises(af.ContextLostError, match=r"deadline of 1 s: .* 404 Not Found")
-        with diverted([plain_rig.front], impostors["404"], tries=0), lost:
+        with diverted([plain_rig.front], impostors[answer], tries=0), lost:
             x.wait(timeout=30)
+
+
+def test_a_worker_does_not_take_an_empty_message_for_a_welcome(daemons, impostors):
+    worker = daemons.worker(impostors["an empty message"], "b", "--no-tls")
+    assert worker.expect("registered with|404 Not Found")[0] == "404 Not Found"
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ class Registration:
         reports.put(first)
         outgoing = with_sightings(reports, worker.contexts)
         try:
-            for directive in worker.coordinator.start("Register", outgoing):
+            for directive in worker.coordinator.follow("Register", outgoing):
                 if not self._is_registered:
                     self._is_registered = worker.coordinator.was_reached = True
                     self._health.set(READY, HealthCheckResponse.SERVING)
