@@ -30,7 +30,9 @@ class Watch:
     def __init__(self, session: Session, coordinator: Stub, has_ended: threading.Event) -> None:
         self._session, self._coordinator, self._has_ended = session, coordinator, has_ended
         coordinator.was_reached = True
-        self._unwatched_at = -math.inf
+        # When the watch broke, while it is down, and when the coordinator's last absence ended.
+        self._broke_at: float | None = None
+        self._back_at = -math.inf
         # The last time at which the coordinator may have been there.
         self._heard_at = awake.now()
 
@@ -41,12 +43,13 @@ class Watch:
         fills the line to the worker.
         """
         deadline_s = self._session.route.transport_deadline_s
+        wanted = pb.WorkerInfo(incarnation=worker.incarnation)
         try:
-            if self._coordinator.call("Locate", worker, deadline_s).is_held_up:
+            if self._coordinator.call("Locate", wanted, deadline_s).is_held_up:
                 return False
         except AfieldError as error:
             return not isinstance(error, ClusterUnreachableError)
-        return awake.now() - self._unwatched_at > deadline_s
+        return self._broke_at is None and awake.now() - self._back_at > deadline_s
 
     def run(self) -> None:
         outlast = Outlast("follow the cluster")
@@ -68,6 +71,7 @@ class Watch:
             try:
                 for view in self._coordinator.follow("Watch", self._renewals(hung_up)):
                     was_heard = True
+                    self._note_watched()
                     session.take_view(view)
             except grpc.RpcError as failed:
                 error = self._coordinator.explain(failed)
@@ -75,10 +79,11 @@ class Watch:
                 error = failed
             finally:
                 hung_up.put(None)
-            self._unwatched_at = awake.now()
+            gone_at = awake.now() - self._coordinator.silence_before(error)
+            if self._broke_at is None:
+                self._broke_at = gone_at
             if was_heard:
-                self._heard_at = awake.now() - self._coordinator.silence_before(error)
-                first_error = error
+                self._heard_at, first_error = gone_at, error
             if not isinstance(error, ClusterUnreachableError):
                 session.end(error)
             elif session.route.is_gone():
@@ -88,6 +93,13 @@ class Watch:
             else:
                 self._judge(error, first_error)
             self._has_ended.wait(_RETRY_S)
+
+    def _note_watched(self) -> None:
+        """A short break is no absence, or a proxy that cuts calls would put off every deadline."""
+        short_s = self._session.route.transport_deadline_s / 4
+        if self._broke_at is not None and awake.now() - self._broke_at > short_s:
+            self._back_at = awake.now()
+        self._broke_at = None
 
     def _keep_asking(self) -> None:
         """A proxy that speaks HTTP/2 answers pings itself, even for a frozen coordinator."""

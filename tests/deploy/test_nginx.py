@@ -162,7 +162,8 @@ def test_a_context_outlasts_a_proxy_that_ends_silent_calls(plain_rig, ending_tls
 
 
 def test_a_limit_that_no_frame_fits_is_named(plain_rig, ending_tls, certificate):
-    ending_tls(limits="client_max_body_size 500;")
+    # The watch is cut too, more often than the deadline, and must not put that off.
+    ending_tls(limits="client_max_body_size 500; grpc_read_timeout 1s;")
     named = pytest.raises(af.WorkerLostError, match="client_max_body_size")
     with plain_rig.connect(tls_ca=certificate, shared_memory=False, transport_deadline=2), named:
         af.asarray(VALUES).wait(timeout=60)
