@@ -129,9 +129,12 @@ class Membership:
 
     def note_delay(self, delay_s: float, now: float) -> None:
         """Someone's data waits so long on a line, which an idle worker may share."""
-        if delay_s >= (self._delay_s if now < self._delayed_until else 0):
+        if delay_s >= self._delay_at(now):
             self._delay_s = min(delay_s, _LONGEST_DELAY_S)
             self._delayed_until = now + 2 * self._grace_s + _TRIPS_TO_REGISTER * self._delay_s
+
+    def _delay_at(self, now: float) -> float:
+        return self._delay_s if now < self._delayed_until else 0.0
 
     def locate(self, incarnation: int, now: float) -> WorkerInfo:
         info = WorkerInfo()
@@ -158,8 +161,7 @@ class Membership:
     def tick(self, now: float) -> None:
         self.is_complete = now >= self._complete_at
         self.absences.tick(now)
-        delay_s = self._delay_s if now < self._delayed_until else 0
-        grace_s = self._grace_s + _TRIPS_TO_REGISTER * delay_s
+        grace_s = self._grace_s + _TRIPS_TO_REGISTER * self._delay_at(now)
         for incarnation, member in list(self._members.items()):
             # Its own call would have lasted for one more grace. It may share another's full line.
             seen_at = max(member.seen_at, self._held_up_at)

@@ -35,7 +35,8 @@ def _sightings(contexts: Iterable[HostedContext]) -> Sightings:
     seen = Sightings()
     for context in contexts:
         for peer, pipe in context.moving():
-            silent_s, seen.delay_s = pipe.silent_s, max(seen.delay_s, pipe.delay_s)
+            seen.delay_s = max(seen.delay_s, pipe.delay_s)
+            silent_s = pipe.silent_s
             if peer == CLIENT:
                 seen.contexts[context.lease.context_id] = silent_s
             else:
