@@ -40,7 +40,7 @@ test-slow: setup
 	$(BIN)/pytest -m slow
 
 test-page: setup
-	$(BIN)/pytest -m page tests/watching
+	$(BIN)/pytest -m page
 
 # Each dependency at the lowest version that pyproject.toml allows.
 .venv-lowest/ready: pyproject.toml
@@ -52,7 +52,10 @@ test-page: setup
 	touch $@
 
 test-lower-bounds: .venv-lowest/ready
-	.venv-lowest/bin/pytest tests/spine -k "not chart"
+	.venv-lowest/bin/pytest tests/client/connect tests/client/runtime/test_failures.py \
+	tests/client/runtime/test_managers.py tests/client/dispatch/test_t[er]*.py \
+	tests/protos/stream/test_protocol.py tests/service/test_commands.py \
+	tests/service/worker/test_failed_writes.py tests/service/worker/test_memory.py
 
 # conda-forge builds its Python for old systems, so it lacks some of Linux's calls. This one has
 # the version of the one in .venv, and borrows its packages.
@@ -67,7 +70,7 @@ MICROMAMBA ?= micromamba
 	touch $@
 
 test-conda: setup .venv-conda/ready
-	.venv-conda/bin/python -m pytest tests/spine/test_transfers.py tests/faults/test_shared_memory.py
+	.venv-conda/bin/python -m pytest tests/client/dispatch/test_transfers.py tests/protos/shm
 
 # PyTorch is large, so the suites that need it have an environment of their own.
 .venv-torch/ready: pyproject.toml requirements/dev.txt requirements/torch.txt
@@ -78,8 +81,12 @@ test-conda: setup .venv-conda/ready
 	touch $@
 
 test-torch: .venv-torch/ready
-	AFIELD_TEST_BACKEND=torch .venv-torch/bin/pytest tests/backends tests/array_api tests/tape \
-	tests/training/test_rules.py tests/training/test_layers.py --ignore tests/array_api/test_op_table.py
+	AFIELD_TEST_BACKEND=torch .venv-torch/bin/pytest tests/service/backends \
+	tests/client/array tests/client/dispatch/test_scalars.py tests/client/dispatch/test_traffic.py \
+	tests/client/namespace/test_bad_input.py tests/client/namespace/test_random_programs.py \
+	tests/client/namespace/test_standard_answers.py tests/client/variable tests/client/tracing \
+	tests/client/autodiff/test_escapes.py tests/client/autodiff/test_tape.py \
+	tests/client/autodiff/test_rules.py tests/client/nn/test_layers.py
 
 .venv-torch/published: .venv-torch/ready requirements/published.txt
 	.venv-torch/bin/python $(INSTALL) -r requirements/published.txt
@@ -87,7 +94,7 @@ test-torch: .venv-torch/ready
 
 # These two download distilgpt2 from Hugging Face.
 test-published: .venv-torch/published
-	.venv-torch/bin/pytest tests/machines/check_published.py
+	.venv-torch/bin/pytest tests/examples/check_published.py
 
 bench-scaling: .venv-torch/published
 	.venv-torch/bin/python benchmarks/scaling.py $(ARGS)
@@ -99,14 +106,14 @@ bench-scaling: .venv-torch/published
 	touch $@
 
 test-ray: .venv-ray/ready
-	tests/machines/on_ray .venv-ray/bin/pytest
+	tests/on_ray .venv-ray/bin/pytest
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 --follow-imports silent \
-	--exclude '/(_private_cluster|segments|warm)\.py' client/afield core/afield_core protos/afield_proto
+	--exclude '/(private_cluster|segments|warm)\.py' client/afield core/afield_core protos/afield_proto
 	$(BIN)/lint-imports
 
 protos: .venv-protoc/ready

@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import numpy as np
 
-from afield_proto import heap
+from afield_proto.shm import heap
 from workloads import BULK_BYTES, bulk, median_seconds, scaled
 
 CHUNK_BYTES = 2**20

@@ -19,7 +19,7 @@ import report
 from daemons import Daemons, free_address
 from proxy import Bottleneck, Proxy
 from rig import ENV, TOKEN, Rig
-from spine.scenes import in_thread
+from scenes import in_thread
 from workloads import BULK_BYTES, SCALE, median_seconds
 
 ROUTES = ["relayed", "direct"]

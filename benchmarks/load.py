@@ -21,15 +21,15 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import afield as af
 import soak
 from afield_core.units import parse_duration
-from afield_proto import rpc
-from afield_proto.access import Access
-from afield_proto.address import Address
+from afield_proto.endpoint.access import Access
+from afield_proto.endpoint.address import Address
+from afield_proto.transports import rpc
 from afield_proto.v1 import cluster_pb2 as pb
-from afield_service import serving
-from afield_service.settings import WorkerSettings
+from afield_service.config.settings import WorkerSettings
+from afield_service.serving import grpc_server
 from daemons import Daemons, until
 from rig import ENV, TOKEN
-from spine.scenes import minutes_of_work
+from scenes import minutes_of_work
 
 SPAWN = multiprocessing.get_context("spawn")
 CLIENT_PROCESSES = 4
@@ -70,7 +70,7 @@ def health_checks(address):
 
 def run_clients(address, count, all_connected):
     """Each client keeps a round trip in flight, and checks each answer. Gives their number."""
-    serving.allow_many_descriptors()
+    grpc_server.allow_many_descriptors()
 
     def work(index):
         x, trips = starts[index], 0
@@ -137,9 +137,11 @@ class SimulatedWorker:
             self.Status, pb.Empty.FromString, pb.WorkerStatus.SerializeToString
         )
         table = grpc.method_handlers_generic_handler(rpc.WORKER.full_name, {"Status": handler})
-        options = serving.server_options(WorkerSettings(), ping_interval_s=10)
+        options = grpc_server.server_options(WorkerSettings(), ping_interval_s=10)
         self.server = grpc.aio.server(handlers=[table], options=options)
-        self.info.address = str(serving.listen(self.server, Address("127.0.0.1", 0), Access(TOKEN)))
+        self.info.address = str(
+            grpc_server.listen(self.server, Address("127.0.0.1", 0), Access(TOKEN))
+        )
         await self.server.start()
         stub = rpc.Stub(rpc.COORDINATOR, Address.parse(coordinator), Access(TOKEN), aio=True)
         while True:
@@ -155,7 +157,7 @@ def run_workers(address, count):
     async def serve_all():
         await asyncio.gather(*(SimulatedWorker(index).serve(address) for index in range(count)))
 
-    serving.allow_many_descriptors()
+    grpc_server.allow_many_descriptors()
     asyncio.run(serve_all())
 
 

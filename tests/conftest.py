@@ -13,7 +13,7 @@ import psutil  # noqa: E402
 import pytest  # noqa: E402
 
 import afield as af  # noqa: E402
-from afield import _contexts  # noqa: E402
+from afield._runtime import open_contexts  # noqa: E402
 from daemons import Daemons  # noqa: E402
 
 
@@ -33,18 +33,18 @@ def the_users_warm_cluster_is_out_of_sight(tmp_path_factory):
 def shared_context():
     ray, backend = os.environ.get("AFIELD_TEST_RAY"), os.environ.get("AFIELD_TEST_BACKEND")
     with af.connect(workers=2, ray=ray, backend=backend) as context:
-        _contexts.opened.remove(context)
+        open_contexts.opened.remove(context)
         yield context
-        _contexts.opened.append(context)
+        open_contexts.opened.append(context)
 
 
 @pytest.fixture
 def ctx(shared_context):
     """A context on a private cluster of two workers. It is the default one during the test."""
-    _contexts.opened.append(shared_context)
-    _contexts.choose(shared_context)
+    open_contexts.opened.append(shared_context)
+    open_contexts.choose(shared_context)
     yield shared_context
-    _contexts.opened.remove(shared_context)
+    open_contexts.opened.remove(shared_context)
     session = shared_context._session
     session.settle(60)
     for failure in session.failures.unseen:
@@ -66,3 +66,24 @@ def module_daemons(tmp_path_factory):
     """
     with Daemons(tmp_path_factory.mktemp("daemons")) as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """`afield up` with two workers, for tests that do it no harm."""
+    with Daemons(tmp_path_factory.mktemp("cluster")) as started:
+        yield started.up(workers=2)
+
+
+@pytest.fixture
+def client(cluster):
+    """A new context on that cluster, with no tensors and no failures."""
+    with af.connect(cluster.address, workers=2) as context:
+        yield context
+
+
+@pytest.fixture(params=["relayed", "direct"])
+def routed(request, cluster):
+    """The same, once by each route."""
+    with af.connect(cluster.address, workers=2, direct=request.param == "direct") as context:
+        yield context

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import psutil
 
-from afield_proto import rpc
-from afield_proto.access import Access
-from afield_proto.address import Address
+from afield_proto.endpoint.access import Access
+from afield_proto.endpoint.address import Address
+from afield_proto.transports import rpc
 from afield_proto.v1 import cluster_pb2
 from daemons import Process, until
 from proxy import Proxy

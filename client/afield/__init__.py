@@ -7,25 +7,34 @@ This is an Array API namespace whose tensors live on workers:
 """
 
 from afield import _beyond, _standard, fft, linalg, nn, pickling, plugins, random, special, testing
-from afield._ambient import device, forbid_downloads
+from afield._array.stop_gradient import stop_gradient
+from afield._array.tensor import Tensor
+from afield._autodiff.custom_gradients import custom_gradient, register_gradient
+from afield._autodiff.tape import GradientTape, grad, value_and_grad
 from afield._beyond import *  # noqa: F403
-from afield._checkpoint import CheckpointReader, load, save
-from afield._collectives import all_gather, all_reduce, gather, reduce_scatter, replicate, shard
-from afield._connect import connect
-from afield._context import Context, Stats
-from afield._custom_gradients import custom_gradient, register_gradient, stop_gradient
-from afield._device import Device, Worker
-from afield._function import RetracingWarning, function
-from afield._manager import CancellationManager
+from afield._connect.connect import connect
+from afield._connect.context import Context, Stats
+from afield._distributed.collectives import (
+    all_gather,
+    all_reduce,
+    gather,
+    reduce_scatter,
+    replicate,
+    shard,
+)
+from afield._io.checkpoint import CheckpointReader, load, save
+from afield._io.read import read
 from afield._profile import profile
-from afield._py_function import is_cancelled, py_function
-from afield._read import read
-from afield._resources import Resource, resource
+from afield._runtime.ambient_state import device, forbid_downloads
+from afield._runtime.cancellation import CancellationManager
+from afield._runtime.device import Device, Worker
 from afield._standard import *  # noqa: F403
-from afield._tape import GradientTape, grad, value_and_grad
-from afield._tensor import Tensor
-from afield._variable import Variable
+from afield._tracing.function import RetracingWarning, function
+from afield._user_code.py_function import is_cancelled, py_function
+from afield._user_code.resources import Resource, resource
+from afield._variable.variable import Variable
 from afield.linalg import matmul, tensordot, vecdot
+from afield_core import errors as _errors
 from afield_core.errors import (
     AfieldError,
     AuthenticationError,
@@ -44,6 +53,10 @@ from afield_core.errors import (
     WorkerLostError,
     WrongContextError,
 )
+
+# So that pickles and tracebacks give the errors' public names.
+for _error in _errors.BY_NAME.values():
+    _error.__module__ = __name__
 
 __version__ = "0.1.0"
 __all__ = [

@@ -10,11 +10,10 @@ from typing import Literal, TypeAlias
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
-from afield import _arguments
 from afield import _standard as xp
-from afield._device import Device
-from afield._dispatch import apply
-from afield._tensor import Operand, Tensor
+from afield._array.tensor import Operand, Tensor
+from afield._dispatch import apply, arguments
+from afield._runtime.device import Device
 from afield_core.dtypes import canonical
 from afield_core.op import Op
 from afield_core.ops import fft as ops
@@ -30,14 +29,14 @@ Axes: TypeAlias = Sequence[int] | None
 
 
 def _along(op: Op, x: Operand, n: int | None, axis: int, norm: Norm) -> Tensor:
-    return apply(op, x, n=_arguments.optional_integer(n), axis=_arguments.integer(axis), norm=norm)
+    return apply(op, x, n=arguments.optional_integer(n), axis=arguments.integer(axis), norm=norm)
 
 
 def _steps(x: Tensor, s: Lengths, axes: Axes) -> list[tuple[int | None, int]]:
     """The length and the axis of each one-dimensional transform."""
     if axes is None:
         axes = range(-(x.ndim if s is None else len(s)), 0)
-    axes = [normalize_axis_index(axis, x.ndim) for axis in _arguments.integers(axes)]
+    axes = [normalize_axis_index(axis, x.ndim) for axis in arguments.integers(axes)]
     if s is None:
         return [(None, axis) for axis in axes]
     if len(s) != len(axes):
@@ -155,7 +154,7 @@ def _frequencies(
     if isinstance(d, int | float) and d == 0:
         raise ZeroDivisionError("the samples' spacing cannot be zero")
     dtype = canonical(float if dtype is None else dtype)
-    return apply(op, d, device=device, n=_arguments.number(n), dtype=dtype)
+    return apply(op, d, device=device, n=arguments.number(n), dtype=dtype)
 
 
 def fftshift(x: Operand, /, axes: int | Axes = None) -> Tensor:
@@ -169,5 +168,5 @@ def ifftshift(x: Operand, /, axes: int | Axes = None) -> Tensor:
 
 
 def _roll_halfway(x: Tensor, axes: int | Axes, direction: int) -> Tensor:
-    rolled = _arguments.integers(range(x.ndim) if axes is None else axes)
+    rolled = arguments.integers(range(x.ndim) if axes is None else axes)
     return xp.roll(x, tuple(direction * (x.shape[axis] // 2) for axis in rolled), axis=rolled)

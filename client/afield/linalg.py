@@ -10,13 +10,11 @@ import numpy as np
 from numpy.linalg import LinAlgError
 from numpy.typing import DTypeLike
 
-from afield import _arguments
 from afield import _standard as xp
-from afield._dispatch import apply, apply_many
+from afield._array.tensor import Operand, Tensor
+from afield._dispatch import apply, apply_many, arguments
 from afield._standard import matrix_transpose
-from afield._tensor import Operand, Tensor
-from afield_core.ops import decompositions, matrices
-from afield_core.ops import linalg as products
+from afield_core.ops.linalg import decompositions, matrices, products
 
 __all__ = [
     "LinAlgError", "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh",
@@ -54,7 +52,7 @@ def cholesky(x: Operand, /, *, upper: bool = False) -> Tensor:
 
 def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
     """The cross products of the 3-vectors along `axis`."""
-    return apply(products.CROSS, x1, x2, axis=_arguments.integer(axis))
+    return apply(products.CROSS, x1, x2, axis=arguments.integer(axis))
 
 
 def det(x: Operand, /) -> Tensor:
@@ -64,7 +62,7 @@ def det(x: Operand, /) -> Tensor:
 
 def diagonal(x: Operand, /, *, offset: int = 0) -> Tensor:
     """A read-only view of a diagonal. A positive `offset` is above the main one."""
-    return apply(products.DIAGONAL, x, offset=_arguments.integer(offset))
+    return apply(products.DIAGONAL, x, offset=arguments.integer(offset))
 
 
 def eig(x: Operand, /) -> EigResult:
@@ -112,12 +110,12 @@ def matrix_norm(
     x: Operand, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] | None = "fro"
 ) -> Tensor:
     """The Frobenius or nuclear norm, or the one of order ±1, ±2 or ±inf."""
-    return apply(matrices.MATRIX_NORM, x, keepdims=bool(keepdims), ord=_arguments.number(ord))
+    return apply(matrices.MATRIX_NORM, x, keepdims=bool(keepdims), ord=arguments.number(ord))
 
 
 def matrix_power(x: Operand, n: int, /) -> Tensor:
     """The `n`-th power. A negative one inverts first, and so waits."""
-    n = _arguments.integer(n)
+    n = arguments.integer(n)
     return apply(matrices.MATRIX_POWER, inv(x) if n < 0 else x, n=abs(n))
 
 
@@ -136,7 +134,7 @@ def norm(
     x = xp.asarray(x)
     if ord is None and axis is None:
         return vector_norm(x, keepdims=keepdims)
-    axes = tuple(range(x.ndim)) if axis is None else _arguments.integers(axis)
+    axes = tuple(range(x.ndim)) if axis is None else arguments.integers(axis)
     if len(axes) == 2:
         norms = matrix_norm(xp.moveaxis(x, axes, (-2, -1)), keepdims=keepdims, ord=ord)
         return xp.moveaxis(norms, (-2, -1), axes) if keepdims else norms
@@ -189,7 +187,7 @@ def tensordot(
     """Sums products over paired axes. A count pairs the last of `x1` with the first of `x2`."""
     if isinstance(axes, int | np.integer):
         axes = range(-axes, 0), range(axes)
-    first, second = map(_arguments.integers, axes)
+    first, second = map(arguments.integers, axes)
     return apply(products.TENSORDOT, x1, x2, axes=(first, second))
 
 
@@ -200,7 +198,7 @@ def trace(x: Operand, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> 
 
 def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
     """The dot products of vectors along `axis`, with `x1` conjugated."""
-    return apply(products.VECDOT, x1, x2, axis=_arguments.integer(axis))
+    return apply(products.VECDOT, x1, x2, axis=arguments.integer(axis))
 
 
 def vector_norm(
@@ -215,9 +213,9 @@ def vector_norm(
     return apply(
         products.VECTOR_NORM,
         x,
-        axis=_arguments.axes(axis),
+        axis=arguments.axes(axis),
         keepdims=bool(keepdims),
-        ord=_arguments.number(ord),
+        ord=arguments.number(ord),
     )
 
 

@@ -12,8 +12,10 @@ from typing import Any, NoReturn, Self, SupportsIndex
 
 import numpy as np
 
-import afield
-from afield import _connect, _contexts
+from afield._connect import connect
+from afield._runtime import open_contexts
+from afield._standard import asarray
+from afield._variable import Variable
 from afield_core.dtypes import BY_NAME
 from afield_core.spec import Array
 
@@ -82,7 +84,7 @@ class _Unavailable:
 def load_tensor(values: Array) -> Any:
     """A tensor on the default device."""
     try:
-        return afield.asarray(values)
+        return asarray(values)
     except Exception:
         if _must_raise():
             raise
@@ -92,7 +94,7 @@ def load_tensor(values: Array) -> Any:
 def load_variable(values: Array, name: str | None = None, container: str | None = None) -> Any:
     """`Variable(values, name, container)`."""
     try:
-        return afield.Variable(values, name, container)
+        return Variable(values, name, container)
     except Exception as error:
         if _must_raise():
             raise
@@ -120,4 +122,4 @@ def _must_raise() -> bool:
 
 
 def _has_context() -> bool:
-    return _contexts.in_force() is not None and not _connect.is_forked()
+    return open_contexts.in_force() is not None and not connect.is_forked()

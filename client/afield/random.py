@@ -9,12 +9,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
-from afield import _ambient, _arguments
 from afield import _standard as xp
-from afield._device import Device
-from afield._dispatch import apply, apply_many
-from afield._subscripts import holds_tensors
-from afield._tensor import Operand, Tensor
+from afield._array.tensor import Operand, Tensor
+from afield._dispatch import apply, apply_many, arguments
+from afield._dispatch.subscripts import holds_tensors
+from afield._runtime import ambient_state
+from afield._runtime.device import Device
 from afield_core.dtypes import canonical
 from afield_core.op import Op
 from afield_core.ops import random as ops
@@ -35,7 +35,7 @@ class Generator:
     def __init__(self, seed: Seed = None, *, device: Device | None = None) -> None:
         bits = np.random.PCG64(seed)
         # In a traced function each call starts from the seed again, unless there is none.
-        with _ambient.changed(trace=None) if seed is None else contextlib.nullcontext():
+        with ambient_state.changed(trace=None) if seed is None else contextlib.nullcontext():
             self._state = xp.asarray(ops.pack_state(bits), device=device)
         # Its numbers are thrown away: it checks parameters, and keeps the seed for `spawn`.
         self._local = np.random.Generator(bits)
@@ -73,14 +73,14 @@ class Generator:
     def _draw(self, op: Op, *parameters: Operand, **attributes: Any) -> Tensor:
         with self._lock:
             # A gradient rule draws again from this state, which the next line overwrites.
-            is_taped = _ambient.current.get().tapes and callable(op.gradient)
+            is_taped = ambient_state.current.get().tapes and callable(op.gradient)
             state = self._state.copy() if is_taped and holds_tensors(parameters) else self._state
             sample, following = apply_many(op, state, *parameters, device=self.device, **attributes)
             apply(ops.ADVANCE, self._state, following)
         return sample
 
     def _sample(self, op: Op, *parameters: Operand, size: Size, **attributes: Any) -> Tensor:
-        shape = _arguments.optional_integers(size)
+        shape = arguments.optional_integers(size)
         if not holds_tensors(parameters):
             # Inference sees no values, but a negative scale should raise at the call.
             trial = getattr(self._local, op.name.removeprefix("random."))
@@ -180,7 +180,7 @@ class Generator:
     def multivariate_normal(self, mean: Operand, cov: Operand, size: Size = None) -> Tensor:
         """Normal vectors along a last axis."""
         return self._draw(
-            ops.MULTIVARIATE_NORMAL, mean, cov, size=_arguments.optional_integers(size)
+            ops.MULTIVARIATE_NORMAL, mean, cov, size=arguments.optional_integers(size)
         )
 
     def permutation(self, x: Operand, axis: int = 0) -> Tensor:
@@ -211,7 +211,7 @@ class Generator:
     ) -> Tensor:
         """Items of `a` along `axis`, or of `arange(a)` for an integer, with probabilities `p`."""
         items = None if np.isscalar(a) or getattr(a, "ndim", 1) == 0 else xp.asarray(a)
-        n = _arguments.number(a) if items is None else items.shape[axis]
+        n = arguments.number(a) if items is None else items.shape[axis]
         if not isinstance(n, int):
             raise ValueError(f"choice needs items or their number, not {n!r}")
         if p is not None and not isinstance(p, Tensor):
@@ -220,7 +220,7 @@ class Generator:
             ops.CHOICE,
             *([] if p is None else [p]),
             n=n,
-            size=_arguments.optional_integers(size),
+            size=arguments.optional_integers(size),
             replace=bool(replace),
             shuffle=bool(shuffle),
         )

@@ -6,13 +6,13 @@ With `SCIPY_ARRAY_API=1`, `scipy.special` finds these by name when it is given a
 import math
 from typing import Protocol
 
-from afield._arguments import axes
+from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply
+from afield._dispatch.arguments import axes
 from afield._standard import add
-from afield._tensor import Operand, Tensor
 from afield_core.op import Op
-from afield_core.ops import distributions
-from afield_core.ops import special as ops
+from afield_core.ops.special import distributions
+from afield_core.ops.special import functions as ops
 from afield_core.spec import Shape
 
 

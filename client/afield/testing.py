@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from afield import _standard as xp
-from afield import _trees
-from afield._function import function
-from afield._tape import GradientTape
-from afield._tensor import Tensor
+from afield._array import trees
+from afield._array.tensor import Tensor
+from afield._autodiff.tape import GradientTape
+from afield._tracing.function import function
 from afield_core.spec import Array
 
 __all__ = ["check_gradients"]
@@ -50,14 +50,14 @@ def check_gradients(
     """
     if order < 1:
         raise ValueError(f"the order of the highest derivative is at least 1, not {order}")
-    leaves, nesting = _trees.flatten(args)
+    leaves, nesting = trees.flatten(args)
     places = [place for place, leaf in enumerate(leaves) if _is_real(leaf)]
     if not places:
         raise TypeError("there is no real floating argument to check. Convert one with af.astype.")
 
     def flat(inputs: list[Tensor]) -> list[Tensor]:
         replaced = dict(enumerate(leaves)) | dict(zip(places, inputs, strict=True))
-        returned = _trees.flatten(fn(*nesting.unflatten(replaced.values())))[0]
+        returned = trees.flatten(fn(*nesting.unflatten(replaced.values())))[0]
         return [xp.asarray(each) for each in returned if _is_real(each)]
 
     inputs = [xp.asarray(leaves[place], copy=True) for place in places]

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import TypeAlias
 
-from afield_core.background import Outlast
+from afield_core.background import ErrorGuard
 
 _Alarm: TypeAlias = tuple[float, int, weakref.WeakMethod[Callable[[], None]]]
 _LONGEST_SLEEP_S = 3600.0
@@ -35,11 +35,11 @@ class _Clock:
         if not self._running.acquire(blocking=False):
             return
         pending: list[_Alarm] = []
-        sweep_at, outlast = 64, Outlast("act on a deadline")
+        sweep_at, guard = 64, ErrorGuard("act on a deadline")
         while True:
             sleep_s = pending[0][0] - time.monotonic() if pending else _LONGEST_SLEEP_S
             if sleep_s <= 0:
-                with outlast:
+                with guard:
                     _ring(heapq.heappop(pending))
                 continue
             try:

@@ -5,7 +5,7 @@ import logging
 _log = logging.getLogger("afield")
 
 
-class Outlast:
+class ErrorGuard:
     """Goes round one turn of a loop. It logs what the turn raises, but not a repeat."""
 
     def __init__(self, job: str) -> None:

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 from afield_core.spec import Scalar, Shape, Spec
 
@@ -33,6 +33,18 @@ class Family(enum.Enum):
     REDUCTION = enum.auto()
     MATMUL = enum.auto()
     OTHER = enum.auto()
+
+
+class ZeroD(enum.Enum):
+    """What a 0-d result stands for. `+=` rebinds a NumPy scalar, but writes to an array."""
+
+    # As with NumPy's ufuncs and reductions. For a view, this means LIKE_OPERAND.
+    SCALAR = enum.auto()
+    ARRAY = enum.auto()
+    # Whichever the first operand is.
+    LIKE_OPERAND = enum.auto()
+    # Whichever the inferred spec says.
+    AS_INFERRED = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -87,6 +99,11 @@ CONSTANT = NotDifferentiable("its result is constant")
 Gradient: TypeAlias = GradientRule | NotDifferentiable
 
 
+def supplied_by_worker(*operands: Any, **attributes: Any) -> NoReturn:
+    """The kernel of a stateful op, which needs the worker's containers, processes or files."""
+    raise NotImplementedError("only a worker can run this op")
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     """One op. Operands are tensors and scalars; everything else is a keyword attribute.
@@ -118,6 +135,18 @@ class Op:
     # or result, or a function of the same arguments as `infer` that gives the total. An op that
     # cannot be cut into blocks is charged at least for its results' memory, unless its cost is 0.
     cost: float | Callable[..., float] = 10.0
+    zero_d: ZeroD = ZeroD.SCALAR
+    # For `+=` and its kin: the op that gives the same values in a new array, which a tape follows.
+    out_of_place: "Op | None" = None
+    # For a write: the errors that its kernel raises only before it has changed anything.
+    early_errors: tuple[type[Exception], ...] = ()
+    # It works on variables, which lie in the worker's own process. So at any size it runs whole on
+    # the executor's thread, where a cancel cannot split it.
+    on_variables: bool = False
+
+    @property
+    def is_stateful(self) -> bool:
+        return self.kernel is supplied_by_worker
 
     def estimate_ns(
         self, operands: Sequence[Spec | Scalar], attributes: Mapping[str, Any], inferred: Inferred
@@ -125,7 +154,7 @@ class Op:
         results = inferred if isinstance(inferred, list) else [inferred]
         if callable(self.cost):
             work_ns = self.cost(*operands, **attributes)
-        elif self.effect is Effect.VIEW or not self.cost:
+        elif self.effect is Effect.VIEW or self.on_variables or not self.cost:
             return 0.0
         else:
             sizes = (spec.size for spec in (*operands, *results) if isinstance(spec, Spec))

@@ -3,12 +3,6 @@
 import sys
 from collections.abc import Callable
 
-# These ops are not in the op table: a worker runs them with more than an array namespace.
-CALL = "py_function"
-UNPACK = "py_function.results"
-CREATE_RESOURCE = "resource"
-DELETE_RESOURCE = "resource.delete"
-
 # How a call with undeclared results says what it returned, where that is no tuple of some length.
 RETURNED_NONE = -1
 RETURNED_ONE = -2

@@ -10,7 +10,7 @@ MiB = 2**20
 FRAME_BYTES = MiB
 # What the parts of one body add up to.
 BODY_BYTES = 64 * MiB
-# An array up to this size travels inside a parcel.
+# An array up to this size travels inside an envelope.
 INLINE_BYTES = MiB // 4
 # What a stream keeps until it is acknowledged.
 UNACKNOWLEDGED_BYTES = 24 * MiB
@@ -28,6 +28,8 @@ LENT_TO_CLIENT = 8
 BATCH_BYTE_WEIGHT = 32
 # Each batch counts as so many more bytes of instructions.
 BATCH_OVERHEAD_BYTES = 32
+# The tensors inside a traced function count from here. A client's own ids never get this far.
+FIRST_LOCAL_ID = 2**62
 
 OPERANDS = 2**19
 RANK = 64

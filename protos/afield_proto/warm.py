@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 from afield_core.errors import AuthenticationError, ClusterUnreachableError
-from afield_proto import tokens
-from afield_proto.access import Access
-from afield_proto.address import Address
-from afield_proto.rpc import PROTOCOL_VERSION
+from afield_proto.endpoint import tokens
+from afield_proto.endpoint.access import Access
+from afield_proto.endpoint.address import Address
+from afield_proto.endpoint.tls import Certificates
 from afield_proto.systems import IS_POSIX
-from afield_proto.tls import Certificates
+from afield_proto.transports.rpc import PROTOCOL_VERSION
 
 
 @dataclass(frozen=True)

@@ -15,19 +15,24 @@ from click.core import ParameterSource
 
 from afield_core.errors import AfieldError, CancelledError
 from afield_core.failure import Failure, printable
-from afield_proto import rpc, warm
-from afield_proto.access import Access
-from afield_proto.address import Address
+from afield_proto import warm
+from afield_proto.endpoint.access import Access
+from afield_proto.endpoint.address import Address
 from afield_proto.systems import require_posix
-from afield_proto.tls_mismatch import call_once
+from afield_proto.transports import rpc
+from afield_proto.transports.tls_mismatch import call_once
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_proto.v1 import stream_pb2
-from afield_service import health, logs, settings, status, status_text, stop_commands
-from afield_service.flags import CREDENTIALS, DAEMON_CREDENTIALS, access_from, flags, settings_from
-from afield_service.launch import warm as warm_cluster
-from afield_service.launch.keeper import Keeper, is_detached
-from afield_service.options import ADDRESS, SWITCH, Form, Option, count
-from afield_service.settings import (
+from afield_service.config import logs, settings
+from afield_service.config.flags import (
+    CREDENTIALS,
+    DAEMON_CREDENTIALS,
+    access_from,
+    flags,
+    settings_from,
+)
+from afield_service.config.options import ADDRESS, SWITCH, Form, Option, count
+from afield_service.config.settings import (
     PER_DAEMON,
     CoordinatorSettings,
     RaySettings,
@@ -35,6 +40,10 @@ from afield_service.settings import (
     WorkerSettings,
     options_of,
 )
+from afield_service.launch import warm as warm_cluster
+from afield_service.launch.warm_supervisor import WarmSupervisor, is_detached
+from afield_service.serving import health
+from afield_service.status import stop_commands, summary, text
 
 _CALL_TIMEOUT_S = 8.0
 _DEFAULT = ParameterSource.DEFAULT
@@ -134,21 +143,23 @@ def up(workers: int, detach: bool, idle_timeout_s: float, log_level: str, **valu
         values["listen"] = values["listen"]._replace(port=0)
     coordinator_settings = settings_from(CoordinatorSettings, values)
     worker_settings = settings_from(WorkerSettings, values, leave_out=PER_DAEMON)
-    keeper = None
+    supervisor = None
     if detach:
         if not is_detached():
             click.echo(warm_cluster.ensure(sys.argv[1:]))
             return
-        keeper = Keeper(workers, worker_settings, idle_timeout_s).keep
+        supervisor = WarmSupervisor(workers, worker_settings, idle_timeout_s).keep
     on_ray = settings_from(RaySettings, values)
-    places: contextlib.AbstractContextManager[cluster.Crew] = local.worker_processes(workers)
+    places: contextlib.AbstractContextManager[cluster.WorkerGroup] = local.worker_processes(workers)
     if on_ray.ray:
-        from afield_service.launch import ray_crew
+        from afield_service.launch import ray_actors
 
-        places = ray_crew.worker_actors(workers, on_ray)
-    with places as crew:
+        places = ray_actors.worker_actors(workers, on_ray)
+    with places as group:
         asyncio.run(
-            cluster.serve(crew, coordinator_settings, worker_settings, log_level, announce, keeper)
+            cluster.serve(
+                group, coordinator_settings, worker_settings, log_level, announce, supervisor
+            )
         )
 
 
@@ -185,11 +196,11 @@ def check_health(alive: bool, **values: Any) -> None:
 def show_status(as_json: bool, **values: Any) -> None:
     """Say if the cluster is healthy, who holds its memory, what runs and what has failed."""
     address, access = _target(values)
-    data = status.as_data(_ask(values, "Status", pb.Empty()), str(address))
+    data = summary.as_data(_ask(values, "Status", pb.Empty()), str(address))
     files = [(x.flag, values[name]) for name, x in CREDENTIALS if isinstance(values[name], str)]
     here = stop_commands.reachable(address, Address.parse(settings.LOCAL))
     data["commands"] = stop_commands.commands(here, access, files)
-    click.echo(json.dumps(data, indent=2) if as_json else status_text.as_text(data))
+    click.echo(json.dumps(data, indent=2) if as_json else text.as_text(data))
 
 
 def _open_context(context_id: str, values: dict[str, Any]) -> int:

@@ -5,7 +5,7 @@ import pytest
 import trustme
 from click.testing import CliRunner
 
-from afield_proto.address import Address
+from afield_proto.endpoint.address import Address
 from afield_service.cli import main
 from daemons import afield, free_address
 

@@ -13,13 +13,13 @@ import pytest
 import trustme
 
 import afield as af
-from afield_proto.access import Access
-from afield_proto.address import Address
-from afield_proto.rpc import COORDINATOR, Stub
+from afield_proto.endpoint.access import Access
+from afield_proto.endpoint.address import Address
+from afield_proto.transports.rpc import COORDINATOR, Stub
 from afield_proto.v1.cluster_pb2 import Empty
 from daemons import free_address, until
 from rig import TOKEN, Rig, frozen
-from spine.scenes import in_thread, minutes_of_work
+from scenes import in_thread, minutes_of_work
 
 NGINX = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
 STREAM_MODULE = Path("/usr/lib/nginx/modules/ngx_stream_module.so")

@@ -8,8 +8,10 @@ import stat
 import pytest
 
 import afield as af
-from afield_proto import rpc, tokens, warm, warm_state
-from afield_proto.rpc import PROTOCOL_VERSION
+from afield_proto import warm, warm_state
+from afield_proto.endpoint import tokens
+from afield_proto.transports import rpc
+from afield_proto.transports.rpc import PROTOCOL_VERSION
 from afield_service.launch import warm as warm_cluster
 from daemons import afield, is_running, until
 from usage import family

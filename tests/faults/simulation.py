@@ -12,12 +12,12 @@ import itertools
 import random
 
 from afield_core.errors import AfieldError, ContextLostError, WorkerLostError
-from afield_proto.link import Link, read_hello
+from afield_proto.stream.link import Link, read_hello
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Lease, WorkerInfo
 from afield_service.coordinator.leases import Leases
 from afield_service.coordinator.membership import Membership
-from afield_service.worker.scopes import Scopes
+from afield_service.worker.state.scopes import Scopes
 
 FAULTS_END_S, END_S, TICK_S = 20, 100, 0.5
 LEASE_S, GRACE_S, SETTLE_S = 8, 2, 4
@@ -183,27 +183,27 @@ class End:
     """What a Pipe does with a Link."""
 
     def __init__(self, world):
-        self.world, self.link, self.outbox, self.wire = world, Link(WINDOW_BYTES), [], None
+        self.world, self.link, self.outbox, self.transport = world, Link(WINDOW_BYTES), [], None
 
     def flush(self):
-        while self.wire and self.link.is_current(self.wire.epoch):
+        while self.transport and self.link.is_current(self.transport.epoch):
             if not (frame := self.link.pull(self._take_next, self.world.now)):
                 return
-            self.wire.send(self, frame)
+            self.transport.send(self, frame)
 
     def _take_next(self, frame_bytes):
         if not self.outbox:
             return None
         # Some are too large for one frame, and are cut at other places after each break.
-        parcel, draw = self.outbox.pop(0), self.world.random
+        envelope, draw = self.outbox.pop(0), self.world.random
         if draw.random() < 0.05:
-            parcel.returned.append("x" * draw.randrange(40_000))
-        return pb.PARCEL, parcel.SerializeToString()
+            envelope.returned.append("x" * draw.randrange(40_000))
+        return pb.ENVELOPE, envelope.SerializeToString()
 
-    def receive(self, wire, frame):
-        if self.link.is_current(wire.epoch):
+    def receive(self, transport, frame):
+        if self.link.is_current(transport.epoch):
             if fresh := self.link.accept(frame, self.world.now):
-                self.take(pb.Parcel.FromString(bytes(fresh[1])))
+                self.take(pb.Envelope.FromString(bytes(fresh[1])))
             self.flush()
 
 
@@ -212,17 +212,17 @@ class Hosted(End):
 
     def __init__(self, world, lease):
         super().__init__(world)
-        self.lease, self.scopes = lease, Scopes(lambda: None, lambda parcel: None)
+        self.lease, self.scopes = lease, Scopes(lambda: None, lambda envelope: None)
         self.arrived, self.count, self.told = 0, 0, set()
 
     def cancel(self, scope):
         self.scopes.update(scope)
         self.told.add(scope.id)
 
-    def take(self, parcel):
-        for scope in parcel.scopes:
+    def take(self, envelope):
+        for scope in envelope.scopes:
             self.scopes.update(scope)
-        [op] = parcel.answers
+        [op] = envelope.answers
         self.arrived += 1
         assert op.request == self.arrived, "an op arrived twice, out of order, or not at all"
         scope = self.scopes[op.spec.shape[0]]
@@ -232,20 +232,20 @@ class Hosted(End):
         if not scope.reason:
             self.count += 1
             answer.usage.live_tensors = self.count
-        self.outbox.append(pb.Parcel(answers=[answer]))
+        self.outbox.append(pb.Envelope(answers=[answer]))
 
 
-class Wire:
+class Transport:
     """One call. It keeps the order, may repeat a frame, and each end learns of a cut by itself."""
 
-    def __init__(self, lane, hello_frame):
-        self.world, self.lane, self.hosted = lane.world, lane, None
-        self.epoch, self.is_cut, self._due = lane.link.epoch, False, {}
+    def __init__(self, stream, hello_frame):
+        self.world, self.stream, self.hosted = stream.world, stream, None
+        self.epoch, self.is_cut, self._due = stream.link.epoch, False, {}
         self.world.after(self.world.latency(), lambda: self._arrive(hello_frame))
         self._early = []
 
     def send(self, source, frame):
-        world, is_up = self.world, source is self.lane
+        world, is_up = self.world, source is self.stream
         if world.goes_wrong():
             self.cut()
         for _ in range(0 if self.is_cut else 1 + world.goes_wrong()):
@@ -257,21 +257,21 @@ class Wire:
     def cut(self):
         if not self.is_cut:
             self.is_cut = True
-            self.world.log(f"cut of epoch {self.epoch} to {self.lane.incarnation}")
-            self.world.after(self.world.latency() + 0.05, self.lane.dial)
+            self.world.log(f"cut of epoch {self.epoch} to {self.stream.incarnation}")
+            self.world.after(self.world.latency() + 0.05, self.stream.dial)
             if hosted := self.hosted:
                 self.world.after(self.world.latency(), lambda: hosted.link.hang_up(self.epoch))
 
     def _arrive(self, hello_frame):
         try:
-            hosted = self.world.processes[self.lane.incarnation].admit(read_hello(hello_frame))
+            hosted = self.world.processes[self.stream.incarnation].admit(read_hello(hello_frame))
         except AfieldError as error:
-            return self.lane.fail(error)
+            return self.stream.fail(error)
         except ConnectionError:
             return self.cut()
         if not hosted.link.answer(hello_frame):
             return self.cut()
-        self.hosted, hosted.wire = hosted, self
+        self.hosted, hosted.transport = hosted, self
         hosted.flush()
         for frame in self._early:
             hosted.receive(self, frame)
@@ -279,13 +279,13 @@ class Wire:
     def _deliver(self, is_up, frame):
         if not self.hosted:
             self._early.append(frame)
-        elif self.hosted not in self.world.processes[self.lane.incarnation].contexts.values():
+        elif self.hosted not in self.world.processes[self.stream.incarnation].contexts.values():
             self.cut()
         else:
-            (self.hosted if is_up else self.lane).receive(self, frame)
+            (self.hosted if is_up else self.stream).receive(self, frame)
 
 
-class Lane(End):
+class WorkerStream(End):
     def __init__(self, client, incarnation):
         super().__init__(client.world)
         self.client, self.incarnation, self.has_failed = client, incarnation, False
@@ -302,11 +302,11 @@ class Lane(End):
             hello = pb.Hello(
                 context_id=lease.context_id, context_key=lease.context_key, worker=self.incarnation
             )
-            self.wire = Wire(self, self.link.dial(hello))
+            self.transport = Transport(self, self.link.dial(hello))
             self.flush()
 
     def fail(self, error):
-        self.world.log(f"the lane to {self.incarnation} fails: {error}")
+        self.world.log(f"the stream to {self.incarnation} fails: {error}")
         self.has_failed = True
         self.link.hang_up(self.link.epoch)
         if isinstance(error, ContextLostError):
@@ -314,16 +314,18 @@ class Lane(End):
 
     def issue(self, manager):
         self.managers.append(manager)
-        parcel = pb.Parcel(answers=[{"request": len(self.managers), "spec": {"shape": [manager]}}])
+        envelope = pb.Envelope(
+            answers=[{"request": len(self.managers), "spec": {"shape": [manager]}}]
+        )
         for each in reversed(self.client.lineage(manager)):
             if each not in self.known:
                 self.known.add(each)
-                parcel.scopes.add(id=each, parent=self.client.parents[each])
-        self.outbox.append(parcel)
+                envelope.scopes.add(id=each, parent=self.client.parents[each])
+        self.outbox.append(envelope)
         self.flush()
 
-    def take(self, parcel):
-        [answer] = parcel.answers
+    def take(self, envelope):
+        [answer] = envelope.answers
         self.answered += 1
         assert answer.request == self.answered, "an answer came twice, out of order, or not at all"
         if answer.HasField("failure"):
@@ -343,7 +345,7 @@ class Client:
     def __init__(self, world):
         self.world, self.id, self.is_open = world, world.new_id(), world.coordinator.is_up
         self.lease = Lease(context_id=self.id, context_key=b"%d" % self.id, duration_s=LEASE_S)
-        self.lanes, self.parents, self.cancelled = {}, {1: 0}, set()
+        self.streams, self.parents, self.cancelled = {}, {1: 0}, set()
         self._steps_left = world.random.randrange(10, 60)
         if self.is_open:
             world.coordinator.leases.adopt(self.lease, world.now)
@@ -373,21 +375,21 @@ class Client:
         self.view, present = view, {info.incarnation for info in view.workers}
         lost = {loss.incarnation for loss in view.losses}
         assert not lost & present, "a lost worker came back"
-        for incarnation, lane in self.lanes.items():
+        for incarnation, stream in self.streams.items():
             is_gone = incarnation in lost or (view.complete and incarnation not in present)
-            if is_gone and not lane.has_failed:
-                lane.fail(WorkerLostError("it is no longer in the cluster"))
-        for incarnation in sorted(present - self.lanes.keys()):
-            self.lanes[incarnation] = Lane(self, incarnation)
+            if is_gone and not stream.has_failed:
+                stream.fail(WorkerLostError("it is no longer in the cluster"))
+        for incarnation in sorted(present - self.streams.keys()):
+            self.streams[incarnation] = WorkerStream(self, incarnation)
 
     def _step(self):
         world, draw = self.world, self.world.random
         if not self.is_open:
             return
-        lanes = [lane for lane in self.lanes.values() if not lane.has_failed]
+        streams = [stream for stream in self.streams.values() if not stream.has_failed]
         manager, self._steps_left = draw.choice(list(self.parents)), self._steps_left - 1
         if self._steps_left < 0:
-            if all(lane.is_done for lane in lanes):
+            if all(stream.is_done for stream in streams):
                 self.is_open = False
                 return world.call(self._close)
         elif (kind := draw.random()) < 0.15:
@@ -395,11 +397,11 @@ class Client:
         elif kind < 0.22:
             world.log(f"context {self.id} cancels manager {manager}")
             self.cancelled.add(manager)
-            for lane in lanes:
-                world.call(lambda lane=lane: lane.cancel(manager))
-        elif lanes:
+            for stream in streams:
+                world.call(lambda stream=stream: stream.cancel(manager))
+        elif streams:
             for _ in range(draw.choice([1, 1, 8])):
-                draw.choice(lanes).issue(manager)
+                draw.choice(streams).issue(manager)
         world.after(draw.uniform(0, 0.4), self._step)
 
     def _close(self):

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import afield as af
-from afield._freeing import when_freed
-from afield._session import Session
-from afield_proto.sharing import Sharing
+from afield._runtime.session import Session
+from afield._runtime.stream.freeing import when_freed
+from afield_proto.shm.sharing import Sharing
 from daemons import status, until
-from faults.patching import start_coordinator, start_worker
+from patching import start_coordinator, start_worker
 from rig import frozen
-from spine.scenes import in_thread
+from scenes import in_thread
 
 FAIL_ONCE = """
 import threading
@@ -43,7 +43,7 @@ forward, relay._forward = relay._forward, forward_nothing
 """
 FAULTY_WORKER = f"""{FAIL_ONCE}
 from afield_service.worker.service import Worker
-from afield_service.worker.shared_resources import SharedResources
+from afield_service.worker.stateful_ops.shared_resources import SharedResources
 
 fail_once(Worker, "_locate")
 fail_once(SharedResources, "_release_if_gone", on_thread="sweep")
@@ -86,7 +86,7 @@ def test_timeouts_still_pass_after_one_has_failed(ctx, monkeypatch, caplog):
 def test_a_cancel_is_sent_again_after_a_failure_to_send_it(ctx, monkeypatch, caplog):
     with af.CancellationManager(timeout=60) as manager:
         endless = af.broadcast_to(af.ones(10**5).wait(), (10**7, 10**5)).sum()
-    monkeypatch.setattr(endless.device._lane, "post", lambda parcel: None)
+    monkeypatch.setattr(endless.device._stream, "post", lambda envelope: None)
     fail_once(monkeypatch, ctx._session._coordinator, "call")
     manager.cancel()
     in_thread(lambda: af.ones(1, device=endless.device).item()).result(30)

@@ -10,7 +10,7 @@ from rig import ENV, Rig, frozen
 CLIENT = """
     import sys
     import afield as af
-    from spine.scenes import minutes_of_work
+    from scenes import minutes_of_work
 
     address, lease = sys.argv[1:]
     context = af.connect(address, lease=lease)

@@ -5,7 +5,7 @@ import pytest
 import afield as af
 from daemons import until
 from rig import Rig, frozen
-from spine.scenes import in_thread, minutes_of_work
+from scenes import in_thread, minutes_of_work
 
 
 @pytest.fixture(scope="module")

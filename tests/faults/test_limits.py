@@ -10,11 +10,11 @@ import pytest
 import afield as af
 from afield_proto import limits
 from afield_proto.v1 import stream_pb2 as pb
-from afield_service.worker.capacity import default_limit, memories
+from afield_service.worker.state.capacity import default_limit, memories
 from daemons import afield, until
-from raw import RawClient, batch, frame, parcel
+from raw import RawClient, batch, envelope, frame
 from rig import TOKEN, Rig, frozen
-from spine.scenes import in_thread
+from scenes import in_thread
 
 MiB = 2**20
 
@@ -139,10 +139,10 @@ def test_a_producer_waits_for_a_worker_that_lags(context):
             counter += 1
             next(issued)
 
-    lane = context._session.lanes[0]
+    stream = context._session.streams[0]
     with frozen(context.workers[0].pid):
         producer = in_thread(produce, x)
-        until(lambda: lane._sender.weight >= MiB and lane.backlog() > lane.room)
+        until(lambda: stream._sender.weight >= MiB and stream.queue_length() > stream.room)
         assert next(issued) < 15_000
     producer.result(60)
     assert float(x) == 50_000
@@ -150,7 +150,7 @@ def test_a_producer_waits_for_a_worker_that_lags(context):
 
 def test_a_message_past_the_limit_ends_its_stream(context, raw):
     with pytest.raises(grpc.RpcError, match="larger than max"):
-        list(raw.dial(frame(pb.PARCEL, 1, bytes(5 * MiB))))
+        list(raw.dial(frame(pb.ENVELOPE, 1, bytes(5 * MiB))))
     assert af.asarray(np.ones(MiB)).numpy().sum() == MiB
 
 
@@ -167,19 +167,19 @@ FLOODS = {
         12,
         "queued more work",
     ),
-    "arrays": (lambda n: parcel(n, payloads=_payloads(n)), 40, "no instruction receives"),
+    "arrays": (lambda n: envelope(n, payloads=_payloads(n)), 40, "no instruction receives"),
     "lost peers": (
-        lambda n: parcel(n, losses=[{"incarnation": k + 1} for k in range(limits.PEERS + 1)]),
+        lambda n: envelope(n, losses=[{"incarnation": k + 1} for k in range(limits.PEERS + 1)]),
         1,
         "lost peers",
     ),
     "abandoned tensors": (
-        lambda n: parcel(n, abandoned=[{"tensor": k} for k in range(limits.TABLE_ENTRIES)]),
+        lambda n: envelope(n, abandoned=[{"tensor": k} for k in range(limits.TABLE_ENTRIES)]),
         2,
         "abandoned tensors",
     ),
     "managers": (
-        lambda n: parcel(n, scopes=[{"id": k + 1} for k in range(limits.TABLE_ENTRIES)]),
+        lambda n: envelope(n, scopes=[{"id": k + 1} for k in range(limits.TABLE_ENTRIES)]),
         1,
         "live managers",
     ),
@@ -198,7 +198,7 @@ def test_a_flood_ends_its_own_context_at_a_bound(context, raw, name):
 
 def test_a_client_that_stops_reading_holds_up_nobody_else(rig, context, raw):
     spec = {"dtype": "uint8", "shape": [limits.INLINE_BYTES]}
-    upload = parcel(payloads=[pb.Payload(id=1, spec=spec, data=bytes(limits.INLINE_BYTES))])
+    upload = envelope(payloads=[pb.Payload(id=1, spec=spec, data=bytes(limits.INLINE_BYTES))])
     reads = [word for request in range(20_000) for word in (pb.READ, request, 1)]
     unread = raw.dial(upload, batch(pb.RECEIVE, 1, 0, *reads, number=2))
     assert any(reply.payloads for reply in unread)

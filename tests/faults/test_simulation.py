@@ -3,10 +3,10 @@ import textwrap
 
 import pytest
 
-from afield_proto.link import Link
+from afield_proto.stream.link import Link
 from afield_service.coordinator.leases import Leases
 from afield_service.coordinator.membership import Membership
-from afield_service.worker.scopes import Scopes
+from afield_service.worker.state.scopes import Scopes
 from faults import simulation
 
 SEEDS = range(200)

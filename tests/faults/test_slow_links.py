@@ -12,7 +12,7 @@ import afield as af
 from daemons import until
 from proxy import Bottleneck
 from rig import Rig
-from spine.scenes import in_thread
+from scenes import in_thread
 
 MiB = 2**20
 VALUES = np.random.default_rng(0).integers(256, size=32 * MiB, dtype=np.uint8)
@@ -133,7 +133,7 @@ def put_behind(worker, line):
     worker.inward.cut_all()
 
 
-def outlast_the_queue(line, moving):
+def guard_the_queue(line, moving):
     until(lambda: line.bits_per_s == 256e3)
     enough = line.passed_bytes + IN_THE_WAY_BYTES
     until(lambda: line.passed_bytes > enough or moving.done(), 60)
@@ -156,7 +156,7 @@ def live_through_a_drop(rig, whose, direct, transfer):
                 "copy": lambda: source.to_device(far).wait(),
             }[transfer]
         )
-        outlast_the_queue(line, moving)
+        guard_the_queue(line, moving)
         np.testing.assert_array_equal(np.asarray(moving.result(60)), values)
         assert [x.tolist() for x in kept] == [[0, 1, 2]] * 2
 
@@ -176,7 +176,7 @@ def stay_idle_beside(rig, what):
         else:
             line.bits_per_s = 256e3
         reads = [in_thread(source.numpy) for source in sources]
-        outlast_the_queue(line, reads[0])
+        guard_the_queue(line, reads[0])
         assert all(read.result(60).all() for read in reads)
         assert kept.tolist() == [0, 1, 2]
 

@@ -6,19 +6,19 @@ import signal
 import pytest
 
 import afield as af
-from afield_proto import rpc
-from afield_proto.access import Access
-from afield_proto.address import Address
+from afield_proto.endpoint.access import Access
+from afield_proto.endpoint.address import Address
+from afield_proto.transports import rpc
 from afield_proto.v1 import cluster_pb2
 from daemons import afield, until
-from faults.patching import start_coordinator, start_worker
+from patching import start_coordinator, start_worker
 from rig import frozen
-from spine.scenes import in_thread
+from scenes import in_thread
 
 # No timeout comes to the rescue of what would otherwise be stuck.
 PATIENT = "--cluster-deadline", "10m"
 PATIENT_WORKER = """
-from afield_service.worker import names
+from afield_service.worker.state import names
 
 names._CALL_TIMEOUT_S = 600
 """
@@ -177,7 +177,7 @@ def test_a_cancel_does_not_queue_behind_one_for_a_frozen_worker(cluster, monkeyp
             endless = endless_on_b(context)
         until(lambda: is_summing(cluster.b))
         # As when data fills the stream, only the call can bring the cancel.
-        monkeypatch.setattr(context.devices[1]._lane, "post", lambda parcel: None)
+        monkeypatch.setattr(context.devices[1]._stream, "post", lambda envelope: None)
         with frozen(cluster.a.pid):
             earlier.cancel()
             later.cancel()

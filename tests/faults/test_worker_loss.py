@@ -9,7 +9,7 @@ import afield as af
 from afield_proto.v1.cluster_pb2 import WorkerReport
 from daemons import until
 from rig import Rig, frozen
-from spine.scenes import in_thread, minutes_of_work
+from scenes import in_thread, minutes_of_work
 
 MiB = 2**20
 

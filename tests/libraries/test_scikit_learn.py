@@ -32,7 +32,7 @@ from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
 import afield as af
-from beyond.agreement import assert_same, evaluate, lines
+from differential.agreement import assert_same, evaluate, lines
 
 pytestmark = pytest.mark.usefixtures("dispatch")
 

@@ -6,7 +6,7 @@ import scipy.optimize.elementwise
 from sklearn import datasets
 
 import afield as af
-from beyond.agreement import assert_same, evaluate, lines
+from differential.agreement import assert_same, evaluate, lines
 
 DIABETES, PROGRESSION = datasets.load_diabetes(return_X_y=True, scaled=False)
 ARRAYS = {

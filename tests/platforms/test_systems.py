@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import afield as af
-from afield._shipping import Shipment
+from afield._user_code.shipping import Shipment
 from daemons import afield, is_running, status, until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulations start from Linux")
@@ -89,7 +89,8 @@ def test_a_function_travels_without_the_names_of_its_clients_system(ctx):
 
 def test_the_compiled_modules_of_windows_python_are_not_taken_for_the_users(tmp_path):
     source = (
-        "import sys; sys.base_exec_prefix = sys.argv[1]; from afield_proto import own_code; "
+        "import sys; sys.base_exec_prefix = sys.argv[1]; "
+        "from afield_proto.encoding import own_code; "
         "print([own_code.is_own(f'{sys.argv[1]}/{x}/select.pyd', None) for x in ('DLLs', 'mine')])"
     )
     output = subprocess.check_output([sys.executable, "-c", source, tmp_path], text=True)

@@ -9,7 +9,7 @@ import threadpoolctl
 
 import afield as af
 from afield_proto.v1.cluster_pb2 import Empty
-from afield_service.worker import cores
+from afield_service.worker.state import cores
 from daemons import until
 
 CORES = len(cores._allowed())

@@ -77,7 +77,7 @@ def press_ctrl_c():
 
 
 # A progress bar would wake the waiting thread.
-af._progress.PATIENCE_S = 1000
+af._runtime.progress.PATIENCE_S = 1000
 threading.Thread(target=press_ctrl_c).start()
 with pytest.raises(KeyboardInterrupt):
     endless(f"{sys.argv[2]}/started").item()

@@ -4,16 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from afield import _arguments
-from afield._dispatch import apply, apply_many
-from afield._tensor import Operand, Tensor
+from afield._array.tensor import Operand, Tensor
+from afield._dispatch import apply, apply_many, arguments
 from afield_core.ops.counting import BINCOUNT, HISTOGRAM, UNIQUE
 
 
 def bincount(x: Operand, /, weights: Operand | None = None, minlength: int = 0) -> Tensor:
     """How often each integer from zero up occurs, or the sum of its weights."""
     weighted = [] if weights is None else [weights]
-    return apply(BINCOUNT, x, *weighted, minlength=_arguments.integer(minlength))
+    return apply(BINCOUNT, x, *weighted, minlength=arguments.integer(minlength))
 
 
 def histogram(
@@ -27,10 +26,10 @@ def histogram(
     operands = [a] if weights is None else [a, weights]
     rule: int | str | None = None
     if isinstance(bins, str) or np.isscalar(bins) or getattr(bins, "ndim", 1) == 0:
-        rule = _arguments.number(bins)
+        rule = arguments.number(bins)
     else:
         operands.insert(1, bins)
-    bounds = None if range is None else tuple(map(_arguments.number, range))
+    bounds = None if range is None else tuple(map(arguments.number, range))
     counts, edges = apply_many(HISTOGRAM, *operands, bins=rule, range=bounds, density=bool(density))
     return counts, edges
 
@@ -46,7 +45,7 @@ def unique(
 ) -> Any:
     """The sorted distinct values, or slices along `axis`. With a `return_*` flag, a tuple."""
     wanted = bool(return_index), bool(return_inverse), bool(return_counts)
-    options: dict[str, Any] = {"axis": _arguments.optional_integer(axis), "equal_nan": equal_nan}
+    options: dict[str, Any] = {"axis": arguments.optional_integer(axis), "equal_nan": equal_nan}
     if any(wanted):
         return tuple(apply_many(UNIQUE, ar, wanted=wanted, **options))
     return apply(UNIQUE, ar, wanted=wanted, **options)

@@ -3,9 +3,9 @@
 from typing import Literal, TypeAlias
 
 from afield import _standard as xp
-from afield._arguments import number
+from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply
-from afield._tensor import Operand, Tensor
+from afield._dispatch.arguments import number
 from afield_core.ops import numerics as ops
 
 Mode: TypeAlias = Literal["full", "same", "valid"]

@@ -4,10 +4,10 @@ from numpy.typing import DTypeLike
 
 from afield import _standard as xp
 from afield import linalg
+from afield._array.tensor import Operand, Tensor
 from afield._beyond.shapes import pad, ravel
 from afield._dispatch import apply
-from afield._tensor import Operand, Tensor
-from afield_core.ops.einsum import EINSUM, EINSUM_VIEW, only_rearranges
+from afield_core.ops.linalg.einsum import EINSUM, EINSUM_VIEW, only_rearranges
 
 
 def einsum(subscripts: str, /, *operands: Operand, optimize: bool | str = False) -> Tensor:

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from afield import _arguments
 from afield import _standard as xp
-from afield._device import Device
-from afield._dispatch import apply
-from afield._methods import Order
-from afield._tensor import Operand, Tensor
+from afield._array.methods import Order
+from afield._array.tensor import Operand, Tensor
+from afield._dispatch import apply, arguments
+from afield._runtime.device import Device
 from afield_core.ops.numerics import PAD
 
 
@@ -109,13 +108,13 @@ def array_split(
     ary = xp.asarray(ary)
     length = ary.shape[axis]
     if _is_count(indices_or_sections):
-        (count,) = _arguments.integers(indices_or_sections)
+        (count,) = arguments.integers(indices_or_sections)
         if count < 1:
             raise ValueError(f"cannot split into {count} parts")
         size, longer = divmod(length, count)
         bounds = [part * size + min(part, longer) for part in range(count + 1)]
     else:
-        bounds = [0, *_arguments.integers(indices_or_sections), length]
+        bounds = [0, *arguments.integers(indices_or_sections), length]
     before = (slice(None),) * (axis % ary.ndim)
     return [ary[(*before, slice(*pair))] for pair in itertools.pairwise(bounds)]
 

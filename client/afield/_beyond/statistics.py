@@ -6,18 +6,18 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from afield import _arguments, linalg
 from afield import _standard as xp
-from afield._arguments import Axes
+from afield import linalg
+from afield._array.tensor import Operand, Tensor
 from afield._beyond.shapes import atleast_2d
-from afield._dispatch import apply
-from afield._tensor import Operand, Tensor
+from afield._dispatch import apply, arguments
+from afield._dispatch.arguments import Axes
 from afield_core.op import Op
 from afield_core.ops import statistics as ops
 
 
 def _reduce(op: Op, *operands: Operand, axis: Axes, keepdims: bool, **options: Any) -> Tensor:
-    return apply(op, *operands, axis=_arguments.axes(axis), keepdims=bool(keepdims), **options)
+    return apply(op, *operands, axis=arguments.axes(axis), keepdims=bool(keepdims), **options)
 
 
 def median(a: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -54,7 +54,7 @@ def nansum(
     a: Operand, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Tensor:
     """`sum` without NaN."""
-    dtype = _arguments.optional_dtype(dtype)
+    dtype = arguments.optional_dtype(dtype)
     return _reduce(ops.NANSUM, a, axis=axis, keepdims=keepdims, dtype=dtype)
 
 
@@ -62,7 +62,7 @@ def nanprod(
     a: Operand, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Tensor:
     """`prod` without NaN."""
-    dtype = _arguments.optional_dtype(dtype)
+    dtype = arguments.optional_dtype(dtype)
     return _reduce(ops.NANPROD, a, axis=axis, keepdims=keepdims, dtype=dtype)
 
 
@@ -70,7 +70,7 @@ def nanmean(
     a: Operand, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Tensor:
     """`mean` without NaN."""
-    dtype = _arguments.optional_dtype(dtype)
+    dtype = arguments.optional_dtype(dtype)
     return _reduce(ops.NANMEAN, a, axis=axis, keepdims=keepdims, dtype=dtype)
 
 
@@ -83,9 +83,9 @@ def nanvar(
     keepdims: bool = False,
 ) -> Tensor:
     """`var` without NaN."""
-    dtype = _arguments.optional_dtype(dtype)
+    dtype = arguments.optional_dtype(dtype)
     return _reduce(
-        ops.NANVAR, a, axis=axis, keepdims=keepdims, dtype=dtype, ddof=_arguments.number(ddof)
+        ops.NANVAR, a, axis=axis, keepdims=keepdims, dtype=dtype, ddof=arguments.number(ddof)
     )
 
 
@@ -98,9 +98,9 @@ def nanstd(
     keepdims: bool = False,
 ) -> Tensor:
     """`std` without NaN."""
-    dtype = _arguments.optional_dtype(dtype)
+    dtype = arguments.optional_dtype(dtype)
     return _reduce(
-        ops.NANSTD, a, axis=axis, keepdims=keepdims, dtype=dtype, ddof=_arguments.number(ddof)
+        ops.NANSTD, a, axis=axis, keepdims=keepdims, dtype=dtype, ddof=arguments.number(ddof)
     )
 
 
@@ -170,7 +170,7 @@ def average(
     if weights.shape != a.shape:
         if axis is None:
             raise TypeError(f"weights of shape {weights.shape} for {a.shape} need an axis")
-        axes = normalize_axis_tuple(_arguments.integers(axis), a.ndim)
+        axes = normalize_axis_tuple(arguments.integers(axis), a.ndim)
         if weights.shape != tuple(a.shape[each] for each in axes):
             raise ValueError(
                 f"weights of shape {weights.shape} do not fit axis {axis} of {a.shape}"

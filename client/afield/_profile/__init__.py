@@ -7,9 +7,9 @@ import os
 import warnings
 from collections.abc import Iterator
 
-from afield import _contexts
 from afield._profile import trace_events
 from afield._profile.recorder import Recorder
+from afield._runtime import open_contexts
 
 # How long a block that has raised waits for its queued work, to get its timeline.
 _AFTER_AN_ERROR_S = 2.0
@@ -22,7 +22,7 @@ def profile(path: str | os.PathLike[str]) -> Iterator[None]:
     Leaving the block waits for the queued work, and writes Trace Event JSON to `path`. Small ops
     run several times slower meanwhile.
     """
-    session = _contexts.default_context()._session
+    session = open_contexts.default_context()._session
     session.require_open()
     if session.recorder:
         raise RuntimeError("this context is being profiled already. Profiles do not nest.")

@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
-from afield import _waiting
-from afield._orders import Order
-from afield._plan import site_of
+from afield._dispatch.call_site import site_of
+from afield._runtime import waiting
+from afield._runtime.stream.entries import Order
 from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
-    from afield._lane import Lane
-    from afield._session import Session
+    from afield._runtime.session import Session
+    from afield._runtime.stream.worker_stream import WorkerStream
 
 _MOST_NOTES = 200_000
 _CLOCK_READINGS = 5
@@ -57,7 +57,7 @@ class Recorder:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.start_ns = time.perf_counter_ns()
-        self.tracks: dict[Lane, Track] = {}
+        self.tracks: dict[WorkerStream, Track] = {}
         self.waits: list[Wait] = []
         # The issuing lines of transfers and reads, by id: their instructions carry none.
         self.sites: dict[int, str] = {}
@@ -66,13 +66,13 @@ class Recorder:
 
     def start(self) -> None:
         self.session.recorder = self
-        _waiting.observers.append(self._note_wait)
-        for lane in self.session.running_lanes:
-            self.enlist(lane)
+        waiting.observers.append(self._note_wait)
+        for stream in self.session.running_streams:
+            self.enlist(stream)
 
-    def enlist(self, lane: Lane) -> None:
-        self.tracks.setdefault(lane, Track())
-        lane.put(Order((pb.RECORD, 1)))
+    def enlist(self, stream: WorkerStream) -> None:
+        self.tracks.setdefault(stream, Track())
+        stream.put(Order((pb.RECORD, 1)))
 
     def note_transfer(self, transfer_id: int) -> None:
         if len(self.sites) < _MOST_NOTES:
@@ -80,37 +80,37 @@ class Recorder:
 
     def stop(self) -> None:
         self.session.recorder = None
-        for lane in list(self.tracks):
-            lane.put(Order((pb.RECORD, 0)))
-        if self._note_wait in _waiting.observers:
-            _waiting.observers.remove(self._note_wait)
+        for stream in list(self.tracks):
+            stream.put(Order((pb.RECORD, 0)))
+        if self._note_wait in waiting.observers:
+            waiting.observers.remove(self._note_wait)
 
     def collect(self, timeout_s: float | None) -> None:
         """No cancel ends this wait: it stops the work, whose timeline is then wanted the more."""
         try:
-            marks = {lane: lane.ask(pb.SYNC) for lane in list(self.tracks)}
-            _waiting.block(list(marks.values()), (), timeout_s)
-            for lane, mark in marks.items():
+            marks = {stream: stream.ask(pb.SYNC) for stream in list(self.tracks)}
+            waiting.block(list(marks.values()), (), timeout_s)
+            for stream, mark in marks.items():
                 if mark.is_done:
-                    _fetch(lane, self.tracks[lane], timeout_s)
+                    _fetch(stream, self.tracks[stream], timeout_s)
         except KeyboardInterrupt:
             self.session.interrupts.interrupt()
             raise
 
     def gaps(self) -> list[str]:
         gaps = [f"the client's last {self._dropped_waits:,} waits"] if self._dropped_waits else []
-        for lane, track in self.tracks.items():
+        for stream, track in self.tracks.items():
             if not track.is_complete:
-                why = "its tensors were gone" if lane.failure else "it was still at work"
-                gaps.append(f"the timeline of {lane.info.name}: {why} when the block ended")
+                why = "its tensors were gone" if stream.failure else "it was still at work"
+                gaps.append(f"the timeline of {stream.info.name}: {why} when the block ended")
             elif track.dropped:
                 gaps.append(
-                    f"the last {track.dropped:,} spans of {lane.info.name}, which keeps "
+                    f"the last {track.dropped:,} spans of {stream.info.name}, which keeps "
                     f"{len(track.spans):,}. Profile a shorter stretch"
                 )
         return gaps
 
-    def _note_wait(self, requests: Sequence[_waiting.Request], began_at: float) -> None:
+    def _note_wait(self, requests: Sequence[waiting.Request], began_at: float) -> None:
         end_ns = time.perf_counter_ns()
         if len(self.waits) >= _MOST_NOTES:
             self._dropped_waits += 1
@@ -122,13 +122,13 @@ class Recorder:
         self.sites.update((request.id, site) for request in requests)
 
 
-def _fetch(lane: Lane, track: Track, timeout_s: float | None) -> None:
+def _fetch(stream: WorkerStream, track: Track, timeout_s: float | None) -> None:
     """Each answer also bounds the offset: it was made after the question, and before now."""
     empty_pages = 0
     while empty_pages < _CLOCK_READINGS:
         asked_ns = time.perf_counter_ns()
-        request = lane.ask(pb.COLLECT)
-        _waiting.block([request], (), timeout_s)
+        request = stream.ask(pb.COLLECT)
+        waiting.block([request], (), timeout_s)
         if not isinstance(page := request.outcome, pb.Timeline):
             return
         track.most_offset_ns = min(track.most_offset_ns, time.perf_counter_ns() - page.clock_ns)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TextIO
 from afield_proto.v1.stream_pb2 import Span
 
 if TYPE_CHECKING:
-    from afield._lane import Lane
     from afield._profile.recorder import Recorder
+    from afield._runtime.stream.worker_stream import WorkerStream
 
 _Event = dict[str, Any]
 # Workers on different hosts may have the same process ID, so the file numbers them itself. Perfetto
@@ -30,20 +30,22 @@ def write(recorder: Recorder, file: TextIO) -> None:
 class _Events:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._names = {lane.info.incarnation: lane.info.name for lane in recorder.session.lanes}
+        self._names = {
+            stream.info.incarnation: stream.info.name for stream in recorder.session.streams
+        }
         self._names[0] = "client"
         # When each copy between workers began to leave, and from which process.
         self._sends: dict[int, tuple[float, int]] = {}
-        self._pids = {lane: pid for pid, lane in enumerate(recorder.tracks, _CLIENT + 1)}
-        for lane, track in recorder.tracks.items():
+        self._pids = {stream: pid for pid, stream in enumerate(recorder.tracks, _CLIENT + 1)}
+        for stream, track in recorder.tracks.items():
             for span in track.spans:
                 if span.kind == Span.SEND and span.peer:
-                    self._sends[span.transfer] = span.start_ns + track.offset_ns, self._pids[lane]
+                    self._sends[span.transfer] = span.start_ns + track.offset_ns, self._pids[stream]
 
     def __iter__(self) -> Iterator[_Event]:
         yield from self._client()
-        for lane in self._pids:
-            yield from self._worker(lane)
+        for stream in self._pids:
+            yield from self._worker(stream)
 
     def _client(self) -> Iterator[_Event]:
         yield _name("process", _CLIENT, _CLIENT, "client")
@@ -55,9 +57,9 @@ class _Events:
             event = self._slice("wait", f"wait in {wait.call}", wait.start_ns, wait.end_ns, _CLIENT)
             yield event | {"tid": threads[wait.thread], "args": _issued_at(wait.site)}
 
-    def _worker(self, lane: Lane) -> Iterator[_Event]:
-        track, pid = self._recorder.tracks[lane], self._pids[lane]
-        yield _name("process", pid, pid, lane.info.name)
+    def _worker(self, stream: WorkerStream) -> Iterator[_Event]:
+        track, pid = self._recorder.tracks[stream], self._pids[stream]
+        yield _name("process", pid, pid, stream.info.name)
         yield _name("thread", pid, pid, f"context {self._recorder.session.name}")
         idle_since: float | None = None
         for span in track.spans:

@@ -2,6 +2,7 @@
 
 from math import e, inf, nan, pi
 
+from afield._array.tensor import API_VERSIONS
 from afield._standard.creation import (
     arange,
     asarray,
@@ -146,7 +147,6 @@ from afield._standard.statistics import (
     var,
 )
 from afield._standard.utility import all, any, diff
-from afield._tensor import API_VERSIONS
 
 __array_api_version__ = API_VERSIONS[-1]
 newaxis = None

@@ -5,14 +5,14 @@ from typing import Any, Literal, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike
 
-from afield import _ambient, _transfer
-from afield._arguments import Integers, integer, integers, number, optional_dtype
-from afield._custom_gradients import stop_gradient
-from afield._device import Device
-from afield._dispatch import apply, as_tensor
-from afield._following import open_tapes
-from afield._subscripts import holds_tensors
-from afield._tensor import Operand, Tensor
+from afield._array.stop_gradient import stop_gradient
+from afield._array.tensor import Operand, Tensor
+from afield._dispatch import apply, as_tensor, transfer
+from afield._dispatch.arguments import Integers, integer, integers, number, optional_dtype
+from afield._dispatch.escapes import open_tapes
+from afield._dispatch.subscripts import holds_tensors
+from afield._runtime import ambient_state
+from afield._runtime.device import Device
 from afield_core.dtypes import canonical
 from afield_core.masks import unmasked
 from afield_core.ops import creation as ops
@@ -50,7 +50,7 @@ def asarray(
     if copy is False:
         raise ValueError("data on the client has to be copied to a worker. Leave out copy=False.")
     if not holds_tensors(obj):
-        return _transfer.upload(np.asarray(unmasked(obj), dtype), device)
+        return transfer.upload(np.asarray(unmasked(obj), dtype), device)
     parts = [
         as_tensor(part, dtype, device=device) if holds_tensors(part) else np.asarray(part, dtype)
         for part in unmasked(obj)
@@ -76,7 +76,7 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
         raise CopyNeededError("the data has to be copied to that worker. Leave out copy=False.")
     if isinstance(x, Tensor):
         return asarray(x, device=device, copy=copy)
-    return _transfer.upload(_on_host(unmasked(x)), device)
+    return transfer.upload(_on_host(unmasked(x)), device)
 
 
 def _on_host(producer: Any) -> Array:
@@ -113,7 +113,7 @@ def arange(
     values = apply(
         ops.ARANGE, start=first, stop=last, step=stride, dtype=optional_dtype(dtype), device=device
     )
-    return _tied_to(start, step, values) if _ambient.current.get().tapes else values
+    return _tied_to(start, step, values) if ambient_state.current.get().tapes else values
 
 
 def _tied_to(start: float | Tensor, step: float | Tensor, values: Tensor) -> Tensor:
@@ -124,7 +124,7 @@ def _tied_to(start: float | Tensor, step: float | Tensor, values: Tensor) -> Ten
             zero = stop_gradient(scalar) - scalar
             if is_step:
                 zero = zero * arange(values.size, device=values.device)
-            with _ambient.changed(device=values.device):
+            with ambient_state.changed(device=values.device):
                 values = values - asarray(zero, values.dtype)
     return values
 
@@ -211,7 +211,7 @@ def full_like(
     """`fill_value` everywhere, with the shape and by default the dtype and device of `x`."""
     model = x if isinstance(x, Tensor) else np.asarray(x)
     dtype = canonical(model.dtype if dtype is None else dtype)
-    place = _ambient.current.get().device if device is None else device
+    place = ambient_state.current.get().device if device is None else device
     if isinstance(x, Tensor) and place in (None, x.device):
         # A tape need not follow the result for the sake of its shape.
         x = stop_gradient(x) if open_tapes else x

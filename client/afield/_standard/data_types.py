@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from afield._device import Device
+from afield._array.tensor import Operand, Tensor
+from afield._runtime.device import Device
 from afield._standard.creation import asarray, converted
-from afield._tensor import Operand, Tensor
 from afield_core.dtypes import BY_NAME, DType, canonical
 
 bool = BY_NAME["bool"]

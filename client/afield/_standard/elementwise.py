@@ -1,8 +1,8 @@
 """Elementwise functions. Operands broadcast, and Python scalars take the tensor's precision."""
 
-from afield._arguments import integer
+from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply, as_tensor
-from afield._tensor import Operand, Tensor
+from afield._dispatch.arguments import integer
 from afield_core.ops import elementwise as ops
 from afield_core.ops.views import IMAG, REAL
 

@@ -4,11 +4,11 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from afield._arguments import optional_integer
+from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply
+from afield._dispatch.arguments import optional_integer
+from afield._dispatch.subscripts import holds_tensors, require_all_within
 from afield._standard.creation import asarray
-from afield._subscripts import holds_tensors, require_all_within
-from afield._tensor import Operand, Tensor
 from afield_core.masks import unmasked
 from afield_core.ops import indexing as ops
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from afield import _contexts, _placement
-from afield._device import Device
+from afield._dispatch import placement
+from afield._runtime import open_contexts
+from afield._runtime.device import Device
 from afield_core.dtypes import BY_NAME, DType
 
 _MAX_DIMENSIONS = 64
@@ -22,11 +23,11 @@ class Info:
 
     def default_device(self) -> Device:
         """Where a new tensor goes if no device is named."""
-        return _placement.for_new_tensor(None)
+        return placement.for_new_tensor(None)
 
     def devices(self) -> tuple[Device, ...]:
         """The devices of the default context."""
-        return tuple(_contexts.default_context().devices)
+        return tuple(open_contexts.default_context().devices)
 
     def default_dtypes(self, *, device: Device | None = None) -> dict[str, DType]:
         """The dtype that each kind of Python number becomes, and that of indices."""

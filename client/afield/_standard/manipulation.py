@@ -5,15 +5,21 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from afield._arguments import Integers, integer, integers, optional_integer, optional_integers
+from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply, as_tensor
+from afield._dispatch.arguments import (
+    Integers,
+    integer,
+    integers,
+    optional_integer,
+    optional_integers,
+)
+from afield._dispatch.subscripts import holds_tensors
 from afield._standard.creation import asarray
-from afield._subscripts import holds_tensors
-from afield._tensor import Operand, Tensor
 from afield_core.ops import manipulation as ops
 from afield_core.ops import views
 from afield_core.ops.elementwise import COPY
-from afield_core.ops.inference import broadcast
+from afield_core.ops.rules.inference import broadcast
 from afield_core.spec import Shape
 
 

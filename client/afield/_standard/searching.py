@@ -2,10 +2,10 @@
 
 from typing import Literal, SupportsIndex, overload
 
-from afield._arguments import Axes, axes, optional_integer
+from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply, apply_many
+from afield._dispatch.arguments import Axes, axes, optional_integer
 from afield._standard.creation import asarray
-from afield._tensor import Operand, Tensor
 from afield_core.ops import reductions, sorting
 from afield_core.ops.elementwise import WHERE
 

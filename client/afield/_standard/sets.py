@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply, apply_many
-from afield._tensor import Operand, Tensor
 from afield_core.ops import sorting as ops
 
 

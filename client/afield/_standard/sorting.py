@@ -2,10 +2,10 @@
 
 from typing import SupportsIndex
 
-from afield._arguments import integer
+from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply
+from afield._dispatch.arguments import integer
 from afield._standard.creation import asarray
-from afield._tensor import Operand, Tensor
 from afield_core.op import Op
 from afield_core.ops import sorting as ops
 

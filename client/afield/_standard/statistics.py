@@ -4,9 +4,9 @@ from typing import SupportsIndex
 
 from numpy.typing import DTypeLike
 
-from afield._arguments import Axes, axes, number, optional_dtype, optional_integer
+from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply
-from afield._tensor import Operand, Tensor
+from afield._dispatch.arguments import Axes, axes, number, optional_dtype, optional_integer
 from afield_core.op import Op
 from afield_core.ops import reductions as ops
 

@@ -4,14 +4,14 @@ from typing import SupportsIndex
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from afield._arguments import Axes, axes, integer
+from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply, as_tensor
+from afield._dispatch.arguments import Axes, axes, integer
 from afield._standard.creation import asarray
 from afield._standard.manipulation import broadcast_to, concat
-from afield._tensor import Operand, Tensor
 from afield_core.ops import reductions as ops
-from afield_core.ops.inference import with_length
 from afield_core.ops.manipulation import DIFF
+from afield_core.ops.rules.inference import with_length
 
 
 def all(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:

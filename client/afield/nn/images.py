@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from afield import _standard as xp
-from afield._arguments import Integers, integers
+from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply
-from afield._tensor import Operand, Tensor
-from afield_core.ops import images as ops
+from afield._dispatch.arguments import Integers, integers
+from afield_core.ops.nn import images as ops
 from afield_core.spec import Shape
 
 Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]

@@ -2,17 +2,17 @@
 
 import math
 
-import afield
 from afield import _standard as xp
 from afield import special
-from afield._arguments import Integers, integers, number
+from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply, as_operand
-from afield._tensor import Operand, Tensor
+from afield._dispatch.arguments import Integers, integers, number
+from afield._dispatch.late_bound import namespace
 from afield.random import Generator
 from afield_core.dtypes import DType
-from afield_core.ops import activations as ops
-from afield_core.ops.scaling import deviations
-from afield_core.ops.widening import count_along, total, working_dtype
+from afield_core.ops.nn import activations as ops
+from afield_core.ops.rules.scaling import deviations
+from afield_core.ops.rules.widening import count_along, total, working_dtype
 
 # Beyond it either form of `gelu` is `relu`, to the last digit of float64.
 _GELU_REACH = 40
@@ -69,8 +69,8 @@ def layer_norm(
 ) -> Tensor:
     """`x` brought to mean 0 and variance 1 along `axis`, times `scale`, plus `offset`."""
     (wide, dtype), axes = _widened(x), integers(axis)
-    centred, unit = deviations(afield, wide, axes, least_unit=abs(epsilon) ** 0.5)
-    variance = total(afield, xp.square(centred), axes) / count_along(wide.shape, axes)
+    centred, unit = deviations(namespace, wide, axes, least_unit=abs(epsilon) ** 0.5)
+    variance = total(namespace, xp.square(centred), axes) / count_along(wide.shape, axes)
     result = centred / xp.sqrt(variance + epsilon / unit / unit)
     for combine, given in ((xp.multiply, scale), (xp.add, offset)):
         if given is not None:

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from afield import _ambient, _trees
 from afield import _standard as xp
+from afield._array import trees
+from afield._array.tensor import Tensor
 from afield._dispatch import as_tensor
-from afield._tensor import Tensor
-from afield._variable import Variable
+from afield._runtime import ambient_state
+from afield._variable.variable import Variable
 
 
 class Optimizer(abc.ABC):
@@ -22,7 +23,7 @@ class Optimizer(abc.ABC):
     _state_nesting: Any
 
     def __init__(self, variables: Any, learning_rate: float) -> None:
-        self._variables, self._nesting = _trees.flatten(variables)
+        self._variables, self._nesting = trees.flatten(variables)
         for variable in self._variables:
             if not isinstance(variable, Variable) or variable.dtype.kind != "f":
                 raise TypeError(
@@ -49,7 +50,7 @@ class Optimizer(abc.ABC):
 
     @state.setter
     def state(self, given: Any) -> None:
-        leaves, nesting = _trees.flatten(given)
+        leaves, nesting = trees.flatten(given)
         values = dict(zip(nesting.paths(), leaves, strict=True))
         own = dict(zip(self._state_nesting.paths(), self._state_variables, strict=True))
         for path in (*own, *values):
@@ -66,10 +67,10 @@ class Optimizer(abc.ABC):
 
     def _hold_state(self, state: dict[str, Any]) -> None:
         self._state = state
-        self._state_variables, self._state_nesting = _trees.flatten(state)
+        self._state_variables, self._state_nesting = trees.flatten(state)
 
     def _is_state_intact(self) -> bool:
-        shown = _trees.flatten(self._state)[0]
+        shown = trees.flatten(self._state)[0]
         return set(map(id, shown)).issuperset(map(id, self._state_variables))
 
     def step(self, gradients: Any, *, learning_rate: float | Tensor | None = None) -> None:
@@ -79,7 +80,7 @@ class Optimizer(abc.ABC):
                 "a variable in optimizer.state was replaced or removed, which no step would see. "
                 "Use its assign(), or set the whole: optimizer.state = values."
             )
-        given, nesting = _trees.flatten(gradients)
+        given, nesting = trees.flatten(gradients)
         if len(given) != len(self._variables):
             raise ValueError(
                 f"there are {len(given)} gradients for {len(self._variables)} variables. A tape "
@@ -188,7 +189,7 @@ def _ready_for(variable: Variable, value: Any, path: tuple[Any, ...]) -> Tensor:
             f"variable is {variable.dtype} of shape {variable.shape}. Nothing was assigned."
         )
     # A traced function makes all of its assignments or none.
-    return tensor if _ambient.current.get().trace else tensor.wait()
+    return tensor if ambient_state.current.get().trace else tensor.wait()
 
 
 def _within(name: str, value: float, bound: float) -> float:

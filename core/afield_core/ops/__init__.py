@@ -10,7 +10,6 @@ import pkgutil
 import sys
 from collections.abc import Mapping
 
-from afield_core import variables
 from afield_core.op import Op
 
 # The ops that `afield.plugins` has made functions of.
@@ -20,24 +19,20 @@ from_plugins: set[Op] = set()
 @functools.cache
 def table() -> Mapping[str, Op]:
     found: dict[str, Op] = {}
-    for family in pkgutil.iter_modules(__path__):
-        for value in vars(importlib.import_module(f"{__name__}.{family.name}")).values():
+    for family in pkgutil.walk_packages(__path__, f"{__name__}."):
+        for value in vars(importlib.import_module(family.name)).values():
             if isinstance(value, Op) and found.setdefault(value.name, value) is not value:
                 raise ValueError(f"two ops are named {value.name!r}")
     return found
 
 
-def find_built_in(name: str) -> Op | None:
-    return table().get(name) or variables.BY_OP_NAME.get(name)
-
-
 def is_built_in(op: Op) -> bool:
-    return find_built_in(op.name) is op
+    return table().get(op.name) is op
 
 
 def find(name: str) -> Op | None:
     """The op that a user means by a name: a built-in one, or else an installed plugin's."""
-    if built_in := find_built_in(name):
+    if (built_in := table().get(name)) and not built_in.is_stateful:
         return built_in
     named = {op: key for op, key in _plugins().items() if op.name == name}
     if len(named) > 1:
@@ -52,7 +47,7 @@ def key_of(op: Op) -> str:
 
 def find_by_key(key: str) -> Op | None:
     """The op as a worker runs it."""
-    return find_built_in(key) or _runnable().get(key)
+    return table().get(key) or _runnable().get(key)
 
 
 def edited_at(op: Op) -> int:
@@ -80,7 +75,7 @@ def _package_key(op: Op) -> str:
 
 @functools.cache
 def _plugin_key(op: Op) -> str:
-    for known, key in ((find_built_in(op.name), op.name), *_plugins().items()):
+    for known, key in ((table().get(op.name), op.name), *_plugins().items()):
         if known and (known.name, known.kernel) == (op.name, op.kernel):
             return key
     if _package_key(op) in _runnable():
@@ -98,7 +93,7 @@ def _runnable() -> Mapping[str, Op]:
     package_keys = [_package_key(op) for op in _plugins()]
     for (op, key), package_key in zip(_plugins().items(), package_keys, strict=True):
         # Backends and blockwise kernels know built-in ops by name, and a ufunc replaces the kernel.
-        name = key if find_built_in(op.name) else op.name
+        name = key if table().get(op.name) else op.name
         found[key] = dataclasses.replace(op, name=name, ufunc=None)
         loaded_version(found[key])
         if package_keys.count(package_key) == 1:

@@ -3,8 +3,8 @@
 from types import ModuleType
 from typing import Any
 
-from afield_core.op import DataDependent, NotDifferentiable, Op, Recorded
-from afield_core.ops.inference import probe, spec_of
+from afield_core.op import DataDependent, NotDifferentiable, Op, Recorded, ZeroD
+from afield_core.ops.rules.inference import probe, spec_of
 from afield_core.ops.sorting import MERGES
 from afield_core.spec import Array, Scalar, Spec
 
@@ -65,4 +65,4 @@ def _infer_unique(x: Spec | Scalar, *, wanted: tuple[bool, ...], **options: Any)
     return DataDependent(1 + sum(wanted))
 
 
-UNIQUE = Op("unique", _infer_unique, _unique, cost=60.0, gradient=MERGES)
+UNIQUE = Op("unique", _infer_unique, _unique, cost=60.0, gradient=MERGES, zero_d=ZeroD.ARRAY)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from afield_core.dtypes import DType
-from afield_core.op import CONSTANT, Op, Recorded
-from afield_core.ops.inference import (
+from afield_core.op import CONSTANT, Op, Recorded, ZeroD
+from afield_core.ops.rules.inference import (
     allocatable,
     broadcast,
     require_assignable,
@@ -96,7 +96,7 @@ EYE = Op(
     cost=0.5,
     gradient=CONSTANT,
 )
-FULL = Op("full", _infer_full, _full, cost=1, gradient=_fill_gradient)
+FULL = Op("full", _infer_full, _full, cost=1, gradient=_fill_gradient, zero_d=ZeroD.ARRAY)
 # It takes the tensor, not only its shape, to give the result the same memory order.
 FULL_LIKE = Op(
     "full_like",
@@ -104,6 +104,7 @@ FULL_LIKE = Op(
     lambda xp, x, fill, *, dtype: xp.full_like(x, fill, dtype=dtype),
     cost=1,
     gradient=_fill_gradient,
+    zero_d=ZeroD.ARRAY,
 )
 LINSPACE = Op("linspace", _infer_linspace, _linspace, cost=7, gradient=_linspace_gradient)
 TRIL = _triangle("tril")
@@ -114,4 +115,5 @@ ZEROS = Op(
     lambda xp, *, shape, dtype: xp.zeros(shape, dtype=dtype),
     cost=0.1,
     gradient=CONSTANT,
+    zero_d=ZeroD.ARRAY,
 )

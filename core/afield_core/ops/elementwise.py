@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from afield_core.dtypes import DType
-from afield_core.op import CONSTANT, Effect, Family, Gradient, Op, Recorded
-from afield_core.ops.chain_rule import (
+from afield_core.op import CONSTANT, Effect, Family, Gradient, Op, Recorded, ZeroD
+from afield_core.ops.rules.chain_rule import (
     WRITES,
     by_both,
     by_operands,
@@ -17,8 +17,14 @@ from afield_core.ops.chain_rule import (
     over,
     unchanged,
 )
-from afield_core.ops.inference import allocatable, broadcast, require_writable, shape_of, trial
-from afield_core.ops.scaling import cosine, difference, vanishing
+from afield_core.ops.rules.inference import (
+    allocatable,
+    broadcast,
+    require_writable,
+    shape_of,
+    trial,
+)
+from afield_core.ops.rules.scaling import cosine, difference, vanishing
 from afield_core.spec import Array, Scalar, Spec
 
 
@@ -28,6 +34,7 @@ def elementwise(
     cost: float = 1.5,
     ufunc: str | None = None,
     gradient: Gradient | None = None,
+    **fields: Any,
 ) -> Op:
     """An op whose dtype and errors are those that its kernel gives on tiny operands."""
 
@@ -35,9 +42,8 @@ def elementwise(
         dtype = trial(kernel, *operands, **attributes)
         return allocatable(broadcast(*map(shape_of, operands)), dtype)
 
-    return Op(
-        name, infer, kernel, family=Family.ELEMENTWISE, gradient=gradient, ufunc=ufunc, cost=cost
-    )
+    fields |= {"gradient": gradient, "ufunc": ufunc, "cost": cost}
+    return Op(name, infer, kernel, family=Family.ELEMENTWISE, **fields)
 
 
 # The arities are fixed because a ufunc would take one more operand as the array to write to.
@@ -73,6 +79,7 @@ def in_place(op: Op, own_kernel: Callable[..., Any] | None = None) -> Op:
         Family.ELEMENTWISE,
         gradient=WRITES,
         cost=op.cost,
+        out_of_place=op,
     )
 
 
@@ -281,15 +288,21 @@ BITWISE_XOR_IN_PLACE = in_place(BITWISE_XOR)
 BITWISE_LEFT_SHIFT_IN_PLACE = in_place(BITWISE_LEFT_SHIFT)
 BITWISE_RIGHT_SHIFT_IN_PLACE = in_place(BITWISE_RIGHT_SHIFT)
 
-ASTYPE = elementwise("astype", _astype, gradient=unchanged)
+ASTYPE = elementwise("astype", _astype, gradient=unchanged, zero_d=ZeroD.LIKE_OPERAND)
 CLIP = elementwise("clip", _clip, cost=2, gradient=_clip_gradient)
-COPY = elementwise("copy", lambda xp, x, *, order: xp.copy(x, order=order), gradient=unchanged)
+COPY = elementwise(
+    "copy",
+    lambda xp, x, *, order: xp.copy(x, order=order),
+    gradient=unchanged,
+    zero_d=ZeroD.LIKE_OPERAND,
+)
 ROUND = elementwise("round", _round, cost=3, gradient=CONSTANT)
 WHERE = elementwise(
     "where",
     lambda xp, condition, x1, x2: xp.where(condition, x1, x2),
     cost=4,
     gradient=_where_gradient,
+    zero_d=ZeroD.ARRAY,
 )
 # One op in place of several, since a training step pays for each.
 TANH_GRADIENT = elementwise("tanh_gradient", _through_tanh, cost=8, gradient=_tanh_second_gradient)

@@ -9,8 +9,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from afield_core.dtypes import DType
 from afield_core.op import NotDifferentiable, Op
-from afield_core.ops.chain_rule import by_both
-from afield_core.ops.inference import spec_of, trial, with_length
+from afield_core.ops.rules.chain_rule import by_both
+from afield_core.ops.rules.inference import spec_of, trial, with_length
 from afield_core.spec import Array, Scalar, Spec
 
 _BUTTERFLY_NS = 1.5

@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from afield_core.op import DataDependent, Effect, Op, Recorded
-from afield_core.ops.chain_rule import WRITES
-from afield_core.ops.inference import (
+from afield_core.op import DataDependent, Effect, Op, Recorded, ZeroD
+from afield_core.ops.rules.chain_rule import WRITES
+from afield_core.ops.rules.inference import (
     allocatable,
     broadcast,
     require_assignable,
@@ -25,7 +25,7 @@ from afield_core.ops.inference import (
     trial,
     with_length,
 )
-from afield_core.ops.widening import summing_dtype
+from afield_core.ops.rules.widening import summing_dtype
 from afield_core.spec import Array, Scalar, Shape, Spec
 
 WHOLE = ":"
@@ -264,7 +264,9 @@ def untaken_along(xp: Any, at: Recorded, g: Any, positions: Any, axis: int | Non
     return at.issue(SCATTER_ADD, g, *lines, pattern=(ARRAY,) * g.ndim, shape=shape)
 
 
-SLICE = Op("slice", _infer_slice, _select, Effect.VIEW, gradient=_select_gradient)
+SLICE = Op(
+    "slice", _infer_slice, _select, Effect.VIEW, gradient=_select_gradient, zero_d=ZeroD.ARRAY
+)
 # An index with arrays or bools, or one that names a single element: NumPy copies these.
 GATHER = Op("getitem", _infer_gather, _select, cost=_indexing_cost, gradient=_select_gradient)
 SETITEM = Op(
@@ -276,6 +278,7 @@ SETITEM = Op(
         target, *operands, pattern=pattern
     ),
     gradient=WRITES,
+    early_errors=(IndexError, ValueError),
 )
 TAKE = Op(
     "take",
@@ -299,4 +302,5 @@ SCATTER_ADD = Op(
     cost=lambda values, *operands, pattern, shape: (
         math.prod(shape) + values.size * (20.0 if ARRAY in pattern else 1.0)
     ),
+    zero_d=ZeroD.ARRAY,
 )

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from afield_core.op import DataDependent, Op, Recorded
-from afield_core.ops.chain_rule import along, padded_along
+from afield_core.op import DataDependent, Op, Recorded, ZeroD
 from afield_core.ops.indexing import untaken
-from afield_core.ops.inference import allocatable, spec_of, trial, with_length
-from afield_core.ops.widening import total
+from afield_core.ops.rules.chain_rule import along, padded_along
+from afield_core.ops.rules.inference import allocatable, spec_of, trial, with_length
+from afield_core.ops.rules.widening import total
 from afield_core.spec import Array, Scalar, Shape, Spec
 
 
@@ -150,6 +150,7 @@ ROLL = Op(
     _roll,
     cost=1.5,
     gradient=_roll_gradient,
+    zero_d=ZeroD.ARRAY,
 )
 STACK = Op(
     "stack",
@@ -158,4 +159,4 @@ STACK = Op(
     cost=1.5,
     gradient=lambda xp, at, g, index: along(g, at.attributes["axis"], index),
 )
-TILE = Op("tile", _infer_tile, _tile, cost=2, gradient=_tile_gradient)
+TILE = Op("tile", _infer_tile, _tile, cost=2, gradient=_tile_gradient, zero_d=ZeroD.ARRAY)

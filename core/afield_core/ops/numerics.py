@@ -6,12 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from afield_core.op import CONSTANT, Family, NotDifferentiable, Op, Recorded
-from afield_core.ops.chain_rule import floating, one_for_zero, padded_along
+from afield_core.op import CONSTANT, Family, NotDifferentiable, Op, Recorded, ZeroD
 from afield_core.ops.elementwise import elementwise
 from afield_core.ops.indexing import untaken
-from afield_core.ops.inference import allocatable, broadcast, shape_of, spec_of, trial, with_length
-from afield_core.ops.probing import probed_op
+from afield_core.ops.rules.chain_rule import floating, one_for_zero, padded_along
+from afield_core.ops.rules.inference import (
+    allocatable,
+    broadcast,
+    shape_of,
+    spec_of,
+    trial,
+    with_length,
+)
+from afield_core.ops.rules.probing import probed_op
 from afield_core.spec import Array, Scalar, Shape, Spec
 
 
@@ -84,7 +91,7 @@ def _pad_ns(*operands: Spec | Scalar, mode: str, **options: Any) -> float:
     return each_ns * _infer_pad(*operands, mode=mode, **options).size
 
 
-PAD = Op("pad", _infer_pad, _pad, cost=_pad_ns, gradient=_pad_gradient)
+PAD = Op("pad", _infer_pad, _pad, cost=_pad_ns, gradient=_pad_gradient, zero_d=ZeroD.ARRAY)
 
 
 def _interp_shape(x: Spec, points: Spec, values: Spec, **_: object) -> Shape:

@@ -8,7 +8,7 @@ import numpy as np
 
 from afield_core.dtypes import DType
 from afield_core.op import CONSTANT, Effect, Gradient, NotDifferentiable, Op, Recorded
-from afield_core.ops.inference import spec_of
+from afield_core.ops.rules.inference import spec_of
 from afield_core.spec import Array, Scalar, Shape, Spec
 
 # PCG64's 128-bit position and increment as two words each, then its spare 32 bits and their flag.

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from afield_core.dtypes import DType
 from afield_core.op import CONSTANT, Family, Gradient, Op, Recorded
-from afield_core.ops.chain_rule import (
+from afield_core.ops.rules.chain_rule import (
     along,
     on_rows,
     padded_along,
@@ -17,15 +17,15 @@ from afield_core.ops.chain_rule import (
     shared_among,
     unreduced,
 )
-from afield_core.ops.inference import spec_of, trial, with_length
-from afield_core.ops.scaling import (
+from afield_core.ops.rules.inference import spec_of, trial, with_length
+from afield_core.ops.rules.scaling import (
     deviations,
     direction,
     product_before,
     product_of_others,
     vanishing,
 )
-from afield_core.ops.widening import DOUBLE, summing_dtype
+from afield_core.ops.rules.widening import DOUBLE, summing_dtype
 from afield_core.spec import Array, Scalar, Shape, Spec
 
 Axes: TypeAlias = int | tuple[int, ...] | None

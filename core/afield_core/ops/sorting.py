@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from afield_core.op import CONSTANT, DataDependent, Gradient, NotDifferentiable, Op, Recorded
+from afield_core.op import CONSTANT, DataDependent, Gradient, NotDifferentiable, Op, Recorded, ZeroD
 from afield_core.ops.indexing import untaken_along
-from afield_core.ops.inference import shape_of, spec_of, trial
+from afield_core.ops.rules.inference import shape_of, spec_of, trial
 from afield_core.spec import Array, Scalar, Spec
 
 MERGES = NotDifferentiable("it merges equal elements, which any change would part. Use sort")
@@ -88,6 +88,7 @@ def _unique(name: str, step_ns: float, **extras: bool) -> Op:
         lambda xp, x: xp.unique(x, equal_nan=False, **extras),
         gradient=MERGES,
         cost=_n_log_n(step_ns),
+        zero_d=ZeroD.ARRAY,
     )
 
 
@@ -100,6 +101,7 @@ ISIN = Op(
     lambda xp, x1, x2, *, invert: xp.isin(x1, x2, invert=invert),
     cost=_n_log_n(6),
     gradient=CONSTANT,
+    zero_d=ZeroD.ARRAY,
 )
 NONZERO = Op("nonzero", _infer_nonzero, _nonzero, cost=5, gradient=CONSTANT)
 SEARCHSORTED = Op(

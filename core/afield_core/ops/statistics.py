@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from afield_core.op import CONSTANT, Family, Gradient, NotDifferentiable, Op, Recorded
-from afield_core.ops.chain_rule import on_rows, reduced_axes, unreduced
-from afield_core.ops.inference import spec_of, trial
 from afield_core.ops.reductions import (
     Axes,
     extreme_gradient,
     reduced_shape,
     reduction,
 )
-from afield_core.ops.scaling import deviations, direction, product_of_others
+from afield_core.ops.rules.chain_rule import on_rows, reduced_axes, unreduced
+from afield_core.ops.rules.inference import spec_of, trial
+from afield_core.ops.rules.scaling import deviations, direction, product_of_others
 from afield_core.spec import Array, Scalar, Spec
 
 

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from afield_core.op import Effect, Gradient, NotDifferentiable, Op, Recorded
-from afield_core.ops.chain_rule import unchanged
+from afield_core.op import Effect, Gradient, NotDifferentiable, Op, Recorded, ZeroD
+from afield_core.ops.rules.chain_rule import unchanged
 from afield_core.spec import Array, Shape, Spec
 
 
-def view(name: str, kernel: Callable[..., Any], gradient: Gradient, checked: bool = False) -> Op:
+def view(name: str, kernel: Callable[..., Any], gradient: Gradient, **fields: Any) -> Op:
     def infer(x: Spec, **attributes: Any) -> Spec:
         viewed = kernel(np, x.stand_in(), **attributes)
         return Spec(viewed.shape, viewed.dtype, x.readonly)
 
-    return Op(name, infer, kernel, Effect.VIEW, checked=checked, gradient=gradient)
+    return Op(name, infer, kernel, Effect.VIEW, gradient=gradient, **fields)
 
 
 def _infer_broadcast_to(x: Spec, *, shape: Shape) -> Spec:
@@ -67,8 +67,14 @@ BROADCAST_TO = Op(
     _broadcast_to,
     Effect.VIEW,
     gradient=unchanged,
+    zero_d=ZeroD.ARRAY,
 )
-EXPAND_DIMS = view("expand_dims", lambda xp, x, *, axis: xp.expand_dims(x, axis), _reshaped_back)
+EXPAND_DIMS = view(
+    "expand_dims",
+    lambda xp, x, *, axis: xp.expand_dims(x, axis),
+    _reshaped_back,
+    zero_d=ZeroD.ARRAY,
+)
 FLIP = view(
     "flip",
     lambda xp, x, *, axis: xp.flip(x, axis),

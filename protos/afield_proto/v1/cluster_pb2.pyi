@@ -110,18 +110,18 @@ class ContextGrant(_message.Message):
     def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., view: _Optional[_Union[View, _Mapping]] = ...) -> None: ...
 
 class Renewal(_message.Message):
-    __slots__ = ("lease", "coordinator", "view_id", "sightings")
+    __slots__ = ("lease", "coordinator", "view_id", "liveness")
     LEASE_FIELD_NUMBER: _ClassVar[int]
     COORDINATOR_FIELD_NUMBER: _ClassVar[int]
     VIEW_ID_FIELD_NUMBER: _ClassVar[int]
-    SIGHTINGS_FIELD_NUMBER: _ClassVar[int]
+    LIVENESS_FIELD_NUMBER: _ClassVar[int]
     lease: Lease
     coordinator: int
     view_id: int
-    sightings: Sightings
-    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., coordinator: _Optional[int] = ..., view_id: _Optional[int] = ..., sightings: _Optional[_Union[Sightings, _Mapping]] = ...) -> None: ...
+    liveness: LivenessReport
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., coordinator: _Optional[int] = ..., view_id: _Optional[int] = ..., liveness: _Optional[_Union[LivenessReport, _Mapping]] = ...) -> None: ...
 
-class Sightings(_message.Message):
+class LivenessReport(_message.Message):
     __slots__ = ("workers", "contexts", "delay_s")
     class WorkersEntry(_message.Message):
         __slots__ = ("key", "value")
@@ -195,7 +195,7 @@ class SurveyRequest(_message.Message):
     workers: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., then: _Optional[_Union[SurveyRequest.Then, str]] = ..., workers: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class Stake(_message.Message):
+class QueuedWork(_message.Message):
     __slots__ = ("ops", "is_needed", "shared_assignments", "arrived_words")
     OPS_FIELD_NUMBER: _ClassVar[int]
     IS_NEEDED_FIELD_NUMBER: _ClassVar[int]
@@ -207,20 +207,20 @@ class Stake(_message.Message):
     arrived_words: int
     def __init__(self, ops: _Optional[int] = ..., is_needed: bool = ..., shared_assignments: _Optional[int] = ..., arrived_words: _Optional[int] = ...) -> None: ...
 
-class Stakes(_message.Message):
+class SurveyReply(_message.Message):
     __slots__ = ("by_worker", "complete")
     class ByWorkerEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: int
-        value: Stake
-        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Stake, _Mapping]] = ...) -> None: ...
+        value: QueuedWork
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[QueuedWork, _Mapping]] = ...) -> None: ...
     BY_WORKER_FIELD_NUMBER: _ClassVar[int]
     COMPLETE_FIELD_NUMBER: _ClassVar[int]
-    by_worker: _containers.MessageMap[int, Stake]
+    by_worker: _containers.MessageMap[int, QueuedWork]
     complete: bool
-    def __init__(self, by_worker: _Optional[_Mapping[int, Stake]] = ..., complete: bool = ...) -> None: ...
+    def __init__(self, by_worker: _Optional[_Mapping[int, QueuedWork]] = ..., complete: bool = ...) -> None: ...
 
 class AdmitRequest(_message.Message):
     __slots__ = ("lease", "worker")
@@ -231,22 +231,22 @@ class AdmitRequest(_message.Message):
     def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., worker: _Optional[int] = ...) -> None: ...
 
 class WorkerReport(_message.Message):
-    __slots__ = ("info", "contexts", "view_id", "leaving", "evicted_contexts", "sightings", "names")
+    __slots__ = ("info", "contexts", "view_id", "leaving", "evicted_contexts", "liveness", "names")
     INFO_FIELD_NUMBER: _ClassVar[int]
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     VIEW_ID_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     EVICTED_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
-    SIGHTINGS_FIELD_NUMBER: _ClassVar[int]
+    LIVENESS_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
     info: WorkerInfo
     contexts: _containers.RepeatedCompositeFieldContainer[Lease]
     view_id: int
     leaving: bool
     evicted_contexts: _containers.RepeatedScalarFieldContainer[int]
-    sightings: Sightings
+    liveness: LivenessReport
     names: NameNews
-    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., contexts: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., view_id: _Optional[int] = ..., leaving: bool = ..., evicted_contexts: _Optional[_Iterable[int]] = ..., sightings: _Optional[_Union[Sightings, _Mapping]] = ..., names: _Optional[_Union[NameNews, _Mapping]] = ...) -> None: ...
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., contexts: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., view_id: _Optional[int] = ..., leaving: bool = ..., evicted_contexts: _Optional[_Iterable[int]] = ..., liveness: _Optional[_Union[LivenessReport, _Mapping]] = ..., names: _Optional[_Union[NameNews, _Mapping]] = ...) -> None: ...
 
 class Directive(_message.Message):
     __slots__ = ("view_id", "ended_contexts", "sharers", "dormant_contexts", "names")
@@ -343,7 +343,7 @@ class Values(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("info", "answered", "threads", "contexts", "activities", "totals", "mishaps", "memory_limit_bytes", "cpu_s", "container_bytes", "reserved_bytes", "silent_s", "last_answer", "last_answer_age_s")
+    __slots__ = ("info", "answered", "threads", "contexts", "activities", "totals", "recent_failures", "memory_limit_bytes", "cpu_s", "container_bytes", "reserved_bytes", "silent_s", "last_answer", "last_answer_age_s")
     class ContextsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -378,7 +378,7 @@ class WorkerStatus(_message.Message):
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     ACTIVITIES_FIELD_NUMBER: _ClassVar[int]
     TOTALS_FIELD_NUMBER: _ClassVar[int]
-    MISHAPS_FIELD_NUMBER: _ClassVar[int]
+    RECENT_FAILURES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
     CPU_S_FIELD_NUMBER: _ClassVar[int]
     CONTAINER_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -392,7 +392,7 @@ class WorkerStatus(_message.Message):
     contexts: _containers.MessageMap[int, _stream_pb2.Usage]
     activities: _containers.MessageMap[int, _stream_pb2.Activity]
     totals: Totals
-    mishaps: _containers.RepeatedCompositeFieldContainer[Mishap]
+    recent_failures: _containers.RepeatedCompositeFieldContainer[RecentFailure]
     memory_limit_bytes: int
     cpu_s: float
     container_bytes: _containers.ScalarMap[str, int]
@@ -400,7 +400,7 @@ class WorkerStatus(_message.Message):
     silent_s: float
     last_answer: WorkerStatus
     last_answer_age_s: float
-    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., answered: bool = ..., threads: _Optional[int] = ..., contexts: _Optional[_Mapping[int, _stream_pb2.Usage]] = ..., activities: _Optional[_Mapping[int, _stream_pb2.Activity]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., mishaps: _Optional[_Iterable[_Union[Mishap, _Mapping]]] = ..., memory_limit_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., container_bytes: _Optional[_Mapping[str, int]] = ..., reserved_bytes: _Optional[_Mapping[int, int]] = ..., silent_s: _Optional[float] = ..., last_answer: _Optional[_Union[WorkerStatus, _Mapping]] = ..., last_answer_age_s: _Optional[float] = ...) -> None: ...
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., answered: bool = ..., threads: _Optional[int] = ..., contexts: _Optional[_Mapping[int, _stream_pb2.Usage]] = ..., activities: _Optional[_Mapping[int, _stream_pb2.Activity]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., recent_failures: _Optional[_Iterable[_Union[RecentFailure, _Mapping]]] = ..., memory_limit_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., container_bytes: _Optional[_Mapping[str, int]] = ..., reserved_bytes: _Optional[_Mapping[int, int]] = ..., silent_s: _Optional[float] = ..., last_answer: _Optional[_Union[WorkerStatus, _Mapping]] = ..., last_answer_age_s: _Optional[float] = ...) -> None: ...
 
 class Absence(_message.Message):
     __slots__ = ("worker", "reason", "age_s", "clears_in_s")
@@ -426,7 +426,7 @@ class Totals(_message.Message):
     received_bytes: int
     def __init__(self, ops: _Optional[int] = ..., failures: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., received_bytes: _Optional[int] = ...) -> None: ...
 
-class Mishap(_message.Message):
+class RecentFailure(_message.Message):
     __slots__ = ("age_s", "count", "kind", "message", "context_id", "worker", "op", "site", "client")
     AGE_S_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -463,11 +463,11 @@ class ContextStatus(_message.Message):
     def __init__(self, id: _Optional[int] = ..., client: _Optional[str] = ..., lease_s: _Optional[float] = ..., silent_s: _Optional[float] = ..., workers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ClusterStatus(_message.Message):
-    __slots__ = ("view_id", "workers", "contexts", "mishaps", "absences", "expected_workers", "is_settling", "named")
+    __slots__ = ("view_id", "workers", "contexts", "recent_failures", "absences", "expected_workers", "is_settling", "named")
     VIEW_ID_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
-    MISHAPS_FIELD_NUMBER: _ClassVar[int]
+    RECENT_FAILURES_FIELD_NUMBER: _ClassVar[int]
     ABSENCES_FIELD_NUMBER: _ClassVar[int]
     EXPECTED_WORKERS_FIELD_NUMBER: _ClassVar[int]
     IS_SETTLING_FIELD_NUMBER: _ClassVar[int]
@@ -475,9 +475,9 @@ class ClusterStatus(_message.Message):
     view_id: int
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     contexts: _containers.RepeatedCompositeFieldContainer[ContextStatus]
-    mishaps: _containers.RepeatedCompositeFieldContainer[Mishap]
+    recent_failures: _containers.RepeatedCompositeFieldContainer[RecentFailure]
     absences: _containers.RepeatedCompositeFieldContainer[Absence]
     expected_workers: int
     is_settling: bool
     named: _containers.RepeatedCompositeFieldContainer[Holding]
-    def __init__(self, view_id: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., contexts: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ..., mishaps: _Optional[_Iterable[_Union[Mishap, _Mapping]]] = ..., absences: _Optional[_Iterable[_Union[Absence, _Mapping]]] = ..., expected_workers: _Optional[int] = ..., is_settling: bool = ..., named: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ...) -> None: ...
+    def __init__(self, view_id: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., contexts: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ..., recent_failures: _Optional[_Iterable[_Union[RecentFailure, _Mapping]]] = ..., absences: _Optional[_Iterable[_Union[Absence, _Mapping]]] = ..., expected_workers: _Optional[int] = ..., is_settling: bool = ..., named: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ...) -> None: ...

@@ -11,7 +11,7 @@ class FrameKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FRAME_KIND_UNSPECIFIED: _ClassVar[FrameKind]
     HELLO: _ClassVar[FrameKind]
     ACK: _ClassVar[FrameKind]
-    PARCEL: _ClassVar[FrameKind]
+    ENVELOPE: _ClassVar[FrameKind]
     CHUNK: _ClassVar[FrameKind]
     END: _ClassVar[FrameKind]
     BATCH: _ClassVar[FrameKind]
@@ -47,7 +47,7 @@ class Opcode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
 FRAME_KIND_UNSPECIFIED: FrameKind
 HELLO: FrameKind
 ACK: FrameKind
-PARCEL: FrameKind
+ENVELOPE: FrameKind
 CHUNK: FrameKind
 END: FrameKind
 BATCH: FrameKind
@@ -95,7 +95,7 @@ class Hello(_message.Message):
     resume: bool
     def __init__(self, context_id: _Optional[int] = ..., context_key: _Optional[bytes] = ..., worker: _Optional[int] = ..., peer: _Optional[int] = ..., epoch: _Optional[int] = ..., resume: bool = ...) -> None: ...
 
-class Parcel(_message.Message):
+class Envelope(_message.Message):
     __slots__ = ("scopes", "batches", "incidents", "answers", "payloads", "losses", "abandoned", "outputs", "probes", "verdicts", "returned", "kept", "inquiries", "activities")
     SCOPES_FIELD_NUMBER: _ClassVar[int]
     BATCHES_FIELD_NUMBER: _ClassVar[int]

@@ -1,7 +1,7 @@
 """Backends: where a worker's tensors lie, and what computes on them."""
 
 from afield_service.backends.device import HOST, Device
-from afield_service.settings import SettingsError
+from afield_service.config.settings import SettingsError
 
 GROUP = "afield.backends"
 

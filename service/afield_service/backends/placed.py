@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from afield_core import blocks, ops, variables
+from afield_core import blocks, ops
 from afield_core.op import Effect, Op
 from afield_core.ops import elementwise, random, views
 from afield_core.spec import Spec
@@ -38,7 +38,7 @@ class PlacedOp:
     ) -> Any:
         """`on_host` runs the op on NumPy arrays, where its plain kernel would not do."""
         op, device = self._op, self._device
-        if op.name in variables.BY_OP_NAME:
+        if op.on_variables:
             return op.kernel(self._variable_steps, *operands, **self._attributes)
         if op.effect is not Effect.FRESH and type(operands[0]) is not Resident:
             # A variable's stub or a function's bundle, which stay on the host.
@@ -92,7 +92,7 @@ class PlacedOp:
             self._expect([x, *others])
             device.copy(x, others[0])
             return x[...]
-        if ops.table().get(op.name) is not op:
+        if not ops.is_built_in(op):
             raise NotImplementedError(
                 f"{op.name} is a plugin's view, and those need --backend numpy"
             )

@@ -9,13 +9,13 @@ from collections.abc import AsyncIterator
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from afield_proto import rpc
-from afield_proto.address import Address
+from afield_proto.endpoint.address import Address
+from afield_proto.transports import rpc
 from afield_proto.v1.cluster_pb2 import Empty
-from afield_service import serving
+from afield_service.config.settings import CoordinatorSettings
 from afield_service.coordinator.service import Coordinator
-from afield_service.health import READY
-from afield_service.settings import CoordinatorSettings
+from afield_service.serving import grpc_server
+from afield_service.serving.health import READY
 
 _log = logging.getLogger("afield.coordinator")
 _STOP_GRACE_S = 0.1
@@ -23,19 +23,19 @@ _STOP_GRACE_S = 0.1
 
 @contextlib.asynccontextmanager
 async def running(settings: CoordinatorSettings) -> AsyncIterator[tuple[Coordinator, Address]]:
-    serving.allow_many_descriptors()
+    grpc_server.allow_many_descriptors()
     # This holds gRPC's event queue open. Before grpcio 1.75, closing it as the process exits waits
     # for ever if an operation is pending.
     grpc.aio.init_grpc_aio()
     coordinator = Coordinator(settings)
     server = grpc.aio.server(
-        handlers=[serving.handlers(rpc.COORDINATOR, coordinator, settings.access)],
-        options=serving.server_options(settings, coordinator.ping_interval_s),
+        handlers=[grpc_server.handlers(rpc.COORDINATOR, coordinator, settings.access)],
+        options=grpc_server.server_options(settings, coordinator.ping_interval_s),
     )
     health_service = health.aio.HealthServicer()
     await health_service.set(READY, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-    address = serving.listen(server, settings.listen, settings.access)
+    address = grpc_server.listen(server, settings.listen, settings.access)
     await server.start()
     clock = asyncio.create_task(coordinator.keep_time())
     try:

@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator, Callable, Mapping
 
 from afield_core.errors import WorkerLostError
 from afield_proto.v1.cluster_pb2 import Holding, NameNews
+from afield_service.config.settings import CoordinatorSettings
 from afield_service.coordinator.membership import Membership
 from afield_service.coordinator.names import Names
 from afield_service.coordinator.worker_line import WorkerLine
-from afield_service.settings import CoordinatorSettings
 
 # On loopback, a live worker or client of an earlier coordinator redials within 0.7 s.
 _REDIAL_S = 2.0

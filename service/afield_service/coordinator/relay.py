@@ -7,8 +7,8 @@ from typing import Any
 
 import grpc
 
-from afield_proto import heap
-from afield_proto.rpc import Stub, is_ours
+from afield_proto.shm import heap
+from afield_proto.transports.rpc import Stub, is_ours
 from afield_service.coordinator.worker_line import explained
 
 _log = logging.getLogger("afield.coordinator")

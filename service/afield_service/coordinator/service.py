@@ -1,4 +1,4 @@
-"""The coordinator's calls: a thin shell round the roster and the leases."""
+"""The coordinator's calls: a thin shell round the registry and the leases."""
 
 import asyncio
 import contextlib
@@ -8,27 +8,27 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any
 
-from afield_core.background import Outlast
+from afield_core.background import ErrorGuard
 from afield_core.errors import (
     ClusterUnreachableError,
     ContextLostError,
     ResourceExhaustedError,
 )
 from afield_core.failure import random_id
-from afield_proto.link import read_hello
+from afield_proto.stream.link import read_hello
 from afield_proto.v1 import cluster_pb2 as pb
+from afield_service.config.settings import CoordinatorSettings
 from afield_service.coordinator.absences import SHUT_DOWN
-from afield_service.coordinator.census import Census
 from afield_service.coordinator.leases import Leases, OpenContext
+from afield_service.coordinator.liveness import credit
 from afield_service.coordinator.membership import Membership
 from afield_service.coordinator.name_service import NameService
+from afield_service.coordinator.registry import WorkerRegistry
 from afield_service.coordinator.relay import relay
-from afield_service.coordinator.roster import Roster
-from afield_service.coordinator.sightings import credit
 from afield_service.coordinator.silent_clients import SilentClients
-from afield_service.mishaps import Mishaps
-from afield_service.settings import CoordinatorSettings
-from afield_service.slots import TaskSlots
+from afield_service.coordinator.status_poller import StatusPoller
+from afield_service.serving.recent_failures import RecentFailures
+from afield_service.serving.slots import TaskSlots
 
 _log = logging.getLogger("afield.coordinator")
 _TICK_S = 0.25
@@ -48,11 +48,13 @@ class Coordinator:
             settle_s=settings.liveness_timeout_s,
         )
         self._leases = Leases()
-        self._mishaps = Mishaps(self._leases.client_of)
-        self._roster = Roster(settings, self.membership, self._mishaps)
-        self._lines = self._roster.lines
-        self._silent = SilentClients(self._leases, self._roster, self._mishaps, self._tell_ended)
-        self._census = Census(self.membership, self._lines)
+        self._recent_failures = RecentFailures(self._leases.client_of)
+        self._registry = WorkerRegistry(settings, self.membership, self._recent_failures)
+        self._lines = self._registry.lines
+        self._silent = SilentClients(
+            self._leases, self._registry, self._recent_failures, self._tell_ended
+        )
+        self._status_poller = StatusPoller(self.membership, self._lines)
         self.names = NameService(settings, self.membership, self._lines)
         self._slots = TaskSlots(
             settings.max_requests, settings.queue_timeout_s, "requests", "--max-requests"
@@ -66,23 +68,26 @@ class Coordinator:
         return 0.0 if len(self._leases) else time.monotonic() - self._last_used_at
 
     async def keep_time(self) -> None:
-        of_workers, of_clients = Outlast("give up silent workers"), Outlast("let leases expire")
+        of_workers, of_clients = (
+            ErrorGuard("give up silent workers"),
+            ErrorGuard("let leases expire"),
+        )
         while True:
             await asyncio.sleep(_TICK_S)
             with of_workers:
                 self.membership.tick(time.monotonic())
                 self.names.table.prune()
-                self._roster.announce()
+                self._registry.announce()
             with of_clients:
                 self._silent.tick()
 
     def begin_to_stop(self) -> None:
-        self._roster.begin_to_stop()
+        self._registry.begin_to_stop()
 
     async def until_joined(self, workers: int) -> None:
         """From here on, the status counts it as a fault if there are fewer."""
         self.membership.absences.expected = workers
-        with self._roster.watching(0) as bell:
+        with self._registry.watching(0) as bell:
             while len(self._lines) < workers:
                 await bell.wait()
                 bell.clear()
@@ -122,22 +127,22 @@ class Coordinator:
         if first.coordinator != self.membership.incarnation:
             self._adopt(lease)
             self.membership.overtake(first.view_id)
-            self._roster.announce()
+            self._registry.announce()
         context = self._leases.find(lease.context_id, lease.context_key)
 
         async def renew() -> None:
-            outlast = Outlast("renew a lease")
-            with outlast:
+            guard = ErrorGuard("renew a lease")
+            with guard:
                 self._silent.renew(context)
             async for renewal in renewals:
-                with outlast:
+                with guard:
                     self._silent.renew(context)
-                    credit(renewal.sightings, self.membership, self._leases, time.monotonic())
+                    credit(renewal.liveness, self.membership, self._leases, time.monotonic())
 
         renewing = asyncio.create_task(renew())
         context.watches += 1
         try:
-            with self._roster.watching(lease.context_id) as bell:
+            with self._registry.watching(lease.context_id) as bell:
                 while True:
                     self._refuse_if_stopping()
                     self._leases.find(lease.context_id, None)
@@ -163,11 +168,13 @@ class Coordinator:
             holders = holders.intersection(request.workers)
         else:
             _log.info("context %016x: %.400s", request.context_id, request.interrupt.message)
-            self._mishaps.add("CancelledError", request.interrupt.message, request.context_id)
-        await self._roster.cancel(request, holders)
+            self._recent_failures.add(
+                "CancelledError", request.interrupt.message, request.context_id
+            )
+        await self._registry.cancel(request, holders)
         return pb.CancelReply()
 
-    async def Survey(self, request: pb.SurveyRequest, _: Any) -> pb.Stakes:
+    async def Survey(self, request: pb.SurveyRequest, _: Any) -> pb.SurveyReply:
         context = self._leases.find(request.lease.context_id, request.lease.context_key)
         return await self._silent.survey(context, request.then, request.workers)
 
@@ -178,13 +185,13 @@ class Coordinator:
         return pb.Empty()
 
     async def Status(self, request: pb.Empty, _: Any) -> pb.ClusterStatus:
-        membership, workers = self.membership, await self._census.take()
+        membership, workers = self.membership, await self._status_poller.take()
         return pb.ClusterStatus(
-            mishaps=self._mishaps.describe(),
+            recent_failures=self._recent_failures.describe(),
             named=self.names.describe(),
             view_id=membership.view_id,
             workers=workers,
-            absences=self._census.absences(),
+            absences=self._status_poller.absences(),
             expected_workers=membership.absences.expected,
             is_settling=membership.has_predecessor and not membership.is_complete,
             contexts=map(self._silent.describe, self._leases),
@@ -198,13 +205,13 @@ class Coordinator:
         reason = request.reason[:_REASON_LENGTH]
         why = "an operator closed it with `afield close`" + (f" ({reason})" if reason else "")
         self._silent.end(context, why)
-        unconfirmed = await self._census.until_dropped(request.context_id, context.holders)
+        unconfirmed = await self._status_poller.until_dropped(request.context_id, context.holders)
         return pb.EvictReply(unconfirmed=unconfirmed)
 
     async def Register(self, reports: AsyncIterator[pb.WorkerReport], call: Any) -> None:
         if (first := await anext(aiter(reports), None)) is None:
             return
-        line = await self._roster.join(first, call.peer())
+        line = await self._registry.join(first, call.peer())
         info = line.info
         self.names.register(line, first.names)
         for lease in first.contexts:
@@ -212,17 +219,17 @@ class Coordinator:
                 self._leases.adopt(lease, time.monotonic()).holders.add(info.incarnation)
             except ContextLostError:
                 line.ended_contexts.append(lease.context_id)
-        self._roster.announce()
+        self._registry.announce()
 
         async def listen() -> None:
-            outlast = Outlast("take a worker's report")
+            guard = ErrorGuard("take a worker's report")
             async for report in reports:
-                with outlast:
-                    credit(report.sightings, self.membership, self._leases, time.monotonic())
+                with guard:
+                    credit(report.liveness, self.membership, self._leases, time.monotonic())
                     for context_id in report.evicted_contexts:
                         self._silent.note_evicted(context_id)
                     if report.leaving:
-                        self._roster.lose(info.incarnation, SHUT_DOWN)
+                        self._registry.lose(info.incarnation, SHUT_DOWN)
 
         listening = asyncio.create_task(listen())
         bell = line.take_bell()
@@ -251,7 +258,7 @@ class Coordinator:
                 bell.clear()
         finally:
             listening.cancel()
-            self._roster.disconnect(line)
+            self._registry.disconnect(line)
 
     async def Admit(self, request: pb.AdmitRequest, _: Any) -> pb.Lease:
         lease = request.lease
@@ -292,8 +299,8 @@ class Coordinator:
     def _tell_ended(self, context: OpenContext) -> None:
         self._context_ended.set()
         self._last_used_at = time.monotonic()
-        self._roster.tell_ended(context.lease.context_id, context.holders)
+        self._registry.tell_ended(context.lease.context_id, context.holders)
 
     def _refuse_if_stopping(self) -> None:
-        if self._roster.is_stopping:
+        if self._registry.is_stopping:
             raise ClusterUnreachableError("the coordinator was shut down")

@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable, Iterable
 
 from afield_core.errors import AfieldError
-from afield_proto import identity
+from afield_proto.endpoint import identity
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_service.coordinator.leases import Leases, OpenContext
-from afield_service.coordinator.roster import Roster
-from afield_service.mishaps import Mishaps
+from afield_service.coordinator.registry import WorkerRegistry
+from afield_service.serving.recent_failures import RecentFailures
 
 _log = logging.getLogger("afield.coordinator")
 # Within the time that a client gives its own call.
@@ -25,11 +25,11 @@ class SilentClients:
     def __init__(
         self,
         leases: Leases,
-        roster: Roster,
-        mishaps: Mishaps,
+        registry: WorkerRegistry,
+        recent_failures: RecentFailures,
         tell_ended: Callable[[OpenContext], None],
     ) -> None:
-        self._leases, self._roster, self._mishaps = leases, roster, mishaps
+        self._leases, self._registry, self._recent_failures = leases, registry, recent_failures
         self._tell_ended = tell_ended
 
     def tick(self) -> None:
@@ -43,12 +43,12 @@ class SilentClients:
             self._note_end(context, "the context's lease expired")
         for context in leases.lapse(time.monotonic()):
             _log.info("context %016x: its client is silent", context.lease.context_id)
-            self._roster.ring(context.holders)
-            self._roster.spawn(self._stop_needless_work(context))
+            self._registry.ring(context.holders)
+            self._registry.spawn(self._stop_needless_work(context))
 
     def renew(self, context: OpenContext) -> None:
         if self._leases.renew(context, time.monotonic()):
-            self._roster.ring(context.holders)
+            self._registry.ring(context.holders)
 
     def dormant_on(self, incarnation: int) -> list[int]:
         return [key for key, each in self._leases.dormant.items() if incarnation in each.holders]
@@ -76,27 +76,27 @@ class SilentClients:
 
     async def survey(
         self, context: OpenContext, then: pb.SurveyRequest.Then, workers: Iterable[int]
-    ) -> pb.Stakes:
+    ) -> pb.SurveyReply:
         request = pb.SurveyRequest(lease=context.lease, then=then)
-        stakes, lines = pb.Stakes(complete=True), self._roster.lines
+        reply, lines = pb.SurveyReply(complete=True), self._registry.lines
 
         async def ask(holder: int) -> None:
             try:
-                stake = await lines[holder].ask("Survey", request, _SURVEY_TIMEOUT_S)
-                stakes.by_worker[holder].CopyFrom(stake)
+                queued = await lines[holder].ask("Survey", request, _SURVEY_TIMEOUT_S)
+                reply.by_worker[holder].CopyFrom(queued)
             except (AfieldError, KeyError):
-                stakes.complete = False
+                reply.complete = False
 
         await asyncio.gather(*map(ask, context.holders.intersection(lines, workers)))
-        return stakes
+        return reply
 
     async def _stop_needless_work(self, context: OpenContext) -> None:
         """All of it or none, since one worker's op may feed another's write."""
         dormant, key = self._leases.dormant, context.lease.context_id
         while key in dormant:
-            stakes = await self.survey(context, pb.SurveyRequest.NOTHING, context.holders)
-            if stakes.complete:
-                if key in dormant and not any(x.is_needed for x in stakes.by_worker.values()):
+            reply = await self.survey(context, pb.SurveyRequest.NOTHING, context.holders)
+            if reply.complete:
+                if key in dormant and not any(x.is_needed for x in reply.by_worker.values()):
                     await self.survey(context, pb.SurveyRequest.ABANDON, context.holders)
                 return
             # A worker that does not answer either comes back or is given up.
@@ -110,5 +110,5 @@ class SilentClients:
 
     def _note_end(self, context: OpenContext, why: str) -> None:
         lease = context.lease
-        self._mishaps.add("ContextLostError", why, lease.context_id, client=lease.client)
+        self._recent_failures.add("ContextLostError", why, lease.context_id, client=lease.client)
         self._tell_ended(context)

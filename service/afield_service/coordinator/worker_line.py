@@ -9,9 +9,9 @@ from urllib.parse import unquote
 import grpc
 
 from afield_core.errors import AfieldError, ClusterUnreachableError, ProtocolError
-from afield_proto import rpc
-from afield_proto.access import Access
-from afield_proto.address import Address
+from afield_proto.endpoint.access import Access
+from afield_proto.endpoint.address import Address
+from afield_proto.transports import rpc
 from afield_proto.v1 import cluster_pb2 as pb
 
 _STATUS_TIMEOUT_S = 2.0

@@ -4,9 +4,9 @@ import os
 import pickle
 import sys
 
-from afield_service import logs
+from afield_service.config import logs
+from afield_service.config.settings import SettingsError
 from afield_service.launch.lifeline import when_stdin_closes
-from afield_service.settings import SettingsError
 from afield_service.worker import daemon
 
 

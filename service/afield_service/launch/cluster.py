@@ -5,13 +5,13 @@ import dataclasses
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
-from afield_proto.address import Address
+from afield_proto.endpoint.address import Address
+from afield_service.config.settings import CoordinatorSettings, SettingsError, WorkerSettings
 from afield_service.coordinator import daemon
 from afield_service.coordinator.service import Coordinator
-from afield_service.settings import CoordinatorSettings, SettingsError, WorkerSettings
 
 
-class Crew(Protocol):
+class WorkerGroup(Protocol):
     """Places where workers can start."""
 
     size: int
@@ -25,7 +25,7 @@ class Crew(Protocol):
 
 
 async def serve(
-    crew: Crew,
+    group: WorkerGroup,
     coordinator_settings: CoordinatorSettings,
     worker_settings: WorkerSettings,
     log_level: str,
@@ -36,30 +36,30 @@ async def serve(
     stop = daemon.stop_signal()
     async with daemon.running(coordinator_settings) as (coordinator, address):
         listen = coordinator_settings.listen
-        nearby = address._replace(host=crew.home if listen.is_wildcard else listen.host)
+        nearby = address._replace(host=group.home if listen.is_wildcard else listen.host)
         if not address.is_socket:
             access = worker_settings.access.with_certificates()
             worker_settings = dataclasses.replace(worker_settings, access=access)
-        digits = len(str(crew.size - 1))
+        digits = len(str(group.size - 1))
         endings = []
-        for index in range(crew.size):
+        for index in range(group.size):
             name = f"worker-{index:0{digits}}"
             own = Address(f"{listen.host}-{index}" if listen.is_socket else listen.host, 0)
             settings = dataclasses.replace(
                 worker_settings, coordinator=nearby, listen=own, name=name
             )
-            endings.append(asyncio.ensure_future(crew.start(index, settings, log_level)))
+            endings.append(asyncio.ensure_future(group.start(index, settings, log_level)))
 
-        joined = asyncio.create_task(coordinator.until_joined(crew.size))
+        joined = asyncio.create_task(coordinator.until_joined(group.size))
         stopped = asyncio.create_task(stop.wait())
         await asyncio.wait([joined, stopped, *endings], return_when=asyncio.FIRST_COMPLETED)
         if joined.done():
             on_ready(address)
             if until:
-                keeper = asyncio.ensure_future(until(coordinator, nearby))
-                keeper.add_done_callback(lambda _: stop.set())
+                supervisor = asyncio.ensure_future(until(coordinator, nearby))
+                supervisor.add_done_callback(lambda _: stop.set())
         elif not stop.is_set():
             how = next(ending for ending in endings if ending.done()).result()
             raise SettingsError(f"a worker exited before it joined; {how}")
         await stopped
-        await crew.stop()
+        await group.stop()

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from afield_service.settings import WorkerSettings
+    from afield_service.config.settings import WorkerSettings
 
 _STOP_GRACE_S = 2.0
 

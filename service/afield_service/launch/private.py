@@ -13,7 +13,7 @@ import socket
 import sys
 import tempfile
 
-from afield_proto.address import Address
+from afield_proto.endpoint.address import Address
 from afield_service.launch import local
 from afield_service.launch.lifeline import when_stdin_closes
 
@@ -33,8 +33,8 @@ def main() -> None:
         if "--ray" not in given:
             processes = stack.enter_context(local.worker_processes(workers))
         # These bring in gRPC, which can load while the children start.
-        from afield_proto.access import Access
-        from afield_service import data_roots, logs, settings
+        from afield_proto.endpoint.access import Access
+        from afield_service.config import data_roots, logs, settings
         from afield_service.launch import cluster
 
         when_stdin_closes(lambda: os.kill(os.getpid(), signal.SIGTERM))
@@ -50,21 +50,21 @@ def main() -> None:
                 allow_code=True,
                 python_path=tuple(request["python_path"]),
             )
-            crew: cluster.Crew
+            group: cluster.WorkerGroup
             if "--ray" in given:
                 on_ray = settings.from_environment(settings.RaySettings, given)
-                from afield_service.launch import ray_crew
+                from afield_service.launch import ray_actors
 
-                crew = actors = stack.enter_context(ray_crew.worker_actors(workers, on_ray))
+                group = actors = stack.enter_context(ray_actors.worker_actors(workers, on_ray))
                 listen = Address(actors.home, 0) if actors.other_hosts else listen
             else:
-                crew, listen = processes, _private_socket(stack) or listen
+                group, listen = processes, _private_socket(stack) or listen
             coordinator_settings = settings.from_environment(
                 settings.CoordinatorSettings, given, access=access, listen=listen
             )
             asyncio.run(
                 cluster.serve(
-                    crew,
+                    group,
                     coordinator_settings,
                     worker_settings,
                     "error",

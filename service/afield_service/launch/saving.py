@@ -6,7 +6,7 @@ from pathlib import Path
 
 from afield_core import safetensors
 from afield_core.errors import AfieldError
-from afield_proto import codec
+from afield_proto.encoding import codec
 from afield_proto.v1.cluster_pb2 import Holding
 from afield_service.coordinator.name_service import NameService
 

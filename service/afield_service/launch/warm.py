@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from afield_proto import warm, warm_state
-from afield_service.launch.keeper import START_LOCK, open_privately, open_start_lock
-from afield_service.options import DURATION, SWITCH, Option
-from afield_service.settings import SettingsError
+from afield_service.config.options import DURATION, SWITCH, Option
+from afield_service.config.settings import SettingsError
+from afield_service.launch.warm_supervisor import START_LOCK, open_privately, open_start_lock
 
 _START_TIMEOUT_S = 120.0
 _STOP_GRACE_S = 10.0

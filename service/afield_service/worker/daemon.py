@@ -17,9 +17,11 @@ from grpc_health.v1 import health, health_pb2_grpc
 
 from afield_core import ops
 from afield_core.errors import AfieldError
-from afield_proto import heap, limits, rpc
-from afield_service import serving
-from afield_service.settings import SettingsError, WorkerSettings
+from afield_proto import limits
+from afield_proto.shm import heap
+from afield_proto.transports import rpc
+from afield_service.config.settings import SettingsError, WorkerSettings
+from afield_service.serving import grpc_server
 from afield_service.worker.registration import Registration
 from afield_service.worker.service import Worker
 
@@ -37,18 +39,18 @@ class RunningWorker:
     def __init__(self, settings: WorkerSettings, stop_signals: Iterable[int] = ()) -> None:
         # NumPy's warnings concern a client's values, which whoever reads this log knows nothing of.
         warnings.simplefilter("ignore")
-        serving.allow_many_descriptors()
+        grpc_server.allow_many_descriptors()
         ops.table()
         worker = Worker(settings)
         server = grpc.server(
             ThreadPoolExecutor(_CALL_THREADS, "afield-call"),
-            handlers=[serving.handlers(rpc.WORKER, worker, settings.access)],
-            options=serving.server_options(settings, limits.PING_INTERVAL_S),
+            handlers=[grpc_server.handlers(rpc.WORKER, worker, settings.access)],
+            options=grpc_server.server_options(settings, limits.PING_INTERVAL_S),
         )
         health_service = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
         registration = Registration(worker, health_service)
-        address = serving.listen(server, settings.listen, settings.access)
+        address = grpc_server.listen(server, settings.listen, settings.access)
         advertised = settings.advertise or settings.listen
         worker.info.address = str(advertised._replace(port=advertised.port or address.port))
         server.start()

@@ -16,12 +16,12 @@ from afield_core.errors import (
     ContextLostError,
     WorkerLostError,
 )
-from afield_proto import proxies
-from afield_proto.tls_mismatch import Diagnosis
+from afield_proto.transports import proxies
+from afield_proto.transports.tls_mismatch import Diagnosis
 from afield_proto.v1 import cluster_pb2 as pb
-from afield_service.health import READY
+from afield_service.serving.health import READY
+from afield_service.worker.liveness import last_moved_at, with_liveness
 from afield_service.worker.service import Worker
-from afield_service.worker.sightings import last_moved_at, with_sightings
 
 _log = logging.getLogger("afield.worker")
 _RETRY_S = 0.1
@@ -80,7 +80,7 @@ class Registration:
         )
         first.names.CopyFrom(worker.names.report())
         reports.put(first)
-        outgoing = with_sightings(reports, worker.contexts)
+        outgoing = with_liveness(reports, worker.contexts)
         try:
             for directive in worker.coordinator.follow("Register", outgoing):
                 if not self._is_registered:

@@ -18,18 +18,19 @@ from afield_core.errors import (
     WorkerLostError,
 )
 from afield_core.failure import random_id
-from afield_proto import codec, rpc
-from afield_proto.address import Address
-from afield_proto.link import read_hello
-from afield_proto.pipe import Pipe
+from afield_proto.encoding import codec
+from afield_proto.endpoint.address import Address
+from afield_proto.stream.link import read_hello
+from afield_proto.transports import rpc
+from afield_proto.transports.pipe import Pipe
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_proto.v1.stream_pb2 import Hello
-from afield_service.settings import WorkerSettings
-from afield_service.slots import ThreadSlots
-from afield_service.worker import cores
-from afield_service.worker.host import Host
-from afield_service.worker.hosted import HostedContext
-from afield_service.worker.names import HeldNames
+from afield_service.config.settings import WorkerSettings
+from afield_service.serving.slots import ThreadSlots
+from afield_service.worker.context import HostedContext
+from afield_service.worker.execution.host import Host
+from afield_service.worker.state import cores
+from afield_service.worker.state.names import HeldNames
 
 _REMEMBERED_ENDINGS = 10_000
 
@@ -134,11 +135,11 @@ class Worker:
                 context.scopes.cancel_all(codec.read_reason(request.interrupt))
         return pb.CancelReply()
 
-    def Survey(self, request: pb.SurveyRequest, _: Any) -> pb.Stake:
+    def Survey(self, request: pb.SurveyRequest, _: Any) -> pb.QueuedWork:
         if context := self._contexts.get(request.lease.context_id):
             _check_key(context, request.lease.context_key)
             return context.survey(request.then)
-        return pb.Stake()
+        return pb.QueuedWork()
 
     def Status(self, request: pb.Empty, _: Any) -> pb.WorkerStatus:
         contexts = self._contexts.copy().items()
@@ -148,8 +149,8 @@ class Worker:
             threads=self.host.thread_share.threads,
             contexts={key: held.store.usage() for key, held in contexts},
             activities={key: held.activity() for key, held in contexts},
-            totals=self.host.ledger.totals(),
-            mishaps=self.host.ledger.mishaps.describe(),
+            totals=self.host.counters.totals(),
+            recent_failures=self.host.counters.recent_failures.describe(),
             memory_limit_bytes=self.host.memory.limit,
             cpu_s=time.process_time(),
             container_bytes=self.names.container_bytes(),

@@ -12,7 +12,7 @@ import torch
 
 from afield_core import blocks
 from afield_core.ops.indexing import ARRAY, SLICE, Pattern
-from afield_core.ops.inference import require_assignable, with_length
+from afield_core.ops.rules.inference import require_assignable, with_length
 from afield_core.spec import Shape, Spec
 from afield_service.backends.resident import Resident, dense_layout
 from afield_service.backends.torch import tensors

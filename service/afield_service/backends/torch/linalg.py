@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from afield_core.ops.einsum import split_subscripts
+from afield_core.ops.linalg.einsum import split_subscripts
 from afield_core.spec import Shape
 from afield_service.backends.resident import Resident
 from afield_service.backends.torch.work import (

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from afield_core import blocks
-from afield_core.ops.widening import summing_dtype
+from afield_core.ops.rules.widening import summing_dtype
 from afield_core.spec import Shape
 from afield_service.backends.resident import Resident
 from afield_service.backends.torch.reductions import axes_of

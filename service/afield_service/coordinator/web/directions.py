@@ -3,10 +3,10 @@
 import contextlib
 import socket
 
-from afield_proto.access import Access
-from afield_proto.address import Address
-from afield_service import stop_commands
-from afield_service.status import Entry
+from afield_proto.endpoint.access import Access
+from afield_proto.endpoint.address import Address
+from afield_service.status import stop_commands
+from afield_service.status.summary import Entry
 
 
 def directions(coordinator: Address, access: Access, host_header: str) -> Entry:

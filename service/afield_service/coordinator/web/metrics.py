@@ -6,7 +6,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CollectorRegistry, CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from afield_service.status import Entry
+from afield_service.status.summary import Entry
 
 # What `generate_latest` writes. The library's own constant has moved on to later versions.
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -15,14 +15,15 @@ from importlib import resources
 
 from tornado import httpserver, netutil, web
 
-from afield_proto import tokens
-from afield_proto.access import Access
-from afield_proto.address import Address
+from afield_proto.endpoint import tokens
+from afield_proto.endpoint.access import Access
+from afield_proto.endpoint.address import Address
 from afield_proto.v1.cluster_pb2 import ClusterStatus
-from afield_service import serving, status
+from afield_service.config.settings import SettingsError
 from afield_service.coordinator.web import metrics
 from afield_service.coordinator.web.directions import directions
-from afield_service.settings import SettingsError
+from afield_service.serving import grpc_server
+from afield_service.status import summary
 
 _log = logging.getLogger("afield.coordinator")
 # However many are watching, workers are asked no more often than this.
@@ -52,14 +53,14 @@ class _Reporter:
         self.directions = functools.partial(directions, address, access)
         self._ask, self._address = ask, address
         self._lock = asyncio.Lock()
-        self._latest: status.Entry = {}
+        self._latest: summary.Entry = {}
         self._gathered_at = -math.inf
 
-    async def report(self) -> status.Entry:
+    async def report(self) -> summary.Entry:
         async with self._lock:
             if time.monotonic() - self._gathered_at > _FRESH_S:
                 asked_at = time.monotonic()
-                data = status.as_data(await self._ask(), str(self._address))
+                data = summary.as_data(await self._ask(), str(self._address))
                 self._latest, self._gathered_at = data | {"clock_s": asked_at}, time.monotonic()
             return self._latest
 
@@ -135,7 +136,7 @@ async def running(
             "browsers accept. Give --tls-cert and --tls-key, or --no-tls behind a proxy that ends "
             "TLS, or keep the page on 127.0.0.1 and forward its port."
         )
-    serving.warn_if_in_clear(listen, access)
+    grpc_server.warn_if_in_clear(listen, access)
     # Tornado would log each URL, where someone may have put the token, and each failed handshake.
     for logger in ("tornado.access", "tornado.general"):
         logging.getLogger(logger).disabled = True

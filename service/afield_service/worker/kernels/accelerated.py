@@ -4,14 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from afield_core.op import Effect
+from afield_core.ops.variables import Cell
 from afield_core.spec import Array
-from afield_core.variables import Cell
 from afield_service.backends.resident import fetched
-from afield_service.worker.definition import Definition
 from afield_service.worker.kernels import large
-from afield_service.worker.kernels.job import Job
+from afield_service.worker.ops.definition import Definition
+from afield_service.worker.ops.job import Job
 from afield_service.worker.processes.kernel_helpers import KernelHelpers
-from afield_service.worker.store import Bundle, storage_of
+from afield_service.worker.state.store import Bundle, storage_of
 
 
 def choose(
@@ -26,10 +26,10 @@ def choose(
     )
 
 
-def run_hosted(
+def run_stateful(
     definition: Definition, kernel: Callable[..., Any], operands: list[Any], job: Job
 ) -> list[Any]:
-    """A hosted kernel, such as a user's function, takes and gives NumPy arrays."""
+    """A stateful op's kernel, such as a user's function, takes and gives NumPy arrays."""
     returned = kernel(job, *map(fetched, operands), **definition.attributes)
     return [
         each if isinstance(storage_of(each), Cell | Bundle) else job.device.place(each)

@@ -9,8 +9,8 @@ import numpy as np
 from afield_core import blocks
 from afield_core.blocks import Block
 from afield_core.spec import Array, Shape, Spec
-from afield_service.worker.definition import Definition
-from afield_service.worker.kernels.job import Job
+from afield_service.worker.ops.definition import Definition
+from afield_service.worker.ops.job import Job
 
 # Costly steps get smaller blocks, since a cancel waits for one and their estimates are rough.
 _BLOCKS_IN_A_KERNEL_STEP = 5

@@ -8,13 +8,14 @@ import numpy as np
 from afield_core import blocks, ops
 from afield_core.dtypes import DType
 from afield_core.op import Effect, Family
-from afield_core.ops import creation, indexing, linalg, manipulation, views
-from afield_core.ops.inference import with_length
+from afield_core.ops import creation, indexing, manipulation, views
+from afield_core.ops.linalg import products
+from afield_core.ops.rules.inference import with_length
 from afield_core.spec import Array, Shape, Spec
-from afield_service.worker.definition import Definition
-from afield_service.worker.forecast import hidden_bytes
 from afield_service.worker.kernels import fusion, reducing, scattering, tiles
-from afield_service.worker.kernels.job import Job
+from afield_service.worker.ops.definition import Definition
+from afield_service.worker.ops.forecast import hidden_bytes
+from afield_service.worker.ops.job import Job
 from afield_service.worker.processes.kernel_helpers import KernelHelpers
 
 # Copying an operand into a helper, or a result out of one.
@@ -53,7 +54,7 @@ def choose(definition: Definition, operands: list[Any], job: Job, helpers: Kerne
         return Way(lambda: _join([np.expand_dims(x, axis) for x in arrays], axis, job))
     if cost_ns < job.step_ns:
         return plain._replace(is_aside=True)
-    if op is linalg.MATMUL:
+    if op is products.MATMUL:
         x1, x2 = operands
         return Way(lambda: tiles.matmul(x1, x2, job), is_aside=True)
     # Nothing says how a plugin's blocks combine, nor that its kernel takes a part of its operand.

@@ -12,8 +12,8 @@ from afield_core import blocks
 from afield_core.blocks import Block
 from afield_core.ops.reductions import reduced_shape
 from afield_core.spec import Array, Spec
-from afield_service.worker.definition import Definition
-from afield_service.worker.kernels.job import Job
+from afield_service.worker.ops.definition import Definition
+from afield_service.worker.ops.job import Job
 
 _COMBINED_BY: dict[str, np.ufunc] = {
     "all": np.logical_and,

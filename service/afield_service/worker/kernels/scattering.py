@@ -12,7 +12,7 @@ import numpy as np
 from afield_core import blocks
 from afield_core.ops import indexing
 from afield_core.spec import Array, Shape
-from afield_service.worker.kernels.job import Job
+from afield_service.worker.ops.job import Job
 
 Assignment: TypeAlias = Callable[[], None]
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from afield_core import blocks
-from afield_core.ops.linalg import MATMUL
+from afield_core.ops.linalg.products import MATMUL
 from afield_core.spec import Array, Spec
-from afield_service.worker.kernels.job import Job
+from afield_service.worker.ops.job import Job
 
 
 def matmul(x1: Array, x2: Array, job: Job) -> Array:

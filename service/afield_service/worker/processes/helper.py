@@ -14,13 +14,13 @@ from afield_core.errors import AfieldError, CancelledError, RemoteError, Resourc
 from afield_core.failure import Failed, Failure
 from afield_core.spec import Array, Spec
 from afield_proto import limits
-from afield_proto.pool import Pool, settle_in
-from afield_proto.segments import Segment
-from afield_service.worker.kernels.job import Job
+from afield_proto.shm.pool import Pool, settle_in
+from afield_proto.shm.segments import Segment
+from afield_service.worker.ops.job import Job
 from afield_service.worker.processes import channel, inside
 from afield_service.worker.processes.channel import Channel, Placed
+from afield_service.worker.processes.fork_server import ForkServer
 from afield_service.worker.processes.memory_guard import OUT_OF_MEMORY
-from afield_service.worker.processes.nursery import Nursery
 from afield_service.worker.processes.printing import Printer, Prints
 
 _CHECK_INTERVAL_MS = 4
@@ -32,8 +32,14 @@ _INTERRUPTED_S = 0.03
 
 
 class Helper:
-    def __init__(self, nursery: Nursery, segments: Pool[Segment], *, runs_user_code: bool) -> None:
-        self._nursery, self._segments, self._runs_user_code = nursery, segments, runs_user_code
+    def __init__(
+        self, fork_server: ForkServer, segments: Pool[Segment], *, runs_user_code: bool
+    ) -> None:
+        self._fork_server, self._segments, self._runs_user_code = (
+            fork_server,
+            segments,
+            runs_user_code,
+        )
         self._flag = Segment.create(1)
         pipes = [os.pipe() for _ in range(2 * runs_user_code)]
         self._prints = Prints([reading for reading, _ in pipes])
@@ -42,7 +48,7 @@ class Helper:
         self.is_alive, self.pid = True, 0
         try:
             given = [theirs.fileno(), self._flag.descriptor, *(writing for _, writing in pipes)]
-            self.pid = nursery.spawn(given)
+            self.pid = fork_server.spawn(given)
         except BaseException:
             self.kill()
             raise
@@ -88,9 +94,9 @@ class Helper:
         if not self.is_alive:
             return None
         self.is_alive = False
-        code = self._nursery.end(self.pid) if self.pid else None
+        code = self._fork_server.end(self.pid) if self.pid else None
         if self.pid and code is None and not self._is_ready(0):
-            # It has outlived its nursery. Its channel is open, so the id is still its own.
+            # It has outlived its fork server. Its channel is open, so the id is still its own.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
         self._channel.close()

@@ -17,7 +17,7 @@ from afield_core import ops, user_code
 from afield_core.failure import Failure
 from afield_service.worker.processes import channel
 from afield_service.worker.processes.channel import Channel, Placed
-from afield_service.worker.thread_pools import ThreadPools
+from afield_service.worker.state.thread_pools import ThreadPools
 
 INTERRUPT = signal.SIGUSR1
 _MAPPINGS_KEPT = 4

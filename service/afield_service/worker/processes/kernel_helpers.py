@@ -4,20 +4,20 @@ import contextlib
 from typing import Any
 
 from afield_core.spec import Array
-from afield_proto.pool import Pool
-from afield_proto.segments import Segment
-from afield_service.worker.definition import Definition
-from afield_service.worker.kernels.job import Job
+from afield_proto.shm.pool import Pool
+from afield_proto.shm.segments import Segment
+from afield_service.worker.ops.definition import Definition
+from afield_service.worker.ops.job import Job
 from afield_service.worker.processes import inside
+from afield_service.worker.processes.fork_server import ForkServer
 from afield_service.worker.processes.helper import Helper
-from afield_service.worker.processes.nursery import Nursery
 
 
 class KernelHelpers:
     """Each running kernel has one to itself, and one more stands ready."""
 
-    def __init__(self, nursery: Nursery) -> None:
-        self._nursery = nursery
+    def __init__(self, fork_server: ForkServer) -> None:
+        self._fork_server = fork_server
         self._segments = Pool(Segment.create)
         self._ready: list[Helper] = []
 
@@ -46,4 +46,4 @@ class KernelHelpers:
         return self._start()
 
     def _start(self) -> Helper:
-        return Helper(self._nursery, self._segments, runs_user_code=False)
+        return Helper(self._fork_server, self._segments, runs_user_code=False)

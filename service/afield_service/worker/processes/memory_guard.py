@@ -13,7 +13,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from afield_proto.limits import MiB
-from afield_service.worker import capacity
+from afield_service.worker.state import capacity
 
 # In place of the exit code of a helper that the guard has killed.
 OUT_OF_MEMORY = 256
@@ -29,7 +29,7 @@ _RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
 
 
 class MemoryGuard:
-    """It runs in the nursery, where no kernel can keep it waiting for the GIL."""
+    """It runs in the fork server, where no kernel can keep it waiting for the GIL."""
 
     def __init__(self) -> None:
         self.killed: set[int] = set()

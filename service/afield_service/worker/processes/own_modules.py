@@ -12,8 +12,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from afield_proto import own_code
-from afield_proto.own_code import Source
+from afield_proto.encoding import own_code
+from afield_proto.encoding.own_code import Source
 
 _PROGRAMS_KEPT = 4
 

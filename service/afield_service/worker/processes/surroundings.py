@@ -6,8 +6,8 @@ import os
 import sys
 import tempfile
 
-from afield_proto import own_code
-from afield_proto.own_code import Folder
+from afield_proto.encoding import own_code
+from afield_proto.encoding.own_code import Folder
 
 
 def adopt(client: Folder, client_path: list[str]) -> None:

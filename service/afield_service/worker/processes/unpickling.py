@@ -18,8 +18,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from afield_core.spec import Array
-from afield_proto import own_code
-from afield_proto.own_code import Folder, Source, Steps
+from afield_proto.encoding import own_code
+from afield_proto.encoding.own_code import Folder, Source, Steps
 from afield_service.worker.processes import own_modules, surroundings
 
 # A function and its globals refer to each other, so only the collector frees what they hold.

@@ -10,16 +10,18 @@ import numpy as np
 from afield_core import user_code
 from afield_core.errors import AuthenticationError, ResourceExhaustedError
 from afield_core.failure import random_id
+from afield_core.op import Op
+from afield_core.ops import stateful
 from afield_core.spec import Array
 from afield_proto.limits import INLINE_BYTES
-from afield_proto.pool import Pool
-from afield_proto.segments import Segment
-from afield_service.worker.kernels.job import Job
+from afield_proto.shm.pool import Pool
+from afield_proto.shm.segments import Segment
+from afield_service.worker.ops.job import Job
 from afield_service.worker.processes import user_side
+from afield_service.worker.processes.fork_server import ForkServer
 from afield_service.worker.processes.helper import Helper
-from afield_service.worker.processes.nursery import Nursery
 from afield_service.worker.processes.printing import Printer
-from afield_service.worker.store import Bundle
+from afield_service.worker.state.store import Bundle
 
 _CHECK_INTERVAL_S = 0.004
 _MOST_CONTAINERS = 256
@@ -28,8 +30,8 @@ _MOST_CONTAINERS = 256
 class _Home:
     """Where some resources live. One call runs there at a time, so each is created just once."""
 
-    def __init__(self, nursery: Nursery) -> None:
-        self._nursery = nursery
+    def __init__(self, fork_server: ForkServer) -> None:
+        self._fork_server = fork_server
         self._segments = Pool(Segment.create)
         self._helper: Helper | None = None
         self.turn = threading.Lock()
@@ -50,7 +52,7 @@ class _Home:
             job.check()
             if self._helper is None or self._helper.has_died:
                 self._vacate()
-                self._helper = Helper(self._nursery, self._segments, runs_user_code=True)
+                self._helper = Helper(self._fork_server, self._segments, runs_user_code=True)
             yield self._helper
         finally:
             self.turn.release()
@@ -69,8 +71,8 @@ class _Home:
 class Containers:
     """The worker's named homes, which outlive contexts."""
 
-    def __init__(self, nursery: Nursery, *, allows_code: bool) -> None:
-        self.nursery, self.allows_code = nursery, allows_code
+    def __init__(self, fork_server: ForkServer, *, allows_code: bool) -> None:
+        self.fork_server, self.allows_code = fork_server, allows_code
         self._homes: dict[str, _Home] = {}
         self._lock = threading.Lock()
 
@@ -92,7 +94,7 @@ class Containers:
                 raise ResourceExhaustedError(
                     f"a worker has at most {_MOST_CONTAINERS} containers. Delete some resources."
                 )
-            home = self._homes.get(name) or self._homes.setdefault(name, _Home(self.nursery))
+            home = self._homes.get(name) or self._homes.setdefault(name, _Home(self.fork_server))
             home.callers += 1
         try:
             yield home
@@ -109,14 +111,14 @@ class UserPython:
 
     def __init__(self, containers: Containers, printer: Printer) -> None:
         self._containers, self._printer = containers, printer
-        self._own = _Home(containers.nursery)
+        self._own = _Home(containers.fork_server)
         # Tells this context's modules from those of others in a shared container.
         self._program = random_id()
-        self.kernels: dict[str, Callable[..., Any]] = {
-            user_code.CALL: self._call,
-            user_code.UNPACK: lambda job, count, *_, results: Bundle.unpack(count),
-            user_code.CREATE_RESOURCE: self._create,
-            user_code.DELETE_RESOURCE: self._delete,
+        self.kernels: dict[Op, Callable[..., Any]] = {
+            stateful.CALL_PYTHON: self._call,
+            stateful.UNPACK: lambda job, count, *_, results: Bundle.unpack(count),
+            stateful.CREATE_RESOURCE: self._create,
+            stateful.DELETE_RESOURCE: self._delete,
         }
 
     def close(self) -> None:

@@ -1,0 +1,1 @@
+"""The `Tensor` class: its operators, its methods, and NumPy's protocols."""

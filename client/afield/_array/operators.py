@@ -1,0 +1,73 @@
+"""Makes the binary operators of `Tensor` from ops."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from afield import _dispatch
+from afield._dispatch.handle import Handle
+from afield._dispatch.late_bound import namespace
+from afield_core.op import Op
+
+if TYPE_CHECKING:
+    from afield._array.tensor import Operand, Tensor
+
+Operator: TypeAlias = Callable[["Tensor", "Operand"], "Tensor"]
+
+ACCEPTED = (Handle, float, int, complex, np.ndarray, np.number, np.bool, list, tuple, range)
+_REPEATABLE = frozenset({list, tuple})
+
+
+def forward(op: Op) -> Operator:
+    def method(self: Tensor, other: Operand, /) -> Any:
+        return _dispatch.apply(op, self, other) if isinstance(other, ACCEPTED) else NotImplemented
+
+    return method
+
+
+def reflected(op: Op) -> Operator:
+    def method(self: Tensor, other: Operand, /) -> Any:
+        return _dispatch.apply(op, other, self) if isinstance(other, ACCEPTED) else NotImplemented
+
+    return method
+
+
+def multiplying(op: Op, *, is_reflected: bool) -> Operator:
+    def method(self: Tensor, other: Operand, /) -> Any:
+        if type(other) in _REPEATABLE and not self.shape and self.dtype.kind in "iu":
+            # `[0] * count` repeats the list, as it does when `count` is a NumPy integer.
+            return operator.mul(other, int(self))
+        if not isinstance(other, ACCEPTED):
+            return NotImplemented
+        return (
+            _dispatch.apply(op, other, self) if is_reflected else _dispatch.apply(op, self, other)
+        )
+
+    return method
+
+
+def equality(op: Op, *, with_stranger: bool) -> Operator:
+    def method(self: Tensor, other: Operand, /) -> Any:
+        if isinstance(other, ACCEPTED):
+            return _dispatch.apply(op, self, other)
+        if other is None or isinstance(other, str | bytes):
+            # Python's own answer is one bool, with which `x[x != None]` would add an axis.
+            return namespace.full_like(self, with_stranger, bool)
+        return NotImplemented
+
+    return method
+
+
+def augmented(op: Op) -> Operator:
+    def method(self: Tensor, other: Operand, /) -> Any:
+        if self._kind.is_scalar or not isinstance(other, ACCEPTED):
+            # Python then tries the plain operator, and rebinds the name.
+            return NotImplemented
+        _dispatch.apply_write(op, self, other)
+        return self
+
+    return method

@@ -1,0 +1,233 @@
+"""What a tape has recorded: values, and the nodes that made them. It names no particular op."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+from weakref import proxy
+
+from afield._autodiff.other_threads import Elsewhere
+from afield._dispatch import apply
+from afield._dispatch.call_site import calling_site
+from afield._dispatch.handle import Handle
+from afield._dispatch.recording import ASSIGNMENT, WRITES, Event, Storage, marker, storage_of
+from afield._runtime.waiting import next_id
+from afield_core.errors import GradientError
+from afield_core.op import CONSTANT, Effect, GradientRule, NotDifferentiable, Op
+from afield_core.ops import variables
+from afield_core.ops.rules.chain_rule import unchanged
+from afield_core.spec import Shape
+
+registered_rules: dict[Op, GradientRule] = {}
+
+
+class Value:
+    """A tensor's contents at one time."""
+
+    __slots__ = ("is_constant", "since", "site")
+
+    def __init__(self, since: int, site: str, is_constant: bool = False) -> None:
+        self.since, self.site, self.is_constant = since, site, is_constant
+
+
+class Node:
+    """One op. To its gradient rule it is the `Recorded`."""
+
+    __slots__ = ("event", "inputs", "memo", "outputs", "rule")
+
+    def __init__(
+        self, event: Event, rule: GradientRule | NotDifferentiable, inputs: list[Value | None]
+    ) -> None:
+        self.event, self.rule, self.inputs = event, rule, inputs
+        self.outputs: list[Value | None] = []
+        # For a rule that works out all of its operands' gradients at once.
+        self.memo: Any = None
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        return self.event.attributes
+
+    @property
+    def count(self) -> int:
+        return len(self.event.operands)
+
+    def shape(self, index: int) -> Shape:
+        return getattr(self.event.operands[index], "shape", ())
+
+    def operand(self, index: int) -> Any:
+        return self.unchanged(self.event.operands[index], self.event.when - 1)
+
+    def result(self, index: int = 0) -> Any:
+        return self.unchanged(self.event.results[index], self.event.when)
+
+    def issue(self, op: Op, *operands: Any, **attributes: Any) -> Any:
+        return apply(op, *operands, **attributes)
+
+    def unchanged(self, saved: Any, since: int) -> Any:
+        storage = saved._storage if isinstance(saved, Handle) else None
+        if storage and storage.written_at > since:
+            raise GradientError(
+                f"the gradient of {self.event.op.name} at {self.event.site} needs a tensor that "
+                f"was overwritten at {storage.written_by}. Write to a copy instead."
+            )
+        return saved
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.values: dict[int, Value] = {}
+        self._watched: set[int] = set()
+        # The values that were written into a storage, and are not accounted for there.
+        self._spilled: dict[Storage, list[Value]] = {}
+        # Likewise what was assigned to a variable, by the variable's id.
+        self._assigned: dict[int, Value] = {}
+        # A cycle would keep the saved tensors on their workers until Python next collects.
+        self.elsewhere = Elsewhere(proxy(self))
+
+    def watch(self, tensor: Handle, site: str) -> None:
+        self._watched.add(tensor._id)
+        self.values[tensor._id] = self.value_of(tensor) or Value(next_id(), site)
+
+    def source(self, shared: Handle, site: str) -> Value:
+        """The value of a watched tensor, or of a variable that the block may not have read."""
+        return self.values.setdefault(shared._id, Value(next_id(), site))
+
+    def follows(self, tensor: Handle) -> bool:
+        """Whether the block has made it depend on a source. Other threads may ask."""
+        value, storage = self.values.get(tensor._id), tensor._storage
+        if value and not value.is_constant:
+            return True
+        if storage is None or (value and storage.written_at <= value.since):
+            return False
+        return any(not each.is_constant for each in self._spilled.get(storage, ()))
+
+    def value_of(self, tensor: Any) -> Value | None:
+        """What an op that reads the tensor now depends on."""
+        if not isinstance(tensor, Handle):
+            return None
+        value, storage = self.values.get(tensor._id), tensor._storage
+        if not value and self.elsewhere.derived and (origins := self.elsewhere.origins(tensor)):
+            causes = sorted(origins, key=lambda each: each.since)
+            return self._barrier(
+                Event(_ELSEWHERE, (), {}, (), calling_site(), next_id()),
+                causes,
+                "Issue those ops in the tape's block, or use af.stop_gradient of their result",
+            )
+        if storage is None or (value and storage.written_at <= value.since):
+            return value
+        causes = [*filter(None, [value]), *self._spilled.get(storage, ())]
+        if not causes:
+            return None
+        write = Event(_IN_PLACE, (), {}, (), storage.written_by, storage.written_at)
+        return self._barrier(
+            write, causes, "Build a new tensor instead, as with af.where or af.concat"
+        )
+
+    def _barrier(self, event: Event, causes: list[Value], way_out: str) -> Value:
+        """A value that depends on the causes in a way that no gradient may pass."""
+        refusal = NotDifferentiable(
+            f"it involves the tensor from {causes[0].site}, and the tape cannot follow it. "
+            + way_out
+        )
+        stand_in = Node(event, refusal, [*causes])
+        stand_in.outputs = [value := Value(next_id(), causes[0].site, _are_constant(causes))]
+        self.nodes.append(stand_in)
+        return value
+
+    def record(self, event: Event) -> None:
+        op = event.op
+        if op is ASSIGNMENT:
+            self._record_assignment(event)
+            return
+        if op is variables.READ:
+            stub = event.operands[0]
+            self.elsewhere.variables.add(stub._id)
+            self.watch(stub, event.site)
+            if assigned := self._assigned.get(stub._id):
+                both = event._replace(operands=[stub, stub])
+                self._add(both, unchanged, [self.values[stub._id], assigned])
+                return
+        rule = registered_rules.get(op) or op.gradient
+        if rule is CONSTANT and op.effect not in WRITES:
+            storage = event.operands[0]._storage if op.effect is Effect.VIEW else None
+            if storage in self._spilled or storage in self.elsewhere.derived:
+                # A constant owes nothing to what was written into its storage before.
+                self.values[event.results[0]._id] = Value(event.when, event.site, True)
+                self.elsewhere.note_constant(event.results[0])
+            return
+        inputs = [self.value_of(operand) for operand in event.operands]
+        if not any(inputs):
+            return
+        if op.effect in WRITES:
+            self._record_write(event, inputs)
+        else:
+            self._add(event, rule, inputs)
+
+    def _add(
+        self,
+        event: Event,
+        rule: GradientRule | NotDifferentiable | None,
+        inputs: list[Value | None],
+    ) -> None:
+        kinds = [result.dtype.kind for result in event.results]
+        if "f" not in kinds and "c" not in kinds:
+            return
+        followed = [x.dtype.kind for x, value in zip(event.operands, inputs, strict=True) if value]
+        if "c" in kinds or "c" in followed:
+            rule = NotDifferentiable("it involves complex tensors, and gradients are for real ones")
+        node = Node(event, rule or _NO_RULE, inputs)
+        is_constant = _are_constant(inputs)
+        for result, kind in zip(event.results, kinds, strict=True):
+            value = Value(event.when, event.site, is_constant) if kind in "fc" else None
+            node.outputs.append(value)
+            if value:
+                self.values[result._id] = value
+        self.nodes.append(node)
+
+    def _record_write(self, event: Event, inputs: list[Value | None]) -> None:
+        """`total += x` is followed as `total = total + x`, if nothing else can see the write."""
+        target = event.operands[0]
+        storage = storage_of(target)
+        plain = event.op.out_of_place
+        if plain is None or storage.has_views or target._id in self._watched:
+            self._spilled.setdefault(storage, []).extend(filter(None, inputs[1:]))
+            return
+        rule = registered_rules.get(plain) or plain.gradient
+        self._add(event._replace(op=plain, results=[target]), rule, inputs)
+
+    def _record_assignment(self, event: Event) -> None:
+        stub, given = event.operands
+        earlier = self._assigned.pop(stub._id, None)
+        kept = None if event.attributes["mode"] == variables.SET else earlier
+        if cause := self.value_of(given):
+            kept = self._barrier(
+                event._replace(operands=()),
+                [cause, *filter(None, [kept])],
+                "Use that tensor in place of the variable, or assign af.stop_gradient of it",
+            )
+        if kept:
+            self._assigned[stub._id] = kept
+
+
+_NO_RULE = NotDifferentiable(
+    "it has no gradient rule. Give it one with af.custom_gradient or af.register_gradient"
+)
+_IN_PLACE = marker("the write in place", None)
+_ELSEWHERE = marker("the work of another thread or task that is used", None)
+
+
+def _are_constant(values: Sequence[Value | None]) -> bool:
+    for value in values:  # noqa: SIM110 (a generator would slow every recorded op)
+        if value and not value.is_constant:
+            return False
+    return True
+
+
+def leading_from(nodes: Sequence[Node], sources: set[Value]) -> set[Value]:
+    """The values that depend on any of the sources."""
+    reached = set(sources)
+    for node in nodes:
+        if not reached.isdisjoint(node.inputs):
+            reached.update(filter(None, node.outputs))
+    return reached

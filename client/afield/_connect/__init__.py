@@ -1,0 +1,1 @@
+"""`af.connect` and the `Context` that it returns."""

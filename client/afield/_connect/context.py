@@ -1,0 +1,221 @@
+"""An open connection to a cluster, which owns tensors."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from dataclasses import dataclass
+from typing import Self
+
+from afield._connect import notebook
+from afield._connect.private_cluster import PrivateCluster
+from afield._dispatch import bytecode, planning
+from afield._runtime import ambient_state, exiting, open_contexts, waiting
+from afield._runtime.device import Device, Worker
+from afield._runtime.session import Session
+from afield_core import awake
+from afield_core.errors import WorkerLostError
+from afield_proto.v1 import stream_pb2 as pb
+
+_CLOSE_TIMEOUT_S = 2.0
+# Long enough for an op that was issued just before `close` to report its failure.
+_LAST_WORDS_S = 0.1
+_LONGEST_LAST_WORDS_S = 1.0
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What a context holds, and its traffic so far. Bytes are those of arrays."""
+
+    live_tensors: int
+    # Storage that views share counts once.
+    live_bytes: int
+    ops: int
+    reads: int
+    bytes_sent: int
+    bytes_received: int
+    # From one worker to another.
+    bytes_copied: int
+
+
+class _ContextId(int):
+    def __str__(self) -> str:
+        return f"{self:016x}"
+
+    def __repr__(self) -> str:
+        return f"0x{self}"
+
+
+class Context:
+    """What `connect` returns. It is the default one after that, and inside its `with` block."""
+
+    def __init__(self, session: Session, cluster: PrivateCluster | None) -> None:
+        self._session, self._cluster = session, cluster
+        self._pid = os.getpid()
+        # The devices of other contexts that its `with` blocks have set aside.
+        self._outer_devices: list[Device] = []
+        open_contexts.opened.append(self)
+        open_contexts.choose(self)
+        exiting.watch_for_end_of(self._pid)
+
+    @property
+    def id(self) -> int:
+        """64 random bits from the coordinator. It prints in hexadecimal, as in `afield status`."""
+        return _ContextId(self._session.lease.context_id)
+
+    @property
+    def view_id(self) -> int:
+        """Rises each time a worker joins or leaves."""
+        return self._session.view.id
+
+    @property
+    def address(self) -> str:
+        """The coordinator's HOST:PORT."""
+        return str(self._session.route.address)
+
+    @property
+    def workers(self) -> list[Worker]:
+        """The live workers by name, with those that joined after `connect` last."""
+        return [stream.worker for stream in self._session.live_streams]
+
+    @property
+    def devices(self) -> list[Device]:
+        """The workers' devices, in the same order. The first is the default."""
+        return [device for worker in self.workers for device in worker.devices]
+
+    def stats(self) -> Stats:
+        """Counted after the queued work and releases."""
+        outcomes = self._ask_every_worker(pb.MEASURE)
+        usages = [outcome for outcome in outcomes if isinstance(outcome, pb.Usage)]
+        streams = self._session.streams
+        code = [pickled for stream in streams for pickled in list(stream.code.values())]
+        return Stats(
+            live_tensors=sum(usage.live_tensors for usage in usages) - len(code),
+            live_bytes=sum(usage.live_bytes for usage in usages) - sum(x.nbytes for x in code),
+            ops=sum(stream.packer.ops for stream in streams),
+            reads=sum(stream.reads for stream in streams),
+            bytes_sent=sum(stream.packer.bytes_sent for stream in streams),
+            bytes_received=sum(stream.bytes_received for stream in streams),
+            bytes_copied=sum(stream.packer.bytes_copied for stream in streams),
+        )
+
+    def sync(self) -> None:
+        """Wait for all queued work. Raises, once, the first failure that nobody has seen."""
+        self._ask_every_worker(pb.WAIT)
+        if unseen := self._session.failures.unseen:
+            self._session.failures.raise_(unseen[0])
+
+    def close(self) -> None:
+        """Free the tensors, and raise a failure that nobody has seen.
+
+        It waits for work whose effects outlive the context, such as assignments to shared
+        variables, and cancels the rest. While another exception is on its way, it only warns.
+        """
+        error = sys.exception()
+        ending = bytecode.end_of_handler(error) if error else None
+        self._close(error, is_caught=ending == "POP_EXCEPT", is_handled=ending == "RAISE_VARARGS")
+
+    def _close(
+        self, error: BaseException | None, *, is_caught: bool = False, is_handled: bool = False
+    ) -> None:
+        """`error` may end here, or be handled here and raised again, or only be passing."""
+        try:
+            open_contexts.opened.remove(self)
+        except ValueError:
+            return
+        if self._pid != os.getpid():
+            return
+        session = self._session
+        try:
+            if not isinstance(error, KeyboardInterrupt):
+                self._finish_work()
+            elif is_caught or is_handled:
+                self._finish_work(only_assignments=True)
+            else:
+                session.interrupts.abort()
+        finally:
+            session.close(0 if self._cluster else _CLOSE_TIMEOUT_S)
+            planning.forget_all()
+            for function in list(session.functions):
+                function.forget(session)
+            if self._cluster:
+                self._cluster.stop()
+        if unseen := session.failures.unseen_of_ops:
+            first = unseen[0].to_exception()
+            note = f"context {session.name} closed with {len(unseen)} failure(s) that nothing read"
+            is_success = isinstance(error, SystemExit) and not error.code
+            if error is None or is_caught or is_success:
+                first.add_note(f"The {note}. This is the first.")
+                raise first
+            warnings.warn(
+                f"{note}. The first: {type(first).__name__}: {first}", RuntimeWarning, stacklevel=3
+            )
+
+    def _finish_work(self, *, only_assignments: bool = False) -> None:
+        session = self._session
+        try:
+            if not session.settle(_LAST_WORDS_S):
+                queued = session.interrupts.survey(_LONGEST_LAST_WORDS_S)
+                if not only_assignments or queued.shared_assignments or not queued.is_complete:
+                    waiting.block(session.lasting_work, (), None)
+                # Short ops get the time to show a failure, for as long as they keep finishing.
+                give_up_at, ops = awake.now() + _LONGEST_LAST_WORDS_S, queued.ops
+                while not session.settle(_LAST_WORDS_S) and awake.now() < give_up_at:
+                    queued = session.interrupts.survey(_LONGEST_LAST_WORDS_S)
+                    if ops == (ops := queued.ops) and queued.is_complete:
+                        break
+        except KeyboardInterrupt:
+            session.interrupts.abort()
+            raise
+
+    def __enter__(self) -> Self:
+        open_contexts.choose(self)
+        outer = ambient_state.current.get().device
+        if outer is not None and outer._stream.session is not self._session:
+            self._outer_devices.append(outer)
+            ambient_state.change(device=None)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._outer_devices:
+            ambient_state.change(device=self._outer_devices.pop())
+        self._close(error)
+
+    def __repr__(self) -> str:
+        state = "closed" if self._session.ending else f"{len(self.workers)} worker(s)"
+        return f"<afield.Context {self._session.name} at {self.address}, {state}>"
+
+    def _repr_html_(self) -> str:
+        return notebook.context_as_html(self._session)
+
+    def _default_device(self) -> Device:
+        self._session.require_open()
+        for stream in self._session.live_streams:
+            return stream.worker.devices[0]
+        for stream in self._session.streams:
+            stream.require_usable()
+        raise WorkerLostError(
+            f"the cluster at {self.address} has no worker. "
+            f"Start one with `afield worker --coordinator {self.address}`."
+        )
+
+    def _ask_every_worker(self, opcode: int) -> list[object]:
+        session = self._session
+        session.require_open()
+        requests = [stream.ask(opcode) for stream in session.running_streams]
+        waiting.wait(requests, session, ambient_state.current.get().manager or session.root)
+        session.require_open()
+        return [request.outcome for request in requests]
+
+
+def _disown_all() -> None:
+    for context in open_contexts.opened:
+        context._session.disown()
+        # Or the cluster would live on for as long as this child does.
+        if context._cluster:
+            context._cluster.let_go()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)

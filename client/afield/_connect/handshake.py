@@ -1,0 +1,101 @@
+"""Asks a coordinator for a context, and waits for its workers."""
+
+import contextlib
+import getpass
+import os
+import socket
+import time
+from typing import NamedTuple
+
+from afield._runtime import waiting
+from afield._runtime.route import Route
+from afield._runtime.session import Session
+from afield_core import awake
+from afield_core.errors import AfieldError, ClusterUnreachableError
+from afield_proto.endpoint import identity
+from afield_proto.transports import rpc
+from afield_proto.transports.tls_mismatch import Diagnosis
+from afield_proto.v1 import cluster_pb2 as pb
+
+_ANSWER_TIMEOUT_S = 5.0
+_RETRY_S = 0.05
+
+
+class Terms(NamedTuple):
+    """What the caller of `connect` has asked for. None leaves a duration at its default."""
+
+    workers: int
+    lease_s: float | None
+    shared_memory: bool
+    timeout_s: float | None
+
+
+def open_session(route: Route, terms: Terms, usual_join_s: float) -> Session:
+    request = pb.CreateContextRequest(
+        lease_s=terms.lease_s,
+        client=_who_we_are(),
+        shared_memory=terms.shared_memory,
+        process=identity.own_process(),
+    )
+    coordinator = rpc.Stub(
+        rpc.COORDINATOR, route.address, route.access, patience_s=route.cluster_deadline_s
+    )
+    try:
+        grant = _ask_for_context(coordinator, route, request, terms.timeout_s or _ANSWER_TIMEOUT_S)
+    except BaseException:
+        coordinator.close()
+        raise
+    session = Session(route, coordinator, grant)
+    try:
+        _await_workers(session, terms.workers, terms.timeout_s or usual_join_s)
+    except BaseException:
+        session.close(_ANSWER_TIMEOUT_S)
+        raise
+    return session
+
+
+def _who_we_are() -> str:
+    user = "someone"
+    with contextlib.suppress(ImportError, KeyError, OSError):
+        user = getpass.getuser()
+    return f"{user}@{socket.gethostname()}, process {os.getpid()}"
+
+
+def _ask_for_context(
+    coordinator: rpc.Stub, route: Route, request: pb.CreateContextRequest, timeout_s: float
+) -> pb.ContextGrant:
+    """Wait for a coordinator that is just starting, and keep the reason why it does not answer."""
+    give_up_at, deadline_s = awake.now() + timeout_s, route.cluster_deadline_s
+    diagnosis = Diagnosis()
+    while True:
+        try:
+            coordinator.call("Greet", pb.Empty(), max(give_up_at - awake.now(), 1))
+            # If a grant is lost on its way here, the context ends with its lease or this process.
+            grant: pb.ContextGrant = coordinator.call("CreateContext", request, deadline_s)
+            return grant
+        except AfieldError as failed:
+            is_last_try = awake.now() >= give_up_at
+            error = diagnosis.of(coordinator, failed, is_last_try=is_last_try)
+            if not isinstance(error, ClusterUnreachableError):
+                raise error from None
+            if is_last_try:
+                raise ClusterUnreachableError(
+                    f"{error}. Check the address, or start a cluster there with `afield up`."
+                ) from None
+        time.sleep(_RETRY_S)
+
+
+def _await_workers(session: Session, count: int, timeout_s: float) -> None:
+    give_up_at = awake.now() + timeout_s
+    while True:
+        changed = session.next_view
+        session.require_open()
+        if len(session.live_streams) >= count:
+            session.sort_workers()
+            return
+        if not waiting.block([changed], (), give_up_at - awake.now()):
+            address = session.route.address
+            raise ClusterUnreachableError(
+                f"the cluster at {address} has {len(session.live_streams)} of {count} worker(s) "
+                f"after {timeout_s:g} s. Start more with `afield worker --coordinator {address}`."
+            )

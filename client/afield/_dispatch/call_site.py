@@ -1,0 +1,35 @@
+"""Finds the user's line that has led to a call of afield's."""
+
+import sys
+from types import FrameType
+
+from afield_core.failure import printable
+
+# NumPy is among them since `numpy.take(x, ...)` and its kin only call the tensor's method.
+_OWN_PREFIXES = ("afield.", "afield_core.ops.", "numpy._core.")
+
+
+class _OwnPackages(dict[str | None, bool]):
+    """Whether a package's frames are skipped, by its name. Each op asks, so answers are kept."""
+
+    def __missing__(self, package: str | None) -> bool:
+        self[package] = is_own = f"{package}.".startswith(_OWN_PREFIXES)
+        return is_own
+
+
+is_own_package = _OwnPackages()
+
+
+def calling_frame() -> FrameType:
+    caller = sys._getframe(1)
+    while is_own_package[caller.f_globals.get("__package__")] and caller.f_back:
+        caller = caller.f_back
+    return caller
+
+
+def calling_site() -> str:
+    return site_of(calling_frame())
+
+
+def site_of(frame: FrameType) -> str:
+    return printable(f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}")

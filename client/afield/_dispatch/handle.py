@@ -1,0 +1,141 @@
+"""What every tensor is underneath: the id of an array on a worker."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, Self
+
+from afield._dispatch import escapes
+from afield._dispatch.late_bound import namespace
+from afield._runtime import ambient_state, awaiting, waiting
+from afield._runtime.device import Device
+from afield_core.dtypes import DType
+from afield_core.errors import DownloadForbiddenError, ProtocolError
+from afield_core.failure import Failure
+from afield_core.spec import Array, Shape, Spec
+from afield_core.units import format_size
+from afield_proto.v1 import stream_pb2 as pb
+
+if TYPE_CHECKING:
+    from afield._array.tensor import Tensor
+    from afield._dispatch.recording import Storage
+    from afield._runtime.stream.worker_stream import WorkerStream
+
+_REMEMBERED_KINDS = 8192
+
+
+class Kind:
+    """A spec on a device. Equal ones are mostly one object, which makes a cheap cache key."""
+
+    __slots__ = ("device", "dtype", "is_scalar", "shape", "spec", "stream")
+
+    def __init__(self, spec: Spec, device: Device) -> None:
+        self.spec, self.shape, self.dtype = spec, spec.shape, spec.dtype
+        self.device, self.stream, self.is_scalar = device, device._stream, spec.is_scalar
+
+
+kind_of = functools.lru_cache(_REMEMBERED_KINDS)(Kind)
+
+
+class Handle:
+    # Each handle gets a `__del__` of its own that is C code alone. Ctrl-C could land in a Python
+    # finalizer, where it would be swallowed along with the release.
+    __slots__ = ("__del__", "__weakref__", "_id", "_kind", "_storage")
+
+    _id: int
+    _kind: Kind
+    _storage: Storage | None
+    __del__: Callable[[], None]
+
+    if TYPE_CHECKING:
+
+        @property
+        def shape(self) -> Shape: ...
+        @property
+        def dtype(self) -> DType: ...
+        @property
+        def device(self) -> Device: ...
+        @property
+        def _spec(self) -> Spec: ...
+    else:
+        shape = property(operator.attrgetter("_kind.shape"), doc="The length of each axis.")
+        dtype = property(operator.attrgetter("_kind.dtype"), doc="The type of the elements.")
+        device = property(operator.attrgetter("_kind.device"), doc="Where it lives.")
+        _spec = property(operator.attrgetter("_kind.spec"))
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        raise TypeError("make a tensor with af.asarray(data), or another of afield's functions")
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self._spec.size
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that its elements take."""
+        return self._spec.nbytes
+
+    def numpy(self) -> Array:
+        """Its values, in a new NumPy array."""
+        kind = self._kind
+        values: Array = ask(kind.stream, pb.READ, self._id)
+        if values.shape != kind.shape or values.dtype != kind.dtype:
+            raise ProtocolError(
+                f"{kind.device} holds {values.dtype} of shape {values.shape} where {kind.dtype} of "
+                f"shape {kind.shape} was due. Install the same NumPy release on both sides."
+            )
+        return values
+
+    def wait(self, timeout: float | str | None = None) -> Self:
+        """Wait until it is computed, or raise its failure. A `TimeoutError` cancels nothing."""
+        ask(self._kind.stream, pb.DESCRIBE, self._id, timeout_s=waiting.checked_timeout(timeout))
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        """Like `wait`, without blocking the loop. Cancelling the task cancels the awaited work."""
+        yield from awaiting.until_computed(self._kind.stream, self._id).__await__()
+        return self
+
+    def _as_operand(self) -> Tensor:
+        """The plain tensor that an op takes for it."""
+        return self  # type: ignore[return-value]
+
+    def _download_implicitly(self, what: str) -> Array:
+        ambient = ambient_state.current.get()
+        if ambient.forbids_downloads:
+            raise DownloadForbiddenError(
+                f"{what} would download a tensor of shape {self.shape} "
+                f"({format_size(self.nbytes)}) inside forbid_downloads(). "
+                "Use afield's own function, or call .numpy() if the download is meant."
+            )
+        escapes.check_read(self, what)
+        return self.numpy()
+
+
+def new_tensor(kind: Kind) -> Tensor:
+    """It is made before its instruction is queued, so that no interrupt can leak the array."""
+    tensor = object.__new__(namespace.Tensor)
+    tensor._kind, tensor._storage = kind, None
+    tensor._id = tensor_id = waiting.next_id()
+    tensor.__del__ = functools.partial(kind.stream.put, -tensor_id)
+    return tensor
+
+
+def ask(stream: WorkerStream, opcode: int, tensor_id: int, timeout_s: float | None = None) -> Any:
+    """What the worker answers about a tensor, once the work before it is done."""
+    if trace := ambient_state.current.get().trace:
+        trace.refuse_read()
+    manager = stream.prepare()
+    request = stream.ask(opcode, tensor_id, manager=manager, hurry=False)
+    waiting.wait((request,), stream.session, manager, timeout_s, stream.hurry)
+    if isinstance(request.outcome, Failure):
+        stream.session.failures.raise_(request.outcome)
+    return request.outcome

@@ -1,0 +1,215 @@
+"""The one place where an op is issued."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from afield._dispatch import placement, planning, scalars, transfer
+from afield._dispatch.call_site import is_own_package
+from afield._dispatch.escapes import check_op, open_tapes
+from afield._dispatch.handle import Handle, Kind, ask, kind_of, new_tensor
+from afield._dispatch.late_bound import namespace
+from afield._dispatch.planning import Plan, attribute_key, plans, scalar_key
+from afield._dispatch.recording import Event, announce, share_storage, storage_of
+from afield._dispatch.subscripts import holds_tensors
+from afield._runtime import ambient_state, exiting
+from afield._runtime.device import Device, require_device
+from afield._runtime.waiting import block, next_id
+from afield_core.dtypes import BY_NAME
+from afield_core.masks import unmasked
+from afield_core.op import Effect, Op
+from afield_core.spec import Spec
+from afield_proto.v1 import stream_pb2 as pb
+
+if TYPE_CHECKING:
+    from afield._array.tensor import Tensor
+
+_current_ambient = ambient_state.current.get
+_frame_at = sys._getframe
+_new = object.__new__
+
+
+def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes: Any) -> Any:
+    """Queue an op, and give its results. This is the hot path, so it spells out what it could call.
+
+    Operands are tensors, scalars, or whatever NumPy makes an array of. Only afield's own
+    functions call it.
+    """
+    ambient = _current_ambient()
+    tensor_type = namespace.Tensor
+    try:
+        caller = _frame_at(2)
+    except ValueError:
+        caller = _frame_at(1)
+    while is_own_package[caller.f_globals.get("__package__")] and caller.f_back:
+        caller = caller.f_back
+    if device is None:
+        device = ambient.device
+    elif type(device) is not Device:
+        require_device(device)
+    if ambient.trace:
+        return ambient.trace.issue(op, operands, device, attributes, caller)
+
+    result_id = next_id()
+    entry: list[Any] = [None, result_id]
+    key = [op, id(caller.f_code), caller.f_lasti, device]
+    for operand in operands:
+        if type(operand) is tensor_type:
+            key.append(operand._kind)
+            entry.append(operand._id)
+        elif (scalar := scalar_key(operand)) is not None:
+            key.append(scalar)
+            entry.append(operand)
+        else:
+            return _issue_converted(op, operands, device, attributes)
+    if attributes:
+        key += attributes
+        key += map(attribute_key, attributes.values())
+    plan = plans.get(signature := tuple(key))
+    if plan is None:
+        plan = _new_plan(op, operands, device, attributes, caller)
+        if plan is None:
+            return _issue_converted(op, operands, device, attributes)
+        planning.remember(plans, signature, plan)
+
+    entry[0] = plan
+    stream = plan.stream
+    manager = ambient.manager or stream.session.root
+    if stream.queue_length() > stream.room or stream not in manager._open_streams:
+        manager = stream.prepare()
+    entry.append(manager)
+    if not plan.is_plain:
+        results = _issue_unusual(plan, entry, operands)
+        announce(Event(op, operands, attributes, results, plan.site, next_id()), ambient.tapes)
+        return results if plan.inference.is_several else results[0]
+    result = _new(tensor_type)
+    result._kind = plan.kinds[0]
+    result._id = result_id
+    result._storage = None
+    result.__del__ = partial(stream.put, -result_id)
+    if open_tapes:
+        check_op(op, operands, (result,), plan.site)
+    stream.put(entry)
+    if plan.is_urgent:
+        stream.hurry()
+    if ambient.tapes:
+        announce(Event(op, operands, attributes, (result,), plan.site, next_id()), ambient.tapes)
+    elif plan.is_view:
+        share_storage(result, storage_of(operands[0]))
+    return result
+
+
+if TYPE_CHECKING:
+
+    def apply(
+        op: Op, /, *operands: Any, device: Device | None = None, **attributes: Any
+    ) -> Tensor: ...
+    def apply_many(
+        op: Op, /, *operands: Any, device: Device | None = None, **attributes: Any
+    ) -> list[Tensor]: ...
+    def apply_write(op: Op, /, *operands: Any, **attributes: Any) -> None: ...
+else:
+    apply = apply_many = apply_write = _issue
+
+
+def _new_plan(
+    op: Op,
+    operands: Sequence[Any],
+    named: Device | None,
+    attributes: dict[str, Any],
+    caller: FrameType,
+) -> Plan | None:
+    """None if operands must move first, or if it would rest on which context is the default."""
+    devices = {operand.device for operand in operands if isinstance(operand, Handle)}
+    if not devices and named is None:
+        return None
+    device = placement.for_op(op, operands, named)
+    if devices - {device} or (
+        op.effect is not Effect.FRESH and not isinstance(operands[0], Handle)
+    ):
+        return None
+    return Plan(op, operands, attributes, device, caller)
+
+
+def _issue_converted(
+    op: Op, given: Sequence[Any], named: Device | None, attributes: dict[str, Any]
+) -> Any:
+    """Bring every operand to the op's device, and issue it there."""
+    operands = [as_operand(operand) for operand in given]
+    for before, after in zip(given, operands, strict=True):
+        if before is not after and isinstance(before, Handle):
+            return _issue(op, *operands, device=named, **attributes)
+    if op.effect is not Effect.FRESH and not isinstance(operands[0], Handle):
+        operands[0] = np.asarray(operands[0])
+    device = placement.for_op(op, operands, named)
+    if any(isinstance(operand, Handle | np.ndarray) for operand in operands):
+        # A mistake is raised before any data moves.
+        planning.infer(op, operands, attributes)
+    moved: dict[int, Tensor] = {}
+    for operand in operands:
+        if isinstance(operand, Handle) and id(operand) not in moved:
+            moved[id(operand)] = transfer.to_device(operand, device)
+        elif isinstance(operand, np.ndarray) and id(operand) not in moved:
+            moved[id(operand)] = transfer.upload(operand, device)
+    return _issue(
+        op, *[moved.get(id(each), each) for each in operands], device=device, **attributes
+    )
+
+
+def as_tensor(given: Any, dtype: Any = None, *, device: Device | None = None) -> Tensor:
+    """`asarray`, but a tensor that stands for a scalar stays one, which saves a copy."""
+    if not (isinstance(given, namespace.Tensor) and given._kind.is_scalar):
+        return namespace.asarray(given, dtype, device=device)
+    if dtype is None and device is None:
+        return given
+    return namespace.astype(
+        given, given.dtype if dtype is None else dtype, copy=False, device=device
+    )
+
+
+def as_operand(given: Any) -> Any:
+    """A plain tensor, a scalar, or a NumPy array."""
+    if isinstance(given, Handle):
+        return given._as_operand()
+    if scalar_key(given) is not None:
+        return given
+    plain: Any
+    for plain in (int, float, complex):
+        if isinstance(given, plain):
+            return plain(given)
+    return namespace.asarray(given) if holds_tensors(given) else np.asarray(unmasked(given))
+
+
+def _issue_unusual(plan: Plan, entry: list[Any], operands: Sequence[Any]) -> list[Tensor]:
+    """A write, an op with several results, or one that the caller waits for."""
+    stream, is_unknown = plan.stream, plan.inference.specs is None
+    kinds = [_placeholder(plan.device)] * plan.definition.results if is_unknown else plan.kinds
+    results = [new_tensor(kind) for kind in kinds]
+    entry[1:2] = [result._id for result in results]
+    if open_tapes and not is_unknown:
+        check_op(plan.op, operands, results, plan.site)
+    stream.put(entry)
+    if plan.is_urgent:
+        stream.hurry()
+    if plan.op.outlives:
+        stream.lasting_work = done = stream.ask(pb.SYNC)
+        if plan.definition.shared_assignments and exiting.is_pool_worker():
+            block([done], (), None)
+    if is_unknown:
+        for result in results:
+            spec = scalars.marked(ask(stream, pb.DESCRIBE, result._id), plan.op, (), {})
+            result._kind = kind_of(spec, plan.device)
+        check_op(plan.op, operands, results, plan.site)
+    elif plan.op.checked:
+        results[0].wait()
+    return results
+
+
+def _placeholder(device: Device) -> Kind:
+    return kind_of(Spec((), BY_NAME["bool"]), device)

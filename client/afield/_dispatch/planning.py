@@ -1,0 +1,214 @@
+"""Everything about an op that is the same each time one line issues it on like operands."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from afield._dispatch import bytecode, scalars
+from afield._dispatch.call_site import site_of
+from afield._dispatch.handle import Handle, Kind, kind_of
+from afield._runtime.device import Device
+from afield_core import ops
+from afield_core.dtypes import canonical
+from afield_core.errors import ResourceExhaustedError
+from afield_core.op import DataDependent, Effect, Op
+from afield_core.spec import Scalar, Spec
+from afield_proto import limits
+from afield_proto.encoding import codec
+from afield_proto.v1 import stream_pb2 as pb
+from afield_proto.v1.cluster_pb2 import Limits
+
+_REMEMBERED = 8192
+# Work that takes longer than this leaves at once, since the worker would idle while it lingered.
+_URGENT_NS = 200_000
+_SHARED_MESSAGE_BYTES = 7 * limits.MiB // 2
+_OPERAND_BYTES = 24
+_ROLES = {
+    Effect.FRESH: pb.Definition.COMPUTES,
+    Effect.VIEW: pb.Definition.VIEWS,
+    Effect.UPDATE: pb.Definition.WRITES,
+    Effect.ASSIGN: pb.Definition.WRITES,
+}
+
+plans: dict[Hashable, Plan] = {}
+_inferences: dict[Hashable, Inference] = {}
+
+
+class Inference(NamedTuple):
+    # None where the values decide the shapes.
+    specs: list[Spec] | None
+    is_several: bool
+    definition: pb.Definition
+
+
+class Plan:
+    __slots__ = (
+        "code",
+        "definition",
+        "device",
+        "inference",
+        "is_plain",
+        "is_urgent",
+        "is_view",
+        "kinds",
+        "op",
+        "scalars",
+        "site",
+        "slot",
+        "stream",
+    )
+
+    def __init__(
+        self,
+        op: Op,
+        operands: Sequence[Handle | Scalar],
+        attributes: Mapping[str, Any],
+        device: Device,
+        caller: FrameType,
+    ) -> None:
+        self.op, self.device, self.stream = op, device, device._stream
+        self.inference = inference = infer(op, operands, attributes)
+        _require_within(device._stream.session.lease.limits, inference)
+        self.kinds: list[Kind] = [kind_of(spec, device) for spec in inference.specs or ()]
+        self.site = site_of(caller)
+        self.definition = pb.Definition(
+            site=self.site, device=device._index, rebinds=bytecode.rebinds(caller)
+        )
+        self.definition.MergeFrom(inference.definition)
+        # The cache knows the caller by the id of its code, which this keeps from being reused.
+        self.code = caller.f_code
+        first_operand = 1 + self.definition.results
+        self.scalars = [
+            place
+            for place, operand in enumerate(operands, first_operand)
+            if not isinstance(operand, Handle)
+        ]
+        self.is_view = op.effect is Effect.VIEW
+        self.is_urgent = self.definition.cost_ns > _URGENT_NS
+        self.is_plain = len(self.kinds) == 1 and not (
+            inference.is_several or op.checked or op.outlives
+        )
+        # Where the worker keeps its definition, or 0. Only the stream's packer touches it.
+        self.slot = 0
+
+
+def _require_within(allowed: Limits, inference: Inference) -> None:
+    for spec in inference.specs or ():
+        limits.require_rank(spec.ndim, allowed.rank)
+    # The rest of a message may be taken by other ops and their arrays.
+    most = (allowed.message_bytes - _SHARED_MESSAGE_BYTES) // _OPERAND_BYTES
+    if inference.definition.operands + inference.definition.results > most:
+        raise ResourceExhaustedError(
+            f"an op has at most {most} operands and results here (--max-message-size)"
+        )
+
+
+def remember(cache: dict[Hashable, Any], key: Hashable, value: object) -> None:
+    if len(cache) >= _REMEMBERED:
+        cache.clear()
+    cache[key] = value
+
+
+def forget_all() -> None:
+    plans.clear()
+    kind_of.cache_clear()
+
+
+def scalar_key(value: Any) -> object:
+    """All that inference may know of a scalar operand. None for anything else."""
+    kind = type(value)
+    if kind is float or kind is bool or kind is complex:
+        return kind
+    if kind is int:
+        return value.bit_length() if value >= 0 else ~(~value).bit_length()
+    if isinstance(value, np.integer):
+        return kind, scalar_key(int(value))
+    return kind if isinstance(value, np.inexact | np.bool) else None
+
+
+def attribute_key(value: Any) -> object:
+    """Tells apart what a dict would not: 1, 1.0 and True, and 0.0 and -0.0."""
+    kind = type(value)
+    if value is None or kind is int or kind is str or value is Ellipsis:
+        return value
+    if kind is bool:
+        return kind, value
+    if isinstance(value, tuple):
+        return tuple([each if type(each) is int else attribute_key(each) for each in value])
+    if isinstance(value, np.dtype):
+        return kind, value.isnative
+    if kind is slice:
+        return kind, attribute_key((value.start, value.stop, value.step))
+    if isinstance(value, float | complex | np.generic):
+        return kind, np.asarray(value).tobytes()
+    raise TypeError(f"an op cannot take a {kind.__name__} here: {value!r:.80}")
+
+
+def infer(op: Op, operands: Sequence[Any], attributes: Mapping[str, Any]) -> Inference:
+    """Raises what NumPy would. An operand is a tensor, a scalar or a NumPy array."""
+    abstract = [_abstract(operand) for operand in operands]
+    key = (
+        op,
+        *[each if type(each) is Spec else scalar_key(each) for each in abstract],
+        *attributes,
+        *map(attribute_key, attributes.values()),
+    )
+    inference = _inferences.get(key)
+    if inference is None:
+        inference = _infer_anew(op, abstract, {k: _plain(v) for k, v in attributes.items()})
+        remember(_inferences, key, inference)
+    return inference
+
+
+def _abstract(operand: Any) -> Spec | Scalar:
+    if isinstance(operand, Handle):
+        return operand._spec
+    if isinstance(operand, np.ndarray):
+        return Spec(operand.shape, canonical(operand.dtype))
+    scalar: Scalar = operand
+    return scalar
+
+
+def _plain(attribute: Any) -> Any:
+    if isinstance(attribute, tuple):
+        return tuple(map(_plain, attribute))
+    return attribute.item() if isinstance(attribute, np.integer | np.bool | np.str_) else attribute
+
+
+def _infer_anew(op: Op, operands: list[Spec | Scalar], attributes: dict[str, Any]) -> Inference:
+    if len(operands) > limits.OPERANDS:
+        raise ValueError(f"an op takes at most {limits.OPERANDS} operands, not {len(operands)}")
+    for operand in operands:
+        if type(operand) is not Spec:
+            # The sending thread must never meet a value that it cannot write.
+            codec.write_value(operand, pb.Value())
+    inferred = op.infer(*operands, **attributes)
+    if isinstance(inferred, DataDependent):
+        specs, results, is_several = None, inferred.results, inferred.results != 1
+    else:
+        specs = inferred if isinstance(inferred, list) else [inferred]
+        specs = [
+            s._replace(shape=tuple(map(int, s.shape)), dtype=canonical(s.dtype)) for s in specs
+        ]
+        specs = [scalars.marked(spec, op, operands, attributes) for spec in specs]
+        results, is_several = len(specs), isinstance(inferred, list)
+    definition = pb.Definition(
+        role=pb.Definition.ASSIGNS if op.assigns else _ROLES[op.effect],
+        shared_assignments=op.shared_assignments,
+        op=ops.key_of(op),
+        plugin_version=ops.loaded_version(op) if op in ops.from_plugins else 0,
+        operands=len(operands),
+        results=results,
+        cost_ns=op.estimate_ns(operands, attributes, inferred),
+        result_bytes=sum(spec.nbytes for spec in specs or ()),
+        package=str(getattr(op.kernel, "__module__", "")).partition(".")[0],
+    )
+    for name, value in attributes.items():
+        codec.write_value(value, definition.attributes[name])
+    if definition.ByteSize() > limits.ATTRIBUTE_BYTES // 2 or results > limits.OPERANDS:
+        raise ValueError(f"the arguments of {op.name} are too long. Pass long lists as tensors.")
+    return Inference(specs, is_several, definition)

@@ -1,0 +1,83 @@
+"""What the dispatch point tells of an op: to the tapes, and to the tensors' shared storage."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from afield_core.op import CONSTANT, Effect, Gradient, Op
+from afield_core.ops import variables
+from afield_core.ops.elementwise import COPY
+
+if TYPE_CHECKING:
+    from afield._array.tensor import Tensor
+    from afield._dispatch.handle import Handle
+
+WRITES = (Effect.UPDATE, Effect.ASSIGN)
+
+
+class Storage:
+    """Held by tensors that may share memory. One that was never viewed or written has none."""
+
+    __slots__ = ("has_views", "variable", "written_at", "written_by")
+
+    def __init__(self) -> None:
+        self.has_views = False
+        # The id of the variable whose reads share it, if a tape or a trace has seen one.
+        self.variable = 0
+        # Ids only rise, so they serve as the clock.
+        self.written_at = 0
+        self.written_by = ""
+
+    def note_write(self, when: int, site: str) -> None:
+        self.written_at, self.written_by = when, site
+
+
+class Event(NamedTuple):
+    op: Op
+    operands: Sequence[Any]
+    attributes: Mapping[str, Any]
+    results: Sequence[Tensor]
+    site: str
+    # Its operands are read just before this time, and its results and its write come at it.
+    when: int
+    # For an op of a traced function: the tensor of this call for each traced one, by id.
+    bindings: Mapping[int, Tensor] | None = None
+
+
+class Recorder(Protocol):
+    def record(self, event: Event) -> None:
+        """For a write, this comes before the storage notes it."""
+
+
+def marker(name: str, gradient: Gradient | None) -> Op:
+    """Stands on a tape for a step that is no op of the table. It is never issued."""
+    return replace(COPY, name=name, gradient=gradient)
+
+
+# Its operands are a variable and a value, and it has a `mode`.
+ASSIGNMENT = marker("the assignment", CONSTANT)
+
+
+def storage_of(tensor: Handle) -> Storage:
+    if tensor._storage is None:
+        tensor._storage = Storage()
+    return tensor._storage
+
+
+def share_storage(view: Handle, storage: Storage) -> None:
+    view._storage, storage.has_views = storage, True
+
+
+def announce(event: Event, recorders: Sequence[Recorder]) -> None:
+    effect = event.op.effect
+    if effect is Effect.VIEW:
+        for result in event.results:
+            share_storage(result, storage_of(event.operands[0]))
+        if event.op is variables.READ:
+            storage_of(event.operands[0]).variable = event.operands[0]._id
+    for recorder in recorders:
+        recorder.record(event)
+    if effect in WRITES:
+        storage_of(event.operands[0]).note_write(event.when, event.site)

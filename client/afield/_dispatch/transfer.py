@@ -1,0 +1,162 @@
+"""Moving values to a worker, from the client or from another worker."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Hashable
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, cast
+
+from afield._dispatch import escapes, placement, planning
+from afield._dispatch.call_site import calling_frame, calling_site, site_of
+from afield._dispatch.handle import Handle, kind_of, new_tensor
+from afield._dispatch.recording import Event, announce, marker
+from afield._runtime import ambient_state, waiting
+from afield._runtime.device import Device, require_device
+from afield._runtime.stream.entries import Order
+from afield_core.dtypes import canonical
+from afield_core.masks import unmasked
+from afield_core.ops.elementwise import COPY
+from afield_core.ops.rules.chain_rule import unchanged
+from afield_core.spec import Array, Spec
+from afield_proto import limits
+from afield_proto.v1 import stream_pb2 as pb
+
+if TYPE_CHECKING:
+    from afield._array.tensor import Tensor
+    from afield._runtime.cancellation import CancellationManager
+    from afield._runtime.stream.worker_stream import WorkerStream
+
+_FROM_CLIENT = 0
+# The tape moves each gradient to its operand's device.
+_TO_DEVICE = marker("to_device", unchanged)
+# Without shared memory, a larger array is sent from where it lies while the caller waits.
+_SNAPSHOT_BYTES = 32 * limits.MiB
+# Each keeps its code alive, so that the id in its key is not reused.
+_sites: dict[Hashable, tuple[str, CodeType]] = {}
+
+
+def upload(array: Array, device: Device | None, *, is_steady: bool = False) -> Tensor:
+    """A tensor of the values that the array has now. No cancel stops a steady upload."""
+    spec = Spec(array.shape, canonical(unmasked(array).dtype))
+    if not is_steady and (trace := ambient_state.current.get().trace):
+        trace.visit(device)
+        return trace.upload(array)
+    device = placement.for_new_tensor(device)
+    stream = device._stream
+    limits.require_rank(array.ndim, stream.session.lease.limits.rank)
+    manager = stream.prepare(array.nbytes)
+    owner = stream.session.steady if is_steady else manager
+    tensor = new_tensor(kind_of(spec, device))
+    if recorder := stream.session.recorder:
+        recorder.note_transfer(tensor._id)
+    words, site = _receive(tensor, _FROM_CLIENT), _site_of(calling_frame())
+    if array.nbytes <= limits.INLINE_BYTES:
+        stream.put(
+            Order(words, owner, array.nbytes, array.astype(spec.dtype, order="K"), site=site)
+        )
+        return tensor
+    order = Order(words, owner, array.nbytes, site=site)
+    if payload := _lend(array, tensor._id, stream, manager):
+        stream.put(order._replace(enclosure=pb.Envelope(payloads=[payload])))
+    elif array.nbytes <= _SNAPSHOT_BYTES:
+        stream.put(order._replace(array=array.astype(spec.dtype, order="K")))
+    else:
+        _send_in_place(array, order, stream, manager)
+    stream.hurry()
+    return tensor
+
+
+def _site_of(caller: FrameType) -> str:
+    """Working out a line would take a fifth of a small upload's time."""
+    key = id(caller.f_code), caller.f_lasti
+    if (known := _sites.get(key)) is None:
+        planning.remember(_sites, key, known := (site_of(caller), caller.f_code))
+    return known[0]
+
+
+def _receive(tensor: Handle, peer: int) -> tuple[int, ...]:
+    index = tensor.device._index
+    return (pb.RECEIVE_ON, tensor._id, peer, index) if index else (pb.RECEIVE, tensor._id, peer)
+
+
+def _lend(
+    array: Array, tensor_id: int, stream: WorkerStream, manager: CancellationManager
+) -> pb.Payload | None:
+    def check() -> None:
+        if manager.reason is not None:
+            stream.session.raise_cancelled(manager)
+
+    if stream.sharing.can_lend is None and array.nbytes > _SNAPSHOT_BYTES:
+        waiting.wait((stream.sharing_settled,), stream.session, manager)
+    return stream.sharing.lend(tensor_id, array, check)
+
+
+def _send_in_place(
+    array: Array, order: Order, stream: WorkerStream, manager: CancellationManager
+) -> None:
+    if not (array.dtype.isnative and array.flags.forc):
+        array = array.astype(canonical(array.dtype), order="K")
+    sent = stream.expect()
+    stream.put(order._replace(array=array, on_sent=functools.partial(stream.answer, sent.id)))
+    stream.hurry()
+    waiting.wait((sent,), stream.session, manager)
+    stream.require_usable()
+
+
+def to_device(x: Handle, device: Device) -> Tensor:
+    """`copy`, which the tapes of other threads are shown."""
+    moved = copy(x, device)
+    if escapes.open_tapes and moved is not x:
+        escapes.check_op(COPY, [x], [moved], calling_site())
+    return moved
+
+
+def copy(x: Handle, device: Device) -> Tensor:
+    source, target = x._kind.stream, require_device(device)._stream
+    ambient = ambient_state.current.get()
+    if ambient.trace:
+        return ambient.trace.move(x, device)
+    if device is x.device:
+        return cast("Tensor", x)
+    placement.require_one_context([x.device, device])
+    source.prepare()
+    manager = target.prepare(x.nbytes)
+    if source not in manager._open_streams:
+        manager._join(source)
+    tensor = new_tensor(kind_of(x._spec._replace(readonly=False), device))
+    if source is target:
+        _copy_within_worker(x, tensor, manager)
+    else:
+        _copy_between_workers(x, tensor, manager)
+    if ambient.tapes:
+        site = calling_site()
+        announce(Event(_TO_DEVICE, (x,), {}, (tensor,), site, waiting.next_id()), ambient.tapes)
+    return tensor
+
+
+def _copy_between_workers(x: Handle, result: Handle, manager: CancellationManager) -> None:
+    source, target = x._kind.stream, result._kind.stream
+    if recorder := target.session.recorder:
+        recorder.note_transfer(result._id)
+    site = _site_of(calling_frame())
+    send = Order((pb.SEND, result._id, x._id, target.info.incarnation), manager, site=site)
+    receive = Order(_receive(result, source.info.incarnation), manager, x.nbytes, site=site)
+    # One call into C queues both halves, so neither a thread nor an interrupt comes between them.
+    # All workers thus see their transfers in one order, and cannot wait for each other in a ring.
+    list(map(operator.call, (source.put, target.put), (send, receive)))
+    source.hurry()
+    target.hurry()
+
+
+def _copy_within_worker(x: Handle, result: Handle, manager: CancellationManager) -> None:
+    """It is the one op whose operand lies on another device than its own."""
+    caller = calling_frame()
+    key = _TO_DEVICE, id(caller.f_code), caller.f_lasti, result._kind
+    plan = planning.plans.get(key)
+    if plan is None:
+        plan = planning.Plan(COPY, [x], {"order": "K"}, result.device, caller)
+        planning.remember(planning.plans, key, plan)
+    plan.stream.put([plan, result._id, x._id, manager])
+    plan.stream.put(Order((), nbytes=x.nbytes))

@@ -1,0 +1,1 @@
+"""Files: checkpoints on the client, and arrays that a worker reads."""

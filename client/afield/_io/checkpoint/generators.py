@@ -1,0 +1,82 @@
+"""Random generators as JSON values: where a stream stands, and the seed that `spawn` uses."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from afield._runtime.device import Device
+from afield.random import Generator
+
+# A file names one of these, and never a class to import.
+_ALGORITHMS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+_MOST_POOL_WORDS = 1024
+
+
+def is_generator(node: object) -> bool:
+    return isinstance(node, Generator | np.random.Generator)
+
+
+class Saved(NamedTuple):
+    """A generator as a file has it."""
+
+    # "afield" or "numpy".
+    library: str
+    # NumPy's `bit_generator.state` and `seed_seq.state`.
+    state: dict[str, Any]
+    seed: dict[str, Any]
+
+    @classmethod
+    def of(cls, generator: Generator | np.random.Generator, where: str) -> Saved:
+        is_ours = isinstance(generator, Generator)
+        bits: Any = (
+            generator._read_bits() if isinstance(generator, Generator) else generator.bit_generator
+        )
+        is_known = type(bits) in (getattr(np.random, name) for name in _ALGORITHMS)
+        if not (is_known and isinstance(bits.seed_seq, np.random.SeedSequence)):
+            raise TypeError(
+                f"a checkpoint cannot hold the generator at {where}. It holds those that "
+                f"default_rng makes from a seed, or from a seeded {', '.join(_ALGORITHMS)}."
+            )
+        plain = json.dumps(
+            [bits.state, bits.seed_seq.state], default=lambda x: np.array(x).tolist()
+        )
+        return cls("afield" if is_ours else "numpy", *json.loads(plain))
+
+    def bits(self) -> Any:
+        """A new bit generator in this state. It raises if the record is damaged."""
+        state, algorithm = self.state, self.state["bit_generator"]
+        if not (
+            algorithm in {"afield": ["PCG64"], "numpy": _ALGORITHMS}[self.library]
+            # NumPy reads and allocates by these without a check.
+            and 0 <= state["state"].get("pos", 0) <= 624
+            and 0 <= state.get("buffer_pos", 0) <= 4
+            and self.seed["pool_size"] <= _MOST_POOL_WORDS
+        ):
+            raise ValueError("no generator has such a state")
+        bits = getattr(np.random, algorithm)(np.random.SeedSequence(**self.seed))
+        bits.state = state
+        return bits
+
+    def revive(self, device: Device | None) -> Generator | np.random.Generator:
+        if self.library == "numpy":
+            return np.random.Generator(self.bits())
+        generator = Generator(0, device=device)
+        self.prepare(generator)()
+        return generator
+
+    def prepare(self, target: Generator | np.random.Generator) -> Callable[[], None]:
+        """Do all that can fail, and give the step that puts `target` in this state."""
+        bits = self.bits()
+        if isinstance(target, Generator):
+            return target._prepare_jump(bits)
+        # Only the pickle protocol replaces a bit generator's seed along with its state.
+        own: Any = target.bit_generator
+        return lambda: own.__setstate__(bits.__getstate__())
+
+
+def algorithm_of(generator: Generator | np.random.Generator) -> str:
+    return "PCG64" if isinstance(generator, Generator) else type(generator.bit_generator).__name__

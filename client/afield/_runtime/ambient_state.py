@@ -1,0 +1,60 @@
+"""What the enclosing `with` blocks of this thread or task have put in force."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from afield._runtime.device import Device, require_device
+
+if TYPE_CHECKING:
+    from afield._array.tensor import Tensor
+    from afield._dispatch.recording import Recorder
+    from afield._runtime.cancellation import CancellationManager
+    from afield._tracing.trace import Trace
+
+
+class Ambient(NamedTuple):
+    """One value for all of it, so that an op looks it up once."""
+
+    manager: CancellationManager | None = None
+    outer_managers: tuple[CancellationManager | None, ...] = ()
+    device: Device | None = None
+    forbids_downloads: bool = False
+    tapes: tuple[Recorder, ...] = ()
+    trace: Trace | None = None
+    # While a gradient rule from inside a traced function runs: the call's tensors, by traced id.
+    bindings: Mapping[int, Tensor] | None = None
+
+
+_NOTHING = Ambient()
+current: ContextVar[Ambient] = ContextVar("afield", default=_NOTHING)
+
+
+def change(**fields: Any) -> None:
+    current.set(current.get()._replace(**fields))
+
+
+@contextlib.contextmanager
+def changed(**fields: Any) -> Iterator[None]:
+    before = {name: getattr(current.get(), name) for name in fields}
+    try:
+        change(**fields)
+        yield
+    finally:
+        change(**before)
+
+
+def device(where: Device | None, /) -> contextlib.AbstractContextManager[None]:
+    """Run the block's ops on this device. With None, each runs where its operands are."""
+    return changed(device=None if where is None else require_device(where))
+
+
+def forbid_downloads() -> contextlib.AbstractContextManager[None]:
+    """Make an error of each implicit download in the block, such as `numpy.asarray(x)`.
+
+    Reads that are asked for by name stay allowed: `numpy()`, `item()`, `float(x)` and the like.
+    """
+    return changed(forbids_downloads=True)

@@ -1,0 +1,190 @@
+"""Turns a stream's entries into frames. Only the stream's packing thread comes here."""
+
+from __future__ import annotations
+
+import array
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from afield._runtime.stream.entries import Entry, Order
+from afield._runtime.stream.small_uploads import SmallUploads
+from afield._runtime.waiting import Request
+from afield_core.failure import Failure
+from afield_proto import limits
+from afield_proto.encoding import bodies, codec
+from afield_proto.stream.outbox import Bulk, Outbox, write_payload
+from afield_proto.v1 import stream_pb2 as pb
+
+if TYPE_CHECKING:
+    from afield._dispatch.planning import Plan
+    from afield._runtime.cancellation import CancellationManager
+    from afield._runtime.session import Session
+
+_BATCH_WORDS = 32_768
+
+
+class Draft:
+    """A batch and whatever goes with it, while it is being filled."""
+
+    bulk: Bulk | None = None
+    # Answered once it has been sealed.
+    awaited_by: tuple[Request, ...] = ()
+    array_bytes = 0
+    inline_bytes = 0
+
+    def __init__(self, most_bytes: int) -> None:
+        self.most_bytes = most_bytes
+        self.words: list[int] = []
+        # By identity, since `1 == 1.0` and `0.0 == -0.0`. Holding a value keeps its id its own.
+        self._constants: dict[int, tuple[int, Any]] = {}
+
+    # These are made when first needed, which in a round trip they are not.
+    @functools.cached_property
+    def batch(self) -> pb.Batch:
+        return pb.Batch()
+
+    @functools.cached_property
+    def envelope(self) -> pb.Envelope:
+        return pb.Envelope()
+
+    @functools.cached_property
+    def uploads(self) -> SmallUploads:
+        return SmallUploads()
+
+    def constant(self, value: Any) -> int:
+        known = self._constants.get(id(value))
+        if known is None:
+            known = self._constants[id(value)] = -len(self._constants), value
+            codec.write_value(value, self.batch.constants.add())
+        return known[0]
+
+    def seal(self, outbox: Outbox) -> int:
+        """Gives its weight among the queued work."""
+        made = vars(self)
+        if "envelope" in made:
+            self.batch.words = array.array("q", self.words).tobytes()
+            self.envelope.batches.append(self.batch)
+            outbox.add(
+                pb.ENVELOPE, self.envelope.SerializeToString(), self.bulk, made.get("uploads")
+            )
+            nbytes = self.batch.ByteSize()
+        elif self.words:
+            outbox.add(pb.BATCH, body := bodies.write_batch(self.words, made.get("batch")))
+            nbytes = len(body)
+        else:
+            return self.array_bytes
+        return limits.BATCH_BYTE_WEIGHT * (nbytes + limits.BATCH_OVERHEAD_BYTES) + self.array_bytes
+
+
+class Packer:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._slots: dict[int, Plan] = {}
+        self._defined = 0
+        self._known_managers: set[int] = {session.steady._id}
+        self._manager_id = 0
+        self._site = ""
+        self.ops = 0
+        # The first question after the last op, and the count of ops before it. Its answer shows
+        # that they have all run.
+        self.receipt_id = self.ops_asked_after = 0
+        self.bytes_sent = 0
+        self.bytes_copied = 0
+
+    def fill(self, draft: Draft, entry: Entry, take: Callable[[], Entry], waiting: int) -> bool:
+        """Pack `entry` and up to `waiting` more. False if the draft was full before that."""
+        words, manager, ops = draft.words, None, 0
+        while True:
+            if type(entry) is list:
+                if entry[-1] is not manager:
+                    self._enter(manager := entry[-1], draft)
+                del entry[-1]
+                plan = entry[0]
+                entry[0] = plan.slot or self._define(plan, draft)
+                for place in plan.scalars:
+                    entry[place] = draft.constant(entry[place])
+                words += entry
+                ops += 1
+                is_full = len(words) > _BATCH_WORDS or draft.inline_bytes > draft.most_bytes
+            elif type(entry) is int:
+                words.append(entry)
+                is_full = len(words) > _BATCH_WORDS
+            elif type(entry) is tuple:
+                if entry[1] is not manager and entry[1] is not None:
+                    self._enter(manager := entry[1], draft)
+                words += entry[0]
+                if self.ops_asked_after != self.ops + ops:
+                    self.receipt_id, self.ops_asked_after = entry[0][1], self.ops + ops
+                is_full = len(words) > _BATCH_WORDS
+            else:
+                is_full, manager = self._add_other(entry, draft), None
+            if is_full or not waiting:
+                self.ops += ops
+                return not waiting
+            entry = take()
+            waiting -= 1
+
+    def _add_other(self, entry: Entry, draft: Draft) -> bool:
+        if isinstance(entry, Request):
+            draft.awaited_by += (entry,)
+        elif isinstance(entry, Order):
+            if entry.manager is not None:
+                self._enter(entry.manager, draft)
+            if entry.site and entry.site != self._site:
+                self._site = entry.site
+                draft.words += (pb.AT, len(draft.batch.sites))
+                draft.batch.sites.append(entry.site)
+                draft.inline_bytes += len(entry.site)
+            draft.words += entry.words
+            draft.array_bytes += entry.nbytes
+            match entry.words:
+                case (pb.RETIRE, manager_id):
+                    self._known_managers.discard(manager_id)
+                case (pb.RECEIVE | pb.RECEIVE_ON, _, 0, *_):
+                    self.bytes_sent += entry.nbytes
+                case _:
+                    self.bytes_copied += entry.nbytes
+            if entry.enclosure is not None:
+                draft.envelope.MergeFrom(entry.enclosure)
+            if entry.array is not None:
+                self._attach(entry, draft)
+        is_full = len(draft.words) > _BATCH_WORDS or draft.inline_bytes > draft.most_bytes
+        return is_full or draft.bulk is not None
+
+    def _attach(self, upload: Order, draft: Draft) -> None:
+        manager = upload.manager
+        assert upload.array is not None and manager is not None
+        draft.bulk = write_payload(upload.words[1], upload.array, draft.envelope.payloads.add())
+        if draft.bulk is None:
+            draft.inline_bytes += upload.nbytes
+            draft.uploads.owners[upload.words[1]] = manager
+            return
+        draft.bulk.obstacle = lambda: Failure.of(manager.reason) if manager.reason else None
+        if upload.on_sent:
+            draft.bulk.on_finished = upload.on_sent
+
+    def _enter(self, manager: CancellationManager, draft: Draft) -> None:
+        if manager._id == self._manager_id:
+            return
+        if manager._id not in self._known_managers:
+            parent = None
+            for ancestor in reversed(manager._lineage_in(self._session)):
+                if ancestor._id not in self._known_managers:
+                    self._known_managers.add(ancestor._id)
+                    ancestor._describe(parent, draft.envelope.scopes.add())
+                parent = ancestor
+        self._manager_id = manager._id
+        draft.words += (pb.ENTER, manager._id)
+
+    def _define(self, plan: Plan, draft: Draft) -> int:
+        index = self._defined % self._session.lease.limits.definitions
+        self._defined += 1
+        if evicted := self._slots.get(index):
+            evicted.slot = 0
+        self._slots[index] = plan
+        plan.slot = pb.FIRST_SLOT + index
+        draft.words += (pb.DEFINE, plan.slot, len(draft.batch.definitions))
+        draft.batch.definitions.append(plan.definition)
+        draft.inline_bytes += plan.definition.ByteSize()
+        return plan.slot

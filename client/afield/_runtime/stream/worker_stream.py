@@ -1,0 +1,249 @@
+"""The client's end of the stream to one worker.
+
+The user's threads only append to a queue, which takes no lock and cannot be left half done by an
+interrupt. The stream's own thread packs what it finds there, and writes it.
+"""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from afield._runtime import ambient_state, waiting
+from afield._runtime.device import Device, Worker
+from afield._runtime.stream.entries import Entry, Order
+from afield._runtime.stream.freeing import when_freed
+from afield._runtime.stream.packing import Packer
+from afield._runtime.stream.sender import Sender
+from afield._runtime.waiting import Request
+from afield_core.errors import ProtocolError
+from afield_core.failure import Failure
+from afield_proto import limits
+from afield_proto.encoding import codec
+from afield_proto.encoding.codec import Outcome
+from afield_proto.shm import pool
+from afield_proto.shm.sharing import Sharing
+from afield_proto.stream.inbox import Inbox
+from afield_proto.transports.pipe import Pipe
+from afield_proto.v1 import stream_pb2 as pb
+from afield_proto.v1.cluster_pb2 import WorkerInfo
+
+if TYPE_CHECKING:
+    from afield._array.tensor import Tensor
+    from afield._runtime.cancellation import CancellationManager
+    from afield._runtime.session import Session
+
+# A producer that has queued this many entries waits for them to be packed. That also hands the
+# GIL to the sender, which would otherwise get it only every 5 ms.
+_QUEUED_ENTRIES = 2048
+
+
+class WorkerStream:
+    def __init__(self, session: Session, info: WorkerInfo) -> None:
+        self.session, self.info = session, info
+        devices = [Device(self, index) for index in range(len(info.devices))]
+        self.worker = Worker(info.name, info.host, info.pid, devices)
+        self.failure: Failure | None = None
+        self.is_started = False
+
+        self.packer = Packer(session)
+        self._window = session.lease.limits.queued_bytes
+        self._sender = Sender(self.packer, self._window, self.expect)
+        self.put: Callable[[Entry], None] = self._sender.entries.put
+        self.hurry, self.rush = self._sender.hurry, self._sender.rush
+        self.queue_length = self._sender.entries.qsize
+        # A producer calls `make_room` when the queue is longer than this. It is negative while the
+        # stream is not running, so that one comparison covers both.
+        self.room = -1
+        self._unpaced_bytes = 0
+
+        self.reads = 0
+        self.bytes_received = 0
+        self._pending: dict[int, Request] = {}
+        # Answered once it is known whether the worker can map this process's memory.
+        self.sharing_settled = Request()
+        self.sharing = Sharing(
+            self.post, self.sharing_settled.resolve, session.lease.shared_memory, when_freed
+        )
+        self._arrays = pool.Arrays(when_freed)
+        self._inbox = Inbox(
+            self._on_envelope,
+            self._on_payload,
+            self.sharing,
+            lambda _, x: self._arrays.empty(x),
+            most_adopted=limits.LENT_TO_CLIENT // 2,
+        )
+        self._pipe = Pipe(self._sender.outbox, self._inbox)
+        # The worker's answer to the last inquiry.
+        self.activity: pb.Activity | None = None
+        # Users' functions that the worker has, by digest.
+        self.code: dict[str, Tensor] = {}
+        # Answered once the last op whose effects outlive the context is done.
+        self.lasting_work: Request | None = None
+        self._running = threading.Lock()
+
+    def prepare(self, array_bytes: int = 0) -> CancellationManager:
+        """Wait for room, and give the manager that the next instruction belongs to."""
+        manager = ambient_state.current.get().manager or self.session.root
+        self._unpaced_bytes += array_bytes
+        if self.queue_length() > self.room or self._unpaced_bytes - array_bytes > self._window // 2:
+            self.make_room(manager)
+            self._unpaced_bytes = array_bytes
+        if self not in manager._open_streams:
+            manager._join(self)
+        return manager
+
+    def make_room(self, manager: CancellationManager) -> None:
+        self.require_usable()
+        if not self.is_started:
+            # Unlike `Thread.start`, this is one step, which an interrupt cannot split.
+            _thread.start_new_thread(self._carry, ())
+            self.is_started = True
+            if recorder := self.session.recorder:
+                recorder.enlist(self)
+        if self.room < 0:
+            self.room = _QUEUED_ENTRIES
+        else:
+            packed = self.expect()
+            self.put(packed)
+            self.hurry()
+            try:
+                waiting.wait((packed,), self.session, manager)
+            finally:
+                self._pending.pop(packed.id, None)
+        self.require_usable()
+
+    def require_usable(self) -> None:
+        if self.failure:
+            self.room = -1
+            self.session.failures.raise_(self.session.ending or self.failure)
+
+    def expect(self) -> Request:
+        """A request that fails if the stream does."""
+        request = Request()
+        self._pending[request.id] = request
+        if self.failure:
+            self.answer(request.id, self.failure)
+        return request
+
+    def answer(self, request_id: int, outcome: Any = None) -> None:
+        if request := self._pending.pop(request_id, None):
+            request.resolve(outcome)
+
+    def ask(
+        self,
+        opcode: int,
+        *arguments: int,
+        manager: CancellationManager | None = None,
+        hurry: bool = True,
+    ) -> Request:
+        request = self.expect()
+        if not request.is_done:
+            self.put(((opcode, request.id, *arguments), manager))
+            if hurry:
+                self.hurry()
+        return request
+
+    def post(self, envelope: pb.Envelope) -> None:
+        """Send this ahead of the queue."""
+        if not self.failure:
+            self._sender.outbox.add(pb.ENVELOPE, envelope.SerializeToString())
+            self._sender.wake()
+
+    def owes(self, request: Request) -> bool:
+        return request.id in self._pending
+
+    @property
+    def may_have_ops_left(self) -> bool:
+        packer = self.packer
+        return packer.ops != packer.ops_asked_after or packer.receipt_id in self._pending
+
+    @property
+    def words_through_ops(self) -> int:
+        """A worker that has received this many words has every op that has been packed."""
+        return self._sender.words_through_ops
+
+    @property
+    def silent_s(self) -> float:
+        """The longest that the worker may have been gone. Infinite unless data is moving."""
+        return self._pipe.silent_s
+
+    @property
+    def delay_s(self) -> float:
+        return self._pipe.delay_s
+
+    def transfers(self) -> dict[str, tuple[int, int]]:
+        """The progress, each way, of the array that is moving in chunks."""
+        return {"sending to": self._sender.outbox.progress, "reading from": self._inbox.progress}
+
+    def inquire(self) -> None:
+        self.post(pb.Envelope(inquiries=[True]))
+
+    def abandon(self, tensor_id: int) -> None:
+        """Stop the ops that lead to the tensor: those that have left, and then the rest."""
+        envelope = pb.Envelope(abandoned=[pb.Abandoned(tensor=tensor_id)])
+        self.post(envelope)
+        self.put(Order((), enclosure=envelope))
+        self.hurry()
+
+    def fail(self, failure: Failure) -> None:
+        self.failure, self.room = self.failure or failure, -1
+        self._pipe.close()
+        self.sharing.close()
+        self._arrays.close()
+        self.code.clear()
+        for request_id in list(self._pending):
+            self.answer(request_id, self.failure)
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._sender.entries.get_nowait()
+        self._sender.wake()
+
+    def _carry(self) -> None:
+        if self._running.acquire(blocking=False):
+            # First, so that the verdict is in by the time of any answer.
+            try:
+                self.sharing.offer()
+                threading.Thread(target=self._send, name="afield-sender", daemon=True).start()
+                self.session.carry(self, self._pipe)
+            except Exception as error:
+                self.session.end(ProtocolError(f"the stream to {self.info.name} failed: {error!r}"))
+
+    def _send(self) -> None:
+        try:
+            while not self.failure:
+                self._pipe.flush()
+                self._sender.step()
+        except Exception as error:
+            # Whoever waits for these entries would otherwise wait for ever.
+            if not self.failure:
+                self.session.end(ProtocolError(f"the client could not send its work: {error!r}"))
+
+    def _on_envelope(self, envelope: pb.Envelope) -> None:
+        self.session.take_news(self, envelope)
+        for activity in envelope.activities:
+            self.activity = activity
+        for answer in envelope.answers:
+            match answer.WhichOneof("content"):
+                case "spec":
+                    self.answer(answer.request, codec.read_spec(answer.spec))
+                case "failure":
+                    self.answer(answer.request, codec.read_failure(answer.failure))
+                case "usage":
+                    self.answer(answer.request, answer.usage)
+                case "timeline":
+                    self.answer(answer.request, answer.timeline)
+                case _:
+                    for told in answer.skipping:
+                        self.session.failures.count_skipped(told)
+                    self.answer(answer.request)
+
+    def _on_payload(self, request_id: int, outcome: Outcome) -> None:
+        if not isinstance(outcome, Failure):
+            self.reads += 1
+            self.bytes_received += outcome.nbytes
+        self.answer(request_id, outcome)

@@ -1,0 +1,119 @@
+"""Waiting for workers. An interrupt may land anywhere in here, so nothing holds a lock."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import queue
+import signal
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from afield._runtime import progress
+from afield_core import awake
+from afield_core.cancellation import Cancellable
+from afield_core.units import parse_duration
+
+if TYPE_CHECKING:
+    from afield._runtime.cancellation import CancellationManager
+    from afield._runtime.session import Session
+
+# Tensors, transfers, requests and managers share one sequence, for the whole process.
+next_id = itertools.count(1).__next__
+# On Windows, Ctrl-C does not wake a thread that waits for a lock.
+_LONGEST_SLEEP_S = 3600.0 if hasattr(signal, "pthread_kill") else 0.05
+# Profiles, which are told of each wait as it ends, and of when it began.
+observers: list[Callable[[Sequence[Request], float], None]] = []
+
+
+class Request:
+    """An answer that is yet to come."""
+
+    __slots__ = ("id", "is_done", "listeners", "outcome")
+
+    def __init__(self) -> None:
+        self.id = next_id()
+        self.is_done = False
+        self.outcome: Any = None
+        self.listeners: list[Callable[[], object]] = []
+
+    def resolve(self, outcome: Any = None) -> None:
+        self.outcome, self.is_done = outcome, True
+        for listener in self.listeners.copy():
+            listener()
+
+
+def checked_timeout(timeout: float | str | None) -> float | None:
+    if isinstance(timeout, str):
+        return parse_duration(timeout, may_be_zero=True)
+    if timeout is not None and math.isnan(timeout):
+        raise ValueError("a timeout is a number of seconds or None, not NaN")
+    return timeout
+
+
+def block(
+    requests: Sequence[Request],
+    managers: Sequence[Cancellable],
+    timeout_s: float | None,
+    hurry: Callable[[], object] = tuple,
+) -> bool:
+    """True once every request is answered. False on a cancel, or when the time is up.
+
+    `hurry` is called just before sleeping, so that the thread which it wakes finds the GIL free.
+    """
+    bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+    ring = functools.partial(bell.put, None)
+    began_at, bar = time.perf_counter(), None
+    deadline, wake_at = math.inf, began_at + progress.PATIENCE_S
+    if timeout_s is not None:
+        deadline, wake_at = awake.now() + timeout_s, min(wake_at, began_at + timeout_s)
+    try:
+        for manager in managers:
+            manager._sleepers.add(ring)
+        for request in requests:
+            request.listeners.append(ring)
+            while not request.is_done:
+                for manager in managers:
+                    if manager.reason is not None:
+                        return False
+                sleep_s = min(max(wake_at - time.perf_counter(), 0), _LONGEST_SLEEP_S)
+                try:
+                    hurry()
+                    bell.get(timeout=sleep_s)
+                except queue.Empty:
+                    if time.perf_counter() < wake_at:
+                        continue
+                    if (left_s := deadline - awake.now()) <= 0:
+                        request.listeners.remove(ring)
+                        return False
+                    bar = bar or progress.Bar(requests, began_at)
+                    wake_at = time.perf_counter() + min(left_s, bar.tick())
+        return True
+    finally:
+        for manager in managers:
+            manager._sleepers.discard(ring)
+        for observe in observers:
+            observe(requests, began_at)
+        if bar:
+            bar.close()
+
+
+def wait(
+    requests: Sequence[Request],
+    session: Session,
+    manager: CancellationManager,
+    timeout_s: float | None = None,
+    hurry: Callable[[], object] = tuple,
+) -> None:
+    """Wait as the user's thread does: a cancel raises, and Ctrl-C may cancel the work."""
+    try:
+        is_answered = block(requests, (manager,), timeout_s, hurry)
+    except KeyboardInterrupt:
+        session.interrupts.interrupt()
+        raise
+    if manager.reason is not None:
+        session.raise_cancelled(manager)
+    if not is_answered:
+        raise TimeoutError(f"the work is not done after {timeout_s:g} s. It goes on.")

@@ -1,0 +1,1 @@
+"""`af.function`: Python that is traced once, and then runs on a worker as one instruction."""

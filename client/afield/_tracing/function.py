@@ -1,0 +1,264 @@
+"""Functions that are traced once, and then run on a worker as one instruction."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+import warnings
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from afield._array import trees
+from afield._array.tensor import Tensor
+from afield._autodiff.graph import registered_rules
+from afield._dispatch import placement, planning, transfer
+from afield._dispatch.call_site import calling_site
+from afield._runtime import ambient_state
+from afield._runtime.device import Device
+from afield._runtime.waiting import next_id
+from afield._tracing.guards import (
+    SCALARS,
+    Guards,
+    Reads,
+    guards_for,
+    is_compared_by_parts,
+    observed,
+)
+from afield._tracing.program import Program
+from afield._tracing.trace import Trace
+from afield._variable.variable import Variable
+from afield_core.errors import TracingError
+
+_PROGRAMS_KEPT = 64
+_WARN_AFTER_TRACES = 5
+
+
+class RetracingWarning(RuntimeWarning):
+    """An `af.function` is traced again on every call."""
+
+
+class _Known(NamedTuple):
+    """A trace, and when it may be used."""
+
+    program: Program
+    nesting: Any
+    device: Device
+    guards: Guards
+    # Later traces have larger ones.
+    number: int
+    # The ids of the arguments that the guards look into, by place.
+    static_ids: dict[int, int]
+    # The signature has their ids, so they must stay alive.
+    variables: list[Variable]
+
+
+class Function:
+    """What `function` returns."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        if not callable(fn):
+            raise TypeError(f"af.function needs a function, not {type(fn).__name__}")
+        functools.update_wrapper(self, fn, updated=())
+        self._fn = fn
+        # By signature, with the last one used first. Threads and finalizers change it, so each
+        # change is one assignment.
+        self._programs: dict[Hashable, tuple[_Known, ...]] = {}
+        self._traces_in_a_row = 0
+        # Why the last trace to go went, in the user's name for what it had read.
+        self._last_gone: str | None = None
+        # The signatures whose last trace was not kept, for a second one to be made.
+        self._unsettled: set[Hashable] = set()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        ambient = ambient_state.current.get()
+        # In a traced call's gradient rule, a program would keep that one call's tensors for good.
+        if ambient.trace or ambient.bindings:
+            return self._fn(*args, **kwargs)
+        leaves, nesting, orders = trees.flatten_in_order((args, kwargs))
+        tensors: dict[int, Tensor] = {}
+        key: list[Any] = [nesting, *orders]
+        uploaded: list[int] = []
+        for place, leaf in enumerate(leaves):
+            if type(leaf) is not Tensor:
+                if isinstance(leaf, np.ndarray):
+                    leaf = leaves[place] = transfer.upload(leaf, None)
+                    uploaded.append(len(tensors))
+                elif isinstance(leaf, Tensor) and not isinstance(leaf, Variable):
+                    leaf = leaves[place] = leaf._as_operand()
+                else:
+                    key.append(_static_key(leaf))
+                    continue
+            # One tensor that is passed twice is one parameter.
+            key.append(
+                (leaf._kind.spec, list(tensors).index(leaf._id) if leaf._id in tensors else -1)
+            )
+            tensors[leaf._id] = leaf
+        arguments = list(tensors.values())
+        device = ambient.device or placement.of_largest(arguments)
+        signature = (device, *key)
+        changed = None
+        for known in (candidates := self._programs.get(signature, ())):
+            if failed := next(known.guards.failures(self._fn, leaves), None):
+                changed = changed or failed.name
+                continue
+            if changed:
+                self._programs[signature] = (known, *(x for x in candidates if x is not known))
+            if self._unsettled:
+                self._unsettled.discard(signature)
+            self._traces_in_a_row = 0
+            return known.nesting.unflatten(known.program.call(arguments, uploaded))
+        self._count_trace(device, changed)
+        program, result_nesting = self._trace(signature, leaves, nesting, tensors, device)
+        return result_nesting.unflatten(program.call(arguments, uploaded))
+
+    def forget(self, session: object) -> None:
+        self._drop(lambda known: known.device._stream.session is session)
+
+    def _drop(self, is_unwanted: Callable[[_Known], bool]) -> None:
+        for signature, candidates in self._programs.copy().items():
+            kept = tuple(itertools.filterfalse(is_unwanted, candidates))
+            if not kept:
+                self._programs.pop(signature, None)
+            elif len(kept) < len(candidates):
+                self._programs[signature] = kept
+
+    def _count_trace(self, device: Device, changed: str | None) -> None:
+        device._stream.require_usable()
+        self._traces_in_a_row += 1
+        changed, self._last_gone = changed or self._last_gone, None
+        if self._traces_in_a_row == _WARN_AFTER_TRACES:
+            cause = (
+                f"It reads {changed}, which keeps changing: pass that as a tensor argument, or "
+                "keep it in an af.Variable. For random numbers, use a generator of af.random."
+                if changed
+                else "Each new shape or Python value needs a new trace: pass numbers that change "
+                "as tensors, and keep the shapes fixed."
+            )
+            warnings.warn(
+                f"{getattr(self, '__name__', self._fn)} was traced on each of its last "
+                f"{_WARN_AFTER_TRACES} calls. {cause}",
+                RetracingWarning,
+                stacklevel=3,
+            )
+
+    def _trace(
+        self,
+        signature: Hashable,
+        leaves: list[Any],
+        nesting: Any,
+        tensors: dict[int, Tensor],
+        device: Device,
+    ) -> tuple[Program, Any]:
+        static = {
+            place: leaf
+            for place, leaf in enumerate(leaves)
+            if type(leaf) is not Tensor and type(leaf) not in SCALARS
+        }
+        static_ids = {place: id(leaf) for place, leaf in static.items()}
+        # A trace keeps its tensors, so it goes once the program has put others in their place.
+        self._drop(
+            lambda known: (
+                known.static_ids == static_ids
+                and any(each.is_heavy for each in known.guards.failures(self._fn, leaves))
+            )
+        )
+        reads = Reads()
+        trace, site = Trace(device), calling_site()
+        parameters = {each: trace.new_tensor(x._spec, site) for each, x in tensors.items()}
+        given = [parameters[leaf._id] if type(leaf) is Tensor else leaf for leaf in leaves]
+        args, kwargs = nesting.unflatten(given)
+        with ambient_state.changed(trace=trace, tapes=(trace,)):
+            result = observed(reads, self._fn, args, kwargs)
+            returned, result_nesting = trees.flatten(result)
+            left, left_nesting = trees.flatten((args, kwargs))
+            if left_nesting != nesting or any(map(operator.is_not, left, given)):
+                raise TracingError(
+                    f"{getattr(self, '__name__', self._fn)} changes a list or a dict among its "
+                    "arguments, and the caller of an af.function would not see that. Return the "
+                    "new values, or keep them in variables."
+                )
+            for leaf in returned:
+                if isinstance(leaf, Tensor) and not isinstance(leaf, Variable):
+                    leaf._as_operand()
+            program = Program(trace, list(parameters.values()), returned)
+        reads.pin(returned)
+        reads.operands.update(trace.captured)
+        number = next_id()
+        tables = {"af.register_gradient": registered_rules} if trace.has_gradients else {}
+        on_death = functools.partial(_forget_trace, weakref.ref(self), number)
+        if guards := guards_for(reads, self._fn, static, tables, on_death):
+            if guards.rebound:
+                raise TracingError(
+                    f"{getattr(self, '__name__', self._fn)} puts a new tensor in the place of one "
+                    f"that it uses, in {guards.rebound}, so each call would start from the first "
+                    "value. Keep it in an af.Variable, or return the new tensor. (`+=` also makes "
+                    "a new tensor, where NumPy has a scalar.)"
+                )
+            variables = [leaf for leaf in static.values() if isinstance(leaf, Variable)]
+            known = _Known(program, result_nesting, device, guards, number, static_ids, variables)
+            self._keep(signature, known)
+        return program, result_nesting
+
+    def _keep(self, signature: Hashable, known: _Known) -> None:
+        if known.guards.used_up:
+            self._last_gone = known.guards.used_up
+            return
+        # Just once, since a function may unsettle every one of its traces.
+        if known.guards.is_unsettled and signature not in self._unsettled:
+            if len(self._unsettled) >= _PROGRAMS_KEPT:
+                self._unsettled.clear()
+            self._unsettled.add(signature)
+            return
+        self._unsettled.discard(signature)
+        self._programs[signature] = (known, *self._programs.get(signature, ()))
+        numbers = sorted(x.number for each in self._programs.copy().values() for x in each)
+        if len(numbers) > _PROGRAMS_KEPT:
+            self._drop(lambda each: each.number < numbers[-_PROGRAMS_KEPT])
+        known.device._stream.session.functions.add(self)
+
+
+def _forget_trace(function: weakref.ref[Function], number: int, name: str, _: object) -> None:
+    """What the trace knew as `name` is gone."""
+    if alive := function():
+        alive._last_gone = name
+        alive._drop(lambda known: known.number == number)
+
+
+def _static_key(leaf: Any) -> object:
+    kind = type(leaf)
+    if isinstance(leaf, Variable):
+        return Variable, id(leaf)
+    if isinstance(leaf, float | complex | np.generic):
+        return planning.attribute_key(leaf)
+    if kind in SCALARS:
+        return kind, leaf
+    if is_compared_by_parts(kind):
+        return kind
+    try:
+        hash(leaf)
+    except TypeError:
+        raise TypeError(
+            f"an af.function is traced for each value of an argument that is not a tensor, and a "
+            f"{kind.__name__} cannot be hashed. Pass its tensors in a list or a dict."
+        ) from None
+    # The guards know such an object without keeping it alive.
+    equals: object = kind.__eq__
+    return kind, id(leaf) if equals is object.__eq__ else leaf
+
+
+def function(fn: Callable[..., Any]) -> Function:
+    """Trace `fn` once for each signature, and run it on one worker as a single instruction.
+
+    The signature is the shapes and dtypes of the tensors among the arguments, and the values of
+    the rest. It is traced again when something else that it read has changed, such as a global or
+    an attribute. Python's own side effects happen only while tracing. Assignments to variables take
+    effect together at the end of a call, or not at all.
+    """
+    return Function(fn)

@@ -1,0 +1,127 @@
+"""Users' own Python on a worker."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+from numpy.typing import DTypeLike
+
+from afield._dispatch import apply, apply_many, placement
+from afield._dispatch.arguments import integers
+from afield._runtime import ambient_state
+from afield._user_code.shipping import Part, Shipment
+from afield_core import user_code
+from afield_core.dtypes import DType, canonical
+from afield_core.ops.rules.inference import allocatable
+from afield_core.ops.stateful import CALL_PYTHON, UNPACK
+from afield_core.spec import Shape
+
+
+class PyFunction:
+    """What `py_function` returns."""
+
+    def __init__(self, fn: Callable[..., Any], shape: Any, dtype: Any) -> None:
+        if not callable(fn):
+            raise TypeError(f"py_function needs a function, not {type(fn).__name__}")
+        functools.update_wrapper(self, fn, updated=())
+        self._fn = fn
+        self._is_several, self._declared = _declaration(shape, dtype)
+        # What its last call sent, which stays on the worker for the next.
+        self._parts: list[Part] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """On a worker, where one such function may call another, it is the plain function."""
+        return functools.partial, (self._fn,)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self._call_on, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call((), args, kwargs)
+
+    def _call_on(self, instance: object, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call((instance,), args, kwargs)
+
+    def _call(self, bound: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if user_code.is_cancelled:
+            # A worker has imported the module that this is in.
+            return self._fn(*bound, *args, **kwargs)
+        shipment = Shipment(self._fn, bound, args, kwargs)
+        resources = shipment.resources
+        if len({(each.device, each.container) for each in resources}) > 1:
+            raise ValueError(
+                "one call can use the resources of one container on one device, since each "
+                f"container is a process of its own. These differ: {resources}"
+            )
+        named = resources[0].device if resources else ambient_state.current.get().device
+        device = placement.for_op(CALL_PYTHON, shipment.tensors, named)
+        tensors = [tensor.to_device(device) for tensor in shipment.tensors]
+        pickled = shipment.send(device, self._parts)
+        returned: Any = apply(
+            CALL_PYTHON,
+            *pickled,
+            *tensors,
+            device=device,
+            python=user_code.python_version(),
+            container=resources[0].container if resources else None,
+            declared=self._declared,
+        )
+        if self._declared is not None:
+            return tuple(returned) if self._is_several else returned[0]
+        count = int(returned)
+        if count in (0, user_code.RETURNED_NONE):
+            return None if count else ()
+        if count in (1, user_code.RETURNED_ONE):
+            result = apply(UNPACK, returned, *tensors, device=device, results=1)
+            return (result,) if count == 1 else result
+        return tuple(apply_many(UNPACK, returned, *tensors, device=device, results=count))
+
+
+def _declaration(shape: Any, dtype: Any) -> tuple[bool, tuple[tuple[Shape, DType], ...] | None]:
+    if shape is None and dtype is None:
+        return False, None
+    if shape is None or dtype is None:
+        raise ValueError("declare both the shape and the dtype of the results, or neither")
+    is_sequence = isinstance(shape, list | tuple)
+    if isinstance(dtype, list | tuple):
+        if not is_sequence or len(shape) != len(dtype):
+            raise ValueError(f"{len(dtype)} dtypes need a list of as many shapes, not {shape}")
+    elif is_sequence and shape and all(isinstance(each, list | tuple) for each in shape):
+        dtype = [dtype] * len(shape)
+    else:
+        return False, (allocatable(integers(shape), canonical(dtype))[:2],)
+    pairs = zip(map(integers, shape), map(canonical, dtype), strict=True)
+    return True, tuple(allocatable(*pair)[:2] for pair in pairs)
+
+
+@overload
+def py_function(fn: Callable[..., Any], *, shape: Any = None, dtype: Any = None) -> PyFunction: ...
+@overload
+def py_function(
+    *, shape: Any = None, dtype: Any = None
+) -> Callable[[Callable[..., Any]], PyFunction]: ...
+def py_function(
+    fn: Callable[..., Any] | None = None,
+    *,
+    shape: Any = None,
+    dtype: DTypeLike | Sequence[DTypeLike] | None = None,
+) -> Any:
+    """Make `fn` run on a worker, where its tensor arguments are read-only NumPy arrays.
+
+    It returns an array, a tuple of them, or None. With the result's `shape` and `dtype`, or a list
+    of each, a call does not wait. Each call uses the function as it is then, with the values and
+    the modules of your own that it refers to.
+    """
+    if fn is None:
+        return functools.partial(py_function, shape=shape, dtype=dtype)
+    return PyFunction(fn, shape, dtype)
+
+
+def is_cancelled() -> bool:
+    """Inside a `py_function`, whether to stop. Elsewhere, whether the manager in force has."""
+    if user_code.is_cancelled:
+        return user_code.is_cancelled()
+    manager = ambient_state.current.get().manager
+    return manager is not None and manager.reason is not None

@@ -1,0 +1,69 @@
+"""Finds what is in the cluster's named containers. Any worker can say which one holds a name."""
+
+from afield._array.tensor import Tensor
+from afield._dispatch import apply, apply_many
+from afield._dispatch.handle import kind_of
+from afield._runtime import ambient_state, waiting
+from afield._runtime.device import Device
+from afield_core import awake
+from afield_core.errors import WorkerLostError
+from afield_core.ops.stateful import DELETE_VARIABLE, LOOK_UP_VARIABLE
+from afield_core.ops.variables import Location
+from afield_core.spec import Array
+
+_NAME_LENGTH = 1000
+
+
+def require_name(what: str, name: object) -> None:
+    """Of a container, or of a resource or a variable that a worker keeps by name."""
+    if not (isinstance(name, str) and 0 < len(name) <= _NAME_LENGTH):
+        raise ValueError(f"{what} is text of 1 to {_NAME_LENGTH} characters, not {name!r:.80}")
+
+
+def look_up(
+    name: str, container: str, device: Device, *initial: Tensor | Array
+) -> tuple[Tensor, int] | None:
+    """A variable's stub and instance. With `initial`, one is made on `device` if there is none."""
+    asked = device
+    value: tuple[Tensor | Array, ...] = ()
+    while True:
+        with ambient_state.changed(tapes=()):
+            stub, numbers = apply_many(
+                LOOK_UP_VARIABLE, *value, name=name, container=container, device=asked
+            )
+            worker, instance, spec = Location.decode(numbers.numpy())
+        if spec is None:
+            if not initial:
+                return None
+            asked, value = device, initial
+        elif worker == asked._stream.info.incarnation:
+            stub._kind = kind_of(spec, asked)
+            return stub, instance
+        else:
+            asked, value = device_of(worker, device), ()
+
+
+def delete(name: str, container: str, device: Device, instance: int = 0) -> None:
+    """Remove a variable, or the record of its loss. An instance of 0 stands for any."""
+    named = {"name": name, "container": container, "instance": instance}
+    while worker := apply(DELETE_VARIABLE, device=device, **named).item():
+        device = device_of(worker, device)
+
+
+def device_of(worker: int, like: Device) -> Device:
+    """The device of that incarnation which is most like another worker's."""
+    session = like._stream.session
+    give_up_at = awake.now() + session.route.cluster_deadline_s
+    # The view that has it may still be on its way.
+    while True:
+        changed = session.next_view
+        session.require_open()
+        for stream in session.streams:
+            if stream.info.incarnation == worker:
+                stream.require_usable()
+                devices = stream.worker.devices
+                return devices[min(like._index, len(devices) - 1)]
+        losses = [loss.reason for loss in session.view.losses if loss.incarnation == worker]
+        if losses or not waiting.block([changed], (), give_up_at - awake.now()):
+            why = losses[0] if losses else "it is not in this context's view of the cluster"
+            raise WorkerLostError(f"the worker that holds this name is lost: {why}. Try again.")

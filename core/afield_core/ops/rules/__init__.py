@@ -1,0 +1,1 @@
+"""Building blocks that the ops' inference, kernels and gradient rules share."""

@@ -1,0 +1,1 @@
+"""How values, batches and a user's code are written as bytes."""

@@ -1,0 +1,102 @@
+"""The bodies of BATCH and ARRAYS frames. A round trip needs no protobuf, which is slower."""
+
+import array as words_array
+import functools
+import struct
+from collections.abc import Sequence
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from afield_core import dtypes
+from afield_core.errors import ProtocolError
+from afield_core.spec import Array, Spec
+from afield_proto import limits
+from afield_proto.encoding import codec
+from afield_proto.v1 import stream_pb2 as pb
+
+Body: TypeAlias = bytes | memoryview
+_ARRAY_HEADER = struct.Struct("<qH")
+_LENGTH_BYTES = 4
+_REMEMBERED_SPECS = 256
+
+
+class Batch:
+    """One that has arrived. Its words stay packed while it waits."""
+
+    __slots__ = ("_rest", "nbytes", "packed")
+
+    def __init__(self, packed: Body, rest: pb.Batch | None, nbytes: int) -> None:
+        if len(packed) % 8:
+            raise ProtocolError("a batch must hold whole 64-bit words")
+        self.packed, self._rest, self.nbytes = memoryview(packed).cast("q"), rest, nbytes
+
+    @classmethod
+    def of(cls, message: pb.Batch) -> Self:
+        return cls(message.words, message, message.ByteSize())
+
+    @property
+    def definitions(self) -> Sequence[pb.Definition]:
+        return () if self._rest is None else self._rest.definitions
+
+    @property
+    def sites(self) -> Sequence[str]:
+        return () if self._rest is None else self._rest.sites
+
+    def constants(self) -> list[Any]:
+        if self._rest is None:
+            return []
+        constants = [codec.read_value(constant) for constant in self._rest.constants[:]]
+        if not all(isinstance(each, int | float | complex | np.generic) for each in constants):
+            raise ProtocolError("an operand must be a tensor or a scalar")
+        return constants
+
+
+def write_array(array_id: int, array: Array) -> bytes:
+    """Its part of an ARRAYS frame."""
+    spec = _packed_spec(array.shape, array.dtype)
+    return _ARRAY_HEADER.pack(array_id, len(spec)) + spec + array.tobytes()
+
+
+def read_array(body: memoryview) -> tuple[int, Array, memoryview]:
+    """The first id and array of an ARRAYS frame, and the rest of the frame."""
+    try:
+        array_id, spec_bytes = _ARRAY_HEADER.unpack_from(body)
+        start = _ARRAY_HEADER.size + spec_bytes
+        shape, dtype = _unpacked_spec(bytes(body[_ARRAY_HEADER.size : start]))[:2]
+        array = np.ndarray(shape, dtype, body, start).copy()
+    except (struct.error, TypeError):
+        raise ProtocolError("a frame ends in the middle of an array") from None
+    return array_id, array, body[start + array.nbytes :]
+
+
+def write_batch(words: list[int], rest: pb.Batch | None) -> bytes:
+    """The body of a BATCH frame."""
+    packed = (8 * len(words)).to_bytes(_LENGTH_BYTES, "little") + words_array.array("q", words)
+    return packed if rest is None else packed + rest.SerializeToString()
+
+
+def read_batch(body: memoryview) -> Batch:
+    end = _LENGTH_BYTES + int.from_bytes(body[:_LENGTH_BYTES], "little")
+    if end > len(body):
+        raise ProtocolError("a frame ends in the middle of a batch")
+    rest = pb.Batch.FromString(bytes(body[end:])) if end < len(body) else None
+    return Batch(body[_LENGTH_BYTES:end], rest, len(body))
+
+
+@functools.lru_cache(_REMEMBERED_SPECS)
+def _packed_spec(shape: tuple[int, ...], dtype: dtypes.DType) -> bytes:
+    codec.write_spec(shape, dtype, message := pb.Spec())
+    return message.SerializeToString()
+
+
+@functools.lru_cache(_REMEMBERED_SPECS)
+def _unpacked_spec(packed: bytes) -> Spec:
+    spec = codec.read_spec(pb.Spec.FromString(packed))
+    require_inline(spec.nbytes)
+    return spec
+
+
+def require_inline(nbytes: int) -> None:
+    if nbytes > limits.INLINE_BYTES:
+        raise ProtocolError(f"a payload of {nbytes} bytes must come in chunks")

@@ -1,0 +1,1 @@
+"""Shared memory, which carries large arrays between processes on one host."""

@@ -1,0 +1,1 @@
+"""gRPC: channels, calls, and the threads that carry a stream's frames."""

@@ -1,0 +1,184 @@
+"""The threads' side of a Link: it joins an outbox and an inbox to one gRPC call after another."""
+
+import functools
+import math
+import threading
+import time
+from typing import Any
+
+import grpc
+
+from afield_core import alarms, awake
+from afield_core.errors import AfieldError, ClusterUnreachableError
+from afield_proto import limits
+from afield_proto.stream.inbox import Inbox
+from afield_proto.stream.link import KIND_BITS, Link
+from afield_proto.stream.outbox import Outbox
+from afield_proto.transports.rpc import Stub
+from afield_proto.transports.transport import Answered, Transport
+from afield_proto.v1.stream_pb2 import ENVELOPE, Hello
+
+_LONGEST_PAUSE_S = 0.2
+# The largest frame takes 33 s at 256 kbit/s.
+_LONGEST_FRAME_S = 45.0
+
+
+class Pipe:
+    """It has no sending thread. A frame is written by whoever adds it, or ends the last write."""
+
+    def __init__(self, outbox: Outbox, inbox: Inbox) -> None:
+        self._outbox, self._inbox = outbox, inbox
+        self._link = Link()
+        self._transport: Transport | None = None
+        # `flush` never waits for it, so each holder flushes once it has let go.
+        self._lock = threading.Lock()
+        self._is_stirred = False
+        # The thread of a fenced epoch may still be at work in the inbox.
+        self._delivering = threading.Lock()
+        self._heard_epoch = 0
+        self._heard_at = -math.inf
+        self._closed = threading.Event()
+        # The first alarm may have to start a thread, which `flush` must not.
+        self._is_beating = True
+        alarms.call_at(0, self._beat)
+
+    @property
+    def silent_s(self) -> float:
+        """The longest that the other end may have been gone. Infinite unless data is moving."""
+        if not self._link.is_moving:
+            return math.inf
+        silent_s = time.monotonic() - self._heard_at
+        if self._link.is_current(self._heard_epoch) and silent_s < _LONGEST_FRAME_S:
+            # Only gRPC sees the bytes of an unfinished frame. Without any, it would end the call.
+            return min(silent_s, 2 * limits.PING_INTERVAL_S)
+        return silent_s
+
+    @property
+    def delay_s(self) -> float:
+        return self._link.delay_s
+
+    def flush(self) -> None:
+        """Write the next frame if that can be done now. It never waits, so a finalizer may call."""
+        self._is_stirred = True
+        while self._is_stirred and self._lock.acquire(blocking=False):
+            try:
+                self._is_stirred, transport, frame = False, self._transport, None
+                if transport and not transport.is_busy:
+                    frame = self._link.pull(self._outbox.poll, time.monotonic())
+                    transport.is_busy = frame is not None
+                if not self._is_beating and transport and self._link.is_moving:
+                    self._is_beating = True
+                    alarms.call_at(time.monotonic() + limits.BEAT_S, self._beat)
+            finally:
+                self._lock.release()
+            if transport and frame:
+                transport.write(frame)
+
+    def answer(self, hello_frame: bytes, call: Any) -> None:
+        """Carry the stream on a call that has come in, until that ends or a later one fences it."""
+        transport = Answered(call, self.flush)
+        with self._lock:
+            is_wanted = not self._closed.is_set() and self._link.answer(hello_frame)
+            if is_wanted:
+                self._replace_transport(transport)
+            epoch = self._link.epoch
+        self.flush()
+        if is_wanted:
+            self._listen(transport, epoch)
+
+    def keep_dialling(self, stub: Stub, hello: Hello, deadline_s: float) -> AfieldError | None:
+        """Carry the stream until it is closed, refused, or stuck for `deadline_s`."""
+        down_since, pause_s = awake.now(), 0.0
+        while not self._closed.wait(pause_s):
+            progress = self._link.progress
+            error: AfieldError = ClusterUnreachableError(f"{stub.address} ended the stream")
+            try:
+                self._dial(stub, hello)
+            except grpc.RpcError as failed:
+                error = stub.explain(failed)
+            except AfieldError as failed:
+                error = failed
+            is_heard = self._heard_epoch == hello.epoch
+            stub.was_reached |= is_heard
+            if is_heard and (self._link.progress > progress or not self._link.is_behind):
+                down_since, pause_s = awake.now() - stub.silence_before(error), 0.0
+            else:
+                pause_s = min(2 * pause_s + 0.005, _LONGEST_PAUSE_S)
+            transient = isinstance(error, ClusterUnreachableError)
+            if not transient or awake.now() - down_since > deadline_s:
+                if transient:
+                    error = ClusterUnreachableError(
+                        f"nothing got through for {deadline_s:g} s: {error}"
+                    )
+                return None if self._closed.is_set() else error
+        return None
+
+    def close(self) -> None:
+        """Also frees what was on its way, since a closed pipe may be referred to for long."""
+        self._closed.set()
+        with self._lock:
+            self._link.hang_up(self._link.epoch)
+            self._replace_transport(None)
+            self._link.forget_frames()
+            self._outbox.clear()
+        self._clear_inbox_if_closed()
+
+    def _clear_inbox_if_closed(self) -> None:
+        # A thread that is at work in the inbox comes here when it is done.
+        if self._closed.is_set() and self._delivering.acquire(blocking=False):
+            self._inbox.clear()
+            self._delivering.release()
+
+    def _dial(self, stub: Stub, hello: Hello) -> None:
+        transport = stub.dial(self.flush)
+        transport.is_busy = True
+        with self._lock:
+            greeting = self._link.dial(hello)
+            self._replace_transport(transport)
+        if self._closed.is_set():
+            self.close()
+        transport.write(greeting)
+        self._listen(transport, hello.epoch)
+
+    def _replace_transport(self, transport: Transport | None) -> None:
+        if self._transport:
+            self._transport.close()
+        self._transport = transport
+
+    def _listen(self, transport: Transport, epoch: int) -> None:
+        try:
+            transport.listen(functools.partial(self._deliver, epoch))
+        finally:
+            with self._lock:
+                self._link.hang_up(epoch)
+                if self._transport is transport:
+                    self._transport = None
+            self.flush()
+
+    def _deliver(self, epoch: int, frame: bytes, may_wait: bool) -> bool:
+        # An envelope may bring an array that has to wait for room, or to be copied.
+        is_slow = bool(frame) and frame[0] & KIND_BITS == ENVELOPE
+        if (is_slow and not may_wait) or not self._delivering.acquire(may_wait):
+            return False
+        try:
+            now = self._heard_at = time.monotonic()
+            with self._lock:
+                fresh = self._link.is_current(epoch) and self._link.accept(frame, now)
+            self._heard_epoch = epoch
+            # The inbox may wait, and what the frame has made room for must not.
+            if is_slow or self._is_stirred:
+                self.flush()
+            if fresh:
+                self._inbox(*fresh)
+        finally:
+            self._delivering.release()
+            self._clear_inbox_if_closed()
+        self.flush()
+        return True
+
+    def _beat(self) -> None:
+        """gRPC pings a silent connection, and ends it if the answer is stuck behind data."""
+        with self._lock:
+            self._is_beating = False
+            self._link.beat()
+        self.flush()

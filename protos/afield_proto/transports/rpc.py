@@ -1,0 +1,243 @@
+"""Calling afield's gRPC services: channels, the handshake, and errors as status codes."""
+
+import asyncio
+import math
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import grpc
+from google.protobuf import message_factory
+from google.protobuf.descriptor import Descriptor, ServiceDescriptor
+
+from afield_core import errors
+from afield_proto import limits
+from afield_proto.endpoint.access import Access
+from afield_proto.endpoint.address import Address
+from afield_proto.transports import proxies
+from afield_proto.transports.transport import Dialled
+from afield_proto.v1 import cluster_pb2
+
+PROTOCOL_VERSION = 3
+VERSION_KEY = "afield-protocol"
+PROOF_KEY = "afield-proof-bin"
+# gRPC takes a deadline that is too far off for one that has passed.
+_LONGEST_CALL_S = 1e7
+_RETRY_S = 0.1
+_REOPEN_AFTER_S = 0.5
+
+COORDINATOR: ServiceDescriptor = cluster_pb2.DESCRIPTOR.services_by_name["Coordinator"]
+WORKER: ServiceDescriptor = cluster_pb2.DESCRIPTOR.services_by_name["Worker"]
+
+# Any other status is taken for a fault of the network, which another try may get past.
+STATUS_OF: dict[type[errors.AfieldError], grpc.StatusCode] = {
+    errors.ProtocolError: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.AuthenticationError: grpc.StatusCode.UNAUTHENTICATED,
+    errors.ContextLostError: grpc.StatusCode.NOT_FOUND,
+    errors.WorkerLostError: grpc.StatusCode.ABORTED,
+    errors.ResourceExhaustedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.ClusterUnreachableError: grpc.StatusCode.UNAVAILABLE,
+}
+_ERROR_OF = {status: error for error, status in STATUS_OF.items()}
+_REFUSED_CERTIFICATE = re.compile(
+    "CERTIFICATE_VERIFY_FAILED|not in peer cert|verification check", re.I
+)
+_ANSWERED_WITHOUT_TLS = "WRONG_VERSION_NUMBER"
+WITHOUT_TLS = (
+    "does not use TLS. Check the address, and that it has this release of afield. If it was "
+    "started with --no-tls, pass tls=False or --no-tls here too."
+)
+# A daemon's gRPC says this for it.
+_TOO_LARGE = "message larger than max"
+_UNANSWERED_PING = re.compile("ping timeout|keepalive", re.I)
+
+
+def transport_options(ping_interval_s: float) -> list[tuple[str, Any]]:
+    """Options for both ends. A silent peer is noticed within two ping intervals."""
+    ping_ms = round(1000 * ping_interval_s)
+    return [
+        ("grpc.keepalive_time_ms", ping_ms),
+        ("grpc.keepalive_timeout_ms", ping_ms),
+        ("grpc.http2.ping_timeout_ms", ping_ms),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.max_pings_without_data", 0),
+        # These pings go out while data flows, and one that waits behind it ends the connection.
+        # They would size HTTP/2's windows, which are instead wider than any stream's own.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.lookahead_bytes", 2 * limits.UNACKNOWLEDGED_BYTES),
+        ("grpc.http2.max_frame_size", 2 * limits.FRAME_BYTES),
+    ]
+
+
+_CHANNEL_OPTIONS = [
+    # Answers are bounded by how they are made, but for the status of a very large cluster.
+    ("grpc.max_receive_message_length", 64 * 2**20),
+    # An http_proxy variable would otherwise capture the cluster's traffic.
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    # Streams resume by themselves; gRPC's retries would only buffer them a second time.
+    ("grpc.enable_retries", 0),
+    ("grpc.service_config_disable_resolution", 1),
+]
+
+
+def codec_of(message: Descriptor) -> tuple[Callable[..., bytes] | None, Callable[..., Any] | None]:
+    """How to write and read a message. Frames pass as the bytes that they are."""
+    if message.name == "Frame":
+        return None, None
+    message_class = message_factory.GetMessageClass(message)
+    return message_class.SerializeToString, message_class.FromString
+
+
+class Stub:
+    """A channel to one daemon. With `aio`, its calls are awaited."""
+
+    def __init__(
+        self,
+        service: ServiceDescriptor,
+        address: Address,
+        access: Access,
+        *,
+        aio: bool = False,
+        name: str | None = None,
+        patience_s: float = 30.0,
+        group: str | None = None,
+    ) -> None:
+        """A daemon that has gone silent is noticed well within `patience_s`.
+
+        Only stubs of one `group` may share a connection, so a cancel never queues behind data.
+        """
+        self.address, self.access, self._service = address, access, service
+        # Set once the daemon has been found at this address. Nobody else's word is final then.
+        self.was_reached = False
+        connect_s = min(max(patience_s / 3, 1.0), 10.0)
+        self._ping_interval_s = min(connect_s / 2, limits.PING_INTERVAL_S)
+        self._options = [
+            *_CHANNEL_OPTIONS,
+            *transport_options(self._ping_interval_s),
+            # Despite its name, this is how long one try to connect may take.
+            ("grpc.min_reconnect_backoff_ms", round(1000 * connect_s)),
+        ]
+        self.name = name or service.name.lower()
+        self._metadata = ((VERSION_KEY, str(PROTOCOL_VERSION)), (PROOF_KEY, access.proof))
+        self._api: Any = grpc.aio if aio else grpc
+        self._lock = threading.Lock()
+        self._open(group)
+
+    def _open(self, group: str | None = None) -> None:
+        sharing = ("afield.group", group) if group else ("grpc.use_local_subchannel_pool", 1)
+        channel = self.access.open_channel(self.address, [*self._options, sharing], self._api)
+        methods = {}
+        for method in self._service.methods:
+            make = channel.stream_stream if method.server_streaming else channel.unary_unary
+            methods[method.name] = make(
+                f"/{self._service.full_name}/{method.name}",
+                codec_of(method.input_type)[0],
+                codec_of(method.output_type)[1],
+            )
+        self._channel, self._methods = channel, methods
+        self._reopen_at = time.monotonic() + _REOPEN_AFTER_S
+
+    def _reopen(self) -> None:
+        """gRPC would keep its connection to whoever answers in the daemon's place."""
+        with self._lock:
+            if time.monotonic() < self._reopen_at:
+                return
+            old = self._channel
+            self._open()
+        if closing := old.close():
+            self._closing = asyncio.ensure_future(closing)
+
+    def start(self, method: str, request: Any, timeout_s: float | None = None) -> Any:
+        """The call as gRPC returns it: an answer, a stream of them, or an awaitable."""
+        try:
+            return self._methods[method](
+                request,
+                timeout=timeout_s and min(timeout_s, _LONGEST_CALL_S),
+                metadata=self._metadata,
+            )
+        except ValueError as closed:
+            raise errors.ClusterUnreachableError(str(closed)) from None
+
+    def follow(self, method: str, requests: Iterator[Any]) -> Iterator[Any]:
+        """A stream of answers. An empty one is what gRPC may make of a proxy's error page."""
+        return (answer for answer in self.start(method, requests) if answer.ListFields())
+
+    def dial(self, on_written: Callable[[], object]) -> Dialled:
+        """Open a stream. A stub that does so makes one call at a time."""
+        method = f"/{self._service.full_name}/Stream"
+        return Dialled(self._channel, method, self._metadata, on_written)
+
+    def call(self, method: str, request: Any, timeout_s: float) -> Any:
+        """A blocking call that raises afield's errors."""
+        try:
+            return self.start(method, request, timeout_s)
+        except grpc.RpcError as failed:
+            raise self.explain(failed) from None
+
+    def insist(self, method: str, request: Any, timeout_s: float) -> Any:
+        """A call that may be made twice. It is tried again for as long as a proxy is in the way."""
+        give_up_at = time.monotonic() + timeout_s
+        while True:
+            try:
+                return self.call(method, request, max(give_up_at - time.monotonic(), _RETRY_S))
+            except errors.ClusterUnreachableError as error:
+                if proxies.REFUSED in str(error) or time.monotonic() + _RETRY_S > give_up_at:
+                    raise
+            time.sleep(_RETRY_S)
+
+    def explain(self, failed: Any) -> errors.AfieldError:
+        verdict, details = self._verdict(failed), failed.details() or ""
+        if is_ours(failed) or _TOO_LARGE in details:
+            return verdict
+        # The coordinator has reached each worker that it lists, if perhaps by another name.
+        is_listed = self._service is WORKER and not _REFUSED_CERTIFICATE.search(details)
+        kind = errors.ClusterUnreachableError if self.was_reached or is_listed else type(verdict)
+        if kind is errors.ClusterUnreachableError and proxies.holds_the_connection(details):
+            self._reopen()
+        if answer := proxies.answer_in(details):
+            return kind(f"in place of the {self.name} at {self.address}, {answer}")
+        return kind(str(verdict))
+
+    def _verdict(self, failed: Any) -> errors.AfieldError:
+        code, details = failed.code(), failed.details() or ""
+        if code is grpc.StatusCode.UNIMPLEMENTED:
+            return errors.ProtocolError(
+                f"the server at {self.address} is not an afield {self.name}. Check the address."
+            )
+        is_untrusted = code is grpc.StatusCode.UNAVAILABLE and _REFUSED_CERTIFICATE.search(details)
+        if (is_untrusted and self.access.is_derived) or (
+            code is grpc.StatusCode.UNAUTHENTICATED and is_ours(failed)
+        ):
+            return errors.AuthenticationError(
+                f"the {self.name} at {self.address} {self.access.refusal}"
+            )
+        if is_untrusted:
+            return errors.AuthenticationError(
+                f"the TLS certificate of the {self.name} at {self.address} is not trusted, or is "
+                f"not for that address ({details})"
+            )
+        if code is grpc.StatusCode.UNAVAILABLE and _ANSWERED_WITHOUT_TLS in details:
+            return errors.AuthenticationError(f"the {self.name} at {self.address} {WITHOUT_TLS}")
+        error = _ERROR_OF.get(code, errors.ClusterUnreachableError)
+        if error is errors.ClusterUnreachableError and not is_ours(failed):
+            return error(f"the {self.name} at {self.address} does not answer ({details})")
+        return error(details)
+
+    def silence_before(self, error: errors.AfieldError) -> float:
+        """The seconds for which the daemon may have been gone when a call ended with `error`."""
+        return 2 * self._ping_interval_s if _UNANSWERED_PING.search(str(error)) else 0.0
+
+    def close(self) -> Any:
+        with self._lock:
+            self._reopen_at = math.inf
+        return self._channel.close()
+
+
+def is_ours(failed: Any) -> bool:
+    """Whether a daemon gave this status itself, with a message that needs no more words."""
+    return any(key == VERSION_KEY for key, _ in failed.trailing_metadata() or ())

@@ -1,0 +1,1 @@
+"""The daemons' settings, and the flags and variables that set them."""

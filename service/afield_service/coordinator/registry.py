@@ -1,0 +1,194 @@
+"""The coordinator's lines to its workers: who may join, who is gone, and telling all of it."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any
+
+from afield_core.errors import AfieldError, ClusterUnreachableError, ResourceExhaustedError
+from afield_proto.v1 import cluster_pb2 as pb
+from afield_service.config.settings import CoordinatorSettings
+from afield_service.coordinator.membership import Membership
+from afield_service.coordinator.worker_line import WorkerLine, address_of
+from afield_service.serving.recent_failures import RecentFailures
+
+_log = logging.getLogger("afield.coordinator")
+_PROBE_INTERVAL_S = 0.1
+# Within the time that `afield cancel` gives its own call.
+_CANCEL_PATIENCE_S = 4.0
+# News of a change waits this long for each listener, so that a burst of changes is told once.
+_NEWS_DELAY_S = 0.001
+_LONGEST_CLIENT_DELAY_S = 0.25
+
+
+class WorkerRegistry:
+    def __init__(
+        self, settings: CoordinatorSettings, membership: Membership, recent_failures: RecentFailures
+    ) -> None:
+        self._settings, self._membership, self._recent_failures = (
+            settings,
+            membership,
+            recent_failures,
+        )
+        self.lines: dict[int, WorkerLine] = {}
+        self.is_stopping = False
+        # The bells of those who follow the view, by context.
+        self._watchers: dict[int, set[asyncio.Event]] = {}
+        self._rings_due: set[Callable[[], None]] = set()
+        self._announced = membership.revision
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def join(self, report: pb.WorkerReport, peer: str) -> WorkerLine:
+        """The caller announces it."""
+        info = report.info
+        info.address = str(address_of(info, peer))
+        line = self.lines.get(info.incarnation) or WorkerLine(info, self._settings.access)
+        try:
+            if is_new := info.incarnation not in self.lines:
+                await line.require_reachable(self._settings.cluster_deadline_s)
+            await self._require_no_rival(info)
+            self._membership.join(info)
+        finally:
+            if info.incarnation not in self._membership:
+                self.spawn(line.close())
+        if self.lines.setdefault(info.incarnation, line) is not line:
+            self.spawn(line.close())
+            line = self.lines[info.incarnation]
+        if is_new:
+            self._membership.overtake(report.view_id)
+            _log.info("worker %r joined from %s", info.name, info.address)
+        return line
+
+    def disconnect(self, line: WorkerLine) -> None:
+        self._membership.disconnect(line.info.incarnation, time.monotonic())
+        self.spawn(self._probe(line))
+
+    def lose(self, incarnation: int, reason: str) -> None:
+        self._membership.lose(incarnation, reason)
+        self.announce()
+
+    def announce(self) -> None:
+        """Tell clients and workers of any change to the membership."""
+        if self._announced == self._membership.revision:
+            return
+        self._announced = self._membership.revision
+        # A client is sent the whole view, and a worker a few numbers.
+        workers_s = _NEWS_DELAY_S * len(self.lines)
+        clients_s = min(workers_s * len(self._watchers) / 10, _LONGEST_CLIENT_DELAY_S)
+        self._ring_after(clients_s, self._ring_clients)
+        self._ring_after(workers_s, self._ring_workers)
+        for incarnation in self.lines.keys() - self._membership.incarnations:
+            line = self.lines.pop(incarnation)
+            line.bell.set()
+            why = self._membership.loss_of(incarnation)
+            _log.info("worker %r left: %s", line.info.name, why)
+            self._recent_failures.add("WorkerLostError", why, worker=line.info.name)
+            self.spawn(line.close())
+
+    async def cancel(self, request: pb.CancelRequest, holders: set[int]) -> None:
+        """Tell them all at once. The call to a slow one goes on when this has raised its name."""
+        lines = [self.lines[holder] for holder in holders & self.lines.keys()]
+        unanswered, refusals = {line.info.name for line in lines}, list[AfieldError]()
+
+        async def tell(line: WorkerLine) -> None:
+            try:
+                await line.ask("Cancel", request, self._settings.cluster_deadline_s)
+                unanswered.discard(line.info.name)
+            except ClusterUnreachableError:
+                pass
+            except AfieldError as error:
+                refusals.append(error)
+
+        if calls := [self.spawn(tell(line)) for line in lines]:
+            await asyncio.wait(calls, timeout=_CANCEL_PATIENCE_S)
+        if refusals:
+            raise refusals[0]
+        if names := ", ".join(map(repr, sorted(unanswered))):
+            raise ClusterUnreachableError(
+                f"the cancel has no answer yet from worker {names}, so the work may go on there. "
+                "Any other worker has stopped it. See `afield status`."
+            )
+
+    def tell_ended(self, context_id: int, holders: set[int]) -> None:
+        _ring(self._watchers.get(context_id, set()))
+        for holder in holders & self.lines.keys():
+            self.lines[holder].ended_contexts.append(context_id)
+        self.ring(holders)
+
+    def ring(self, incarnations: set[int]) -> None:
+        for incarnation in incarnations & self.lines.keys():
+            self.lines[incarnation].bell.set()
+
+    @contextlib.contextmanager
+    def watching(self, context_id: int) -> Iterator[asyncio.Event]:
+        """A bell that rings when the view changes, or the context ends."""
+        bell, bells = asyncio.Event(), self._watchers.setdefault(context_id, set())
+        bells.add(bell)
+        try:
+            yield bell
+        finally:
+            bells.remove(bell)
+            if not bells:
+                del self._watchers[context_id]
+
+    def begin_to_stop(self) -> None:
+        self.is_stopping = True
+        self._ring_clients()
+        self._ring_workers()
+        for line in self.lines.values():
+            self.spawn(line.streams.close())
+
+    async def _require_no_rival(self, info: pb.WorkerInfo) -> None:
+        for rival in self._membership.rivals(info):
+            line = self.lines.get(rival.incarnation)
+            # The newcomer has just answered at its address, so nobody else lives there.
+            if line is None or rival.address == info.address:
+                continue
+            if (await line.status()).answered:
+                raise ResourceExhaustedError(
+                    f"the name {info.name!r} is taken by a live worker, process {rival.pid} on "
+                    f"{rival.host}. Choose another with --name."
+                )
+            if self._membership.is_connected(rival.incarnation):
+                raise ClusterUnreachableError(
+                    f"the name {info.name!r} is held by process {rival.pid} on {rival.host}, "
+                    "which is busy or has only just gone silent"
+                )
+
+    async def _probe(self, line: WorkerLine) -> None:
+        """A refused connection proves a worker dead, without waiting out its grace."""
+        incarnation, membership = line.info.incarnation, self._membership
+        while incarnation in membership and not membership.is_connected(incarnation):
+            if self.is_stopping:
+                return
+            if await line.refuses_connections() and not membership.is_connected(incarnation):
+                self.lose(incarnation, "its process has ended")
+            await asyncio.sleep(_PROBE_INTERVAL_S)
+
+    def _ring_after(self, delay_s: float, ring: Callable[[], None]) -> None:
+        if ring not in self._rings_due:
+            self._rings_due.add(ring)
+            asyncio.get_running_loop().call_later(delay_s, ring)
+
+    def _ring_clients(self) -> None:
+        self._rings_due.discard(self._ring_clients)
+        for bells in self._watchers.values():
+            _ring(bells)
+
+    def _ring_workers(self) -> None:
+        self._rings_due.discard(self._ring_workers)
+        for line in self.lines.values():
+            line.bell.set()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+
+def _ring(bells: set[asyncio.Event]) -> None:
+    for bell in bells:
+        bell.set()

@@ -1,0 +1,1 @@
+"""A cluster's status, as plain data and as text."""

@@ -1,0 +1,29 @@
+"""The commands that stop a context, ready for the shell of whoever reads the status."""
+
+import itertools
+import shlex
+import socket
+from collections.abc import Iterable
+
+from afield_proto.endpoint.access import Access
+from afield_proto.endpoint.address import Address
+
+# The reader puts an ID in its place. It comes before anything that a user has named.
+CONTEXT = "CONTEXT"
+
+
+def reachable(coordinator: Address, called: Address | None = None) -> Address:
+    """One that listens on every interface is at the host that the reader has `called`."""
+    if not coordinator.is_wildcard:
+        return coordinator
+    host = called.host if called and not called.is_wildcard else socket.gethostname()
+    return coordinator._replace(host=host)
+
+
+def commands(
+    address: Address, access: Access, files: Iterable[tuple[str, str]] = ()
+) -> dict[str, str]:
+    """`files` are the flags with which the reader has named a token or a certificate."""
+    flags = ["--address", str(address), *itertools.chain(*files)]
+    flags += [] if access.tls else ["--no-tls"]
+    return {verb: shlex.join(["afield", verb, CONTEXT, *flags]) for verb in ("cancel", "close")}

@@ -1,0 +1,166 @@
+"""Everything that one context has on one worker."""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from afield_core.errors import AfieldError, CancelledError, ContextLostError, ProtocolError
+from afield_core.ops import stateful
+from afield_proto.encoding.bodies import Batch
+from afield_proto.transports.pipe import Pipe
+from afield_proto.v1 import stream_pb2 as pb
+from afield_proto.v1.cluster_pb2 import Lease, QueuedWork, SurveyRequest
+from afield_service.worker.execution.batch_queue import BatchQueue
+from afield_service.worker.execution.cancel_cost import CancelCost
+from afield_service.worker.execution.executor import Executor
+from afield_service.worker.execution.host import Host
+from afield_service.worker.execution.runner import Runner
+from afield_service.worker.processes.user_python import UserPython
+from afield_service.worker.state.memory import Account
+from afield_service.worker.state.scopes import Scopes
+from afield_service.worker.state.store import Store
+from afield_service.worker.transfer.exchange import Exchange
+
+_log = logging.getLogger("afield.worker")
+_FREEING_S = 5.0
+
+
+class HostedContext:
+    def __init__(
+        self, lease: Lease, host: Host, dial_peer: Callable[[int, Pipe], AfieldError | None]
+    ) -> None:
+        self.lease = lease
+        self.ending: AfieldError | None = None
+        self.store = Store()
+        self.account = Account(host.memory, self.store, f"context {lease.context_id:016x}")
+        self._batches = BatchQueue(lease.limits)
+        exchange = self._exchange = Exchange(
+            self.account,
+            dial_peer,
+            self._take_envelope,
+            lambda batch: self._executor.take(batch),
+            may_share=lease.shared_memory,
+            queued_bytes=lease.limits.queued_bytes,
+        )
+        self.moving = exchange.moving
+        self.scopes = Scopes(exchange.wake, exchange.client.post)
+        self._user_python = UserPython(host.containers, exchange.client)
+        self.runner = Runner(
+            host,
+            self.account,
+            exchange,
+            self.scopes[0],
+            self._batches.abandoned,
+            host.shared_resources.around(self._user_python.kernels)
+            | {stateful.READ_FILE: host.reader.read}
+            | host.shared_variables.kernels,
+            host.counters.open(lease),
+        )
+        self._executor: Executor = Executor(
+            self.runner, self.scopes, exchange, self._batches, lease.limits
+        )
+        self._lock = threading.Lock()
+        self.has_lapsed = False
+        self._thread = threading.Thread(target=self._execute, name="afield-executor", daemon=True)
+        self._thread.start()
+
+    def serve(self, hello: pb.Hello, hello_frame: bytes, call: Any) -> None:
+        """Carry one epoch of the stream from the client or from a peer."""
+        pipe = self._exchange.route_from(hello.peer).pipe
+        try:
+            pipe.answer(hello_frame, call)
+        except Exception as error:
+            self._fail(error)
+        if self.ending:
+            raise self.ending.anew()
+
+    def activity(self) -> pb.Activity:
+        return self._executor.activity()
+
+    def survey(self, then: int) -> QueuedWork:
+        """What is queued, and whether the program needs it."""
+        executor, in_force = self._executor, self.runner.scope
+        queued = QueuedWork(arrived_words=executor.arrived_words)
+        cancelled, arrays = self.scopes.cancelled_ids(), self.store.arrays.copy()
+        unfinished, running = executor.unfinished(), self.runner.host.running.get(self.runner)
+        if then == SurveyRequest.END:
+            self.end(ContextLostError("its client was interrupted"))
+        live = [
+            each
+            for each in unfinished
+            if each.released
+            or (in_force.id if each.scope_id is None else each.scope_id) not in cancelled
+        ]
+        ops = [each.outline for each in live if each.outline]
+        # An assignment that has begun finishes.
+        finishing = running[0].outline.shared_assignments if running else 0
+        queued.ops = len(ops)
+        queued.shared_assignments = max(0, sum(op.shared_assignments for op in ops) - finishing)
+        queued.is_needed = CancelCost(live, arrays, executor.last_wait).are_needed()
+        if then == SurveyRequest.ABANDON and not queued.is_needed:
+            why = f"the client was silent for its lease of {self.lease.duration_s:g} s"
+            self._batches.abandon({result for each in live for result in each.results}, why)
+            self._exchange.wake()
+        return queued
+
+    def lapse(self) -> None:
+        """Its lease has run out with no coordinator there, to ask its other workers."""
+        if not (self.has_lapsed or self._exchange.has_sent_to_peers):
+            self.survey(SurveyRequest.ABANDON)
+        self.has_lapsed = True
+
+    def until_freed(self) -> None:
+        self._thread.join(_FREEING_S)
+
+    def end(self, why: AfieldError) -> None:
+        """Stop its work and free its tensors."""
+        with self._lock:
+            if self.ending:
+                return
+            self.ending = why.anew()
+        self._exchange.close()
+        reason = CancelledError("the context has ended")
+        self.scopes.cancel_all(reason)
+        self.scopes[0].cancel(reason)
+        self._batches.close()
+
+    def _take_envelope(self, envelope: pb.Envelope) -> None:
+        client = self._exchange.client
+        client.require_reader()
+        for scope in envelope.scopes:
+            self.scopes.update(scope)
+        for loss in envelope.losses:
+            self._exchange.lose(loss.incarnation, loss.reason)
+        for batch in envelope.batches:
+            self._executor.take(Batch.of(batch))
+        if envelope.inquiries and client.has_room:
+            client.post(pb.Envelope(activities=[self.activity()]))
+        if envelope.abandoned:
+            tensor_ids = {each.tensor for each in envelope.abandoned}
+            why = "the task that awaited this work was cancelled"
+            elsewhere = self._batches.abandon(tensor_ids, why)
+            client.post(pb.Envelope(abandoned=elsewhere))
+            self._exchange.wake()
+
+    def _execute(self) -> None:
+        np.seterr(all="ignore")
+        try:
+            self._executor.serve()
+        except Exception as error:
+            self._fail(error)
+        finally:
+            self._executor.clear()
+            self.account.close()
+            self.runner.host.counters.close(self.runner.counters)
+            self._user_python.close()
+
+    def _fail(self, error: Exception) -> None:
+        if not self.ending:
+            is_expected = isinstance(error, AfieldError)
+            _log.warning(
+                "context %016x: %s", self.lease.context_id, error, exc_info=not is_expected
+            )
+            self.end(ProtocolError(f"the worker ended the stream: {error}"))

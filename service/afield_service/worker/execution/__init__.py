@@ -1,0 +1,1 @@
+"""Runs a context's instructions in order, on its executor thread."""

@@ -1,0 +1,167 @@
+"""The batches that a context has sent to a worker, and that have not finished running."""
+
+import math
+import queue
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from afield_core.errors import ProtocolError
+from afield_proto import limits
+from afield_proto.encoding.bodies import Batch
+from afield_proto.v1 import stream_pb2 as pb
+from afield_proto.v1.cluster_pb2 import Limits
+from afield_service.worker.ops.definition import Definition, Outline
+
+# A worker that keeps up with its client is between two batches most of the time.
+_PAUSE_S = 0.1
+ARGUMENT_COUNTS: dict[int, int] = {
+    pb.DEFINE: 2,
+    pb.ENTER: 1,
+    pb.AT: 1,
+    pb.RETIRE: 1,
+    pb.SYNC: 1,
+    pb.DESCRIBE: 2,
+    pb.CHECK: 2,
+    pb.READ: 2,
+    pb.SEND: 3,
+    pb.RECEIVE: 2,
+    pb.RECEIVE_ON: 3,
+    pb.MEASURE: 1,
+    pb.WAIT: 1,
+    pb.RAISED: 1,
+    pb.RECORD: 1,
+    pb.COLLECT: 1,
+}
+
+
+class Instruction(NamedTuple):
+    """An unfinished op, transfer or release."""
+
+    results: Sequence[int]
+    operands: Sequence[int]
+    # For an op.
+    outline: Outline | None = None
+    # The worker that a SEND goes to, or that a RECEIVE waits for.
+    peer: int = 0
+    released: int = 0
+    # Its manager, if that is another than the one in force now.
+    scope_id: int | None = None
+
+
+class BatchQueue:
+    def __init__(self, allowed: Limits) -> None:
+        # A client stays within its window by itself, but for its last batch.
+        self._most_bytes = (
+            allowed.queued_bytes // limits.BATCH_BYTE_WEIGHT + 2 * allowed.message_bytes
+        )
+        self._waiting: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
+        self._unfinished: deque[tuple[int, Batch, int]] = deque()
+        self._arrived, self._arrived_bytes, self._finished_bytes = 0, 0, 0
+        self._finished_at = -math.inf
+        # The number of the first unfinished batch, and the definitions in force where it starts.
+        self._start: tuple[int, Mapping[int, Definition]] = 0, {}
+        # The running batch, and a word before which all of its instructions have been taken up.
+        self.position: tuple[Batch | None, int] = None, 0
+        # Tensors that nobody waits for any more, and why. It is nearly always empty.
+        self.abandoned: dict[int, str] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._unfinished) or time.monotonic() - self._finished_at < _PAUSE_S
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._unfinished
+
+    def note_work(self) -> None:
+        self._finished_at = time.monotonic()
+
+    def add(self, batch: Batch) -> None:
+        size = batch.nbytes + limits.BATCH_OVERHEAD_BYTES
+        self._arrived_bytes += size
+        if self._arrived_bytes - self._finished_bytes > self._most_bytes:
+            raise ProtocolError("the client queued more work than a stream allows")
+        self._unfinished.append((self._arrived, batch, size))
+        self._arrived += 1
+        self._waiting.put(batch)
+
+    def close(self) -> None:
+        self._waiting.put(None)
+
+    def next(self, timeout_s: float | None = None) -> Batch | None:
+        """None once it is closed, or when the time is up."""
+        try:
+            return self._waiting.get(timeout=timeout_s)
+        except queue.Empty:
+            return None
+
+    def finish(self, definitions: Mapping[int, Definition]) -> None:
+        number, _, size = self._unfinished[0]
+        self._start = number + 1, definitions
+        self._unfinished.popleft()
+        self.position = None, 0
+        self._finished_bytes += size
+        self.note_work()
+
+    def forget_abandoned(self) -> None:
+        """Call this with no op pending."""
+        known = list(self.abandoned.copy())
+        if not self._unfinished:
+            for tensor_id in known:
+                del self.abandoned[tensor_id]
+
+    def abandon(self, tensor_ids: set[int], why: str) -> list[pb.Abandoned]:
+        """Mark the unfinished ops that lead to the tensors. Gives those on other workers."""
+        limits.require_room(self.abandoned, limits.TABLE_ENTRIES, "abandoned tensors")
+        needed, elsewhere = set(tensor_ids), []
+        for results, operands, _, peer, *_ in reversed(list(self.instructions())):
+            # A write has no result, and leads to its first operand.
+            if not needed.isdisjoint(results or operands[:1]):
+                needed.update(operand for operand in operands if operand > 0)
+                if peer and not operands:
+                    elsewhere.append(pb.Abandoned(tensor=results[0], worker=peer))
+        self.abandoned |= dict.fromkeys(needed, why)
+        return elsewhere
+
+    def instructions(self, *, skips_done: bool = False) -> Iterator[Instruction]:
+        """Those of the unfinished batches, as they stand when this is called."""
+        running, done = self.position if skips_done else (None, 0)
+        unfinished = list(self._unfinished.copy())
+        first, definitions = self._start
+        batches = [batch for number, batch, _ in unfinished if number >= first]
+        outlines = {slot: known.outline for slot, known in definitions.items()}
+        return _decoded(batches, outlines, done if batches and batches[0] is running else 0)
+
+
+def _decoded(
+    batches: list[Batch], outlines: dict[int, Outline], done: int
+) -> Iterator[Instruction]:
+    scope_id = None
+    for batch in batches:
+        words, at = batch.packed.tolist(), 0
+        while at < len(words):
+            word, outline = words[at], outlines.get(words[at])
+            length = outline.words if outline else 1 + ARGUMENT_COUNTS.get(word, 0)
+            arguments, at = words[at + 1 : at + length], at + length
+            if at > len(words):
+                return
+            if word == pb.DEFINE and 0 <= arguments[1] < len(batch.definitions):
+                outlines[arguments[0]] = Outline.of(batch.definitions[arguments[1]])
+            elif at <= done:
+                continue
+            elif outline:
+                results, operands = arguments[: outline.results], arguments[outline.results :]
+                yield Instruction(results, operands, outline, scope_id=scope_id)
+            elif word < 0:
+                yield Instruction((), (), released=-word)
+            elif word == pb.ENTER:
+                scope_id = arguments[0]
+            elif word == pb.SEND:
+                yield Instruction(
+                    arguments[:1], arguments[1:2], peer=arguments[2], scope_id=scope_id
+                )
+            elif word in (pb.RECEIVE, pb.RECEIVE_ON):
+                yield Instruction(arguments[:1], (), peer=arguments[1], scope_id=scope_id)
+        done = 0

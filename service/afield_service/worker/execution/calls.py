@@ -1,0 +1,102 @@
+"""Calls of traced functions. Their instructions run like any others, on ids of their own."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+from google.protobuf.message import DecodeError
+
+from afield_core.errors import ProtocolError
+from afield_core.failure import Failure
+from afield_core.spec import Array
+from afield_proto import limits
+from afield_proto.encoding.bodies import Batch
+from afield_proto.v1 import stream_pb2 as pb
+from afield_service.backends.resident import fetched
+from afield_service.worker.execution.runner import Runner
+from afield_service.worker.ops.definition import Definition
+
+# Runs words to their end, given the definitions and the constants.
+RunWords: TypeAlias = Callable[[list[int], dict[int, Definition], list[Any]], None]
+
+
+class _Program(NamedTuple):
+    definitions: dict[int, Definition]
+    constants: list[Any]
+    body: list[int]
+    commit: list[int]
+    inputs: range
+    outputs: list[int]
+    watch: weakref.ref[Array]
+
+
+class Calls:
+    def __init__(self, runner: Runner, run_words: RunWords) -> None:
+        self._runner, self._run_words = runner, run_words
+        # By the identity of the tensor that holds it, for as long as that lives.
+        self._programs: dict[int, _Program] = {}
+
+    def run(self, call: Definition, arguments: list[int]) -> None:
+        runner, store = self._runner, self._runner.store
+        result_ids, operand_ids = arguments[: call.results], arguments[call.results :]
+        code = store.get(operand_ids[0] if operand_ids else 0)
+        if isinstance(code, Failure):
+            store.failures.update(dict.fromkeys(result_ids, code))
+            return
+        program = self._programs.get(id(code)) or self._load(code)
+        if (len(program.inputs), len(program.outputs)) != (len(operand_ids) - 1, call.results):
+            raise ProtocolError("a call does not match its function's inputs and outputs")
+        arrays = store.arrays
+        for local_id, given in zip(program.inputs, operand_ids[1:], strict=False):
+            if given in arrays:
+                arrays[local_id] = arrays[given]
+            else:
+                store.put(local_id, store.get(given))
+
+        runner.call, runner.first_failure = (call.site, result_ids), None
+        self._run_words(program.body, program.definitions, program.constants)
+        if runner.first_failure is None:
+            self._run_words(program.commit, program.definitions, program.constants)
+        else:
+            runner.failed_writes.skip_assignment(program.commit, runner.first_failure, runner.scope)
+        failure, runner.call = runner.first_failure, None
+
+        for result_id, local_id in zip(result_ids, program.outputs, strict=False):
+            store.put(result_id, failure or store.get(local_id, even_if_poisoned=True))
+        # A commit that did not run has not released its operands.
+        uncommitted: list[int] = program.commit if failure else []
+        leftovers = [abs(word) for word in uncommitted if abs(word) >= program.inputs.start]
+        for local_id in (*program.inputs, *program.outputs, *leftovers):
+            store.release(local_id)
+
+    def _load(self, code: Array) -> _Program:
+        try:
+            message = pb.Program.FromString(fetched(code).tobytes())
+        except DecodeError as error:
+            raise ProtocolError(f"a malformed function: {error}") from None
+        definitions = {
+            slot: self._runner.define(definition)
+            for slot, definition in enumerate(message.batch.definitions, pb.FIRST_SLOT)
+        }
+        batch = Batch.of(message.batch)
+        words, at = batch.packed.tolist(), 0
+        starts = {len(words)}
+        while at < len(words):
+            starts.add(at)
+            known = definitions.get(words[at])
+            if words[at] >= 0 and (known is None or known.is_call):
+                raise ProtocolError("a function holds only ops and releases, and calls no other")
+            at += known.words if known else 1
+        if message.commit_at not in starts:
+            raise ProtocolError("a function's commit must start at an instruction")
+        key, loaded, first = id(code), self._programs, limits.FIRST_LOCAL_ID
+        loaded[key] = _Program(
+            definitions,
+            batch.constants(),
+            words[: message.commit_at],
+            words[message.commit_at :],
+            range(first, first + message.inputs),
+            list(message.outputs),
+            weakref.ref(code, lambda _: loaded.pop(key, None)),
+        )
+        return loaded[key]

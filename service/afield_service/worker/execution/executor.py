@@ -1,0 +1,315 @@
+"""Reads one context's instructions and runs them in order, on that context's thread."""
+
+import contextvars
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from afield_core.errors import ProtocolError
+from afield_proto.encoding.bodies import Batch
+from afield_proto.v1 import stream_pb2 as pb
+from afield_proto.v1.cluster_pb2 import Limits
+from afield_service.backends.device import HOST
+from afield_service.worker.execution.batch_queue import ARGUMENT_COUNTS, BatchQueue, Instruction
+from afield_service.worker.execution.calls import Calls
+from afield_service.worker.execution.chain import Chain
+from afield_service.worker.execution.runner import Runner, as_results
+from afield_service.worker.execution.timeline import Timeline
+from afield_service.worker.execution.traffic import Traffic
+from afield_service.worker.ops.definition import UNCHECKED_BYTES, Definition
+from afield_service.worker.state.scopes import Scopes
+from afield_service.worker.transfer.exchange import Exchange
+
+# How long a held-back chain waits for the releases and ops that may follow it.
+_CHAIN_LINGER_S = 0.001
+_SITE_LIMIT = 400
+# These two bound how long a batch may keep the thread that polls for every call.
+_SHORT_BATCH_BYTES = 2048
+_SHORT_OP_NS = 100_000
+
+
+class Executor:
+    def __init__(
+        self,
+        runner: Runner,
+        scopes: Scopes,
+        exchange: Exchange,
+        batches: BatchQueue,
+        limits: Limits,
+    ) -> None:
+        self._limits = limits
+        self._runner, self._store = runner, runner.store
+        self._scopes, self._exchange, self._batches = scopes, exchange, batches
+        self._definitions: dict[int, Definition] = {}
+        self._batch = Batch(b"", None, 0)
+        # Held by the thread that is running instructions.
+        self._turn = threading.Lock()
+        self._is_on_host = runner.host.devices == [HOST]
+        # A short op might have to wait for one of these, inside BLAS.
+        self._kernels_running = runner.host.running
+        self._calls = Calls(runner, self._run_function)
+        self._chain: Chain | None = None
+        self._running_chain: Chain | None = None
+        self.arrived_words = 0
+        # What quick ops may still make before the memory limit is looked at again.
+        self._allowance = self._granted = 0
+        self._counters, self._timeline = runner.counters, Timeline(runner.store)
+        traffic = self._traffic = Traffic(runner, exchange, self._timeline, limits.rank)
+        # NumPy keeps its error settings in a context, and the polling thread's are not ours.
+        self._quietly = contextvars.Context().run
+        self._quietly(np.seterr, all="ignore")
+        self._controls: dict[int, Callable[..., None]] = {
+            pb.DEFINE: self._define,
+            pb.ENTER: self._enter,
+            pb.AT: self._note_site,
+            pb.RETIRE: scopes.retire,
+            pb.SYNC: traffic.sync,
+            pb.WAIT: traffic.wait,
+            pb.RAISED: self._store.note_raised,
+            pb.DESCRIBE: traffic.describe,
+            pb.CHECK: traffic.check,
+            pb.READ: traffic.read,
+            pb.SEND: traffic.send,
+            pb.RECEIVE: traffic.receive,
+            pb.RECEIVE_ON: traffic.receive,
+            pb.MEASURE: traffic.measure,
+            pb.RECORD: self._timeline.switch,
+            pb.COLLECT: traffic.collect,
+        }
+
+    def serve(self) -> None:
+        """Returns when the context has ended."""
+        batches, timeline = self._batches, self._timeline
+        while not self._exchange.is_closed:
+            timeline.begin()
+            batch = batches.next(_CHAIN_LINGER_S if self._chain else None)
+            if timeline.is_on:
+                timeline.add_idle()
+            with self._turn:
+                if batch is None:
+                    self._flush()
+                else:
+                    self._run(batch)
+                    batches.finish(self._definitions)
+            if batches.abandoned and not (self._chain or self._runner.is_winding_down):
+                batches.forget_abandoned()
+
+    def take(self, batch: Batch) -> None:
+        """Queue a batch that has arrived. It never waits.
+
+        If the worker is idle, the calling thread first runs as much of a short batch as needs no
+        care. Waking the executor would cost a round trip more than the ops do.
+        """
+        self.arrived_words += len(batch.packed)
+        is_short = batch.nbytes <= _SHORT_BATCH_BYTES and self._is_on_host
+        if is_short and not self._kernels_running and self._turn.acquire(blocking=False):
+            try:
+                if self._batches.is_empty and not (self._chain or self._timeline.is_on):
+                    words = batch.packed.tolist()
+                    done = self._quietly(self._run_short, words, batch.constants())
+                    self._batches.note_work()
+                    if done == len(words):
+                        return
+                    batch.packed = batch.packed[done:]
+            finally:
+                self._turn.release()
+        self._batches.add(batch)
+
+    def _run_short(self, words: list[int], constants: list[Any]) -> int:
+        at, end = self._run_quick(words, 0, constants, _SHORT_OP_NS), len(words)
+        while at + 3 <= end and words[at] == pb.READ:
+            if not self._traffic.read_at_once(words[at + 1], words[at + 2]):
+                break
+            at += 3
+            if at < end:
+                at = self._run_quick(words, at, constants, _SHORT_OP_NS)
+        return at
+
+    def activity(self) -> pb.Activity:
+        """Any thread may ask."""
+        activity = pb.Activity(ops=self._counters.ops, busy=self._batches.is_busy)
+        activity.arrived_bytes, activity.arriving_bytes = self._exchange.progress
+        if running := self._kernels_running.get(self._runner):
+            activity.op, activity.site = running[0].op.name, running[0].site[:_SITE_LIMIT]
+            activity.busy, activity.running_s = True, time.monotonic() - running[1]
+        elif transfer := self._traffic.transfer:
+            activity.op, activity.site = transfer[0], transfer[1][:_SITE_LIMIT]
+            activity.running_s = time.monotonic() - transfer[2]
+        elif activity.busy and (latest := self._counters.latest):
+            activity.site = latest.site[:_SITE_LIMIT]
+        return activity
+
+    @property
+    def last_wait(self) -> int:
+        return self._traffic.last_wait
+
+    def unfinished(self) -> Iterator[Instruction]:
+        """The instructions as they stand when this is called. Any thread may ask."""
+        queued = self._batches.instructions(skips_done=True)
+        # The ops of a traced function have ids of their own, and its call stands for them.
+        chain = None if self._runner.call else self._chain or self._running_chain
+        return itertools.chain(chain.instructions() if chain else (), queued)
+
+    def clear(self) -> None:
+        self._chain = self._running_chain = None
+        self._store.clear()
+
+    def _run(self, batch: Batch) -> None:
+        self._batch = batch
+        if batch.definitions:
+            # The queue keeps the table as it was where this batch starts.
+            self._definitions = self._definitions.copy()
+        self._run_words(batch.packed.tolist(), batch.constants())
+
+    def _run_function(
+        self, words: list[int], definitions: dict[int, Definition], constants: list[Any]
+    ) -> None:
+        outer, self._definitions = self._definitions, definitions
+        self._run_words(words, constants)
+        self._flush()
+        self._definitions = outer
+
+    def _run_words(self, words: list[int], constants: list[Any]) -> None:
+        at = 0
+        while at < len(words):
+            if not (self._chain or self._timeline.is_on):
+                at = self._run_quick(words, at, constants)
+            if at < len(words):
+                if not self._runner.call:
+                    self._batches.position = self._batch, at
+                at = self._run_one(words, at, constants)
+
+    def _run_quick(
+        self, words: list[int], at: int, constants: list[Any], below_ns: float = math.inf
+    ) -> int:
+        """The hot loop. It stops at the first instruction that needs any care."""
+        arrays, failures, poisoned = self._store.arrays, self._store.failures, self._store.poisoned
+        definitions, scope, ndarray = self._definitions, self._runner.scope, np.ndarray
+        abandoned, allowance, end = self._batches.abandoned, self._allowance, len(words)
+        counters = self._counters
+        while at < end:
+            word = words[at]
+            if word < 0:
+                if arrays.pop(-word, None) is None:
+                    failures.pop(-word, None)
+                at += 1
+                continue
+            definition = definitions.get(word)
+            if definition is None or definition.quick_ns >= below_ns:
+                break
+            following = at + definition.words
+            allowance -= definition.footprint
+            if allowance < 0 or following > end or scope.reason or poisoned or abandoned:
+                break
+            counters.latest = definition
+            try:
+                if following == at + 4:
+                    first, second = words[at + 2], words[at + 3]
+                    result = definition.kernel(
+                        arrays[first] if first > 0 else constants[-first],
+                        arrays[second] if second > 0 else constants[-second],
+                    )
+                elif following == at + 3 and words[at + 2] > 0:
+                    result = definition.kernel(arrays[words[at + 2]])
+                else:
+                    result = definition.kernel(
+                        *[arrays[n] if n > 0 else constants[-n] for n in words[at + 2 : following]]
+                    )
+                if type(result) is not ndarray:
+                    is_scalar = isinstance(result, np.generic)
+                    result = np.asarray(result) if is_scalar else as_results(result, 1)[0]
+            except Exception:
+                # Whatever went wrong does so again in the runner, where it is given its name.
+                break
+            arrays[words[at + 1]] = result
+            del result
+            counters.ops += 1
+            at = following
+        if allowance < 0:
+            room = self._runner.account.note(self._granted)
+            allowance = self._granted = max(0, min(UNCHECKED_BYTES, int(room)))
+        self._allowance = allowance
+        return at
+
+    def _run_one(self, words: list[int], at: int, constants: list[Any]) -> int:
+        word, chain = words[at], self._chain
+        if word < 0:
+            if not (chain and chain.holds_back(-word)):
+                self._store.release(-word)
+            return at + 1
+        definition = self._definitions.get(word)
+        if definition is None and word not in ARGUMENT_COUNTS:
+            raise ProtocolError(f"{word} is neither an opcode nor a defined slot")
+        following = at + (definition.words if definition else 1 + ARGUMENT_COUNTS[word])
+        if following > len(words):
+            raise ProtocolError("the batch ends in the middle of an instruction")
+        arguments = words[at + 1 : following]
+        if definition and self._timeline.is_on and not chain:
+            self._run_recorded(definition, words[at:following], constants)
+        elif definition:
+            self._run_op(definition, arguments, constants)
+        else:
+            if chain and word != pb.DEFINE:
+                self._flush()
+            self._controls[word](*arguments)
+        return following
+
+    def _run_recorded(self, definition: Definition, words: list[int], constants: list[Any]) -> None:
+        """A quick op stays quick, or its span would show mostly the runner's care."""
+        self._timeline.begin()
+        if self._run_quick(words, 0, constants):
+            self._timeline.add_op(definition, words[1:])
+        else:
+            self._run_op(definition, words[1:], constants)
+
+    def _run_op(self, definition: Definition, arguments: list[int], constants: list[Any]) -> None:
+        self._counters.latest = definition
+        if chain := self._chain:
+            if chain.add(definition, arguments, constants):
+                return
+            if not chain.lets_pass(definition, arguments):
+                self._flush()
+        if definition.is_call:
+            self._calls.run(definition, arguments)
+            return
+        if definition.is_fusable and not self._chain and not self._runner.scope.reason:
+            chain = Chain(self._store)
+            if chain.add(definition, arguments, constants):
+                self._chain = chain
+                return
+        self._timeline.begin()
+        self._runner.run(definition, arguments, constants)
+        self._counters.ops += 1
+        if self._timeline.is_on:
+            self._timeline.add_op(definition, arguments)
+
+    def _flush(self) -> None:
+        if chain := self._chain:
+            self._running_chain, self._chain = chain, None
+            ops = len(chain.steps)
+            self._timeline.begin()
+            self._runner.run_chain(chain)
+            self._running_chain = None
+            self._counters.ops += ops
+            if self._timeline.is_on:
+                self._timeline.add_chain(chain)
+
+    def _define(self, slot: int, index: int) -> None:
+        if not 0 <= slot - pb.FIRST_SLOT < self._limits.definitions:
+            raise ProtocolError(f"there is no slot {slot}")
+        if not 0 <= index < len(self._batch.definitions):
+            raise ProtocolError(f"the batch has no definition {index}")
+        self._definitions[slot] = self._runner.define(self._batch.definitions[index])
+
+    def _note_site(self, index: int) -> None:
+        if not 0 <= index < len(self._batch.sites):
+            raise ProtocolError(f"the batch has no site {index}")
+        self._traffic.site = self._batch.sites[index]
+
+    def _enter(self, scope_id: int) -> None:
+        self._runner.scope = self._scopes[scope_id]

@@ -1,0 +1,95 @@
+"""What becomes of the target of a write, or of an assignment, that has failed."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from afield_core.failure import Failure, random_id
+from afield_core.op import Effect
+from afield_core.ops.variables import Cell
+from afield_core.spec import Array
+from afield_proto.v1 import stream_pb2 as pb
+from afield_service.backends.device import HOST
+from afield_service.backends.resident import Resident, fetched
+from afield_service.worker.ops.definition import Definition
+from afield_service.worker.state.scopes import Scope
+from afield_service.worker.state.store import Skipped, Store, storage_of
+
+TENSOR: tuple[type[Any], ...] = (np.ndarray, Resident)
+
+
+class FailedWrites:
+    """Keeps a context's store from giving out values that a failed write has left wrong."""
+
+    def __init__(self, store: Store, report: Callable[[Failure], None]) -> None:
+        self._store, self._report = store, report
+        self._last_target_id = 0
+
+    def blocks(self, tensor_id: int) -> bool:
+        """Whether a write to it was skipped, so that later ones must be."""
+        array = self._store.arrays.get(tensor_id)
+        return array is not None and bool(
+            self._store.poison_of(array) and self._store.skipped_on(array)
+        )
+
+    def skip_write(self, operand_ids: Sequence[int], failure: Failure, scope: Scope) -> None:
+        """The write has not begun."""
+        store, (target_id, *other_ids) = self._store, operand_ids
+        target = store.arrays[target_id]
+        if store.poison_of(target):
+            skipped = store.skipped_on(target)
+        else:
+            skipped = self._skipped_for(failure, scope)
+        store.poison(target, skipped.failure if skipped else failure, skipped)
+        # `x[1:] += 1` is one write to its user: an update of a view, which is then assigned back.
+        is_second_half = other_ids[:1] == [self._last_target_id] and target_id < other_ids[0]
+        if skipped and not is_second_half:
+            skipped.count += 1
+        self._last_target_id = target_id
+
+    def skip_assignment(self, operand_ids: Iterable[int], failure: Failure, scope: Scope) -> None:
+        """The variables among the operands keep their values, and their next read tells why."""
+        store = self._store
+        if failure.is_cancel or not (stubs := _stubs(map(store.arrays.get, operand_ids))):
+            return
+        earlier = next(filter(None, map(store.skipped_on, stubs)), None)
+        skipped = earlier or self._skipped_for(failure, scope)
+        skipped.add(failure)
+        for stub in stubs:
+            store.mark(stub, skipped)
+
+    def carry(self, definition: Definition, operands: list[Any], results: list[Array]) -> None:
+        """After an op that has run while some storage is poisoned."""
+        store, op = self._store, definition.op
+        tensors = [operand for operand in operands if isinstance(operand, TENSOR)]
+        if not tensors:
+            return
+        first = tensors[0]
+        if op.effect in (Effect.VIEW, Effect.ASSIGN) and (failure := store.poison_of(first)):
+            if definition.is_write:
+                assign, index = HOST.kernel(op, definition.attributes), operands[2:]
+                store.note_overwrite(first, lambda flags: assign(flags, True, *map(fetched, index)))
+            for result in results:
+                if storage_of(result) is not storage_of(first):
+                    store.poison(result, failure)
+        elif skipped := next(filter(None, map(store.skipped_on, tensors)), None):
+            if definition.outline.role == pb.Definition.ASSIGNS:
+                results = _stubs(tensors)
+            for changed in [first] if definition.is_write else results:
+                store.mark(changed, skipped)
+
+    def _skipped_for(self, failure: Failure, scope: Scope) -> Skipped:
+        store, managers = self._store, []
+        if failure.is_cancel:
+            # A cancel may have hit any number of tensors, so each tells of its own lost writes.
+            failure = failure._replace(id=random_id())
+            managers = [each.id for each in scope.lineage if each.reason]
+        elif failure.id in store.raised:
+            # The program has seen the operand's failure, but not that this write was lost by it.
+            self._report(failure := failure._replace(id=random_id()))
+        return store.skipped.setdefault(failure.id, Skipped(failure, {failure.id, *managers}))
+
+
+def _stubs(operands: Iterable[Any]) -> list[Array]:
+    return [x for x in operands if isinstance(x, np.ndarray) and type(x.base) is Cell]

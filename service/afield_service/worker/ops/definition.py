@@ -1,0 +1,147 @@
+"""An op with its attributes, ready to run."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from afield_core import ops
+from afield_core.errors import CancelledError, ProtocolError
+from afield_core.failure import Failure
+from afield_core.op import Effect, Family, Op
+from afield_core.ops import stateful
+from afield_proto import limits
+from afield_proto.encoding import codec
+from afield_proto.v1 import stream_pb2 as pb
+from afield_service.backends.device import HOST, Device
+from afield_service.config.settings import WorkerSettings
+from afield_service.worker.state.memory import TENSOR_OVERHEAD_BYTES
+
+# Results below this are counted against the memory limit in lots, after they are made.
+UNCHECKED_BYTES = 2**20
+# Nothing is known of how long a plugin's kernel may block, so it never counts as short.
+_PLUGIN_NS = 1e9
+
+
+@dataclass(frozen=True, eq=False)
+class Outline:
+    """As much of a definition as it takes to read queued instructions and to weigh a cancel."""
+
+    results: int
+    words: int
+    role: int
+    rebinds: bool
+    shared_assignments: int
+    result_bytes: float
+    is_call: bool
+
+    @classmethod
+    def of(cls, message: pb.Definition) -> Self:
+        return cls(
+            message.results,
+            1 + message.results + message.operands,
+            message.role,
+            message.rebinds,
+            message.shared_assignments,
+            message.result_bytes,
+            message.op == stateful.CALL_FUNCTION.name,
+        )
+
+
+class Definition:
+    def __init__(
+        self, message: pb.Definition, settings: WorkerSettings, device: Device = HOST
+    ) -> None:
+        if max(message.operands, message.results) > limits.OPERANDS:
+            raise ProtocolError(f"an op has at most {limits.OPERANDS} operands and results")
+        if message.ByteSize() > limits.ATTRIBUTE_BYTES:
+            raise ProtocolError(f"an op's attributes take at most {limits.ATTRIBUTE_BYTES} bytes")
+        if not (message.cost_ns >= 0 and 0 <= message.result_bytes < 2**100):
+            raise ProtocolError("an op's estimates must be numbers, and not negative")
+        self.outline = Outline.of(message)
+        self.is_call = self.outline.is_call
+        found = ops.find_by_key(message.op)
+        refusal = _edited(message, found)
+        found = None if refusal else found
+        op = self.op = found or refusal or _missing(message)
+        self.key, self.site = message.op, message.site
+        self.attributes = {key: codec.read_value(item) for key, item in message.attributes.items()}
+        # NumPy would take text for a dtype, and make arrays of objects or of raw memory from it.
+        if found and not isinstance(self.attributes.get("dtype"), np.dtype | None):
+            raise ProtocolError("the attribute dtype must be one of afield's dtypes")
+        ufunc = getattr(np, op.ufunc) if op.ufunc and device is HOST else None
+        # With one operand too many, a ufunc would write to it.
+        is_bare = ufunc and ufunc.nin == message.operands and not self.attributes
+        self._ufunc = ufunc if is_bare else None
+        self.kernel: Callable[..., Any] = self._ufunc or device.kernel(op, self.attributes)
+        self.device = device
+        if device is not HOST:
+            # For operands that the device leaves to NumPy.
+            self.on_host: Definition = Definition(message, settings)
+        self.results, self.words = self.outline.results, self.outline.words
+        self.is_write = op.effect in (Effect.UPDATE, Effect.ASSIGN)
+        if self.is_write and (message.results or not message.operands):
+            raise ProtocolError(f"{op.name} needs a target, and has no result")
+
+        self.cost_ns = message.cost_ns if found and not op.is_stateful else 0.0
+        self.result_bytes = message.result_bytes
+        self.footprint = int(message.result_bytes) + TENSOR_OVERHEAD_BYTES * message.results
+        # An op's cost is about a nanosecond for each element.
+        self.is_large = max(self.result_bytes, 4 * self.cost_ns) >= settings.fuse_above_bytes
+        self.is_fusable = (
+            op.family is Family.ELEMENTWISE
+            and op.effect is not Effect.VIEW
+            and device is HOST
+            and self.is_large
+            and (self.is_write or self.results == 1)
+            # That order depends on the whole operand's flags, which no block has.
+            and self.attributes.get("order") != "A"
+        )
+        self.is_quick = (
+            self.results == 1
+            and 0 < message.result_bytes < UNCHECKED_BYTES
+            and self.cost_ns < settings.step_s * 1e9 / 5
+            and not (self.is_fusable or op.is_stateful)
+            # The hot loop does not say how far it has got, and these are counted if dropped.
+            and not message.shared_assignments
+        )
+        # Its cost if the executor's hot loop may run it, and otherwise infinite.
+        self.quick_ns = math.inf
+        if self.is_quick:
+            self.quick_ns = self.cost_ns if ops.table().get(op.name) else _PLUGIN_NS
+        # The last cancel that skipped it, since a queue may hold it thousands of times.
+        self.skipped: tuple[CancelledError, Failure] | None = None
+
+    @property
+    def kernel_into(self) -> Callable[..., Any]:
+        """The kernel, with the array to write its result to as one more operand."""
+        return self._ufunc or (lambda *arrays: np.copyto(arrays[-1], self.kernel(*arrays[:-1])))
+
+
+def _missing(message: pb.Definition) -> Op:
+    remedy = "Install the client's release of afield on it."
+    if message.package != "afield_core":
+        remedy = f"It lacks the plugin {message.package!r:.80}: install that package on it."
+    text = f"this worker has no op {message.op!r:.80}. {remedy}"
+    return _refusing(message, NotImplementedError, text)
+
+
+def _edited(message: pb.Definition, found: Op | None) -> Op | None:
+    """The client has loaded the plugin's file as it is now, and this worker an earlier version."""
+    version = message.plugin_version
+    if found and version and version == ops.edited_at(found) != ops.loaded_version(found):
+        text = (
+            f"the plugin {message.package!r:.80} was changed after this worker loaded it. Restart "
+            "the worker. For the warm cluster, run `afield down`."
+        )
+        return _refusing(message, RuntimeError, text)
+    return None
+
+
+def _refusing(message: pb.Definition, error: type[Exception], text: str) -> Op:
+    def refuse(*operands: Any, **attributes: Any) -> Any:
+        raise error(text)
+
+    return Op(message.op[:80], refuse, refuse)

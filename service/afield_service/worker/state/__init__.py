@@ -1,0 +1,1 @@
+"""What a worker holds: tensors, memory accounts, cancel scopes, names and cores."""

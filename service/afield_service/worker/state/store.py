@@ -1,0 +1,195 @@
+"""A context's tensors on one worker, and the failures that stand in place of some."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from afield_core.errors import ProtocolError
+from afield_core.failure import Failure
+from afield_core.ops.variables import Cell
+from afield_core.spec import Array
+from afield_proto.encoding.codec import Outcome
+from afield_proto.v1.stream_pb2 import Usage
+
+_REMEMBERED = 1000
+
+
+def storage_of(array: Array) -> Array:
+    """The array that owns the memory which `array` views."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+class Bundle(np.ndarray[Any, Any]):
+    """A tensor that carries a function's results until the client has learnt how many there are."""
+
+    results: list[Array]
+
+    @classmethod
+    def pack(cls, count: Array, results: list[Array]) -> Array:
+        bundle = count.view(cls).copy()
+        bundle.results = results
+        return np.asarray(bundle)
+
+    @staticmethod
+    def unpack(count: Array) -> list[Array]:
+        bundle = storage_of(count)
+        if not isinstance(bundle, Bundle):
+            raise TypeError("the tensor carries no results")
+        results, bundle.results = bundle.results, []
+        return results
+
+
+@dataclass
+class Skipped:
+    """The writes that one failure has kept from beginning, until the program is given it."""
+
+    failure: Failure
+    # Its own id, and for a cancel those of the managers that may raise it.
+    raised_as: set[int]
+    count: int = 0
+    later_failures: list[int] = field(default_factory=list)
+
+    def add(self, cause: Failure) -> None:
+        self.count += 1
+        if cause.id != self.failure.id and len(self.later_failures) < _REMEMBERED:
+            self.later_failures.append(cause.id)
+
+
+@dataclass
+class _Poison:
+    failure: Failure
+    watch: weakref.ref[Array]
+    # Set if the values are whole, and only lack these writes.
+    skipped: Skipped | None = None
+    # Ops go on using it, and only a read by the client fails: a variable, and what comes of it.
+    is_usable: bool = False
+    # A flag for each scalar of the storage that has been overwritten since.
+    mended: Array | None = None
+
+
+class Store:
+    def __init__(self, *, counts_shared: bool = False) -> None:
+        self._counts_shared = counts_shared
+        self.arrays: dict[int, Array] = {}
+        self.failures: dict[int, Failure] = {}
+        # Storages whose last write failed, by `id`. It is nearly always empty.
+        self.poisoned: dict[int, _Poison] = {}
+        # By the failure's id.
+        self.skipped: weakref.WeakValueDictionary[int, Skipped] = weakref.WeakValueDictionary()
+        # The ids of the latest failures that the program has been given.
+        self.raised: dict[int, None] = {}
+
+    def __len__(self) -> int:
+        return len(self.arrays) + len(self.failures)
+
+    def release(self, tensor_id: int) -> None:
+        if self.arrays.pop(tensor_id, None) is None:
+            self.failures.pop(tensor_id, None)
+
+    def put(self, tensor_id: int, outcome: Outcome) -> None:
+        if isinstance(outcome, Failure):
+            self.failures[tensor_id] = outcome
+        else:
+            self.arrays[tensor_id] = outcome
+
+    def get(self, tensor_id: int, *, even_if_poisoned: bool = False) -> Outcome:
+        array = self.arrays.get(tensor_id)
+        if array is None:
+            if tensor_id not in self.failures:
+                raise ProtocolError(f"there is no tensor {tensor_id}")
+            return self.failures[tensor_id]
+        return (not even_if_poisoned and self.poison_of(array)) or array
+
+    def read(self, tensor_id: int) -> Outcome:
+        """What the client gets for it."""
+        outcome = self.get(tensor_id)
+        if not isinstance(outcome, Failure) and (skipped := self.skipped_on(outcome)):
+            outcome = skipped.failure
+        return self.counted(outcome)
+
+    def counted(self, outcome: Outcome) -> Outcome:
+        """A failure, with the writes that it has made be skipped so far."""
+        if isinstance(outcome, Failure) and (skipped := self.skipped.get(outcome.id)):
+            covers = tuple(skipped.later_failures)
+            return outcome._replace(skipped_writes=skipped.count, covers=covers)
+        return outcome
+
+    def poison_of(self, array: Array) -> Failure | None:
+        poison = self.poisoned.get(id(storage_of(array))) if self.poisoned else None
+        return poison.failure if poison and not poison.is_usable else None
+
+    def skipped_on(self, array: Array) -> Skipped | None:
+        poison = self.poisoned.get(id(storage_of(array))) if self.poisoned else None
+        return poison.skipped if poison else None
+
+    def poison(self, array: Array, failure: Failure, skipped: Skipped | None = None) -> None:
+        """Fail its storage, for every alias.
+
+        That lasts until all of it is overwritten or, after a `skipped` write, until it is raised.
+        """
+        storage = storage_of(array)
+        if self.poison_of(storage):
+            self.poisoned[id(storage)].mended = None
+        else:
+            self.poisoned[id(storage)] = _Poison(failure, self._watch(storage), skipped)
+
+    def mark(self, array: Array, skipped: Skipped) -> None:
+        """Have the client's reads of its storage fail, until the failure has been raised."""
+        storage = storage_of(array)
+        if id(storage) not in self.poisoned:
+            self.poisoned[id(storage)] = _Poison(
+                skipped.failure, self._watch(storage), skipped, is_usable=True
+            )
+
+    def note_raised(self, raised_id: int) -> None:
+        self.raised[raised_id] = None
+        if len(self.raised) > _REMEMBERED:
+            del self.raised[next(iter(self.raised))]
+        for key, poison in self.poisoned.copy().items():
+            if poison.skipped and raised_id in poison.skipped.raised_as:
+                self.poisoned.pop(key, None)
+
+    def _watch(self, storage: Array) -> weakref.ref[Array]:
+        key, poisoned = id(storage), self.poisoned
+        return weakref.ref(storage, lambda _: poisoned.pop(key, None))
+
+    def note_overwrite(self, target: Array, assign_true: Callable[[Array], Any]) -> None:
+        """Replay a write on flags laid out like the storage, and mend it once all are set."""
+        storage = storage_of(target)
+        poison = self.poisoned[id(storage)]
+        # `real` and `imag` view half of an element each.
+        parts = 2 if storage.dtype.kind == "c" else 1
+        unit = storage.itemsize // parts
+        if poison.mended is None:
+            poison.mended = np.zeros(storage.size * parts, bool)
+        if target.size:
+            offset = (target.ctypes.data - storage.ctypes.data) // unit
+            strides = [stride // unit for stride in target.strides]
+            for part in range(target.itemsize // unit):
+                assign_true(np.ndarray(target.shape, bool, poison.mended, offset + part, strides))
+        if poison.mended.all():
+            del self.poisoned[id(storage)]
+
+    def usage(self) -> Usage:
+        return Usage(
+            live_tensors=len(self),
+            live_bytes=held_bytes(list(self.arrays.values()), self._counts_shared),
+        )
+
+    def clear(self) -> None:
+        self.arrays.clear()
+        self.failures.clear()
+
+
+def held_bytes(arrays: Iterable[Array], counts_shared: bool = False) -> int:
+    """A variable in a container is not the context's, and counts only if asked for."""
+    storages = (
+        each.value if type(each) is Cell and (counts_shared or not each.shared_as) else each
+        for each in map(storage_of, arrays)
+    )
+    return sum({id(storage): storage.nbytes for storage in storages}.values())

@@ -1,0 +1,1 @@
+"""Arrays and answers on their way between a worker and its client or its peers."""

@@ -1,0 +1,256 @@
+"""How a context's arrays leave a worker and arrive at it."""
+
+import math
+import queue
+import threading
+from collections.abc import Callable
+
+from afield_core.errors import (
+    AfieldError,
+    CancelledError,
+    ContextLostError,
+    ProtocolError,
+    ResourceExhaustedError,
+    WorkerLostError,
+)
+from afield_core.failure import Failure
+from afield_core.spec import Array, Spec
+from afield_proto import limits
+from afield_proto.encoding.bodies import Batch
+from afield_proto.encoding.codec import Outcome
+from afield_proto.stream.outbox import write_payload
+from afield_proto.transports.pipe import Pipe
+from afield_proto.v1 import stream_pb2 as pb
+from afield_service.worker.state.memory import Account
+from afield_service.worker.state.scopes import Scope
+from afield_service.worker.transfer.route import Route
+
+CLIENT = 0
+_RELEASES_DUE_S = 2.0
+_ARRIVAL_OVERHEAD_BYTES = 512
+
+
+class Exchange:
+    """Only the context's executor waits in here. Any thread may bring what it waits for."""
+
+    def __init__(
+        self,
+        account: Account,
+        dial_peer: Callable[[int, Pipe], AfieldError | None],
+        on_client_envelope: Callable[[pb.Envelope], None],
+        on_batch: Callable[[Batch], None],
+        *,
+        may_share: bool,
+        queued_bytes: int,
+    ) -> None:
+        self._account, self._dial_peer, self.may_share = account, dial_peer, may_share
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._lock = threading.Condition()
+        self._arrived: dict[int, Outcome] = {}
+        # Of the arrays that wait for their RECEIVE. A client's window keeps both far below a bound.
+        self._arrived_bytes = {"small": 0, "large": 0}
+        self._most_small_bytes = 4 * queued_bytes + 64 * limits.MiB
+        self._awaited = 0
+        self._unwanted: set[int] = set()
+        self._lost: dict[int, Failure] = {}
+        self.is_closed = False
+        self.client = Route(self, on_client_envelope, on_batch)
+        self._outgoing = {CLIENT: self.client}
+        self._incoming = {CLIENT: self.client}
+        self.client.sharing.offer()
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """That of the largest array that is coming in chunks."""
+        routes = list(self._incoming.values())
+        return max((route.inbox.progress for route in routes), key=lambda each: each[1])
+
+    @property
+    def has_sent_to_peers(self) -> bool:
+        return len(self._outgoing) > 1
+
+    def moving(self) -> list[tuple[int, Pipe]]:
+        """The client and the peers with which data is moving."""
+        routes = [*self._outgoing.copy().items(), *self._incoming.copy().items()]
+        return [(peer, route.pipe) for peer, route in routes if route.pipe.silent_s < math.inf]
+
+    def wake(self) -> None:
+        if self._bell.empty():
+            self._bell.put(None)
+
+    def wait(self, is_over: Callable[[], object]) -> None:
+        while not is_over():
+            if self.is_closed:
+                raise ContextLostError("the context has ended")
+            self._bell.get()
+
+    def route_from(self, peer: int) -> Route:
+        with self._lock:
+            if peer in self._lost:
+                raise WorkerLostError("the worker has given its peer up")
+            if peer not in self._incoming:
+                limits.require_room(self._incoming, limits.PEERS, "peers")
+                self._incoming[peer] = Route(self)
+            route = self._incoming[peer]
+        if self.is_closed:
+            route.close()
+        return route
+
+    def allocate(self, transfer_id: int, spec: Spec) -> Array:
+        """Room for a payload that is on its way. It is charged when its RECEIVE runs."""
+        account = self._account
+        if spec.nbytes > limits.INLINE_BYTES and account.refusal(spec.nbytes):
+            # Releases that make the room may still be queued. The wait is bounded because this
+            # thread also brings the acknowledgements that the executor may be waiting for.
+            with self._lock:
+                is_due = spec.nbytes > account.limit or self._lock.wait_for(
+                    lambda: self._awaited == transfer_id or self.is_closed, _RELEASES_DUE_S
+                )
+            if is_due:
+                account.require(spec.nbytes)
+        return account.empty(spec)
+
+    def arrive(self, transfer_id: int, outcome: Outcome) -> None:
+        with self._lock:
+            if transfer_id in self._unwanted:
+                self._unwanted.remove(transfer_id)
+            elif not self.is_closed:
+                self._hold(transfer_id, outcome)
+        self.wake()
+
+    def lose(self, peer: int, reason: str) -> None:
+        """Nothing more comes from this peer, and nothing more goes to it."""
+        if peer != CLIENT:
+            with self._lock:
+                limits.require_room(self._lost, limits.PEERS, "lost peers")
+                self._lost.setdefault(peer, Failure.of(WorkerLostError(reason)))
+                routes = self._outgoing.pop(peer, None), self._incoming.pop(peer, None)
+            for route in filter(None, routes):
+                route.close()
+            self.wake()
+
+    def close(self) -> None:
+        with self._lock:
+            self.is_closed = True
+            self._arrived.clear()
+            self._lock.notify_all()
+        for route in [*self._outgoing.values(), *self._incoming.values()]:
+            route.close()
+        self.wake()
+
+    def receive(
+        self, transfer_id: int, peer: int, stop_reason: Callable[[], CancelledError | None]
+    ) -> Outcome:
+        with self._lock:
+            self._awaited = transfer_id
+            self._lock.notify_all()
+        self.wait(lambda: transfer_id in self._arrived or peer in self._lost or stop_reason())
+        with self._lock:
+            outcome = self._arrived.pop(transfer_id, None)
+            if outcome is not None:
+                size, nbytes = _weigh(outcome)
+                self._arrived_bytes[size] -= nbytes
+            elif peer not in self._lost:
+                limits.require_room(self._unwanted, limits.TABLE_ENTRIES, "cancelled transfers")
+                self._unwanted.add(transfer_id)
+        if reason := stop_reason():
+            return Failure.of(reason)
+        if outcome is None:
+            return self._lost.get(peer) or Failure.of(CancelledError("the transfer was cancelled"))
+        return outcome
+
+    def answer(self, envelope: pb.Envelope) -> None:
+        """Post to the client. One that stops reading holds up its own context and no other."""
+        self.wait(lambda: self.client.has_room)
+        self.client.post(envelope)
+
+    def send(self, payload_id: int, outcome: Outcome, peer: int, scope: Scope) -> None:
+        """Returns once the value has been taken, so that later writes do not change it."""
+        if peer in self._lost:
+            return
+        route = self._outgoing.get(peer) or self._open_route(peer)
+        if not route.has_room_for_arrays:
+            self.wait(lambda: route.has_room_for_arrays or peer in self._lost or scope.reason)
+        if not isinstance(outcome, Failure):
+            if outcome.nbytes > limits.INLINE_BYTES and self._lend(
+                payload_id, outcome, peer, scope
+            ):
+                return
+            if scope.reason:
+                outcome = Failure.of(scope.reason)
+            elif route.post_if_small(payload_id, outcome):
+                return
+            elif outcome.nbytes > self._account.limit:
+                # A broadcast, which would have to be written out first.
+                self._account.require(outcome.nbytes)
+        envelope = pb.Envelope()
+        bulk = write_payload(payload_id, outcome, envelope.payloads.add())
+        if bulk is None:
+            route.post(envelope)
+            return
+        finished = threading.Event()
+
+        def finish() -> None:
+            finished.set()
+            self.wake()
+
+        bulk.obstacle = lambda: Failure.of(scope.reason) if scope.reason else None
+        bulk.on_finished = finish
+        route.post(envelope, bulk)
+        self.wait(lambda: finished.is_set() or peer in self._lost or scope.reason)
+
+    def _hold(self, transfer_id: int, outcome: Outcome) -> None:
+        held = self._arrived_bytes
+        if transfer_id in self._arrived or held["small"] > self._most_small_bytes:
+            raise ProtocolError("arrays keep arriving that no instruction receives")
+        if held["large"] > self._account.limit and _weigh(outcome)[0] == "large":
+            why = "the arrays that wait to be received pass the memory limit. Send fewer at once."
+            outcome = Failure.of(ResourceExhaustedError(why))
+        size, nbytes = _weigh(outcome)
+        held[size] += nbytes
+        self._arrived[transfer_id] = outcome
+
+    def _lend(self, payload_id: int, array: Array, peer: int, scope: Scope) -> bool:
+        """Send through shared memory, if that is open to both ends and fits the limit."""
+        if not (route := self._outgoing.get(peer)):
+            return False
+        sharing = route.sharing
+        self.wait(lambda: sharing.can_lend is not None or scope.reason)
+        # What a peer has borrowed counts against its own limit.
+        lent = sharing.lent_sizes if peer == CLIENT else []
+        if (
+            not sharing.can_lend
+            or len(lent) >= limits.LENT_TO_CLIENT
+            or self._account.refusal(array.nbytes + sum(lent))
+        ):
+            return False
+        try:
+            payload = sharing.lend(payload_id, array, scope.check)
+        except CancelledError:
+            return False
+        if payload:
+            route.post(pb.Envelope(payloads=[payload]))
+        return payload is not None
+
+    def _open_route(self, peer: int) -> Route:
+        limits.require_room(self._outgoing, limits.PEERS, "peers")
+        route = self._outgoing[peer] = Route(self)
+        route.sharing.offer()
+        if self.is_closed or peer in self._lost:
+            route.close()
+
+        def carry() -> None:
+            if error := self._dial_peer(peer, route.pipe):
+                self.lose(peer, str(error))
+                loss = pb.Loss(incarnation=peer, reason=str(error))
+                self.client.post(pb.Envelope(losses=[loss]))
+
+        threading.Thread(target=carry, name="afield-peer", daemon=True).start()
+        return route
+
+
+def _weigh(outcome: Outcome) -> tuple[str, int]:
+    if isinstance(outcome, Failure):
+        return "small", _ARRIVAL_OVERHEAD_BYTES + len(outcome.message)
+    size = "large" if outcome.nbytes > limits.INLINE_BYTES else "small"
+    return size, _ARRIVAL_OVERHEAD_BYTES + outcome.nbytes
