@@ -16,6 +16,10 @@ _BLOCK = re.compile(
 )
 
 
+def has_python(page):
+    return bool(_BLOCK.search(page.read_text()))
+
+
 def program_of(page):
     """Its lines keep their numbers, so that a traceback points into the page."""
     text, program = page.read_text(), ""
@@ -27,8 +31,10 @@ def program_of(page):
 
 
 def run_page(page, folder, env):
+    program = program_of(page)
+    assert program.strip(), f"{page.name} has no Python block to run"
     script = folder / f"{page.name}.py"
-    script.write_text(program_of(page))
+    script.write_text(program)
     done = subprocess.run(
         [sys.executable, script], cwd=folder, env=os.environ | env, capture_output=True, text=True
     )
