@@ -793,7 +793,7 @@ def test_a_step_follows_its_optimizer(ctx):
 def test_a_gradient_rule_that_is_registered_later_is_used(ctx):
     slope, x = af.function(af.grad(af.sin)), af.zeros(())
     assert slope(x).item() == 1
-    rules = af._graph.registered_rules
+    rules = af._autodiff.graph.registered_rules
     before = dict(rules)
     try:
         af.register_gradient("sin", lambda xp, at, gradient, index: 5 * gradient)

@@ -66,7 +66,7 @@ def _npy(read: Callable[[int], bytes], size: int, label: str) -> Stored:
             raise ValueError(f"the shape is {shape}")
     except Exception as error:
         raise ValueError(
-            f"{label} has a truncated or poisoned .npy header ({error!s:.200}). Save it again."
+            f"{label} has a truncated or damaged .npy header ({error!s:.200}). Save it again."
         ) from None
     start = npy.MAGIC_LEN + len(header)
     stored = Stored(
