@@ -1,17 +1,14 @@
-"""The daemons' logs, as plain lines or as JSON.
-
-A message about a context starts with "context %016x", which is how JSON logs learn the ID.
-"""
+"""The daemons' logs, as plain lines or as JSON."""
 
 import datetime
 import json
 import logging
 import os
 import textwrap
+from typing import Any
 
 from afield_service.config.options import Option, one_of
 
-_ABOUT_A_CONTEXT = "context %016x"
 _LEVEL = one_of("LEVEL", "debug", "info", "warning", "error")
 _FORMAT = Option(
     "--log-format", one_of("FORMAT", "plain", "json"), "plain", "plain, or json for programs."
@@ -20,6 +17,17 @@ OPTIONS = [
     ("log_level", Option("--log-level", _LEVEL, "info", "The least to log.")),
     ("log_format", _FORMAT),
 ]
+
+
+class ContextLog(logging.LoggerAdapter[logging.Logger]):
+    """Logs about one context. Its ID starts each message, and is a field of its own in JSON."""
+
+    def __init__(self, logger: logging.Logger, context_id: int) -> None:
+        super().__init__(logger)
+        self._id = f"{context_id:016x}"
+
+    def process(self, msg: str, kwargs: Any) -> tuple[str, Any]:
+        return f"context {self._id}: {msg}", kwargs | {"extra": {"context": self._id}}
 
 
 class _Plain(logging.Formatter):
@@ -44,8 +52,8 @@ class _Json(logging.Formatter):
             "pid": record.process,
             "message": record.getMessage(),
         }
-        if str(record.msg).startswith(_ABOUT_A_CONTEXT) and isinstance(record.args, tuple):
-            fields["context"] = f"{record.args[0]:016x}"
+        if context := getattr(record, "context", None):
+            fields["context"] = context
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)
         return json.dumps(fields)

@@ -17,6 +17,7 @@ from afield_core.errors import (
 from afield_core.failure import random_id
 from afield_proto.stream.link import read_hello
 from afield_proto.v1 import cluster_pb2 as pb
+from afield_service.config.logs import ContextLog
 from afield_service.config.settings import CoordinatorSettings
 from afield_service.coordinator.absences import SHUT_DOWN
 from afield_service.coordinator.leases import Leases, OpenContext
@@ -117,7 +118,7 @@ class Coordinator:
             ),
         )
         self._leases.adopt(lease, time.monotonic())
-        _log.info("context %016x: opened by %r", lease.context_id, lease.client)
+        ContextLog(_log, lease.context_id).info("opened by %r", lease.client)
         return pb.ContextGrant(lease=lease, view=self.membership.view())
 
     async def Watch(self, renewals: AsyncIterator[pb.Renewal], call: Any) -> None:
@@ -167,7 +168,7 @@ class Coordinator:
         if not request.HasField("interrupt"):
             holders = holders.intersection(request.workers)
         else:
-            _log.info("context %016x: %.400s", request.context_id, request.interrupt.message)
+            ContextLog(_log, request.context_id).info("%.400s", request.interrupt.message)
             self._recent_failures.add(
                 "CancelledError", request.interrupt.message, request.context_id
             )
@@ -181,7 +182,7 @@ class Coordinator:
     async def CloseContext(self, lease: pb.Lease, _: Any) -> pb.Empty:
         self._leases.find(lease.context_id, lease.context_key)
         self._tell_ended(self._leases.end(lease.context_id, "it was closed"))
-        _log.info("context %016x: closed", lease.context_id)
+        ContextLog(_log, lease.context_id).info("closed")
         return pb.Empty()
 
     async def Status(self, request: pb.Empty, _: Any) -> pb.ClusterStatus:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from afield_core.errors import AfieldError
 from afield_proto.endpoint import identity
 from afield_proto.v1 import cluster_pb2 as pb
+from afield_service.config.logs import ContextLog
 from afield_service.coordinator.leases import Leases, OpenContext
 from afield_service.coordinator.registry import WorkerRegistry
 from afield_service.serving.recent_failures import RecentFailures
@@ -39,10 +40,10 @@ class SilentClients:
             if lease.retention_s and not context.watches and identity.has_exited(lease.process):
                 self.end(context, "its client has exited")
         for context in leases.expire(time.monotonic()):
-            _log.warning("context %016x: the lease expired", context.lease.context_id)
+            ContextLog(_log, context.lease.context_id).warning("the lease expired")
             self._note_end(context, "the context's lease expired")
         for context in leases.lapse(time.monotonic()):
-            _log.info("context %016x: its client is silent", context.lease.context_id)
+            ContextLog(_log, context.lease.context_id).info("its client is silent")
             self._registry.ring(context.holders)
             self._registry.spawn(self._stop_needless_work(context))
 
@@ -104,7 +105,7 @@ class SilentClients:
 
     def end(self, context: OpenContext, why: str) -> None:
         """Without its client's leave, so it counts as a failure."""
-        _log.warning("context %016x: %s", context.lease.context_id, why)
+        ContextLog(_log, context.lease.context_id).warning("%s", why)
         self._leases.end(context.lease.context_id, why)
         self._note_end(context, f"the context ended: {why}")
 

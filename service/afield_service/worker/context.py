@@ -13,6 +13,7 @@ from afield_proto.encoding.bodies import Batch
 from afield_proto.transports.pipe import Pipe
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Lease, QueuedWork, SurveyRequest
+from afield_service.config.logs import ContextLog
 from afield_service.worker.execution.batch_queue import BatchQueue
 from afield_service.worker.execution.cancel_cost import CancelCost
 from afield_service.worker.execution.executor import Executor
@@ -160,7 +161,5 @@ class HostedContext:
     def _fail(self, error: Exception) -> None:
         if not self.ending:
             is_expected = isinstance(error, AfieldError)
-            _log.warning(
-                "context %016x: %s", self.lease.context_id, error, exc_info=not is_expected
-            )
+            ContextLog(_log, self.lease.context_id).warning("%s", error, exc_info=not is_expected)
             self.end(ProtocolError(f"the worker ended the stream: {error}"))

@@ -5,6 +5,7 @@ import threading
 
 from afield_core.failure import Failure
 from afield_proto.v1.cluster_pb2 import Lease, Totals
+from afield_service.config.logs import ContextLog
 from afield_service.serving.recent_failures import RecentFailures
 from afield_service.worker.ops.definition import Definition
 
@@ -29,9 +30,9 @@ class ContextCounters:
         context_id, client = self._lease.context_id, self._lease.client
         where = {"worker": worker, "op": op, "site": site, "client": client}
         if self._recent_failures.add(kind, message, context_id, **where):
-            _log.info(
-                "context %016x: %s failed at %.400s: %.100s: %.400s",
-                *(context_id, op, site, kind.rpartition(".")[2], message),
+            ContextLog(_log, context_id).info(
+                "%s failed at %.400s: %.100s: %.400s",
+                *(op, site, kind.rpartition(".")[2], message),
             )
 
 
