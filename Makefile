@@ -4,7 +4,7 @@ PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -I protos protos/afield_p
 INSTALL := -m pip install --quiet --disable-pip-version-check
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
 
-.PHONY: setup demo lint reference protos check-protos check-deploy lock cluster cluster-down
+.PHONY: setup demo check lint reference protos check-protos check-deploy lock cluster cluster-down
 .PHONY: test test-scripts test-deploy test-slow test-page test-ray test-torch test-published
 .PHONY: test-conda test-lower-bounds test-containers
 .PHONY: bench chart bench-load bench-distance bench-scaling
@@ -14,6 +14,7 @@ setup: .venv/ready
 	@$(BIN)/python -m compileall -q client core protos service
 
 .venv/ready: pyproject.toml requirements/dev.txt
+	@echo 'Installing afield and the tools for its tests into .venv. That is about 850 MB.'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(INSTALL) --require-hashes -r requirements/dev.txt
 	$(BIN)/python $(INSTALL) --no-deps --no-build-isolation --editable .
@@ -24,8 +25,26 @@ setup: .venv/ready
 	.venv-protoc/bin/python $(INSTALL) --require-hashes -r requirements/protoc.txt
 	touch $@
 
-demo: setup
-	$(BIN)/python examples/digits.py
+.venv-demo/ready: pyproject.toml
+	@echo 'Installing afield, and scikit-learn for its data set, into .venv-demo. That is about 350 MB.'
+	@$(PYTHON) -m venv .venv-demo
+	@.venv-demo/bin/python $(INSTALL) --editable . scikit-learn
+	@touch $@
+
+demo: .venv-demo/ready
+	@echo 'Running examples/digits.py: it trains on two workers, then cancels minutes of work.'
+	@.venv-demo/bin/python examples/digits.py
+
+# Tests that pass through every layer in seconds: each op, and the main ways to issue one.
+QUICK := tests/core tests/protos/stream tests/service/worker/test_failed_writes.py \
+	tests/client/array/test_views_and_writes.py tests/client/array/test_numpy_habits.py \
+	tests/client/namespace/test_completeness.py tests/client/namespace/test_against_numpy.py \
+	tests/client/dispatch/test_tensors.py tests/client/runtime/test_managers.py \
+	tests/client/autodiff/test_tape.py tests/client/tracing/test_function.py \
+	tests/client/variable/test_variables.py tests/project/test_layout.py
+
+check: lint
+	$(BIN)/pytest --quiet $(QUICK)
 
 test: setup
 	$(BIN)/pytest --ignore tests/deploy

@@ -13,7 +13,9 @@ import psutil  # noqa: E402
 import pytest  # noqa: E402
 
 import afield as af  # noqa: E402
-from afield._runtime import open_contexts  # noqa: E402
+from afield_proto import warm  # noqa: E402
+from afield_service.launch import warm as warm_cluster  # noqa: E402
+from contexts import as_default, out_of_sight  # noqa: E402
 from daemons import Daemons  # noqa: E402
 
 
@@ -32,19 +34,15 @@ def the_users_warm_cluster_is_out_of_sight(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shared_context():
     ray, backend = os.environ.get("AFIELD_TEST_RAY"), os.environ.get("AFIELD_TEST_BACKEND")
-    with af.connect(workers=2, ray=ray, backend=backend) as context:
-        open_contexts.opened.remove(context)
+    with af.connect(workers=2, ray=ray, backend=backend) as context, out_of_sight(context):
         yield context
-        open_contexts.opened.append(context)
 
 
 @pytest.fixture
 def ctx(shared_context):
     """A context on a private cluster of two workers. It is the default one during the test."""
-    open_contexts.opened.append(shared_context)
-    open_contexts.choose(shared_context)
-    yield shared_context
-    open_contexts.opened.remove(shared_context)
+    with as_default(shared_context):
+        yield shared_context
     session = shared_context._session
     session.settle(60)
     for failure in session.failures.unseen:
@@ -87,3 +85,11 @@ def routed(request, cluster):
     """The same, once by each route."""
     with af.connect(cluster.address, workers=2, direct=request.param == "direct") as context:
         yield context
+
+
+@pytest.fixture
+def state(tmp_path, monkeypatch):
+    """A folder of its own for the warm cluster, which is ended after the test."""
+    monkeypatch.setenv("AFIELD_STATE_DIR", str(tmp_path / "state"))
+    yield warm.folder()
+    warm_cluster.stop()

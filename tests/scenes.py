@@ -5,6 +5,21 @@ from concurrent.futures import Future
 
 import afield as af
 
+# The start of a script. `one()` runs until the file that the script's first argument names exists.
+HELD_OP = """
+    import pathlib, signal, sys, time
+    import afield as af
+
+    go = pathlib.Path(sys.argv[1])
+
+    @af.py_function(shape=(), dtype="float64")
+    def one():
+        print("computing")
+        while not go.exists():
+            time.sleep(0.001)
+        return 1.0
+"""
+
 
 def failing(device=None):
     """A tensor of one float whose op passes the client's checks and fails on the worker."""

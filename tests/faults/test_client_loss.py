@@ -57,25 +57,19 @@ def test_a_killed_clients_work_stops_and_its_memory_is_freed_with_its_lease(
 
 
 @pytest.mark.script
-def test_a_client_that_returns_after_its_lease_is_told_so_and_can_connect_again(rig, start_client):
+@pytest.mark.parametrize("coordinator_restarts", [False, True])
+def test_a_client_that_returns_after_its_lease_is_told_so_and_can_connect_again(
+    rig, start_client, coordinator_restarts
+):
     client = start_client("2s")
     with frozen(client.pid):
         rig.until_empty()
+        if coordinator_restarts:
+            rig.kill_coordinator()
+            rig.start_coordinator()
     client.tell()
     client.expect("lost: .*lease.* expired")
     client.expect("again 6")
-    assert client.wait(60) == 0, client.log
-
-
-@pytest.mark.script
-def test_a_restart_of_the_coordinator_brings_no_expired_context_back(rig, start_client):
-    client = start_client("2s")
-    with frozen(client.pid):
-        rig.until_empty()
-        rig.kill_coordinator()
-        rig.start_coordinator()
-    client.tell()
-    client.expect("lost: .*lease.* expired")
     assert client.wait(60) == 0, client.log
 
 

@@ -7,17 +7,15 @@ import pytest
 
 import afield as af
 from afield._distributed import collectives
-from afield._runtime import open_contexts
+from contexts import out_of_sight
 
 REDUCTIONS = {"sum": np.sum, "mean": np.mean, "prod": np.prod, "min": np.min, "max": np.max}
 
 
 @pytest.fixture(scope="module")
 def four_workers():
-    with af.connect(workers=4, memory_limit="256MiB") as context:
-        open_contexts.opened.remove(context)
+    with af.connect(workers=4, memory_limit="256MiB") as context, out_of_sight(context):
         yield context
-        open_contexts.opened.append(context)
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from jupyter_client.manager import start_new_kernel
 import afield as af
 from afield_proto import limits
 from daemons import afield
+from scenes import HELD_OP
 from usage import until_busy, until_idle
 
 ENDLESS = "af.sum(af.broadcast_to(af.ones(10**5), (10**7, 10**5)))"
@@ -45,36 +46,24 @@ def test_ctrl_c_cancels_the_work_and_the_script_goes_on(daemons):
     assert until_idle(pid) < 1
 
 
+STEP = f"""{HELD_OP}
+    def interrupt(*_):
+        go.touch()
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
+    af.connect()
+    weights = af.zeros(2) - one()
+    rest = {ENDLESS}
+    try:
+        rest.wait()
+    except KeyboardInterrupt:
+        print("weights", weights.tolist(), rest)
+"""
+
+
 def test_ctrl_c_lets_the_queued_step_finish_and_cancels_the_rest(daemons, tmp_path):
-    client = daemons.script(
-        f"""
-        import pathlib, signal, sys, time
-        import afield as af
-
-        go = pathlib.Path(sys.argv[1])
-
-        @af.py_function(shape=(), dtype="float64")
-        def gradient():
-            print("computing")
-            while not go.exists():
-                time.sleep(0.001)
-            return 1.0
-
-        def interrupt(*_):
-            go.touch()
-            raise KeyboardInterrupt
-
-        signal.signal(signal.SIGINT, interrupt)
-        af.connect()
-        weights = af.zeros(2) - gradient()
-        rest = {ENDLESS}
-        try:
-            rest.wait()
-        except KeyboardInterrupt:
-            print("weights", weights.tolist(), rest)
-        """,
-        tmp_path / "go",
-    )
+    client = daemons.script(STEP, tmp_path / "go")
     client.expect("computing")
     client.send_signal(signal.SIGINT)
     client.expect(r"weights \[-1.0, -1.0\] <CancelledError")

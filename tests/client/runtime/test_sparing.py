@@ -8,6 +8,7 @@ import pytest
 import afield as af
 from afield._dispatch import planning
 from afield._runtime import interrupts
+from scenes import HELD_OP
 from usage import until_busy, until_idle
 
 
@@ -167,19 +168,7 @@ def test_what_the_first_ctrl_c_spares(ctx, capsys, monkeypatch, issue):
     del result
 
 
-LOOP = """
-    import pathlib, sys, time
-    import afield as af
-
-    go = pathlib.Path(sys.argv[1])
-
-    @af.py_function(shape=(), dtype="float64")
-    def one():
-        print("computing")
-        while not go.exists():
-            time.sleep(0.001)
-        return 1.0
-
+LOOP = f"""{HELD_OP}
     ctx = af.connect()
     u, w, step = af.zeros(2), af.zeros(2), one()
     for _ in range(100):

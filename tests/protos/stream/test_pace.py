@@ -64,11 +64,15 @@ class Line:
         heapq.heappush(self._events, (at, next(self._order), link, leaving))
 
 
+def used_for(seconds, line):
+    line.share_used_in(seconds)
+    return line
+
+
 @pytest.mark.parametrize("round_trip_s", [0.001, 0.05, 0.6])
 @pytest.mark.parametrize("bits_per_s", [256e3, 1e6, 20e6])
 def test_a_line_is_kept_full_with_about_a_second_queued(bits_per_s, round_trip_s):
-    line = Line(bits_per_s, round_trip_s)
-    line.share_used_in(10)
+    line = used_for(10, Line(bits_per_s, round_trip_s))
     assert line.longest_wait_s < 1.5
     assert line.share_used_in(40) > 0.95
     assert line.longest_wait_s < 1.5
@@ -92,27 +96,23 @@ def test_streams_that_start_at_once_leave_time_for_a_pings_answer():
 
 
 def test_an_end_that_is_slow_with_each_frame_is_sent_large_ones():
-    line = Line(10e9, 0.001, frame_s=0.1)
-    line.share_used_in(10)
+    line = used_for(10, Line(10e9, 0.001, frame_s=0.1))
     frames_per_s = line.share_used_in(5) * line.bits_per_s / 8 / limits.FRAME_BYTES
     assert frames_per_s > 9
 
 
 def test_a_long_fat_line_is_full_after_six_round_trips():
-    line = Line(4e9, 0.02)
-    line.share_used_in(6 * 0.02)
+    line = used_for(6 * 0.02, Line(4e9, 0.02))
     assert line.share_used_in(0.1) > 0.95
 
 
 def test_a_burst_that_a_limiter_lets_through_is_not_taken_for_the_rate():
-    line = Line(1e6, 0.001, free_bytes=2**16)
-    line.share_used_in(20)
+    line = used_for(20, Line(1e6, 0.001, free_bytes=2**16))
     assert line.longest_wait_s < 3
 
 
 def test_the_queue_follows_a_rate_that_drops_and_recovers():
-    line = Line(20e6, 0.02)
-    line.share_used_in(2)
+    line = used_for(2, Line(20e6, 0.02))
     line.bits_per_s = 1e6
     line.share_used_in(25)
     assert line.share_used_in(5) > 0.9
@@ -123,16 +123,14 @@ def test_the_queue_follows_a_rate_that_drops_and_recovers():
 
 
 def test_a_route_that_grows_longer_is_filled_again():
-    line = Line(20e6, 0.002)
-    line.share_used_in(1)
+    line = used_for(1, Line(20e6, 0.002))
     line.round_trip_s = 0.3
     line.share_used_in(15)
     assert line.share_used_in(10) > 0.88
 
 
 def test_a_rate_is_not_trusted_after_a_long_pause():
-    line = Line(200e6, 0.02)
-    line.share_used_in(1)
+    line = used_for(1, Line(200e6, 0.02))
     line.is_idle = True
     line.share_used_in(15)
     line.is_idle, line.bits_per_s = False, 256e3

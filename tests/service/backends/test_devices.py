@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import afield as af
-from afield._runtime import open_contexts
+from contexts import as_default, out_of_sight
 from differential.programs import run_program
 from usage import until_busy, until_idle
 
@@ -25,31 +25,22 @@ def cluster(request, path_to_test_backends):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", path_to_test_backends, prepend=os.pathsep)
         context = af.connect(workers=2, backend=backend, memory_limit="1GiB")
-    with context:
-        open_contexts.opened.remove(context)
+    with context, out_of_sight(context):
         assert [device.kind for device in context.workers[0].devices[:2]] == KINDS[backend]
         yield context
-        open_contexts.opened.append(context)
 
 
 @pytest.fixture
 def ctx(cluster):
     """Its tensors go to the first worker's second device, unless a test names another."""
-    open_contexts.opened.append(cluster)
-    open_contexts.choose(cluster)
-    with af.device(cluster.devices[1]):
+    with as_default(cluster), af.device(cluster.devices[1]):
         yield cluster
-    open_contexts.opened.remove(cluster)
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_program_over_all_devices_leaves_the_same_arrays_as_numpy(cluster, seed):
-    open_contexts.opened.append(cluster)
-    open_contexts.choose(cluster)
-    try:
+    with as_default(cluster):
         run_program(cluster, seed)
-    finally:
-        open_contexts.opened.remove(cluster)
 
 
 def test_a_copy_within_a_worker_is_a_copy_and_never_passes_the_client(ctx):

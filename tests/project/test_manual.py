@@ -28,6 +28,7 @@ PRINTED = {"checkpoints.md": "100 (3, 2)", "many-machines.md": "[5., 5., 5.]"}
 WRITTEN = {"training.md": "model.safetensors", "watching.md": "trace.json"}
 
 
+@pytest.mark.script
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_the_python_of_a_page_runs(page, daemons, state, tmp_path):
     env = {}
@@ -128,7 +129,7 @@ def test_the_reference_has_exactly_the_variables_that_the_source_reads():
         for folder in ("client", "core", "protos", "service")
         for path in (ROOT / folder).rglob("*.py")
     )
-    connect = (ROOT / "client/afield/_connect.py").read_text()
+    connect = (ROOT / "client/afield/_connect/connect.py").read_text()
     read_by_connect = re.findall(r'\b_(?:variable|duration)\("(\w+)"', connect)
     read_by_connect += re.findall(r'"(tls_\w+)": ', connect)
     assert {f"AFIELD_{name.upper()}" for name in read_by_connect} == {*reference.CLIENT_VARIABLES}
