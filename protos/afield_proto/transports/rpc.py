@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ from afield_proto import limits
 from afield_proto.endpoint.access import Access
 from afield_proto.endpoint.address import Address
 from afield_proto.transports import proxies
+from afield_proto.transports.error_text import Cause
 from afield_proto.transports.transport import Dialled
 from afield_proto.v1 import cluster_pb2
 
@@ -41,17 +41,10 @@ STATUS_OF: dict[type[errors.AfieldError], grpc.StatusCode] = {
     errors.ClusterUnreachableError: grpc.StatusCode.UNAVAILABLE,
 }
 _ERROR_OF = {status: error for error, status in STATUS_OF.items()}
-_REFUSED_CERTIFICATE = re.compile(
-    "CERTIFICATE_VERIFY_FAILED|not in peer cert|verification check", re.I
-)
-_ANSWERED_WITHOUT_TLS = "WRONG_VERSION_NUMBER"
 WITHOUT_TLS = (
     "does not use TLS. Check the address, and that it has this release of afield. If it was "
     "started with --no-tls, pass tls=False or --no-tls here too."
 )
-# A daemon's gRPC says this for it.
-_TOO_LARGE = "message larger than max"
-_UNANSWERED_PING = re.compile("ping timeout|keepalive", re.I)
 
 
 def transport_options(ping_interval_s: float) -> list[tuple[str, Any]]:
@@ -128,6 +121,9 @@ class Stub:
         self._lock = threading.Lock()
         self._open(group)
 
+    def __str__(self) -> str:
+        return f"the {self.name} at {self.address}"
+
     def _open(self, group: str | None = None) -> None:
         sharing = ("afield.group", group) if group else ("grpc.use_local_subchannel_pool", 1)
         channel = self.access.open_channel(self.address, [*self._options, sharing], self._api)
@@ -186,51 +182,49 @@ class Stub:
             try:
                 return self.call(method, request, max(give_up_at - time.monotonic(), _RETRY_S))
             except errors.ClusterUnreachableError as error:
-                if proxies.REFUSED in str(error) or time.monotonic() + _RETRY_S > give_up_at:
+                if Cause.REFUSED.found_in(error) or time.monotonic() + _RETRY_S > give_up_at:
                     raise
             time.sleep(_RETRY_S)
 
     def explain(self, failed: Any) -> errors.AfieldError:
-        verdict, details = self._verdict(failed), failed.details() or ""
-        if is_ours(failed) or _TOO_LARGE in details:
-            return verdict
+        """Turn gRPC's error into afield's. A ClusterUnreachableError is worth another try."""
+        error, details = self._at_face_value(failed), failed.details() or ""
+        if is_ours(failed) or Cause.MESSAGE_TOO_LARGE.found_in(details):
+            return error
         # The coordinator has reached each worker that it lists, if perhaps by another name.
-        is_listed = self._service is WORKER and not _REFUSED_CERTIFICATE.search(details)
-        kind = errors.ClusterUnreachableError if self.was_reached or is_listed else type(verdict)
-        if kind is errors.ClusterUnreachableError and proxies.holds_the_connection(details):
+        is_listed = self._service is WORKER and not Cause.UNTRUSTED_CERTIFICATE.found_in(details)
+        kind = errors.ClusterUnreachableError if self.was_reached or is_listed else type(error)
+        if kind is errors.ClusterUnreachableError and Cause.NOT_GRPC.found_in(details):
             self._reopen()
         if answer := proxies.answer_in(details):
-            return kind(f"in place of the {self.name} at {self.address}, {answer}")
-        return kind(str(verdict))
+            return kind(f"in place of {self}, {answer}")
+        return kind(str(error))
 
-    def _verdict(self, failed: Any) -> errors.AfieldError:
+    def _at_face_value(self, failed: Any) -> errors.AfieldError:
         code, details = failed.code(), failed.details() or ""
         if code is grpc.StatusCode.UNIMPLEMENTED:
             return errors.ProtocolError(
                 f"the server at {self.address} is not an afield {self.name}. Check the address."
             )
-        is_untrusted = code is grpc.StatusCode.UNAVAILABLE and _REFUSED_CERTIFICATE.search(details)
-        if (is_untrusted and self.access.is_derived) or (
-            code is grpc.StatusCode.UNAUTHENTICATED and is_ours(failed)
-        ):
+        if code is grpc.StatusCode.UNAUTHENTICATED and is_ours(failed):
+            return errors.AuthenticationError(f"{self} {self.access.refusal}")
+        if code is grpc.StatusCode.UNAVAILABLE and Cause.UNTRUSTED_CERTIFICATE.found_in(details):
+            if self.access.is_derived:
+                return errors.AuthenticationError(f"{self} {self.access.refusal}")
             return errors.AuthenticationError(
-                f"the {self.name} at {self.address} {self.access.refusal}"
+                f"the TLS certificate of {self} is not trusted, or is not for that address "
+                f"({details})"
             )
-        if is_untrusted:
-            return errors.AuthenticationError(
-                f"the TLS certificate of the {self.name} at {self.address} is not trusted, or is "
-                f"not for that address ({details})"
-            )
-        if code is grpc.StatusCode.UNAVAILABLE and _ANSWERED_WITHOUT_TLS in details:
-            return errors.AuthenticationError(f"the {self.name} at {self.address} {WITHOUT_TLS}")
-        error = _ERROR_OF.get(code, errors.ClusterUnreachableError)
-        if error is errors.ClusterUnreachableError and not is_ours(failed):
-            return error(f"the {self.name} at {self.address} does not answer ({details})")
-        return error(details)
+        if code is grpc.StatusCode.UNAVAILABLE and Cause.PEER_WITHOUT_TLS.found_in(details):
+            return errors.AuthenticationError(f"{self} {WITHOUT_TLS}")
+        kind = _ERROR_OF.get(code, errors.ClusterUnreachableError)
+        if kind is errors.ClusterUnreachableError and not is_ours(failed):
+            return kind(f"{self} does not answer ({details})")
+        return kind(details)
 
     def silence_before(self, error: errors.AfieldError) -> float:
         """The seconds for which the daemon may have been gone when a call ended with `error`."""
-        return 2 * self._ping_interval_s if _UNANSWERED_PING.search(str(error)) else 0.0
+        return 2 * self._ping_interval_s if Cause.UNANSWERED_PING.found_in(error) else 0.0
 
     def close(self) -> Any:
         with self._lock:

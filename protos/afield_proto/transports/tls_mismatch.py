@@ -29,7 +29,7 @@ class Diagnosis:
         if not (mismatch := _mismatch(stub, is_refused)):
             self._plausible_at = awake.now()
         elif is_refused or is_last_try or awake.now() >= self._plausible_at + _SUSPECT_FOR_S:
-            return AuthenticationError(f"the {stub.name} at {stub.address} {mismatch}")
+            return AuthenticationError(f"{stub} {mismatch}")
         return error
 
 
