@@ -64,7 +64,18 @@ def record_path() -> Path:
     return folder() / "cluster.json"
 
 
+def open_privately(path: str | Path, flags: int) -> int:
+    """An `opener` that makes a file which only its user can read."""
+    return os.open(path, flags, 0o600)
+
+
 def try_lock(file: BinaryIO, *, shared: bool = False) -> bool:
+    """Take the file's flock, if that needs no wait. It lasts until all its descriptors are closed.
+
+    filelock cannot do this job. It has no shared flock, so two clients that try a stale record at
+    once would each take the other for the cluster. And leaving a FileLock unlocks it for the child
+    that has inherited it too.
+    """
     # Imported here, since a client that starts no cluster may run where there is no such module.
     import fcntl
 

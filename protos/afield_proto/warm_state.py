@@ -4,44 +4,44 @@ They need no call, so they work when the protocol differs. Every release keeps t
 their fields. Each name has the cluster's process ID, so what a killed one left means nothing.
 """
 
+import enum
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 from afield_proto import warm
 
-# From the cluster, while it holds anything: {"count": 2, "lines": [some of them, in words]}.
-LISTING = "named"
-# To the cluster: {"path": where to save its variables}.
-SAVE_REQUEST = "save"
-# From the cluster: {"variables": how many it has saved}, or {"error": why it could not}.
-SAVE_REPLY = "saved"
 
+class StateFile(enum.Enum):
+    """A kind of JSON file in the warm cluster's folder. Its value is part of the file's name."""
 
-def path_of(kind: str, pid: int) -> Path:
-    return warm.folder() / f"cluster-{pid}.{kind}.json"
+    # From the cluster, while it holds anything: {"count": 2, "lines": [some of them, in words]}.
+    LISTING = "named"
+    # To the cluster: {"path": where to save its variables}.
+    SAVE_REQUEST = "save"
+    # From the cluster: {"variables": how many it has saved}, or {"error": why it could not}.
+    SAVE_REPLY = "saved"
 
+    def path(self, pid: int) -> Path:
+        return warm.folder() / f"cluster-{pid}.{self.value}.json"
 
-def write(kind: str, pid: int, **fields: Any) -> None:
-    path = path_of(kind, pid)
-    draft = path.with_suffix(".draft")
-    with open(draft, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        json.dump(fields, file)
-    draft.replace(path)
+    def write(self, pid: int, **fields: Any) -> None:
+        draft = self.path(pid).with_suffix(".draft")
+        with open(draft, "w", opener=warm.open_privately) as file:
+            json.dump(fields, file)
+        draft.replace(self.path(pid))
 
-
-def read(kind: str, pid: int) -> dict[str, Any] | None:
-    try:
-        fields: dict[str, Any] = json.loads(path_of(kind, pid).read_bytes())
-    except FileNotFoundError:
-        return None
-    return fields
+    def read(self, pid: int) -> Any:
+        """Its fields, or None if there is no such file."""
+        try:
+            return json.loads(self.path(pid).read_bytes())
+        except FileNotFoundError:
+            return None
 
 
 def listing(pid: int) -> str:
     """What that cluster holds, a line for each. It is empty if it holds nothing."""
-    if (fields := read(LISTING, pid)) is None:
+    if (fields := StateFile.LISTING.read(pid)) is None:
         return ""
     lines, more = fields["lines"], fields["count"] - len(fields["lines"])
     return "\n".join(f"  {line}" for line in lines + [f"and {more} more"] * bool(more))

@@ -58,6 +58,7 @@ def read(path: FilePath) -> str:
 
 
 def state_folder() -> Path:
+    """The same on every system. platformdirs would move it on macOS and on Windows."""
     folder = os.environ.get("AFIELD_STATE_DIR", "").strip() or os.path.join(
         os.environ.get("XDG_STATE_HOME") or "~/.local/state", "afield"
     )

@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from afield_proto import warm, warm_state
+from afield_proto.warm_state import StateFile
 from afield_service.config.options import DURATION, SWITCH, Option
 from afield_service.config.settings import SettingsError
-from afield_service.launch.warm_supervisor import START_LOCK, open_privately, open_start_lock
+from afield_service.launch.warm_supervisor import START_LOCK, open_start_lock
 
 _START_TIMEOUT_S = 120.0
 _STOP_GRACE_S = 10.0
@@ -52,7 +53,7 @@ def ensure(arguments: list[str]) -> str:
         warm.record_path().unlink(missing_ok=True)
         log_path = warm.folder() / "cluster.log"
         log_path.unlink(missing_ok=True)
-        with open(log_path, "xb", opener=open_privately) as log:
+        with open(log_path, "xb", opener=warm.open_privately) as log:
             cluster = subprocess.Popen(
                 [sys.executable, "-P", "-m", "afield_service", *arguments],
                 stdin=subprocess.DEVNULL,
@@ -98,22 +99,22 @@ def stop(save_to: Path | None = None) -> Ended | None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
             if _wait(lambda: warm.try_lock(file, shared=True), _STOP_GRACE_S):
-                warm_state.path_of(warm_state.LISTING, pid).unlink(missing_ok=True)
+                StateFile.LISTING.path(pid).unlink(missing_ok=True)
                 return Ended(address, listing, saved)
     raise SettingsError(f"the warm cluster, process {pid}, does not end")
 
 
 def _have_saved(record: BinaryIO, pid: int, path: Path) -> int:
     """The cluster writes the file itself, since this release may not speak its protocol."""
-    request = warm_state.path_of(warm_state.SAVE_REQUEST, pid)
-    reply = warm_state.path_of(warm_state.SAVE_REPLY, pid)
+    request = StateFile.SAVE_REQUEST.path(pid)
+    reply = StateFile.SAVE_REPLY.path(pid)
     with _start_lock():
         try:
             reply.unlink(missing_ok=True)
-            warm_state.write(warm_state.SAVE_REQUEST, pid, path=str(path.expanduser().resolve()))
+            StateFile.SAVE_REQUEST.write(pid, path=str(path.expanduser().resolve()))
             if _wait(lambda: not request.exists(), _PICK_UP_S):
                 _wait(lambda: reply.exists() or warm.try_lock(record, shared=True), math.inf)
-            outcome = warm_state.read(warm_state.SAVE_REPLY, pid) or {"error": "it does not answer"}
+            outcome = StateFile.SAVE_REPLY.read(pid) or {"error": "it does not answer"}
         finally:
             request.unlink(missing_ok=True)
             reply.unlink(missing_ok=True)

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from afield_core.errors import AfieldError, ContextLostError
-from afield_proto import warm, warm_state
+from afield_proto import warm
 from afield_proto.endpoint.address import Address
 from afield_proto.endpoint.tls import Certificates
+from afield_proto.warm_state import StateFile
 from afield_service.config.settings import WorkerSettings
 from afield_service.status import summary, text
 
@@ -35,13 +36,9 @@ def is_detached() -> bool:
     return START_LOCK in os.environ
 
 
-def open_privately(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
-
-
 def open_start_lock() -> BinaryIO:
     """Whoever holds its lock may replace the record."""
-    return open(warm.folder() / "start.lock", "ab", opener=open_privately)
+    return open(warm.folder() / "start.lock", "ab", opener=warm.open_privately)
 
 
 @dataclass(frozen=True)
@@ -120,18 +117,16 @@ class _Post:
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(self._descriptor), warm.record_path().stat()):
                 warm.record_path().unlink()
-        warm_state.path_of(warm_state.LISTING, self._pid).unlink(missing_ok=True)
+        StateFile.LISTING.path(self._pid).unlink(missing_ok=True)
 
     async def attend(self) -> None:
         self._list()
         if len(self._names.table):
             # It takes NumPy, so it waits until here, but no longer: an upgrade may replace it.
             importlib.import_module("afield_service.launch.saving")
-        if request := warm_state.read(warm_state.SAVE_REQUEST, self._pid):
-            warm_state.path_of(warm_state.SAVE_REQUEST, self._pid).unlink(missing_ok=True)
-            warm_state.write(
-                warm_state.SAVE_REPLY, self._pid, **await self._save(Path(request["path"]))
-            )
+        if request := StateFile.SAVE_REQUEST.read(self._pid):
+            StateFile.SAVE_REQUEST.path(self._pid).unlink(missing_ok=True)
+            StateFile.SAVE_REPLY.write(self._pid, **await self._save(Path(request["path"])))
 
     async def rescue(self) -> None:
         """For a cluster that has to end, since its record was removed."""
@@ -153,7 +148,7 @@ class _Post:
         draft = warm.folder() / "cluster.draft"
         draft.unlink(missing_ok=True)
         # Never closed: the lock ends with the process, which is what `afield down` waits for.
-        self._descriptor = open_privately(str(draft), os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+        self._descriptor = warm.open_privately(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         with open(self._descriptor, "wb", closefd=False) as file:
             warm.try_lock(file)
             file.write(self._record.encode())
@@ -169,7 +164,7 @@ class _Post:
                     return False
                 if not self.is_published:
                     self._publish_again()
-                warm_state.write(warm_state.LISTING, self._pid, count=1, lines=["a new name"])
+                StateFile.LISTING.write(self._pid, count=1, lines=["a new name"])
         except OSError as error:
             problem = f"cannot write to {warm.folder()} ({error.strerror})"
             raise _would_lose(problem) from None
@@ -191,9 +186,9 @@ class _Post:
         with contextlib.suppress(OSError):
             if count:
                 lines = [text.in_words(summary.named(each)) for each in held]
-                warm_state.write(warm_state.LISTING, self._pid, count=count, lines=lines)
+                StateFile.LISTING.write(self._pid, count=count, lines=lines)
             else:
-                warm_state.path_of(warm_state.LISTING, self._pid).unlink(missing_ok=True)
+                StateFile.LISTING.path(self._pid).unlink(missing_ok=True)
             self._listed = listed
 
 
