@@ -50,8 +50,8 @@ _DEFAULT = ParameterSource.DEFAULT
 _WHERE = f"By default the warm cluster's coordinator, or else {settings.LOCAL}."
 _ALIVE = "A worker passes without its coordinator too. For a liveness probe."
 _SAVE = "First write the variables in its containers to this checkpoint."
-_ADDRESS = [("address", Option("--address", ADDRESS, None, _WHERE))]
-_REASON = [("reason", Option("--reason", Form("TEXT", str), None, "For the client's error."))]
+_ADDRESS = {"address": Option("--address", ADDRESS, None, _WHERE)}
+_REASON = {"reason": Option("--reason", Form("TEXT", str), None, "For the client's error.")}
 
 
 def _target(values: dict[str, Any], *, needs_token: bool = True) -> tuple[Address, Access]:
@@ -121,11 +121,11 @@ def worker(log_level: str, **values: Any) -> None:
 
 @main.command()
 @flags(
-    [("workers", Option("--workers", count(0, 1024), "1", "How many to start."))],
+    {"workers": Option("--workers", count(0, 1024), "1", "How many to start.")},
     warm_cluster.OPTIONS,
     options_of(RaySettings),
     options_of(CoordinatorSettings),
-    [(name, option) for name, option in options_of(WorkerSettings) if name not in PER_DAEMON],
+    {name: x for name, x in options_of(WorkerSettings).items() if name not in PER_DAEMON},
     DAEMON_CREDENTIALS,
     logs.OPTIONS,
 )
@@ -164,7 +164,7 @@ def up(workers: int, detach: bool, idle_timeout_s: float, log_level: str, **valu
 
 
 @main.command()
-@flags([("save", Option("--save", Form("FILE", Path), None, _SAVE))])
+@flags({"save": Option("--save", Form("FILE", Path), None, _SAVE)})
 def down(save: Path | None) -> None:
     """End the warm cluster, with all of its contexts and containers."""
     if (ended := warm_cluster.stop(save)) is None:
@@ -180,7 +180,7 @@ def down(save: Path | None) -> None:
 
 
 @main.command("health")
-@flags(_ADDRESS, [("alive", Option("--alive", SWITCH, "false", _ALIVE))], CREDENTIALS)
+@flags(_ADDRESS, {"alive": Option("--alive", SWITCH, "false", _ALIVE)}, CREDENTIALS)
 def check_health(alive: bool, **values: Any) -> None:
     """Exit with 0 if a coordinator answers, or a worker has joined its cluster."""
     health.require(health.ALIVE if alive else health.READY, *_target(values, needs_token=False))
@@ -190,14 +190,14 @@ def check_health(alive: bool, **values: Any) -> None:
 @main.command("status")
 @flags(
     _ADDRESS,
-    [("as_json", Option("--json", SWITCH, "false", "Print JSON, for programs."))],
+    {"as_json": Option("--json", SWITCH, "false", "Print JSON, for programs.")},
     CREDENTIALS,
 )
 def show_status(as_json: bool, **values: Any) -> None:
     """Say if the cluster is healthy, who holds its memory, what runs and what has failed."""
     address, access = _target(values)
     data = summary.as_data(_ask(values, "Status", pb.Empty()), str(address))
-    files = [(x.flag, values[name]) for name, x in CREDENTIALS if isinstance(values[name], str)]
+    files = [(x.flag, values[n]) for n, x in CREDENTIALS.items() if isinstance(values[n], str)]
     here = stop_commands.reachable(address, Address.parse(settings.LOCAL))
     data["commands"] = stop_commands.commands(here, access, files)
     click.echo(json.dumps(data, indent=2) if as_json else text.as_text(data))

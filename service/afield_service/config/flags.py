@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import click
@@ -31,14 +31,10 @@ CREDENTIALS = {
     ),
     "tls_cert": Option("--tls-cert", _FILE, None, "This process's certificate."),
     "tls_key": Option("--tls-key", _FILE, None, "The key of that certificate."),
-}.items()
-DAEMON_CREDENTIALS = [
-    *CREDENTIALS,
-    (
-        "mutual_tls",
-        Option("--mutual-tls", SWITCH, "false", "Demand a certificate of every caller."),
-    ),
-]
+}
+DAEMON_CREDENTIALS = CREDENTIALS | {
+    "mutual_tls": Option("--mutual-tls", SWITCH, "false", "Demand a certificate of every caller.")
+}
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
@@ -54,11 +50,11 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
             self.fail(str(error), param, ctx)
 
 
-def flags(*groups: Iterable[tuple[str, Option]]) -> Callable[[_Command], _Command]:
+def flags(*groups: dict[str, Option]) -> Callable[[_Command], _Command]:
     """A flag for each option, passed to the command by the option's name."""
 
     def add_all(command: _Command) -> _Command:
-        for name, option in reversed({n: o for group in groups for n, o in group}.items()):
+        for name, option in reversed({n: o for group in groups for n, o in group.items()}.items()):
             details: dict[str, Any] = {"type": _Parsed(option.form), "default": option.default}
             command = click.option(
                 option.flag,
@@ -97,8 +93,7 @@ def access_from(
 def settings_from(
     kind: type[Settings], values: dict[str, Any], leave_out: Collection[str] = ()
 ) -> Settings:
-    names = {name for name, _ in options_of(kind)}.difference(leave_out)
-    fields = {name: values[name] for name in names}
+    fields = {name: values[name] for name in options_of(kind) if name not in leave_out}
     if issubclass(kind, DaemonSettings):
         fields["access"] = access_from(values, fields.get("coordinator"))
     return kind(**fields)

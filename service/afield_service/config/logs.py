@@ -13,10 +13,10 @@ _LEVEL = one_of("LEVEL", "debug", "info", "warning", "error")
 _FORMAT = Option(
     "--log-format", one_of("FORMAT", "plain", "json"), "plain", "plain, or json for programs."
 )
-OPTIONS = [
-    ("log_level", Option("--log-level", _LEVEL, "info", "The least to log.")),
-    ("log_format", _FORMAT),
-]
+OPTIONS = {
+    "log_level": Option("--log-level", _LEVEL, "info", "The least to log."),
+    "log_format": _FORMAT,
+}
 
 
 class ContextLog(logging.LoggerAdapter[logging.Logger]):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -191,16 +191,14 @@ Settings = TypeVar("Settings", CoordinatorSettings, WorkerSettings, RaySettings)
 PER_DAEMON = frozenset({"coordinator", "listen", "advertise", "name", "http"})
 
 
-def options_of(kind: type[DaemonSettings | RaySettings]) -> Iterator[tuple[str, Option]]:
-    for each in dataclasses.fields(kind):
-        if "option" in each.metadata:
-            yield each.name, each.metadata["option"]
+def options_of(kind: type[DaemonSettings | RaySettings]) -> dict[str, Option]:
+    return {x.name: x.metadata["option"] for x in dataclasses.fields(kind) if x.metadata}
 
 
 def from_environment(kind: type[Settings], given: Mapping[str, str], **fixed: Any) -> Settings:
     """Settings without a command line. `given` has text by flag, and goes before the variables."""
     values: dict[str, Any] = {}
-    for name, option in options_of(kind):
+    for name, option in options_of(kind).items():
         text = given.get(option.flag) or os.environ.get(option.variable, "").strip()
         if text and name not in PER_DAEMON:
             try:

@@ -68,6 +68,11 @@ class Leases:
         context.renewed_at = now
         return self.dormant.pop(context.lease.context_id, None) is not None
 
+    def note_seen(self, context_id: int, at: float) -> None:
+        """A worker was moving data with its client, whose renewals may be waiting behind that."""
+        if context := self._open.get(context_id):
+            context.renewed_at = max(context.renewed_at, at)
+
     def lapse(self, now: float) -> list[OpenContext]:
         """Those that have just become dormant. Call `expire` first."""
         lapsed = {

@@ -27,11 +27,8 @@ class WorkerRegistry:
     def __init__(
         self, settings: CoordinatorSettings, membership: Membership, recent_failures: RecentFailures
     ) -> None:
-        self._settings, self._membership, self._recent_failures = (
-            settings,
-            membership,
-            recent_failures,
-        )
+        self._settings, self._membership = settings, membership
+        self._recent_failures = recent_failures
         self.lines: dict[int, WorkerLine] = {}
         self.is_stopping = False
         # The bells of those who follow the view, by context.
@@ -112,7 +109,7 @@ class WorkerRegistry:
             )
 
     def tell_ended(self, context_id: int, holders: set[int]) -> None:
-        _ring(self._watchers.get(context_id, set()))
+        self._ring_watchers(context_id)
         for holder in holders & self.lines.keys():
             self.lines[holder].ended_contexts.append(context_id)
         self.ring(holders)
@@ -174,8 +171,12 @@ class WorkerRegistry:
 
     def _ring_clients(self) -> None:
         self._rings_due.discard(self._ring_clients)
-        for bells in self._watchers.values():
-            _ring(bells)
+        for context_id in self._watchers:
+            self._ring_watchers(context_id)
+
+    def _ring_watchers(self, context_id: int) -> None:
+        for bell in self._watchers.get(context_id, ()):
+            bell.set()
 
     def _ring_workers(self) -> None:
         self._rings_due.discard(self._ring_workers)
@@ -187,8 +188,3 @@ class WorkerRegistry:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
-
-
-def _ring(bells: set[asyncio.Event]) -> None:
-    for bell in bells:
-        bell.set()

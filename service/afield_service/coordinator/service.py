@@ -9,11 +9,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from afield_core.background import ErrorGuard
-from afield_core.errors import (
-    ClusterUnreachableError,
-    ContextLostError,
-    ResourceExhaustedError,
-)
+from afield_core.errors import ClusterUnreachableError, ContextLostError, ResourceExhaustedError
 from afield_core.failure import random_id
 from afield_proto.stream.link import read_hello
 from afield_proto.v1 import cluster_pb2 as pb
@@ -21,7 +17,6 @@ from afield_service.config.logs import ContextLog
 from afield_service.config.settings import CoordinatorSettings
 from afield_service.coordinator.absences import SHUT_DOWN
 from afield_service.coordinator.leases import Leases, OpenContext
-from afield_service.coordinator.liveness import credit
 from afield_service.coordinator.membership import Membership
 from afield_service.coordinator.name_service import NameService
 from afield_service.coordinator.registry import WorkerRegistry
@@ -55,7 +50,7 @@ class Coordinator:
         self._silent = SilentClients(
             self._leases, self._registry, self._recent_failures, self._tell_ended
         )
-        self._status_poller = StatusPoller(self.membership, self._lines)
+        self._status_poller = StatusPoller(self.membership, self._registry)
         self.names = NameService(settings, self.membership, self._lines)
         self._slots = TaskSlots(
             settings.max_requests, settings.queue_timeout_s, "requests", "--max-requests"
@@ -69,10 +64,8 @@ class Coordinator:
         return 0.0 if len(self._leases) else time.monotonic() - self._last_used_at
 
     async def keep_time(self) -> None:
-        of_workers, of_clients = (
-            ErrorGuard("give up silent workers"),
-            ErrorGuard("let leases expire"),
-        )
+        of_workers = ErrorGuard("give up silent workers")
+        of_clients = ErrorGuard("let leases expire")
         while True:
             await asyncio.sleep(_TICK_S)
             with of_workers:
@@ -138,7 +131,7 @@ class Coordinator:
             async for renewal in renewals:
                 with guard:
                     self._silent.renew(context)
-                    credit(renewal.liveness, self.membership, self._leases, time.monotonic())
+                    self._note_liveness(renewal.liveness)
 
         renewing = asyncio.create_task(renew())
         context.watches += 1
@@ -226,7 +219,7 @@ class Coordinator:
             guard = ErrorGuard("take a worker's report")
             async for report in reports:
                 with guard:
-                    credit(report.liveness, self.membership, self._leases, time.monotonic())
+                    self._note_liveness(report.liveness)
                     for context_id in report.evicted_contexts:
                         self._silent.note_evicted(context_id)
                     if report.leaving:
@@ -296,6 +289,17 @@ class Coordinator:
             raise ClusterUnreachableError(f"it has its limit of {most} contexts (--max-contexts)")
         lease.client = lease.client[:_CLIENT_LENGTH]
         self._leases.adopt(lease, time.monotonic())
+
+    def _note_liveness(self, report: pb.LivenessReport) -> None:
+        """Count workers and clients as alive because the reporter is moving data with them."""
+        now = time.monotonic()
+        self.membership.note_delay(report.delay_s, now)
+        for incarnation, silent_s in report.workers.items():
+            if silent_s >= 0:
+                self.membership.note_seen(incarnation, now - silent_s)
+        for context_id, silent_s in report.contexts.items():
+            if silent_s >= 0:
+                self._leases.note_seen(context_id, now - silent_s)
 
     def _tell_ended(self, context: OpenContext) -> None:
         self._context_ended.set()

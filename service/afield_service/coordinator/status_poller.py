@@ -2,10 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_service.coordinator.membership import Membership
+from afield_service.coordinator.registry import WorkerRegistry
 from afield_service.coordinator.worker_line import WorkerLine
 
 # A worker that is known to be silent holds up a status for no longer than this.
@@ -15,12 +16,11 @@ _RETRY_S = 0.02
 
 
 class StatusPoller:
-    def __init__(self, membership: Membership, lines: Mapping[int, WorkerLine]) -> None:
-        self._membership, self._lines = membership, lines
+    def __init__(self, membership: Membership, registry: WorkerRegistry) -> None:
+        self._membership, self._registry, self._lines = membership, registry, registry.lines
         # By incarnation: the last answer and its time, and when a question first went unanswered.
         self._answers: dict[int, tuple[pb.WorkerStatus, float]] = {}
         self._unanswered_at: dict[int, float] = {}
-        self._questions: set[asyncio.Task[None]] = set()
 
     async def take(self, among: Collection[int] | None = None) -> list[pb.WorkerStatus]:
         """Of all members, or of those among these incarnations, in the order of their names."""
@@ -51,8 +51,7 @@ class StatusPoller:
     async def _wait_for(self, line: WorkerLine, among: int) -> None:
         """The question outlasts the wait, so a worker that is only slow is heard of again."""
         is_silent = self._silent_since(line.info.incarnation) is not None
-        self._questions.add(question := asyncio.create_task(self._ask(line, among)))
-        question.add_done_callback(self._questions.discard)
+        question = self._registry.spawn(self._ask(line, among))
         await asyncio.wait([question], timeout=_SECOND_CHANCE_S if is_silent else None)
 
     async def _ask(self, line: WorkerLine, among: int) -> None:

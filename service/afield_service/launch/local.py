@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import os
 import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -59,6 +60,17 @@ def worker_processes(count: int) -> Iterator[Processes]:
             child.kill()
         for child in children:
             child.wait()
+
+
+def when_stdin_closes(action: Callable[[], object]) -> None:
+    """For a child that must end with its parent: the pipe closes however the parent ends."""
+
+    def watch() -> None:
+        while os.read(0, 4096):
+            pass
+        action()
+
+    threading.Thread(target=watch, name="afield-parent-watch", daemon=True).start()
 
 
 def _reap(child: subprocess.Popen[bytes], ending: asyncio.Future[str]) -> None:

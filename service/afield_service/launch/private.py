@@ -15,7 +15,6 @@ import tempfile
 
 from afield_proto.endpoint.address import Address
 from afield_service.launch import local
-from afield_service.launch.lifeline import when_stdin_closes
 
 
 def main() -> None:
@@ -37,7 +36,7 @@ def main() -> None:
         from afield_service.config import data_roots, logs, settings
         from afield_service.launch import cluster
 
-        when_stdin_closes(lambda: os.kill(os.getpid(), signal.SIGTERM))
+        local.when_stdin_closes(lambda: os.kill(os.getpid(), signal.SIGTERM))
         logs.configure("error")
         access, listen = Access(request["token"], request["tls"]), Address("127.0.0.1", 0)
         # Its workers run their user's own Python, so there is nothing to keep from that user.

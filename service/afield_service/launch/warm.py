@@ -36,7 +36,7 @@ OPTIONS = {
         "30m",
         "The warm cluster ends after this long with no context, unless a container holds anything.",
     ),
-}.items()
+}
 
 
 def ensure(arguments: list[str]) -> str:

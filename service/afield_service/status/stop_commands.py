@@ -1,5 +1,6 @@
 """The commands that stop a context, ready for the shell of whoever reads the status."""
 
+import contextlib
 import itertools
 import shlex
 import socket
@@ -27,3 +28,20 @@ def commands(
     flags = ["--address", str(address), *itertools.chain(*files)]
     flags += [] if access.tls else ["--no-tls"]
     return {verb: shlex.join(["afield", verb, CONTEXT, *flags]) for verb in ("cancel", "close")}
+
+
+def for_page(coordinator: Address, access: Access, host_header: str) -> dict[str, object]:
+    """The same for a reader of the page, with a note on where they work and what they need."""
+    called = None
+    with contextlib.suppress(ValueError):
+        called = Address.parse_tcp(host_header)
+    address = reachable(coordinator, called)
+    where = f" on the host {socket.gethostname()}" if coordinator.is_loopback else ""
+    needs = "the cluster's token"
+    if access.own and access.uses_tls(coordinator):
+        needs += ", and your --tls-ca" + (", --tls-cert and --tls-key" if access.is_mutual else "")
+    return {
+        "address": str(address),
+        "commands": commands(address, access),
+        "commands_note": f"Run these commands{where} with {needs}.",
+    }

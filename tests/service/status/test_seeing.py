@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import afield as af
 from afield_proto.endpoint.access import Access
 from afield_proto.endpoint.address import Address
-from afield_service.coordinator.web.directions import directions
+from afield_service.status import stop_commands
 from daemons import afield, free_address, status, until
 from watchers import status_now
 
@@ -195,7 +195,7 @@ def test_a_failed_upload_has_its_line_and_keeps_its_client_after_the_context_end
     [("hub.example:80", "hub.example"), ("[::1]", "[::1]"), ("0.0.0.0:1", None), ("a';b", None)],
 )
 def test_the_pages_commands_name_the_host_that_the_browser_called(called, host):
-    told = directions(Address("0.0.0.0", 7410), Access(TOKEN, tls=False), called)
+    told = stop_commands.for_page(Address("0.0.0.0", 7410), Access(TOKEN, tls=False), called)
     address = f"{host or socket.gethostname()}:7410"
     words = ["afield", "close", "CONTEXT", "--address", address, "--no-tls"]
     assert shlex.split(told["commands"]["close"]) == words

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from prometheus_client import generate_latest
-from prometheus_client.core import CollectorRegistry, CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from afield_service.status.summary import Entry
@@ -68,6 +68,4 @@ def _of_the_cluster(data: Entry) -> list[tuple[str, float | None, str]]:
 
 
 def render(data: Entry) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Status(data))
-    return generate_latest(registry)
+    return generate_latest(_Status(data))

@@ -21,9 +21,8 @@ from afield_proto.endpoint.address import Address
 from afield_proto.v1.cluster_pb2 import ClusterStatus
 from afield_service.config.settings import SettingsError
 from afield_service.coordinator.web import metrics
-from afield_service.coordinator.web.directions import directions
 from afield_service.serving import grpc_server
-from afield_service.status import summary
+from afield_service.status import stop_commands, summary
 
 _log = logging.getLogger("afield.coordinator")
 # However many are watching, workers are asked no more often than this.
@@ -50,7 +49,7 @@ class _Reporter:
     def __init__(
         self, ask: Callable[[], Awaitable[ClusterStatus]], address: Address, access: Access
     ) -> None:
-        self.directions = functools.partial(directions, address, access)
+        self.commands_for = functools.partial(stop_commands.for_page, address, access)
         self._ask, self._address = ask, address
         self._lock = asyncio.Lock()
         self._latest: summary.Entry = {}
@@ -87,7 +86,7 @@ class _Handler(web.RequestHandler):
         if path == "/metrics":
             self._send(metrics.render(await self._reporter.report()), metrics.CONTENT_TYPE)
         elif path == "/status.json":
-            data = await self._reporter.report() | self._reporter.directions(self.request.host)
+            data = await self._reporter.report() | self._reporter.commands_for(self.request.host)
             self._send(json.dumps(data), "application/json")
         elif path in _FILES:
             name, kind = _FILES[path]
