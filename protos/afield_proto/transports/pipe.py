@@ -104,13 +104,13 @@ class Pipe:
                 down_since, pause_s = awake.now() - stub.silence_before(error), 0.0
             else:
                 pause_s = min(2 * pause_s + 0.005, _LONGEST_PAUSE_S)
-            transient = isinstance(error, ClusterUnreachableError)
-            if not transient or awake.now() - down_since > deadline_s:
-                if transient:
-                    error = ClusterUnreachableError(
-                        f"nothing got through for {deadline_s:g} s: {error}"
-                    )
-                return None if self._closed.is_set() else error
+            if isinstance(error, ClusterUnreachableError):
+                if awake.now() - down_since <= deadline_s:
+                    continue
+                error = ClusterUnreachableError(
+                    f"nothing got through for {deadline_s:g} s: {error}"
+                )
+            return None if self._closed.is_set() else error
         return None
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import signal
 from collections.abc import AsyncIterator
@@ -39,26 +40,20 @@ async def running(settings: CoordinatorSettings) -> AsyncIterator[tuple[Coordina
     await server.start()
     clock = asyncio.create_task(coordinator.keep_time())
     try:
-        async with _page(coordinator, address, settings):
+        async with contextlib.AsyncExitStack() as stack:
+            if settings.http:
+                from afield_service.coordinator.web import server as page
+
+                ask = functools.partial(coordinator.Status, Empty(), None)
+                serving = page.running(settings.http, settings.access, ask, address)
+                await stack.enter_async_context(serving)
             _log.info("coordinator listening on %s", address)
             yield coordinator, address
     finally:
         clock.cancel()
-        coordinator.begin_to_stop()
+        coordinator.registry.begin_to_stop()
         await health_service.enter_graceful_shutdown()
         await server.stop(_STOP_GRACE_S)
-
-
-def _page(
-    coordinator: Coordinator, address: Address, settings: CoordinatorSettings
-) -> contextlib.AbstractAsyncContextManager[None]:
-    if not settings.http:
-        return contextlib.nullcontext()
-    from afield_service.coordinator.web import server
-
-    return server.running(
-        settings.http, settings.access, lambda: coordinator.Status(Empty(), None), address
-    )
 
 
 def stop_signal() -> asyncio.Event:

@@ -45,12 +45,12 @@ class Coordinator:
         )
         self._leases = Leases()
         self._recent_failures = RecentFailures(self._leases.client_of)
-        self._registry = WorkerRegistry(settings, self.membership, self._recent_failures)
-        self._lines = self._registry.lines
+        self.registry = WorkerRegistry(settings, self.membership, self._recent_failures)
+        self._lines = self.registry.lines
         self._silent = SilentClients(
-            self._leases, self._registry, self._recent_failures, self._tell_ended
+            self._leases, self.registry, self._recent_failures, self._tell_ended
         )
-        self._status_poller = StatusPoller(self.membership, self._registry)
+        self._status_poller = StatusPoller(self.membership, self.registry)
         self.names = NameService(settings, self.membership, self._lines)
         self._slots = TaskSlots(
             settings.max_requests, settings.queue_timeout_s, "requests", "--max-requests"
@@ -71,17 +71,14 @@ class Coordinator:
             with of_workers:
                 self.membership.tick(time.monotonic())
                 self.names.table.prune()
-                self._registry.announce()
+                self.registry.announce()
             with of_clients:
                 self._silent.tick()
-
-    def begin_to_stop(self) -> None:
-        self._registry.begin_to_stop()
 
     async def until_joined(self, workers: int) -> None:
         """From here on, the status counts it as a fault if there are fewer."""
         self.membership.absences.expected = workers
-        with self._registry.watching(0) as bell:
+        with self.registry.watching(0) as bell:
             while len(self._lines) < workers:
                 await bell.wait()
                 bell.clear()
@@ -121,7 +118,7 @@ class Coordinator:
         if first.coordinator != self.membership.incarnation:
             self._adopt(lease)
             self.membership.overtake(first.view_id)
-            self._registry.announce()
+            self.registry.announce()
         context = self._leases.find(lease.context_id, lease.context_key)
 
         async def renew() -> None:
@@ -136,7 +133,7 @@ class Coordinator:
         renewing = asyncio.create_task(renew())
         context.watches += 1
         try:
-            with self._registry.watching(lease.context_id) as bell:
+            with self.registry.watching(lease.context_id) as bell:
                 while True:
                     self._refuse_if_stopping()
                     self._leases.find(lease.context_id, None)
@@ -165,7 +162,7 @@ class Coordinator:
             self._recent_failures.add(
                 "CancelledError", request.interrupt.message, request.context_id
             )
-        await self._registry.cancel(request, holders)
+        await self.registry.cancel(request, holders)
         return pb.CancelReply()
 
     async def Survey(self, request: pb.SurveyRequest, _: Any) -> pb.SurveyReply:
@@ -205,7 +202,7 @@ class Coordinator:
     async def Register(self, reports: AsyncIterator[pb.WorkerReport], call: Any) -> None:
         if (first := await anext(aiter(reports), None)) is None:
             return
-        line = await self._registry.join(first, call.peer())
+        line = await self.registry.join(first, call.peer())
         info = line.info
         self.names.register(line, first.names)
         for lease in first.contexts:
@@ -213,7 +210,7 @@ class Coordinator:
                 self._leases.adopt(lease, time.monotonic()).holders.add(info.incarnation)
             except ContextLostError:
                 line.ended_contexts.append(lease.context_id)
-        self._registry.announce()
+        self.registry.announce()
 
         async def listen() -> None:
             guard = ErrorGuard("take a worker's report")
@@ -223,7 +220,7 @@ class Coordinator:
                     for context_id in report.evicted_contexts:
                         self._silent.note_evicted(context_id)
                     if report.leaving:
-                        self._registry.lose(info.incarnation, SHUT_DOWN)
+                        self.registry.lose(info.incarnation, SHUT_DOWN)
 
         listening = asyncio.create_task(listen())
         bell = line.take_bell()
@@ -252,7 +249,7 @@ class Coordinator:
                 bell.clear()
         finally:
             listening.cancel()
-            self._registry.disconnect(line)
+            self.registry.disconnect(line)
 
     async def Admit(self, request: pb.AdmitRequest, _: Any) -> pb.Lease:
         lease = request.lease
@@ -304,8 +301,8 @@ class Coordinator:
     def _tell_ended(self, context: OpenContext) -> None:
         self._context_ended.set()
         self._last_used_at = time.monotonic()
-        self._registry.tell_ended(context.lease.context_id, context.holders)
+        self.registry.tell_ended(context.lease.context_id, context.holders)
 
     def _refuse_if_stopping(self) -> None:
-        if self._registry.is_stopping:
+        if self.registry.is_stopping:
             raise ClusterUnreachableError("the coordinator was shut down")

@@ -70,10 +70,9 @@ class SilentClients:
 
     def evict_one(self) -> bool:
         """For its place among the open contexts."""
-        for context in self._leases.dormant.values():
+        if context := next(iter(self._leases.dormant.values()), None):
             self.end(context, "its lease expired, and then another context needed its place")
-            return True
-        return False
+        return context is not None
 
     async def survey(
         self, context: OpenContext, then: pb.SurveyRequest.Then, workers: Iterable[int]

@@ -166,8 +166,7 @@ class _Post:
                     self._publish_again()
                 StateFile.LISTING.write(self._pid, count=1, lines=["a new name"])
         except OSError as error:
-            problem = f"cannot write to {warm.folder()} ({error.strerror})"
-            raise _would_lose(problem) from None
+            raise _would_lose(f"cannot write to {warm.folder()} ({error.strerror})") from None
         self._listed = True
         return True
 

@@ -99,11 +99,17 @@ class _Gate:
             )
 
     def service(self, details: Any) -> Any:
-        if handler := self._handlers.get(details.method):
-            try:
-                _check_caller(dict(details.invocation_metadata), self._daemon, self._proof)
-            except AfieldError as error:
-                return self._refusal(error)
+        if not (handler := self._handlers.get(details.method)):
+            return None
+        metadata = dict(details.invocation_metadata)
+        if (version := metadata.get(rpc.VERSION_KEY, "none")) != str(rpc.PROTOCOL_VERSION):
+            problem = (
+                f"the {self._daemon} speaks protocol version {rpc.PROTOCOL_VERSION} and its caller "
+                f"version {version:.20}. Install the same release of afield on both."
+            )
+            return self._refusal(ProtocolError(problem))
+        if not hmac.compare_digest(metadata.get(rpc.PROOF_KEY, b""), self._proof):
+            return self._refusal(AuthenticationError(f"the {self._daemon} refused the token"))
         return handler
 
     def _refusal(self, error: AfieldError) -> Any:
@@ -115,17 +121,6 @@ class _Gate:
 
         way: Any = refuse_in_a_task if self._is_async else refuse
         return grpc.stream_stream_rpc_method_handler(way)
-
-
-def _check_caller(metadata: dict[str, Any], daemon: str, proof: bytes) -> None:
-    version = metadata.get(rpc.VERSION_KEY, "none")
-    if version != str(rpc.PROTOCOL_VERSION):
-        raise ProtocolError(
-            f"the {daemon} speaks protocol version {rpc.PROTOCOL_VERSION} and its caller version "
-            f"{version:.20}. Install the same release of afield on both."
-        )
-    if not hmac.compare_digest(metadata.get(rpc.PROOF_KEY, b""), proof):
-        raise AuthenticationError(f"the {daemon} refused the token")
 
 
 def _abort(call: Any, error: AfieldError) -> Any:
