@@ -31,7 +31,7 @@ from afield_service.config.flags import (
     flags,
     settings_from,
 )
-from afield_service.config.options import ADDRESS, SWITCH, Form, Option, count
+from afield_service.config.options import ADDRESS, SWITCH, Option, ValueType, count
 from afield_service.config.settings import (
     PER_DAEMON,
     CoordinatorSettings,
@@ -51,7 +51,7 @@ _WHERE = f"By default the warm cluster's coordinator, or else {settings.LOCAL}."
 _ALIVE = "A worker passes without its coordinator too. For a liveness probe."
 _SAVE = "First write the variables in its containers to this checkpoint."
 _ADDRESS = {"address": Option("--address", ADDRESS, None, _WHERE)}
-_REASON = {"reason": Option("--reason", Form("TEXT", str), None, "For the client's error.")}
+_REASON = {"reason": Option("--reason", ValueType("TEXT", str), None, "For the client's error.")}
 
 
 def _target(values: dict[str, Any], *, needs_token: bool = True) -> tuple[Address, Access]:
@@ -77,7 +77,7 @@ def _one_line_errors() -> Iterator[None]:
         raise click.ClickException(str(error)) from None
 
 
-class _Afield(click.Group):
+class _CommandGroup(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # With no arguments, the error is the help.
         with _one_line_errors() if args else contextlib.nullcontext():
@@ -88,7 +88,7 @@ class _Afield(click.Group):
             return super().invoke(ctx)
 
 
-@click.group(cls=_Afield, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_CommandGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="afield", prog_name="afield")
 def main() -> None:
     """Run and inspect an afield cluster."""
@@ -132,7 +132,7 @@ def worker(log_level: str, **values: Any) -> None:
 def up(workers: int, detach: bool, idle_timeout_s: float, log_level: str, **values: Any) -> None:
     """Run a coordinator and its workers, in the foreground or as the warm cluster."""
     require_posix("a local cluster")
-    from afield_service.launch import cluster, local
+    from afield_service.launch import cluster, local_workers
 
     def announce(address: Address) -> None:
         there = address._replace(host=socket.gethostname()) if address.is_wildcard else address
@@ -148,13 +148,13 @@ def up(workers: int, detach: bool, idle_timeout_s: float, log_level: str, **valu
         if not is_detached():
             click.echo(warm_cluster.ensure(sys.argv[1:]))
             return
-        supervisor = WarmSupervisor(workers, worker_settings, idle_timeout_s).keep
+        supervisor = WarmSupervisor(workers, worker_settings, idle_timeout_s).supervise
     on_ray = settings_from(RaySettings, values)
-    places: contextlib.AbstractContextManager[cluster.WorkerGroup] = local.worker_processes(workers)
+    places: contextlib.AbstractContextManager[cluster.WorkerGroup] = local_workers.reserve(workers)
     if on_ray.ray:
-        from afield_service.launch import ray_actors
+        from afield_service.launch import ray_workers
 
-        places = ray_actors.worker_actors(workers, on_ray)
+        places = ray_workers.reserve(workers, on_ray)
     with places as group:
         asyncio.run(
             cluster.serve(
@@ -164,7 +164,7 @@ def up(workers: int, detach: bool, idle_timeout_s: float, log_level: str, **valu
 
 
 @main.command()
-@flags({"save": Option("--save", Form("FILE", Path), None, _SAVE)})
+@flags({"save": Option("--save", ValueType("FILE", Path), None, _SAVE)})
 def down(save: Path | None) -> None:
     """End the warm cluster, with all of its contexts and containers."""
     if (ended := warm_cluster.stop(save)) is None:

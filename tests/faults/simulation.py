@@ -129,7 +129,7 @@ class Coordinator:
     def renew(self, lease, last_view):
         if last_view.coordinator != self.membership.incarnation:
             self.leases.adopt(lease, self.world.now)
-            self.membership.overtake(last_view.id)
+            self.membership.advance_past(last_view.id)
         self.leases.find(lease.context_id, lease.context_key).renewed_at = self.world.now
         return self.membership.view()
 

@@ -25,7 +25,7 @@ BUGS = {
     "a timed frame is not acknowledged": (Link.accept, "self._must_ack = True", "pass"),
     "an old epoch is not fenced": (Link.answer, "epoch <= self.epoch", "False"),
     "leases never end": (Leases.expire, "if now -", "if False and now -"),
-    "a restart sets the view ID back": (Membership.overtake, "view_id + 1", "0"),
+    "a restart sets the view ID back": (Membership.advance_past, "view_id + 1", "0"),
     "a restarted worker stands beside itself": (Membership.join, "self.rivals(info)", "()"),
     "a cancel that overtakes its manager is dropped": (
         Scopes.update,

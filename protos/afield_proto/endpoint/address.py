@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 DEFAULT_PORT = 7410
-_FORM = re.compile(
+_TCP = re.compile(
     r"(?:(?:grpc|tcp|afield)://)?(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<host>[a-z0-9_.-]*))"
     r"(?::(?P<port>[0-9]{1,5}))?/?"
 )
@@ -25,7 +25,7 @@ class Address(NamedTuple):
 
     @classmethod
     def parse_tcp(cls, text: str, default_port: int = DEFAULT_PORT) -> "Address":
-        match = _FORM.fullmatch(text.strip().lower()) if isinstance(text, str) else None
+        match = _TCP.fullmatch(text.strip().lower()) if isinstance(text, str) else None
         if match and (match["v6"] or match["host"] or match["port"]):
             host, port = match["v6"] or match["host"], int(match["port"] or default_port)
             if port < 2**16 and _is_possible(host):

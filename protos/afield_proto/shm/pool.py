@@ -13,7 +13,7 @@ import numpy as np
 from afield_core import alarms, blocks
 from afield_core.dtypes import DType
 from afield_core.spec import Array, Spec
-from afield_proto.shm.segments import REUSABLE_HOMES, Segment
+from afield_proto.shm.segments import REUSABLE_SEGMENTS, Segment
 
 _Buffer = TypeVar("_Buffer", Segment, Array)
 # Arranges for an action once an array has been freed.
@@ -23,13 +23,13 @@ _IDLE_S = 3.0
 _MOST_IDLE_BUFFERS = 32
 
 
-class _Entry(NamedTuple):
+class _IdleBuffer(NamedTuple):
     pool: object
     buffer: Segment | Array
     since: float
 
 
-class _Idle:
+class _IdleBuffers:
     """The idle buffers of all of this process's pools, under one bound."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class _Idle:
         self.reset()
 
     def reset(self) -> None:
-        self._entries: dict[int, _Entry] = {}
+        self._entries: dict[int, _IdleBuffer] = {}
         # Re-entrant, since a finalizer may hand a buffer in at any point.
         self._lock = threading.RLock()
         self._next_sweep = 0.0
@@ -48,7 +48,7 @@ class _Idle:
 
     def add(self, pool: object, buffer: Segment | Array) -> None:
         now = time.monotonic()
-        self._entries[id(buffer)] = _Entry(pool, buffer, now)
+        self._entries[id(buffer)] = _IdleBuffer(pool, buffer, now)
         self.drop(
             lambda _: self.nbytes > self.most_bytes or len(self._entries) > _MOST_IDLE_BUFFERS
         )
@@ -62,7 +62,7 @@ class _Idle:
                     return self._entries.pop(key, None) and entry.buffer
         return None
 
-    def drop(self, is_unwanted: Callable[[_Entry], bool] = lambda _: True) -> None:
+    def drop(self, is_unwanted: Callable[[_IdleBuffer], bool] = lambda _: True) -> None:
         """Goes from the oldest to the newest."""
         for key, entry in list(self._entries.items()):
             with self._lock:
@@ -80,7 +80,7 @@ class _Idle:
             self._plan_sweep()
 
 
-idle = _Idle()
+idle = _IdleBuffers()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=idle.reset)
 
@@ -116,23 +116,23 @@ def storage_in(memory: Any, dtype: DType, size: int) -> Array:
 
 
 # The segments that arrays live in and that can be used again, oldest first.
-_homes: dict[str, Segment] = {}
+_occupied: dict[str, Segment] = {}
 
 
 def settle_in(segment: Segment, pool: Pool[Segment], dtype: DType, size: int) -> Array:
     """A flat array that takes over a segment of the pool's."""
 
     def leave() -> None:
-        if _homes.pop(segment.name, None):
+        if _occupied.pop(segment.name, None):
             pool.give_back(segment)
         else:
             segment.discard()
 
     storage = storage_in(segment.memory, dtype, size)
-    _homes[segment.name] = segment
+    _occupied[segment.name] = segment
     finalize(storage, leave)
-    for name in list(_homes)[:-REUSABLE_HOMES]:
-        if oldest := _homes.pop(name, None):
+    for name in list(_occupied)[:-REUSABLE_SEGMENTS]:
+        if oldest := _occupied.pop(name, None):
             oldest.close_descriptor()
     return storage
 

@@ -31,7 +31,7 @@ SEAL_SHRINK, _SEAL_GROW = 2, 4
 # Python's mmap cannot replace a mapping in place.
 _MAP_FIXED = 0x10
 # Of the segments that arrays live in, the newest keep their descriptors, to be used again.
-REUSABLE_HOMES = 16
+REUSABLE_SEGMENTS = 16
 
 
 def physical_bytes() -> int:

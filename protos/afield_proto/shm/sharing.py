@@ -20,7 +20,7 @@ from afield_core.errors import ProtocolError, WorkerLostError
 from afield_core.spec import Array, Spec
 from afield_proto.encoding import codec
 from afield_proto.shm.pool import Pool, WhenFreed, finalize, storage_in
-from afield_proto.shm.segments import CAN_BE_LENT, REUSABLE_HOMES, Segment
+from afield_proto.shm.segments import CAN_BE_LENT, REUSABLE_SEGMENTS, Segment
 from afield_proto.v1 import stream_pb2 as pb
 
 # Each holds a descriptor.
@@ -65,14 +65,14 @@ class Sharing:
                 self._probe = Segment.create(1)
                 self._post(pb.Envelope(probes=[self._probe.reference]))
             except OSError:
-                self._settle(False)
+                self._set_can_lend(False)
 
     def read(self, envelope: pb.Envelope) -> None:
         if envelope.probes and not self._was_probed:
             self._was_probed = True
             self._post(pb.Envelope(verdicts=[self._is_allowed and _can_map(envelope.probes[0])]))
         for verdict in envelope.verdicts:
-            self._settle(verdict and self._is_allowed)
+            self._set_can_lend(verdict and self._is_allowed)
         # First, since a kept segment's array may be freed in time for the same envelope.
         for name in envelope.kept:
             self._end_loan(name)
@@ -141,7 +141,7 @@ class Sharing:
     @classmethod
     def keep_oldest(cls) -> None:
         """Keep all but the newest loans for good. Not for a process that forks with its arrays."""
-        for name in list(cls._borrowed_by_process)[:-REUSABLE_HOMES]:
+        for name in list(cls._borrowed_by_process)[:-REUSABLE_SEGMENTS]:
             # Whoever takes a loan out of the table ends it, so it is never returned as well.
             if loan := cls._borrowed_by_process.pop(name, None):
                 sharing, segment = loan
@@ -150,12 +150,12 @@ class Sharing:
 
     def close(self) -> None:
         """What is lent stays with the borrower, and is never written again."""
-        self._settle(False)
+        self._set_can_lend(False)
         self._lent_by_process.difference_update(list(self._lent))
         self._lent, self._mapped = {}, {}
         self._pool.close()
 
-    def _settle(self, can_lend: bool) -> None:
+    def _set_can_lend(self, can_lend: bool) -> None:
         self.can_lend, self._probe = can_lend, None
         self._on_verdict()
 

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from afield_core.errors import ProtocolError
 from afield_proto import limits
 from afield_proto.encoding.bodies import Body
-from afield_proto.stream.pace import Pace
+from afield_proto.stream.congestion_window import CongestionWindow
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.stream_pb2 import ACK, HELLO, MOVING, PART, TIMED, Hello
 
@@ -57,7 +57,7 @@ class Link:
         self._ack_after_bytes = min(_ACK_AFTER_BYTES, window_bytes // 2)
         self._connected = False
         self._may_send = False
-        self._pace = Pace()
+        self._congestion = CongestionWindow()
         # Sent in this epoch and not acknowledged, and then what is to leave before anything new.
         self._kept: deque[bytes] = deque()
         self._unsent: deque[tuple[int, Body]] = deque()
@@ -111,7 +111,7 @@ class Link:
     @property
     def delay_s(self) -> float:
         """How long this end's data waits on the line, while it is moving any."""
-        return self._pace.delay_s if self._moving else 0.0
+        return self._congestion.delay_s if self._moving else 0.0
 
     @property
     def progress(self) -> int:
@@ -125,7 +125,9 @@ class Link:
 
     def beat(self) -> None:
         """Call twice a second while it is moving data, and then `pull`."""
-        is_done = self._moving and not self._has_moved and self._pace.flight_bytes < _MOVING_BYTES
+        is_done = (
+            self._moving and not self._has_moved and self._congestion.flight_bytes < _MOVING_BYTES
+        )
         if is_done:
             self._moving = 0
         self._must_ack |= bool(is_done or self._other_moving)
@@ -134,7 +136,7 @@ class Link:
     def pull(self, source: Source, now: float) -> bytes | None:
         """The next frame to send in this epoch."""
         may_send = self._may_send and not self._must_greet and self._kept_bytes < self._window_bytes
-        most = may_send and self._pace.allowance(now)
+        most = may_send and self._congestion.allowance(now)
         if most and (taken := self._unsent.popleft() if self._unsent else source(most)):
             kind, body = taken
             if len(body) > most:
@@ -158,7 +160,7 @@ class Link:
             raise ProtocolError(f"unexpected frame of kind {kind}")
         if self._may_send:
             for _ in range(self._forget_through(ack)):
-                self._pace.note_acknowledged(now)
+                self._congestion.note_acknowledged(now)
         else:
             self._resume(ack)
             self._due = self._last_number + number
@@ -180,9 +182,9 @@ class Link:
 
     def _number(self, kind: int, body: Body, now: float) -> bytes:
         """Make a frame and keep it. This is the one copy that bulk data gets on its way out."""
-        if self._pace.note_sent(_WRAPPING_BYTES + _HEADER.size + len(body), now):
+        if self._congestion.note_sent(_WRAPPING_BYTES + _HEADER.size + len(body), now):
             kind |= TIMED
-        if self._pace.flight_bytes >= _MOVING_BYTES:
+        if self._congestion.flight_bytes >= _MOVING_BYTES:
             self._moving, self._has_moved = MOVING, True
         number = self._acknowledged + len(self._kept) + 1
         frame = b"".join((_HEADER.pack(kind | self._moving, number, self._received), body))
@@ -210,7 +212,8 @@ class Link:
             flags, _, _, body = _split(self._kept.pop())
             self._unsent.appendleft((flags & KIND_BITS, body))
         self._kept_bytes, self._may_send = 0, True
-        self._pace = Pace(is_after_break=self._acknowledged > 0 or bool(self._unsent))
+        is_after_break = self._acknowledged > 0 or bool(self._unsent)
+        self._congestion = CongestionWindow(is_after_break=is_after_break)
 
     def _forget_through(self, ack: int) -> int:
         """Gives the number of frames that are newly acknowledged."""

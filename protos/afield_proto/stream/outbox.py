@@ -11,7 +11,7 @@ from afield_proto.encoding import codec
 from afield_proto.encoding.bodies import Body
 from afield_proto.encoding.codec import Outcome
 from afield_proto.shm import heap
-from afield_proto.stream.pace import FIRST_FRAME_BYTES
+from afield_proto.stream.congestion_window import FIRST_FRAME_BYTES
 from afield_proto.v1 import stream_pb2 as pb
 
 # What keeping an envelope costs beside its bytes, so that tiny ones are bounded too.

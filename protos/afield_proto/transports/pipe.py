@@ -15,7 +15,7 @@ from afield_proto.stream.inbox import Inbox
 from afield_proto.stream.link import KIND_BITS, Link
 from afield_proto.stream.outbox import Outbox
 from afield_proto.transports.rpc import Stub
-from afield_proto.transports.transport import Answered, Transport
+from afield_proto.transports.transport import ServerTransport, Transport
 from afield_proto.v1.stream_pb2 import ENVELOPE, Hello
 
 _LONGEST_PAUSE_S = 0.2
@@ -32,7 +32,7 @@ class Pipe:
         self._transport: Transport | None = None
         # `flush` never waits for it, so each holder flushes once it has let go.
         self._lock = threading.Lock()
-        self._is_stirred = False
+        self._needs_flush = False
         # The thread of a fenced epoch may still be at work in the inbox.
         self._delivering = threading.Lock()
         self._heard_epoch = 0
@@ -59,10 +59,10 @@ class Pipe:
 
     def flush(self) -> None:
         """Write the next frame if that can be done now. It never waits, so a finalizer may call."""
-        self._is_stirred = True
-        while self._is_stirred and self._lock.acquire(blocking=False):
+        self._needs_flush = True
+        while self._needs_flush and self._lock.acquire(blocking=False):
             try:
-                self._is_stirred, transport, frame = False, self._transport, None
+                self._needs_flush, transport, frame = False, self._transport, None
                 if transport and not transport.is_busy:
                     frame = self._link.pull(self._outbox.poll, time.monotonic())
                     transport.is_busy = frame is not None
@@ -76,7 +76,7 @@ class Pipe:
 
     def answer(self, hello_frame: bytes, call: Any) -> None:
         """Carry the stream on a call that has come in, until that ends or a later one fences it."""
-        transport = Answered(call, self.flush)
+        transport = ServerTransport(call, self.flush)
         with self._lock:
             is_wanted = not self._closed.is_set() and self._link.answer(hello_frame)
             if is_wanted:
@@ -166,7 +166,7 @@ class Pipe:
                 fresh = self._link.is_current(epoch) and self._link.accept(frame, now)
             self._heard_epoch = epoch
             # The inbox may wait, and what the frame has made room for must not.
-            if is_slow or self._is_stirred:
+            if is_slow or self._needs_flush:
                 self.flush()
             if fresh:
                 self._inbox(*fresh)

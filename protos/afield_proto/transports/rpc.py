@@ -17,7 +17,7 @@ from afield_proto.endpoint.access import Access
 from afield_proto.endpoint.address import Address
 from afield_proto.transports import proxies
 from afield_proto.transports.error_text import Cause
-from afield_proto.transports.transport import Dialled
+from afield_proto.transports.transport import ClientTransport
 from afield_proto.v1 import cluster_pb2
 
 PROTOCOL_VERSION = 3
@@ -163,10 +163,10 @@ class Stub:
         """A stream of answers. An empty one is what gRPC may make of a proxy's error page."""
         return (answer for answer in self.start(method, requests) if answer.ListFields())
 
-    def dial(self, on_written: Callable[[], object]) -> Dialled:
+    def dial(self, on_written: Callable[[], object]) -> ClientTransport:
         """Open a stream. A stub that does so makes one call at a time."""
         method = f"/{self._service.full_name}/Stream"
-        return Dialled(self._channel, method, self._metadata, on_written)
+        return ClientTransport(self._channel, method, self._metadata, on_written)
 
     def call(self, method: str, request: Any, timeout_s: float) -> Any:
         """A blocking call that raises afield's errors."""

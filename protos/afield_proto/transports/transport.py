@@ -57,7 +57,7 @@ class Transport:
         return _CALL_GOES_ON
 
 
-class Dialled(Transport):
+class ClientTransport(Transport):
     """The thread that listens takes all of the channel's events, so nothing else may use it."""
 
     def __init__(
@@ -134,7 +134,7 @@ class Dialled(Transport):
         self._status = event.batch_operations[0]
 
 
-class Answered(Transport):
+class ServerTransport(Transport):
     """A frame is offered first on the server's one polling thread, which must never wait."""
 
     def __init__(self, context: Any, on_written: Callable[[], object]) -> None:
@@ -142,7 +142,7 @@ class Answered(Transport):
         self._call = context._rpc_event.call
         self._listener: Listener | None = None
         # For the call's own thread: a frame to take, an error to raise, or the end.
-        self._left: queue.SimpleQueue[bytes | Exception | None] = queue.SimpleQueue()
+        self._handed_over: queue.SimpleQueue[bytes | Exception | None] = queue.SimpleQueue()
         with contextlib.suppress(grpc.RpcError):
             context.send_initial_metadata(())
         if not (context.add_callback(self.close) and context.is_active()):
@@ -154,17 +154,17 @@ class Answered(Transport):
         self._listener = listener
         try:
             self._receive()
-            while (left := self._left.get()) is not None:
-                if isinstance(left, Exception):
-                    raise left
-                listener(left, True)
+            while (item := self._handed_over.get()) is not None:
+                if isinstance(item, Exception):
+                    raise item
+                listener(item, True)
                 self._receive()
         finally:
             with self._lock:
                 self._is_over, self._listener = True, None
 
     def close(self) -> None:
-        self._left.put(None)
+        self._handed_over.put(None)
 
     def _start(self, operation: Any, on_done: Callable[[Any], Any]) -> None:
         self._call.start_server_batch((operation,), on_done)
@@ -178,14 +178,14 @@ class Answered(Transport):
             if frame is not None and listener and listener(frame, False):
                 self._receive()
             else:
-                self._left.put(frame)
+                self._handed_over.put(frame)
         except Exception as error:
-            self._left.put(error)
+            self._handed_over.put(error)
         return _CALL_GOES_ON
 
     def _note_written(self, event: Any) -> Any:
         try:
             super()._note_written(event)
         except Exception as error:
-            self._left.put(error)
+            self._handed_over.put(error)
         return _CALL_GOES_ON

@@ -10,11 +10,11 @@ import click
 from afield_proto import warm
 from afield_proto.endpoint.access import Access
 from afield_proto.endpoint.address import Address
-from afield_service.config.options import SWITCH, Form, Option
+from afield_service.config.options import SWITCH, Option, ValueType
 from afield_service.config.settings import DaemonSettings, Settings, SettingsError, options_of
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
-_FILE = Form("FILE", str)
+_FILE = ValueType("FILE", str)
 
 CREDENTIALS = {
     "token_file": Option(
@@ -37,11 +37,11 @@ DAEMON_CREDENTIALS = CREDENTIALS | {
 }
 
 
-class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+class _ClickType(click.ParamType):  # type: ignore[type-arg,unused-ignore]
     envvar_list_splitter = ","
 
-    def __init__(self, form: Form) -> None:
-        self.name, self._parse = form
+    def __init__(self, value_type: ValueType) -> None:
+        self.name, self._parse = value_type
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
@@ -55,7 +55,7 @@ def flags(*groups: dict[str, Option]) -> Callable[[_Command], _Command]:
 
     def add_all(command: _Command) -> _Command:
         for name, option in reversed({n: o for group in groups for n, o in group.items()}.items()):
-            details: dict[str, Any] = {"type": _Parsed(option.form), "default": option.default}
+            details: dict[str, Any] = {"type": _ClickType(option.type), "default": option.default}
             command = click.option(
                 option.flag,
                 name,
@@ -64,7 +64,7 @@ def flags(*groups: dict[str, Option]) -> Callable[[_Command], _Command]:
                 show_envvar=True,
                 show_default=True,
                 help=option.help,
-                **({"is_flag": True} if option.form is SWITCH else details),
+                **({"is_flag": True} if option.type is SWITCH else details),
             )(command)
         return command
 

@@ -30,7 +30,7 @@ class ContextLog(logging.LoggerAdapter[logging.Logger]):
         return f"context {self._id}: {msg}", kwargs | {"extra": {"context": self._id}}
 
 
-class _Plain(logging.Formatter):
+class _PlainFormatter(logging.Formatter):
     """Users' text can neither forge a record nor steer the terminal."""
 
     def format(self, record: logging.LogRecord) -> str:
@@ -42,7 +42,7 @@ class _Plain(logging.Formatter):
         )
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         moment = datetime.datetime.fromtimestamp(record.created, datetime.UTC)
         fields = {
@@ -59,12 +59,12 @@ class _Json(logging.Formatter):
         return json.dumps(fields)
 
 
-def configure(level: str, form: str | None = None) -> None:
-    """Processes that this one starts inherit the form, and so give none."""
-    if form:
-        os.environ[_FORMAT.variable] = form
+def configure(level: str, log_format: str | None = None) -> None:
+    """Processes that this one starts inherit the format, and so give none."""
+    if log_format:
+        os.environ[_FORMAT.variable] = log_format
     is_json = os.environ.get(_FORMAT.variable, "").strip().lower() == "json"
     handler = logging.StreamHandler()
-    handler.setFormatter(_Json() if is_json else _Plain())
+    handler.setFormatter(_JsonFormatter() if is_json else _PlainFormatter())
     logging.basicConfig(handlers=[handler])
     logging.getLogger("afield").setLevel(level.upper())

@@ -10,7 +10,7 @@ from afield_proto.endpoint.address import Address
 _LONGEST_WAIT_S = 86_400
 
 
-class Form(NamedTuple):
+class ValueType(NamedTuple):
     """How a value is typed. `parse` raises a ValueError that says what it expected."""
 
     name: str
@@ -19,7 +19,7 @@ class Form(NamedTuple):
 
 class Option(NamedTuple):
     flag: str
-    form: Form
+    type: ValueType
     default: str | None
     help: str
     # Its value is then a tuple, and its variable a list with commas.
@@ -30,31 +30,31 @@ class Option(NamedTuple):
         return "AFIELD_" + self.flag.removeprefix("--").replace("-", "_").upper()
 
 
-def count(least: int, most: int) -> Form:
+def count(least: int, most: int) -> ValueType:
     def parse(text: str) -> int:
         if not (text.strip().isdecimal() and least <= int(text) <= most):
             raise ValueError(f"{text!r} is not a whole number from {least} to {most}")
         return int(text)
 
-    return Form("N", parse)
+    return ValueType("N", parse)
 
 
-def size(least: str, most: str) -> Form:
+def size(least: str, most: str) -> ValueType:
     def parse(text: str) -> int:
         if not parse_size(least) <= parse_size(text) <= parse_size(most):
             raise ValueError(f"{text!r} is not a size from {least} to {most}")
         return parse_size(text)
 
-    return Form("SIZE", parse)
+    return ValueType("SIZE", parse)
 
 
-def one_of(name: str, *words: str) -> Form:
+def one_of(name: str, *words: str) -> ValueType:
     def parse(text: str) -> str:
         if text.strip().lower() not in words:
             raise ValueError(f"{text!r} is not one of {', '.join(words)}")
         return text.strip().lower()
 
-    return Form(name, parse)
+    return ValueType(name, parse)
 
 
 def _parse_wait(text: str) -> float:
@@ -92,13 +92,13 @@ def _parse_ray_address(text: str) -> str:
     return word if word in ("auto", "local") else str(Address.parse_tcp(word, default_port=6379))
 
 
-ADDRESS = Form("HOST:PORT", Address.parse)
-ADVERTISED = Form("HOST[:PORT]", _parse_advertised)
-AMOUNT = Form("AMOUNT", _parse_amount)
-DURATION = Form("DURATION", parse_duration)
-LISTEN = Form("HOST:PORT", Address.parse_tcp)
-NAME = Form("NAME", _parse_name)
-RAY_ADDRESS = Form("ADDRESS", _parse_ray_address)
-SIZE = Form("SIZE", parse_size)
-SWITCH = Form("", parse_switch)
-WAIT = Form("DURATION", _parse_wait)
+ADDRESS = ValueType("HOST:PORT", Address.parse)
+ADVERTISED = ValueType("HOST[:PORT]", _parse_advertised)
+AMOUNT = ValueType("AMOUNT", _parse_amount)
+DURATION = ValueType("DURATION", parse_duration)
+LISTEN = ValueType("HOST:PORT", Address.parse_tcp)
+NAME = ValueType("NAME", _parse_name)
+RAY_ADDRESS = ValueType("ADDRESS", _parse_ray_address)
+SIZE = ValueType("SIZE", parse_size)
+SWITCH = ValueType("", parse_switch)
+WAIT = ValueType("DURATION", _parse_wait)

@@ -21,8 +21,8 @@ from afield_service.config.options import (
     SIZE,
     SWITCH,
     WAIT,
-    Form,
     Option,
+    ValueType,
     count,
     size,
 )
@@ -34,13 +34,15 @@ class SettingsError(Exception):
     """A daemon cannot start as it was told to. The message is all that its user needs."""
 
 
-def _setting(flag: str, form: Form, default: str | None, help: str) -> Any:
-    value = None if default is None else form.parse(default)
-    return field(default=value, metadata={"option": Option(flag, form, default, help)})
+def _setting(flag: str, value_type: ValueType, default: str | None, help: str) -> Any:
+    value = None if default is None else value_type.parse(default)
+    return field(default=value, metadata={"option": Option(flag, value_type, default, help)})
 
 
-def _repeated_setting(flag: str, form: Form, help: str) -> Any:
-    return field(default=(), metadata={"option": Option(flag, form, None, help, repeats=True)})
+def _repeated_setting(flag: str, value_type: ValueType, help: str) -> Any:
+    return field(
+        default=(), metadata={"option": Option(flag, value_type, None, help, repeats=True)}
+    )
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class CoordinatorSettings(DaemonSettings):
     listen: Address = _setting("--listen", LISTEN, LOCAL, "Port 0 takes a free one.")
     http: Address | None = _setting(
         "--http",
-        Form("HOST:PORT", lambda text: Address.parse_tcp(text, default_port=DEFAULT_PORT + 1)),
+        ValueType("HOST:PORT", lambda text: Address.parse_tcp(text, default_port=DEFAULT_PORT + 1)),
         None,
         "Serve a read-only page and /metrics here. Beyond loopback: with --tls-cert or --no-tls.",
     )
@@ -133,14 +135,14 @@ class WorkerSettings(DaemonSettings):
     )
     backend: str = _setting(
         "--backend",
-        Form("NAME", lambda text: NAME.parse(text).lower()),
+        ValueType("NAME", lambda text: NAME.parse(text).lower()),
         "numpy",
         "What holds the tensors and runs the kernels: numpy, torch, or an installed plugin.",
     )
     allow_code: bool = _setting("--allow-code", SWITCH, "false", "Run clients' own Python.")
     data_roots: tuple[str, ...] = _repeated_setting(
         "--data-root",
-        Form("FOLDER|URL", roots.parse),
+        ValueType("FOLDER|URL", roots.parse),
         "Clients may have it read files under this, or anything with '*'. It can be repeated.",
     )
     memory_limit_bytes: int | None = _setting(
@@ -202,7 +204,7 @@ def from_environment(kind: type[Settings], given: Mapping[str, str], **fixed: An
         text = given.get(option.flag) or os.environ.get(option.variable, "").strip()
         if text and name not in PER_DAEMON:
             try:
-                parse = option.form.parse
+                parse = option.type.parse
                 values[name] = tuple(map(parse, text.split(","))) if option.repeats else parse(text)
             except ValueError as error:
                 source = option.flag if option.flag in given else option.variable

@@ -38,7 +38,7 @@ async def running(settings: CoordinatorSettings) -> AsyncIterator[tuple[Coordina
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     address = grpc_server.listen(server, settings.listen, settings.access)
     await server.start()
-    clock = asyncio.create_task(coordinator.keep_time())
+    timers = asyncio.create_task(coordinator.run_timers())
     try:
         async with contextlib.AsyncExitStack() as stack:
             if settings.http:
@@ -50,7 +50,7 @@ async def running(settings: CoordinatorSettings) -> AsyncIterator[tuple[Coordina
             _log.info("coordinator listening on %s", address)
             yield coordinator, address
     finally:
-        clock.cancel()
+        timers.cancel()
         coordinator.registry.begin_to_stop()
         await health_service.enter_graceful_shutdown()
         await server.stop(_STOP_GRACE_S)

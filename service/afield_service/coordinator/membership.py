@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from afield_core.errors import ClusterUnreachableError, WorkerLostError
 from afield_proto.v1.cluster_pb2 import View, WorkerInfo
 from afield_proto.v1.stream_pb2 import Loss
-from afield_service.coordinator.absences import Absences
+from afield_service.coordinator.missing_workers import MissingWorkers
 
 _REMEMBERED_LOSSES = 1024
 _LOSSES_IN_A_VIEW = 64
@@ -50,7 +50,7 @@ class Membership:
         # Whether someone has seen a view of an earlier coordinator.
         self.has_predecessor = False
         self._members: dict[int, _Member] = {}
-        self.absences = Absences(self._members, now)
+        self.missing = MissingWorkers(self._members, now)
         self._losses: dict[int, str] = {}
         self._sharers: Counter[str] = Counter()
         # Who has each name and each address.
@@ -108,7 +108,7 @@ class Membership:
             for rival in self.rivals(info):
                 self.lose(rival.incarnation, "it was restarted")
             self._members[info.incarnation] = _Member(info)
-            self.absences.fill(info)
+            self.missing.replace_with(info)
             self._claims |= dict.fromkeys(_claims_of(info), info)
             self._sharers.update(_shared_by(info))
             self.view_id += 1
@@ -147,20 +147,20 @@ class Membership:
             for claim in _claims_of(member.info):
                 del self._claims[claim]
             self._sharers -= Counter(_shared_by(member.info))
-            self.absences.add(member.info, reason)
+            self.missing.add(member.info, reason)
             self._losses[incarnation] = reason
             if len(self._losses) > _REMEMBERED_LOSSES:
                 del self._losses[next(iter(self._losses))]
             self.view_id += 1
 
-    def overtake(self, view_id: int) -> None:
+    def advance_past(self, view_id: int) -> None:
         """Rise above a view ID that someone saw before this coordinator started."""
         self.view_id = max(self.view_id, view_id + 1)
         self.has_predecessor |= view_id > 0
 
     def tick(self, now: float) -> None:
         self.is_complete = now >= self._complete_at
-        self.absences.tick(now)
+        self.missing.tick(now)
         grace_s = self._grace_s + _TRIPS_TO_REGISTER * self._delay_at(now)
         for incarnation, member in list(self._members.items()):
             # Its own call would have lasted for one more grace. It may share another's full line.

@@ -8,8 +8,8 @@ from afield_core.errors import WorkerLostError
 from afield_proto.v1.cluster_pb2 import Holding, NameNews
 from afield_service.config.settings import CoordinatorSettings
 from afield_service.coordinator.membership import Membership
-from afield_service.coordinator.names import Names
-from afield_service.coordinator.worker_line import WorkerLine
+from afield_service.coordinator.name_table import NameTable
+from afield_service.coordinator.worker_connection import WorkerConnection
 
 # On loopback, a live worker or client of an earlier coordinator redials within 0.7 s.
 _REDIAL_S = 2.0
@@ -17,12 +17,15 @@ _REDIAL_S = 2.0
 
 class NameService:
     def __init__(
-        self, settings: CoordinatorSettings, membership: Membership, lines: Mapping[int, WorkerLine]
+        self,
+        settings: CoordinatorSettings,
+        membership: Membership,
+        workers: Mapping[int, WorkerConnection],
     ) -> None:
-        self._listen, self._membership, self._lines = settings.listen, membership, lines
+        self._listen, self._membership, self._workers = settings.listen, membership, workers
         self._started_at = time.monotonic()
         self.on_change: Callable[[], object] = tuple
-        self.table = Names(
+        self.table = NameTable(
             membership,
             # A worker gives the whole table back in one message.
             settings.message_bytes // 2,
@@ -30,9 +33,9 @@ class NameService:
             self._may_lack_names,
         )
 
-    def register(self, line: WorkerLine, report: NameNews) -> None:
-        refused = self.table.register(line.info.incarnation, report.held, report.heard)
-        line.name_news = NameNews(heard=list(self.table), is_whole=True, refused=refused)
+    def register(self, worker: WorkerConnection, report: NameNews) -> None:
+        refused = self.table.register(worker.info.incarnation, report.held, report.heard)
+        worker.name_news = NameNews(heard=list(self.table), is_whole=True, refused=refused)
 
     def describe(self, most: int | None = None) -> list[Holding]:
         """Oldest first, each with its loss."""
@@ -41,10 +44,10 @@ class NameService:
             holding.loss = self.table.loss_of(holding)
         return list(described)
 
-    def export(self, worker: int, holdings: list[Holding]) -> AsyncIterator[bytes]:
-        if worker not in self._lines:
+    def export(self, incarnation: int, holdings: list[Holding]) -> AsyncIterator[bytes]:
+        if incarnation not in self._workers:
             raise WorkerLostError(f"worker {holdings[0].worker_name} is lost")
-        return self._lines[worker].export(holdings)
+        return self._workers[incarnation].export(holdings)
 
     def _may_lack_names(self) -> bool:
         """Whether a worker of an earlier coordinator may yet bring some."""
@@ -56,7 +59,7 @@ class NameService:
         return time.monotonic() - self._started_at < _REDIAL_S
 
     def _tell(self, change: Holding) -> None:
-        for line in self._lines.values():
-            line.name_news.heard.append(change)
-            line.bell.set()
+        for worker in self._workers.values():
+            worker.name_news.heard.append(change)
+            worker.wakeup.set()
         self.on_change()

@@ -9,7 +9,7 @@ import grpc
 
 from afield_proto.shm import heap
 from afield_proto.transports.rpc import Stub, is_ours
-from afield_service.coordinator.worker_line import explained
+from afield_service.coordinator.worker_connection import explaining_errors
 
 _log = logging.getLogger("afield.coordinator")
 _EOF: Any = grpc.aio.EOF
@@ -17,7 +17,7 @@ _EOF: Any = grpc.aio.EOF
 
 async def relay(hello_frame: bytes, client: Any, worker: Stub) -> None:
     heap.keep_freed_chunks()
-    with explained(worker):
+    with explaining_errors(worker):
         await _relay(hello_frame, client, worker)
 
 

@@ -15,14 +15,14 @@ from afield_proto.stream.link import read_hello
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_service.config.logs import ContextLog
 from afield_service.config.settings import CoordinatorSettings
-from afield_service.coordinator.absences import SHUT_DOWN
 from afield_service.coordinator.leases import Leases, OpenContext
 from afield_service.coordinator.membership import Membership
+from afield_service.coordinator.missing_workers import SHUT_DOWN
 from afield_service.coordinator.name_service import NameService
-from afield_service.coordinator.registry import WorkerRegistry
 from afield_service.coordinator.relay import relay
 from afield_service.coordinator.silent_clients import SilentClients
 from afield_service.coordinator.status_poller import StatusPoller
+from afield_service.coordinator.worker_registry import WorkerRegistry
 from afield_service.serving.recent_failures import RecentFailures
 from afield_service.serving.slots import TaskSlots
 
@@ -46,12 +46,12 @@ class Coordinator:
         self._leases = Leases()
         self._recent_failures = RecentFailures(self._leases.client_of)
         self.registry = WorkerRegistry(settings, self.membership, self._recent_failures)
-        self._lines = self.registry.lines
-        self._silent = SilentClients(
+        self._workers = self.registry.workers
+        self._silent_clients = SilentClients(
             self._leases, self.registry, self._recent_failures, self._tell_ended
         )
         self._status_poller = StatusPoller(self.membership, self.registry)
-        self.names = NameService(settings, self.membership, self._lines)
+        self.names = NameService(settings, self.membership, self._workers)
         self._slots = TaskSlots(
             settings.max_requests, settings.queue_timeout_s, "requests", "--max-requests"
         )
@@ -63,7 +63,7 @@ class Coordinator:
         """How long it has had no context."""
         return 0.0 if len(self._leases) else time.monotonic() - self._last_used_at
 
-    async def keep_time(self) -> None:
+    async def run_timers(self) -> None:
         of_workers = ErrorGuard("give up silent workers")
         of_clients = ErrorGuard("let leases expire")
         while True:
@@ -73,15 +73,15 @@ class Coordinator:
                 self.names.table.prune()
                 self.registry.announce()
             with of_clients:
-                self._silent.tick()
+                self._silent_clients.tick()
 
-    async def until_joined(self, workers: int) -> None:
+    async def until_joined(self, count: int) -> None:
         """From here on, the status counts it as a fault if there are fewer."""
-        self.membership.absences.expected = workers
-        with self.registry.watching(0) as bell:
-            while len(self._lines) < workers:
-                await bell.wait()
-                bell.clear()
+        self.membership.missing.expected = count
+        with self.registry.watching(0) as wakeup:
+            while len(self._workers) < count:
+                await wakeup.wait()
+                wakeup.clear()
 
     async def Greet(self, request: pb.Empty, _: Any) -> pb.Empty:
         return request
@@ -117,29 +117,29 @@ class Coordinator:
         lease = first.lease
         if first.coordinator != self.membership.incarnation:
             self._adopt(lease)
-            self.membership.overtake(first.view_id)
+            self.membership.advance_past(first.view_id)
             self.registry.announce()
         context = self._leases.find(lease.context_id, lease.context_key)
 
         async def renew() -> None:
             guard = ErrorGuard("renew a lease")
             with guard:
-                self._silent.renew(context)
+                self._silent_clients.renew(context)
             async for renewal in renewals:
                 with guard:
-                    self._silent.renew(context)
+                    self._silent_clients.renew(context)
                     self._note_liveness(renewal.liveness)
 
         renewing = asyncio.create_task(renew())
         context.watches += 1
         try:
-            with self.registry.watching(lease.context_id) as bell:
+            with self.registry.watching(lease.context_id) as wakeup:
                 while True:
                     self._refuse_if_stopping()
                     self._leases.find(lease.context_id, None)
                     await call.write(self.membership.view())
-                    await bell.wait()
-                    bell.clear()
+                    await wakeup.wait()
+                    wakeup.clear()
         finally:
             context.watches -= 1
             renewing.cancel()
@@ -149,8 +149,8 @@ class Coordinator:
             hello = read_hello(first)
             # A stream that resumes fences its last epoch. Refusing it would lose its tensors.
             async with contextlib.nullcontext() if hello.resume else self._slots:
-                worker = self.membership.find(hello.worker)
-                await relay(first, call, self._lines[worker.incarnation].streams)
+                info = self.membership.find(hello.worker)
+                await relay(first, call, self._workers[info.incarnation].streams)
 
     async def Cancel(self, request: pb.CancelRequest, _: Any) -> pb.CancelReply:
         key = request.context_key if request.scopes else None
@@ -167,7 +167,7 @@ class Coordinator:
 
     async def Survey(self, request: pb.SurveyRequest, _: Any) -> pb.SurveyReply:
         context = self._leases.find(request.lease.context_id, request.lease.context_key)
-        return await self._silent.survey(context, request.then, request.workers)
+        return await self._silent_clients.survey(context, request.then, request.workers)
 
     async def CloseContext(self, lease: pb.Lease, _: Any) -> pb.Empty:
         self._leases.find(lease.context_id, lease.context_key)
@@ -183,33 +183,33 @@ class Coordinator:
             view_id=membership.view_id,
             workers=workers,
             absences=self._status_poller.absences(),
-            expected_workers=membership.absences.expected,
+            expected_workers=membership.missing.expected,
             is_settling=membership.has_predecessor and not membership.is_complete,
-            contexts=map(self._silent.describe, self._leases),
+            contexts=map(self._silent_clients.describe, self._leases),
         )
 
     async def ListContexts(self, request: pb.Empty, _: Any) -> pb.ClusterStatus:
-        return pb.ClusterStatus(contexts=map(self._silent.describe, self._leases))
+        return pb.ClusterStatus(contexts=map(self._silent_clients.describe, self._leases))
 
     async def Evict(self, request: pb.EvictRequest, _: Any) -> pb.EvictReply:
         context = self._leases.find(request.context_id, None)
         reason = request.reason[:_REASON_LENGTH]
         why = "an operator closed it with `afield close`" + (f" ({reason})" if reason else "")
-        self._silent.end(context, why)
+        self._silent_clients.end(context, why)
         unconfirmed = await self._status_poller.until_dropped(request.context_id, context.holders)
         return pb.EvictReply(unconfirmed=unconfirmed)
 
     async def Register(self, reports: AsyncIterator[pb.WorkerReport], call: Any) -> None:
         if (first := await anext(aiter(reports), None)) is None:
             return
-        line = await self.registry.join(first, call.peer())
-        info = line.info
-        self.names.register(line, first.names)
+        worker = await self.registry.join(first, call.peer())
+        info = worker.info
+        self.names.register(worker, first.names)
         for lease in first.contexts:
             try:
                 self._leases.adopt(lease, time.monotonic()).holders.add(info.incarnation)
             except ContextLostError:
-                line.ended_contexts.append(lease.context_id)
+                worker.ended_contexts.append(lease.context_id)
         self.registry.announce()
 
         async def listen() -> None:
@@ -218,38 +218,38 @@ class Coordinator:
                 with guard:
                     self._note_liveness(report.liveness)
                     for context_id in report.evicted_contexts:
-                        self._silent.note_evicted(context_id)
+                        self._silent_clients.note_evicted(context_id)
                     if report.leaving:
                         self.registry.lose(info.incarnation, SHUT_DOWN)
 
         listening = asyncio.create_task(listen())
-        bell = line.take_bell()
+        wakeup = worker.take_wakeup()
         try:
             told = None
             while True:
                 self._refuse_if_stopping()
                 self.membership.find(info.incarnation)
-                if line.bell is not bell:
+                if worker.wakeup is not wakeup:
                     raise ClusterUnreachableError("another call has registered this worker")
                 # Each view ID is told, since a restarted coordinator must rise above them all.
-                news = self.membership.view_id, self._silent.dormant_on(info.incarnation)
-                if line.ended_contexts or told != news or line.has_name_news:
+                news = self.membership.view_id, self._silent_clients.dormant_on(info.incarnation)
+                if worker.ended_contexts or told != news or worker.has_name_news:
                     told = news
-                    ended, line.ended_contexts = line.ended_contexts, []
+                    ended, worker.ended_contexts = worker.ended_contexts, []
                     await call.write(
                         pb.Directive(
                             view_id=news[0],
                             ended_contexts={each: self._leases.why_gone(each) for each in ended},
                             sharers=self.membership.sharers_with(info),
                             dormant_contexts=news[1],
-                            names=line.take_name_news(),
+                            names=worker.take_name_news(),
                         )
                     )
-                await bell.wait()
-                bell.clear()
+                await wakeup.wait()
+                wakeup.clear()
         finally:
             listening.cancel()
-            self.registry.disconnect(line)
+            self.registry.disconnect(worker)
 
     async def Admit(self, request: pb.AdmitRequest, _: Any) -> pb.Lease:
         lease = request.lease
@@ -270,7 +270,7 @@ class Coordinator:
         most, timeout_s = self._settings.max_contexts, self._settings.queue_timeout_s
         try:
             async with asyncio.timeout(timeout_s):
-                while len(self._leases) >= most and not self._silent.evict_one():
+                while len(self._leases) >= most and not self._silent_clients.evict_one():
                     self._context_ended.clear()
                     await self._context_ended.wait()
         except TimeoutError:

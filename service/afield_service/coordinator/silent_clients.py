@@ -11,7 +11,7 @@ from afield_proto.endpoint import identity
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_service.config.logs import ContextLog
 from afield_service.coordinator.leases import Leases, OpenContext
-from afield_service.coordinator.registry import WorkerRegistry
+from afield_service.coordinator.worker_registry import WorkerRegistry
 from afield_service.serving.recent_failures import RecentFailures
 
 _log = logging.getLogger("afield.coordinator")
@@ -44,12 +44,12 @@ class SilentClients:
             self._note_end(context, "the context's lease expired")
         for context in leases.lapse(time.monotonic()):
             ContextLog(_log, context.lease.context_id).info("its client is silent")
-            self._registry.ring(context.holders)
+            self._registry.wake(context.holders)
             self._registry.spawn(self._stop_needless_work(context))
 
     def renew(self, context: OpenContext) -> None:
         if self._leases.renew(context, time.monotonic()):
-            self._registry.ring(context.holders)
+            self._registry.wake(context.holders)
 
     def dormant_on(self, incarnation: int) -> list[int]:
         return [key for key, each in self._leases.dormant.items() if incarnation in each.holders]
@@ -78,16 +78,16 @@ class SilentClients:
         self, context: OpenContext, then: pb.SurveyRequest.Then, workers: Iterable[int]
     ) -> pb.SurveyReply:
         request = pb.SurveyRequest(lease=context.lease, then=then)
-        reply, lines = pb.SurveyReply(complete=True), self._registry.lines
+        reply, connected = pb.SurveyReply(complete=True), self._registry.workers
 
         async def ask(holder: int) -> None:
             try:
-                queued = await lines[holder].ask("Survey", request, _SURVEY_TIMEOUT_S)
+                queued = await connected[holder].ask("Survey", request, _SURVEY_TIMEOUT_S)
                 reply.by_worker[holder].CopyFrom(queued)
             except (AfieldError, KeyError):
                 reply.complete = False
 
-        await asyncio.gather(*map(ask, context.holders.intersection(lines, workers)))
+        await asyncio.gather(*map(ask, context.holders.intersection(connected, workers)))
         return reply
 
     async def _stop_needless_work(self, context: OpenContext) -> None:

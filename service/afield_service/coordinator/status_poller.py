@@ -6,8 +6,8 @@ from collections.abc import Collection
 
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_service.coordinator.membership import Membership
-from afield_service.coordinator.registry import WorkerRegistry
-from afield_service.coordinator.worker_line import WorkerLine
+from afield_service.coordinator.worker_connection import WorkerConnection
+from afield_service.coordinator.worker_registry import WorkerRegistry
 
 # A worker that is known to be silent holds up a status for no longer than this.
 _SECOND_CHANCE_S = 0.2
@@ -17,7 +17,7 @@ _RETRY_S = 0.02
 
 class StatusPoller:
     def __init__(self, membership: Membership, registry: WorkerRegistry) -> None:
-        self._membership, self._registry, self._lines = membership, registry, registry.lines
+        self._membership, self._registry, self._workers = membership, registry, registry.workers
         # By incarnation: the last answer and its time, and when a question first went unanswered.
         self._answers: dict[int, tuple[pb.WorkerStatus, float]] = {}
         self._unanswered_at: dict[int, float] = {}
@@ -25,14 +25,16 @@ class StatusPoller:
     async def take(self, among: Collection[int] | None = None) -> list[pb.WorkerStatus]:
         """Of all members, or of those among these incarnations, in the order of their names."""
         asked_at = time.monotonic()
-        lines = {key: line for key, line in self._lines.items() if among is None or key in among}
-        await asyncio.gather(*(self._wait_for(line, len(lines)) for line in lines.values()))
+        workers = {
+            key: worker for key, worker in self._workers.items() if among is None or key in among
+        }
+        await asyncio.gather(*(self._wait_for(worker, len(workers)) for worker in workers.values()))
         self._forget_the_departed()
-        members = [line.info for key, line in lines.items() if key in self._membership]
+        members = [worker.info for key, worker in workers.items() if key in self._membership]
         return [self._status_of(info, asked_at) for info in sorted(members, key=lambda x: x.name)]
 
     def absences(self) -> list[pb.Absence]:
-        absences = self._membership.absences.describe()
+        absences = self._membership.missing.describe()
         for absence in absences:
             self._add_last_answer(absence.worker)
         return absences
@@ -48,18 +50,18 @@ class StatusPoller:
                 return [worker.info.name for worker in left]
             await asyncio.sleep(_RETRY_S)
 
-    async def _wait_for(self, line: WorkerLine, among: int) -> None:
+    async def _wait_for(self, worker: WorkerConnection, among: int) -> None:
         """The question outlasts the wait, so a worker that is only slow is heard of again."""
-        is_silent = self._silent_since(line.info.incarnation) is not None
-        question = self._registry.spawn(self._ask(line, among))
+        is_silent = self._silent_since(worker.info.incarnation) is not None
+        question = self._registry.spawn(self._ask(worker, among))
         await asyncio.wait([question], timeout=_SECOND_CHANCE_S if is_silent else None)
 
-    async def _ask(self, line: WorkerLine, among: int) -> None:
-        key, asked_at = line.info.incarnation, time.monotonic()
-        status = await line.status(among)
+    async def _ask(self, worker: WorkerConnection, among: int) -> None:
+        key, asked_at = worker.info.incarnation, time.monotonic()
+        status = await worker.status(among)
         if status.answered:
             # A worker that listens on every interface does not know where it is reached.
-            status.info.address = line.info.address
+            status.info.address = worker.info.address
             self._answers[key] = status, time.monotonic()
             self._unanswered_at.pop(key, None)
         elif not self._answer_since(key, asked_at):
@@ -86,7 +88,7 @@ class StatusPoller:
             worker.last_answer_age_s = time.monotonic() - answer[1]
 
     def _forget_the_departed(self) -> None:
-        missed = (each.worker.info.incarnation for each in self._membership.absences.describe())
+        missed = (each.worker.info.incarnation for each in self._membership.missing.describe())
         known = {*self._membership.incarnations, *missed}
         for table in (self._answers, self._unanswered_at):
             for key in table.keys() - known:

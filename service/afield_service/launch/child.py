@@ -6,7 +6,7 @@ import sys
 
 from afield_service.config import logs
 from afield_service.config.settings import SettingsError
-from afield_service.launch.local import when_stdin_closes
+from afield_service.launch.local_workers import when_stdin_closes
 from afield_service.worker import daemon
 
 

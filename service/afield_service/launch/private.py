@@ -14,7 +14,7 @@ import sys
 import tempfile
 
 from afield_proto.endpoint.address import Address
-from afield_service.launch import local
+from afield_service.launch import local_workers
 
 
 def main() -> None:
@@ -30,13 +30,13 @@ def main() -> None:
 
     with contextlib.ExitStack() as stack:
         if "--ray" not in given:
-            processes = stack.enter_context(local.worker_processes(workers))
+            processes = stack.enter_context(local_workers.reserve(workers))
         # These bring in gRPC, which can load while the children start.
         from afield_proto.endpoint.access import Access
         from afield_service.config import data_roots, logs, settings
         from afield_service.launch import cluster
 
-        local.when_stdin_closes(lambda: os.kill(os.getpid(), signal.SIGTERM))
+        local_workers.when_stdin_closes(lambda: os.kill(os.getpid(), signal.SIGTERM))
         logs.configure("error")
         access, listen = Access(request["token"], request["tls"]), Address("127.0.0.1", 0)
         # Its workers run their user's own Python, so there is nothing to keep from that user.
@@ -52,9 +52,9 @@ def main() -> None:
             group: cluster.WorkerGroup
             if "--ray" in given:
                 on_ray = settings.from_environment(settings.RaySettings, given)
-                from afield_service.launch import ray_actors
+                from afield_service.launch import ray_workers
 
-                group = actors = stack.enter_context(ray_actors.worker_actors(workers, on_ray))
+                group = actors = stack.enter_context(ray_workers.reserve(workers, on_ray))
                 listen = Address(actors.home, 0) if actors.other_hosts else listen
             else:
                 group, listen = processes, _private_socket(stack) or listen

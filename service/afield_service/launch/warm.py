@@ -73,14 +73,14 @@ def ensure(arguments: list[str]) -> str:
         raise SettingsError(errors[0] if errors else f"the start failed: see {log_path}")
 
 
-class Ended(NamedTuple):
+class StoppedCluster(NamedTuple):
     address: str
     # What its containers held, a line for each.
     listing: str
     variables_saved: int
 
 
-def stop(save_to: Path | None = None) -> Ended | None:
+def stop(save_to: Path | None = None) -> StoppedCluster | None:
     """End the warm cluster, whichever installation started it. If it cannot save, it stays up."""
     if (file := warm.open_live_record()) is None:
         return None
@@ -100,7 +100,7 @@ def stop(save_to: Path | None = None) -> Ended | None:
                 os.kill(pid, number)
             if _wait(lambda: warm.try_lock(file, shared=True), _STOP_GRACE_S):
                 StateFile.LISTING.path(pid).unlink(missing_ok=True)
-                return Ended(address, listing, saved)
+                return StoppedCluster(address, listing, saved)
     raise SettingsError(f"the warm cluster, process {pid}, does not end")
 
 

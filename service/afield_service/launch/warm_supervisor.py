@@ -47,26 +47,26 @@ class WarmSupervisor:
     settings: WorkerSettings
     idle_timeout_s: float
 
-    async def keep(self, coordinator: "Coordinator", address: Address) -> None:
+    async def supervise(self, coordinator: "Coordinator", address: Address) -> None:
         """Returns when the cluster should end."""
-        post, published_at = _Post(self._record(address), coordinator), time.monotonic()
+        files, published_at = _ClusterFiles(self._record(address), coordinator), time.monotonic()
         os.close(int(os.environ.pop(START_LOCK)))
         listed_at = published_at
         try:
             while time.monotonic() - listed_at < _LAST_CALL_S or not coordinator.idle_s:
                 await asyncio.sleep(_WATCH_S)
                 try:
-                    await post.attend()
+                    await files.poll()
                 except Exception:
                     # Ending the cluster would lose what it holds.
                     _log.exception("the warm cluster cannot attend to its files")
-                if post.is_published:
+                if files.is_published:
                     listed_at = time.monotonic()
                     if not self._is_wanted(coordinator, published_at):
-                        post.withdraw()
-            await post.rescue()
+                        files.unpublish()
+            await files.rescue()
         finally:
-            post.withdraw()
+            files.unpublish()
 
     def _is_wanted(self, coordinator: "Coordinator", published_at: float) -> bool:
         # A lost variable counts too: a new cluster would start it again, and not say so.
@@ -98,7 +98,7 @@ class WarmSupervisor:
         )
 
 
-class _Post:
+class _ClusterFiles:
     """The cluster's files: its record, the list of what it holds, and requests to save that."""
 
     def __init__(self, record: warm.Record, coordinator: "Coordinator") -> None:
@@ -113,13 +113,13 @@ class _Post:
     def is_published(self) -> bool:
         return bool(os.fstat(self._descriptor).st_nlink)
 
-    def withdraw(self) -> None:
+    def unpublish(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(self._descriptor), warm.record_path().stat()):
                 warm.record_path().unlink()
         StateFile.LISTING.path(self._pid).unlink(missing_ok=True)
 
-    async def attend(self) -> None:
+    async def poll(self) -> None:
         self._list()
         if len(self._names.table):
             # It takes NumPy, so it waits until here, but no longer: an upgrade may replace it.

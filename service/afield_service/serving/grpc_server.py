@@ -74,10 +74,10 @@ def warn_if_in_clear(address: Address, access: Access) -> None:
 
 def handlers(service: ServiceDescriptor, servicer: object, access: Access) -> Any:
     """Serve each method of `service` by the method of `servicer` with the same name."""
-    return _Gate(service, servicer, access)
+    return _AuthenticatingHandler(service, servicer, access)
 
 
-class _Gate:
+class _AuthenticatingHandler:
     """Checks a caller by its headers, so that nothing a stranger sends is awaited or parsed."""
 
     def __init__(self, service: ServiceDescriptor, servicer: object, access: Access) -> None:
@@ -93,7 +93,7 @@ class _Gate:
             served = getattr(servicer, method.name)
             self._is_async = inspect.iscoroutinefunction(served)
             self._handlers[f"/{service.full_name}/{method.name}"] = make(
-                _reporting(served),
+                _with_status_codes(served),
                 rpc.codec_of(method.input_type)[1],
                 rpc.codec_of(method.output_type)[0],
             )
@@ -129,7 +129,7 @@ def _abort(call: Any, error: AfieldError) -> Any:
     return call.abort(status, str(error)[:_DETAILS_LIMIT])
 
 
-def _reporting(method: Callable[..., Any]) -> Callable[..., Any]:
+def _with_status_codes(method: Callable[..., Any]) -> Callable[..., Any]:
     async def coroutine(request: Any, call: Any) -> Any:
         # gRPC raises this at a write to a caller that has just gone.
         with contextlib.suppress(grpc.aio.InternalError):

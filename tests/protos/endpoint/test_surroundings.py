@@ -22,4 +22,4 @@ def test_a_file_in_the_home_of_nobody_is_named():
 
 @pytest.mark.parametrize("text", ["fd00::7", "[fd00::7]"])
 def test_an_ipv6_address_is_advertised_with_or_without_brackets(text):
-    assert options_of(WorkerSettings)["advertise"].form.parse(text) == Address("fd00::7", 0)
+    assert options_of(WorkerSettings)["advertise"].type.parse(text) == Address("fd00::7", 0)

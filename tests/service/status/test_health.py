@@ -9,8 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import afield as af
 from afield_proto.v1.cluster_pb2 import ClusterStatus, WorkerInfo, WorkerStatus
-from afield_service.coordinator.absences import MISSED_S, SHUT_DOWN
 from afield_service.coordinator.membership import Membership
+from afield_service.coordinator.missing_workers import MISSED_S, SHUT_DOWN
 from afield_service.coordinator.web import metrics
 from afield_service.status.problems import problems_of
 from daemons import afield, until
@@ -35,7 +35,7 @@ def join(members, name, number):
 
 def cluster_of_two(expected=0):
     members = Membership(1, 0, grace_s=4, settle_s=10)
-    members.absences.expected = expected
+    members.missing.expected = expected
     join(members, "a", 1)
     join(members, "b", 2)
     return members
@@ -45,8 +45,8 @@ def problems(members, at_s):
     members.tick(at_s)
     status = ClusterStatus(
         workers=[WorkerStatus(info=info, answered=True) for info in members.workers],
-        absences=members.absences.describe(),
-        expected_workers=members.absences.expected,
+        absences=members.missing.describe(),
+        expected_workers=members.missing.expected,
     )
     return " ".join(problems_of(status))
 

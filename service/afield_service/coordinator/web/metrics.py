@@ -31,7 +31,7 @@ _OF_EACH_WORKER = [
 ]
 
 
-class _Status(Collector):
+class _Collector(Collector):
     def __init__(self, data: Entry) -> None:
         self._data = data
 
@@ -68,4 +68,4 @@ def _of_the_cluster(data: Entry) -> list[tuple[str, float | None, str]]:
 
 
 def render(data: Entry) -> bytes:
-    return generate_latest(_Status(data))
+    return generate_latest(_Collector(data))

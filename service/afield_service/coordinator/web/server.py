@@ -45,7 +45,7 @@ _HEADERS = {
 }
 
 
-class _Reporter:
+class _StatusCache:
     def __init__(
         self, ask: Callable[[], Awaitable[ClusterStatus]], address: Address, access: Access
     ) -> None:
@@ -65,8 +65,8 @@ class _Reporter:
 
 
 class _Handler(web.RequestHandler):
-    def initialize(self, reporter: _Reporter, token: str) -> None:
-        self._reporter, self._token = reporter, token
+    def initialize(self, cache: _StatusCache, token: str) -> None:
+        self._cache, self._token = cache, token
 
     def set_default_headers(self) -> None:
         for name, value in _HEADERS.items():
@@ -84,9 +84,9 @@ class _Handler(web.RequestHandler):
     async def get(self) -> None:
         path = self.request.path
         if path == "/metrics":
-            self._send(metrics.render(await self._reporter.report()), metrics.CONTENT_TYPE)
+            self._send(metrics.render(await self._cache.report()), metrics.CONTENT_TYPE)
         elif path == "/status.json":
-            data = await self._reporter.report() | self._reporter.commands_for(self.request.host)
+            data = await self._cache.report() | self._cache.commands_for(self.request.host)
             self._send(json.dumps(data), "application/json")
         elif path in _FILES:
             name, kind = _FILES[path]
@@ -139,7 +139,7 @@ async def running(
     # Tornado would log each URL, where someone may have put the token, and each failed handshake.
     for logger in ("tornado.access", "tornado.general"):
         logging.getLogger(logger).disabled = True
-    given = {"reporter": _Reporter(ask, cluster, access), "token": access.token}
+    given = {"cache": _StatusCache(ask, cluster, access), "token": access.token}
     server = httpserver.HTTPServer(
         web.Application(default_handler_class=_Handler, default_handler_args=given),
         ssl_options=_tls(access),

@@ -69,7 +69,7 @@ class AfieldWorker:
         daemon.RunningWorker(settings).wait()
 
 
-class Actors:
+class RayWorkers:
     def __init__(self, size: int, settings: RaySettings) -> None:
         self.size, self._settings = size, settings
         self._group = _place(size, settings)
@@ -120,12 +120,12 @@ async def _keep_running(actor: Any, settings: WorkerSettings, log_level: str) ->
 
 
 @contextlib.contextmanager
-def worker_actors(count: int, settings: RaySettings) -> Iterator[Actors]:
+def reserve(count: int, settings: RaySettings) -> Iterator[RayWorkers]:
     """Join Ray, or start it, and reserve what the workers need."""
     assert settings.ray
     _join(settings.ray)
     try:
-        yield Actors(count, settings)
+        yield RayWorkers(count, settings)
     finally:
         # This ends Ray itself only if `_join` started it.
         ray.shutdown()

@@ -19,7 +19,7 @@ _STATUS_SHARE_S = 0.004
 
 
 @contextlib.contextmanager
-def explained(worker: rpc.Stub) -> Iterator[None]:
+def explaining_errors(worker: rpc.Stub) -> Iterator[None]:
     """Turns the ways in which a call to a worker can fail into afield's errors."""
     try:
         yield
@@ -32,7 +32,7 @@ def explained(worker: rpc.Stub) -> Iterator[None]:
         raise ClusterUnreachableError(f"the line to {worker.address} was closed") from None
 
 
-class WorkerLine:
+class WorkerConnection:
     def __init__(self, info: pb.WorkerInfo, access: Access) -> None:
         self.address = Address.parse(info.address)
         self.info = info
@@ -45,13 +45,13 @@ class WorkerLine:
         # What it has yet to hear of the names in containers.
         self.name_news = pb.NameNews()
         # Wakes the worker's newest Register call.
-        self.bell = asyncio.Event()
+        self.wakeup = asyncio.Event()
 
-    def take_bell(self) -> asyncio.Event:
+    def take_wakeup(self) -> asyncio.Event:
         """Fences the earlier Register call, which the worker may no longer read."""
-        self.bell.set()
-        self.bell = asyncio.Event()
-        return self.bell
+        self.wakeup.set()
+        self.wakeup = asyncio.Event()
+        return self.wakeup
 
     @property
     def has_name_news(self) -> bool:
@@ -62,11 +62,11 @@ class WorkerLine:
         return news
 
     async def ask(self, method: str, request: Any, timeout_s: float) -> Any:
-        with explained(self.control):
+        with explaining_errors(self.control):
             return await self.control.start(method, request, timeout_s)
 
     async def export(self, holdings: list[pb.Holding]) -> AsyncIterator[bytes]:
-        with explained(self.streams):
+        with explaining_errors(self.streams):
             async for values in self.streams.start("Export", iter(holdings)):
                 yield values.data
 

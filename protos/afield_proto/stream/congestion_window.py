@@ -26,7 +26,7 @@ _GROWTH = 4
 _TRUSTED_S = 10.0
 
 
-class Pace:
+class CongestionWindow:
     """No I/O: frames, acknowledgements and the time go in. It times a few frames of each window."""
 
     def __init__(self, *, is_after_break: bool = False) -> None:

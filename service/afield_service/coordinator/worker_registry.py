@@ -1,4 +1,4 @@
-"""The coordinator's lines to its workers: who may join, who is gone, and telling all of it."""
+"""The coordinator's workers to its workers: who may join, who is gone, and telling all of it."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from afield_core.errors import AfieldError, ClusterUnreachableError, ResourceExh
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_service.config.settings import CoordinatorSettings
 from afield_service.coordinator.membership import Membership
-from afield_service.coordinator.worker_line import WorkerLine, address_of
+from afield_service.coordinator.worker_connection import WorkerConnection, address_of
 from afield_service.serving.recent_failures import RecentFailures
 
 _log = logging.getLogger("afield.coordinator")
@@ -29,38 +29,38 @@ class WorkerRegistry:
     ) -> None:
         self._settings, self._membership = settings, membership
         self._recent_failures = recent_failures
-        self.lines: dict[int, WorkerLine] = {}
+        self.workers: dict[int, WorkerConnection] = {}
         self.is_stopping = False
-        # The bells of those who follow the view, by context.
+        # The wakeups of those who follow the view, by context.
         self._watchers: dict[int, set[asyncio.Event]] = {}
-        self._rings_due: set[Callable[[], None]] = set()
+        self._wakes_due: set[Callable[[], None]] = set()
         self._announced = membership.revision
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def join(self, report: pb.WorkerReport, peer: str) -> WorkerLine:
+    async def join(self, report: pb.WorkerReport, peer: str) -> WorkerConnection:
         """The caller announces it."""
         info = report.info
         info.address = str(address_of(info, peer))
-        line = self.lines.get(info.incarnation) or WorkerLine(info, self._settings.access)
+        worker = self.workers.get(info.incarnation) or WorkerConnection(info, self._settings.access)
         try:
-            if is_new := info.incarnation not in self.lines:
-                await line.require_reachable(self._settings.cluster_deadline_s)
+            if is_new := info.incarnation not in self.workers:
+                await worker.require_reachable(self._settings.cluster_deadline_s)
             await self._require_no_rival(info)
             self._membership.join(info)
         finally:
             if info.incarnation not in self._membership:
-                self.spawn(line.close())
-        if self.lines.setdefault(info.incarnation, line) is not line:
-            self.spawn(line.close())
-            line = self.lines[info.incarnation]
+                self.spawn(worker.close())
+        if self.workers.setdefault(info.incarnation, worker) is not worker:
+            self.spawn(worker.close())
+            worker = self.workers[info.incarnation]
         if is_new:
-            self._membership.overtake(report.view_id)
+            self._membership.advance_past(report.view_id)
             _log.info("worker %r joined from %s", info.name, info.address)
-        return line
+        return worker
 
-    def disconnect(self, line: WorkerLine) -> None:
-        self._membership.disconnect(line.info.incarnation, time.monotonic())
-        self.spawn(self._probe(line))
+    def disconnect(self, worker: WorkerConnection) -> None:
+        self._membership.disconnect(worker.info.incarnation, time.monotonic())
+        self.spawn(self._probe(worker))
 
     def lose(self, incarnation: int, reason: str) -> None:
         self._membership.lose(incarnation, reason)
@@ -72,33 +72,33 @@ class WorkerRegistry:
             return
         self._announced = self._membership.revision
         # A client is sent the whole view, and a worker a few numbers.
-        workers_s = _NEWS_DELAY_S * len(self.lines)
+        workers_s = _NEWS_DELAY_S * len(self.workers)
         clients_s = min(workers_s * len(self._watchers) / 10, _LONGEST_CLIENT_DELAY_S)
-        self._ring_after(clients_s, self._ring_clients)
-        self._ring_after(workers_s, self._ring_workers)
-        for incarnation in self.lines.keys() - self._membership.incarnations:
-            line = self.lines.pop(incarnation)
-            line.bell.set()
+        self._wake_after(clients_s, self._wake_clients)
+        self._wake_after(workers_s, self._wake_workers)
+        for incarnation in self.workers.keys() - self._membership.incarnations:
+            worker = self.workers.pop(incarnation)
+            worker.wakeup.set()
             why = self._membership.loss_of(incarnation)
-            _log.info("worker %r left: %s", line.info.name, why)
-            self._recent_failures.add("WorkerLostError", why, worker=line.info.name)
-            self.spawn(line.close())
+            _log.info("worker %r left: %s", worker.info.name, why)
+            self._recent_failures.add("WorkerLostError", why, worker=worker.info.name)
+            self.spawn(worker.close())
 
     async def cancel(self, request: pb.CancelRequest, holders: set[int]) -> None:
         """Tell them all at once. The call to a slow one goes on when this has raised its name."""
-        lines = [self.lines[holder] for holder in holders & self.lines.keys()]
-        unanswered, refusals = {line.info.name for line in lines}, list[AfieldError]()
+        workers = [self.workers[holder] for holder in holders & self.workers.keys()]
+        unanswered, refusals = {worker.info.name for worker in workers}, list[AfieldError]()
 
-        async def tell(line: WorkerLine) -> None:
+        async def tell(worker: WorkerConnection) -> None:
             try:
-                await line.ask("Cancel", request, self._settings.cluster_deadline_s)
-                unanswered.discard(line.info.name)
+                await worker.ask("Cancel", request, self._settings.cluster_deadline_s)
+                unanswered.discard(worker.info.name)
             except ClusterUnreachableError:
                 pass
             except AfieldError as error:
                 refusals.append(error)
 
-        if calls := [self.spawn(tell(line)) for line in lines]:
+        if calls := [self.spawn(tell(worker)) for worker in workers]:
             await asyncio.wait(calls, timeout=_CANCEL_PATIENCE_S)
         if refusals:
             raise refusals[0]
@@ -109,41 +109,41 @@ class WorkerRegistry:
             )
 
     def tell_ended(self, context_id: int, holders: set[int]) -> None:
-        self._ring_watchers(context_id)
-        for holder in holders & self.lines.keys():
-            self.lines[holder].ended_contexts.append(context_id)
-        self.ring(holders)
+        self._wake_watchers(context_id)
+        for holder in holders & self.workers.keys():
+            self.workers[holder].ended_contexts.append(context_id)
+        self.wake(holders)
 
-    def ring(self, incarnations: set[int]) -> None:
-        for incarnation in incarnations & self.lines.keys():
-            self.lines[incarnation].bell.set()
+    def wake(self, incarnations: set[int]) -> None:
+        for incarnation in incarnations & self.workers.keys():
+            self.workers[incarnation].wakeup.set()
 
     @contextlib.contextmanager
     def watching(self, context_id: int) -> Iterator[asyncio.Event]:
-        """A bell that rings when the view changes, or the context ends."""
-        bell, bells = asyncio.Event(), self._watchers.setdefault(context_id, set())
-        bells.add(bell)
+        """A wakeup that rings when the view changes, or the context ends."""
+        wakeup, wakeups = asyncio.Event(), self._watchers.setdefault(context_id, set())
+        wakeups.add(wakeup)
         try:
-            yield bell
+            yield wakeup
         finally:
-            bells.remove(bell)
-            if not bells:
+            wakeups.remove(wakeup)
+            if not wakeups:
                 del self._watchers[context_id]
 
     def begin_to_stop(self) -> None:
         self.is_stopping = True
-        self._ring_clients()
-        self._ring_workers()
-        for line in self.lines.values():
-            self.spawn(line.streams.close())
+        self._wake_clients()
+        self._wake_workers()
+        for worker in self.workers.values():
+            self.spawn(worker.streams.close())
 
     async def _require_no_rival(self, info: pb.WorkerInfo) -> None:
         for rival in self._membership.rivals(info):
-            line = self.lines.get(rival.incarnation)
+            worker = self.workers.get(rival.incarnation)
             # The newcomer has just answered at its address, so nobody else lives there.
-            if line is None or rival.address == info.address:
+            if worker is None or rival.address == info.address:
                 continue
-            if (await line.status()).answered:
+            if (await worker.status()).answered:
                 raise ResourceExhaustedError(
                     f"the name {info.name!r} is taken by a live worker, process {rival.pid} on "
                     f"{rival.host}. Choose another with --name."
@@ -154,34 +154,34 @@ class WorkerRegistry:
                     "which is busy or has only just gone silent"
                 )
 
-    async def _probe(self, line: WorkerLine) -> None:
+    async def _probe(self, worker: WorkerConnection) -> None:
         """A refused connection proves a worker dead, without waiting out its grace."""
-        incarnation, membership = line.info.incarnation, self._membership
+        incarnation, membership = worker.info.incarnation, self._membership
         while incarnation in membership and not membership.is_connected(incarnation):
             if self.is_stopping:
                 return
-            if await line.refuses_connections() and not membership.is_connected(incarnation):
+            if await worker.refuses_connections() and not membership.is_connected(incarnation):
                 self.lose(incarnation, "its process has ended")
             await asyncio.sleep(_PROBE_INTERVAL_S)
 
-    def _ring_after(self, delay_s: float, ring: Callable[[], None]) -> None:
-        if ring not in self._rings_due:
-            self._rings_due.add(ring)
-            asyncio.get_running_loop().call_later(delay_s, ring)
+    def _wake_after(self, delay_s: float, wake: Callable[[], None]) -> None:
+        if wake not in self._wakes_due:
+            self._wakes_due.add(wake)
+            asyncio.get_running_loop().call_later(delay_s, wake)
 
-    def _ring_clients(self) -> None:
-        self._rings_due.discard(self._ring_clients)
+    def _wake_clients(self) -> None:
+        self._wakes_due.discard(self._wake_clients)
         for context_id in self._watchers:
-            self._ring_watchers(context_id)
+            self._wake_watchers(context_id)
 
-    def _ring_watchers(self, context_id: int) -> None:
-        for bell in self._watchers.get(context_id, ()):
-            bell.set()
+    def _wake_watchers(self, context_id: int) -> None:
+        for wakeup in self._watchers.get(context_id, ()):
+            wakeup.set()
 
-    def _ring_workers(self) -> None:
-        self._rings_due.discard(self._ring_workers)
-        for line in self.lines.values():
-            line.bell.set()
+    def _wake_workers(self) -> None:
+        self._wakes_due.discard(self._wake_workers)
+        for worker in self.workers.values():
+            worker.wakeup.set()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

@@ -20,7 +20,7 @@ def _key(holding: Holding) -> tuple[bool, str, str]:
     return holding.is_resource, holding.container, holding.name
 
 
-class Names:
+class NameTable:
     def __init__(
         self,
         membership: Membership,
@@ -36,7 +36,7 @@ class Names:
         # A variable has one instance, and a resource up to one on each worker.
         self._instances: dict[tuple[bool, str, str], list[int]] = {}
         # Known only from another worker's copy of the table, which may be out of date.
-        self._hearsay: set[int] = set()
+        self._second_hand: set[int] = set()
         self._ended: dict[int, None] = {}
         self._bytes = 0
         self._pruned_at = membership.revision
@@ -85,12 +85,12 @@ class Names:
     def register(self, worker: int, held: Iterable[Holding], heard: Iterable[Holding]) -> list[int]:
         """Take a member's word. Gives those of its instances that have been given up."""
         own = {holding.instance: holding for holding in held}
-        for instance in self._hearsay - own.keys():
+        for instance in self._second_hand - own.keys():
             if self._holdings[instance].worker == worker:
                 self._end(instance)
         if not self._membership.is_complete:
             for holding in heard:
-                self._take_hearsay(holding)
+                self._take_second_hand(holding)
         return [instance for instance, each in own.items() if not self._take_own(each, worker)]
 
     def prune(self) -> None:
@@ -118,11 +118,11 @@ class Names:
             "again."
         )
 
-    def _take_hearsay(self, holding: Holding) -> None:
+    def _take_second_hand(self, holding: Holding) -> None:
         instance = holding.instance
         is_known = instance in self._holdings or instance in self._ended
         if not (is_known or holding.worker in self._membership or self._rivals(holding)):
-            self._hearsay.add(instance)
+            self._second_hand.add(instance)
             self._add(holding)
 
     def _take_own(self, holding: Holding, worker: int) -> bool:
@@ -134,7 +134,7 @@ class Names:
             return False
         for rival in rivals:
             self._remove(rival.instance)
-        self._hearsay.discard(holding.instance)
+        self._second_hand.discard(holding.instance)
         if self._holdings.get(holding.instance) != holding:
             self._add(holding)
         return True
@@ -159,7 +159,7 @@ class Names:
         self._on_change(holding)
 
     def _remove(self, instance: int) -> None:
-        self._hearsay.discard(instance)
+        self._second_hand.discard(instance)
         if holding := self._holdings.pop(instance, None):
             key = _key(holding)
             self._instances[key].remove(instance)

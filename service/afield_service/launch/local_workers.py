@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _STOP_GRACE_S = 2.0
 
 
-class Processes:
+class LocalWorkers:
     home = "localhost"
 
     def __init__(self, children: list[subprocess.Popen[bytes]]) -> None:
@@ -41,7 +41,7 @@ class Processes:
 
 
 @contextlib.contextmanager
-def worker_processes(count: int) -> Iterator[Processes]:
+def reserve(count: int) -> Iterator[LocalWorkers]:
     """Workers that do their imports, and then wait for their settings.
 
     Each ends when its standard input does, so none outlives this process. They get a process group
@@ -54,7 +54,7 @@ def worker_processes(count: int) -> Iterator[Processes]:
             children.append(
                 subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, process_group=0)
             )
-        yield Processes(children)
+        yield LocalWorkers(children)
     finally:
         for child in children:
             child.kill()

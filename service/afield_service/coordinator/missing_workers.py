@@ -11,13 +11,13 @@ MISSED_S = 600.0
 _REMEMBERED = 1024
 
 
-class _Gone(NamedTuple):
+class _MissingWorker(NamedTuple):
     info: WorkerInfo
     reason: str
     at: float
 
 
-class Absences:
+class MissingWorkers:
     """The workers that are gone, and whose place no other has taken."""
 
     def __init__(self, members: Sized, now: float) -> None:
@@ -25,26 +25,28 @@ class Absences:
         self.expected = 0
         self._members, self._now = members, now
         # By name, oldest first.
-        self._gone: dict[str, _Gone] = {}
+        self._by_name: dict[str, _MissingWorker] = {}
 
     def add(self, info: WorkerInfo, reason: str) -> None:
         if reason != SHUT_DOWN or self._is_short:
-            self._gone[info.name] = _Gone(info, reason, self._now)
-            if len(self._gone) > _REMEMBERED:
-                del self._gone[next(iter(self._gone))]
+            self._by_name[info.name] = _MissingWorker(info, reason, self._now)
+            if len(self._by_name) > _REMEMBERED:
+                del self._by_name[next(iter(self._by_name))]
 
-    def fill(self, newcomer: WorkerInfo) -> None:
+    def replace_with(self, newcomer: WorkerInfo) -> None:
         """A restarted worker may have another name, as one that is named after its process does."""
-        if not self._gone.pop(newcomer.name, None) and self._gone:
-            alike = [name for name, x in self._gone.items() if x.info.address == newcomer.address]
-            del self._gone[next(iter(alike or self._gone))]
+        if not self._by_name.pop(newcomer.name, None) and self._by_name:
+            alike = [
+                name for name, x in self._by_name.items() if x.info.address == newcomer.address
+            ]
+            del self._by_name[next(iter(alike or self._by_name))]
 
     def tick(self, now: float) -> None:
         self._now = now
-        for name, gone in list(self._gone.items()):
+        for name, gone in list(self._by_name.items()):
             if now - gone.at >= MISSED_S and self._clears_by_itself(gone):
                 self.expected -= self._is_short
-                del self._gone[name]
+                del self._by_name[name]
 
     def describe(self) -> list[Absence]:
         return [
@@ -54,12 +56,12 @@ class Absences:
                 age_s=(age_s := self._now - gone.at),
                 clears_in_s=max(0, MISSED_S - age_s) if self._clears_by_itself(gone) else None,
             )
-            for gone in self._gone.values()
+            for gone in self._by_name.values()
         ]
 
     @property
     def _is_short(self) -> bool:
         return len(self._members) < self.expected
 
-    def _clears_by_itself(self, gone: _Gone) -> bool:
+    def _clears_by_itself(self, gone: _MissingWorker) -> bool:
         return gone.reason == SHUT_DOWN or not self._is_short
