@@ -1,4 +1,4 @@
-"""Limits that both ends of a stream rely on."""
+"""The sizes and intervals that both ends of a stream agree on."""
 
 from collections.abc import Sized
 

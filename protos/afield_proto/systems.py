@@ -1,4 +1,4 @@
-"""What this operating system can do. A client runs on any, and a cluster needs POSIX."""
+"""Tells whether this operating system can run a cluster, which needs POSIX, or only a client."""
 
 import os
 

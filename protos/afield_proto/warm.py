@@ -1,16 +1,15 @@
-"""The record by which clients and commands find a user's warm cluster.
+"""Finds a user's warm cluster, the one that stays up between programs, by its record on disk.
 
 The cluster holds a lock on its record for as long as it runs. So a record is stale exactly when it
 can be locked, whatever has become of its process ID and its port.
 """
 
 import contextlib
-import dataclasses
 import json
 import os
 import socket
 import sys
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,6 +24,8 @@ from afield_proto.transports.rpc import PROTOCOL_VERSION
 
 @dataclass(frozen=True)
 class Record:
+    """The contents of `cluster.json`: the warm cluster's address, credentials and settings."""
+
     installation: str
     pid: int
     address: str
@@ -47,7 +48,7 @@ class Record:
         return Access(self.token, self.tls, held if self.tls else None)
 
     def encode(self) -> bytes:
-        return json.dumps(dataclasses.asdict(self)).encode()
+        return json.dumps(asdict(self)).encode()
 
 
 def installation() -> str:

@@ -1,7 +1,8 @@
-"""The files by which any release of afield learns what a warm cluster holds, and has it saved.
+"""The files through which a warm cluster lists its variables, and is asked to save them.
 
-They need no call, so they work when the protocol differs. Every release keeps their names and
-their fields. Each name has the cluster's process ID, so what a killed one left means nothing.
+They need no call, so they work between releases whose protocols differ. Every release keeps their
+names and their fields. Each name has the cluster's process ID, so what a killed one left means
+nothing.
 """
 
 import enum

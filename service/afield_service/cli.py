@@ -78,6 +78,8 @@ def _one_line_errors() -> Iterator[None]:
 
 
 class _CommandGroup(click.Group):
+    """The `afield` command's click group, which prints each expected error as one line."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # With no arguments, the error is the help.
         with _one_line_errors() if args else contextlib.nullcontext():

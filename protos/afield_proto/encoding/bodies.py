@@ -1,4 +1,4 @@
-"""The bodies of BATCH and ARRAYS frames. A round trip needs no protobuf, which is slower."""
+"""Writes and reads the bodies of BATCH and ARRAYS frames, without protobuf, which is slower."""
 
 import array as words_array
 import functools
@@ -22,7 +22,7 @@ _REMEMBERED_SPECS = 256
 
 
 class Batch:
-    """One that has arrived. Its words stay packed while it waits."""
+    """A batch of instructions that has arrived, with its words still packed as bytes."""
 
     __slots__ = ("_rest", "nbytes", "packed")
 

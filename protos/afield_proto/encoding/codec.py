@@ -1,4 +1,4 @@
-"""Attributes, scalars, specs and failures, to and from their messages."""
+"""Converts attributes, scalars, specs and failures to and from their protobuf messages."""
 
 import math
 from typing import Any, TypeAlias

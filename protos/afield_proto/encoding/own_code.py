@@ -1,4 +1,4 @@
-"""How a user's own code travels: which modules are the user's, and what a call's pickle holds."""
+"""What a client and a worker agree on to send a user's own Python modules and functions."""
 
 import functools
 import importlib.machinery
@@ -29,7 +29,10 @@ Steps: TypeAlias = tuple[tuple[str, Any], ...]
 
 
 class Source(NamedTuple):
-    """Where a module comes from. A namespace package has no file. Only a package has folders."""
+    """A module's file, folders and content.
+
+    A namespace package has no file, and only a package has folders.
+    """
 
     file: str | None
     folders: tuple[str, ...] | None

@@ -18,7 +18,10 @@ from afield_proto.endpoint.tokens import FilePath
 
 @dataclass(frozen=True)
 class Access:
-    """By default it means mutual TLS with certificates that are made from the token."""
+    """A process's credentials: the cluster's token, and its TLS settings and certificates.
+
+    By default it means mutual TLS with certificates that are made from the token.
+    """
 
     token: str | None = field(default=None, repr=False)
     tls: bool = True

@@ -1,4 +1,4 @@
-"""HOST:PORT as people type it, or the Unix socket of a private cluster."""
+"""Parses and prints the address of a daemon."""
 
 import ipaddress
 import re
@@ -14,6 +14,8 @@ _SOCKET = re.compile(r"unix:(/[\w+-][\w./+-]*)", re.ASCII)
 
 
 class Address(NamedTuple):
+    """Where a daemon listens: a host and a port, or the Unix socket of a private cluster."""
+
     # Or the path of a Unix socket.
     host: str
     port: int

@@ -1,4 +1,4 @@
-"""Names for a host and for a process that mean the same to every process there."""
+"""Identifies a host and a process, so that a daemon can tell that a local client has exited."""
 
 import contextlib
 import functools

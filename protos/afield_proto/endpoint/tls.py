@@ -1,4 +1,4 @@
-"""What a process holds for TLS, and the names in the certificates that a token gives."""
+"""The TLS types and names that a process can use without importing `cryptography`."""
 
 from dataclasses import dataclass, field
 
@@ -9,7 +9,7 @@ MEMBER_NAME = "member.afield.invalid"
 
 @dataclass(frozen=True)
 class Certificates:
-    """PEM text."""
+    """An authority's certificate, a process's own certificate and its key, as PEM text."""
 
     ca: bytes | None = field(repr=False)
     cert: bytes | None = field(repr=False)

@@ -1,4 +1,4 @@
-"""A cluster's token: what it may be, how it is read, and the one that a user has by default."""
+"""Makes, checks and reads the token, the secret that admits a caller to a cluster."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ _MAKE_ONE = 'python3 -c "import secrets; print(secrets.token_urlsafe(32))"'
 
 
 class ShortTokenError(AuthenticationError, ValueError):
-    """A bad value, which is also the wrong token for every cluster."""
+    """A token is too short to be any cluster's, which is both a bad value and a refusal."""
 
 
 class NoHomeError(AuthenticationError):

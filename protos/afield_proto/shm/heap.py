@@ -1,4 +1,4 @@
-"""When glibc's malloc keeps freed memory, and when it hands that back to the kernel."""
+"""Steers when glibc's malloc keeps freed memory, and when it hands that back to the kernel."""
 
 import ctypes
 import functools

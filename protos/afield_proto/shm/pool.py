@@ -1,4 +1,4 @@
-"""Large buffers that wait to be used again: touching fresh pages costs more than filling them."""
+"""Pools of large buffers for reuse, since touching fresh pages costs more than filling them."""
 
 import functools
 import os
@@ -24,13 +24,19 @@ _MOST_IDLE_BUFFERS = 32
 
 
 class _IdleBuffer(NamedTuple):
+    """A buffer that is not in use, with its pool and the time when it was given back."""
+
     pool: object
     buffer: Segment | Array
     since: float
 
 
 class _IdleBuffers:
-    """The idle buffers of all of this process's pools, under one bound."""
+    """The idle buffers of all of this process's pools, under one bound.
+
+    Any thread and any finalizer may use it, and the alarm thread drops old buffers. A buffer is
+    removed under `_lock`, so only one of them gets it. Adding one is atomic, and takes no lock.
+    """
 
     def __init__(self) -> None:
         self.most_bytes = 2**30
@@ -86,7 +92,11 @@ if hasattr(os, "register_at_fork"):
 
 
 class Pool(Generic[_Buffer]):
-    """A buffer returns to the pool that it came from, so that its contents reach nobody else."""
+    """A source of large buffers that reuses those which were given back to it.
+
+    A buffer returns to the pool that it came from, so that its contents reach nobody else. Any
+    thread may use it, since `idle` keeps the buffers under its own lock.
+    """
 
     def __init__(self, create: Callable[[int], _Buffer]) -> None:
         self._create: Callable[[int], _Buffer] = create
@@ -138,7 +148,7 @@ def settle_in(segment: Segment, pool: Pool[Segment], dtype: DType, size: int) ->
 
 
 class Arrays(Pool[Array]):
-    """Private memory for large arrays."""
+    """A pool of this process's own memory, for large arrays."""
 
     def __init__(self, when_freed: WhenFreed = finalize) -> None:
         self._when_freed = when_freed

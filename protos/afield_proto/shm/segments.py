@@ -1,4 +1,4 @@
-"""Memory that two processes can map. It has no name in any folder, so no crash can leak it."""
+"""Shared memory segments, which have no name in any folder, so that no crash can leak one."""
 
 import contextlib
 import ctypes
@@ -50,6 +50,8 @@ def memory_file(name: str, nbytes: int, seals: int) -> int:
 
 
 class Segment:
+    """A block of shared memory that is mapped into this process, with its file descriptor."""
+
     def __init__(self, descriptor: int, name: str) -> None:
         self._close = weakref.finalize(self, os.close, descriptor)
         self._close.atexit = False

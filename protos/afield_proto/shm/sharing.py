@@ -1,8 +1,8 @@
-"""Arrays through shared memory, between the two ends of a stream that are on one host.
+"""Passes arrays through shared memory, between two ends of a stream that are on one host.
 
-The sender copies an array into a segment of its own and lends it. The receiver returns the
-segment once it has copied the array out or, if it kept the array where it was, freed it. If it
-keeps many, it tells the sender that the oldest will not come back, and both close them.
+The sender copies an array into a segment of its own and lends it. The receiver returns the segment
+once it has copied the array out or, if it kept the array where it was, freed it. If it keeps many,
+it tells the sender that the oldest will not come back, and both close them.
 """
 
 import contextlib
@@ -29,12 +29,19 @@ _MAPPINGS_KEPT = 8
 
 
 class Sharing:
+    """One stream end's record of the shared segments that it has lent and borrowed.
+
+    The thread that sends, the thread that receives and finalizers on any thread all use it. They
+    take no lock for its tables: each change is one atomic operation, and whoever removes a loan
+    ends it. `_keeping` only orders the return of a segment against a fork.
+    """
+
     _lent_by_process: ClassVar[set[str]] = set()
     # By name, with where each came from. One may outlive its stream.
     _borrowed_by_process: ClassVar[dict[str, tuple["Sharing", Segment]]] = {}
     # One for each fork that is under way.
     _forks: ClassVar[list[None]] = []
-    # Keeps word of a kept segment from following its return, when it would end the next loan.
+    # A `kept` message must not be sent after that segment's `returned`: it would end the next loan.
     _keeping = threading.RLock()
 
     def __init__(

@@ -1,4 +1,4 @@
-"""How much a stream may have in flight, by the rate at which its frames are acknowledged.
+"""Congestion control for a stream, by the rate at which its frames are acknowledged.
 
 A relay may take all that it is given, so neither TCP nor HTTP/2 holds a sender back. Whatever is in
 flight is what a cancel, a ping and the next op may have to wait behind.
@@ -27,7 +27,11 @@ _TRUSTED_S = 10.0
 
 
 class CongestionWindow:
-    """No I/O: frames, acknowledgements and the time go in. It times a few frames of each window."""
+    """How many bytes a stream may have in flight, and how large its next frame may be.
+
+    It times a few frames of each window. It does no I/O and has no lock: its Link passes in each
+    frame, each acknowledgement and the time.
+    """
 
     def __init__(self, *, is_after_break: bool = False) -> None:
         """A full line may be what broke the last connection, whose frames are still queued."""

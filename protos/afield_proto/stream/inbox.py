@@ -1,4 +1,4 @@
-"""Envelopes and arrays on their way out of a stream."""
+"""The receiving side of a stream, which decodes its frames."""
 
 import math
 from collections.abc import Callable
@@ -20,7 +20,11 @@ from afield_proto.v1 import stream_pb2 as pb
 
 
 class Inbox:
-    """Turns frames back into envelopes and arrays. It trusts none of them."""
+    """Decodes a stream's frames into batches, envelopes and arrays, and passes each to a callback.
+
+    It trusts no frame. One receiving thread at a time calls it, under its Pipe's `_delivering`
+    lock. Any thread may read `progress`.
+    """
 
     def __init__(
         self,

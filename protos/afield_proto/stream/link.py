@@ -48,7 +48,11 @@ def read_hello(frame: bytes) -> Hello:
 
 
 class Link:
-    """Delivers each frame once and in order, however often the connection under it is replaced."""
+    """One end of a stream, which delivers each frame once and in order over any reconnections.
+
+    Each connection is an epoch, and a later epoch fences the earlier ones. It does no I/O and has
+    no lock: its Pipe changes it only under the Pipe's `_lock`, and reads its properties without.
+    """
 
     def __init__(self, window_bytes: int = limits.UNACKNOWLEDGED_BYTES) -> None:
         self.epoch = 0
@@ -125,10 +129,8 @@ class Link:
 
     def beat(self) -> None:
         """Call twice a second while it is moving data, and then `pull`."""
-        is_done = (
-            self._moving and not self._has_moved and self._congestion.flight_bytes < _MOVING_BYTES
-        )
-        if is_done:
+        is_drained = self._congestion.flight_bytes < _MOVING_BYTES
+        if is_done := self._moving and not self._has_moved and is_drained:
             self._moving = 0
         self._must_ack |= bool(is_done or self._other_moving)
         self._has_moved = False

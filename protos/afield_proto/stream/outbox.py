@@ -1,4 +1,4 @@
-"""Envelopes and arrays on their way into a stream."""
+"""The sending side of a stream, which queues messages until they can leave as frames."""
 
 from collections import deque
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from afield_proto.v1 import stream_pb2 as pb
 
 # What keeping an envelope costs beside its bytes, so that tiny ones are bounded too.
 _ENVELOPE_OVERHEAD_BYTES = 128
-# Has the last word on a body, when its turn has come.
+# Rewrites a body just before it is sent.
 Revise: TypeAlias = Callable[[bytes], bytes]
 
 
@@ -52,7 +52,11 @@ def write_payload(payload_id: int, outcome: Outcome, out: pb.Payload) -> Bulk | 
 
 
 class Outbox:
-    """What waits for a stream. Envelopes that wait together leave as one frame, as do arrays."""
+    """The queue of batches, envelopes and arrays that wait to be sent on a stream.
+
+    Envelopes that wait together leave as one frame, as do arrays. Any thread may `add`, without a
+    lock, since a deque's append is atomic. `poll` and `clear` run under its Pipe's `_lock`.
+    """
 
     def __init__(self, on_taken: Callable[[], object] = lambda: None) -> None:
         self._waiting: deque[tuple[int, bytes, Bulk | None, Revise | None]] = deque()

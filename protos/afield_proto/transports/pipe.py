@@ -1,4 +1,4 @@
-"""The threads' side of a Link: it joins an outbox and an inbox to one gRPC call after another."""
+"""Runs a stream over gRPC, and reconnects it when its call breaks."""
 
 import functools
 import math
@@ -24,7 +24,15 @@ _LONGEST_FRAME_S = 45.0
 
 
 class Pipe:
-    """It has no sending thread. A frame is written by whoever adds it, or ends the last write."""
+    """A running stream: it joins an Outbox and an Inbox, through a Link, to the current gRPC call.
+
+    It starts no thread. A frame is written by whichever thread calls `flush`, or learns that the
+    last write has ended. Frames are received on the thread in `keep_dialling` or `answer`, and in a
+    server also on gRPC's polling thread. The alarm thread sends heartbeats.
+
+    `_lock` guards the link, the transport and taking from the outbox. `_delivering` lets one thread
+    at a time into the inbox.
+    """
 
     def __init__(self, outbox: Outbox, inbox: Inbox) -> None:
         self._outbox, self._inbox = outbox, inbox
@@ -107,9 +115,8 @@ class Pipe:
             if isinstance(error, ClusterUnreachableError):
                 if awake.now() - down_since <= deadline_s:
                     continue
-                error = ClusterUnreachableError(
-                    f"nothing got through for {deadline_s:g} s: {error}"
-                )
+                stuck = f"nothing got through for {deadline_s:g} s: {error}"
+                error = ClusterUnreachableError(stuck)
             return None if self._closed.is_set() else error
         return None
 

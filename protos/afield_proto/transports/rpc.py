@@ -87,7 +87,11 @@ def codec_of(message: Descriptor) -> tuple[Callable[..., bytes] | None, Callable
 
 
 class Stub:
-    """A channel to one daemon. With `aio`, its calls are awaited."""
+    """A gRPC client for one daemon, which sends the credentials and turns failures into our errors.
+
+    Any thread may call through it: `_lock` guards only the replacing of its channel. With `aio`,
+    its calls are awaited on one event loop.
+    """
 
     def __init__(
         self,
@@ -105,7 +109,7 @@ class Stub:
         Only stubs of one `group` may share a connection, so a cancel never queues behind data.
         """
         self.address, self.access, self._service = address, access, service
-        # Set once the daemon has been found at this address. Nobody else's word is final then.
+        # Set once the daemon has been found here. An error from anyone else is then worth a retry.
         self.was_reached = False
         connect_s = min(max(patience_s / 3, 1.0), 10.0)
         self._ping_interval_s = min(connect_s / 2, limits.PING_INTERVAL_S)
@@ -160,7 +164,7 @@ class Stub:
             raise errors.ClusterUnreachableError(str(closed)) from None
 
     def follow(self, method: str, requests: Iterator[Any]) -> Iterator[Any]:
-        """A stream of answers. An empty one is what gRPC may make of a proxy's error page."""
+        """A streaming call's answers, but for the empty ones that a proxy's error page can give."""
         return (answer for answer in self.start(method, requests) if answer.ListFields())
 
     def dial(self, on_written: Callable[[], object]) -> ClientTransport:
@@ -176,7 +180,7 @@ class Stub:
             raise self.explain(failed) from None
 
     def insist(self, method: str, request: Any, timeout_s: float) -> Any:
-        """A call that may be made twice. It is tried again for as long as a proxy is in the way."""
+        """Make a call that is safe to repeat, until it gets through or nothing listens there."""
         give_up_at = time.monotonic() + timeout_s
         while True:
             try:

@@ -16,7 +16,7 @@ _SUSPECT_FOR_S = 1.0
 
 
 class Diagnosis:
-    """Follows one caller's tries to reach a daemon for the first time."""
+    """Explains one caller's failed first tries to reach a daemon, by probing the daemon's TLS."""
 
     def __init__(self) -> None:
         self._plausible_at = awake.now()

@@ -1,8 +1,8 @@
-"""One streaming call, driven by gRPC's completion events.
+"""Reads and writes the frames of one streaming call, driven by gRPC's completion events.
 
 grpcio's iterators put two more threads between a socket and whoever uses it, and waking them takes
-a third of an echo's time. So this module, and no other, uses the layer under them.
-That layer is private to grpcio: `make test-lower-bounds` tries it on the oldest release.
+a third of an echo's time. So this module, and no other, uses the layer under them. That layer is
+private to grpcio: `make test-lower-bounds` tries it on the oldest release.
 """
 
 import contextlib
@@ -24,7 +24,11 @@ Listener: TypeAlias = Callable[[bytes, bool], bool]
 
 
 class Transport:
-    """gRPC takes one write at a time. Whoever is about to write sets `is_busy`."""
+    """One end of a streaming gRPC call, which writes frames and listens for them.
+
+    One thread listens, and any may write, under `_lock`. gRPC takes one write at a time, so whoever
+    is about to write sets `is_busy`, under its Pipe's lock.
+    """
 
     def __init__(self, on_written: Callable[[], object]) -> None:
         self.is_busy = False
@@ -58,7 +62,10 @@ class Transport:
 
 
 class ClientTransport(Transport):
-    """The thread that listens takes all of the channel's events, so nothing else may use it."""
+    """The end of a streaming call that made the call.
+
+    The thread that listens takes all of the channel's events, so nothing else may use the channel.
+    """
 
     def __init__(
         self,
@@ -135,7 +142,11 @@ class ClientTransport(Transport):
 
 
 class ServerTransport(Transport):
-    """A frame is offered first on the server's one polling thread, which must never wait."""
+    """The end of a streaming call that serves it.
+
+    A frame is offered first on the server's one polling thread, which must never wait. If it would
+    have to, it hands the frame through a queue to the call's own thread, which is in `listen`.
+    """
 
     def __init__(self, context: Any, on_written: Callable[[], object]) -> None:
         super().__init__(on_written)

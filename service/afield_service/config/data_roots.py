@@ -1,4 +1,4 @@
-"""Where a worker may read: folders, URL prefixes, or anywhere."""
+"""Parses `--data-root`, and checks that a path or a URL lies under one of a worker's roots."""
 
 import os
 import re

@@ -38,6 +38,8 @@ DAEMON_CREDENTIALS = CREDENTIALS | {
 
 
 class _ClickType(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """Adapts a ValueType to click's interface for the type of a parameter."""
+
     envvar_list_splitter = ","
 
     def __init__(self, value_type: ValueType) -> None:
@@ -74,7 +76,7 @@ def flags(*groups: dict[str, Option]) -> Callable[[_Command], _Command]:
 def access_from(
     values: dict[str, Any], calls: Address | None = None, *, needs_token: bool = True
 ) -> Access:
-    """Whoever `calls` the warm cluster has its token, whichever other the variables hold."""
+    """The credentials in the flags, unless it `calls` the warm cluster, whose own come first."""
     files = {name: values[name] for name in ("token_file", "tls_ca", "tls_cert", "tls_key")}
     tls, is_mutual = not values["no_tls"], values.get("mutual_tls", False)
     try:

@@ -31,7 +31,7 @@ class ContextLog(logging.LoggerAdapter[logging.Logger]):
 
 
 class _PlainFormatter(logging.Formatter):
-    """Users' text can neither forge a record nor steer the terminal."""
+    """Formats a record as text, escaped so that no user can forge a line or steer the terminal."""
 
     def format(self, record: logging.LogRecord) -> str:
         lines = [f"{self.formatTime(record)} {record.levelname} {record.getMessage()}"]
@@ -43,6 +43,8 @@ class _PlainFormatter(logging.Formatter):
 
 
 class _JsonFormatter(logging.Formatter):
+    """Formats a record as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
         moment = datetime.datetime.fromtimestamp(record.created, datetime.UTC)
         fields = {

@@ -1,4 +1,4 @@
-"""An option of a command, and the forms in which values are typed."""
+"""Command-line options, and the types of value that they take."""
 
 import contextlib
 from collections.abc import Callable
@@ -11,13 +11,18 @@ _LONGEST_WAIT_S = 86_400
 
 
 class ValueType(NamedTuple):
-    """How a value is typed. `parse` raises a ValueError that says what it expected."""
+    """A type of value for an option: its name in the help, and its parser.
+
+    `parse` raises a ValueError that says what it expected.
+    """
 
     name: str
     parse: Callable[[str], Any]
 
 
 class Option(NamedTuple):
+    """One setting as a user gives it: a flag, or the AFIELD_* variable of the same name."""
+
     flag: str
     type: ValueType
     default: str | None

@@ -1,4 +1,4 @@
-"""What can be set on the daemons. Each setting is a flag, and an AFIELD_* variable."""
+"""The daemons' settings, each declared once with its flag, default and help."""
 
 import dataclasses
 import os
@@ -34,19 +34,19 @@ class SettingsError(Exception):
     """A daemon cannot start as it was told to. The message is all that its user needs."""
 
 
-def _setting(flag: str, value_type: ValueType, default: str | None, help: str) -> Any:
-    value = None if default is None else value_type.parse(default)
-    return field(default=value, metadata={"option": Option(flag, value_type, default, help)})
+def _setting(flag: str, kind: ValueType, default: str | None, help: str) -> Any:
+    value = None if default is None else kind.parse(default)
+    return field(default=value, metadata={"option": Option(flag, kind, default, help)})
 
 
-def _repeated_setting(flag: str, value_type: ValueType, help: str) -> Any:
-    return field(
-        default=(), metadata={"option": Option(flag, value_type, None, help, repeats=True)}
-    )
+def _repeated_setting(flag: str, kind: ValueType, help: str) -> Any:
+    return field(default=(), metadata={"option": Option(flag, kind, None, help, repeats=True)})
 
 
 @dataclass(frozen=True)
 class DaemonSettings:
+    """The settings that a coordinator and a worker both have."""
+
     access: Access = field(default_factory=Access)
     max_requests: int = _setting(
         "--max-requests",
@@ -70,6 +70,8 @@ class DaemonSettings:
 
 @dataclass(frozen=True)
 class CoordinatorSettings(DaemonSettings):
+    """A coordinator's settings, among them the limits that it gives each context."""
+
     listen: Address = _setting("--listen", LISTEN, LOCAL, "Port 0 takes a free one.")
     http: Address | None = _setting(
         "--http",
@@ -118,6 +120,8 @@ class CoordinatorSettings(DaemonSettings):
 
 @dataclass(frozen=True)
 class WorkerSettings(DaemonSettings):
+    """A worker's settings."""
+
     coordinator: Address = _setting("--coordinator", ADDRESS, LOCAL, "It may start later.")
     listen: Address = _setting("--listen", LISTEN, "127.0.0.1:0", "Port 0 takes a free one.")
     advertise: Address | None = _setting(
@@ -172,6 +176,8 @@ class WorkerSettings(DaemonSettings):
 
 @dataclass(frozen=True)
 class RaySettings:
+    """Which Ray cluster runs the workers, if any, and what each worker reserves there."""
+
     ray: str | None = _setting(
         "--ray",
         RAY_ADDRESS,

@@ -1,4 +1,4 @@
-"""Which contexts are open, and until when. No I/O: events and the time go in."""
+"""Tracks the open contexts, each of which lasts while its client renews its lease."""
 
 import hmac
 from collections.abc import Iterator
@@ -12,6 +12,8 @@ _REMEMBERED_ENDINGS = 10_000
 
 @dataclass
 class OpenContext:
+    """The coordinator's record of one context: its lease, and which workers hold part of it."""
+
     lease: Lease
     renewed_at: float
     # The incarnations of the workers that hold some of its state.
@@ -21,6 +23,13 @@ class OpenContext:
 
 
 class Leases:
+    """The table of open contexts, which also remembers why recent ones ended.
+
+    A context whose lease has run out is dormant: its tensors stay until its retention ends too. It
+    does no I/O: its caller passes in the events and the time. Only the coordinator's event loop
+    uses it, so it has no lock.
+    """
+
     def __init__(self) -> None:
         self._open: dict[int, OpenContext] = {}
         self._endings: dict[int, str] = {}

@@ -1,4 +1,4 @@
-"""Which workers belong to the cluster. No I/O: events and the time go in, views come out."""
+"""Decides which workers belong to the cluster."""
 
 import math
 from collections import Counter
@@ -20,6 +20,8 @@ _LONGEST_DELAY_S = 5.0
 
 @dataclass
 class _Member:
+    """A worker in the cluster, with its open Register calls and when it was last heard of."""
+
     info: WorkerInfo
     connections: int = 0
     silent_since: float = 0.0
@@ -36,6 +38,13 @@ def _shared_by(info: WorkerInfo) -> set[str]:
 
 
 class Membership:
+    """The cluster's current workers, and the rules for when one has joined or is lost.
+
+    A worker is known by its incarnation, a random number for one life of it. A view is a numbered
+    snapshot of the members. It does no I/O: its caller passes in the events and the time. Only the
+    coordinator's event loop uses it, so it has no lock.
+    """
+
     def __init__(self, incarnation: int, now: float, grace_s: float, settle_s: float) -> None:
         """A worker has `grace_s` to come back after a break, and `settle_s` after our own start."""
         self.incarnation = incarnation
@@ -108,7 +117,7 @@ class Membership:
             for rival in self.rivals(info):
                 self.lose(rival.incarnation, "it was restarted")
             self._members[info.incarnation] = _Member(info)
-            self.missing.replace_with(info)
+            self.missing.note_joined(info)
             self._claims |= dict.fromkeys(_claims_of(info), info)
             self._sharers.update(_shared_by(info))
             self.view_id += 1

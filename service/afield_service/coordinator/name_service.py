@@ -1,8 +1,8 @@
-"""Ties the table of names to the workers, which each keep a copy of it."""
+"""Keeps each worker's copy of the table of named variables and resources up to date."""
 
 import itertools
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 
 from afield_core.errors import WorkerLostError
 from afield_proto.v1.cluster_pb2 import Holding, NameNews
@@ -10,19 +10,23 @@ from afield_service.config.settings import CoordinatorSettings
 from afield_service.coordinator.membership import Membership
 from afield_service.coordinator.name_table import NameTable
 from afield_service.coordinator.worker_connection import WorkerConnection
+from afield_service.coordinator.worker_registry import WorkerRegistry
 
 # On loopback, a live worker or client of an earlier coordinator redials within 0.7 s.
 _REDIAL_S = 2.0
 
 
 class NameService:
+    """Owns the NameTable, sends its changes to the workers, and fetches variables for a save.
+
+    Only the coordinator's event loop uses it, so it has no lock.
+    """
+
     def __init__(
-        self,
-        settings: CoordinatorSettings,
-        membership: Membership,
-        workers: Mapping[int, WorkerConnection],
+        self, settings: CoordinatorSettings, membership: Membership, registry: WorkerRegistry
     ) -> None:
-        self._listen, self._membership, self._workers = settings.listen, membership, workers
+        self._listen, self._membership = settings.listen, membership
+        self._workers = registry.workers
         self._started_at = time.monotonic()
         self.on_change: Callable[[], object] = tuple
         self.table = NameTable(

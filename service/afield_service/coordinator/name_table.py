@@ -1,7 +1,7 @@
-"""Which worker holds each variable and resource in a container. No I/O: events go in.
+"""Decides which worker holds each named variable and resource in a container.
 
-The table is soft. Each worker knows what it holds, and keeps a copy of the whole table, so that a
-restarted coordinator also learns of what was lost.
+The table is not stored. Each worker knows what it holds, and keeps a copy of the whole table, so
+that a restarted coordinator also learns of what was lost.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -21,6 +21,11 @@ def _key(holding: Holding) -> tuple[bool, str, str]:
 
 
 class NameTable:
+    """The table from each name in a container to the worker that holds it.
+
+    It does no I/O. Only the coordinator's event loop uses it, so it has no lock.
+    """
+
     def __init__(
         self,
         membership: Membership,
@@ -83,7 +88,7 @@ class NameTable:
         return NameReply(holder=asked)
 
     def register(self, worker: int, held: Iterable[Holding], heard: Iterable[Holding]) -> list[int]:
-        """Take a member's word. Gives those of its instances that have been given up."""
+        """Merge in a worker's own names and its copy of the rest. Gives instances to drop."""
         own = {holding.instance: holding for holding in held}
         for instance in self._second_hand - own.keys():
             if self._holdings[instance].worker == worker:

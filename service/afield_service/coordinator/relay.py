@@ -18,24 +18,20 @@ _EOF: Any = grpc.aio.EOF
 async def relay(hello_frame: bytes, client: Any, worker: Stub) -> None:
     heap.keep_freed_chunks()
     with explaining_errors(worker):
-        await _relay(hello_frame, client, worker)
-
-
-async def _relay(hello_frame: bytes, client: Any, worker: Stub) -> None:
-    call = worker.start("Stream", None)
-    forward = asyncio.create_task(_forward(hello_frame, client, call))
-    # The client then dials again. Otherwise it would wait for answers to what never arrived.
-    forward.add_done_callback(lambda done: _has_failed(done) and call.cancel())
-    try:
-        while (frame := await call.read()) is not _EOF:
-            await client.write(frame)
-    except grpc.aio.AioRpcError as failed:
-        if failed.code() is grpc.StatusCode.INTERNAL and not is_ours(failed):
-            await _raise_refusal(hello_frame, worker)
-        raise
-    finally:
-        forward.cancel()
-        call.cancel()
+        call = worker.start("Stream", None)
+        forward = asyncio.create_task(_forward(hello_frame, client, call))
+        # The client then dials again. Otherwise it would wait for answers to what never arrived.
+        forward.add_done_callback(lambda done: _has_failed(done) and call.cancel())
+        try:
+            while (frame := await call.read()) is not _EOF:
+                await client.write(frame)
+        except grpc.aio.AioRpcError as failed:
+            if failed.code() is grpc.StatusCode.INTERNAL and not is_ours(failed):
+                await _raise_refusal(hello_frame, worker)
+            raise
+        finally:
+            forward.cancel()
+            call.cancel()
 
 
 def _has_failed(task: asyncio.Task[None]) -> bool:

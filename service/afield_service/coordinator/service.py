@@ -1,4 +1,4 @@
-"""The coordinator's calls: a thin shell round the registry and the leases."""
+"""The coordinator's gRPC service."""
 
 import asyncio
 import contextlib
@@ -33,6 +33,11 @@ _REASON_LENGTH = 400
 
 
 class Coordinator:
+    """Serves the coordinator's calls, with one method for each `rpc` in cluster.proto.
+
+    Each call is a task on the one event loop, as is `run_timers`, so it has no lock.
+    """
+
     def __init__(self, settings: CoordinatorSettings) -> None:
         self._settings = settings
         # Two pings and the grace take four fifths of the timeout; the rest is for telling clients.
@@ -46,12 +51,11 @@ class Coordinator:
         self._leases = Leases()
         self._recent_failures = RecentFailures(self._leases.client_of)
         self.registry = WorkerRegistry(settings, self.membership, self._recent_failures)
-        self._workers = self.registry.workers
         self._silent_clients = SilentClients(
             self._leases, self.registry, self._recent_failures, self._tell_ended
         )
         self._status_poller = StatusPoller(self.membership, self.registry)
-        self.names = NameService(settings, self.membership, self._workers)
+        self.names = NameService(settings, self.membership, self.registry)
         self._slots = TaskSlots(
             settings.max_requests, settings.queue_timeout_s, "requests", "--max-requests"
         )
@@ -64,6 +68,7 @@ class Coordinator:
         return 0.0 if len(self._leases) else time.monotonic() - self._last_used_at
 
     async def run_timers(self) -> None:
+        """Give up silent workers and let leases expire, for as long as the coordinator runs."""
         of_workers = ErrorGuard("give up silent workers")
         of_clients = ErrorGuard("let leases expire")
         while True:
@@ -79,7 +84,7 @@ class Coordinator:
         """From here on, the status counts it as a fault if there are fewer."""
         self.membership.missing.expected = count
         with self.registry.watching(0) as wakeup:
-            while len(self._workers) < count:
+            while len(self.registry.workers) < count:
                 await wakeup.wait()
                 wakeup.clear()
 
@@ -150,9 +155,10 @@ class Coordinator:
             # A stream that resumes fences its last epoch. Refusing it would lose its tensors.
             async with contextlib.nullcontext() if hello.resume else self._slots:
                 info = self.membership.find(hello.worker)
-                await relay(first, call, self._workers[info.incarnation].streams)
+                await relay(first, call, self.registry.workers[info.incarnation].streams)
 
     async def Cancel(self, request: pb.CancelRequest, _: Any) -> pb.CancelReply:
+        """Pass a cancel on to the workers that hold the context. It takes no slot."""
         key = request.context_key if request.scopes else None
         holders = self._leases.find(request.context_id, key).holders
         if not request.HasField("interrupt"):

@@ -1,4 +1,4 @@
-"""What becomes of a context whose client has gone silent."""
+"""Handles the contexts whose clients have stopped renewing their leases."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,10 @@ _ASK_AGAIN_S = 1.0
 
 
 class SilentClients:
-    """Stops the work that such a context can do without, and ends it when its time has come."""
+    """Cancels the work that a silent client's tensors do not need, and later ends its context.
+
+    Only the coordinator's event loop uses it, so it has no lock.
+    """
 
     def __init__(
         self,
@@ -69,7 +72,7 @@ class SilentClients:
             self.end(context, "its lease expired, and then another context needed its memory")
 
     def evict_one(self) -> bool:
-        """For its place among the open contexts."""
+        """End the longest silent context, if there is one, to make room for another."""
         if context := next(iter(self._leases.dormant.values()), None):
             self.end(context, "its lease expired, and then another context needed its place")
         return context is not None
@@ -91,7 +94,7 @@ class SilentClients:
         return reply
 
     async def _stop_needless_work(self, context: OpenContext) -> None:
-        """All of it or none, since one worker's op may feed another's write."""
+        """Cancel all of its queued work or none, since one worker's op may feed another's write."""
         dormant, key = self._leases.dormant, context.lease.context_id
         while key in dormant:
             reply = await self.survey(context, pb.SurveyRequest.NOTHING, context.holders)
@@ -103,7 +106,7 @@ class SilentClients:
             await asyncio.sleep(_ASK_AGAIN_S)
 
     def end(self, context: OpenContext, why: str) -> None:
-        """Without its client's leave, so it counts as a failure."""
+        """End a context that its client has not closed, and list that as a failure."""
         ContextLog(_log, context.lease.context_id).warning("%s", why)
         self._leases.end(context.lease.context_id, why)
         self._note_end(context, f"the context ended: {why}")

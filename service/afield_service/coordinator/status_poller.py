@@ -1,4 +1,4 @@
-"""Asks the workers for their status, and remembers what each said last."""
+"""Gathers the workers' parts of the cluster's status."""
 
 import asyncio
 import time
@@ -16,6 +16,11 @@ _RETRY_S = 0.02
 
 
 class StatusPoller:
+    """Asks the workers for their status, and remembers the last answer of one that goes silent.
+
+    Only the coordinator's event loop uses it, so it has no lock.
+    """
+
     def __init__(self, membership: Membership, registry: WorkerRegistry) -> None:
         self._membership, self._registry, self._workers = membership, registry, registry.workers
         # By incarnation: the last answer and its time, and when a question first went unanswered.
@@ -25,9 +30,7 @@ class StatusPoller:
     async def take(self, among: Collection[int] | None = None) -> list[pb.WorkerStatus]:
         """Of all members, or of those among these incarnations, in the order of their names."""
         asked_at = time.monotonic()
-        workers = {
-            key: worker for key, worker in self._workers.items() if among is None or key in among
-        }
+        workers = {key: x for key, x in self._workers.items() if among is None or key in among}
         await asyncio.gather(*(self._wait_for(worker, len(workers)) for worker in workers.values()))
         self._forget_the_departed()
         members = [worker.info for key, worker in workers.items() if key in self._membership]

@@ -1,4 +1,4 @@
-"""The coordinator's ways to one worker."""
+"""The coordinator's calls to one worker."""
 
 import asyncio
 import contextlib
@@ -33,6 +33,11 @@ def explaining_errors(worker: rpc.Stub) -> Iterator[None]:
 
 
 class WorkerConnection:
+    """The coordinator's two gRPC channels to one worker, and what it has yet to tell that worker.
+
+    Only the coordinator's event loop uses it, so it has no lock.
+    """
+
     def __init__(self, info: pb.WorkerInfo, access: Access) -> None:
         self.address = Address.parse(info.address)
         self.info = info

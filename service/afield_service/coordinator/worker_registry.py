@@ -1,4 +1,4 @@
-"""The coordinator's workers to its workers: who may join, who is gone, and telling all of it."""
+"""Acts on the membership: admits workers, probes silent ones, and sends out changes and cancels."""
 
 import asyncio
 import contextlib
@@ -24,6 +24,12 @@ _LONGEST_CLIENT_DELAY_S = 0.25
 
 
 class WorkerRegistry:
+    """The connections to all workers, and the events that wake the calls of workers and clients.
+
+    Membership decides who belongs, and this does the I/O for that. Only the coordinator's event
+    loop uses it, so it has no lock.
+    """
+
     def __init__(
         self, settings: CoordinatorSettings, membership: Membership, recent_failures: RecentFailures
     ) -> None:
@@ -31,14 +37,14 @@ class WorkerRegistry:
         self._recent_failures = recent_failures
         self.workers: dict[int, WorkerConnection] = {}
         self.is_stopping = False
-        # The wakeups of those who follow the view, by context.
+        # By context: an event for each Watch call of its client.
         self._watchers: dict[int, set[asyncio.Event]] = {}
         self._wakes_due: set[Callable[[], None]] = set()
         self._announced = membership.revision
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def join(self, report: pb.WorkerReport, peer: str) -> WorkerConnection:
-        """The caller announces it."""
+        """Admit a worker that can be reached. The caller then calls `announce`."""
         info = report.info
         info.address = str(address_of(info, peer))
         worker = self.workers.get(info.incarnation) or WorkerConnection(info, self._settings.access)
@@ -85,7 +91,7 @@ class WorkerRegistry:
             self.spawn(worker.close())
 
     async def cancel(self, request: pb.CancelRequest, holders: set[int]) -> None:
-        """Tell them all at once. The call to a slow one goes on when this has raised its name."""
+        """Send it to these workers at once. If one is slow this raises, but its call goes on."""
         workers = [self.workers[holder] for holder in holders & self.workers.keys()]
         unanswered, refusals = {worker.info.name for worker in workers}, list[AfieldError]()
 
@@ -115,12 +121,13 @@ class WorkerRegistry:
         self.wake(holders)
 
     def wake(self, incarnations: set[int]) -> None:
+        """Have these workers' Register calls send whatever is new."""
         for incarnation in incarnations & self.workers.keys():
             self.workers[incarnation].wakeup.set()
 
     @contextlib.contextmanager
     def watching(self, context_id: int) -> Iterator[asyncio.Event]:
-        """A wakeup that rings when the view changes, or the context ends."""
+        """An event that is set when the view changes, or the context ends."""
         wakeup, wakeups = asyncio.Event(), self._watchers.setdefault(context_id, set())
         wakeups.add(wakeup)
         try:
@@ -184,6 +191,7 @@ class WorkerRegistry:
             worker.wakeup.set()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Start a task, and keep it alive: the event loop holds only a weak reference."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

@@ -1,4 +1,4 @@
-"""A worker of a local cluster. Its parent writes its settings to its standard input."""
+"""The program that each local worker runs, which reads its settings from standard input."""
 
 import os
 import pickle

@@ -1,4 +1,4 @@
-"""A coordinator in this process, with workers that this process starts."""
+"""Runs a whole cluster: a coordinator in this process, and workers that this process starts."""
 
 import asyncio
 import dataclasses
@@ -12,11 +12,11 @@ from afield_service.coordinator.service import Coordinator
 
 
 class WorkerGroup(Protocol):
-    """Places where workers can start."""
+    """The processes or Ray actors in which a cluster's workers are started and stopped."""
 
     size: int
     # This host, as the workers call it.
-    home: str
+    host: str
 
     def start(self, index: int, settings: WorkerSettings, log_level: str) -> Awaitable[str]:
         """Start one worker. The result comes if it ends, and says how."""
@@ -36,7 +36,7 @@ async def serve(
     stop = daemon.stop_signal()
     async with daemon.running(coordinator_settings) as (coordinator, address):
         listen = coordinator_settings.listen
-        nearby = address._replace(host=group.home if listen.is_wildcard else listen.host)
+        nearby = address._replace(host=group.host if listen.is_wildcard else listen.host)
         if not address.is_socket:
             access = worker_settings.access.with_certificates()
             worker_settings = dataclasses.replace(worker_settings, access=access)

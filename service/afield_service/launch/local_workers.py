@@ -1,4 +1,4 @@
-"""Workers as children of this process. It imports little, so that they can start first."""
+"""Runs workers as children of this process. It imports little, so that they can start first."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,12 @@ _STOP_GRACE_S = 2.0
 
 
 class LocalWorkers:
-    home = "localhost"
+    """A WorkerGroup of child processes.
+
+    Only the event loop uses it. A thread for each child waits for its exit, and tells the loop.
+    """
+
+    host = "localhost"
 
     def __init__(self, children: list[subprocess.Popen[bytes]]) -> None:
         self._children, self.size = children, len(children)

@@ -1,4 +1,4 @@
-"""A client's private cluster.
+"""The program that runs a private cluster, which belongs to one client and ends with it.
 
 The client writes one line of JSON to our standard input, and reads another from our standard
 output. The cluster ends when that input closes.
@@ -55,7 +55,7 @@ def main() -> None:
                 from afield_service.launch import ray_workers
 
                 group = actors = stack.enter_context(ray_workers.reserve(workers, on_ray))
-                listen = Address(actors.home, 0) if actors.other_hosts else listen
+                listen = Address(actors.host, 0) if actors.other_hosts else listen
             else:
                 group, listen = processes, _private_socket(stack) or listen
             coordinator_settings = settings.from_environment(

@@ -1,4 +1,4 @@
-"""Workers as Ray actors. Ray places and restarts them, and afield's own streams carry the ops.
+"""Runs workers as Ray actors, which Ray places and restarts while afield's streams carry the ops.
 
 The actors and their placement group belong to this process, so Ray removes them however it ends.
 """
@@ -43,7 +43,10 @@ _SEAL = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 
 
 class AfieldWorker:
-    """The actor. Ray makes it again after a crash, and it then joins as a new incarnation."""
+    """The Ray actor that runs one worker.
+
+    Ray makes it again after a crash, and it then joins as a new incarnation.
+    """
 
     def __init__(self) -> None:
         self._key = X25519PrivateKey.generate()
@@ -70,18 +73,20 @@ class AfieldWorker:
 
 
 class RayWorkers:
+    """A WorkerGroup of Ray actors in one placement group, which only the event loop uses."""
+
     def __init__(self, size: int, settings: RaySettings) -> None:
         self.size, self._settings = size, settings
         self._group = _place(size, settings)
         self._actors: list[Any] = []
-        self.home: str = ray.util.get_node_ip_address()
-        self.other_hosts = sorted({node["NodeManagerAddress"] for node in _nodes()} - {self.home})
+        self.host: str = ray.util.get_node_ip_address()
+        self.other_hosts = sorted({node["NodeManagerAddress"] for node in _nodes()} - {self.host})
 
     def start(self, index: int, settings: WorkerSettings, log_level: str) -> Any:
         if settings.listen.is_loopback and self.other_hosts:
             raise SettingsError(
                 f"Ray has nodes on other hosts, such as {self.other_hosts[0]}, which cannot reach "
-                f"loopback. Pass --listen {self.home}:PORT."
+                f"loopback. Pass --listen {self.host}:PORT."
             )
         asked = self._settings
         if asked.ray_memory_bytes and not settings.memory_limit_bytes:

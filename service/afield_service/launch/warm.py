@@ -74,6 +74,8 @@ def ensure(arguments: list[str]) -> str:
 
 
 class StoppedCluster(NamedTuple):
+    """What `afield down` reports of the warm cluster that it has ended."""
+
     address: str
     # What its containers held, a line for each.
     listing: str

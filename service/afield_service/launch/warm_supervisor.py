@@ -1,4 +1,4 @@
-"""Inside the warm cluster: publishes its record, and decides when it has no more use."""
+"""The warm cluster's own side: it publishes its record, and ends itself when nobody needs it."""
 
 import asyncio
 import contextlib
@@ -37,12 +37,14 @@ def is_detached() -> bool:
 
 
 def open_start_lock() -> BinaryIO:
-    """Whoever holds its lock may replace the record."""
+    """The file whose flock a process must hold to replace the record."""
     return open(warm.folder() / "start.lock", "ab", opener=warm.open_privately)
 
 
 @dataclass(frozen=True)
 class WarmSupervisor:
+    """Decides when the warm cluster ends, in a task on its coordinator's event loop."""
+
     workers: int
     settings: WorkerSettings
     idle_timeout_s: float
@@ -99,7 +101,11 @@ class WarmSupervisor:
 
 
 class _ClusterFiles:
-    """The cluster's files: its record, the list of what it holds, and requests to save that."""
+    """Keeps the warm cluster's files: its record, the list of what it holds, and requests to save.
+
+    Only the coordinator's event loop uses it. The start lock keeps other processes from replacing
+    the cluster while it takes on its first name.
+    """
 
     def __init__(self, record: warm.Record, coordinator: "Coordinator") -> None:
         self._record, self._names, self._pid = record, coordinator.names, record.pid

@@ -78,7 +78,11 @@ def handlers(service: ServiceDescriptor, servicer: object, access: Access) -> An
 
 
 class _AuthenticatingHandler:
-    """Checks a caller by its headers, so that nothing a stranger sends is awaited or parsed."""
+    """Routes each gRPC call to its method, once the caller's protocol version and token are right.
+
+    It reads only the headers, so that nothing a stranger sends is awaited or parsed. It never
+    changes once it is made, so it needs no lock.
+    """
 
     def __init__(self, service: ServiceDescriptor, servicer: object, access: Access) -> None:
         assert access.token

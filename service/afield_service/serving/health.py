@@ -1,4 +1,4 @@
-"""What `afield health` asks: gRPC's standard health check."""
+"""The client of gRPC's standard health check, for `afield health`."""
 
 from grpc_health.v1 import health_pb2
 

@@ -11,6 +11,11 @@ _TEXT_LIMIT = 400
 
 
 class RecentFailures:
+    """A daemon's last few distinct failures, with how often each has happened, for the status.
+
+    Any thread may add to it or read it, under `_lock`.
+    """
+
     def __init__(self, client_of: Callable[[int], str] = lambda _: "") -> None:
         """A failure keeps the name of its client, since it outlives the context."""
         self._client_of = client_of

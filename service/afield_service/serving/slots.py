@@ -8,18 +8,18 @@ from collections.abc import Iterator
 from afield_core.errors import ResourceExhaustedError
 
 
-class _Slots:
-    def __init__(self, count: int, timeout_s: float, what: str, flag: str) -> None:
-        self._timeout_s = timeout_s
-        self._refusal = (
-            f"all {count} slot(s) for {what} stayed taken for {timeout_s:g} s. "
-            f"Try again later, or raise {flag}."
-        )
+def _refusal(count: int, timeout_s: float, what: str, flag: str) -> str:
+    return (
+        f"all {count} slot(s) for {what} stayed taken for {timeout_s:g} s. "
+        f"Try again later, or raise {flag}."
+    )
 
 
-class ThreadSlots(_Slots):
+class ThreadSlots:
+    """A limit on how many threads do something at once, kept by a semaphore that they share."""
+
     def __init__(self, count: int, timeout_s: float, what: str, flag: str) -> None:
-        super().__init__(count, timeout_s, what, flag)
+        self._timeout_s, self._refusal = timeout_s, _refusal(count, timeout_s, what, flag)
         self._free = threading.Semaphore(count)
 
     @contextlib.contextmanager
@@ -32,9 +32,11 @@ class ThreadSlots(_Slots):
             self._free.release()
 
 
-class TaskSlots(_Slots):
+class TaskSlots:
+    """A limit on how many tasks do something at once, for use on one event loop."""
+
     def __init__(self, count: int, timeout_s: float, what: str, flag: str) -> None:
-        super().__init__(count, timeout_s, what, flag)
+        self._timeout_s, self._refusal = timeout_s, _refusal(count, timeout_s, what, flag)
         self._count, self._waiting = count, 0
         self._free = asyncio.Semaphore(count)
 
@@ -42,9 +44,8 @@ class TaskSlots(_Slots):
         self._waiting += 1
         try:
             # Those who wait are bounded too.
-            async with asyncio.timeout(
-                self._timeout_s if self._waiting <= 100 + self._count else 0
-            ):
+            may_wait = self._waiting <= 100 + self._count
+            async with asyncio.timeout(self._timeout_s if may_wait else 0):
                 await self._free.acquire()
         except TimeoutError:
             raise ResourceExhaustedError(self._refusal) from None

@@ -1,4 +1,4 @@
-"""The commands that stop a context, ready for the shell of whoever reads the status."""
+"""Builds the `afield cancel` and `afield close` command lines that a status suggests."""
 
 import contextlib
 import itertools
@@ -31,7 +31,7 @@ def commands(
 
 
 def for_page(coordinator: Address, access: Access, host_header: str) -> dict[str, object]:
-    """The same for a reader of the page, with a note on where they work and what they need."""
+    """The commands for a reader of the page, with a note on where they work and what they need."""
     called = None
     with contextlib.suppress(ValueError):
         called = Address.parse_tcp(host_header)

@@ -25,7 +25,7 @@ _COUNTS = ("live_tensors", "live_bytes", "ops")
 
 
 class _Share(NamedTuple):
-    """What one holder has on one worker."""
+    """The memory that one context or container holds on one worker."""
 
     worker: str
     nbytes: int

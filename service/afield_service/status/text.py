@@ -1,4 +1,4 @@
-"""The verdict and the tables that `afield status` prints."""
+"""Formats a cluster's status as the text that `afield status` prints."""
 
 import re
 from typing import Any

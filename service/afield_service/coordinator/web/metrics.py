@@ -32,6 +32,8 @@ _OF_EACH_WORKER = [
 
 
 class _Collector(Collector):
+    """Gives prometheus_client the metrics of one status."""
+
     def __init__(self, data: Entry) -> None:
         self._data = data
 

@@ -46,6 +46,11 @@ _HEADERS = {
 
 
 class _StatusCache:
+    """The latest status, which all readers of the page and the metrics share.
+
+    Requests are tasks on the coordinator's event loop. `_lock` lets one of them refresh it.
+    """
+
     def __init__(
         self, ask: Callable[[], Awaitable[ClusterStatus]], address: Address, access: Access
     ) -> None:
@@ -65,6 +70,8 @@ class _StatusCache:
 
 
 class _Handler(web.RequestHandler):
+    """Answers one HTTP request, if it carries the token."""
+
     def initialize(self, cache: _StatusCache, token: str) -> None:
         self._cache, self._token = cache, token
 

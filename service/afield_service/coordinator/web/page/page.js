@@ -4,9 +4,8 @@ const POLL_MS = 1000;
 // The coordinator waits 2 s for a silent worker, and somewhat more in a large cluster.
 const LATE_MS = 4000;
 const TIMEOUT_MS = 15000;
-const HISTORY = 60;
-const MOST_ROWS = 200;
-const MOST_NAMES = 3;
+// How much is shown: rates in a worker's chart, rows in a table, and names in a list.
+const MOST = { rates: 60, rows: 200, names: 3 };
 const NONE = "–";
 const UNKNOWN = "Unknown";
 
@@ -27,8 +26,8 @@ function age(seconds) {
 }
 
 function some(texts) {
-  const more = texts.length - MOST_NAMES;
-  return texts.slice(0, MOST_NAMES).join(", ") + (more > 0 ? ` and ${whole(more)} more` : "");
+  const more = texts.length - MOST.names;
+  return texts.slice(0, MOST.names).join(", ") + (more > 0 ? ` and ${whole(more)} more` : "");
 }
 
 function element(tag, className, ...children) {
@@ -61,8 +60,8 @@ function gauge(share) {
 // A rate that is not known leaves a gap.
 function sparkline(values) {
   const make = (tag) => document.createElementNS("http://www.w3.org/2000/svg", tag);
-  const [svg, top, first] = [make("svg"), Math.max(1, ...values), HISTORY - values.length];
-  svg.setAttribute("viewBox", `0 0 ${HISTORY - 1} 1`);
+  const [svg, top, first] = [make("svg"), Math.max(1, ...values), MOST.rates - values.length];
+  svg.setAttribute("viewBox", `0 0 ${MOST.rates - 1} 1`);
   svg.setAttribute("preserveAspectRatio", "none");
   const points = values.map((value, i) => (value === null ? "|" : [first + i, 1 - value / top]));
   for (const run of points.join(" ").split("|")) {
@@ -85,8 +84,8 @@ function fill(id, items, cellsOf, whenEmpty) {
   const table = byId(id);
   const [body, headings] = [table.tBodies[0], table.tHead.rows[0].cells];
   const across = (text) => [Object.assign(cell("quiet", text), { colSpan: headings.length })];
-  const rows = items.slice(0, MOST_ROWS).map(cellsOf);
-  if (items.length > MOST_ROWS) rows.push(across(`And ${whole(items.length - MOST_ROWS)} more.`));
+  const rows = items.slice(0, MOST.rows).map(cellsOf);
+  if (items.length > MOST.rows) rows.push(across(`And ${whole(items.length - MOST.rows)} more.`));
   if (!items.length && whenEmpty) rows.push(across(whenEmpty));
   table.tHead.hidden = !items.length;
   while (body.rows.length > rows.length) body.deleteRow(-1);
@@ -104,7 +103,7 @@ function follow(entries, earlier, keyOf, seconds) {
     const old = before.get(keyOf(entry));
     const counts = isWhole(old) && isWhole(entry) ? { ...old, rate: null } : null;
     entry.rate = (name) => counts && Math.max(0, entry[name] - counts[name]) / seconds;
-    entry.history = old ? [...old.history, entry.rate("ops")].slice(-HISTORY) : [];
+    entry.history = old ? [...old.history, entry.rate("ops")].slice(-MOST.rates) : [];
   }
 }
 
