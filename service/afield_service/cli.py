@@ -31,7 +31,7 @@ from afield_service.config.flags import (
     flags,
     settings_from,
 )
-from afield_service.config.options import ADDRESS, SWITCH, Form, Option, count
+from afield_service.config.options import ADDRESS, SWITCH, Option, ValueType, count
 from afield_service.config.settings import (
     PER_DAEMON,
     CoordinatorSettings,
@@ -50,8 +50,8 @@ _DEFAULT = ParameterSource.DEFAULT
 _WHERE = f"By default the warm cluster's coordinator, or else {settings.LOCAL}."
 _ALIVE = "A worker passes without its coordinator too. For a liveness probe."
 _SAVE = "First write the variables in its containers to this checkpoint."
-_ADDRESS = [("address", Option("--address", ADDRESS, None, _WHERE))]
-_REASON = [("reason", Option("--reason", Form("TEXT", str), None, "For the client's error."))]
+_ADDRESS = {"address": Option("--address", ADDRESS, None, _WHERE)}
+_REASON = {"reason": Option("--reason", ValueType("TEXT", str), None, "For the client's error.")}
 
 
 def _target(values: dict[str, Any], *, needs_token: bool = True) -> tuple[Address, Access]:
@@ -77,7 +77,9 @@ def _one_line_errors() -> Iterator[None]:
         raise click.ClickException(str(error)) from None
 
 
-class _Afield(click.Group):
+class _CommandGroup(click.Group):
+    """The `afield` command's click group, which prints each expected error as one line."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # With no arguments, the error is the help.
         with _one_line_errors() if args else contextlib.nullcontext():
@@ -88,7 +90,7 @@ class _Afield(click.Group):
             return super().invoke(ctx)
 
 
-@click.group(cls=_Afield, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_CommandGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="afield", prog_name="afield")
 def main() -> None:
     """Run and inspect an afield cluster."""
@@ -121,18 +123,18 @@ def worker(log_level: str, **values: Any) -> None:
 
 @main.command()
 @flags(
-    [("workers", Option("--workers", count(0, 1024), "1", "How many to start."))],
+    {"workers": Option("--workers", count(0, 1024), "1", "How many to start.")},
     warm_cluster.OPTIONS,
     options_of(RaySettings),
     options_of(CoordinatorSettings),
-    [(name, option) for name, option in options_of(WorkerSettings) if name not in PER_DAEMON],
+    {name: x for name, x in options_of(WorkerSettings).items() if name not in PER_DAEMON},
     DAEMON_CREDENTIALS,
     logs.OPTIONS,
 )
 def up(workers: int, detach: bool, idle_timeout_s: float, log_level: str, **values: Any) -> None:
     """Run a coordinator and its workers, in the foreground or as the warm cluster."""
     require_posix("a local cluster")
-    from afield_service.launch import cluster, local
+    from afield_service.launch import cluster, local_workers
 
     def announce(address: Address) -> None:
         there = address._replace(host=socket.gethostname()) if address.is_wildcard else address
@@ -148,13 +150,13 @@ def up(workers: int, detach: bool, idle_timeout_s: float, log_level: str, **valu
         if not is_detached():
             click.echo(warm_cluster.ensure(sys.argv[1:]))
             return
-        supervisor = WarmSupervisor(workers, worker_settings, idle_timeout_s).keep
+        supervisor = WarmSupervisor(workers, worker_settings, idle_timeout_s).supervise
     on_ray = settings_from(RaySettings, values)
-    places: contextlib.AbstractContextManager[cluster.WorkerGroup] = local.worker_processes(workers)
+    places: contextlib.AbstractContextManager[cluster.WorkerGroup] = local_workers.reserve(workers)
     if on_ray.ray:
-        from afield_service.launch import ray_actors
+        from afield_service.launch import ray_workers
 
-        places = ray_actors.worker_actors(workers, on_ray)
+        places = ray_workers.reserve(workers, on_ray)
     with places as group:
         asyncio.run(
             cluster.serve(
@@ -164,7 +166,7 @@ def up(workers: int, detach: bool, idle_timeout_s: float, log_level: str, **valu
 
 
 @main.command()
-@flags([("save", Option("--save", Form("FILE", Path), None, _SAVE))])
+@flags({"save": Option("--save", ValueType("FILE", Path), None, _SAVE)})
 def down(save: Path | None) -> None:
     """End the warm cluster, with all of its contexts and containers."""
     if (ended := warm_cluster.stop(save)) is None:
@@ -180,7 +182,7 @@ def down(save: Path | None) -> None:
 
 
 @main.command("health")
-@flags(_ADDRESS, [("alive", Option("--alive", SWITCH, "false", _ALIVE))], CREDENTIALS)
+@flags(_ADDRESS, {"alive": Option("--alive", SWITCH, "false", _ALIVE)}, CREDENTIALS)
 def check_health(alive: bool, **values: Any) -> None:
     """Exit with 0 if a coordinator answers, or a worker has joined its cluster."""
     health.require(health.ALIVE if alive else health.READY, *_target(values, needs_token=False))
@@ -190,14 +192,14 @@ def check_health(alive: bool, **values: Any) -> None:
 @main.command("status")
 @flags(
     _ADDRESS,
-    [("as_json", Option("--json", SWITCH, "false", "Print JSON, for programs."))],
+    {"as_json": Option("--json", SWITCH, "false", "Print JSON, for programs.")},
     CREDENTIALS,
 )
 def show_status(as_json: bool, **values: Any) -> None:
     """Say if the cluster is healthy, who holds its memory, what runs and what has failed."""
     address, access = _target(values)
     data = summary.as_data(_ask(values, "Status", pb.Empty()), str(address))
-    files = [(x.flag, values[name]) for name, x in CREDENTIALS if isinstance(values[name], str)]
+    files = [(x.flag, values[n]) for n, x in CREDENTIALS.items() if isinstance(values[n], str)]
     here = stop_commands.reachable(address, Address.parse(settings.LOCAL))
     data["commands"] = stop_commands.commands(here, access, files)
     click.echo(json.dumps(data, indent=2) if as_json else text.as_text(data))

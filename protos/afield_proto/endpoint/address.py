@@ -1,11 +1,11 @@
-"""HOST:PORT as people type it, or the Unix socket of a private cluster."""
+"""Parses and prints the address of a daemon."""
 
 import ipaddress
 import re
 from typing import NamedTuple
 
 DEFAULT_PORT = 7410
-_FORM = re.compile(
+_TCP = re.compile(
     r"(?:(?:grpc|tcp|afield)://)?(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<host>[a-z0-9_.-]*))"
     r"(?::(?P<port>[0-9]{1,5}))?/?"
 )
@@ -14,6 +14,8 @@ _SOCKET = re.compile(r"unix:(/[\w+-][\w./+-]*)", re.ASCII)
 
 
 class Address(NamedTuple):
+    """Where a daemon listens: a host and a port, or the Unix socket of a private cluster."""
+
     # Or the path of a Unix socket.
     host: str
     port: int
@@ -25,7 +27,7 @@ class Address(NamedTuple):
 
     @classmethod
     def parse_tcp(cls, text: str, default_port: int = DEFAULT_PORT) -> "Address":
-        match = _FORM.fullmatch(text.strip().lower()) if isinstance(text, str) else None
+        match = _TCP.fullmatch(text.strip().lower()) if isinstance(text, str) else None
         if match and (match["v6"] or match["host"] or match["port"]):
             host, port = match["v6"] or match["host"], int(match["port"] or default_port)
             if port < 2**16 and _is_possible(host):

@@ -1,8 +1,8 @@
-"""Arrays through shared memory, between the two ends of a stream that are on one host.
+"""Passes arrays through shared memory, between two ends of a stream that are on one host.
 
-The sender copies an array into a segment of its own and lends it. The receiver returns the
-segment once it has copied the array out or, if it kept the array where it was, freed it. If it
-keeps many, it tells the sender that the oldest will not come back, and both close them.
+The sender copies an array into a segment of its own and lends it. The receiver returns the segment
+once it has copied the array out or, if it kept the array where it was, freed it. If it keeps many,
+it tells the sender that the oldest will not come back, and both close them.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from afield_core.errors import ProtocolError, WorkerLostError
 from afield_core.spec import Array, Spec
 from afield_proto.encoding import codec
 from afield_proto.shm.pool import Pool, WhenFreed, finalize, storage_in
-from afield_proto.shm.segments import CAN_BE_LENT, REUSABLE_HOMES, Segment
+from afield_proto.shm.segments import CAN_BE_LENT, REUSABLE_SEGMENTS, Segment
 from afield_proto.v1 import stream_pb2 as pb
 
 # Each holds a descriptor.
@@ -29,12 +29,19 @@ _MAPPINGS_KEPT = 8
 
 
 class Sharing:
+    """One stream end's record of the shared segments that it has lent and borrowed.
+
+    The thread that sends, the thread that receives and finalizers on any thread all use it. They
+    take no lock for its tables: each change is one atomic operation, and whoever removes a loan
+    ends it. `_keeping` only orders the return of a segment against a fork.
+    """
+
     _lent_by_process: ClassVar[set[str]] = set()
     # By name, with where each came from. One may outlive its stream.
     _borrowed_by_process: ClassVar[dict[str, tuple["Sharing", Segment]]] = {}
     # One for each fork that is under way.
     _forks: ClassVar[list[None]] = []
-    # Keeps word of a kept segment from following its return, when it would end the next loan.
+    # A `kept` message must not be sent after that segment's `returned`: it would end the next loan.
     _keeping = threading.RLock()
 
     def __init__(
@@ -65,14 +72,14 @@ class Sharing:
                 self._probe = Segment.create(1)
                 self._post(pb.Envelope(probes=[self._probe.reference]))
             except OSError:
-                self._settle(False)
+                self._set_can_lend(False)
 
     def read(self, envelope: pb.Envelope) -> None:
         if envelope.probes and not self._was_probed:
             self._was_probed = True
             self._post(pb.Envelope(verdicts=[self._is_allowed and _can_map(envelope.probes[0])]))
         for verdict in envelope.verdicts:
-            self._settle(verdict and self._is_allowed)
+            self._set_can_lend(verdict and self._is_allowed)
         # First, since a kept segment's array may be freed in time for the same envelope.
         for name in envelope.kept:
             self._end_loan(name)
@@ -141,7 +148,7 @@ class Sharing:
     @classmethod
     def keep_oldest(cls) -> None:
         """Keep all but the newest loans for good. Not for a process that forks with its arrays."""
-        for name in list(cls._borrowed_by_process)[:-REUSABLE_HOMES]:
+        for name in list(cls._borrowed_by_process)[:-REUSABLE_SEGMENTS]:
             # Whoever takes a loan out of the table ends it, so it is never returned as well.
             if loan := cls._borrowed_by_process.pop(name, None):
                 sharing, segment = loan
@@ -150,12 +157,12 @@ class Sharing:
 
     def close(self) -> None:
         """What is lent stays with the borrower, and is never written again."""
-        self._settle(False)
+        self._set_can_lend(False)
         self._lent_by_process.difference_update(list(self._lent))
         self._lent, self._mapped = {}, {}
         self._pool.close()
 
-    def _settle(self, can_lend: bool) -> None:
+    def _set_can_lend(self, can_lend: bool) -> None:
         self.can_lend, self._probe = can_lend, None
         self._on_verdict()
 

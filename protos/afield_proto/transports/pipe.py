@@ -1,4 +1,4 @@
-"""The threads' side of a Link: it joins an outbox and an inbox to one gRPC call after another."""
+"""Runs a stream over gRPC, and reconnects it when its call breaks."""
 
 import functools
 import math
@@ -15,7 +15,7 @@ from afield_proto.stream.inbox import Inbox
 from afield_proto.stream.link import KIND_BITS, Link
 from afield_proto.stream.outbox import Outbox
 from afield_proto.transports.rpc import Stub
-from afield_proto.transports.transport import Answered, Transport
+from afield_proto.transports.transport import ServerTransport, Transport
 from afield_proto.v1.stream_pb2 import ENVELOPE, Hello
 
 _LONGEST_PAUSE_S = 0.2
@@ -24,7 +24,15 @@ _LONGEST_FRAME_S = 45.0
 
 
 class Pipe:
-    """It has no sending thread. A frame is written by whoever adds it, or ends the last write."""
+    """A running stream: it joins an Outbox and an Inbox, through a Link, to the current gRPC call.
+
+    It starts no thread. A frame is written by whichever thread calls `flush`, or learns that the
+    last write has ended. Frames are received on the thread in `keep_dialling` or `answer`, and in a
+    server also on gRPC's polling thread. The alarm thread sends heartbeats.
+
+    `_lock` guards the link, the transport and taking from the outbox. `_delivering` lets one thread
+    at a time into the inbox.
+    """
 
     def __init__(self, outbox: Outbox, inbox: Inbox) -> None:
         self._outbox, self._inbox = outbox, inbox
@@ -32,7 +40,7 @@ class Pipe:
         self._transport: Transport | None = None
         # `flush` never waits for it, so each holder flushes once it has let go.
         self._lock = threading.Lock()
-        self._is_stirred = False
+        self._needs_flush = False
         # The thread of a fenced epoch may still be at work in the inbox.
         self._delivering = threading.Lock()
         self._heard_epoch = 0
@@ -59,10 +67,10 @@ class Pipe:
 
     def flush(self) -> None:
         """Write the next frame if that can be done now. It never waits, so a finalizer may call."""
-        self._is_stirred = True
-        while self._is_stirred and self._lock.acquire(blocking=False):
+        self._needs_flush = True
+        while self._needs_flush and self._lock.acquire(blocking=False):
             try:
-                self._is_stirred, transport, frame = False, self._transport, None
+                self._needs_flush, transport, frame = False, self._transport, None
                 if transport and not transport.is_busy:
                     frame = self._link.pull(self._outbox.poll, time.monotonic())
                     transport.is_busy = frame is not None
@@ -76,7 +84,7 @@ class Pipe:
 
     def answer(self, hello_frame: bytes, call: Any) -> None:
         """Carry the stream on a call that has come in, until that ends or a later one fences it."""
-        transport = Answered(call, self.flush)
+        transport = ServerTransport(call, self.flush)
         with self._lock:
             is_wanted = not self._closed.is_set() and self._link.answer(hello_frame)
             if is_wanted:
@@ -104,13 +112,12 @@ class Pipe:
                 down_since, pause_s = awake.now() - stub.silence_before(error), 0.0
             else:
                 pause_s = min(2 * pause_s + 0.005, _LONGEST_PAUSE_S)
-            transient = isinstance(error, ClusterUnreachableError)
-            if not transient or awake.now() - down_since > deadline_s:
-                if transient:
-                    error = ClusterUnreachableError(
-                        f"nothing got through for {deadline_s:g} s: {error}"
-                    )
-                return None if self._closed.is_set() else error
+            if isinstance(error, ClusterUnreachableError):
+                if awake.now() - down_since <= deadline_s:
+                    continue
+                stuck = f"nothing got through for {deadline_s:g} s: {error}"
+                error = ClusterUnreachableError(stuck)
+            return None if self._closed.is_set() else error
         return None
 
     def close(self) -> None:
@@ -166,7 +173,7 @@ class Pipe:
                 fresh = self._link.is_current(epoch) and self._link.accept(frame, now)
             self._heard_epoch = epoch
             # The inbox may wait, and what the frame has made room for must not.
-            if is_slow or self._is_stirred:
+            if is_slow or self._needs_flush:
                 self.flush()
             if fresh:
                 self._inbox(*fresh)

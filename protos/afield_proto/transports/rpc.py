@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -17,7 +16,8 @@ from afield_proto import limits
 from afield_proto.endpoint.access import Access
 from afield_proto.endpoint.address import Address
 from afield_proto.transports import proxies
-from afield_proto.transports.transport import Dialled
+from afield_proto.transports.error_text import Cause
+from afield_proto.transports.transport import ClientTransport
 from afield_proto.v1 import cluster_pb2
 
 PROTOCOL_VERSION = 3
@@ -41,17 +41,10 @@ STATUS_OF: dict[type[errors.AfieldError], grpc.StatusCode] = {
     errors.ClusterUnreachableError: grpc.StatusCode.UNAVAILABLE,
 }
 _ERROR_OF = {status: error for error, status in STATUS_OF.items()}
-_REFUSED_CERTIFICATE = re.compile(
-    "CERTIFICATE_VERIFY_FAILED|not in peer cert|verification check", re.I
-)
-_ANSWERED_WITHOUT_TLS = "WRONG_VERSION_NUMBER"
 WITHOUT_TLS = (
     "does not use TLS. Check the address, and that it has this release of afield. If it was "
     "started with --no-tls, pass tls=False or --no-tls here too."
 )
-# A daemon's gRPC says this for it.
-_TOO_LARGE = "message larger than max"
-_UNANSWERED_PING = re.compile("ping timeout|keepalive", re.I)
 
 
 def transport_options(ping_interval_s: float) -> list[tuple[str, Any]]:
@@ -94,7 +87,11 @@ def codec_of(message: Descriptor) -> tuple[Callable[..., bytes] | None, Callable
 
 
 class Stub:
-    """A channel to one daemon. With `aio`, its calls are awaited."""
+    """A gRPC client for one daemon, which sends the credentials and turns failures into our errors.
+
+    Any thread may call through it: `_lock` guards only the replacing of its channel. With `aio`,
+    its calls are awaited on one event loop.
+    """
 
     def __init__(
         self,
@@ -112,7 +109,7 @@ class Stub:
         Only stubs of one `group` may share a connection, so a cancel never queues behind data.
         """
         self.address, self.access, self._service = address, access, service
-        # Set once the daemon has been found at this address. Nobody else's word is final then.
+        # Set once the daemon has been found here. An error from anyone else is then worth a retry.
         self.was_reached = False
         connect_s = min(max(patience_s / 3, 1.0), 10.0)
         self._ping_interval_s = min(connect_s / 2, limits.PING_INTERVAL_S)
@@ -127,6 +124,9 @@ class Stub:
         self._api: Any = grpc.aio if aio else grpc
         self._lock = threading.Lock()
         self._open(group)
+
+    def __str__(self) -> str:
+        return f"the {self.name} at {self.address}"
 
     def _open(self, group: str | None = None) -> None:
         sharing = ("afield.group", group) if group else ("grpc.use_local_subchannel_pool", 1)
@@ -164,13 +164,13 @@ class Stub:
             raise errors.ClusterUnreachableError(str(closed)) from None
 
     def follow(self, method: str, requests: Iterator[Any]) -> Iterator[Any]:
-        """A stream of answers. An empty one is what gRPC may make of a proxy's error page."""
+        """A streaming call's answers, but for the empty ones that a proxy's error page can give."""
         return (answer for answer in self.start(method, requests) if answer.ListFields())
 
-    def dial(self, on_written: Callable[[], object]) -> Dialled:
+    def dial(self, on_written: Callable[[], object]) -> ClientTransport:
         """Open a stream. A stub that does so makes one call at a time."""
         method = f"/{self._service.full_name}/Stream"
-        return Dialled(self._channel, method, self._metadata, on_written)
+        return ClientTransport(self._channel, method, self._metadata, on_written)
 
     def call(self, method: str, request: Any, timeout_s: float) -> Any:
         """A blocking call that raises afield's errors."""
@@ -180,57 +180,55 @@ class Stub:
             raise self.explain(failed) from None
 
     def insist(self, method: str, request: Any, timeout_s: float) -> Any:
-        """A call that may be made twice. It is tried again for as long as a proxy is in the way."""
+        """Make a call that is safe to repeat, until it gets through or nothing listens there."""
         give_up_at = time.monotonic() + timeout_s
         while True:
             try:
                 return self.call(method, request, max(give_up_at - time.monotonic(), _RETRY_S))
             except errors.ClusterUnreachableError as error:
-                if proxies.REFUSED in str(error) or time.monotonic() + _RETRY_S > give_up_at:
+                if Cause.REFUSED.found_in(error) or time.monotonic() + _RETRY_S > give_up_at:
                     raise
             time.sleep(_RETRY_S)
 
     def explain(self, failed: Any) -> errors.AfieldError:
-        verdict, details = self._verdict(failed), failed.details() or ""
-        if is_ours(failed) or _TOO_LARGE in details:
-            return verdict
+        """Turn gRPC's error into afield's. A ClusterUnreachableError is worth another try."""
+        error, details = self._at_face_value(failed), failed.details() or ""
+        if is_ours(failed) or Cause.MESSAGE_TOO_LARGE.found_in(details):
+            return error
         # The coordinator has reached each worker that it lists, if perhaps by another name.
-        is_listed = self._service is WORKER and not _REFUSED_CERTIFICATE.search(details)
-        kind = errors.ClusterUnreachableError if self.was_reached or is_listed else type(verdict)
-        if kind is errors.ClusterUnreachableError and proxies.holds_the_connection(details):
+        is_listed = self._service is WORKER and not Cause.UNTRUSTED_CERTIFICATE.found_in(details)
+        kind = errors.ClusterUnreachableError if self.was_reached or is_listed else type(error)
+        if kind is errors.ClusterUnreachableError and Cause.NOT_GRPC.found_in(details):
             self._reopen()
         if answer := proxies.answer_in(details):
-            return kind(f"in place of the {self.name} at {self.address}, {answer}")
-        return kind(str(verdict))
+            return kind(f"in place of {self}, {answer}")
+        return kind(str(error))
 
-    def _verdict(self, failed: Any) -> errors.AfieldError:
+    def _at_face_value(self, failed: Any) -> errors.AfieldError:
         code, details = failed.code(), failed.details() or ""
         if code is grpc.StatusCode.UNIMPLEMENTED:
             return errors.ProtocolError(
                 f"the server at {self.address} is not an afield {self.name}. Check the address."
             )
-        is_untrusted = code is grpc.StatusCode.UNAVAILABLE and _REFUSED_CERTIFICATE.search(details)
-        if (is_untrusted and self.access.is_derived) or (
-            code is grpc.StatusCode.UNAUTHENTICATED and is_ours(failed)
-        ):
+        if code is grpc.StatusCode.UNAUTHENTICATED and is_ours(failed):
+            return errors.AuthenticationError(f"{self} {self.access.refusal}")
+        if code is grpc.StatusCode.UNAVAILABLE and Cause.UNTRUSTED_CERTIFICATE.found_in(details):
+            if self.access.is_derived:
+                return errors.AuthenticationError(f"{self} {self.access.refusal}")
             return errors.AuthenticationError(
-                f"the {self.name} at {self.address} {self.access.refusal}"
+                f"the TLS certificate of {self} is not trusted, or is not for that address "
+                f"({details})"
             )
-        if is_untrusted:
-            return errors.AuthenticationError(
-                f"the TLS certificate of the {self.name} at {self.address} is not trusted, or is "
-                f"not for that address ({details})"
-            )
-        if code is grpc.StatusCode.UNAVAILABLE and _ANSWERED_WITHOUT_TLS in details:
-            return errors.AuthenticationError(f"the {self.name} at {self.address} {WITHOUT_TLS}")
-        error = _ERROR_OF.get(code, errors.ClusterUnreachableError)
-        if error is errors.ClusterUnreachableError and not is_ours(failed):
-            return error(f"the {self.name} at {self.address} does not answer ({details})")
-        return error(details)
+        if code is grpc.StatusCode.UNAVAILABLE and Cause.PEER_WITHOUT_TLS.found_in(details):
+            return errors.AuthenticationError(f"{self} {WITHOUT_TLS}")
+        kind = _ERROR_OF.get(code, errors.ClusterUnreachableError)
+        if kind is errors.ClusterUnreachableError and not is_ours(failed):
+            return kind(f"{self} does not answer ({details})")
+        return kind(details)
 
     def silence_before(self, error: errors.AfieldError) -> float:
         """The seconds for which the daemon may have been gone when a call ended with `error`."""
-        return 2 * self._ping_interval_s if _UNANSWERED_PING.search(str(error)) else 0.0
+        return 2 * self._ping_interval_s if Cause.UNANSWERED_PING.found_in(error) else 0.0
 
     def close(self) -> Any:
         with self._lock:

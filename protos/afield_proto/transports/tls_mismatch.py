@@ -16,7 +16,7 @@ _SUSPECT_FOR_S = 1.0
 
 
 class Diagnosis:
-    """Follows one caller's tries to reach a daemon for the first time."""
+    """Explains one caller's failed first tries to reach a daemon, by probing the daemon's TLS."""
 
     def __init__(self) -> None:
         self._plausible_at = awake.now()
@@ -29,7 +29,7 @@ class Diagnosis:
         if not (mismatch := _mismatch(stub, is_refused)):
             self._plausible_at = awake.now()
         elif is_refused or is_last_try or awake.now() >= self._plausible_at + _SUSPECT_FOR_S:
-            return AuthenticationError(f"the {stub.name} at {stub.address} {mismatch}")
+            return AuthenticationError(f"{stub} {mismatch}")
         return error
 
 

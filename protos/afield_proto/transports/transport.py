@@ -1,8 +1,8 @@
-"""One streaming call, driven by gRPC's completion events.
+"""Reads and writes the frames of one streaming call, driven by gRPC's completion events.
 
 grpcio's iterators put two more threads between a socket and whoever uses it, and waking them takes
-a third of an echo's time. So this module, and no other, uses the layer under them.
-That layer is private to grpcio: `make test-lower-bounds` tries it on the oldest release.
+a third of an echo's time. So this module, and no other, uses the layer under them. That layer is
+private to grpcio: `make test-lower-bounds` tries it on the oldest release.
 """
 
 import contextlib
@@ -24,7 +24,11 @@ Listener: TypeAlias = Callable[[bytes, bool], bool]
 
 
 class Transport:
-    """gRPC takes one write at a time. Whoever is about to write sets `is_busy`."""
+    """One end of a streaming gRPC call, which writes frames and listens for them.
+
+    One thread listens, and any may write, under `_lock`. gRPC takes one write at a time, so whoever
+    is about to write sets `is_busy`, under its Pipe's lock.
+    """
 
     def __init__(self, on_written: Callable[[], object]) -> None:
         self.is_busy = False
@@ -57,8 +61,11 @@ class Transport:
         return _CALL_GOES_ON
 
 
-class Dialled(Transport):
-    """The thread that listens takes all of the channel's events, so nothing else may use it."""
+class ClientTransport(Transport):
+    """The end of a streaming call that made the call.
+
+    The thread that listens takes all of the channel's events, so nothing else may use the channel.
+    """
 
     def __init__(
         self,
@@ -134,15 +141,19 @@ class Dialled(Transport):
         self._status = event.batch_operations[0]
 
 
-class Answered(Transport):
-    """A frame is offered first on the server's one polling thread, which must never wait."""
+class ServerTransport(Transport):
+    """The end of a streaming call that serves it.
+
+    A frame is offered first on the server's one polling thread, which must never wait. If it would
+    have to, it hands the frame through a queue to the call's own thread, which is in `listen`.
+    """
 
     def __init__(self, context: Any, on_written: Callable[[], object]) -> None:
         super().__init__(on_written)
         self._call = context._rpc_event.call
         self._listener: Listener | None = None
         # For the call's own thread: a frame to take, an error to raise, or the end.
-        self._left: queue.SimpleQueue[bytes | Exception | None] = queue.SimpleQueue()
+        self._handed_over: queue.SimpleQueue[bytes | Exception | None] = queue.SimpleQueue()
         with contextlib.suppress(grpc.RpcError):
             context.send_initial_metadata(())
         if not (context.add_callback(self.close) and context.is_active()):
@@ -154,17 +165,17 @@ class Answered(Transport):
         self._listener = listener
         try:
             self._receive()
-            while (left := self._left.get()) is not None:
-                if isinstance(left, Exception):
-                    raise left
-                listener(left, True)
+            while (item := self._handed_over.get()) is not None:
+                if isinstance(item, Exception):
+                    raise item
+                listener(item, True)
                 self._receive()
         finally:
             with self._lock:
                 self._is_over, self._listener = True, None
 
     def close(self) -> None:
-        self._left.put(None)
+        self._handed_over.put(None)
 
     def _start(self, operation: Any, on_done: Callable[[Any], Any]) -> None:
         self._call.start_server_batch((operation,), on_done)
@@ -178,14 +189,14 @@ class Answered(Transport):
             if frame is not None and listener and listener(frame, False):
                 self._receive()
             else:
-                self._left.put(frame)
+                self._handed_over.put(frame)
         except Exception as error:
-            self._left.put(error)
+            self._handed_over.put(error)
         return _CALL_GOES_ON
 
     def _note_written(self, event: Any) -> Any:
         try:
             super()._note_written(event)
         except Exception as error:
-            self._left.put(error)
+            self._handed_over.put(error)
         return _CALL_GOES_ON

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import click
@@ -10,11 +10,11 @@ import click
 from afield_proto import warm
 from afield_proto.endpoint.access import Access
 from afield_proto.endpoint.address import Address
-from afield_service.config.options import SWITCH, Form, Option
+from afield_service.config.options import SWITCH, Option, ValueType
 from afield_service.config.settings import DaemonSettings, Settings, SettingsError, options_of
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
-_FILE = Form("FILE", str)
+_FILE = ValueType("FILE", str)
 
 CREDENTIALS = {
     "token_file": Option(
@@ -31,21 +31,19 @@ CREDENTIALS = {
     ),
     "tls_cert": Option("--tls-cert", _FILE, None, "This process's certificate."),
     "tls_key": Option("--tls-key", _FILE, None, "The key of that certificate."),
-}.items()
-DAEMON_CREDENTIALS = [
-    *CREDENTIALS,
-    (
-        "mutual_tls",
-        Option("--mutual-tls", SWITCH, "false", "Demand a certificate of every caller."),
-    ),
-]
+}
+DAEMON_CREDENTIALS = CREDENTIALS | {
+    "mutual_tls": Option("--mutual-tls", SWITCH, "false", "Demand a certificate of every caller.")
+}
 
 
-class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+class _ClickType(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """Adapts a ValueType to click's interface for the type of a parameter."""
+
     envvar_list_splitter = ","
 
-    def __init__(self, form: Form) -> None:
-        self.name, self._parse = form
+    def __init__(self, value_type: ValueType) -> None:
+        self.name, self._parse = value_type
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
@@ -54,12 +52,12 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
             self.fail(str(error), param, ctx)
 
 
-def flags(*groups: Iterable[tuple[str, Option]]) -> Callable[[_Command], _Command]:
+def flags(*groups: dict[str, Option]) -> Callable[[_Command], _Command]:
     """A flag for each option, passed to the command by the option's name."""
 
     def add_all(command: _Command) -> _Command:
-        for name, option in reversed({n: o for group in groups for n, o in group}.items()):
-            details: dict[str, Any] = {"type": _Parsed(option.form), "default": option.default}
+        for name, option in reversed({n: o for group in groups for n, o in group.items()}.items()):
+            details: dict[str, Any] = {"type": _ClickType(option.type), "default": option.default}
             command = click.option(
                 option.flag,
                 name,
@@ -68,7 +66,7 @@ def flags(*groups: Iterable[tuple[str, Option]]) -> Callable[[_Command], _Comman
                 show_envvar=True,
                 show_default=True,
                 help=option.help,
-                **({"is_flag": True} if option.form is SWITCH else details),
+                **({"is_flag": True} if option.type is SWITCH else details),
             )(command)
         return command
 
@@ -78,7 +76,7 @@ def flags(*groups: Iterable[tuple[str, Option]]) -> Callable[[_Command], _Comman
 def access_from(
     values: dict[str, Any], calls: Address | None = None, *, needs_token: bool = True
 ) -> Access:
-    """Whoever `calls` the warm cluster has its token, whichever other the variables hold."""
+    """The credentials in the flags, unless it `calls` the warm cluster, whose own come first."""
     files = {name: values[name] for name in ("token_file", "tls_ca", "tls_cert", "tls_key")}
     tls, is_mutual = not values["no_tls"], values.get("mutual_tls", False)
     try:
@@ -97,8 +95,7 @@ def access_from(
 def settings_from(
     kind: type[Settings], values: dict[str, Any], leave_out: Collection[str] = ()
 ) -> Settings:
-    names = {name for name, _ in options_of(kind)}.difference(leave_out)
-    fields = {name: values[name] for name in names}
+    fields = {name: values[name] for name in options_of(kind) if name not in leave_out}
     if issubclass(kind, DaemonSettings):
         fields["access"] = access_from(values, fields.get("coordinator"))
     return kind(**fields)

@@ -1,8 +1,8 @@
-"""What can be set on the daemons. Each setting is a flag, and an AFIELD_* variable."""
+"""The daemons' settings, each declared once with its flag, default and help."""
 
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -21,8 +21,8 @@ from afield_service.config.options import (
     SIZE,
     SWITCH,
     WAIT,
-    Form,
     Option,
+    ValueType,
     count,
     size,
 )
@@ -34,17 +34,19 @@ class SettingsError(Exception):
     """A daemon cannot start as it was told to. The message is all that its user needs."""
 
 
-def _setting(flag: str, form: Form, default: str | None, help: str) -> Any:
-    value = None if default is None else form.parse(default)
-    return field(default=value, metadata={"option": Option(flag, form, default, help)})
+def _setting(flag: str, kind: ValueType, default: str | None, help: str) -> Any:
+    value = None if default is None else kind.parse(default)
+    return field(default=value, metadata={"option": Option(flag, kind, default, help)})
 
 
-def _repeated_setting(flag: str, form: Form, help: str) -> Any:
-    return field(default=(), metadata={"option": Option(flag, form, None, help, repeats=True)})
+def _repeated_setting(flag: str, kind: ValueType, help: str) -> Any:
+    return field(default=(), metadata={"option": Option(flag, kind, None, help, repeats=True)})
 
 
 @dataclass(frozen=True)
 class DaemonSettings:
+    """The settings that a coordinator and a worker both have."""
+
     access: Access = field(default_factory=Access)
     max_requests: int = _setting(
         "--max-requests",
@@ -68,10 +70,12 @@ class DaemonSettings:
 
 @dataclass(frozen=True)
 class CoordinatorSettings(DaemonSettings):
+    """A coordinator's settings, among them the limits that it gives each context."""
+
     listen: Address = _setting("--listen", LISTEN, LOCAL, "Port 0 takes a free one.")
     http: Address | None = _setting(
         "--http",
-        Form("HOST:PORT", lambda text: Address.parse_tcp(text, default_port=DEFAULT_PORT + 1)),
+        ValueType("HOST:PORT", lambda text: Address.parse_tcp(text, default_port=DEFAULT_PORT + 1)),
         None,
         "Serve a read-only page and /metrics here. Beyond loopback: with --tls-cert or --no-tls.",
     )
@@ -116,6 +120,8 @@ class CoordinatorSettings(DaemonSettings):
 
 @dataclass(frozen=True)
 class WorkerSettings(DaemonSettings):
+    """A worker's settings."""
+
     coordinator: Address = _setting("--coordinator", ADDRESS, LOCAL, "It may start later.")
     listen: Address = _setting("--listen", LISTEN, "127.0.0.1:0", "Port 0 takes a free one.")
     advertise: Address | None = _setting(
@@ -133,14 +139,14 @@ class WorkerSettings(DaemonSettings):
     )
     backend: str = _setting(
         "--backend",
-        Form("NAME", lambda text: NAME.parse(text).lower()),
+        ValueType("NAME", lambda text: NAME.parse(text).lower()),
         "numpy",
         "What holds the tensors and runs the kernels: numpy, torch, or an installed plugin.",
     )
     allow_code: bool = _setting("--allow-code", SWITCH, "false", "Run clients' own Python.")
     data_roots: tuple[str, ...] = _repeated_setting(
         "--data-root",
-        Form("FOLDER|URL", roots.parse),
+        ValueType("FOLDER|URL", roots.parse),
         "Clients may have it read files under this, or anything with '*'. It can be repeated.",
     )
     memory_limit_bytes: int | None = _setting(
@@ -170,6 +176,8 @@ class WorkerSettings(DaemonSettings):
 
 @dataclass(frozen=True)
 class RaySettings:
+    """Which Ray cluster runs the workers, if any, and what each worker reserves there."""
+
     ray: str | None = _setting(
         "--ray",
         RAY_ADDRESS,
@@ -191,20 +199,18 @@ Settings = TypeVar("Settings", CoordinatorSettings, WorkerSettings, RaySettings)
 PER_DAEMON = frozenset({"coordinator", "listen", "advertise", "name", "http"})
 
 
-def options_of(kind: type[DaemonSettings | RaySettings]) -> Iterator[tuple[str, Option]]:
-    for each in dataclasses.fields(kind):
-        if "option" in each.metadata:
-            yield each.name, each.metadata["option"]
+def options_of(kind: type[DaemonSettings | RaySettings]) -> dict[str, Option]:
+    return {x.name: x.metadata["option"] for x in dataclasses.fields(kind) if x.metadata}
 
 
 def from_environment(kind: type[Settings], given: Mapping[str, str], **fixed: Any) -> Settings:
     """Settings without a command line. `given` has text by flag, and goes before the variables."""
     values: dict[str, Any] = {}
-    for name, option in options_of(kind):
+    for name, option in options_of(kind).items():
         text = given.get(option.flag) or os.environ.get(option.variable, "").strip()
         if text and name not in PER_DAEMON:
             try:
-                parse = option.form.parse
+                parse = option.type.parse
                 values[name] = tuple(map(parse, text.split(","))) if option.repeats else parse(text)
             except ValueError as error:
                 source = option.flag if option.flag in given else option.variable

@@ -1,4 +1,4 @@
-"""Which workers belong to the cluster. No I/O: events and the time go in, views come out."""
+"""Decides which workers belong to the cluster."""
 
 import math
 from collections import Counter
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from afield_core.errors import ClusterUnreachableError, WorkerLostError
 from afield_proto.v1.cluster_pb2 import View, WorkerInfo
 from afield_proto.v1.stream_pb2 import Loss
-from afield_service.coordinator.absences import Absences
+from afield_service.coordinator.missing_workers import MissingWorkers
 
 _REMEMBERED_LOSSES = 1024
 _LOSSES_IN_A_VIEW = 64
@@ -20,6 +20,8 @@ _LONGEST_DELAY_S = 5.0
 
 @dataclass
 class _Member:
+    """A worker in the cluster, with its open Register calls and when it was last heard of."""
+
     info: WorkerInfo
     connections: int = 0
     silent_since: float = 0.0
@@ -36,6 +38,13 @@ def _shared_by(info: WorkerInfo) -> set[str]:
 
 
 class Membership:
+    """The cluster's current workers, and the rules for when one has joined or is lost.
+
+    A worker is known by its incarnation, a random number for one life of it. A view is a numbered
+    snapshot of the members. It does no I/O: its caller passes in the events and the time. Only the
+    coordinator's event loop uses it, so it has no lock.
+    """
+
     def __init__(self, incarnation: int, now: float, grace_s: float, settle_s: float) -> None:
         """A worker has `grace_s` to come back after a break, and `settle_s` after our own start."""
         self.incarnation = incarnation
@@ -50,7 +59,7 @@ class Membership:
         # Whether someone has seen a view of an earlier coordinator.
         self.has_predecessor = False
         self._members: dict[int, _Member] = {}
-        self.absences = Absences(self._members, now)
+        self.missing = MissingWorkers(self._members, now)
         self._losses: dict[int, str] = {}
         self._sharers: Counter[str] = Counter()
         # Who has each name and each address.
@@ -108,7 +117,7 @@ class Membership:
             for rival in self.rivals(info):
                 self.lose(rival.incarnation, "it was restarted")
             self._members[info.incarnation] = _Member(info)
-            self.absences.fill(info)
+            self.missing.note_joined(info)
             self._claims |= dict.fromkeys(_claims_of(info), info)
             self._sharers.update(_shared_by(info))
             self.view_id += 1
@@ -147,20 +156,20 @@ class Membership:
             for claim in _claims_of(member.info):
                 del self._claims[claim]
             self._sharers -= Counter(_shared_by(member.info))
-            self.absences.add(member.info, reason)
+            self.missing.add(member.info, reason)
             self._losses[incarnation] = reason
             if len(self._losses) > _REMEMBERED_LOSSES:
                 del self._losses[next(iter(self._losses))]
             self.view_id += 1
 
-    def overtake(self, view_id: int) -> None:
+    def advance_past(self, view_id: int) -> None:
         """Rise above a view ID that someone saw before this coordinator started."""
         self.view_id = max(self.view_id, view_id + 1)
         self.has_predecessor |= view_id > 0
 
     def tick(self, now: float) -> None:
         self.is_complete = now >= self._complete_at
-        self.absences.tick(now)
+        self.missing.tick(now)
         grace_s = self._grace_s + _TRIPS_TO_REGISTER * self._delay_at(now)
         for incarnation, member in list(self._members.items()):
             # Its own call would have lasted for one more grace. It may share another's full line.

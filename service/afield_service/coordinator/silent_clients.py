@@ -1,4 +1,4 @@
-"""What becomes of a context whose client has gone silent."""
+"""Handles the contexts whose clients have stopped renewing their leases."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from afield_proto.endpoint import identity
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_service.config.logs import ContextLog
 from afield_service.coordinator.leases import Leases, OpenContext
-from afield_service.coordinator.registry import WorkerRegistry
+from afield_service.coordinator.worker_registry import WorkerRegistry
 from afield_service.serving.recent_failures import RecentFailures
 
 _log = logging.getLogger("afield.coordinator")
@@ -21,7 +21,10 @@ _ASK_AGAIN_S = 1.0
 
 
 class SilentClients:
-    """Stops the work that such a context can do without, and ends it when its time has come."""
+    """Cancels the work that a silent client's tensors do not need, and later ends its context.
+
+    Only the coordinator's event loop uses it, so it has no lock.
+    """
 
     def __init__(
         self,
@@ -44,12 +47,12 @@ class SilentClients:
             self._note_end(context, "the context's lease expired")
         for context in leases.lapse(time.monotonic()):
             ContextLog(_log, context.lease.context_id).info("its client is silent")
-            self._registry.ring(context.holders)
+            self._registry.wake(context.holders)
             self._registry.spawn(self._stop_needless_work(context))
 
     def renew(self, context: OpenContext) -> None:
         if self._leases.renew(context, time.monotonic()):
-            self._registry.ring(context.holders)
+            self._registry.wake(context.holders)
 
     def dormant_on(self, incarnation: int) -> list[int]:
         return [key for key, each in self._leases.dormant.items() if incarnation in each.holders]
@@ -69,30 +72,29 @@ class SilentClients:
             self.end(context, "its lease expired, and then another context needed its memory")
 
     def evict_one(self) -> bool:
-        """For its place among the open contexts."""
-        for context in self._leases.dormant.values():
+        """End the longest silent context, if there is one, to make room for another."""
+        if context := next(iter(self._leases.dormant.values()), None):
             self.end(context, "its lease expired, and then another context needed its place")
-            return True
-        return False
+        return context is not None
 
     async def survey(
         self, context: OpenContext, then: pb.SurveyRequest.Then, workers: Iterable[int]
     ) -> pb.SurveyReply:
         request = pb.SurveyRequest(lease=context.lease, then=then)
-        reply, lines = pb.SurveyReply(complete=True), self._registry.lines
+        reply, connected = pb.SurveyReply(complete=True), self._registry.workers
 
         async def ask(holder: int) -> None:
             try:
-                queued = await lines[holder].ask("Survey", request, _SURVEY_TIMEOUT_S)
+                queued = await connected[holder].ask("Survey", request, _SURVEY_TIMEOUT_S)
                 reply.by_worker[holder].CopyFrom(queued)
             except (AfieldError, KeyError):
                 reply.complete = False
 
-        await asyncio.gather(*map(ask, context.holders.intersection(lines, workers)))
+        await asyncio.gather(*map(ask, context.holders.intersection(connected, workers)))
         return reply
 
     async def _stop_needless_work(self, context: OpenContext) -> None:
-        """All of it or none, since one worker's op may feed another's write."""
+        """Cancel all of its queued work or none, since one worker's op may feed another's write."""
         dormant, key = self._leases.dormant, context.lease.context_id
         while key in dormant:
             reply = await self.survey(context, pb.SurveyRequest.NOTHING, context.holders)
@@ -104,7 +106,7 @@ class SilentClients:
             await asyncio.sleep(_ASK_AGAIN_S)
 
     def end(self, context: OpenContext, why: str) -> None:
-        """Without its client's leave, so it counts as a failure."""
+        """End a context that its client has not closed, and list that as a failure."""
         ContextLog(_log, context.lease.context_id).warning("%s", why)
         self._leases.end(context.lease.context_id, why)
         self._note_end(context, f"the context ended: {why}")

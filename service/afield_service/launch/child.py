@@ -1,4 +1,4 @@
-"""A worker of a local cluster. Its parent writes its settings to its standard input."""
+"""The program that each local worker runs, which reads its settings from standard input."""
 
 import os
 import pickle
@@ -6,7 +6,7 @@ import sys
 
 from afield_service.config import logs
 from afield_service.config.settings import SettingsError
-from afield_service.launch.lifeline import when_stdin_closes
+from afield_service.launch.local_workers import when_stdin_closes
 from afield_service.worker import daemon
 
 

@@ -1,4 +1,4 @@
-"""A client's private cluster.
+"""The program that runs a private cluster, which belongs to one client and ends with it.
 
 The client writes one line of JSON to our standard input, and reads another from our standard
 output. The cluster ends when that input closes.
@@ -14,8 +14,7 @@ import sys
 import tempfile
 
 from afield_proto.endpoint.address import Address
-from afield_service.launch import local
-from afield_service.launch.lifeline import when_stdin_closes
+from afield_service.launch import local_workers
 
 
 def main() -> None:
@@ -31,13 +30,13 @@ def main() -> None:
 
     with contextlib.ExitStack() as stack:
         if "--ray" not in given:
-            processes = stack.enter_context(local.worker_processes(workers))
+            processes = stack.enter_context(local_workers.reserve(workers))
         # These bring in gRPC, which can load while the children start.
         from afield_proto.endpoint.access import Access
         from afield_service.config import data_roots, logs, settings
         from afield_service.launch import cluster
 
-        when_stdin_closes(lambda: os.kill(os.getpid(), signal.SIGTERM))
+        local_workers.when_stdin_closes(lambda: os.kill(os.getpid(), signal.SIGTERM))
         logs.configure("error")
         access, listen = Access(request["token"], request["tls"]), Address("127.0.0.1", 0)
         # Its workers run their user's own Python, so there is nothing to keep from that user.
@@ -53,10 +52,10 @@ def main() -> None:
             group: cluster.WorkerGroup
             if "--ray" in given:
                 on_ray = settings.from_environment(settings.RaySettings, given)
-                from afield_service.launch import ray_actors
+                from afield_service.launch import ray_workers
 
-                group = actors = stack.enter_context(ray_actors.worker_actors(workers, on_ray))
-                listen = Address(actors.home, 0) if actors.other_hosts else listen
+                group = actors = stack.enter_context(ray_workers.reserve(workers, on_ray))
+                listen = Address(actors.host, 0) if actors.other_hosts else listen
             else:
                 group, listen = processes, _private_socket(stack) or listen
             coordinator_settings = settings.from_environment(

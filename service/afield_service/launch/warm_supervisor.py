@@ -1,4 +1,4 @@
-"""Inside the warm cluster: publishes its record, and decides when it has no more use."""
+"""The warm cluster's own side: it publishes its record, and ends itself when nobody needs it."""
 
 import asyncio
 import contextlib
@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from afield_core.errors import AfieldError, ContextLostError
-from afield_proto import warm, warm_state
+from afield_proto import warm
 from afield_proto.endpoint.address import Address
 from afield_proto.endpoint.tls import Certificates
+from afield_proto.warm_state import StateFile
 from afield_service.config.settings import WorkerSettings
 from afield_service.status import summary, text
 
@@ -35,41 +36,39 @@ def is_detached() -> bool:
     return START_LOCK in os.environ
 
 
-def open_privately(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
-
-
 def open_start_lock() -> BinaryIO:
-    """Whoever holds its lock may replace the record."""
-    return open(warm.folder() / "start.lock", "ab", opener=open_privately)
+    """The file whose flock a process must hold to replace the record."""
+    return open(warm.folder() / "start.lock", "ab", opener=warm.open_privately)
 
 
 @dataclass(frozen=True)
 class WarmSupervisor:
+    """Decides when the warm cluster ends, in a task on its coordinator's event loop."""
+
     workers: int
     settings: WorkerSettings
     idle_timeout_s: float
 
-    async def keep(self, coordinator: "Coordinator", address: Address) -> None:
+    async def supervise(self, coordinator: "Coordinator", address: Address) -> None:
         """Returns when the cluster should end."""
-        post, published_at = _Post(self._record(address), coordinator), time.monotonic()
+        files, published_at = _ClusterFiles(self._record(address), coordinator), time.monotonic()
         os.close(int(os.environ.pop(START_LOCK)))
         listed_at = published_at
         try:
             while time.monotonic() - listed_at < _LAST_CALL_S or not coordinator.idle_s:
                 await asyncio.sleep(_WATCH_S)
                 try:
-                    await post.attend()
+                    await files.poll()
                 except Exception:
                     # Ending the cluster would lose what it holds.
                     _log.exception("the warm cluster cannot attend to its files")
-                if post.is_published:
+                if files.is_published:
                     listed_at = time.monotonic()
                     if not self._is_wanted(coordinator, published_at):
-                        post.withdraw()
-            await post.rescue()
+                        files.unpublish()
+            await files.rescue()
         finally:
-            post.withdraw()
+            files.unpublish()
 
     def _is_wanted(self, coordinator: "Coordinator", published_at: float) -> bool:
         # A lost variable counts too: a new cluster would start it again, and not say so.
@@ -101,8 +100,12 @@ class WarmSupervisor:
         )
 
 
-class _Post:
-    """The cluster's files: its record, the list of what it holds, and requests to save that."""
+class _ClusterFiles:
+    """Keeps the warm cluster's files: its record, the list of what it holds, and requests to save.
+
+    Only the coordinator's event loop uses it. The start lock keeps other processes from replacing
+    the cluster while it takes on its first name.
+    """
 
     def __init__(self, record: warm.Record, coordinator: "Coordinator") -> None:
         self._record, self._names, self._pid = record, coordinator.names, record.pid
@@ -116,22 +119,20 @@ class _Post:
     def is_published(self) -> bool:
         return bool(os.fstat(self._descriptor).st_nlink)
 
-    def withdraw(self) -> None:
+    def unpublish(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(self._descriptor), warm.record_path().stat()):
                 warm.record_path().unlink()
-        warm_state.path_of(warm_state.LISTING, self._pid).unlink(missing_ok=True)
+        StateFile.LISTING.path(self._pid).unlink(missing_ok=True)
 
-    async def attend(self) -> None:
+    async def poll(self) -> None:
         self._list()
         if len(self._names.table):
             # It takes NumPy, so it waits until here, but no longer: an upgrade may replace it.
             importlib.import_module("afield_service.launch.saving")
-        if request := warm_state.read(warm_state.SAVE_REQUEST, self._pid):
-            warm_state.path_of(warm_state.SAVE_REQUEST, self._pid).unlink(missing_ok=True)
-            warm_state.write(
-                warm_state.SAVE_REPLY, self._pid, **await self._save(Path(request["path"]))
-            )
+        if request := StateFile.SAVE_REQUEST.read(self._pid):
+            StateFile.SAVE_REQUEST.path(self._pid).unlink(missing_ok=True)
+            StateFile.SAVE_REPLY.write(self._pid, **await self._save(Path(request["path"])))
 
     async def rescue(self) -> None:
         """For a cluster that has to end, since its record was removed."""
@@ -153,7 +154,7 @@ class _Post:
         draft = warm.folder() / "cluster.draft"
         draft.unlink(missing_ok=True)
         # Never closed: the lock ends with the process, which is what `afield down` waits for.
-        self._descriptor = open_privately(str(draft), os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+        self._descriptor = warm.open_privately(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         with open(self._descriptor, "wb", closefd=False) as file:
             warm.try_lock(file)
             file.write(self._record.encode())
@@ -169,10 +170,9 @@ class _Post:
                     return False
                 if not self.is_published:
                     self._publish_again()
-                warm_state.write(warm_state.LISTING, self._pid, count=1, lines=["a new name"])
+                StateFile.LISTING.write(self._pid, count=1, lines=["a new name"])
         except OSError as error:
-            problem = f"cannot write to {warm.folder()} ({error.strerror})"
-            raise _would_lose(problem) from None
+            raise _would_lose(f"cannot write to {warm.folder()} ({error.strerror})") from None
         self._listed = True
         return True
 
@@ -191,9 +191,9 @@ class _Post:
         with contextlib.suppress(OSError):
             if count:
                 lines = [text.in_words(summary.named(each)) for each in held]
-                warm_state.write(warm_state.LISTING, self._pid, count=count, lines=lines)
+                StateFile.LISTING.write(self._pid, count=count, lines=lines)
             else:
-                warm_state.path_of(warm_state.LISTING, self._pid).unlink(missing_ok=True)
+                StateFile.LISTING.path(self._pid).unlink(missing_ok=True)
             self._listed = listed
 
 

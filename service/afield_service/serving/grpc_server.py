@@ -74,11 +74,15 @@ def warn_if_in_clear(address: Address, access: Access) -> None:
 
 def handlers(service: ServiceDescriptor, servicer: object, access: Access) -> Any:
     """Serve each method of `service` by the method of `servicer` with the same name."""
-    return _Gate(service, servicer, access)
+    return _AuthenticatingHandler(service, servicer, access)
 
 
-class _Gate:
-    """Checks a caller by its headers, so that nothing a stranger sends is awaited or parsed."""
+class _AuthenticatingHandler:
+    """Routes each gRPC call to its method, once the caller's protocol version and token are right.
+
+    It reads only the headers, so that nothing a stranger sends is awaited or parsed. It never
+    changes once it is made, so it needs no lock.
+    """
 
     def __init__(self, service: ServiceDescriptor, servicer: object, access: Access) -> None:
         assert access.token
@@ -93,17 +97,23 @@ class _Gate:
             served = getattr(servicer, method.name)
             self._is_async = inspect.iscoroutinefunction(served)
             self._handlers[f"/{service.full_name}/{method.name}"] = make(
-                _reporting(served),
+                _with_status_codes(served),
                 rpc.codec_of(method.input_type)[1],
                 rpc.codec_of(method.output_type)[0],
             )
 
     def service(self, details: Any) -> Any:
-        if handler := self._handlers.get(details.method):
-            try:
-                _check_caller(dict(details.invocation_metadata), self._daemon, self._proof)
-            except AfieldError as error:
-                return self._refusal(error)
+        if not (handler := self._handlers.get(details.method)):
+            return None
+        metadata = dict(details.invocation_metadata)
+        if (version := metadata.get(rpc.VERSION_KEY, "none")) != str(rpc.PROTOCOL_VERSION):
+            problem = (
+                f"the {self._daemon} speaks protocol version {rpc.PROTOCOL_VERSION} and its caller "
+                f"version {version:.20}. Install the same release of afield on both."
+            )
+            return self._refusal(ProtocolError(problem))
+        if not hmac.compare_digest(metadata.get(rpc.PROOF_KEY, b""), self._proof):
+            return self._refusal(AuthenticationError(f"the {self._daemon} refused the token"))
         return handler
 
     def _refusal(self, error: AfieldError) -> Any:
@@ -117,24 +127,13 @@ class _Gate:
         return grpc.stream_stream_rpc_method_handler(way)
 
 
-def _check_caller(metadata: dict[str, Any], daemon: str, proof: bytes) -> None:
-    version = metadata.get(rpc.VERSION_KEY, "none")
-    if version != str(rpc.PROTOCOL_VERSION):
-        raise ProtocolError(
-            f"the {daemon} speaks protocol version {rpc.PROTOCOL_VERSION} and its caller version "
-            f"{version:.20}. Install the same release of afield on both."
-        )
-    if not hmac.compare_digest(metadata.get(rpc.PROOF_KEY, b""), proof):
-        raise AuthenticationError(f"the {daemon} refused the token")
-
-
 def _abort(call: Any, error: AfieldError) -> Any:
     status = rpc.STATUS_OF.get(type(error), grpc.StatusCode.INTERNAL)
     call.set_trailing_metadata(((rpc.VERSION_KEY, str(rpc.PROTOCOL_VERSION)),))
     return call.abort(status, str(error)[:_DETAILS_LIMIT])
 
 
-def _reporting(method: Callable[..., Any]) -> Callable[..., Any]:
+def _with_status_codes(method: Callable[..., Any]) -> Callable[..., Any]:
     async def coroutine(request: Any, call: Any) -> Any:
         # gRPC raises this at a write to a caller that has just gone.
         with contextlib.suppress(grpc.aio.InternalError):

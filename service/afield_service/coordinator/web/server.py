@@ -21,9 +21,8 @@ from afield_proto.endpoint.address import Address
 from afield_proto.v1.cluster_pb2 import ClusterStatus
 from afield_service.config.settings import SettingsError
 from afield_service.coordinator.web import metrics
-from afield_service.coordinator.web.directions import directions
 from afield_service.serving import grpc_server
-from afield_service.status import summary
+from afield_service.status import stop_commands, summary
 
 _log = logging.getLogger("afield.coordinator")
 # However many are watching, workers are asked no more often than this.
@@ -46,11 +45,16 @@ _HEADERS = {
 }
 
 
-class _Reporter:
+class _StatusCache:
+    """The latest status, which all readers of the page and the metrics share.
+
+    Requests are tasks on the coordinator's event loop. `_lock` lets one of them refresh it.
+    """
+
     def __init__(
         self, ask: Callable[[], Awaitable[ClusterStatus]], address: Address, access: Access
     ) -> None:
-        self.directions = functools.partial(directions, address, access)
+        self.commands_for = functools.partial(stop_commands.for_page, address, access)
         self._ask, self._address = ask, address
         self._lock = asyncio.Lock()
         self._latest: summary.Entry = {}
@@ -66,8 +70,10 @@ class _Reporter:
 
 
 class _Handler(web.RequestHandler):
-    def initialize(self, reporter: _Reporter, token: str) -> None:
-        self._reporter, self._token = reporter, token
+    """Answers one HTTP request, if it carries the token."""
+
+    def initialize(self, cache: _StatusCache, token: str) -> None:
+        self._cache, self._token = cache, token
 
     def set_default_headers(self) -> None:
         for name, value in _HEADERS.items():
@@ -85,9 +91,9 @@ class _Handler(web.RequestHandler):
     async def get(self) -> None:
         path = self.request.path
         if path == "/metrics":
-            self._send(metrics.render(await self._reporter.report()), metrics.CONTENT_TYPE)
+            self._send(metrics.render(await self._cache.report()), metrics.CONTENT_TYPE)
         elif path == "/status.json":
-            data = await self._reporter.report() | self._reporter.directions(self.request.host)
+            data = await self._cache.report() | self._cache.commands_for(self.request.host)
             self._send(json.dumps(data), "application/json")
         elif path in _FILES:
             name, kind = _FILES[path]
@@ -140,7 +146,7 @@ async def running(
     # Tornado would log each URL, where someone may have put the token, and each failed handshake.
     for logger in ("tornado.access", "tornado.general"):
         logging.getLogger(logger).disabled = True
-    given = {"reporter": _Reporter(ask, cluster, access), "token": access.token}
+    given = {"cache": _StatusCache(ask, cluster, access), "token": access.token}
     server = httpserver.HTTPServer(
         web.Application(default_handler_class=_Handler, default_handler_args=given),
         ssl_options=_tls(access),

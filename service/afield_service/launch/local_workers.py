@@ -1,12 +1,13 @@
-"""Workers as children of this process. It imports little, so that they can start first."""
+"""Runs workers as children of this process. It imports little, so that they can start first."""
 
 import asyncio
 import contextlib
+import os
 import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -15,8 +16,13 @@ if TYPE_CHECKING:
 _STOP_GRACE_S = 2.0
 
 
-class Processes:
-    home = "localhost"
+class LocalWorkers:
+    """A WorkerGroup of child processes.
+
+    Only the event loop uses it. A thread for each child waits for its exit, and tells the loop.
+    """
+
+    host = "localhost"
 
     def __init__(self, children: list[subprocess.Popen[bytes]]) -> None:
         self._children, self.size = children, len(children)
@@ -40,7 +46,7 @@ class Processes:
 
 
 @contextlib.contextmanager
-def worker_processes(count: int) -> Iterator[Processes]:
+def reserve(count: int) -> Iterator[LocalWorkers]:
     """Workers that do their imports, and then wait for their settings.
 
     Each ends when its standard input does, so none outlives this process. They get a process group
@@ -53,12 +59,23 @@ def worker_processes(count: int) -> Iterator[Processes]:
             children.append(
                 subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, process_group=0)
             )
-        yield Processes(children)
+        yield LocalWorkers(children)
     finally:
         for child in children:
             child.kill()
         for child in children:
             child.wait()
+
+
+def when_stdin_closes(action: Callable[[], object]) -> None:
+    """For a child that must end with its parent: the pipe closes however the parent ends."""
+
+    def watch() -> None:
+        while os.read(0, 4096):
+            pass
+        action()
+
+    threading.Thread(target=watch, name="afield-parent-watch", daemon=True).start()
 
 
 def _reap(child: subprocess.Popen[bytes], ending: asyncio.Future[str]) -> None:
