@@ -29,6 +29,7 @@ from afield._runtime.ambient_state import device, forbid_downloads
 from afield._runtime.cancellation import CancellationManager
 from afield._runtime.device import Device, Worker
 from afield._standard import *  # noqa: F403
+from afield._standard.inspection import __array_api_version__, __array_namespace_info__
 from afield._tracing.function import RetracingWarning, function
 from afield._user_code.py_function import is_cancelled, py_function
 from afield._user_code.resources import Resource, resource
@@ -87,6 +88,8 @@ __all__ = [
     "Worker",
     "WorkerLostError",
     "WrongContextError",
+    "__array_api_version__",
+    "__array_namespace_info__",
     "all_gather",
     "all_reduce",
     "connect",
@@ -121,5 +124,5 @@ __all__ = [
     "value_and_grad",
     "vecdot",
 ]
-__all__ += _standard.__all__
-__all__ += _beyond.__all__
+__all__ += _standard.__all__  # type: ignore[attr-defined]
+__all__ += _beyond.__all__  # type: ignore[attr-defined]

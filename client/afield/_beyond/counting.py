@@ -8,6 +8,8 @@ from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply, apply_many, arguments
 from afield_core.ops.counting import BINCOUNT, HISTOGRAM, UNIQUE
 
+__all__ = ["bincount", "histogram", "unique"]
+
 
 def bincount(x: Operand, /, weights: Operand | None = None, minlength: int = 0) -> Tensor:
     """How often each integer from zero up occurs, or the sum of its weights."""

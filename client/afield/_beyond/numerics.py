@@ -8,6 +8,8 @@ from afield._dispatch import apply
 from afield._dispatch.arguments import number
 from afield_core.ops import numerics as ops
 
+__all__ = ["allclose", "array_equal", "convolve", "correlate", "interp", "isclose", "nan_to_num"]
+
 Mode: TypeAlias = Literal["full", "same", "valid"]
 
 

@@ -9,6 +9,19 @@ from afield._beyond.shapes import pad, ravel
 from afield._dispatch import apply
 from afield_core.ops.linalg.einsum import EINSUM, EINSUM_VIEW, only_rearranges
 
+__all__ = [
+    "diag",
+    "diagonal",
+    "dot",
+    "einsum",
+    "fill_diagonal",
+    "inner",
+    "kron",
+    "outer",
+    "trace",
+    "vdot",
+]
+
 
 def einsum(subscripts: str, /, *operands: Operand, optimize: bool | str = False) -> Tensor:
     """Einstein summation. With one operand and nothing to sum, the result is a view."""

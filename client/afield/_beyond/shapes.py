@@ -14,6 +14,29 @@ from afield._dispatch import apply, arguments
 from afield._runtime.device import Device
 from afield_core.ops.numerics import PAD
 
+__all__ = [
+    "append",
+    "argwhere",
+    "array",
+    "array_split",
+    "atleast_1d",
+    "atleast_2d",
+    "atleast_3d",
+    "column_stack",
+    "concatenate",
+    "copy",
+    "dstack",
+    "flatnonzero",
+    "hstack",
+    "identity",
+    "pad",
+    "ravel",
+    "split",
+    "swapaxes",
+    "transpose",
+    "vstack",
+]
+
 
 def array(
     obj: Any,

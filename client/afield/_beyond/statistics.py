@@ -15,6 +15,30 @@ from afield._dispatch.arguments import Axes
 from afield_core.op import Op
 from afield_core.ops import statistics as ops
 
+__all__ = [
+    "average",
+    "corrcoef",
+    "cov",
+    "cumprod",
+    "cumsum",
+    "median",
+    "nanargmax",
+    "nanargmin",
+    "nanmax",
+    "nanmean",
+    "nanmedian",
+    "nanmin",
+    "nanpercentile",
+    "nanprod",
+    "nanquantile",
+    "nanstd",
+    "nansum",
+    "nanvar",
+    "percentile",
+    "ptp",
+    "quantile",
+]
+
 
 def _reduce(op: Op, *operands: Operand, axis: Axes, keepdims: bool, **options: Any) -> Tensor:
     return apply(op, *operands, axis=arguments.axes(axis), keepdims=bool(keepdims), **options)

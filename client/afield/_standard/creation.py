@@ -21,6 +21,25 @@ from afield_core.ops.manipulation import STACK
 from afield_core.ops.views import BROADCAST_TO, RESHAPE
 from afield_core.spec import Array
 
+__all__ = [
+    "arange",
+    "asarray",
+    "empty",
+    "empty_like",
+    "eye",
+    "from_dlpack",
+    "full",
+    "full_like",
+    "linspace",
+    "meshgrid",
+    "ones",
+    "ones_like",
+    "tril",
+    "triu",
+    "zeros",
+    "zeros_like",
+]
+
 # DLPack's devices whose memory NumPy reads in place: the CPU, and pinned or managed memory.
 _DLPACK_ON_HOST = (1, 3, 11, 13)
 

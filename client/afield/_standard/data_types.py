@@ -12,6 +12,29 @@ from afield._runtime.device import Device
 from afield._standard.creation import asarray, converted
 from afield_core.dtypes import BY_NAME, DType, canonical
 
+__all__ = [
+    "astype",
+    "bool",
+    "can_cast",
+    "complex64",
+    "complex128",
+    "finfo",
+    "float16",
+    "float32",
+    "float64",
+    "iinfo",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "isdtype",
+    "result_type",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+]
+
 bool = BY_NAME["bool"]
 int8 = BY_NAME["int8"]
 int16 = BY_NAME["int16"]

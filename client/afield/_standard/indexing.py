@@ -12,6 +12,8 @@ from afield._standard.creation import asarray
 from afield_core.masks import unmasked
 from afield_core.ops import indexing as ops
 
+__all__ = ["take", "take_along_axis"]
+
 
 def take(x: Operand, indices: Operand, /, axis: SupportsIndex | None = None) -> Tensor:
     """The slices at `indices` along `axis`; without an axis, elements of the flattened tensor."""

@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from afield._array.tensor import API_VERSIONS
 from afield._dispatch import placement
 from afield._runtime import open_contexts
 from afield._runtime.device import Device
 from afield_core.dtypes import BY_NAME, DType
 
+__array_api_version__ = API_VERSIONS[-1]
 _MAX_DIMENSIONS = 64
 
 

@@ -22,6 +22,25 @@ from afield_core.ops.elementwise import COPY
 from afield_core.ops.rules.inference import broadcast
 from afield_core.spec import Shape
 
+__all__ = [
+    "broadcast_arrays",
+    "broadcast_shapes",
+    "broadcast_to",
+    "concat",
+    "expand_dims",
+    "flip",
+    "matrix_transpose",
+    "moveaxis",
+    "permute_dims",
+    "repeat",
+    "reshape",
+    "roll",
+    "squeeze",
+    "stack",
+    "tile",
+    "unstack",
+]
+
 
 def broadcast_arrays(*arrays: Operand) -> tuple[Tensor, ...]:
     """The tensors at their common shape. Those that had to grow are read-only views."""

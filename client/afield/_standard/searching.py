@@ -9,6 +9,8 @@ from afield._standard.creation import asarray
 from afield_core.ops import reductions, sorting
 from afield_core.ops.elementwise import WHERE
 
+__all__ = ["argmax", "argmin", "count_nonzero", "nonzero", "searchsorted", "where"]
+
 
 def argmax(x: Operand, /, axis: SupportsIndex | None = None, *, keepdims: bool = False) -> Tensor:
     """The position of the first largest element along `axis`, or in the flattened tensor."""

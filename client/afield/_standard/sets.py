@@ -6,6 +6,8 @@ from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply, apply_many
 from afield_core.ops import sorting as ops
 
+__all__ = ["isin", "unique_all", "unique_counts", "unique_inverse", "unique_values"]
+
 
 class UniqueAll(NamedTuple):
     values: Tensor

@@ -9,6 +9,8 @@ from afield._standard.creation import asarray
 from afield_core.op import Op
 from afield_core.ops import sorting as ops
 
+__all__ = ["argsort", "sort"]
+
 
 def argsort(
     x: Operand, /, axis: SupportsIndex | None = -1, *, descending: bool = False, stable: bool = True

@@ -10,6 +10,8 @@ from afield._dispatch.arguments import Axes, axes, number, optional_dtype, optio
 from afield_core.op import Op
 from afield_core.ops import reductions as ops
 
+__all__ = ["cumulative_prod", "cumulative_sum", "max", "mean", "min", "prod", "std", "sum", "var"]
+
 
 def cumulative_prod(
     x: Operand,

@@ -13,6 +13,8 @@ from afield_core.ops import reductions as ops
 from afield_core.ops.manipulation import DIFF
 from afield_core.ops.rules.inference import with_length
 
+__all__ = ["all", "any", "diff"]
+
 
 def all(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether every element along the axes is non-zero."""
