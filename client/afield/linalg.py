@@ -14,6 +14,7 @@ from afield import _standard as xp
 from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply, apply_many, arguments
 from afield._standard import matrix_transpose
+from afield._standard.families import binary, unary
 from afield_core.ops.linalg import decompositions, matrices, products
 
 __all__ = [
@@ -45,6 +46,16 @@ class SVDResult(NamedTuple):
     Vh: Tensor
 
 
+det = unary(matrices.DET, "The determinant.")
+eigvals = unary(decompositions.EIGVALS, "The eigenvalues, which are always complex.")
+eigvalsh = unary(decompositions.EIGVALSH, "The rising eigenvalues of a Hermitian matrix.")
+inv = unary(matrices.INV, "The inverse.")
+svdvals = unary(decompositions.SVDVALS, "The singular values, falling.")
+
+matmul = binary(products.MATMUL, "The matrix product, broadcast over the leading axes.")
+solve = binary(matrices.SOLVE, "The `y` for which `x1 @ y` is `x2`.")
+
+
 def cholesky(x: Operand, /, *, upper: bool = False) -> Tensor:
     """The lower, or upper, triangular factor of a positive definite matrix."""
     return apply(decompositions.CHOLESKY, x, upper=bool(upper))
@@ -53,11 +64,6 @@ def cholesky(x: Operand, /, *, upper: bool = False) -> Tensor:
 def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
     """The cross products of the 3-vectors along `axis`."""
     return apply(products.CROSS, x1, x2, axis=arguments.integer(axis))
-
-
-def det(x: Operand, /) -> Tensor:
-    """The determinant."""
-    return apply(matrices.DET, x)
 
 
 def diagonal(x: Operand, /, *, offset: int = 0) -> Tensor:
@@ -75,21 +81,6 @@ def eigh(x: Operand, /) -> EigResult:
     return EigResult(*apply_many(decompositions.EIGH, x))
 
 
-def eigvals(x: Operand, /) -> Tensor:
-    """The eigenvalues, which are always complex."""
-    return apply(decompositions.EIGVALS, x)
-
-
-def eigvalsh(x: Operand, /) -> Tensor:
-    """The rising eigenvalues of a Hermitian matrix."""
-    return apply(decompositions.EIGVALSH, x)
-
-
-def inv(x: Operand, /) -> Tensor:
-    """The inverse."""
-    return apply(matrices.INV, x)
-
-
 def lstsq(
     a: Operand, b: Operand, rcond: Operand | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -99,11 +90,6 @@ def lstsq(
     """
     solution, residuals, rank, values = apply_many(matrices.LSTSQ, a, b, *_given(rcond))
     return solution, residuals, rank, values
-
-
-def matmul(x1: Operand, x2: Operand, /) -> Tensor:
-    """The matrix product, broadcast over the leading axes."""
-    return apply(products.MATMUL, x1, x2)
 
 
 def matrix_norm(
@@ -166,19 +152,9 @@ def slogdet(x: Operand, /) -> SlogdetResult:
     return SlogdetResult(*apply_many(matrices.SLOGDET, x))
 
 
-def solve(x1: Operand, x2: Operand, /) -> Tensor:
-    """The `y` for which `x1 @ y` is `x2`."""
-    return apply(matrices.SOLVE, x1, x2)
-
-
 def svd(x: Operand, /, *, full_matrices: bool = True) -> SVDResult:
     """The singular value decomposition, with falling singular values."""
     return SVDResult(*apply_many(decompositions.SVD, x, full_matrices=bool(full_matrices)))
-
-
-def svdvals(x: Operand, /) -> Tensor:
-    """The singular values, falling."""
-    return apply(decompositions.SVDVALS, x)
 
 
 def tensordot(

@@ -83,8 +83,9 @@ class Generator:
         shape = arguments.optional_integers(size)
         if not holds_tensors(parameters):
             # Inference sees no values, but a negative scale should raise at the call.
-            trial = getattr(self._local, op.name.removeprefix("random."))
-            trial(*parameters, size=shape if shape and 0 in shape else None, **attributes)
+            # Each such op is named after the method of NumPy's generator that its kernel calls.
+            draw_here = getattr(self._local, op.name.removeprefix("random."))
+            draw_here(*parameters, size=shape if shape and 0 in shape else None, **attributes)
         return self._draw(op, *parameters, size=shape, **attributes)
 
     def random(self, size: Size = None, dtype: DTypeLike = np.float64) -> Tensor:

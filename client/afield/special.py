@@ -10,6 +10,7 @@ from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply
 from afield._dispatch.arguments import axes
 from afield._standard import add
+from afield._standard.families import named
 from afield_core.op import Op
 from afield_core.ops.special import distributions
 from afield_core.ops.special import functions as ops
@@ -24,9 +25,8 @@ def _function(op: Op, doc: str) -> _Elementwise:
     def function(*operands: Operand) -> Tensor:
         return apply(op, *operands)
 
-    function.__name__ = function.__qualname__ = op.name.removeprefix("special.")
-    function.__doc__ = doc
-    return function
+    # The function and its op both have SciPy's name. The prefix keeps the op apart from others.
+    return named(function, __name__, op.name.removeprefix("special."), doc)
 
 
 bdtr = _function(distributions.BDTR, "The binomial distribution function: (k, n, p).")
