@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from afield_core.op import CONSTANT, Family, NotDifferentiable, Op, Recorded, ZeroD
+from afield_core.op import CONSTANT, Family, Gradient, NotDifferentiable, Op, Recorded, ZeroD
 from afield_core.ops.elementwise import elementwise
 from afield_core.ops.indexing import untaken
 from afield_core.ops.rules.chain_rule import floating, one_for_zero, padded_along
@@ -164,17 +164,12 @@ def _correlate_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     return xp.correlate(g, at.operand(0), "valid")[::-1]
 
 
-CONVOLVE = probed_op(
-    "convolve",
-    lambda xp, a, v, *, mode: xp.convolve(a, v, mode),
-    _convolution_shape,
-    _convolution_ns,
-    gradient=_convolve_gradient,
-)
-CORRELATE = probed_op(
-    "correlate",
-    lambda xp, a, v, *, mode: xp.correlate(a, v, mode),
-    _convolution_shape,
-    _convolution_ns,
-    gradient=_correlate_gradient,
-)
+def _convolution(name: str, gradient: Gradient) -> Op:
+    def kernel(xp: ModuleType, a: Array, v: Array, *, mode: str) -> Any:
+        return getattr(xp, name)(a, v, mode)
+
+    return probed_op(name, kernel, _convolution_shape, _convolution_ns, gradient=gradient)
+
+
+CONVOLVE = _convolution("convolve", _convolve_gradient)
+CORRELATE = _convolution("correlate", _correlate_gradient)

@@ -104,8 +104,8 @@ def _distribution(
             sample(np.random.default_rng(0), size=0, **attributes)
         shape = _sample_shape(size, *(parameter.shape for parameter in parameters))
         dtype: DType = np.dtype(attributes.get("dtype", default_dtype))
-        if name == "integers" and dtype.kind not in "biu":
-            raise TypeError(f"integers cannot have dtype {dtype}")
+        if default_dtype is np.int64 and dtype.kind not in "biu":
+            raise TypeError(f"{name} cannot have dtype {dtype}")
         return Spec(shape, dtype)
 
     return _draw(name, sample, infer, cost, gradient)
@@ -174,22 +174,8 @@ def _infer_multivariate_normal(mean: Spec, cov: Spec, *, size: Shape | None) -> 
     return Spec((*_sample_shape(size), length), np.dtype(np.float64))
 
 
-MULTIVARIATE_NORMAL = _draw(
-    "multivariate_normal",
-    lambda generator, mean, cov, *, size: generator.multivariate_normal(mean, cov, size),
-    _infer_multivariate_normal,
-    100.0,
-    _NO_PATH,
-)
-DIRICHLET = _draw(
-    "dirichlet",
-    lambda generator, alpha, *, size: generator.dirichlet(alpha, size),
-    lambda alpha, *, size: Spec(
-        (*_sample_shape(size), _vector_length("alpha", alpha)), np.dtype(np.float64)
-    ),
-    25.0,
-    _NO_PATH,
-)
+def _infer_dirichlet(alpha: Spec, *, size: Shape | None) -> Spec:
+    return Spec((*_sample_shape(size), _vector_length("alpha", alpha)), np.dtype(np.float64))
 
 
 def _infer_multinomial(n: Spec, pvals: Spec, *, size: Shape | None) -> Spec:
@@ -199,13 +185,18 @@ def _infer_multinomial(n: Spec, pvals: Spec, *, size: Shape | None) -> Spec:
     return Spec((*stack, pvals.shape[-1]), np.dtype(np.int64))
 
 
-MULTINOMIAL = _draw(
-    "multinomial",
-    lambda generator, n, pvals, *, size: generator.multinomial(n, pvals, size),
-    _infer_multinomial,
-    50.0,
-    CONSTANT,
-)
+def _vectors(name: str, infer: Callable[..., Spec], cost: float, gradient: Gradient) -> Op:
+    """A distribution whose samples are vectors, along a last axis."""
+
+    def sample(generator: "np.random.Generator", *parameters: Any, size: Shape | None) -> Any:
+        return getattr(generator, name)(*parameters, size)
+
+    return _draw(name, sample, infer, cost, gradient)
+
+
+MULTIVARIATE_NORMAL = _vectors("multivariate_normal", _infer_multivariate_normal, 100.0, _NO_PATH)
+DIRICHLET = _vectors("dirichlet", _infer_dirichlet, 25.0, _NO_PATH)
+MULTINOMIAL = _vectors("multinomial", _infer_multinomial, 50.0, CONSTANT)
 PERMUTATION = _draw(
     "permutation",
     lambda generator, *, n: generator.permutation(n),

@@ -43,8 +43,18 @@ NANARGMIN = reduction("nanargmin", _numpy_function("nanargmin"), CONSTANT, cost=
 NANARGMAX = reduction("nanargmax", _numpy_function("nanargmax"), CONSTANT, cost=2.0)
 
 
-def _summary(name: str, gradient: Gradient, cost: float, family: Family = Family.REDUCTION) -> Op:
-    """One that is NaN for too few values. A second operand holds quantiles, whose axes lead."""
+def _summary(
+    name: str,
+    gradient: Gradient,
+    cost: float,
+    family: Family = Family.REDUCTION,
+    *,
+    may_refuse_empty: bool = False,
+) -> Op:
+    """One that is NaN for too few values. A second operand holds quantiles, whose axes lead.
+
+    With `may_refuse_empty`, NumPy is asked whether it raises for an operand without values.
+    """
 
     def compute(xp: ModuleType, *operands: Array | Scalar, **attributes: Any) -> Any:
         return getattr(xp, name)(*operands, **attributes)
@@ -57,7 +67,7 @@ def _summary(name: str, gradient: Gradient, cost: float, family: Family = Family
         single = Spec((1,) * x.ndim, x.dtype)
         options = {key: min(value, 0) if key == "ddof" else value for key, value in options.items()}
         dtype = trial(compute, single, *levels, axis=axis, keepdims=keepdims, **options)
-        if name in ("quantile", "percentile") and not x.size:
+        if may_refuse_empty and not x.size:
             trial(compute, x, *levels, axis=axis, keepdims=keepdims, **options)
         leading = spec_of(levels[0]).shape if levels else ()
         return Spec(leading + reduced_shape(x.shape, axis, keepdims), dtype)
@@ -99,7 +109,7 @@ def _nanstd_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     return unreduced(xp, at, g) / xp.sqrt(_freedom(xp, at)) * direction(xp, centred, axes)
 
 
-def _order_statistic(name: str, cost: float, family: Family = Family.OTHER) -> Op:
+def _order_statistic(name: str, cost: float, family: Family = Family.OTHER, **options: bool) -> Op:
     def gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
         """The same statistic of the ranks tells which two elements were mixed, and how."""
         if index:
@@ -112,7 +122,7 @@ def _order_statistic(name: str, cost: float, family: Family = Family.OTHER) -> O
         shares = xp.maximum(1 - abs(ranks - place), 0)
         return xp.reshape(g, place.shape) * xp.where(missing, 0, shares)
 
-    return _summary(name, gradient, cost, family)
+    return _summary(name, gradient, cost, family, **options)
 
 
 NANMEAN = _summary("nanmean", _nanmean_gradient, 2.0)
@@ -120,7 +130,7 @@ NANVAR = _summary("nanvar", _nanvar_gradient, 4.0)
 NANSTD = _summary("nanstd", _nanstd_gradient, 4.0)
 MEDIAN = _order_statistic("median", 10.0, Family.REDUCTION)
 NANMEDIAN = _order_statistic("nanmedian", 30.0, Family.REDUCTION)
-QUANTILE = _order_statistic("quantile", 15.0)
-PERCENTILE = _order_statistic("percentile", 15.0)
+QUANTILE = _order_statistic("quantile", 15.0, may_refuse_empty=True)
+PERCENTILE = _order_statistic("percentile", 15.0, may_refuse_empty=True)
 NANQUANTILE = _order_statistic("nanquantile", 40.0)
 NANPERCENTILE = _order_statistic("nanpercentile", 40.0)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from afield_core.op import NotDifferentiable, Recorded
+from afield_core.op import Gradient, NotDifferentiable, Op, Recorded
 from afield_core.ops.rules.chain_rule import one_for_zero
 from afield_core.ops.rules.probing import probed_op
 from afield_core.spec import Array, Shape, Spec
@@ -32,14 +32,29 @@ def lapack_ns(cubic_ns: float) -> Callable[..., float]:
     return total_ns
 
 
+def linalg_op(
+    name: str, shapes: Callable[..., Any], cubic_ns: float, gradient: Gradient, **fields: Any
+) -> Op:
+    """An op whose kernel is the function of that name in `xp.linalg`, of one stack of matrices."""
+
+    def kernel(xp: ModuleType, x: Array, **attributes: Any) -> Any:
+        return getattr(xp.linalg, name)(x, **attributes)
+
+    return probed_op(name, kernel, shapes, lapack_ns(cubic_ns), gradient=gradient, **fields)
+
+
 def square_shape(x: Spec, **_: object) -> Shape:
     if x.shape[-1] != x.shape[-2]:
         raise LinAlgError(f"the last two axes must be of equal length, but the shape is {x.shape}")
     return x.shape
 
 
+def _eigenvalues_shape(x: Spec) -> Shape:
+    return square_shape(x)[:-1]
+
+
 def _eigen_shapes(x: Spec) -> list[Shape]:
-    return [square_shape(x)[:-1], x.shape]
+    return [_eigenvalues_shape(x), x.shape]
 
 
 def _as_complex(xp: ModuleType, x: Array) -> Any:
@@ -81,24 +96,9 @@ def _eigvalsh_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     return _onto_lower(xp, (vectors * g[..., None, :]) @ vectors.mT)
 
 
-CHOLESKY = probed_op(
-    "cholesky",
-    lambda xp, x, *, upper: xp.linalg.cholesky(x, upper=upper),
-    square_shape,
-    lapack_ns(0.015),
-    checked=True,
-    gradient=_cholesky_gradient,
-)
-EIGH = probed_op(
-    "eigh", lambda xp, x: xp.linalg.eigh(x), _eigen_shapes, lapack_ns(0.2), gradient=_eigh_gradient
-)
-EIGVALSH = probed_op(
-    "eigvalsh",
-    lambda xp, x: xp.linalg.eigvalsh(x),
-    lambda x: square_shape(x)[:-1],
-    lapack_ns(0.08),
-    gradient=_eigvalsh_gradient,
-)
+CHOLESKY = linalg_op("cholesky", square_shape, 0.015, _cholesky_gradient, checked=True)
+EIGH = linalg_op("eigh", _eigen_shapes, 0.2, _eigh_gradient)
+EIGVALSH = linalg_op("eigvalsh", _eigenvalues_shape, 0.08, _eigvalsh_gradient)
 EIG = probed_op(
     "eig",
     lambda xp, x: [_as_complex(xp, part) for part in xp.linalg.eig(x)],
@@ -109,7 +109,7 @@ EIG = probed_op(
 EIGVALS = probed_op(
     "eigvals",
     lambda xp, x: _as_complex(xp, xp.linalg.eigvals(x)),
-    lambda x: square_shape(x)[:-1],
+    _eigenvalues_shape,
     lapack_ns(1.0),
     gradient=_COMPLEX,
 )
@@ -139,13 +139,7 @@ def _qr_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     return xp.concat([xp.linalg.solve(r, leading.mT).mT, *beyond], axis=-1)
 
 
-QR = probed_op(
-    "qr",
-    lambda xp, x, *, mode: xp.linalg.qr(x, mode),
-    _qr_shapes,
-    lapack_ns(0.1),
-    gradient=_qr_gradient,
-)
+QR = linalg_op("qr", _qr_shapes, 0.1, _qr_gradient)
 
 
 def _singular_values_shape(x: Spec) -> Shape:
@@ -190,17 +184,5 @@ def _through_left_vectors(xp: Any, left: Any, values: Any, right: Any, g: Any) -
     return total @ right
 
 
-SVD = probed_op(
-    "svd",
-    lambda xp, x, *, full_matrices: xp.linalg.svd(x, full_matrices=full_matrices),
-    _svd_shapes,
-    lapack_ns(0.45),
-    gradient=_svd_gradient,
-)
-SVDVALS = probed_op(
-    "svdvals",
-    lambda xp, x: xp.linalg.svdvals(x),
-    _singular_values_shape,
-    lapack_ns(0.2),
-    gradient=svdvals_gradient,
-)
+SVD = linalg_op("svd", _svd_shapes, 0.45, _svd_gradient)
+SVDVALS = linalg_op("svdvals", _singular_values_shape, 0.2, svdvals_gradient)

@@ -8,7 +8,12 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from afield_core.op import CONSTANT, DataDependent, NotDifferentiable, Op, Recorded
-from afield_core.ops.linalg.decompositions import lapack_ns, square_shape, svdvals_gradient
+from afield_core.ops.linalg.decompositions import (
+    lapack_ns,
+    linalg_op,
+    square_shape,
+    svdvals_gradient,
+)
 from afield_core.ops.linalg.products import MATMUL
 from afield_core.ops.reductions import reduced_shape
 from afield_core.ops.rules.chain_rule import one_for_zero, padded_along, shared_among
@@ -48,31 +53,12 @@ def _slogdet_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     return None if g[1] is None else g[1][..., None, None] * xp.linalg.inv(at.operand(0)).mT
 
 
-INV = probed_op(
-    "inv",
-    lambda xp, x: xp.linalg.inv(x),
-    square_shape,
-    lapack_ns(0.1),
-    checked=True,
-    gradient=_inv_gradient,
-)
-DET = probed_op(
-    "det",
-    lambda xp, x: xp.linalg.det(x),
-    lambda x: square_shape(x)[:-2],
-    lapack_ns(0.02),
-    gradient=_det_gradient,
-)
+INV = linalg_op("inv", square_shape, 0.1, _inv_gradient, checked=True)
+DET = linalg_op("det", lambda x: square_shape(x)[:-2], 0.02, _det_gradient)
 COFACTORS = probed_op(
     "cofactors", _cofactors, square_shape, lapack_ns(0.55), gradient=_cofactors_gradient
 )
-SLOGDET = probed_op(
-    "slogdet",
-    lambda xp, x: xp.linalg.slogdet(x),
-    lambda x: [square_shape(x)[:-2]] * 2,
-    lapack_ns(0.02),
-    gradient=_slogdet_gradient,
-)
+SLOGDET = linalg_op("slogdet", lambda x: [square_shape(x)[:-2]] * 2, 0.02, _slogdet_gradient)
 
 
 def _pinv(xp: ModuleType, x: Array, rtol: Array | Scalar | None = None) -> Any:

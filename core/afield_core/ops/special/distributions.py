@@ -82,32 +82,41 @@ def _poisson(xp: Any, k: Any, mean: Any) -> Any:
     return _gamma(xp, xp.floor(k) + 1, mean)
 
 
-BDTR = scipy_op("bdtr", 3, 200.0, _along(_binomial, falls=True))
-BDTRC = scipy_op("bdtrc", 3, 200.0, _along(_binomial))
-BDTRI = scipy_op("bdtri", 3, 1000.0, _along(_binomial, falls=True, inverse=True))
+# In the order of the densities above.
+NDTR = scipy_op("ndtr", 1, 15.0, _along(_normal), 0)
+NDTRI = scipy_op("ndtri", 1, 15.0, _along(_normal, inverse=True))
+LOG_NDTR = scipy_op("log_ndtr", 1, 25.0, by_operands(slopes.log_ndtr), 0)
+
 BETAINC = scipy_op("betainc", 3, 200.0, _along(_beta))
 BETAINCC = scipy_op("betaincc", 3, 400.0, _along(_beta, falls=True))
 BETAINCINV = scipy_op("betaincinv", 3, 1500.0, _along(_beta, inverse=True))
-CHDTR = scipy_op("chdtr", 2, 60.0, _along(_chi_square))
-CHDTRC = scipy_op("chdtrc", 2, 60.0, _along(_chi_square, falls=True))
-CHDTRI = scipy_op("chdtri", 2, 500.0, _along(_chi_square, falls=True, inverse=True))
-FDTR = scipy_op("fdtr", 3, 200.0, _along(_f))
-FDTRC = scipy_op("fdtrc", 3, 200.0, _along(_f, falls=True))
-FDTRI = scipy_op("fdtri", 3, 1500.0, _along(_f, inverse=True))
+
 GAMMAINC = scipy_op("gammainc", 2, 60.0, _along(_gamma))
 GAMMAINCC = scipy_op("gammaincc", 2, 60.0, _along(_gamma, falls=True))
 GAMMAINCCINV = scipy_op("gammainccinv", 2, 500.0, _along(_gamma, falls=True, inverse=True))
 GAMMAINCINV = scipy_op("gammaincinv", 2, 500.0, _along(_gamma, inverse=True))
 GDTR = scipy_op("gdtr", 3, 60.0, _along(_gamma_with_rate))
 GDTRC = scipy_op("gdtrc", 3, 60.0, _along(_gamma_with_rate, falls=True))
-LOG_NDTR = scipy_op("log_ndtr", 1, 25.0, by_operands(slopes.log_ndtr), 0)
+
+CHDTR = scipy_op("chdtr", 2, 60.0, _along(_chi_square))
+CHDTRC = scipy_op("chdtrc", 2, 60.0, _along(_chi_square, falls=True))
+CHDTRI = scipy_op("chdtri", 2, 500.0, _along(_chi_square, falls=True, inverse=True))
+
+FDTR = scipy_op("fdtr", 3, 200.0, _along(_f))
+FDTRC = scipy_op("fdtrc", 3, 200.0, _along(_f, falls=True))
+FDTRI = scipy_op("fdtri", 3, 1500.0, _along(_f, inverse=True))
+
+STDTR = scipy_op("stdtr", 2, 200.0, _along(_student))
+STDTRIT = scipy_op("stdtrit", 2, 400.0, _along(_student, inverse=True))
+
+BDTR = scipy_op("bdtr", 3, 200.0, _along(_binomial, falls=True))
+BDTRC = scipy_op("bdtrc", 3, 200.0, _along(_binomial))
+BDTRI = scipy_op("bdtri", 3, 1000.0, _along(_binomial, falls=True, inverse=True))
+
 NBDTR = scipy_op("nbdtr", 3, 200.0, _along(_negative_binomial))
 NBDTRC = scipy_op("nbdtrc", 3, 200.0, _along(_negative_binomial, falls=True))
 NBDTRI = scipy_op("nbdtri", 3, 1000.0, _along(_negative_binomial, inverse=True))
-NDTR = scipy_op("ndtr", 1, 15.0, _along(_normal), 0)
-NDTRI = scipy_op("ndtri", 1, 15.0, _along(_normal, inverse=True))
+
 PDTR = scipy_op("pdtr", 2, 60.0, _along(_poisson, falls=True))
 PDTRC = scipy_op("pdtrc", 2, 60.0, _along(_poisson))
 PDTRI = scipy_op("pdtri", 2, 500.0, _along(_poisson, falls=True, inverse=True))
-STDTR = scipy_op("stdtr", 2, 200.0, _along(_student))
-STDTRIT = scipy_op("stdtrit", 2, 400.0, _along(_student, inverse=True))
