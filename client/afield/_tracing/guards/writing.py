@@ -79,6 +79,17 @@ class _Writer:
         self.constants[name] = value
         return name
 
+    def roots(self, fn: Any, leaves: dict[int, Any], tables: dict[str, Any]) -> Iterator[_Found]:
+        """Where the guards start: the function, its arguments, the tables and the globals."""
+        yield _Found(fn, "fn", getattr(fn, "__name__", "the function"))
+        for place, leaf in leaves.items():
+            name = self._reads.local_names.get(id(leaf), "an argument")
+            yield _Found(leaf, f"leaves[{place}]", name)
+        for name, table in tables.items():
+            yield _Found(table, self.constant(table), name)
+        for each in self._reads.module_globals.values():
+            yield from self.read_from(_Found(each, self.constant(each), ""))
+
     def walk(self, roots: Iterator[_Found]) -> None:
         # Breadth first, so that each value gets its shortest name.
         waiting = deque(roots)
@@ -361,31 +372,21 @@ def guards_for(
     `on_death` is called when an object dies that the guards cannot pass without. This uses up
     `reads`.
     """
+    if not reads.is_complete:
+        return None
     # Another thread may resize what is being walked, and a nesting may be too deep.
     with contextlib.suppress(RuntimeError):
-        return _write(reads, fn, leaves, tables, on_death) if reads.is_complete else None
+        for table in tables.values():
+            reads.escape(table)
+        reads.finish()
+        main = _Writer(reads, on_death)
+        main.walk(main.roots(fn, leaves, tables))
+        return _finish(reads, main)
     return None
 
 
-def _write(
-    reads: Reads,
-    fn: Any,
-    leaves: dict[int, Any],
-    tables: dict[str, Any],
-    on_death: Callable[[str, Any], None],
-) -> Guards:
-    for table in tables.values():
-        reads.escape(table)
-    reads.finish()
-    main = _Writer(reads, on_death)
-    roots = [_Found(fn, "fn", getattr(fn, "__name__", "the function"))]
-    for place, leaf in leaves.items():
-        name = reads.local_names.get(id(leaf), "an argument")
-        roots.append(_Found(leaf, f"leaves[{place}]", name))
-    roots += [_Found(table, main.constant(table), name) for name, table in tables.items()]
-    for each in reads.module_globals.values():
-        roots += main.read_from(_Found(each, main.constant(each), ""))
-    main.walk(iter(roots))
+def _finish(reads: Reads, main: _Writer) -> Guards:
+    """Add the guards for what the walk from the roots did not reach, and compile them all."""
     _walk_classes(main)
     main.walk(main.inherited())
     strays = _stray_writers(reads, main)
