@@ -16,7 +16,7 @@ _Alarm: TypeAlias = tuple[float, int, weakref.WeakMethod[Callable[[], None]]]
 _LONGEST_SLEEP_S = 3600.0
 
 
-class _Clock:
+class _Scheduler:
     def __init__(self) -> None:
         self.reset()
 
@@ -56,7 +56,7 @@ def _ring(alarm: _Alarm) -> None:
         method()
 
 
-_clock = _Clock()
-call_at = _clock.call_at
+_scheduler = _Scheduler()
+call_at = _scheduler.call_at
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_clock.reset)
+    os.register_at_fork(after_in_child=_scheduler.reset)

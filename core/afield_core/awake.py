@@ -13,7 +13,7 @@ _TICK_S = 0.25
 _LONGEST_STEP_S = 2 * _TICK_S
 
 
-class _Clock:
+class _AwakeClock:
     def __init__(self) -> None:
         self.reset()
 
@@ -37,7 +37,7 @@ class _Clock:
         self._last = self._reading()
 
 
-_clock = _Clock()
+_clock = _AwakeClock()
 now = _clock.now
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_clock.reset)

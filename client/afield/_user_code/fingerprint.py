@@ -16,7 +16,7 @@ import cloudpickle
 import numpy as np
 
 from afield._dispatch.handle import Handle
-from afield._user_code import reach, stand_ins
+from afield._user_code import dependencies, stand_ins
 from afield._user_code.pickling import CACHED, ResourceName, cell_contents, is_importable, is_users
 
 _ATOMS = frozenset({type(None), type(...), bool, int, float, complex, str})
@@ -88,9 +88,9 @@ class _Digests:
         if isinstance(value, FunctionType):
             return self._of_function(value)
         if isinstance(value, ModuleType):
-            if reach.own_module(value.__name__) is value:
+            if dependencies.own_module(value.__name__) is value:
                 self._modules.append(value)
-                if reach.is_compiled(value):
+                if dependencies.is_compiled(value):
                     return self._of_files([value.__name__])
             return [value.__name__]
         if isinstance(value, type):
@@ -115,7 +115,7 @@ class _Digests:
         return [] if isinstance(value, Handle) else self._reduced(value)
 
     def _of_function(self, function: FunctionType) -> Iterator[Any]:
-        namespace, uses = function.__globals__, reach.uses_of(function.__code__)
+        namespace, uses = function.__globals__, dependencies.used_names(function.__code__)
         yield function.__defaults__, function.__kwdefaults__
         if not is_users(namespace):
             yield namespace["__name__"], function.__code__.co_qualname
@@ -127,14 +127,14 @@ class _Digests:
         yield function.__code__, cell_contents(function.__closure__ or ())
         yield {k: namespace[k] for k in uses.globals if k in namespace and k not in _WHERE_IT_IS}
         # By their files, since one program may have imported them and another not.
-        yield self._of_files(reach.imported(function.__code__, namespace.get("__package__")))
+        yield self._of_files(dependencies.imported(function.__code__, namespace.get("__package__")))
 
     def _of_files(self, names: Iterable[str]) -> list[Any]:
-        sources = reach.Sources()
+        sources = dependencies.ModuleSources()
         for name in names:
             sources.add(name)
         return [
-            (name, source.content if source.is_compiled else reach.compiled(source))
+            (name, source.content if source.is_compiled else dependencies.compiled(source))
             for name, source in sorted(sources.found.items())
         ]
 

@@ -14,7 +14,7 @@ import numpy as np
 from afield._array.tensor import Tensor
 from afield._runtime.waiting import next_id
 from afield._user_code import stand_ins
-from afield._user_code.pickling import CodePickler, Later, ResourceName, Step
+from afield._user_code.pickling import CodePickler, ResourceName, WorkerCall, WorkerFunction
 from afield_proto.encoding import own_code
 
 # Smaller values stay in the pickle. Those up to the second size share a part with their neighbours.
@@ -69,7 +69,7 @@ class CallPickler(CodePickler):
         self._open_parts.clear()
         self._sets_apart = False
         self._dump_arguments("arguments", arguments, arrays)
-        self.dump(Later("keep", "arrays", arrays))
+        self.dump(WorkerCall("keep", "arrays", arrays))
         data = self._file.getvalue()
         return data[:lasting], data[lasting:]
 
@@ -81,14 +81,14 @@ class CallPickler(CodePickler):
 
     def _dump_arguments(self, key: str, arguments: Any, arrays: list[Any]) -> None:
         self._arrays = arrays
-        self.dump(Later("keep", key, arguments))
+        self.dump(WorkerCall("keep", key, arguments))
         self._arrays, self._sets_apart = None, True
         self._dump_bindings()
 
     def _dump_bindings(self) -> None:
         self.import_any_of(self._texts)
         while bindings := self.bindings():
-            self.dump(Later("bind", bindings))
+            self.dump(WorkerCall("bind", bindings))
 
     def reducer_override(self, value: Any) -> Any:
         kinds = np.random.Generator, np.random.RandomState, random.Random
@@ -98,7 +98,7 @@ class CallPickler(CodePickler):
             _generators[id(value)] = number, value
             for oldest in list(_generators)[: -own_code.GENERATORS_KEPT]:
                 _generators.pop(oldest, None)
-            return Step("generator"), (number, pickle.dumps(value, 5))
+            return WorkerFunction("generator"), (number, pickle.dumps(value, 5))
         return super().reducer_override(value)
 
     def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
@@ -114,7 +114,7 @@ class CallPickler(CodePickler):
                 return place
             if kind is not tuple and kind is not frozenset:
                 self._inside[id(value)] = value
-        elif kind is Step:
+        elif kind is WorkerFunction:
             return own_code.STEP, value.name
         elif kind is CodeType:
             data = _marshalled(value, value.co_filename, value.co_linetable)

@@ -24,7 +24,7 @@ import cloudpickle
 import numpy as np
 
 from afield._runtime.device import Device
-from afield._user_code import portability, reach
+from afield._user_code import dependencies, portability
 
 # Code that mentions one of these can use a name that it does not mention.
 _ANY_GLOBAL = {"globals", "eval", "exec"}
@@ -55,7 +55,7 @@ class ResourceName:
     _instance: int = field(repr=False)
 
 
-class Step:
+class WorkerFunction:
     """In a pickle, the function of this name in the worker's `unpickling.STEPS`."""
 
     def __init__(self, name: str) -> None:
@@ -65,11 +65,11 @@ class Step:
         raise NotImplementedError("only a worker takes this step")
 
 
-class Later:
+class WorkerCall:
     """In a pickle, what a step gives for these arguments."""
 
-    def __init__(self, step: str, *arguments: Any) -> None:
-        self.step, self.reduced = step, (Step(step), arguments)
+    def __init__(self, name: str, *arguments: Any) -> None:
+        self.name, self.reduced = name, (WorkerFunction(name), arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.reduced
@@ -78,9 +78,9 @@ class Later:
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles the user's own functions, classes and modules by value."""
 
-    def __init__(self, file: io.BytesIO, stand_ins: dict[int, Later]) -> None:
+    def __init__(self, file: io.BytesIO, stand_ins: dict[int, WorkerCall]) -> None:
         super().__init__(file, protocol=5)
-        self.sources = reach.Sources()
+        self.sources = dependencies.ModuleSources()
         # The loaded modules that it has met.
         self.modules: dict[str, ModuleType] = {}
         self.names = {"__getattr__"}
@@ -90,8 +90,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._bound: set[tuple[int, str]] = set()
         # By module: the functions and classes that a pickle on the worker may look for there.
         self._defined: dict[str, set[str]] = {}
-        self._namespaces: dict[int, Later] = {}
-        self._cells: dict[int, Later] = {}
+        self._namespaces: dict[int, WorkerCall] = {}
+        self._cells: dict[int, WorkerCall] = {}
 
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self.stand_ins:
@@ -102,10 +102,10 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._function(value)
         if isinstance(value, ModuleType):
             name = value.__name__
-            if reach.own_module(name) is not value:
+            if dependencies.own_module(name) is not value:
                 return NotImplemented
             self._import(name)
-            return Step("module"), (name,)
+            return WorkerFunction("module"), (name,)
         if issubclass(type(value), type):
             return self._class(value)
         return self._object(value)
@@ -117,9 +117,9 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             order = "F" if value.flags.fnc else "C"
             mode = "r+" if value.flags.writeable else "r"
             layout = value.dtype, mode, value.offset, value.shape, order
-            return Step("map"), (value.filename, *layout)
+            return WorkerFunction("map"), (value.filename, *layout)
         if type(value) is CACHED and not is_importable(value):
-            return Step("cached"), (value.__wrapped__, value.cache_parameters())
+            return WorkerFunction("cached"), (value.__wrapped__, value.cache_parameters())
         if type(value) is functools.cached_property:
             return type(value), (value.func,), {"attrname": value.attrname}
         if type(value) is weakref.WeakKeyDictionary:
@@ -129,11 +129,15 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             # It may be pickled by its name, as a compiled function or a NewType is.
             self._meet(getattr(value, "__module__", None))
         is_delegating = hasattr(type(value), "__getattr__")
-        if is_delegating and not hasattr(type(value), "__setstate__") and reach.own_module(module):
+        if (
+            is_delegating
+            and not hasattr(type(value), "__setstate__")
+            and dependencies.own_module(module)
+        ):
             # pickle would ask the empty object for `__setstate__`, which often recurses for ever.
             reduced = value.__reduce_ex__(5)
             if isinstance(reduced, tuple) and len(reduced) == 5 and type(reduced[2]) is dict:
-                return *reduced, Step("attributes")
+                return *reduced, WorkerFunction("attributes")
         return NotImplemented
 
     def _is_left_in_its_file(self, array: np.memmap[Any, Any]) -> bool:
@@ -146,7 +150,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             and any(x is array for module in self.modules.values() for x in vars(module).values())
         )
 
-    def bindings(self) -> list[tuple[Later, str, Any]]:
+    def bindings(self) -> list[tuple[WorkerCall, str, Any]]:
         """The attributes of modules that the code so far could use, and has not been given."""
         takes_all = not self.names.isdisjoint(_ANY_ATTRIBUTE)
         found = []
@@ -159,7 +163,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def import_any_of(self, texts: set[str]) -> None:
         """For code that imports by a name which it is given, or which it puts together."""
-        if reach.imports_by_name(self.names):
+        if dependencies.imports_by_name(self.names):
             for name in list(sys.modules):
                 last = name.rpartition(".")[2]
                 if any(each in texts or each in self.names for each in (name, last)):
@@ -169,7 +173,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         namespace, found = vars(module), []
         for name in sorted(namespace.keys() & names - _OF_THE_IMPORT):
             stand_in = self.stand_ins.get(id(namespace[name]))
-            if stand_in and stand_in.step == "reimported":
+            if stand_in and stand_in.name == "reimported":
                 # The worker runs the module's file only if this is really asked for.
                 continue
             if (id(namespace), name) not in self._bound:
@@ -178,9 +182,9 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return found
 
     def _meet(self, name: Any) -> ModuleType | None:
-        if name not in self.modules and (module := reach.own_module(name)):
+        if name not in self.modules and (module := dependencies.own_module(name)):
             self.sources.add(name)
-            if not reach.is_compiled(module):
+            if not dependencies.is_compiled(module):
                 self.modules[name] = module
             self._meet(name.rpartition(".")[0])
         return self.modules.get(name)
@@ -192,11 +196,11 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.sources.add(name)
         if not self._meet(name) and (source := self.sources.found.get(name)):
             # The worker runs its file, on the current values of the modules that are loaded here.
-            self._note(reach.compiled(source), reach.package_of(name, source))
+            self._note(dependencies.compiled(source), dependencies.package_of(name, source))
 
     def _note(self, code: CodeType, package: str | None) -> None:
-        self.names |= reach.uses_of(code).names
-        for name in reach.imported(code, package):
+        self.names |= dependencies.used_names(code).names
+        for name in dependencies.imported(code, package):
             self._import(name)
 
     def _note_definition(self, value: Any) -> None:
@@ -204,13 +208,15 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             name = value.__qualname__.partition(".")[0]
             self._defined.setdefault(value.__module__, set()).add(name)
 
-    def _namespace(self, namespace: dict[str, Any]) -> Later:
+    def _namespace(self, namespace: dict[str, Any]) -> WorkerCall:
         if id(namespace) not in self._namespaces:
             if _is_a_modules(namespace):
                 self._meet(namespace["__name__"])
-                made = Later("namespace", namespace["__name__"])
+                made = WorkerCall("namespace", namespace["__name__"])
             else:
-                made = Later("script", {k: namespace[k] for k in _OF_A_SCRIPT if k in namespace})
+                made = WorkerCall(
+                    "script", {k: namespace[k] for k in _OF_A_SCRIPT if k in namespace}
+                )
             self._namespaces[id(namespace)] = made
         return self._namespaces[id(namespace)]
 
@@ -220,16 +226,16 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._note_definition(function)
         # Functions that share a cell go on sharing it. It is filled later, since it may hold them.
         closure = function.__closure__ or ()
-        cells = [self._cells.setdefault(id(cell), Later("cell")) for cell in closure]
+        cells = [self._cells.setdefault(id(cell), WorkerCall("cell")) for cell in closure]
         made = function.__code__, self._namespace(function.__globals__), tuple(cells)
         attributes = {name: getattr(function, name) for name in _OF_A_FUNCTION}
         contents = cell_contents(closure)
         state = self._uses(function, [*contents.values()]), contents, attributes
-        return Step("function"), made, state, None, None, Step("fill")
+        return WorkerFunction("function"), made, state, None, None, WorkerFunction("fill")
 
     def _uses(self, function: FunctionType, enclosed: list[Any]) -> tuple[list[Any], list[str]]:
         """Its bindings, and the submodules of installed packages that it takes for granted."""
-        namespace, uses = function.__globals__, reach.uses_of(function.__code__)
+        namespace, uses = function.__globals__, dependencies.used_names(function.__code__)
         if not is_users(namespace):
             # A library's wrapper of a user's function. The worker has its globals.
             return [], []
@@ -245,14 +251,14 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         submodules = []
         modules = [x for x in (*enclosed, *map(namespace.get, names)) if isinstance(x, ModuleType)]
         for module in modules:
-            if reach.own_module(module.__name__) is module and self._meet(module.__name__):
+            if dependencies.own_module(module.__name__) is module and self._meet(module.__name__):
                 # Now, since unpickling an object may call this function.
                 bindings += self._bind(module, uses.names)
             for name in sorted(uses.names):
                 inner = sys.modules.get(full := f"{module.__name__}.{name}")
                 if isinstance(inner, ModuleType) and inner not in modules:
                     modules.append(inner)
-                    submodules += [] if reach.own_module(full) else [full]
+                    submodules += [] if dependencies.own_module(full) else [full]
         return bindings, submodules
 
     def _class(self, cls: type) -> Any:
@@ -267,7 +273,14 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
                 for index, base in enumerate(cls.__mro__)
                 if self._meet(base.__module__)
             }
-            return Step("imported"), (cls.__module__, path), members, None, None, Step("refresh")
+            return (
+                WorkerFunction("imported"),
+                (cls.__module__, path),
+                members,
+                None,
+                None,
+                WorkerFunction("refresh"),
+            )
         with _by_value:
             if cls.__module__ in cloudpickle.list_registry_pickle_by_value():
                 return super().reducer_override(cls)
@@ -295,7 +308,7 @@ def cell_contents(closure: tuple[CellType, ...]) -> dict[int, Any]:
 
 def is_users(namespace: dict[str, Any]) -> bool:
     """Whether these globals are a script's or an own module's, and not an installed module's."""
-    return not _is_a_modules(namespace) or bool(reach.own_module(namespace["__name__"]))
+    return not _is_a_modules(namespace) or bool(dependencies.own_module(namespace["__name__"]))
 
 
 def _is_a_modules(namespace: dict[str, Any]) -> bool:

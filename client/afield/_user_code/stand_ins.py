@@ -15,10 +15,10 @@ import cloudpickle
 import numpy as np
 
 from afield._dispatch.handle import Handle
-from afield._user_code import reach
+from afield._user_code import dependencies
 from afield._user_code.pickling import (
-    Later,
     ResourceName,
+    WorkerCall,
     cell_contents,
     is_importable,
     refuse_library,
@@ -43,7 +43,7 @@ _OPAQUE = (
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 
 
-class _Trial(cloudpickle.Pickler):  # type: ignore[misc]
+class _TrialPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Tells whether one object can travel."""
 
     def persistent_id(self, value: Any) -> int | None:
@@ -64,8 +64,8 @@ def search() -> None:
     """It is slow, and so waits until a pickle has failed."""
     found, seen = [], dict[int, Any]()
     for name in list(sys.modules):
-        module = reach.own_module(name)
-        if module and not reach.is_compiled(module):
+        module = dependencies.own_module(name)
+        if module and not dependencies.is_compiled(module):
             for key, value in list(vars(module).items()):
                 if key.startswith("__") and key.endswith("__"):
                     continue
@@ -76,7 +76,7 @@ def search() -> None:
     _found[:] = found
 
 
-def current() -> dict[int, Later]:
+def current() -> dict[int, WorkerCall]:
     """By the id of each object that is still where the last search found it."""
     stand_ins = {}
     for identity, module, path in _found.copy():
@@ -104,7 +104,7 @@ def _unpicklable(value: Any, path: Steps, seen: dict[int, Any]) -> Iterator[tupl
 
 def _can_be_pickled(value: Any) -> bool:
     try:
-        _Trial(io.BytesIO(), protocol=5, buffer_callback=lambda _: None).dump(value)
+        _TrialPickler(io.BytesIO(), protocol=5, buffer_callback=lambda _: None).dump(value)
     except Exception:
         return False
     return True
@@ -119,7 +119,7 @@ def _members(value: Any) -> list[tuple[Steps, Any]]:
     if isinstance(value, FunctionType):
         return [] if is_importable(value) else _members_of_function(value)
     kind = value if isinstance(value, type) else type(value)
-    if not (kind is SimpleNamespace or reach.own_module(kind.__module__)):
+    if not (kind is SimpleNamespace or dependencies.own_module(kind.__module__)):
         return []
     if not isinstance(value, type) and not (hasattr(value, "__dict__") and _is_plain(kind)):
         return []
@@ -143,15 +143,15 @@ def _members_of_function(function: FunctionType) -> list[tuple[Steps, Any]]:
     ]
 
 
-def _stand_in(value: Any, module: str, path: Steps) -> Later:
+def _stand_in(value: Any, module: str, path: Steps) -> WorkerCall:
     if type(value) in _MADE_ANEW:
-        return Later("anew", _MADE_ANEW[type(value)])
+        return WorkerCall("anew", _MADE_ANEW[type(value)])
     if isinstance(value, Handle):
-        return Later("missing", TENSOR_OUTSIDE)
+        return WorkerCall("missing", TENSOR_OUTSIDE)
     if type(value) in _FILES and isinstance(value.name, str):
         # Running the module again could truncate the file.
         name = os.path.abspath(value.name)
         with contextlib.suppress(OSError, ValueError):
             name = os.readlink(f"/proc/self/fd/{value.fileno()}")
-        return Later("file", name, value.mode, getattr(value, "encoding", None))
-    return Later("reimported", module, path)
+        return WorkerCall("file", name, value.mode, getattr(value, "encoding", None))
+    return WorkerCall("reimported", module, path)

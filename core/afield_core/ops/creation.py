@@ -10,10 +10,10 @@ from afield_core.op import CONSTANT, Op, Recorded, ZeroD
 from afield_core.ops.rules.inference import (
     allocatable,
     broadcast,
+    probe_dtype,
     require_assignable,
     shape_of,
     spec_of,
-    trial,
 )
 from afield_core.spec import Array, Scalar, Shape, Spec
 
@@ -36,7 +36,9 @@ def _infer_arange(*, start: float, stop: float, step: float, dtype: DType | None
 
 
 def _infer_full(fill: Spec | Scalar, *, shape: Shape, dtype: DType | None) -> Spec:
-    dtype = trial(_full, fill, shape=[min(length, 1) for length in shape_of(fill)], dtype=dtype)
+    dtype = probe_dtype(
+        _full, fill, shape=[min(length, 1) for length in shape_of(fill)], dtype=dtype
+    )
     spec = allocatable(shape, dtype)
     require_assignable(shape_of(fill), spec.shape)
     return spec
@@ -56,7 +58,7 @@ def _fill_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
 
 def _infer_linspace(start: Spec | Scalar, stop: Spec | Scalar, *, num: int, **options: Any) -> Spec:
     shape = (num, *broadcast(shape_of(start), shape_of(stop)))
-    return allocatable(shape, trial(_linspace, start, stop, num=min(num, 2), **options))
+    return allocatable(shape, probe_dtype(_linspace, start, stop, num=min(num, 2), **options))
 
 
 def _linspace(xp: Any, start: Any, stop: Any, *, num: int, dtype: DType, endpoint: bool) -> Any:
@@ -74,7 +76,7 @@ def _triangle(name: str) -> Op:
         return getattr(xp, name)(x, k=k)
 
     def infer(x: Spec, *, k: int) -> Spec:
-        return allocatable(x.shape * 2 if x.ndim == 1 else x.shape, trial(kernel, x, k=k))
+        return allocatable(x.shape * 2 if x.ndim == 1 else x.shape, probe_dtype(kernel, x, k=k))
 
     def gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
         return kernel(xp, g, **at.attributes)

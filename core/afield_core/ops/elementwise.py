@@ -20,9 +20,9 @@ from afield_core.ops.rules.chain_rule import (
 from afield_core.ops.rules.inference import (
     allocatable,
     broadcast,
+    probe_dtype,
     require_writable,
     shape_of,
-    trial,
 )
 from afield_core.ops.rules.scaling import cosine, difference, vanishing
 from afield_core.spec import Array, Scalar, Spec
@@ -39,7 +39,7 @@ def elementwise(
     """An op whose dtype and errors are those that its kernel gives on tiny operands."""
 
     def infer(*operands: Spec | Scalar, **attributes: Any) -> Spec:
-        dtype = trial(kernel, *operands, **attributes)
+        dtype = probe_dtype(kernel, *operands, **attributes)
         return allocatable(broadcast(*map(shape_of, operands)), dtype)
 
     fields |= {"gradient": gradient, "ufunc": ufunc, "cost": cost}
@@ -63,9 +63,9 @@ def in_place(op: Op, own_kernel: Callable[..., Any] | None = None) -> Op:
     def infer(target: Spec, other: Spec | Scalar) -> list[Spec]:
         require_writable(target)
         if isinstance(other, Spec):
-            trial(kernel, Spec((), target.dtype), Spec((), other.dtype))
+            probe_dtype(kernel, Spec((), target.dtype), Spec((), other.dtype))
         else:
-            trial(kernel, target, other)
+            probe_dtype(kernel, target, other)
         shape = broadcast(target.shape, shape_of(other))
         if shape != target.shape:
             raise ValueError(f"a result of shape {shape} does not fit in place in {target.shape}")

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from afield_core.dtypes import DType
 from afield_core.op import NotDifferentiable, Op
 from afield_core.ops.rules.chain_rule import by_both
-from afield_core.ops.rules.inference import spec_of, trial, with_length
+from afield_core.ops.rules.inference import probe_dtype, spec_of, with_length
 from afield_core.spec import Array, Scalar, Spec
 
 _BUTTERFLY_NS = 1.5
@@ -46,7 +46,7 @@ def _transform(name: str, *, halved_input: bool = False, halved_output: bool = F
         x = spec_of(operand)
         n = points(x, n, axis)
         shape = with_length(x.shape, axis, n // 2 + 1 if halved_output else n)
-        return Spec(shape, trial(kernel, x, n=2, axis=axis, norm=norm))
+        return Spec(shape, probe_dtype(kernel, x, n=2, axis=axis, norm=norm))
 
     def total_ns(x: Spec, *, n: int | None, axis: int, norm: str | None) -> float:
         n = points(x, n, axis)

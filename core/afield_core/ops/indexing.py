@@ -18,11 +18,11 @@ from afield_core.ops.rules.chain_rule import WRITES
 from afield_core.ops.rules.inference import (
     allocatable,
     broadcast,
+    probe_dtype,
     require_assignable,
     require_writable,
     shape_of,
     spec_of,
-    trial,
     with_length,
 )
 from afield_core.ops.rules.widening import summing_dtype
@@ -171,7 +171,7 @@ def _infer_take(x: Spec, indices: Spec | Scalar, *, axis: int | None) -> Spec:
 
 def _infer_take_along_axis(x: Spec, indices: Spec, *, axis: int | None) -> Spec:
     # One of NumPy's checks needs no data: that of the ranks, the axis and the index dtype.
-    trial(
+    probe_dtype(
         lambda xp, a, b: xp.take_along_axis(a, xp.zeros_like(b), axis),
         Spec((1,) * x.ndim, x.dtype),
         Spec((1,) * indices.ndim, indices.dtype),

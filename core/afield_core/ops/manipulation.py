@@ -9,13 +9,13 @@ from numpy.lib.array_utils import normalize_axis_index
 from afield_core.op import DataDependent, Op, Recorded, ZeroD
 from afield_core.ops.indexing import untaken
 from afield_core.ops.rules.chain_rule import along, padded_along
-from afield_core.ops.rules.inference import allocatable, spec_of, trial, with_length
+from afield_core.ops.rules.inference import allocatable, probe_dtype, spec_of, with_length
 from afield_core.ops.rules.widening import total
 from afield_core.spec import Array, Scalar, Shape, Spec
 
 
 def _infer_concat(*operands: Spec | Scalar, axis: int | None) -> Spec:
-    dtype = trial(_concat, *operands, axis=axis)
+    dtype = probe_dtype(_concat, *operands, axis=axis)
     shapes = [spec_of(operand).shape for operand in operands]
     if axis is None:
         return allocatable((sum(map(math.prod, shapes)),), dtype)
@@ -37,7 +37,7 @@ def _concat_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
 
 
 def _infer_stack(*operands: Spec | Scalar, axis: int) -> Spec:
-    dtype = trial(_stack, *operands, axis=axis)
+    dtype = probe_dtype(_stack, *operands, axis=axis)
     shape, *others = {spec_of(operand).shape for operand in operands}
     if others:
         raise ValueError(f"tensors to stack must have one shape, not {shape} and {others[0]}")
@@ -117,7 +117,7 @@ def _tile_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
 def _infer_diff(x: Spec, *, axis: int, n: int) -> Spec:
     if n < 1:
         raise ValueError(f"the order of a difference cannot be {n}")
-    dtype = trial(_diff, x, axis=axis, n=1)
+    dtype = probe_dtype(_diff, x, axis=axis, n=1)
     return Spec(with_length(x.shape, axis, max(x.shape[axis] - n, 0)), dtype)
 
 
@@ -146,7 +146,7 @@ REPEAT = Op(
 REPEAT_EACH = Op("repeat_each", _infer_repeat_each, _repeat_each, gradient=_repeat_each_gradient)
 ROLL = Op(
     "roll",
-    lambda x, **how: Spec(x.shape, trial(_roll, x, **how)),
+    lambda x, **how: Spec(x.shape, probe_dtype(_roll, x, **how)),
     _roll,
     cost=1.5,
     gradient=_roll_gradient,

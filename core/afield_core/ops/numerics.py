@@ -13,9 +13,9 @@ from afield_core.ops.rules.chain_rule import floating, one_for_zero, padded_alon
 from afield_core.ops.rules.inference import (
     allocatable,
     broadcast,
+    probe_dtype,
     shape_of,
     spec_of,
-    trial,
     with_length,
 )
 from afield_core.ops.rules.probing import probed_op
@@ -63,7 +63,7 @@ def _infer_pad(
     for value in values:
         np.broadcast_to(spec_of(value).stand_in(), (x.ndim, 2))
     narrow = tuple((min(before, 1), min(after, 1)) for before, after in widths)
-    dtype = trial(_pad, x, *values, widths=narrow, **options)
+    dtype = probe_dtype(_pad, x, *values, widths=narrow, **options)
     lengths = (length + sum(pair) for length, pair in zip(x.shape, widths, strict=True))
     return allocatable(tuple(lengths), dtype)
 

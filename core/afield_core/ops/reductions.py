@@ -17,7 +17,7 @@ from afield_core.ops.rules.chain_rule import (
     shared_among,
     unreduced,
 )
-from afield_core.ops.rules.inference import spec_of, trial, with_length
+from afield_core.ops.rules.inference import probe_dtype, spec_of, with_length
 from afield_core.ops.rules.scaling import (
     deviations,
     direction,
@@ -44,7 +44,7 @@ def reduced_shape(shape: Shape, axis: Axes, keepdims: bool) -> Shape:
 
 def reduction(name: str, kernel: Callable[..., Any], gradient: Gradient, cost: float = 1.0) -> Op:
     def infer(x: Spec | Scalar, *, axis: Axes, keepdims: bool, **options: Any) -> Spec:
-        dtype = trial(kernel, x, axis=axis, keepdims=keepdims, **options)
+        dtype = probe_dtype(kernel, x, axis=axis, keepdims=keepdims, **options)
         return Spec(reduced_shape(spec_of(x).shape, axis, keepdims), dtype)
 
     return Op(name, infer, kernel, family=Family.REDUCTION, gradient=gradient, cost=cost)
@@ -73,7 +73,7 @@ def _moment(name: str, kernel: Callable[..., Any], gradient: Gradient, cost: flo
         if "correction" in options:
             options["correction"] = min(options["correction"], 0)
         single = Spec((1,) * x.ndim, x.dtype)
-        dtype = trial(kernel, single, axis=axis, keepdims=keepdims, **options)
+        dtype = probe_dtype(kernel, single, axis=axis, keepdims=keepdims, **options)
         return Spec(reduced_shape(x.shape, axis, keepdims), dtype)
 
     return Op(name, infer, kernel, family=Family.REDUCTION, gradient=gradient, cost=cost)
@@ -103,7 +103,7 @@ def _cumulative(name: str, gradient: Gradient) -> Op:
         return getattr(xp, name)(x, axis=axis, dtype=dtype, include_initial=include_initial)
 
     def infer(x: Spec | Scalar, *, axis: int | None, include_initial: bool, **options: Any) -> Spec:
-        dtype = trial(kernel, x, axis=axis, include_initial=include_initial, **options)
+        dtype = probe_dtype(kernel, x, axis=axis, include_initial=include_initial, **options)
         shape, axis = spec_of(x).shape or (1,), axis or 0
         return Spec(with_length(shape, axis, shape[axis] + bool(include_initial)), dtype)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from afield_core.op import CONSTANT, DataDependent, Gradient, NotDifferentiable, Op, Recorded, ZeroD
 from afield_core.ops.indexing import untaken_along
-from afield_core.ops.rules.inference import shape_of, spec_of, trial
+from afield_core.ops.rules.inference import probe_dtype, shape_of, spec_of
 from afield_core.spec import Array, Scalar, Spec
 
 MERGES = NotDifferentiable("it merges equal elements, which any change would part. Use sort")
@@ -51,13 +51,13 @@ def _sort_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
 
 def _ordering(name: str, kernel: Callable[..., Any], gradient: Gradient, step_ns: float) -> Op:
     def infer(x: Spec, **attributes: Any) -> Spec:
-        return Spec(x.shape or (1,), trial(kernel, x, **attributes))
+        return Spec(x.shape or (1,), probe_dtype(kernel, x, **attributes))
 
     return Op(name, infer, kernel, gradient=gradient, cost=_n_log_n(step_ns))
 
 
 def _infer_searchsorted(x1: Spec, x2: Spec | Scalar, *sorter: Spec, side: str) -> Spec:
-    trial(lambda xp, a, b: xp.searchsorted(a, b, side=side), x1, x2)
+    probe_dtype(lambda xp, a, b: xp.searchsorted(a, b, side=side), x1, x2)
     for order in sorter:
         if order.dtype.kind not in "iu" or order.ndim != 1:
             raise TypeError("sorter must be a 1-d tensor of integers")

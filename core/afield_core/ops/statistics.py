@@ -15,7 +15,7 @@ from afield_core.ops.reductions import (
     reduction,
 )
 from afield_core.ops.rules.chain_rule import on_rows, reduced_axes, unreduced
-from afield_core.ops.rules.inference import spec_of, trial
+from afield_core.ops.rules.inference import probe_dtype, spec_of
 from afield_core.ops.rules.scaling import deviations, direction, product_of_others
 from afield_core.spec import Array, Scalar, Spec
 
@@ -63,12 +63,12 @@ def _summary(
         operand: Spec | Scalar, *levels: Spec | Scalar, axis: Axes, keepdims: bool, **options: Any
     ) -> Spec:
         x = spec_of(operand)
-        # NumPy warns of too few values, so the trial has one value and no correction.
+        # NumPy warns of too few values, so the probe has one value and no correction.
         single = Spec((1,) * x.ndim, x.dtype)
         options = {key: min(value, 0) if key == "ddof" else value for key, value in options.items()}
-        dtype = trial(compute, single, *levels, axis=axis, keepdims=keepdims, **options)
+        dtype = probe_dtype(compute, single, *levels, axis=axis, keepdims=keepdims, **options)
         if may_refuse_empty and not x.size:
-            trial(compute, x, *levels, axis=axis, keepdims=keepdims, **options)
+            probe_dtype(compute, x, *levels, axis=axis, keepdims=keepdims, **options)
         leading = spec_of(levels[0]).shape if levels else ()
         return Spec(leading + reduced_shape(x.shape, axis, keepdims), dtype)
 

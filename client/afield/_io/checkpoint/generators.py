@@ -20,7 +20,7 @@ def is_generator(node: object) -> bool:
     return isinstance(node, Generator | np.random.Generator)
 
 
-class Saved(NamedTuple):
+class SavedGenerator(NamedTuple):
     """A generator as a file has it."""
 
     # "afield" or "numpy".
@@ -30,7 +30,7 @@ class Saved(NamedTuple):
     seed: dict[str, Any]
 
     @classmethod
-    def of(cls, generator: Generator | np.random.Generator, where: str) -> Saved:
+    def of(cls, generator: Generator | np.random.Generator, where: str) -> SavedGenerator:
         is_ours = isinstance(generator, Generator)
         bits: Any = (
             generator._read_bits() if isinstance(generator, Generator) else generator.bit_generator
@@ -61,7 +61,7 @@ class Saved(NamedTuple):
         bits.state = state
         return bits
 
-    def revive(self, device: Device | None) -> Generator | np.random.Generator:
+    def new_generator(self, device: Device | None) -> Generator | np.random.Generator:
         if self.library == "numpy":
             return np.random.Generator(self.bits())
         generator = Generator(0, device=device)

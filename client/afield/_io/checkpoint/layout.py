@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from afield._io.checkpoint.generators import Saved, is_generator
+from afield._io.checkpoint.generators import SavedGenerator, is_generator
 from afield_core.safetensors import METADATA
 from afield_proto.limits import MiB
 
@@ -15,7 +15,7 @@ VERSIONS = ("1", "2")
 # A tensor passes through the client in pieces of at most this size.
 PIECE_BYTES = 8 * MiB
 # What is appended to a name that is taken.
-TAKEN = "~"
+CLASH_SUFFIX = "~"
 _PLAIN = (bool, int, float, str, type(None))
 _SEQUENCES = {"list": list, "tuple": tuple}
 
@@ -23,7 +23,7 @@ _SEQUENCES = {"list": list, "tuple": tuple}
 Path: TypeAlias = tuple[str | int, ...]
 
 
-class Flat(NamedTuple):
+class FlatTree(NamedTuple):
     """A tree, taken apart."""
 
     # As JSON values.
@@ -35,16 +35,16 @@ class Flat(NamedTuple):
     leaves: dict[Path, Any]
 
 
-class Contents(NamedTuple):
+class Metadata(NamedTuple):
     """What a file's metadata tells."""
 
     structure: Any
-    generators: dict[str, Saved]
+    generators: dict[str, SavedGenerator]
     # Each tensor's name and each generator, by where it stands. None in another program's file.
-    leaves: dict[Path, str | Saved] | None
+    leaves: dict[Path, str | SavedGenerator] | None
 
 
-def flatten(tree: Any) -> Flat:
+def flatten(tree: Any) -> FlatTree:
     arrays: dict[str, Any] = {}
     generators: dict[str, Any] = {}
     leaves: dict[Path, Any] = {}
@@ -52,7 +52,7 @@ def flatten(tree: Any) -> Flat:
 
     def enter(table: dict[str, Any], name: str, node: Any) -> str:
         while name in table or name == METADATA:
-            name += TAKEN
+            name += CLASH_SUFFIX
         table[name] = node
         return name
 
@@ -80,7 +80,7 @@ def flatten(tree: Any) -> Flat:
             "None, in dicts, lists and tuples."
         )
 
-    return Flat(describe(tree, ()), arrays, generators, leaves)
+    return FlatTree(describe(tree, ()), arrays, generators, leaves)
 
 
 def _key(key: Any, path: Path) -> Any:
@@ -97,11 +97,12 @@ def where(path: Path) -> str:
     return repr(joined(path)) if path else "the top"
 
 
-def encode_metadata(flat: Flat) -> dict[str, str]:
+def encode_metadata(flat: FlatTree) -> dict[str, str]:
     tables = {"afield.structure": flat.structure}
     if flat.generators:
         tables["afield.generators"] = {
-            name: Saved.of(each, repr(name))._asdict() for name, each in flat.generators.items()
+            name: SavedGenerator.of(each, repr(name))._asdict()
+            for name, each in flat.generators.items()
         }
     return {
         # Some readers in the Hugging Face libraries refuse metadata without this.
@@ -113,21 +114,21 @@ def encode_metadata(flat: Flat) -> dict[str, str]:
 
 def decode_metadata(
     metadata: Mapping[str, str], names: Mapping[str, object], label: str
-) -> Contents:
+) -> Metadata:
     """Another program's file is one flat dict."""
     version = metadata.get("afield.version")
     if version is None:
-        return Contents({"dict": [[name, {"tensor": name}] for name in names]}, {}, None)
+        return Metadata({"dict": [[name, {"tensor": name}] for name in names]}, {}, None)
     if version not in VERSIONS:
         raise ValueError(
             f"{label} is a checkpoint of version {version!r:.20}, and this afield reads up to "
             f"version {VERSIONS[-1]}. Upgrade afield."
         )
-    leaves: dict[Path, str | Saved] = {}
+    leaves: dict[Path, str | SavedGenerator] = {}
     try:
         structure = json.loads(metadata["afield.structure"])
         records = json.loads(metadata.get("afield.generators", "{}"))
-        generators = {name: Saved(**record) for name, record in records.items()}
+        generators = {name: SavedGenerator(**record) for name, record in records.items()}
         for saved in generators.values():
             saved.bits()
         tables: dict[str, Any] = {"tensor": {name: name for name in names}, "generator": generators}
@@ -144,7 +145,7 @@ def decode_metadata(
             f"{label} is damaged: its metadata does not fit its tensors ({error!r:.200}). If a "
             "program changed the tensors, have it drop the metadata whose keys start with 'afield'."
         ) from None
-    return Contents(structure, generators, leaves)
+    return Metadata(structure, generators, leaves)
 
 
 def rebuild(structure: Any, leaf_of: Callable[[str, str, Path], Any], path: Path = ()) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from afield._io.checkpoint import layout
-from afield._io.checkpoint.generators import Saved, algorithm_of, is_generator
+from afield._io.checkpoint.generators import SavedGenerator, algorithm_of, is_generator
 from afield._io.checkpoint.layout import Path
 from afield._io.checkpoint.reading import CheckpointReader
 from afield._runtime.device import Device
@@ -22,8 +22,8 @@ def load(path: str | os.PathLike[str], *, device: Device | None = None, into: An
     """
     targets = layout.flatten(into).leaves
     with CheckpointReader(path) as reader:
-        contents = reader._contents
-        match = _match_by_name if contents.leaves is None else _match_by_place
+        metadata = reader._metadata
+        match = _match_by_name if metadata.leaves is None else _match_by_place
         sources = match(reader, targets)
         for place, target in targets.items():
             _require_fit(reader, place, sources[place], target)
@@ -31,28 +31,28 @@ def load(path: str | os.PathLike[str], *, device: Device | None = None, into: An
         homes = {_key(source): getattr(target, "device", device) for source, target in pairs}
         tensors = {name: reader.read(name, device=homes.get(name, device)) for name in reader.names}
     generators = {
-        name: saved.revive(homes.get(_key(saved), device))
-        for name, saved in contents.generators.items()
+        name: saved.new_generator(homes.get(_key(saved), device))
+        for name, saved in metadata.generators.items()
     }
     steps = [
         source.prepare(target)
-        if isinstance(source, Saved)
+        if isinstance(source, SavedGenerator)
         else functools.partial(target.assign, tensors[source])
         for source, target in pairs
     ]
     for step in steps:
         step()
     loaded: dict[str, Any] = {"tensor": tensors, "generator": generators}
-    return layout.rebuild(contents.structure, lambda kind, name, _: loaded[kind][name])
+    return layout.rebuild(metadata.structure, lambda kind, name, _: loaded[kind][name])
 
 
-def _key(source: str | Saved) -> str | int:
+def _key(source: str | SavedGenerator) -> str | int:
     """A saved generator has no hash."""
-    return id(source) if isinstance(source, Saved) else source
+    return id(source) if isinstance(source, SavedGenerator) else source
 
 
 def _match_by_place(reader: CheckpointReader, targets: Mapping[Path, Any]) -> Mapping[Path, Any]:
-    leaves = reader._contents.leaves or {}
+    leaves = reader._metadata.leaves or {}
     for place in targets:
         if place not in leaves:
             near = difflib.get_close_matches(_spelled(place), map(_spelled, leaves), 5, cutoff=0)
@@ -76,7 +76,7 @@ def _match_by_name(reader: CheckpointReader, targets: Mapping[Path, Any]) -> Map
             )
     # As in a checkpoint whose metadata was dropped.
     for other in sorted(set(reader.names) - places.keys()):
-        if (name := other.removesuffix(layout.TAKEN)) in places:
+        if (name := other.removesuffix(layout.CLASH_SUFFIX)) in places:
             raise ValueError(
                 f"{reader._label} has names and no nesting, and {_spelled(places[name])} could "
                 f"mean either {name!r} or {other!r}. Assign it yourself, from what af.load gives. "
@@ -89,10 +89,14 @@ def _spelled(place: Path) -> str:
     return "".join(f"[{key!r}]" for key in place) or "the top"
 
 
-def _require_fit(reader: CheckpointReader, place: Path, source: str | Saved, target: Any) -> None:
+def _require_fit(
+    reader: CheckpointReader, place: Path, source: str | SavedGenerator, target: Any
+) -> None:
     if is_generator(target):
         wanted = f"its generator is a {algorithm_of(target)} generator"
-        fits = isinstance(source, Saved) and source.state["bit_generator"] == algorithm_of(target)
+        fits = isinstance(source, SavedGenerator) and source.state["bit_generator"] == algorithm_of(
+            target
+        )
     elif isinstance(target, Variable):
         wanted = f"its variable is {target.dtype} of shape {target.shape}"
         fits = isinstance(source, str) and (
@@ -106,7 +110,7 @@ def _require_fit(reader: CheckpointReader, place: Path, source: str | Saved, tar
     if not fits:
         found = (
             f"a {source.state['bit_generator']} generator"
-            if isinstance(source, Saved)
+            if isinstance(source, SavedGenerator)
             else f"{reader.dtype(source)} of shape {reader.shape(source)}"
         )
         raise ValueError(

@@ -33,7 +33,7 @@ class CheckpointReader:
             self._header = safetensors.decode_header(
                 b"", self._file.read, file_bytes, self._label, expected="a safetensors file"
             )
-            self._contents = layout.decode_metadata(
+            self._metadata = layout.decode_metadata(
                 self._header.metadata, self._header.entries, self._label
             )
         except BaseException:

@@ -26,10 +26,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from afield._tracing.guards import sources, values
+from afield._tracing.guards import values, volatile
 from afield._tracing.guards.origins import Origin, is_followed, origin_of
 from afield._tracing.guards.reads import Place, Reads
-from afield._tracing.guards.values import MISSING, UNKNOWN, Sort, sort_of
+from afield._tracing.guards.values import MISSING, UNKNOWN, Category, category_of
 
 
 class _Slot(NamedTuple):
@@ -85,9 +85,9 @@ class OperandStack:
                 self._still_to_load = None
             handler(self, frame, step, effect)
 
-    def spend_arguments(self) -> None:
+    def mark_arguments_idle(self) -> None:
         """The call that it is in only logs or keeps them."""
-        self._spend(self._given)
+        self._mark_idle(self._given)
         self._given = []
 
     def _pop(self, count: int) -> list[_Slot]:
@@ -101,12 +101,12 @@ class OperandStack:
     def _push(self, value: Any, place: Place | None = None) -> None:
         self._slots.append(_Slot(UNKNOWN if value is MISSING else value, place))
 
-    def _lose(self, *lost: Any) -> _Slot:
+    def _escape(self, *lost: Any) -> _Slot:
         for each in lost:
             self._reads.escape(each)
         return _UNKNOWN
 
-    def _spend(self, slots: list[_Slot]) -> list[Any]:
+    def _mark_idle(self, slots: list[_Slot]) -> list[Any]:
         """Their values, which go where no op is made of them."""
         for slot in slots:
             if slot.place:
@@ -121,7 +121,7 @@ class OperandStack:
     # The handlers. `effect` is by how much the instruction grows the stack.
 
     def _unlisted(self, *_: Any) -> None:
-        self._lose(*self._pop_values(len(self._slots)))
+        self._escape(*self._pop_values(len(self._slots)))
 
     def _return(self, *_: Any) -> None:
         if self._caller:
@@ -135,17 +135,17 @@ class OperandStack:
         self._pop(-effect)
 
     def _discard(self, *_: Any) -> None:
-        self._spend(self._pop(1))
+        self._mark_idle(self._pop(1))
 
     def _consume(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
-        self._lose(*self._pop_values(-effect))
+        self._escape(*self._pop_values(-effect))
 
     def _compute(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
         operands = self._pop_values(1 - effect)
         for each in operands:
             if step.opname == "COMPARE_OP" and type(each) is types.SimpleNamespace:
                 self._reads.expose(each)
-        self._slots.append(self._lose(*operands))
+        self._slots.append(self._escape(*operands))
 
     def _iterate(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
         """Each item goes straight into a variable, where it is in sight again."""
@@ -153,7 +153,7 @@ class OperandStack:
         if type(owner) in (list, tuple):
             self._reads.read(owner, values.contents)
         else:
-            self._lose(owner)
+            self._escape(owner)
         self._slots += [_UNKNOWN] * (1 + effect)
 
     def _match_class(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
@@ -214,7 +214,7 @@ class OperandStack:
         self._reads.stored.add(step.argval)
         if step.opname.endswith("GLOBAL"):
             self._reads.touch(frame.f_globals, values.item, step.argval, writes=True)
-        self._spend(self._pop(-effect))
+        self._mark_idle(self._pop(-effect))
 
     def _import(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
         level = self._pop_values(2)[0]
@@ -239,19 +239,19 @@ class OperandStack:
             self._await(found.fget)
 
     def _load_from_super(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
-        self._lose(*self._pop_values(3))
+        self._escape(*self._pop_values(3))
         self._reads.loose_names.add(step.argval)
         self._slots += [_UNKNOWN] * (3 + effect)
 
     def _store_attribute(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
-        *stored, owner = self._spend(self._pop(-effect))
+        *stored, owner = self._mark_idle(self._pop(-effect))
         self._set_attribute(owner, step.argval, *stored)
 
     def _set_attribute(self, owner: Any, name: Any, *stored: Any) -> None:
         self._reads.stored.add(name if type(name) is str else UNKNOWN)
         if owner is not UNKNOWN and type(name) is str and values.descriptor(owner, name) is None:
             self._reads.touch(owner, values.attribute, name, writes=True)
-        self._lose(*stored)
+        self._escape(*stored)
 
     def _subscript(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
         owner, *key = self._pop_values(1 - effect)
@@ -262,39 +262,39 @@ class OperandStack:
             with contextlib.suppress(IndexError, TypeError, ValueError):
                 return _Slot(UNKNOWN, self._reads.read(owner, values.part, repr(key)))
         if not _has_plain_item(owner, key):
-            return self._lose(owner, key)
+            return self._escape(owner, key)
         place, value = self._reads.read(owner, values.item, key), values.item(owner, key)
         return _Slot(UNKNOWN if value is MISSING else value, place)
 
     def _store_item(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
-        taken = self._spend(self._pop(-effect))
+        taken = self._mark_idle(self._pop(-effect))
         stored, owner, *key = [None, *taken] if step.opname.startswith("DELETE") else taken
-        self._lose(stored, *key)
+        self._escape(stored, *key)
         is_plain = len(key) == 1 and _has_plain_item(owner, key[0])
         self._reads.stored.add(key[0] if is_plain else UNKNOWN)
         if is_plain:
             self._reads.touch(owner, values.item, key[0], writes=True)
-        if sort_of(type(owner)) in (Sort.CONTAINER, Sort.ARRAY):
+        if category_of(type(owner)) in (Category.CONTAINER, Category.ARRAY):
             self._reads.touch(owner, values.contents)
         else:
-            self._lose(owner)
+            self._escape(owner)
 
     def _slice(self, *bounds: Any) -> Any:
-        return slice(*bounds) if values.is_basic(bounds) else self._lose(*bounds).value
+        return slice(*bounds) if values.is_basic(bounds) else self._escape(*bounds).value
 
     def _build(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
         parts = self._pop_values(1 - effect)
         if step.opname == "BUILD_SLICE":
             self._push(self._slice(*parts))
         elif not all(type(each) is str or values.is_basic(each) for each in parts):
-            self._slots.append(self._lose(*parts))
+            self._slots.append(self._escape(*parts))
         else:
             self._push(tuple(parts) if step.opname == "BUILD_TUPLE" else "".join(parts))
 
     def _format(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
-        parts = self._spend(self._pop(1 - effect))
+        parts = self._mark_idle(self._pop(1 - effect))
         is_plain = not effect and not step.arg and _is_name_part(parts[0])
-        self._slots.append(_Slot(str(parts[0])) if is_plain else self._lose(*parts))
+        self._slots.append(_Slot(str(parts[0])) if is_plain else self._escape(*parts))
 
     def _binary(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
         symbol = step.argrepr
@@ -302,34 +302,34 @@ class OperandStack:
             return self._subscript(frame, step, effect)
         (left, place), (right, other) = operands = self._pop(2)
         if type(left) is str:
-            self._spend(operands)
+            self._mark_idle(operands)
         is_number = type(left) in values.SCALARS or (place and place.before is MISSING)
         if symbol.endswith("=") and place and (is_number or type(left) in (list, tuple)):
             # In `count += 1`, what is read goes only back to where it came from.
             place.reads -= 1
             if type(left) is list:
                 self._reads.touch(left, values.contents)
-            self._slots.append(self._lose(right))
+            self._slots.append(self._escape(right))
         elif symbol.endswith("=") and type(left) is np.ndarray:
             self._reads.touch(left, values.contents)
-            self._slots.append(self._lose(right))
+            self._slots.append(self._escape(right))
         elif symbol.endswith("=") and left is UNKNOWN:
-            self._spend(operands[:1])
-            self._slots.append(self._lose(right))
+            self._mark_idle(operands[:1])
+            self._slots.append(self._escape(right))
         elif symbol == "+" and place and not other and type(left) is type(right) is int:
             # In `count = count + 1`, what becomes of the sum decides whether the count was used.
             self._push(left + right, place)
         elif symbol in _ARITHMETIC and _is_name_part(left) and _is_name_part(right):
             self._push(_tried(_ARITHMETIC[symbol], left, right))
         else:
-            self._slots.append(self._lose(left, right))
+            self._slots.append(self._escape(left, right))
 
     def _test(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
         (tested,) = self._pop_values(1)
-        if sort_of(type(tested)) is Sort.CONTAINER:
+        if category_of(type(tested)) is Category.CONTAINER:
             self._reads.read(tested, values.truth)
         else:
-            self._lose(tested)
+            self._escape(tested)
         self._slots += [_UNKNOWN] * (1 + effect)
 
     def _contains(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
@@ -337,7 +337,7 @@ class OperandStack:
         if issubclass(type(owner), dict) and _has_plain_item(owner, key):
             self._reads.read(owner, values.has, key)
         else:
-            self._lose(key, owner)
+            self._escape(key, owner)
         self._push(UNKNOWN)
 
     def _is(self, frame: types.FrameType, step: dis.Instruction, effect: int) -> None:
@@ -353,11 +353,11 @@ class OperandStack:
         callee, *arguments = [slot.value for slot in slots]
         self.is_printing, self._given = callee is print, slots[1:]
         if _only_keeps(callee):
-            self.spend_arguments()
+            self.mark_arguments_idle()
         drawn = self._draw(frame, callee, arguments)
         self._await(callee)
         if callee is super and self.code.co_argcount:
-            self._lose(frame.f_locals.get(self.code.co_varnames[0]))
+            self._escape(frame.f_locals.get(self.code.co_varnames[0]))
         result = self._built_in(frame, callee, arguments) if step.opname == "CALL" else None
         if result is None:
             # All that `next` does to an iterator is in `drawn`.
@@ -368,12 +368,12 @@ class OperandStack:
     def _draw(self, frame: types.FrameType, callee: Any, given: list[Any]) -> Place | None:
         """Where the result comes from, if the same call would give another next time."""
         self._reads.has_unknown_next |= callee is next and bool(given) and given[0] is UNKNOWN
-        if (owner := sources.taken_from(callee, given)) is not None:
-            return self._reads.read(owner, sources.position)
+        if (owner := volatile.taken_from(callee, given)) is not None:
+            return self._reads.read(owner, volatile.position)
         # A package that looks at the clock or its settings mostly does so for its own ends.
         is_installed = "-packages" in self.code.co_filename
         is_users = not is_installed and origin_of(frame.f_globals) is Origin.USER
-        if is_users and (name := sources.asked_by(callee, given)):
+        if is_users and (name := volatile.asked_by(callee, given)):
             return self._reads.ask(name)
         return None
 
@@ -385,7 +385,7 @@ class OperandStack:
         owner = callee.__self__ if name else None
         if callee is getattr or callee is hasattr or callee is object.__getattribute__:
             value, place = reads.read_attribute(first, second)
-            self._lose(*given[2:])
+            self._escape(*given[2:])
             return _UNKNOWN if callee is hasattr else _Slot(value, place)
         if callee is setattr or callee is object.__setattr__:
             self._set_attribute(first, second, *given[2:])
@@ -400,19 +400,19 @@ class OperandStack:
             return _Slot(str(first))
         elif type(owner) is str and name in _NAMING and all(map(_is_name_part, given)):
             return _Slot(_tried(callee, *given))
-        elif callee is len and sort_of(type(first)) is Sort.CONTAINER:
+        elif callee is len and category_of(type(first)) is Category.CONTAINER:
             reads.read(first, values.length)
         elif kind is weakref.ref or (type(owner) is contextvars.ContextVar and name == "get"):
             holder = callee if owner is None else owner
-            self._lose(reads.read(holder, values.referent).before, *given)
+            self._escape(reads.read(holder, values.referent).before, *given)
         elif kind is _CACHED and all(type(each) in values.SCALARS for each in given):
             reads.cached_calls.append((callee, tuple(given)))
         elif name == "get" and issubclass(type(owner), dict) and _has_plain_item(owner, first):
-            self._lose(second)
+            self._escape(second)
             return self._item(owner, first)
-        elif name in _ONLY_WRITE and sort_of(type(owner)) is Sort.CONTAINER:
+        elif name in _ONLY_WRITE and category_of(type(owner)) is Category.CONTAINER:
             reads.touch(owner, values.contents)
-            self._lose(*given)
+            self._escape(*given)
         elif callee is not isinstance and not (callee is len and type(first) is np.ndarray):
             return None
         return _UNKNOWN

@@ -12,23 +12,23 @@ from typing import Any
 class Origin(Enum):
     USER = auto()
     # Followed too, since the user can change its objects, though not its globals.
-    SETTABLE = auto()
+    CONFIGURABLE = auto()
     # Followed where followed code calls it, since it reads on its caller's behalf.
-    GO_BETWEEN = auto()
+    TRANSPARENT = auto()
     # Not followed, so it is taken to read all that it is given.
     LIBRARY = auto()
     # Not followed, and neither is what it calls: its state never reaches a result.
-    ASIDE = auto()
+    IGNORED = auto()
 
 
-FOLLOWED = (Origin.USER, Origin.SETTABLE)
+FOLLOWED = (Origin.USER, Origin.CONFIGURABLE)
 _LISTED = {
-    Origin.SETTABLE: "afield.nn.optimizers afield.random",
-    Origin.GO_BETWEEN: "_collections_abc collections collections.abc contextlib dataclasses "
+    Origin.CONFIGURABLE: "afield.nn.optimizers afield.random",
+    Origin.TRANSPARENT: "_collections_abc collections collections.abc contextlib dataclasses "
     "functools os types weakref",
     Origin.LIBRARY: "afield afield_core afield_proto afield_service cloudpickle google grpc numpy "
     "optree pandas scipy",
-    Origin.ASIDE: "_frozen_importlib bdb importlib._bootstrap logging pdb tqdm warnings "
+    Origin.IGNORED: "_frozen_importlib bdb importlib._bootstrap logging pdb tqdm warnings "
     "_py_warnings",
 }
 _ORIGINS = {name: origin for origin, names in _LISTED.items() for name in names.split()}

@@ -14,9 +14,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from afield._dispatch.handle import Handle
-from afield._tracing.guards import sources, values
+from afield._tracing.guards import values, volatile
 from afield._tracing.guards.origins import Origin, is_followed, is_users_class, origin_of
-from afield._tracing.guards.values import MISSING, UNKNOWN, Sort, sort_of
+from afield._tracing.guards.values import MISSING, UNKNOWN, Category, category_of
 from afield._user_code.py_function import PyFunction
 from afield.random import Generator
 
@@ -133,20 +133,20 @@ class Reads:
     def escape(self, value: Any, *, is_inner: bool = False) -> None:
         """It goes where it cannot be followed. Whatever it contains may be read there."""
         kind = type(value)
-        if kind not in values.SCALARS and not is_inner and sources.is_iterator(kind):
+        if kind not in values.SCALARS and not is_inner and volatile.is_iterator(kind):
             # One that only lies in a container, as in `vars(self)`, is seldom advanced.
-            self.read(value, sources.position)
+            self.read(value, volatile.position)
         if kind in values.SCALARS or value is UNKNOWN or id(value) in self.escaped:
             return
         if kind is tuple and values.SCALARS.issuperset(map(type, value)):
             return
         self.escaped[id(value)] = value
         inner: Any = ()
-        if sort_of(kind) in (Sort.CONTAINER, Sort.ARRAY):
+        if category_of(kind) in (Category.CONTAINER, Category.ARRAY):
             self.read(value, values.contents)
-            inner = values.contents(value) if sort_of(kind) is Sort.CONTAINER else ()
-        elif sources.is_generator(kind):
-            self.read(value, sources.state)
+            inner = values.contents(value) if category_of(kind) is Category.CONTAINER else ()
+        elif volatile.is_generator(kind):
+            self.read(value, volatile.state)
         elif value is getattr or value is vars:
             self.loose_names.add(UNKNOWN)
         elif kind in values.METHODS:
@@ -154,7 +154,7 @@ class Reads:
         elif kind is functools.partial and not is_followed(value):
             inner = value.func, value.args, value.keywords
         for each in inner:
-            self.escape(each, is_inner=sort_of(kind) is Sort.CONTAINER)
+            self.escape(each, is_inner=category_of(kind) is Category.CONTAINER)
 
     def expose(self, value: Any, *, runs_elsewhere: bool = False) -> None:
         """All of its attributes may be read, as by a copy. On a worker, its code runs too."""
@@ -166,7 +166,7 @@ class Reads:
         self.objects[id(value)] = value
         self.escape(value, is_inner=True)
         inner: list[Any] = []
-        if sort_of(kind) is Sort.CONTAINER:
+        if category_of(kind) is Category.CONTAINER:
             inner = values.contents(value)
         elif kind is PyFunction:
             inner = [values.attribute(value, "__wrapped__")]
@@ -200,9 +200,9 @@ class Reads:
                         self.expose(owner)
                     elif name not in self.stored and values.attribute(owner, name) is not MISSING:
                         value = self.read(owner, values.attribute, name).before
-                        if sources.is_generator(type(value)) and id(value) not in self.escaped:
+                        if volatile.is_generator(type(value)) and id(value) not in self.escaped:
                             # It is too late to see whether its state has changed.
-                            self.read(value, sources.position)
+                            self.read(value, volatile.position)
                         self.escape(value)
         if self.has_unknown_next:
             for each in list(self.escaped.values()):

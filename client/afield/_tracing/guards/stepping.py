@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from afield._tracing.guards import sources
+from afield._tracing.guards import volatile
 from afield._tracing.guards.operand_stack import OperandStack, note_call
 from afield._tracing.guards.origins import FOLLOWED, Origin, origin_of
 from afield._tracing.guards.reads import Reads
@@ -29,11 +29,11 @@ class _Observer:
         # That frame refers to this, and a cycle would keep its callers' tensors alive.
         self.reads, self._outermost_id = reads, id(outermost)
         self._stacks: dict[int, OperandStack] = {}
-        self.has_heard = False
+        self.was_called = False
 
     def start(self, frame: FrameType) -> bool:
         """A frame starts or resumes. Whether it is followed."""
-        self.has_heard = True
+        self.was_called = True
         self._stacks.pop(id(frame), None)
         try:
             is_followed = self._is_followed(frame)
@@ -50,11 +50,11 @@ class _Observer:
         if origin is Origin.LIBRARY and frame.f_code.co_qualname.startswith(_SENDERS):
             for each in list(frame.f_locals.values()):
                 self.reads.expose(each, runs_elsewhere=True)
-        if origin is Origin.ASIDE and (caller := self._stack_of(frame.f_back)):
-            caller.spend_arguments()
-        if origin is Origin.GO_BETWEEN:
+        if origin is Origin.IGNORED and (caller := self._stack_of(frame.f_back)):
+            caller.mark_arguments_idle()
+        if origin is Origin.TRANSPARENT:
             return self._stack_of(frame.f_back) is not None
-        return origin in FOLLOWED and not self._is_aside(frame.f_back)
+        return origin in FOLLOWED and not self._is_ignored(frame.f_back)
 
     def step(self, frame: FrameType) -> None:
         try:
@@ -67,11 +67,11 @@ class _Observer:
         stack = self._stacks.get(id(frame))
         return stack if stack and frame and stack.code is frame.f_code else None
 
-    def _is_aside(self, caller: FrameType | None) -> bool:
+    def _is_ignored(self, caller: FrameType | None) -> bool:
         while caller and id(caller) != self._outermost_id:
             if stack := self._stack_of(caller):
                 return stack.is_printing
-            if origin_of(caller.f_globals) is Origin.ASIDE:
+            if origin_of(caller.f_globals) is Origin.IGNORED:
                 return True
             caller = caller.f_back
         return False
@@ -212,11 +212,11 @@ def observed(reads: Reads, fn: Callable[..., Any], args: Any, kwargs: Any) -> An
     """Call `fn`, and note what it reads."""
     observer = _Observer(reads, sys._getframe())
     note_call(reads, fn, [*args, *kwargs.values()])
-    shared_state = sources.shared_state()
+    shared_state = volatile.shared_state()
     with _monitor.hook(observer) if _monitor else _Tracer(observer).hook():
         result = _call(fn, args, kwargs)
-    if sources.shared_state() != shared_state:
+    if volatile.shared_state() != shared_state:
         reads.ask("numpy.random")
     # Hooks are off at a debugger's prompt.
-    reads.is_complete &= observer.has_heard
+    reads.is_complete &= observer.was_called
     return result

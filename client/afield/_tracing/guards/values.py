@@ -16,13 +16,13 @@ from afield._dispatch.handle import Handle
 from afield._tracing.guards.origins import is_users_class
 
 
-class Absent(enum.Enum):
+class Sentinel(enum.Enum):
     MISSING = enum.auto()
     # There is a value, and only running code would give it.
     UNKNOWN = enum.auto()
 
 
-MISSING, UNKNOWN = Absent
+MISSING, UNKNOWN = Sentinel
 SCALARS = frozenset[type]({bool, bytes, complex, float, int, str, type(None), type(...)})
 MAPPINGS = (collections.OrderedDict, dict, types.MappingProxyType)
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
@@ -51,7 +51,7 @@ def _by_class(function: Callable[[type], _Result]) -> Callable[[type], _Result]:
     return functools.lru_cache(1024)(function)
 
 
-class Sort(enum.Enum):
+class Category(enum.Enum):
     """How a value is compared."""
 
     VALUE = enum.auto()
@@ -63,25 +63,25 @@ class Sort(enum.Enum):
 
 
 @_by_class
-def sort_of(kind: type) -> Sort:
+def category_of(kind: type) -> Category:
     if issubclass(kind, enum.Enum):
-        return Sort.IDENTITY
+        return Category.IDENTITY
     if issubclass(kind, _CONTAINERS):
-        return Sort.CONTAINER
+        return Category.CONTAINER
     is_frame = kind.__module__.startswith("pandas") and hasattr(kind, "__array__")
     if is_frame or issubclass(kind, _BUFFERS):
-        return Sort.ARRAY
+        return Category.ARRAY
     if issubclass(kind, (*SCALARS, np.generic, slice)):
-        return Sort.VALUE
+        return Category.VALUE
     equals = in_class(kind, "__eq__")
     is_users_record = type(equals) is types.FunctionType and is_users_class(kind)
     if is_users_record or issubclass(kind, _BOUND) or is_namespace(kind):
-        return Sort.RECORD
+        return Category.RECORD
     is_hashable = in_class(kind, "__hash__") is not None
     is_value = equals is not object.__eq__ and is_hashable and not is_users_class(kind)
     # A tensor's `==` is an op, and a reference's compares what it refers to.
     is_special = issubclass(kind, Handle | weakref.ref)
-    return Sort.VALUE if is_value and not is_special else Sort.IDENTITY
+    return Category.VALUE if is_value and not is_special else Category.IDENTITY
 
 
 @_by_class
@@ -96,7 +96,10 @@ def is_namespace(kind: type) -> bool:
 
 def is_compared_by_parts(kind: type) -> bool:
     """Whether guards can tell such arguments apart, where a hash could not."""
-    return in_class(kind, "__hash__") is None and sort_of(kind) in (Sort.RECORD, Sort.CONTAINER)
+    return in_class(kind, "__hash__") is None and category_of(kind) in (
+        Category.RECORD,
+        Category.CONTAINER,
+    )
 
 
 def in_class(kind: type, name: str) -> Any:
@@ -167,7 +170,7 @@ def truth(owner: Any, _: None = None) -> bool:
 
 def contents(owner: Any, _: None = None) -> list[Any]:
     """A container's items, with a mapping's keys before its values. An array's bytes."""
-    if sort_of(type(owner)) is Sort.ARRAY:
+    if category_of(type(owner)) is Category.ARRAY:
         return part(owner, "()")
     base = _built_in_base(type(owner))
     items = list(base.__iter__(owner))
@@ -242,14 +245,14 @@ def same(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(same, a, b))
     if kind is types.MethodType:
         return a.__func__ is b.__func__ and a.__self__ is b.__self__
-    return (kind in METHODS or sort_of(kind) is Sort.VALUE) and bool(a == b)
+    return (kind in METHODS or category_of(kind) is Category.VALUE) and bool(a == b)
 
 
 def snapshot(value: Any, within: tuple[int, ...] = ()) -> Any:
     """A copy for `same`, which later changes to the value's containers and arrays leave alone."""
     if is_namespace(type(value)):
         value = vars(value)
-    if sort_of(type(value)) not in (Sort.CONTAINER, Sort.ARRAY) or id(value) in within:
+    if category_of(type(value)) not in (Category.CONTAINER, Category.ARRAY) or id(value) in within:
         return value
     inner = (*within, id(value))
     return type(value), [snapshot(each, inner) for each in contents(value)]

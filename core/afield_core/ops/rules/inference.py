@@ -70,6 +70,6 @@ def probe(kernel: Callable[..., Any], *operands: Spec | Scalar, **attributes: An
         return kernel(np, *miniatures, **attributes)
 
 
-def trial(kernel: Callable[..., Any], *operands: Spec | Scalar, **attributes: Any) -> DType:
+def probe_dtype(kernel: Callable[..., Any], *operands: Spec | Scalar, **attributes: Any) -> DType:
     """The dtype of what `probe` gives."""
     return canonical(np.asarray(probe(kernel, *operands, **attributes)).dtype)

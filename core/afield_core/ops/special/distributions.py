@@ -7,7 +7,7 @@ from typing import Any
 
 from afield_core.op import GradientRule, NotDifferentiable, Recorded
 from afield_core.ops.rules.chain_rule import by_operands, floating
-from afield_core.ops.special import slopes
+from afield_core.ops.special import derivatives
 from afield_core.ops.special.scipy_kernels import scipy_op
 
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
@@ -85,7 +85,7 @@ def _poisson(xp: Any, k: Any, mean: Any) -> Any:
 # In the order of the densities above.
 NDTR = scipy_op("ndtr", 1, 15.0, _along(_normal), 0)
 NDTRI = scipy_op("ndtri", 1, 15.0, _along(_normal, inverse=True))
-LOG_NDTR = scipy_op("log_ndtr", 1, 25.0, by_operands(slopes.log_ndtr), 0)
+LOG_NDTR = scipy_op("log_ndtr", 1, 25.0, by_operands(derivatives.log_ndtr), 0)
 
 BETAINC = scipy_op("betainc", 3, 200.0, _along(_beta))
 BETAINCC = scipy_op("betaincc", 3, 400.0, _along(_beta, falls=True))

@@ -19,9 +19,8 @@ from afield_core.ops.rules.chain_rule import (
 )
 from afield_core.ops.rules.inference import spec_of
 from afield_core.ops.rules.scaling import difference
-from afield_core.ops.special import slopes
-from afield_core.ops.special.scipy_kernels import from_scipy, result_dtype, scipy_op
-from afield_core.ops.special.slopes import (
+from afield_core.ops.special import derivatives
+from afield_core.ops.special.derivatives import (
     ERF_SLOPE,
     bessel_ratio,
     boxcox_by_power,
@@ -29,6 +28,7 @@ from afield_core.ops.special.slopes import (
     psi_rise,
     quotient,
 )
+from afield_core.ops.special.scipy_kernels import from_scipy, result_dtype, scipy_op
 from afield_core.spec import Array, Scalar, Shape, Spec
 
 _DEGREE = math.pi / 180
@@ -45,7 +45,7 @@ BETALN = scipy_op(
         lambda xp, a, b: -psi_rise(xp, b, a),
     ),
 )
-BINOM = scipy_op("binom", 2, 60.0, by_both(slopes.binom(0), slopes.binom(1)))
+BINOM = scipy_op("binom", 2, 60.0, by_both(derivatives.binom(0), derivatives.binom(1)))
 BOXCOX = scipy_op(
     "boxcox",
     2,
@@ -74,14 +74,14 @@ ENTR = scipy_op("entr", 1, 8.0, by_operands(lambda xp, x: -1 - xp.log(x)))
 ERF = scipy_op("erf", 1, 10.0, by_operands(lambda xp, x: ERF_SLOPE * xp.exp(-x * x)), 0)
 ERFC = scipy_op("erfc", 1, 10.0, by_operands(lambda xp, x: -ERF_SLOPE * xp.exp(-x * x)), 0)
 ERFCINV = scipy_op("erfcinv", 1, 20.0, by_result(lambda xp, y: -xp.exp(y * y) / ERF_SLOPE))
-ERFCX = scipy_op("erfcx", 1, 10.0, by_both(slopes.erfcx), 0)
+ERFCX = scipy_op("erfcx", 1, 10.0, by_both(derivatives.erfcx), 0)
 ERFINV = scipy_op("erfinv", 1, 20.0, by_result(lambda xp, y: xp.exp(y * y) / ERF_SLOPE))
 EXP1 = scipy_op("exp1", 1, 100.0, by_operands(lambda xp, x: -xp.exp(-x) / x), 0)
 EXP10 = scipy_op("exp10", 1, 10.0, by_result(lambda xp, y: math.log(10) * y))
 EXP2 = scipy_op("exp2", 1, 10.0, by_result(lambda xp, y: math.log(2) * y))
 EXPI = scipy_op("expi", 1, 100.0, by_operands(lambda xp, x: xp.exp(x) / x), 0)
 EXPIT = scipy_op("expit", 1, 8.0, sigmoid_gradient)
-EXPN = scipy_op("expn", 2, 100.0, by_operands(_FIXED, slopes.expn))
+EXPN = scipy_op("expn", 2, 100.0, by_operands(_FIXED, derivatives.expn))
 EXPREL = scipy_op(
     "exprel", 1, 10.0, by_operands(lambda xp, x: boxcox_by_power(xp, xp.ones_like(x), x))
 )
@@ -109,32 +109,35 @@ I0E = scipy_op(
     "i0e",
     1,
     45.0,
-    slopes.scaled_bessel(0, lambda xp, y, x: xp.special.i1e(x) - xp.sign(x) * y, grows=True),
+    derivatives.scaled_bessel(0, lambda xp, y, x: xp.special.i1e(x) - xp.sign(x) * y, grows=True),
 )
 I1 = scipy_op("i1", 1, 45.0, by_both(lambda xp, y, x: xp.special.i0(x) - bessel_ratio(xp, y, x)))
 I1E = scipy_op(
     "i1e",
     1,
     45.0,
-    slopes.scaled_bessel(
+    derivatives.scaled_bessel(
         1, lambda xp, y, x: xp.special.i0e(x) - xp.sign(x) * y - bessel_ratio(xp, y, x), grows=True
     ),
 )
-_INV_BOXCOX_RULE = by_operands(slopes.inv_boxcox, slopes.inv_boxcox_by_power)
+_INV_BOXCOX_RULE = by_operands(derivatives.inv_boxcox, derivatives.inv_boxcox_by_power)
 INV_BOXCOX = scipy_op("inv_boxcox", 2, 20.0, _INV_BOXCOX_RULE)
 INV_BOXCOX1P = scipy_op("inv_boxcox1p", 2, 20.0, _INV_BOXCOX_RULE)
 J0 = scipy_op("j0", 1, 20.0, by_operands(lambda xp, x: -xp.special.j1(x)))
 J1 = scipy_op("j1", 1, 20.0, by_both(lambda xp, y, x: xp.special.j0(x) - bessel_ratio(xp, y, x)))
 K0 = scipy_op("k0", 1, 60.0, by_operands(lambda xp, x: -xp.special.k1(x)))
 K0E = scipy_op(
-    "k0e", 1, 60.0, slopes.scaled_bessel(0, lambda xp, y, x: y - xp.special.k1e(x), grows=False)
+    "k0e",
+    1,
+    60.0,
+    derivatives.scaled_bessel(0, lambda xp, y, x: y - xp.special.k1e(x), grows=False),
 )
 K1 = scipy_op("k1", 1, 60.0, by_both(lambda xp, y, x: -xp.special.k0(x) - y / x))
 K1E = scipy_op(
     "k1e",
     1,
     60.0,
-    slopes.scaled_bessel(1, lambda xp, y, x: y - xp.special.k0e(x) - y / x, grows=False),
+    derivatives.scaled_bessel(1, lambda xp, y, x: y - xp.special.k0e(x) - y / x, grows=False),
 )
 KL_DIV = scipy_op(
     "kl_div",
@@ -151,7 +154,7 @@ POCH = scipy_op(
     2,
     50.0,
     by_both(
-        slopes.poch_by_base,
+        derivatives.poch_by_base,
         lambda xp, y, z, m: y * xp.special.psi(z + m),
     ),
 )
@@ -162,7 +165,7 @@ PSEUDO_HUBER = scipy_op(
     "pseudo_huber",
     2,
     20.0,
-    by_operands(slopes.pseudo_huber_by_delta, slopes.pseudo_huber_by_residual),
+    by_operands(derivatives.pseudo_huber_by_delta, derivatives.pseudo_huber_by_residual),
 )
 PSI = scipy_op("psi", 1, 15.0, by_operands(lambda xp, x: xp.special.polygamma(1, x)), 0)
 RADIAN = scipy_op("radian", 3, 3.0, lambda xp, at, g, index: g * (_DEGREE / 60**index))
@@ -172,8 +175,8 @@ REL_ENTR = scipy_op(
     10.0,
     by_operands(lambda xp, p, q: 1 + log_ratio(xp, p, q), lambda xp, p, q: -quotient(xp, p, q)),
 )
-RGAMMA = scipy_op("rgamma", 1, 30.0, by_both(slopes.rgamma), 0)
-SINC = scipy_op("sinc", 1, 20.0, by_both(slopes.sinc), 0)
+RGAMMA = scipy_op("rgamma", 1, 30.0, by_both(derivatives.rgamma), 0)
+SINC = scipy_op("sinc", 1, 20.0, by_both(derivatives.sinc), 0)
 SINDG = scipy_op("sindg", 1, 10.0, by_operands(lambda xp, x: _DEGREE * xp.special.cosdg(x)))
 SPENCE = scipy_op(
     "spence", 1, 20.0, by_operands(lambda xp, x: -1 / xp.special.exprel(xp.log(x))), 0

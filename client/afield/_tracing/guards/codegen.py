@@ -19,11 +19,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from afield._dispatch.handle import Handle
-from afield._tracing.guards import sources, values
+from afield._tracing.guards import values, volatile
 from afield._tracing.guards.checking import Guard, Guards, SideEffect
 from afield._tracing.guards.origins import FOLLOWED, Origin, is_users_class, origin_of
 from afield._tracing.guards.reads import Place, Reader, Reads, nested_codes
-from afield._tracing.guards.values import MISSING, UNKNOWN, Sort, sort_of
+from afield._tracing.guards.values import MISSING, UNKNOWN, Category, category_of
 from afield._tracing.trace import Traced
 
 _HEAVY_BYTES = 2**16
@@ -60,7 +60,7 @@ class _Found(NamedTuple):
     name: str
 
 
-class _Writer:
+class _GuardWriter:
     def __init__(self, reads: Reads, on_death: Callable[[str, Any], None] | None) -> None:
         self._reads, self._on_death = reads, on_death
         self.constants: dict[str, Any] = {}
@@ -108,12 +108,12 @@ class _Writer:
     def _guard(self, found: _Found) -> Iterator[_Found]:
         """Check one value, and give those that were read from it."""
         value, kind, constant = found.value, type(found.value), self.constant
-        sort = sort_of(kind)
+        category = category_of(kind)
         is_pinned = id(value) in self._reads.pinned or id(value) in self.skipped
         is_tensor = issubclass(kind, Handle)
         if value is None or kind is bool or value is MISSING:
             self._check(found, f"{{0}} is {constant(value)}")
-        elif sort is Sort.VALUE:
+        elif category is Category.VALUE:
             self._check(found, f"{{0}} is {constant(value)} or same({{0}}, {constant(value)})")
             yield from self.read_from(found) if is_users_class(kind) else ()
         elif (kind is tuple or not is_pinned) and self._is_data(value):
@@ -121,12 +121,12 @@ class _Writer:
         elif id(value) in self.variables:
             self._check(found, f"{{0}} is {self.variables[id(value)]}", is_heavy=is_tensor)
         else:
-            if sort is Sort.IDENTITY or is_tensor or is_pinned:
+            if category is Category.IDENTITY or is_tensor or is_pinned:
                 found = self._check_identity(found)
             if kind is np.ndarray:
                 form = constant((kind, value.shape, value.dtype))
                 found = self._check(found, f"(type({{0}}), {{0}}.shape, {{0}}.dtype) == {form}")
-            elif sort is not Sort.IDENTITY:
+            elif category is not Category.IDENTITY:
                 found = self._check(found, f"type({{0}}) is {constant(kind)}")
             self.variables[id(value)] = found.source
             self._reads.objects[id(value)] = value
@@ -162,7 +162,7 @@ class _Writer:
             self.has_leak |= Traced in map(type, left if reader is values.contents else [left])
         whole = places.get((values.contents, None))
         is_changed = whole and not values.same(whole.before, values.contents(owner))
-        state, position = (read.pop((x, None), None) for x in (sources.state, sources.position))
+        state, position = (read.pop((x, None), None) for x in (volatile.state, volatile.position))
         # What is pushed and popped again, as on a stack of scopes, uses nothing up.
         is_taken_from = position and position.is_used and (is_changed or not whole)
         is_updated = (
@@ -170,7 +170,7 @@ class _Writer:
             and any(place.is_used for place in read.values())
             and not all(values.same(x.before, get(owner, key)) for (get, key), x in places.items())
         )
-        if is_taken_from or is_updated or (state and state.before != sources.state(owner)):
+        if is_taken_from or is_updated or (state and state.before != volatile.state(owner)):
             self.used_up = found.name.removesuffix(".__self__")
         if whole and is_changed:
             # The trace changed it, and so perhaps its length and what an index means.
@@ -228,11 +228,11 @@ class _Writer:
         if not values.same(before, items):
             self._check_left(found, id(value), before)
             return
-        is_flat = all(sort_of(type(x)) is Sort.VALUE for x in items)
-        if is_flat and len(items) > _MOST_PARTS and sort_of(kind) is Sort.CONTAINER:
+        is_flat = all(category_of(type(x)) is Category.VALUE for x in items)
+        if is_flat and len(items) > _MOST_PARTS and category_of(kind) is Category.CONTAINER:
             self._check(found, f"same({{0}}, {self.constant(items)})")
             return
-        if sort_of(kind) is Sort.ARRAY:
+        if category_of(kind) is Category.ARRAY:
             test = f"same(contents({{0}}), {self.constant(items)})"
             if kind is np.ndarray and not value.dtype.hasobject:
                 # `startswith` compares with the array's memory, and spares a copy of it.
@@ -343,7 +343,7 @@ class _Writer:
 def _tensors_in(value: Any, depth: int = 0) -> dict[int, Handle]:
     if issubclass(type(value), Handle):
         return {value._id: value}
-    if sort_of(type(value)) is not Sort.CONTAINER or depth > 4:
+    if category_of(type(value)) is not Category.CONTAINER or depth > 4:
         return {}
     return {
         k: x for each in values.contents(value) for k, x in _tensors_in(each, depth + 1).items()
@@ -379,29 +379,29 @@ def guards_for(
         for table in tables.values():
             reads.escape(table)
         reads.finish()
-        main = _Writer(reads, on_death)
+        main = _GuardWriter(reads, on_death)
         main.walk(main.roots(fn, leaves, tables))
         return _finish(reads, main)
     return None
 
 
-def _finish(reads: Reads, main: _Writer) -> Guards:
+def _finish(reads: Reads, main: _GuardWriter) -> Guards:
     """Add the guards for what the walk from the roots did not reach, and compile them all."""
     _walk_classes(main)
     main.walk(main.inherited())
-    strays = _stray_writers(reads, main)
+    orphans = _orphan_writers(reads, main)
     _walk_classes(main)
     used_up = [name for name, place in reads.asked.items() if place.is_used]
-    # Most strays were made by the trace, and go with the account.
+    # Most orphans were made by the trace, and go with `reads`.
     vars(reads).clear()
-    strays = [(reference, writer) for reference, writer in strays if reference() is not None]
+    orphans = [(reference, writer) for reference, writer in orphans if reference() is not None]
 
     body, constants = "".join(main.checks), dict(main.constants)
-    for reference, writer in strays:
-        name = f"stray{id(writer)}"
+    for reference, writer in orphans:
+        name = f"orphan{id(writer)}"
         constants |= {name: reference, **writer.constants}
         checks = "".join(writer.checks).replace("\n", "\n    ")
-        body += f"if (stray := {name}()) is not None:\n    {checks}pass\n"
+        body += f"if (orphan := {name}()) is not None:\n    {checks}pass\n"
     constants |= {
         "MISSING": MISSING,
         "contents": values.contents,
@@ -410,7 +410,7 @@ def _finish(reads: Reads, main: _Writer) -> Guards:
     }
     source = "def failures(fn, leaves):\n" + body
     exec(compile(source.replace("\n", "\n    "), "<guards>", "exec"), constants)
-    writers = [main, *(writer for _, writer in strays)]
+    writers = [main, *(writer for _, writer in orphans)]
     # A second trace could not use the tensors that this one stored.
     is_unsettled = any(x.is_unsettled for x in writers) and not any(x.has_leak for x in writers)
     used_up += [each.used_up for each in writers if each.used_up]
@@ -418,7 +418,7 @@ def _finish(reads: Reads, main: _Writer) -> Guards:
     return Guards(constants.pop("failures"), is_unsettled, next(iter(used_up), None), rebound)
 
 
-def _walk_classes(writer: _Writer) -> None:
+def _walk_classes(writer: _GuardWriter) -> None:
     done: set[type] = set()
     while left := [kind for kind in writer.classes if kind not in done]:
         done.update(left)
@@ -426,27 +426,31 @@ def _walk_classes(writer: _Writer) -> None:
             writer.walk(writer.methods_of(kind))
 
 
-def _stray_writers(reads: Reads, main: _Writer) -> list[tuple[weakref.ref[Any], _Writer]]:
+def _orphan_writers(
+    reads: Reads, main: _GuardWriter
+) -> list[tuple[weakref.ref[Any], _GuardWriter]]:
     """For objects that came by a way that was not followed, as out of a cache or an import.
 
     They are checked for as long as they live.
     """
-    strays = {
+    orphans = {
         key: each
         for key, each in reads.objects.items()
         if key not in main.variables
         and type(each).__weakrefoffset__
-        and sort_of(type(each)) in (Sort.IDENTITY, Sort.RECORD)
+        and category_of(type(each)) in (Category.IDENTITY, Category.RECORD)
     }
     writers = []
-    seen = {key for key in main.variables if sort_of(type(reads.objects[key])) is Sort.IDENTITY}
-    seen.update(strays)
-    for key, each in strays.items():
-        writer = _Writer(reads, None)
+    seen = {
+        key for key in main.variables if category_of(type(reads.objects[key])) is Category.IDENTITY
+    }
+    seen.update(orphans)
+    for key, each in orphans.items():
+        writer = _GuardWriter(reads, None)
         writer.skipped = seen
         name = getattr(each, "__name__", "") if type(each) is types.ModuleType else None
         name = name or reads.local_names.get(key, type(each).__name__)
-        writer.walk(writer.read_from(_Found(each, "stray", name)))
+        writer.walk(writer.read_from(_Found(each, "orphan", name)))
         main.classes |= writer.classes
         if writer.checks:
             writers.append((weakref.ref(each), writer))

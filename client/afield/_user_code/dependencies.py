@@ -20,7 +20,7 @@ _GLOBAL_OPS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
 _LONGEST_NAME = 200
 
 
-class Uses(NamedTuple):
+class UsedNames(NamedTuple):
     """What some code mentions, with the code that is nested in it."""
 
     globals: tuple[str, ...]
@@ -29,13 +29,13 @@ class Uses(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def uses_of(code: CodeType) -> Uses:
+def used_names(code: CodeType) -> UsedNames:
     names = {*code.co_names, *_texts(code.co_consts)}
     variables = [each.argval for each in dis.get_instructions(code) if each.opname in _GLOBAL_OPS]
-    for inner in map(uses_of, _nested(code)):
+    for inner in map(used_names, _nested(code)):
         variables += inner.globals
         names |= inner.names
-    return Uses(tuple(dict.fromkeys(variables)), frozenset(names))
+    return UsedNames(tuple(dict.fromkeys(variables)), frozenset(names))
 
 
 @functools.lru_cache(4096)
@@ -137,7 +137,7 @@ def is_compiled(module: ModuleType) -> bool:
     return Source(*_location(module), None).is_compiled
 
 
-class Sources:
+class ModuleSources:
     """The user's own modules that some code could import, as their files are now."""
 
     def __init__(self) -> None:
