@@ -26,21 +26,29 @@ __all__ = [
 
 
 class EigResult(NamedTuple):
+    """The results of `eig` and `eigh`."""
+
     eigenvalues: Tensor
     eigenvectors: Tensor
 
 
 class QRResult(NamedTuple):
+    """The results of `qr`."""
+
     Q: Tensor
     R: Tensor
 
 
 class SlogdetResult(NamedTuple):
+    """The results of `slogdet`."""
+
     sign: Tensor
     logabsdet: Tensor
 
 
 class SVDResult(NamedTuple):
+    """The results of `svd`."""
+
     U: Tensor
     S: Tensor
     Vh: Tensor

@@ -30,7 +30,12 @@ _POOLS = (
 
 
 class LocalTensor(np.ndarray[Any, Any]):
-    """A NumPy array in place of a tensor. It, and what is computed from it, pickles as a tensor."""
+    """The NumPy array that a pickled tensor becomes in a process with no context to take it.
+
+    It is a subclass of `ndarray` so that the task's code can compute with it as with any array.
+    NumPy hands the subclass on to views and results, so those too pickle as tensors on their way
+    back.
+    """
 
     # For one that stands for a variable: its name and container. Views have neither.
     _variable: tuple[str | None, str | None] | None = None
@@ -68,7 +73,7 @@ class LocalTensor(np.ndarray[Any, Any]):
 
 
 class _Unavailable:
-    """In place of a shared variable that a pool could not look up. Any use of it says why."""
+    """A placeholder for a shared variable that a pool could not look up. Any use raises why."""
 
     def __init__(self, error: Exception) -> None:
         self._error = error

@@ -30,6 +30,8 @@ class Generator:
 
     A draw that fails or is cancelled leaves the stream where it was. Without a `size`, a draw
     has the broadcast shape of its parameters.
+
+    Threads may share one: its lock keeps each draw together with the step to the next state.
     """
 
     def __init__(self, seed: Seed = None, *, device: Device | None = None) -> None:

@@ -18,6 +18,8 @@ from afield_core.spec import Shape
 
 
 class _Elementwise(Protocol):
+    """The type of a special function of any number of operands, which broadcast."""
+
     def __call__(self, *operands: Operand) -> Tensor: ...
 
 

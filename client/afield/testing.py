@@ -19,6 +19,8 @@ _Flat: TypeAlias = Callable[[list[Tensor]], list[Tensor]]
 
 
 class _Precision(NamedTuple):
+    """The step of a central difference, and the relative error that it is allowed."""
+
     step: float
     rtol: float
 

@@ -1,4 +1,4 @@
-"""One thread that serves every deadline in the process."""
+"""Calls methods at set times, on one timer thread for the whole process."""
 
 import heapq
 import itertools
@@ -17,6 +17,12 @@ _LONGEST_SLEEP_S = 3600.0
 
 
 class _Scheduler:
+    """The process's timers, and the `afield-alarms` thread that fires them.
+
+    Any thread may set one, through a queue. Only that thread sees the heap of pending timers, so no
+    lock guards it. `_running` is held for good, so that a second such thread ends at once.
+    """
+
     def __init__(self) -> None:
         self.reset()
 

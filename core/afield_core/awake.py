@@ -14,6 +14,12 @@ _LONGEST_STEP_S = 2 * _TICK_S
 
 
 class _AwakeClock:
+    """Counts monotonic time in short ticks, so that a suspension adds at most half a second.
+
+    Any thread reads it, and the `afield-alarms` thread ticks it. It needs no lock, since its state
+    is one tuple that is replaced whole.
+    """
+
     def __init__(self) -> None:
         self.reset()
 

@@ -6,7 +6,10 @@ _log = logging.getLogger("afield")
 
 
 class ErrorGuard:
-    """Goes round one turn of a loop. It logs what the turn raises, but not a repeat."""
+    """A `with` block for one turn of a background loop, which logs an exception and goes on.
+
+    An exception that repeats the last one is not logged again.
+    """
 
     def __init__(self, job: str) -> None:
         self._job, self._last = job, ""

@@ -1,4 +1,4 @@
-"""The tree along which a cancel flows. Clients' managers and workers' scopes build on it."""
+"""The tree of cancellable nodes that the client's managers and the worker's scopes build on."""
 
 import itertools
 import logging
@@ -20,6 +20,8 @@ _tokens = itertools.count(1)
 
 
 class _CallbackDepth(threading.local):
+    """How many runs of cancellation callbacks this thread is inside. Each thread has its own."""
+
     value = 0
 
 
@@ -27,7 +29,15 @@ _callback_depth = _CallbackDepth()
 
 
 class Cancellable:
-    """Live, then cancelling while its callbacks run, then cancelled. The first reason wins."""
+    """A node of a tree, in which cancelling one node cancels all those below it.
+
+    It is live, then cancelling while its callbacks run, then cancelled. The first reason wins.
+
+    Any thread may cancel it, and a deadline does so on the `afield-alarms` thread. `_tree_lock`,
+    one for all trees, guards the links, the setting of `reason`, and the callbacks until then.
+    `reason` is set only once, so it is read without the lock. Callbacks run after the lock is
+    released.
+    """
 
     def __init__(self) -> None:
         self.reason: CancelledError | None = None

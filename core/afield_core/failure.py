@@ -1,4 +1,4 @@
-"""A failure as a value, which stands in for a result and becomes an exception where it is read."""
+"""An op's failure as data, which takes the place of its result and is raised where that is read."""
 
 import builtins
 import functools
@@ -18,6 +18,8 @@ def random_id() -> int:
 
 
 class Failure(NamedTuple):
+    """An exception as plain data, with the op, the line and the worker that it came from."""
+
     id: int
     kind: str
     message: str
@@ -79,7 +81,7 @@ class Failure(NamedTuple):
 
 
 class Failed(Exception):
-    """Carries a failure that has its name already up a thread's stack."""
+    """An exception that carries a finished `Failure`, so that its id and details are kept."""
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
@@ -107,7 +109,10 @@ def printable(text: str) -> str:
 
 
 class _Verbatim(str):
-    """KeyError shows the repr of its argument, which would fold the message into one line."""
+    """A string whose repr is its own text.
+
+    KeyError shows the repr of its argument, which would fold the message into one line.
+    """
 
     def __repr__(self) -> str:
         return str(self)

@@ -1,4 +1,4 @@
-"""NumPy's masked arrays, whose hidden values would pass for real ones in a tensor."""
+"""Refuses NumPy's masked arrays, whose hidden values would pass for real ones in a tensor."""
 
 from typing import TypeVar
 

@@ -36,7 +36,10 @@ class Family(enum.Enum):
 
 
 class ZeroD(enum.Enum):
-    """What a 0-d result stands for. `+=` rebinds a NumPy scalar, but writes to an array."""
+    """Whether an op's 0-d result acts as a NumPy scalar or as an array.
+
+    `+=` rebinds a scalar, but writes to an array.
+    """
 
     # As with NumPy's ufuncs and reductions. For a view, this means LIKE_OPERAND.
     SCALAR = enum.auto()
@@ -58,7 +61,10 @@ Inferred: TypeAlias = Spec | list[Spec] | DataDependent
 
 
 class Recorded(Protocol):
-    """One op as a tape saw it. A rule asks only for the values that it needs."""
+    """A gradient rule's view of one op that a tape recorded: operands, results and attributes.
+
+    A rule asks only for the values that it needs.
+    """
 
     @property
     def attributes(self) -> Mapping[str, Any]: ...
@@ -89,7 +95,7 @@ GradientRule: TypeAlias = Callable[[Any, Recorded, Any, int], Any]
 
 @dataclass(frozen=True)
 class NotDifferentiable:
-    """A tape that has to go back through the op raises, with this reason."""
+    """Stands in place of a gradient rule. A tape that needs the rule raises, with this reason."""
 
     reason: str
 

@@ -41,7 +41,10 @@ _OTHER_FORMATS = {
 
 
 class Entry(NamedTuple):
-    """One tensor of a file. `start` counts from the file's first byte."""
+    """The name, type, shape and position of one tensor in a file.
+
+    `start` counts from the file's first byte.
+    """
 
     name: str
     code: str
@@ -77,6 +80,8 @@ class Entry(NamedTuple):
 
 
 class Header(NamedTuple):
+    """A file's decoded header: its tensors by name, and its metadata."""
+
     entries: dict[str, Entry]
     metadata: dict[str, str]
 

@@ -1,4 +1,4 @@
-"""What is known of a tensor without its values."""
+"""`Spec`, a tensor's shape and dtype without its values, and the aliases for array types."""
 
 import math
 from typing import Any, NamedTuple, TypeAlias
@@ -14,6 +14,8 @@ Scalar: TypeAlias = bool | int | float | complex | np.bool | np.number[Any]
 
 
 class Spec(NamedTuple):
+    """What is known of a tensor without its values, chiefly its shape and dtype."""
+
     shape: Shape
     dtype: DType
     readonly: bool = False

@@ -1,4 +1,4 @@
-"""Sizes, durations and switches, as people type and read them."""
+"""Parses sizes, durations and switches such as `4GiB`, `30s` and `on`, and formats sizes."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""What the client, the worker and the process that runs a user's Python agree on."""
+"""Constants and state for `py_function` that the client, the worker and its helpers share."""
 
 import sys
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Counts of values. The data decide the shapes, so these wait for the worker."""
+"""Functions that count values. The data decide the shapes, so these wait for the worker."""
 
 from typing import Any
 

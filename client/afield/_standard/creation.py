@@ -45,7 +45,10 @@ _DLPACK_ON_HOST = (1, 3, 11, 13)
 
 
 class CopyNeededError(BufferError, ValueError):
-    """For `from_dlpack(copy=False)`, of which the standard asks each of these in one place."""
+    """Raised when `from_dlpack(copy=False)` would have to copy.
+
+    The standard asks for a BufferError in one place and a ValueError in another, so it is both.
+    """
 
 
 def asarray(

@@ -53,6 +53,8 @@ complex128 = BY_NAME["complex128"]
 
 @dataclass(frozen=True)
 class FloatLimits:
+    """What `finfo` gives: the size, precision and range of a floating-point dtype."""
+
     bits: int
     eps: float
     max: float
@@ -68,6 +70,8 @@ class FloatLimits:
 
 @dataclass(frozen=True)
 class IntegerLimits:
+    """What `iinfo` gives: the size and range of an integer dtype."""
+
     bits: int
     max: int
     min: int

@@ -15,6 +15,8 @@ _MAX_DIMENSIONS = 64
 
 
 class Info:
+    """The object that `__array_namespace_info__` gives, with the standard's inspection methods."""
+
     def capabilities(self) -> dict[str, Any]:
         """Which optional parts of the standard are there."""
         return {

@@ -10,6 +10,8 @@ __all__ = ["isin", "unique_all", "unique_counts", "unique_inverse", "unique_valu
 
 
 class UniqueAll(NamedTuple):
+    """The results of `unique_all`."""
+
     values: Tensor
     indices: Tensor
     inverse_indices: Tensor
@@ -17,11 +19,15 @@ class UniqueAll(NamedTuple):
 
 
 class UniqueCounts(NamedTuple):
+    """The results of `unique_counts`."""
+
     values: Tensor
     counts: Tensor
 
 
 class UniqueInverse(NamedTuple):
+    """The results of `unique_inverse`."""
+
     values: Tensor
     inverse_indices: Tensor
 

@@ -1,4 +1,4 @@
-"""Finds what a piece of code can reach: its globals, its imports, and the user's own modules."""
+"""Finds what a piece of code depends on: its globals, its imports, and the user's own modules."""
 
 import contextlib
 import dis
@@ -21,7 +21,7 @@ _LONGEST_NAME = 200
 
 
 class UsedNames(NamedTuple):
-    """What some code mentions, with the code that is nested in it."""
+    """The names that a code object mentions, with those of the code that is nested in it."""
 
     globals: tuple[str, ...]
     # All that could name an attribute or a module, its short strings too.
@@ -138,7 +138,7 @@ def is_compiled(module: ModuleType) -> bool:
 
 
 class ModuleSources:
-    """The user's own modules that some code could import, as their files are now."""
+    """Collects the present source of the user's own modules that some code could import."""
 
     def __init__(self) -> None:
         self.found: dict[str, Source] = {}

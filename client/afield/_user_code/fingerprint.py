@@ -1,4 +1,4 @@
-"""A digest of what a factory does, which is the same in each program that has that factory.
+"""Hashes a resource's factory, with the same result in each program that has that factory.
 
 A pickle will not do: it holds file names, line numbers, random ids, and sets in a random order.
 """
@@ -35,6 +35,8 @@ def fingerprint(factory: Any) -> str:
 
 
 class _Digests:
+    """Hashes an object by all that it refers to, and remembers each hash so that cycles end."""
+
     def __init__(self) -> None:
         # By id: the object, which keeps the id its own, and its digest.
         self._known: dict[int, tuple[Any, bytes]] = {}

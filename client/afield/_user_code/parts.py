@@ -30,7 +30,7 @@ _generators: dict[int, tuple[int, Any]] = {}
 
 
 class _PlainPickler(pickle.Pickler):
-    """For numbers, strings and Python's own containers of them, and nothing else."""
+    """A pickler that takes only numbers, strings and Python's own containers of them."""
 
     def reducer_override(self, value: Any) -> Any:
         if any(value is each for each in _MAKE_NUMBERS) or isinstance(value, _NUMBERS):
@@ -39,7 +39,10 @@ class _PlainPickler(pickle.Pickler):
 
 
 class CallPickler(CodePickler):
-    """Tensors and resources stay where they are, and are named in the pickle."""
+    """Pickles a function and its arguments, with large values in parts of their own.
+
+    Tensors and resources stay where they are, and are named in the pickle.
+    """
 
     def __init__(self, *, sets_containers_apart: bool) -> None:
         self._file = io.BytesIO()

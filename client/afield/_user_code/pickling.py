@@ -47,7 +47,7 @@ _by_value = threading.RLock()
 
 @dataclass(frozen=True)
 class ResourceName:
-    """One instance of a resource. In a pickle it stands for the object itself."""
+    """Identifies one instance of a resource. In a pickle it stands for the object itself."""
 
     name: str
     container: str | None
@@ -56,7 +56,10 @@ class ResourceName:
 
 
 class WorkerFunction:
-    """In a pickle, the function of this name in the worker's `unpickling.STEPS`."""
+    """A placeholder that unpickles as the function of this name in the worker's unpickler.
+
+    The worker lists those functions in `unpickling.STEPS`.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -66,7 +69,7 @@ class WorkerFunction:
 
 
 class WorkerCall:
-    """In a pickle, what a step gives for these arguments."""
+    """A placeholder that unpickles as the result of a `WorkerFunction` for these arguments."""
 
     def __init__(self, name: str, *arguments: Any) -> None:
         self.name, self.reduced = name, (WorkerFunction(name), arguments)

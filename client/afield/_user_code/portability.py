@@ -1,4 +1,4 @@
-"""Pickles what belongs to the client's operating system as the worker's system has it."""
+"""Pickles paths and the functions of `os` so that they load on another operating system."""
 
 import os
 import pathlib

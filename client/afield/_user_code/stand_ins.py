@@ -1,4 +1,7 @@
-"""Finds what the user's own modules hold that cannot be pickled, and how a worker gets its like."""
+"""Finds unpicklable objects in the user's modules, such as locks, and substitutes for them.
+
+A substitute, or stand-in, tells the worker how to get such an object of its own.
+"""
 
 import contextlib
 import functools
@@ -44,7 +47,7 @@ _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRan
 
 
 class _TrialPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Tells whether one object can travel."""
+    """A pickler whose output is thrown away, to find out whether one object can be pickled."""
 
     def persistent_id(self, value: Any) -> int | None:
         if isinstance(value, Handle):

@@ -16,7 +16,7 @@ from afield._variable.variable import Variable
 
 
 class Optimizer(abc.ABC):
-    """Updates nested variables from their gradients."""
+    """The base class of the optimizers, which update nested variables from their gradients."""
 
     _state: dict[str, Any]
     _state_variables: list[Variable]

@@ -1,4 +1,4 @@
-"""Counts of values. The values decide the shapes, so the caller waits."""
+"""Ops that count values. The values decide the shapes, so the caller waits."""
 
 from types import ModuleType
 from typing import Any

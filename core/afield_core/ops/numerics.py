@@ -1,4 +1,4 @@
-"""Closeness, padding, interpolation and convolution."""
+"""Ops that compare with a tolerance, pad, interpolate and convolve."""
 
 import math
 from types import ModuleType

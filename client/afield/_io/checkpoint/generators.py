@@ -1,4 +1,4 @@
-"""Random generators as JSON values: where a stream stands, and the seed that `spawn` uses."""
+"""Saves and restores random generators as JSON: their state, and the seed that `spawn` uses."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def is_generator(node: object) -> bool:
 
 
 class SavedGenerator(NamedTuple):
-    """A generator as a file has it."""
+    """A random generator's state and seed, in the JSON values that a checkpoint stores."""
 
     # "afield" or "numpy".
     library: str

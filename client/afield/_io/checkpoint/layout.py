@@ -1,4 +1,7 @@
-"""What afield adds to safetensors. Every later release must read it: see docs/checkpoints.md."""
+"""How a checkpoint records nesting and generators in the metadata of a safetensors file.
+
+Every later release must read it: see docs/checkpoints.md.
+"""
 
 import json
 from collections.abc import Callable, Mapping
@@ -24,7 +27,7 @@ Path: TypeAlias = tuple[str | int, ...]
 
 
 class FlatTree(NamedTuple):
-    """A tree, taken apart."""
+    """Nested dicts, lists and tuples, split into their structure and their leaves."""
 
     # As JSON values.
     structure: Any
@@ -36,7 +39,7 @@ class FlatTree(NamedTuple):
 
 
 class Metadata(NamedTuple):
-    """What a file's metadata tells."""
+    """A checkpoint's metadata, decoded: its nesting, its generators and where each leaf is."""
 
     structure: Any
     generators: dict[str, SavedGenerator]

@@ -21,6 +21,7 @@ class CheckpointReader:
     """Lists a file's tensors, which needs no cluster, and reads one without the rest.
 
     It keeps the file open, so a later save to the same path does not change what it reads.
+    Threads may share one: its lock keeps each seek together with its read.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:

@@ -1,4 +1,4 @@
-"""File names that promise some other format than safetensors."""
+"""Refuses to save under a file name whose suffix belongs to another format, such as `.npy`."""
 
 _FORMATS = {
     "NumPy's format": "npy npz",

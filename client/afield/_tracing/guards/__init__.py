@@ -1,8 +1,8 @@
-"""Guards: the check that what a function's Python read while it was traced still holds.
+"""Guards: checks that the Python values which a traced function read are still the same.
 
 `stepping` reports each bytecode instruction that the user's code runs, `operand_stack` works out
-what it reads and writes, `reads` keeps `reads`, and `codegen` turns that into a function.
-`volatile` tells the reads that no guard can check.
+what it reads and writes, `reads` records that, and `codegen` turns the record into a function that
+checks it. `volatile` recognizes the reads that no guard can check, such as the clock's.
 """
 
 from afield._tracing.guards.checking import Guards

@@ -1,4 +1,4 @@
-"""The guards of one trace, as they are checked on each call."""
+"""The finished guards of a trace, which each call checks before it reuses the trace."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from afield._tracing.guards import values
 
 
 class Guard(NamedTuple):
+    """Describes the check of one value that a trace read, for when that check fails."""
+
     # As the user would write it, such as `self.layers[0].training`.
     name: str
     # Whether the trace holds on to a tensor or to much memory for its sake.
@@ -17,6 +19,11 @@ class Guard(NamedTuple):
 
 
 class Guards(NamedTuple):
+    """The function that checks all of a trace's guards, and what limits the trace's reuse.
+
+    Any thread that calls the traced function uses it. It never changes, so it needs no lock.
+    """
+
     # Given the function and its arguments' leaves, it yields each guard that fails.
     failures: Callable[[Any, list[Any]], Iterator[Guard]]
     # Whether something that was read changed meanwhile, so that a second trace may differ.
@@ -28,9 +35,10 @@ class Guards(NamedTuple):
 
 
 class SideEffect:
-    """What traces have left in a place that they both read and change, such as a count of them.
+    """The value that tracing last left in a place that it reads and changes, such as a counter.
 
-    Traces that follow each other share one, or each would make the others trace again for ever.
+    Traces that follow each other share one, or each would make the others trace again for ever. So
+    do the threads that make and check them, with no lock: the value is only ever replaced whole.
     """
 
     _left: Any

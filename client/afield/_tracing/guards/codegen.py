@@ -1,4 +1,4 @@
-"""Writes the Python function that checks a trace's guards.
+"""Generates the Python function that checks a trace's guards.
 
 It goes from the traced function, its arguments and the modules' globals along the places that were
 read. So it need not hold on to the objects on the way, and passes by all that the trace made.
@@ -53,7 +53,7 @@ except Exception:
 
 
 class _Found(NamedTuple):
-    """A value, the code that gets it, and the user's name for it."""
+    """A value that the walk has reached, the code that gets it, and the user's name for it."""
 
     value: Any
     source: str
@@ -61,6 +61,8 @@ class _Found(NamedTuple):
 
 
 class _GuardWriter:
+    """Walks from some objects along what was read of them, and writes a check for each value."""
+
     def __init__(self, reads: Reads, on_death: Callable[[str, Any], None] | None) -> None:
         self._reads, self._on_death = reads, on_death
         self.constants: dict[str, Any] = {}

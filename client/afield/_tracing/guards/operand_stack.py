@@ -33,6 +33,8 @@ from afield._tracing.guards.values import MISSING, UNKNOWN, Category, category_o
 
 
 class _Slot(NamedTuple):
+    """One entry of the operand stack."""
+
     value: Any
     # Where it was just read from.
     place: Place | None = None
@@ -57,6 +59,8 @@ _COPIERS = (copy.copy, copy.deepcopy, pickle.dumps)
 
 
 class OperandStack:
+    """A model of one frame's operand stack, which notes in `Reads` what each instruction reads."""
+
     def __init__(self, reads: Reads, code: types.CodeType, caller: OperandStack | None) -> None:
         self.code, self._reads = code, reads
         # The code whose result the present instruction pushes, and the stack awaiting this one's.

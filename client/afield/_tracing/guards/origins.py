@@ -1,4 +1,4 @@
-"""Tells the user's code, whose reads are followed, from the libraries' code."""
+"""Decides by its module whether code is the user's, whose reads are followed, or a library's."""
 
 import functools
 import os
@@ -10,6 +10,8 @@ from typing import Any
 
 
 class Origin(Enum):
+    """Whose code a module holds, which decides whether its instructions are followed."""
+
     USER = auto()
     # Followed too, since the user can change its objects, though not its globals.
     CONFIGURABLE = auto()

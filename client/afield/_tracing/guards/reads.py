@@ -1,4 +1,4 @@
-"""The account of what a function's Python reads and writes while it is traced."""
+"""Records which attributes, items and variables a function reads and writes as it is traced."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ Reader: TypeAlias = Callable[[Any, Any], Any]
 
 @dataclass(slots=True)
 class Place:
-    """An attribute, an item or the like of one object."""
+    """One place that holds a value, such as an object's attribute, and how the trace used it."""
 
     # What it held when the trace first touched it.
     before: Any
@@ -41,7 +41,11 @@ class Place:
 
 
 class Reads:
-    """It keeps all that it has met alive, so that no id is used twice."""
+    """The record of all the places that Python code read and wrote during one trace.
+
+    It keeps all that it has met alive, so that no id is used twice. Only the tracing thread uses
+    it.
+    """
 
     def __init__(self) -> None:
         self.objects: dict[int, Any] = {}

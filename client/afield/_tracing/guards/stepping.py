@@ -1,4 +1,4 @@
-"""Has Python report each instruction that followed code runs in this thread.
+"""Hooks into the interpreter, to see each instruction that followed code runs in this thread.
 
 From Python 3.12 that is a tool of `sys.monitoring`, beside any other. Python 3.11 has one hook for
 each thread, so its events are passed on to the debugger or coverage tool that had it.
@@ -23,7 +23,7 @@ _SENDERS = ("PyFunction.", "Thread.__init__", "ThreadPoolExecutor.submit")
 
 
 class _Observer:
-    """Keeps an operand stack for each followed frame."""
+    """Takes the interpreter's events during one trace, with an `OperandStack` for each frame."""
 
     def __init__(self, reads: Reads, outermost: FrameType) -> None:
         # That frame refers to this, and a cycle would keep its callers' tensors alive.
@@ -78,7 +78,12 @@ class _Observer:
 
 
 class _Monitor:
-    """One tool for all threads, which is in use while any of them traces."""
+    """The `sys.monitoring` tool that hands events to the observers, from Python 3.12 on.
+
+    All tracing threads share it. Under `_lock` they add and remove their observers, the first turns
+    the tool on, and the last turns it off. The callbacks take no lock: each looks only at its own
+    thread's observers, and the tool stays on while there is one.
+    """
 
     def __init__(self, monitoring: Any) -> None:
         self._monitoring, self._lock = monitoring, threading.RLock()
@@ -135,7 +140,7 @@ class _Monitor:
 
 
 class _Tracer:
-    """The function for `sys.settrace`."""
+    """The `sys.settrace` function that hands a thread's events to its observer, on Python 3.11."""
 
     def __init__(self, observer: _Observer) -> None:
         self.observer = observer
@@ -178,7 +183,7 @@ class _Tracer:
 
 
 class _FrameTracer:
-    """The function for one followed frame. `other` is the other tool's."""
+    """The trace function of one followed frame. It also calls `other`, a debugger's or the like."""
 
     def __init__(self, tracer: _Tracer, frame: FrameType, other: Any) -> None:
         self._tracer, self._other = tracer, other

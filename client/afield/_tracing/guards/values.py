@@ -17,6 +17,8 @@ from afield._tracing.guards.origins import is_users_class
 
 
 class Sentinel(enum.Enum):
+    """What a reader gives in place of a value that is not there, or that it cannot see."""
+
     MISSING = enum.auto()
     # There is a value, and only running code would give it.
     UNKNOWN = enum.auto()
@@ -52,7 +54,7 @@ def _by_class(function: Callable[[type], _Result]) -> Callable[[type], _Result]:
 
 
 class Category(enum.Enum):
-    """How a value is compared."""
+    """The kinds of Python value, by how a guard compares them."""
 
     VALUE = enum.auto()
     CONTAINER = enum.auto()

@@ -1,4 +1,4 @@
-"""Tells what gives something new each time it is asked: generators, iterators, clocks and files.
+"""Recognizes what gives a new value on each use: generators, iterators, clocks and files.
 
 No guard can check such a value without taking the next one, so a trace that used one serves once.
 """

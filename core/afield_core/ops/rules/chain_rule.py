@@ -1,4 +1,4 @@
-"""What the gradient rules of several families share. `g` is always the gradient of the result."""
+"""Building blocks for gradient rules, in which `g` is always the gradient of the result."""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Ops whose dtypes and errors come from trying the kernel on miniatures of the operands."""
+"""Makes ops that infer their dtypes and errors by running the kernel on tiny operands."""
 
 from collections.abc import Callable
 from typing import Any

@@ -49,7 +49,7 @@ def laid_out(x: Any, terms: int, result: Shape) -> Any:
 
 
 class Widened:
-    """A recorded op as it would have been in the `wide` dtype."""
+    """A `Recorded` op whose floating operands and results are given in the `wide` dtype."""
 
     def __init__(self, xp: Any, at: Recorded, op: Op, wide: DType) -> None:
         self._xp, self._at, self._op, self._wide = xp, at, op, wide

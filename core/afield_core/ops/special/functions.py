@@ -1,4 +1,4 @@
-"""SciPy's special functions, but for the distribution functions."""
+"""The ops of SciPy's special functions, other than the distribution functions."""
 
 import math
 from types import ModuleType
