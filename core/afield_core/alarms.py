@@ -1,4 +1,4 @@
-"""One thread that serves every deadline in the process."""
+"""Calls methods at set times, on one timer thread for the whole process."""
 
 import heapq
 import itertools
@@ -16,7 +16,13 @@ _Alarm: TypeAlias = tuple[float, int, weakref.WeakMethod[Callable[[], None]]]
 _LONGEST_SLEEP_S = 3600.0
 
 
-class _Clock:
+class _Scheduler:
+    """The process's timers, and the `afield-alarms` thread that fires them.
+
+    Any thread may set one, through a queue. Only that thread sees the heap of pending timers, so no
+    lock guards it. `_running` is held for good, so that a second such thread ends at once.
+    """
+
     def __init__(self) -> None:
         self.reset()
 
@@ -56,7 +62,7 @@ def _ring(alarm: _Alarm) -> None:
         method()
 
 
-_clock = _Clock()
-call_at = _clock.call_at
+_scheduler = _Scheduler()
+call_at = _scheduler.call_at
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_clock.reset)
+    os.register_at_fork(after_in_child=_scheduler.reset)

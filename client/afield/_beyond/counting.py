@@ -1,4 +1,4 @@
-"""Counts of values. The data decide the shapes, so these wait for the worker."""
+"""Functions that count values. The data decide the shapes, so these wait for the worker."""
 
 from typing import Any
 
@@ -7,6 +7,8 @@ import numpy as np
 from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply, apply_many, arguments
 from afield_core.ops.counting import BINCOUNT, HISTOGRAM, UNIQUE
+
+__all__ = ["bincount", "histogram", "unique"]
 
 
 def bincount(x: Operand, /, weights: Operand | None = None, minlength: int = 0) -> Tensor:

@@ -21,12 +21,34 @@ from afield_core.ops.manipulation import STACK
 from afield_core.ops.views import BROADCAST_TO, RESHAPE
 from afield_core.spec import Array
 
+__all__ = [
+    "arange",
+    "asarray",
+    "empty",
+    "empty_like",
+    "eye",
+    "from_dlpack",
+    "full",
+    "full_like",
+    "linspace",
+    "meshgrid",
+    "ones",
+    "ones_like",
+    "tril",
+    "triu",
+    "zeros",
+    "zeros_like",
+]
+
 # DLPack's devices whose memory NumPy reads in place: the CPU, and pinned or managed memory.
 _DLPACK_ON_HOST = (1, 3, 11, 13)
 
 
 class CopyNeededError(BufferError, ValueError):
-    """For `from_dlpack(copy=False)`, of which the standard asks each of these in one place."""
+    """Raised when `from_dlpack(copy=False)` would have to copy.
+
+    The standard asks for a BufferError in one place and a ValueError in another, so it is both.
+    """
 
 
 def asarray(

@@ -4,15 +4,19 @@ from typing import Any
 
 import numpy as np
 
+from afield._array.tensor import API_VERSIONS
 from afield._dispatch import placement
 from afield._runtime import open_contexts
 from afield._runtime.device import Device
 from afield_core.dtypes import BY_NAME, DType
 
+__array_api_version__ = API_VERSIONS[-1]
 _MAX_DIMENSIONS = 64
 
 
 class Info:
+    """The object that `__array_namespace_info__` gives, with the standard's inspection methods."""
+
     def capabilities(self) -> dict[str, Any]:
         """Which optional parts of the standard are there."""
         return {

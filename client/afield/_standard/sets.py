@@ -6,8 +6,12 @@ from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply, apply_many
 from afield_core.ops import sorting as ops
 
+__all__ = ["isin", "unique_all", "unique_counts", "unique_inverse", "unique_values"]
+
 
 class UniqueAll(NamedTuple):
+    """The results of `unique_all`."""
+
     values: Tensor
     indices: Tensor
     inverse_indices: Tensor
@@ -15,11 +19,15 @@ class UniqueAll(NamedTuple):
 
 
 class UniqueCounts(NamedTuple):
+    """The results of `unique_counts`."""
+
     values: Tensor
     counts: Tensor
 
 
 class UniqueInverse(NamedTuple):
+    """The results of `unique_inverse`."""
+
     values: Tensor
     inverse_indices: Tensor
 

@@ -20,9 +20,9 @@ from afield_core.ops.rules.chain_rule import (
 from afield_core.ops.rules.inference import (
     allocatable,
     broadcast,
+    probe_dtype,
     require_writable,
     shape_of,
-    trial,
 )
 from afield_core.ops.rules.scaling import cosine, difference, vanishing
 from afield_core.spec import Array, Scalar, Spec
@@ -39,7 +39,7 @@ def elementwise(
     """An op whose dtype and errors are those that its kernel gives on tiny operands."""
 
     def infer(*operands: Spec | Scalar, **attributes: Any) -> Spec:
-        dtype = trial(kernel, *operands, **attributes)
+        dtype = probe_dtype(kernel, *operands, **attributes)
         return allocatable(broadcast(*map(shape_of, operands)), dtype)
 
     fields |= {"gradient": gradient, "ufunc": ufunc, "cost": cost}
@@ -63,9 +63,9 @@ def in_place(op: Op, own_kernel: Callable[..., Any] | None = None) -> Op:
     def infer(target: Spec, other: Spec | Scalar) -> list[Spec]:
         require_writable(target)
         if isinstance(other, Spec):
-            trial(kernel, Spec((), target.dtype), Spec((), other.dtype))
+            probe_dtype(kernel, Spec((), target.dtype), Spec((), other.dtype))
         else:
-            trial(kernel, target, other)
+            probe_dtype(kernel, target, other)
         shape = broadcast(target.shape, shape_of(other))
         if shape != target.shape:
             raise ValueError(f"a result of shape {shape} does not fit in place in {target.shape}")
@@ -215,65 +215,68 @@ ASIN = unary("asin", by_operands(lambda xp, x: 1 / xp.sqrt((1 - x) * (1 + x))), 
 ASINH = unary("asinh", over(lambda xp, x: xp.hypot(x, 1)), cost=12)
 ATAN = unary("atan", _atan_gradient, cost=8)
 ATANH = unary("atanh", by_operands(lambda xp, x: 1 / ((1 - x) * (1 + x))), cost=12)
-BITWISE_INVERT = unary("bitwise_invert", CONSTANT)
-CEIL = unary("ceil", CONSTANT)
 CONJ = unary("conj", unchanged)
 COS = unary("cos", by_operands(lambda xp, x: -xp.sin(x)), cost=12)
 COSH = unary("cosh", by_operands(lambda xp, x: xp.sinh(x)), cost=8)
 EXP = unary("exp", by_result(lambda xp, y: y), cost=5)
 EXPM1 = elementwise("expm1", _expm1, cost=8, gradient=by_operands(lambda xp, x: xp.exp(x)))
-FLOOR = unary("floor", CONSTANT)
-ISFINITE = unary("isfinite", CONSTANT)
-ISINF = unary("isinf", CONSTANT)
-ISNAN = unary("isnan", CONSTANT)
 LOG = unary("log", over(lambda xp, x: x), cost=5)
 LOG1P = unary("log1p", over(lambda xp, x: 1 + x), cost=8)
 LOG2 = unary("log2", lambda xp, at, g, index: g / at.operand(0) / math.log(2), cost=5)
 LOG10 = unary("log10", lambda xp, at, g, index: g / math.log(10) / at.operand(0), cost=8)
-LOGICAL_NOT = unary("logical_not", CONSTANT)
 NEGATIVE = unary("negative", lambda xp, at, g, index: -g)
 POSITIVE = unary("positive", unchanged)
 RECIPROCAL = unary("reciprocal", lambda xp, at, g, index: -g * at.result() * at.result(), cost=2)
-SIGN = unary("sign", CONSTANT, cost=2)
-SIGNBIT = unary("signbit", CONSTANT)
 SIN = unary("sin", by_operands(lambda xp, x: xp.cos(x)), cost=12)
 SINH = unary("sinh", by_operands(lambda xp, x: xp.cosh(x)), cost=8)
 SQUARE = unary("square", lambda xp, at, g, index: g * at.operand(0) * 2)
 SQRT = unary("sqrt", by_result(lambda xp, y: 0.5 / y), cost=2)
 TAN = unary("tan", by_result(lambda xp, y: 1 + y * y), cost=12)
 TANH = elementwise("tanh", _tanh, cost=8, gradient=_tanh_gradient)
-TRUNC = unary("trunc", CONSTANT)
 
 ADD = binary("add", unchanged)
 ATAN2 = binary("atan2", _atan2_gradient, cost=20)
-BITWISE_AND = binary("bitwise_and", CONSTANT)
-BITWISE_LEFT_SHIFT = binary("bitwise_left_shift", CONSTANT)
-BITWISE_OR = binary("bitwise_or", CONSTANT)
-BITWISE_RIGHT_SHIFT = binary("bitwise_right_shift", CONSTANT)
-BITWISE_XOR = binary("bitwise_xor", CONSTANT)
 COPYSIGN = binary("copysign", by_both(lambda xp, y, x, _: xp.sign(x) * xp.sign(y), None), cost=2)
 DIVIDE = binary("divide", _divide_gradient, cost=2)
-EQUAL = binary("equal", CONSTANT)
-FLOOR_DIVIDE = elementwise("floor_divide", _floor_divide, cost=15, gradient=CONSTANT)
-GREATER = binary("greater", CONSTANT)
-GREATER_EQUAL = binary("greater_equal", CONSTANT)
 HYPOT = binary("hypot", lambda xp, at, g, index: g * cosine(xp, *_both(xp, at, g, index)), cost=15)
-LESS = binary("less", CONSTANT)
-LESS_EQUAL = binary("less_equal", CONSTANT)
 LOGADDEXP = binary("logaddexp", _logaddexp_gradient, cost=30)
-LOGICAL_AND = binary("logical_and", CONSTANT)
-LOGICAL_OR = binary("logical_or", CONSTANT)
-LOGICAL_XOR = binary("logical_xor", CONSTANT)
 MAXIMUM = binary("maximum", _winner_gradient)
 MINIMUM = binary("minimum", _winner_gradient)
 MULTIPLY = binary("multiply", lambda xp, at, g, index: g * at.operand(1 - index))
 NEXTAFTER = binary("nextafter", lambda xp, at, g, index: None if index else g, cost=8)
-NOT_EQUAL = binary("not_equal", CONSTANT)
 POW = binary("pow", _pow_gradient, cost=15)
 REMAINDER = binary(
     "remainder", by_operands(lambda xp, x1, x2: 1, lambda xp, x1, x2: -(x1 // x2)), cost=15
 )
 SUBTRACT = binary("subtract", lambda xp, at, g, index: -g if index else g)
+
+# These give booleans or integers, or change only in steps, so a tape passes them by.
+BITWISE_INVERT = unary("bitwise_invert", CONSTANT)
+CEIL = unary("ceil", CONSTANT)
+FLOOR = unary("floor", CONSTANT)
+ISFINITE = unary("isfinite", CONSTANT)
+ISINF = unary("isinf", CONSTANT)
+ISNAN = unary("isnan", CONSTANT)
+LOGICAL_NOT = unary("logical_not", CONSTANT)
+SIGN = unary("sign", CONSTANT, cost=2)
+SIGNBIT = unary("signbit", CONSTANT)
+TRUNC = unary("trunc", CONSTANT)
+
+BITWISE_AND = binary("bitwise_and", CONSTANT)
+BITWISE_LEFT_SHIFT = binary("bitwise_left_shift", CONSTANT)
+BITWISE_OR = binary("bitwise_or", CONSTANT)
+BITWISE_RIGHT_SHIFT = binary("bitwise_right_shift", CONSTANT)
+BITWISE_XOR = binary("bitwise_xor", CONSTANT)
+EQUAL = binary("equal", CONSTANT)
+FLOOR_DIVIDE = elementwise("floor_divide", _floor_divide, cost=15, gradient=CONSTANT)
+GREATER = binary("greater", CONSTANT)
+GREATER_EQUAL = binary("greater_equal", CONSTANT)
+LESS = binary("less", CONSTANT)
+LESS_EQUAL = binary("less_equal", CONSTANT)
+LOGICAL_AND = binary("logical_and", CONSTANT)
+LOGICAL_OR = binary("logical_or", CONSTANT)
+LOGICAL_XOR = binary("logical_xor", CONSTANT)
+NOT_EQUAL = binary("not_equal", CONSTANT)
 
 ADD_IN_PLACE = in_place(ADD)
 SUBTRACT_IN_PLACE = in_place(SUBTRACT)

@@ -1,4 +1,4 @@
-"""Random generators as JSON values: where a stream stands, and the seed that `spawn` uses."""
+"""Saves and restores random generators as JSON: their state, and the seed that `spawn` uses."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ def is_generator(node: object) -> bool:
     return isinstance(node, Generator | np.random.Generator)
 
 
-class Saved(NamedTuple):
-    """A generator as a file has it."""
+class SavedGenerator(NamedTuple):
+    """A random generator's state and seed, in the JSON values that a checkpoint stores."""
 
     # "afield" or "numpy".
     library: str
@@ -30,7 +30,7 @@ class Saved(NamedTuple):
     seed: dict[str, Any]
 
     @classmethod
-    def of(cls, generator: Generator | np.random.Generator, where: str) -> Saved:
+    def of(cls, generator: Generator | np.random.Generator, where: str) -> SavedGenerator:
         is_ours = isinstance(generator, Generator)
         bits: Any = (
             generator._read_bits() if isinstance(generator, Generator) else generator.bit_generator
@@ -61,7 +61,7 @@ class Saved(NamedTuple):
         bits.state = state
         return bits
 
-    def revive(self, device: Device | None) -> Generator | np.random.Generator:
+    def new_generator(self, device: Device | None) -> Generator | np.random.Generator:
         if self.library == "numpy":
             return np.random.Generator(self.bits())
         generator = Generator(0, device=device)

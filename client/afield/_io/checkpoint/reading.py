@@ -21,6 +21,7 @@ class CheckpointReader:
     """Lists a file's tensors, which needs no cluster, and reads one without the rest.
 
     It keeps the file open, so a later save to the same path does not change what it reads.
+    Threads may share one: its lock keeps each seek together with its read.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -33,7 +34,7 @@ class CheckpointReader:
             self._header = safetensors.decode_header(
                 b"", self._file.read, file_bytes, self._label, expected="a safetensors file"
             )
-            self._contents = layout.decode_metadata(
+            self._metadata = layout.decode_metadata(
                 self._header.metadata, self._header.entries, self._label
             )
         except BaseException:

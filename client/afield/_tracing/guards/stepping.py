@@ -1,4 +1,4 @@
-"""Has Python report each instruction that followed code runs in this thread.
+"""Hooks into the interpreter, to see each instruction that followed code runs in this thread.
 
 From Python 3.12 that is a tool of `sys.monitoring`, beside any other. Python 3.11 has one hook for
 each thread, so its events are passed on to the debugger or coverage tool that had it.
@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from afield._tracing.guards import sources
+from afield._tracing.guards import volatile
 from afield._tracing.guards.operand_stack import OperandStack, note_call
 from afield._tracing.guards.origins import FOLLOWED, Origin, origin_of
 from afield._tracing.guards.reads import Reads
@@ -23,17 +23,17 @@ _SENDERS = ("PyFunction.", "Thread.__init__", "ThreadPoolExecutor.submit")
 
 
 class _Observer:
-    """Keeps an operand stack for each followed frame."""
+    """Takes the interpreter's events during one trace, with an `OperandStack` for each frame."""
 
     def __init__(self, reads: Reads, outermost: FrameType) -> None:
         # That frame refers to this, and a cycle would keep its callers' tensors alive.
         self.reads, self._outermost_id = reads, id(outermost)
         self._stacks: dict[int, OperandStack] = {}
-        self.has_heard = False
+        self.was_called = False
 
     def start(self, frame: FrameType) -> bool:
         """A frame starts or resumes. Whether it is followed."""
-        self.has_heard = True
+        self.was_called = True
         self._stacks.pop(id(frame), None)
         try:
             is_followed = self._is_followed(frame)
@@ -50,11 +50,11 @@ class _Observer:
         if origin is Origin.LIBRARY and frame.f_code.co_qualname.startswith(_SENDERS):
             for each in list(frame.f_locals.values()):
                 self.reads.expose(each, runs_elsewhere=True)
-        if origin is Origin.ASIDE and (caller := self._stack_of(frame.f_back)):
-            caller.spend_arguments()
-        if origin is Origin.GO_BETWEEN:
+        if origin is Origin.IGNORED and (caller := self._stack_of(frame.f_back)):
+            caller.mark_arguments_idle()
+        if origin is Origin.TRANSPARENT:
             return self._stack_of(frame.f_back) is not None
-        return origin in FOLLOWED and not self._is_aside(frame.f_back)
+        return origin in FOLLOWED and not self._is_ignored(frame.f_back)
 
     def step(self, frame: FrameType) -> None:
         try:
@@ -67,18 +67,23 @@ class _Observer:
         stack = self._stacks.get(id(frame))
         return stack if stack and frame and stack.code is frame.f_code else None
 
-    def _is_aside(self, caller: FrameType | None) -> bool:
+    def _is_ignored(self, caller: FrameType | None) -> bool:
         while caller and id(caller) != self._outermost_id:
             if stack := self._stack_of(caller):
                 return stack.is_printing
-            if origin_of(caller.f_globals) is Origin.ASIDE:
+            if origin_of(caller.f_globals) is Origin.IGNORED:
                 return True
             caller = caller.f_back
         return False
 
 
 class _Monitor:
-    """One tool for all threads, which is in use while any of them traces."""
+    """The `sys.monitoring` tool that hands events to the observers, from Python 3.12 on.
+
+    All tracing threads share it. Under `_lock` they add and remove their observers, the first turns
+    the tool on, and the last turns it off. The callbacks take no lock: each looks only at its own
+    thread's observers, and the tool stays on while there is one.
+    """
 
     def __init__(self, monitoring: Any) -> None:
         self._monitoring, self._lock = monitoring, threading.RLock()
@@ -135,7 +140,7 @@ class _Monitor:
 
 
 class _Tracer:
-    """The function for `sys.settrace`."""
+    """The `sys.settrace` function that hands a thread's events to its observer, on Python 3.11."""
 
     def __init__(self, observer: _Observer) -> None:
         self.observer = observer
@@ -178,7 +183,7 @@ class _Tracer:
 
 
 class _FrameTracer:
-    """The function for one followed frame. `other` is the other tool's."""
+    """The trace function of one followed frame. It also calls `other`, a debugger's or the like."""
 
     def __init__(self, tracer: _Tracer, frame: FrameType, other: Any) -> None:
         self._tracer, self._other = tracer, other
@@ -212,11 +217,11 @@ def observed(reads: Reads, fn: Callable[..., Any], args: Any, kwargs: Any) -> An
     """Call `fn`, and note what it reads."""
     observer = _Observer(reads, sys._getframe())
     note_call(reads, fn, [*args, *kwargs.values()])
-    shared_state = sources.shared_state()
+    shared_state = volatile.shared_state()
     with _monitor.hook(observer) if _monitor else _Tracer(observer).hook():
         result = _call(fn, args, kwargs)
-    if sources.shared_state() != shared_state:
+    if volatile.shared_state() != shared_state:
         reads.ask("numpy.random")
     # Hooks are off at a debugger's prompt.
-    reads.is_complete &= observer.has_heard
+    reads.is_complete &= observer.was_called
     return result

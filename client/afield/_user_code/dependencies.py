@@ -1,4 +1,4 @@
-"""Finds what a piece of code can reach: its globals, its imports, and the user's own modules."""
+"""Finds what a piece of code depends on: its globals, its imports, and the user's own modules."""
 
 import contextlib
 import dis
@@ -20,8 +20,8 @@ _GLOBAL_OPS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
 _LONGEST_NAME = 200
 
 
-class Uses(NamedTuple):
-    """What some code mentions, with the code that is nested in it."""
+class UsedNames(NamedTuple):
+    """The names that a code object mentions, with those of the code that is nested in it."""
 
     globals: tuple[str, ...]
     # All that could name an attribute or a module, its short strings too.
@@ -29,13 +29,13 @@ class Uses(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def uses_of(code: CodeType) -> Uses:
+def used_names(code: CodeType) -> UsedNames:
     names = {*code.co_names, *_texts(code.co_consts)}
     variables = [each.argval for each in dis.get_instructions(code) if each.opname in _GLOBAL_OPS]
-    for inner in map(uses_of, _nested(code)):
+    for inner in map(used_names, _nested(code)):
         variables += inner.globals
         names |= inner.names
-    return Uses(tuple(dict.fromkeys(variables)), frozenset(names))
+    return UsedNames(tuple(dict.fromkeys(variables)), frozenset(names))
 
 
 @functools.lru_cache(4096)
@@ -137,8 +137,8 @@ def is_compiled(module: ModuleType) -> bool:
     return Source(*_location(module), None).is_compiled
 
 
-class Sources:
-    """The user's own modules that some code could import, as their files are now."""
+class ModuleSources:
+    """Collects the present source of the user's own modules that some code could import."""
 
     def __init__(self) -> None:
         self.found: dict[str, Source] = {}
