@@ -18,9 +18,9 @@ from scenes import in_thread
 # No timeout comes to the rescue of what would otherwise be stuck.
 PATIENT = "--cluster-deadline", "10m"
 PATIENT_WORKER = """
-from afield_service.worker.state import names
+from afield_service.worker.state import held_names
 
-names._CALL_TIMEOUT_S = 600
+held_names._CALL_TIMEOUT_S = 600
 """
 # After a line with a call's name, the next answer to that call waits for one more line.
 HOLDING_COORDINATOR = """

@@ -9,9 +9,9 @@ import numpy as np
 from afield_core import blocks
 from afield_core.op import Op
 from afield_core.spec import Array, Spec
+from afield_service.backends.accelerated_op import AcceleratedOp
 from afield_service.backends.call import Call
 from afield_service.backends.device import Device
-from afield_service.backends.placed import PlacedOp
 from afield_service.backends.resident import Resident, dense_layout
 
 
@@ -45,7 +45,7 @@ class Accelerator(Device, abc.ABC):
         raise NotImplementedError
 
     def kernel(self, op: Op, attributes: Mapping[str, Any]) -> Callable[..., Any]:
-        return PlacedOp(self, op, attributes)
+        return AcceleratedOp(self, op, attributes)
 
     def place(self, array: Array) -> Resident:
         order = blocks.order_of(array) if array.ndim > 1 else None

@@ -17,28 +17,31 @@ from afield_service.config.logs import ContextLog
 from afield_service.worker.execution.batch_queue import BatchQueue
 from afield_service.worker.execution.cancel_cost import CancelCost
 from afield_service.worker.execution.executor import Executor
-from afield_service.worker.execution.host import Host
-from afield_service.worker.execution.runner import Runner
+from afield_service.worker.execution.op_runner import OpRunner
+from afield_service.worker.execution.worker_runtime import WorkerRuntime
 from afield_service.worker.processes.user_python import UserPython
 from afield_service.worker.state.memory import Account
 from afield_service.worker.state.scopes import Scopes
 from afield_service.worker.state.store import Store
-from afield_service.worker.transfer.exchange import Exchange
+from afield_service.worker.transfer.context_streams import ContextStreams
 
 _log = logging.getLogger("afield.worker")
 _FREEING_S = 5.0
 
 
-class HostedContext:
+class WorkerContext:
     def __init__(
-        self, lease: Lease, host: Host, dial_peer: Callable[[int, Pipe], AfieldError | None]
+        self,
+        lease: Lease,
+        runtime: WorkerRuntime,
+        dial_peer: Callable[[int, Pipe], AfieldError | None],
     ) -> None:
         self.lease = lease
         self.ending: AfieldError | None = None
         self.store = Store()
-        self.account = Account(host.memory, self.store, f"context {lease.context_id:016x}")
+        self.account = Account(runtime.memory, self.store, f"context {lease.context_id:016x}")
         self._batches = BatchQueue(lease.limits)
-        exchange = self._exchange = Exchange(
+        streams = self._streams = ContextStreams(
             self.account,
             dial_peer,
             self._take_envelope,
@@ -46,22 +49,22 @@ class HostedContext:
             may_share=lease.shared_memory,
             queued_bytes=lease.limits.queued_bytes,
         )
-        self.moving = exchange.moving
-        self.scopes = Scopes(exchange.wake, exchange.client.post)
-        self._user_python = UserPython(host.containers, exchange.client)
-        self.runner = Runner(
-            host,
+        self.moving = streams.moving
+        self.scopes = Scopes(streams.wake, streams.client.post)
+        self._user_python = UserPython(runtime.containers, streams.client)
+        self.runner = OpRunner(
+            runtime,
             self.account,
-            exchange,
+            streams,
             self.scopes[0],
             self._batches.abandoned,
-            host.shared_resources.around(self._user_python.kernels)
-            | {stateful.READ_FILE: host.reader.read}
-            | host.shared_variables.kernels,
-            host.counters.open(lease),
+            runtime.shared_resources.around(self._user_python.kernels)
+            | {stateful.READ_FILE: runtime.reader.read}
+            | runtime.shared_variables.kernels,
+            runtime.counters.open(lease),
         )
         self._executor: Executor = Executor(
-            self.runner, self.scopes, exchange, self._batches, lease.limits
+            self.runner, self.scopes, streams, self._batches, lease.limits
         )
         self._lock = threading.Lock()
         self.has_lapsed = False
@@ -70,7 +73,7 @@ class HostedContext:
 
     def serve(self, hello: pb.Hello, hello_frame: bytes, call: Any) -> None:
         """Carry one epoch of the stream from the client or from a peer."""
-        pipe = self._exchange.route_from(hello.peer).pipe
+        pipe = self._streams.stream_from(hello.peer).pipe
         try:
             pipe.answer(hello_frame, call)
         except Exception as error:
@@ -86,7 +89,7 @@ class HostedContext:
         executor, in_force = self._executor, self.runner.scope
         queued = QueuedWork(arrived_words=executor.arrived_words)
         cancelled, arrays = self.scopes.cancelled_ids(), self.store.arrays.copy()
-        unfinished, running = executor.unfinished(), self.runner.host.running.get(self.runner)
+        unfinished, running = executor.unfinished(), self.runner.runtime.running.get(self.runner)
         if then == SurveyRequest.END:
             self.end(ContextLostError("its client was interrupted"))
         live = [
@@ -95,21 +98,21 @@ class HostedContext:
             if each.released
             or (in_force.id if each.scope_id is None else each.scope_id) not in cancelled
         ]
-        ops = [each.outline for each in live if each.outline]
+        ops = [each.summary for each in live if each.summary]
         # An assignment that has begun finishes.
-        finishing = running[0].outline.shared_assignments if running else 0
+        finishing = running[0].summary.shared_assignments if running else 0
         queued.ops = len(ops)
         queued.shared_assignments = max(0, sum(op.shared_assignments for op in ops) - finishing)
-        queued.is_needed = CancelCost(live, arrays, executor.last_wait).are_needed()
+        queued.is_needed = CancelCost(live, arrays, executor.last_wait).loses_a_tensor()
         if then == SurveyRequest.ABANDON and not queued.is_needed:
             why = f"the client was silent for its lease of {self.lease.duration_s:g} s"
             self._batches.abandon({result for each in live for result in each.results}, why)
-            self._exchange.wake()
+            self._streams.wake()
         return queued
 
     def lapse(self) -> None:
         """Its lease has run out with no coordinator there, to ask its other workers."""
-        if not (self.has_lapsed or self._exchange.has_sent_to_peers):
+        if not (self.has_lapsed or self._streams.has_sent_to_peers):
             self.survey(SurveyRequest.ABANDON)
         self.has_lapsed = True
 
@@ -122,19 +125,19 @@ class HostedContext:
             if self.ending:
                 return
             self.ending = why.anew()
-        self._exchange.close()
+        self._streams.close()
         reason = CancelledError("the context has ended")
         self.scopes.cancel_all(reason)
         self.scopes[0].cancel(reason)
         self._batches.close()
 
     def _take_envelope(self, envelope: pb.Envelope) -> None:
-        client = self._exchange.client
+        client = self._streams.client
         client.require_reader()
         for scope in envelope.scopes:
             self.scopes.update(scope)
         for loss in envelope.losses:
-            self._exchange.lose(loss.incarnation, loss.reason)
+            self._streams.lose(loss.incarnation, loss.reason)
         for batch in envelope.batches:
             self._executor.take(Batch.of(batch))
         if envelope.inquiries and client.has_room:
@@ -144,7 +147,7 @@ class HostedContext:
             why = "the task that awaited this work was cancelled"
             elsewhere = self._batches.abandon(tensor_ids, why)
             client.post(pb.Envelope(abandoned=elsewhere))
-            self._exchange.wake()
+            self._streams.wake()
 
     def _execute(self) -> None:
         np.seterr(all="ignore")
@@ -155,7 +158,7 @@ class HostedContext:
         finally:
             self._executor.clear()
             self.account.close()
-            self.runner.host.counters.close(self.runner.counters)
+            self.runner.runtime.counters.close(self.runner.counters)
             self._user_python.close()
 
     def _fail(self, error: Exception) -> None:

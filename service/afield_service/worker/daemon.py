@@ -61,10 +61,10 @@ class RunningWorker:
         self._stops: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
         for number in stop_signals:
             signal.signal(number, lambda *_: self.stop())
-        self._attendant = threading.Thread(
+        self._registering = threading.Thread(
             target=self._stay_registered, name="afield-registration", daemon=True
         )
-        self._attendant.start()
+        self._registering.start()
 
     def stop(self) -> None:
         """Make `wait` return. A signal handler may call it."""
@@ -76,8 +76,8 @@ class RunningWorker:
             self._server.stop(None)
             raise SettingsError(str(error)) if isinstance(error, AfieldError) else error
         self._registration.leave()
-        self._attendant.join(_FAREWELL_S)
-        self._worker.host.close()
+        self._registering.join(_FAREWELL_S)
+        self._worker.runtime.close()
 
     def _next_stop(self) -> Exception | None:
         # A signal that another thread takes does not wake this one, which runs its handler.

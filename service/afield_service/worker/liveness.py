@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 
 from afield_proto import limits
 from afield_proto.v1.cluster_pb2 import LivenessReport, WorkerReport
-from afield_service.worker.context import HostedContext
-from afield_service.worker.transfer.exchange import CLIENT
+from afield_service.worker.context import WorkerContext
+from afield_service.worker.transfer.context_streams import CLIENT
 
 
 def with_liveness(
-    reports: queue.SimpleQueue[WorkerReport | None], contexts: Callable[[], Iterable[HostedContext]]
+    reports: queue.SimpleQueue[WorkerReport | None], contexts: Callable[[], Iterable[WorkerContext]]
 ) -> Iterator[WorkerReport]:
     """The reports up to a None, and liveness reports in the pauses between them."""
     while True:
@@ -25,13 +25,13 @@ def with_liveness(
                 yield WorkerReport(liveness=seen)
 
 
-def last_moved_at(contexts: Iterable[HostedContext]) -> float:
+def last_moved_at(contexts: Iterable[WorkerContext]) -> float:
     """Until then, the coordinator's answers may have been waiting behind data."""
     silences = (pipe.silent_s for context in contexts for _, pipe in context.moving())
     return time.monotonic() - min(silences, default=math.inf)
 
 
-def _liveness(contexts: Iterable[HostedContext]) -> LivenessReport:
+def _liveness(contexts: Iterable[WorkerContext]) -> LivenessReport:
     seen = LivenessReport()
     for context in contexts:
         for peer, pipe in context.moving():

@@ -44,7 +44,7 @@ class Registration:
         worker, complaint = self._worker, ""
         diagnosis: Diagnosis | None = Diagnosis()
         while not self._is_leaving.is_set():
-            error = self._attend()
+            error = self._register()
             if self._is_registered:
                 self._is_registered, complaint, diagnosis = False, "", None
                 self._health.set(READY, HealthCheckResponse.NOT_SERVING)
@@ -72,7 +72,7 @@ class Registration:
         self._is_leaving.set()
         self._reports.put(pb.WorkerReport(leaving=True))
 
-    def _attend(self) -> AfieldError:
+    def _register(self) -> AfieldError:
         worker = self._worker
         reports = self._reports = queue.SimpleQueue()
         first = pb.WorkerReport(
@@ -88,8 +88,10 @@ class Registration:
                     self._health.set(READY, HealthCheckResponse.SERVING)
                     _log.info("%r registered with %s", worker.info.name, worker.coordinator.address)
                 self._view_id = directive.view_id
-                worker.host.thread_share.divide_among(directive.sharers.get(worker.info.cores, 1))
-                worker.host.memory.divide_among(directive.sharers)
+                worker.runtime.thread_share.divide_among(
+                    directive.sharers.get(worker.info.cores, 1)
+                )
+                worker.runtime.memory.divide_among(directive.sharers)
                 worker.note_dormant(directive.dormant_contexts, self._report_evicted)
                 worker.names.hear(directive.names)
                 for context_id, why in directive.ended_contexts.items():

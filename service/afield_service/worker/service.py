@@ -27,10 +27,10 @@ from afield_proto.v1 import cluster_pb2 as pb
 from afield_proto.v1.stream_pb2 import Hello
 from afield_service.config.settings import WorkerSettings
 from afield_service.serving.slots import ThreadSlots
-from afield_service.worker.context import HostedContext
-from afield_service.worker.execution.host import Host
+from afield_service.worker.context import WorkerContext
+from afield_service.worker.execution.worker_runtime import WorkerRuntime
 from afield_service.worker.state import cores
-from afield_service.worker.state.names import HeldNames
+from afield_service.worker.state.held_names import HeldNames
 
 _REMEMBERED_ENDINGS = 10_000
 
@@ -46,14 +46,14 @@ class Worker:
             cores=cores.fingerprint(),
         )
         self.names = HeldNames(self.info, self._ask_about_name, settings.cluster_deadline_s)
-        self.host = Host(settings, self.names)
-        self.info.name = self.host.name
-        self.info.devices.extend(device.name for device in self.host.devices)
-        self.info.memories.extend(self.host.memory.sizes)
+        self.runtime = WorkerRuntime(settings, self.names)
+        self.info.name = self.runtime.name
+        self.info.devices.extend(device.name for device in self.runtime.devices)
+        self.info.memories.extend(self.runtime.memory.sizes)
         self._slots = ThreadSlots(
             settings.max_requests, settings.queue_timeout_s, "a worker's streams", "--max-requests"
         )
-        self._contexts: dict[int, HostedContext] = {}
+        self._contexts: dict[int, WorkerContext] = {}
         # For a client that was away when its context ended.
         self._endings: dict[int, AfieldError] = {}
         # By thread: the context that it is asking the coordinator about. What would outdate the
@@ -67,7 +67,7 @@ class Worker:
             self._admitting.clear()
             return [context.lease for context in self._contexts.values()]
 
-    def contexts(self) -> list[HostedContext]:
+    def contexts(self) -> list[WorkerContext]:
         return list(self._contexts.values())
 
     def redial_coordinator(self) -> None:
@@ -99,12 +99,12 @@ class Worker:
     def note_dormant(self, context_ids: Iterable[int], on_evicted: Callable[[int], None]) -> None:
         """These contexts, and no others, give way when their memory is needed."""
 
-        def evict(context: HostedContext) -> None:
+        def evict(context: WorkerContext) -> None:
             on_evicted(context_id := context.lease.context_id)
             self.drop(context_id, _gone(context_id))
             context.until_freed()
 
-        self.host.memory.evictable = {
+        self.runtime.memory.evictable = {
             context.account: functools.partial(evict, context)
             for context in filter(None, map(self._contexts.get, context_ids))
         }
@@ -146,19 +146,19 @@ class Worker:
         return pb.WorkerStatus(
             info=self.info,
             answered=True,
-            threads=self.host.thread_share.threads,
+            threads=self.runtime.thread_share.threads,
             contexts={key: held.store.usage() for key, held in contexts},
             activities={key: held.activity() for key, held in contexts},
-            totals=self.host.counters.totals(),
-            recent_failures=self.host.counters.recent_failures.describe(),
-            memory_limit_bytes=self.host.memory.limit,
+            totals=self.runtime.counters.totals(),
+            recent_failures=self.runtime.counters.recent_failures.describe(),
+            memory_limit_bytes=self.runtime.memory.limit,
             cpu_s=time.process_time(),
             container_bytes=self.names.container_bytes(),
             reserved_bytes={key: int(held.account.reserved) for key, held in contexts},
         )
 
     def Export(self, holdings: Iterator[pb.Holding], _: Any) -> Iterator[pb.Values]:
-        return self.host.shared_variables.export([holding.instance for holding in holdings])
+        return self.runtime.shared_variables.export([holding.instance for holding in holdings])
 
     def _ask_about_name(self, request: pb.NameRequest, timeout_s: float) -> pb.NameReply:
         reply: pb.NameReply = self.coordinator.call("Name", request, timeout_s)
@@ -168,15 +168,15 @@ class Worker:
         if hello.worker != self.info.incarnation:
             raise WorkerLostError("it was restarted")
 
-    def _admit(self, hello: Hello) -> HostedContext:
+    def _admit(self, hello: Hello) -> WorkerContext:
         while (context := self._contexts.get(hello.context_id)) is None:
             if hello.resume:
                 raise self._endings.get(hello.context_id, _gone(hello.context_id)).anew()
-            self._ask_to_host(hello)
+            self._ask_to_admit(hello)
         _check_key(context, hello.context_key)
         return context
 
-    def _ask_to_host(self, hello: Hello) -> None:
+    def _ask_to_admit(self, hello: Hello) -> None:
         thread, lease = threading.get_ident(), None
         claim = pb.Lease(context_id=hello.context_id, context_key=hello.context_key)
         request = pb.AdmitRequest(lease=claim, worker=hello.worker)
@@ -189,12 +189,12 @@ class Worker:
             with self._lock:
                 is_current = self._admitting.pop(thread, None) is not None
                 if lease and is_current and lease.context_id not in self._contexts:
-                    self._host(lease)
+                    self._add_context(lease)
 
-    def _host(self, lease: pb.Lease) -> None:
+    def _add_context(self, lease: pb.Lease) -> None:
         dial_peer = functools.partial(self._dial_peer, lease)
-        self._contexts[lease.context_id] = HostedContext(lease, self.host, dial_peer)
-        self.host.warm_up()
+        self._contexts[lease.context_id] = WorkerContext(lease, self.runtime, dial_peer)
+        self.runtime.warm_up()
         cores.pace_threads(len(self._contexts))
 
     def _dial_peer(self, lease: pb.Lease, peer: int, pipe: Pipe) -> AfieldError | None:
@@ -247,6 +247,6 @@ def _gone(context_id: int) -> ContextLostError:
     )
 
 
-def _check_key(context: HostedContext, key: bytes) -> None:
+def _check_key(context: WorkerContext, key: bytes) -> None:
     if not hmac.compare_digest(key, context.lease.context_key):
         raise ContextLostError(f"context {context.lease.context_id:016x} has another key")

@@ -9,7 +9,7 @@ import safetensors.numpy
 
 import afield as af
 from afield_service.worker.stateful_ops.reading import formats
-from afield_service.worker.stateful_ops.reading.local import LocalFile
+from afield_service.worker.stateful_ops.reading.local_file import LocalFile
 from daemons import Daemons, afield
 from web_server import WebServer
 

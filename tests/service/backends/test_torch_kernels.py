@@ -228,9 +228,9 @@ def test_of_many_writes_to_one_element_the_last_stays(device):
 
 
 def test_a_product_in_tiles_keeps_single_precision_and_can_stop_between_them(device, monkeypatch):
-    from afield_service.backends.torch import work
+    from afield_service.backends.torch import torch_call
 
-    monkeypatch.setitem(work._STEP_MULTIPLY_ADDS, device.where.type, 2**20)
+    monkeypatch.setitem(torch_call._STEP_MULTIPLY_ADDS, device.where.type, 2**20)
     a, b = np.random.default_rng(0).normal(size=(2, 300, 300)).astype(np.float32)
     checks = []
     [product] = device.kernel(table()["matmul"], {})(

@@ -9,9 +9,9 @@ import afield as af
 from afield._dispatch import planning
 from afield_core.ops import table
 from afield_service.config.settings import WorkerSettings
-from afield_service.worker.kernels import fusion, large
+from afield_service.worker.kernels import fusion, strategy
 from afield_service.worker.ops.definition import Definition
-from afield_service.worker.ops.job import Job
+from afield_service.worker.ops.kernel_env import KernelEnv
 
 WIDE = np.dtype(np.complex128)
 SIDE = 5000
@@ -45,13 +45,13 @@ def test_a_large_copy_or_fill_meets_its_cancel(name, operands, attributes):
     settings = WorkerSettings()
     message = planning.infer(table()[name], operands, attributes).definition
     memory = SimpleNamespace(empty=lambda spec, order=None: np.empty(spec.shape, spec.dtype))
-    job = Job(cancelled, memory, 1, 1, settings.step_s * 1e9, 2**15)
-    helpers = SimpleNamespace(run=lambda definition, operands, job: job.check())
+    env = KernelEnv(cancelled, memory, 1, 1, settings.step_s * 1e9, 2**15)
+    helpers = SimpleNamespace(run=lambda definition, operands, env: env.check())
 
-    way = large.choose(Definition(message, settings), operands, job, helpers)
+    chosen = strategy.choose(Definition(message, settings), operands, env, helpers)
 
     with pytest.raises(af.CancelledError):
-        way.run()
+        chosen.run()
 
 
 def test_a_costly_chain_looks_for_its_cancel_more_often_than_a_cheap_one():
@@ -62,8 +62,8 @@ def test_a_costly_chain_looks_for_its_cancel_more_often_than_a_cheap_one():
         definition = Definition(planning.infer(table()[name], [x], {}).definition, settings)
         steps = [fusion.Step(definition, n, [fusion.Pending(n - 1) if n else x]) for n in range(6)]
         counted = []
-        job = Job(lambda: counted.append(None), memory, 1, 1, settings.step_s * 1e9, x.size)
-        fusion.run(steps, x.shape, {5}, job)
+        env = KernelEnv(lambda: counted.append(None), memory, 1, 1, settings.step_s * 1e9, x.size)
+        fusion.run(steps, x.shape, {5}, env)
         return len(counted)
 
     assert checks("special.riemann_zeta") > 3 * checks("negative")

@@ -22,7 +22,7 @@ from afield_service.backends.torch import (
     reductions,
     tensors,
 )
-from afield_service.backends.torch.work import Kernel, Laid, Work, require
+from afield_service.backends.torch.torch_call import Kernel, Ordered, TorchCall, require
 
 KERNELS: dict[str, Kernel] = {
     **arranging.KERNELS,
@@ -107,20 +107,20 @@ class TorchDevice(Accelerator):
         # NumPy has rules of its own for empty arrays, and they are quick to move.
         sized: list[Spec | Resident] = [*specs, *(x for x in operands if type(x) is Resident)]
         require(all(x.size and x.ndim <= _MOST_AXES for x in sized))
-        work = Work(call, self.where)
-        returned = KERNELS[call.op.name](work, *operands, **call.attributes)
+        torch_call = TorchCall(call, self.where)
+        returned = KERNELS[call.op.name](torch_call, *operands, **call.attributes)
         results = returned if type(returned) is list else [returned]
         taken = [x.base.buffer for x in operands if type(x) is Resident]
         residents = []
         for index, result in enumerate(results):
-            if type(result) is not Laid:
-                result = Laid(result, call.expected.order if result.ndim > 1 else None)
-            spec = specs[index] if specs else work.found_spec
+            if type(result) is not Ordered:
+                result = Ordered(result, call.expected.order if result.ndim > 1 else None)
+            spec = specs[index] if specs else torch_call.found_spec
             residents.append(self._keep(result, spec, taken))
             taken.append(residents[-1].base.buffer)
         return residents
 
-    def _keep(self, result: Laid, spec: Spec, taken: list[torch.Tensor]) -> Resident:
+    def _keep(self, result: Ordered, spec: Spec, taken: list[torch.Tensor]) -> Resident:
         """The tensor's own memory becomes the storage, if it is fresh and lies as NumPy's would."""
         values, order = result
         if values.shape != spec.shape:

@@ -10,7 +10,14 @@ from afield_core import ops
 from afield_core.dtypes import DType
 from afield_service.backends.resident import Resident
 from afield_service.backends.torch import tensors
-from afield_service.backends.torch.work import BOOL, Kernel, Work, converted, dtype_of, require
+from afield_service.backends.torch.torch_call import (
+    BOOL,
+    Kernel,
+    TorchCall,
+    converted,
+    dtype_of,
+    require,
+)
 
 Function: TypeAlias = Callable[..., torch.Tensor]
 
@@ -129,48 +136,48 @@ def _loop(name: str, operands: tuple[Any, ...]) -> tuple[DType, ...]:
     return loop
 
 
-def _evaluate(name: str, work: Work, operands: tuple[Any, ...]) -> tuple[torch.Tensor, DType]:
+def _evaluate(name: str, call: TorchCall, operands: tuple[Any, ...]) -> tuple[torch.Tensor, DType]:
     function, kinds = _UFUNCS[name]
     *inputs, output = _loop(name, operands)
-    values = [work.numbers(x, dtype, kinds) for x, dtype in zip(operands, inputs, strict=True)]
+    values = [call.numbers(x, dtype, kinds) for x, dtype in zip(operands, inputs, strict=True)]
     return function(*values), output
 
 
 def _fresh(name: str) -> Kernel:
-    return lambda work, *operands: _evaluate(name, work, operands)[0]
+    return lambda call, *operands: _evaluate(name, call, operands)[0]
 
 
 def _in_place(name: str) -> Kernel:
-    def kernel(work: Work, target: Resident, other: Any) -> list[torch.Tensor]:
-        tensors.write(target, converted(*_evaluate(name, work, (target, other)), target.dtype))
+    def kernel(call: TorchCall, target: Resident, other: Any) -> list[torch.Tensor]:
+        tensors.write(target, converted(*_evaluate(name, call, (target, other)), target.dtype))
         return []
 
     return kernel
 
 
-def _clip(work: Work, x: Any, *bounds: Any, sides: tuple[str, ...]) -> torch.Tensor:
-    values = work.numbers(x, work.dtype, "iuf")
+def _clip(call: TorchCall, x: Any, *bounds: Any, sides: tuple[str, ...]) -> torch.Tensor:
+    values = call.numbers(x, call.dtype, "iuf")
     given = dict(zip(sides, bounds, strict=True))
     for side, limit in (("min", torch.maximum), ("max", torch.minimum)):
         if side in given:
-            values = limit(values, work.numbers(given[side], work.dtype))
+            values = limit(values, call.numbers(given[side], call.dtype))
     return values
 
 
-def _round(work: Work, x: Any, *, decimals: int) -> torch.Tensor:
+def _round(call: TorchCall, x: Any, *, decimals: int) -> torch.Tensor:
     require(decimals == 0)
-    return _of_floats(torch.round)(work.numbers(x, kinds="iuf"))
+    return _of_floats(torch.round)(call.numbers(x, kinds="iuf"))
 
 
-def _where(work: Work, condition: Any, x1: Any, x2: Any) -> torch.Tensor:
-    choices = work.bits(x1, work.dtype), work.bits(x2, work.dtype)
-    return torch.where(work.numbers(condition, BOOL), *choices)
+def _where(call: TorchCall, condition: Any, x1: Any, x2: Any) -> torch.Tensor:
+    choices = call.bits(x1, call.dtype), call.bits(x2, call.dtype)
+    return torch.where(call.numbers(condition, BOOL), *choices)
 
 
-def _tanh_gradient(work: Work, g: Any, x: Any) -> torch.Tensor:
-    require(dtype_of(x) == work.dtype)
-    cosh = work.numbers(x, kinds="f").cosh()
-    return work.numbers(g, work.dtype) / cosh / cosh
+def _tanh_gradient(call: TorchCall, g: Any, x: Any) -> torch.Tensor:
+    require(dtype_of(x) == call.dtype)
+    cosh = call.numbers(x, kinds="f").cosh()
+    return call.numbers(g, call.dtype) / cosh / cosh
 
 
 KERNELS: dict[str, Kernel] = {
@@ -178,7 +185,7 @@ KERNELS: dict[str, Kernel] = {
     **{
         f"{name}_in_place": _in_place(name) for name in _UFUNCS if f"{name}_in_place" in ops.table()
     },
-    "astype": lambda work, x, *, dtype: work.bits(x, dtype),
+    "astype": lambda call, x, *, dtype: call.bits(x, dtype),
     "clip": _clip,
     "round": _round,
     "tanh_gradient": _tanh_gradient,

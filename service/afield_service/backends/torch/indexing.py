@@ -17,7 +17,7 @@ from afield_core.spec import Shape, Spec
 from afield_service.backends.resident import Resident, dense_layout
 from afield_service.backends.torch import tensors
 from afield_service.backends.torch.arranging import without_spare_axes
-from afield_service.backends.torch.work import INDEX, Kernel, Laid, Work, require
+from afield_service.backends.torch.torch_call import INDEX, Kernel, Ordered, TorchCall, require
 
 _ALL = slice(None)
 
@@ -46,7 +46,7 @@ def _axes_taken(part: Any) -> int:
 class _Selection:
     """What a key with arrays picks. Its slices make a view, and its other parts pick from that."""
 
-    def __init__(self, work: Work, x: Resident, key: tuple[Any, ...]) -> None:
+    def __init__(self, call: TorchCall, x: Resident, key: tuple[Any, ...]) -> None:
         basic: list[Any] = []
         # By the axis of the view.
         picks: dict[int, torch.Tensor] = {}
@@ -61,7 +61,7 @@ class _Selection:
             else:
                 places.append(place)
                 basic += [_ALL] * taken
-                picks |= dict(enumerate(self._positions(work, part, x.shape, axis), viewed))
+                picks |= dict(enumerate(self._positions(call, part, x.shape, axis), viewed))
             axis, viewed = axis + taken, viewed + taken + (part is None)
         self._view = view = x[tuple(basic)]
         require(view.size)
@@ -84,20 +84,20 @@ class _Selection:
         )
         self._backwards = [n for n, each in enumerate(others, len(picked)) if each in backwards]
 
-    def _positions(self, work: Work, part: Any, shape: Shape, axis: int) -> list[torch.Tensor]:
+    def _positions(self, call: TorchCall, part: Any, shape: Shape, axis: int) -> list[torch.Tensor]:
         if type(part) is Resident and part.dtype.kind == "b":
             require(part.ndim and part.shape == shape[axis : axis + part.ndim])
-            found = list(work.numbers(part).nonzero(as_tuple=True))
+            found = list(call.numbers(part).nonzero(as_tuple=True))
             require(len(found[0]))
             self._sample_key += [np.zeros(min(len(found[0]), 2), INDEX)] * part.ndim
             return found
         self._sample_key.append(blocks.corner(part.layout) if type(part) is Resident else 0)
-        return [within(work.numbers(part, INDEX), shape[axis], axis)]
+        return [within(call.numbers(part, INDEX), shape[axis], axis)]
 
-    def read(self) -> Laid:
+    def read(self) -> Ordered:
         values = tensors.flipped(self._picked(), self._backwards)
         sample = np.asarray(blocks.corner(self._view.layout)[tuple(self._sample_key)])
-        return Laid(values.movedim(self._in_front, self._in_place), blocks.order_of(sample))
+        return Ordered(values.movedim(self._in_front, self._in_place), blocks.order_of(sample))
 
     def arranged(self, values: torch.Tensor) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
         """A flat index into `self.values`, with what belongs at each of its positions."""
@@ -112,25 +112,27 @@ class _Selection:
         return self.values[tuple(each[None] for each in self.index)][0]
 
 
-def _getitem(work: Work, x: Resident, *operands: Any, pattern: Pattern) -> Laid:
+def _getitem(call: TorchCall, x: Resident, *operands: Any, pattern: Pattern) -> Ordered:
     key = _key(pattern, operands)
     if ARRAY not in pattern:
-        require(not work.shape)
-        return Laid(tensors.values_of(x[key]))
-    selection = _Selection(work, x, key)
-    work.found_spec = Spec(selection.shape, x.dtype)
+        require(not call.shape)
+        return Ordered(tensors.values_of(x[key]))
+    selection = _Selection(call, x, key)
+    call.found_spec = Spec(selection.shape, x.dtype)
     return selection.read()
 
 
-def _setitem(work: Work, target: Resident, value: Any, *operands: Any, pattern: Pattern) -> Any:
-    key, values = _key(pattern, operands), work.bits(value, target.dtype)
+def _setitem(
+    call: TorchCall, target: Resident, value: Any, *operands: Any, pattern: Pattern
+) -> Any:
+    key, values = _key(pattern, operands), call.bits(value, target.dtype)
     if type(value) is Resident and value.base is target.base:
         values = values.clone()
     if ARRAY not in pattern:
         if (view := target[key]).size:
             tensors.write(view, without_spare_axes(values, view.ndim))
         return []
-    selection = _Selection(work, target, key)
+    selection = _Selection(call, target, key)
     index, values = selection.arranged(values)
     if not selection.is_one_mask:
         kept = _last_of_each(index, selection.values.shape)
@@ -148,33 +150,35 @@ def _last_of_each(index: tuple[torch.Tensor, ...], lengths: Shape) -> torch.Tens
     return torch.cat([order[:-1][ordered[:-1] != ordered[1:]], order[-1:]])
 
 
-def _scatter_add(work: Work, values: Any, *operands: Any, pattern: Pattern, shape: Shape) -> Laid:
-    addends, key = work.numbers(values, kinds="iuf"), _key(pattern, operands)
-    zeros = work.empty((math.prod(shape),), work.dtype).zero_()
-    layout = dense_layout(Spec(shape, work.dtype))
+def _scatter_add(
+    call: TorchCall, values: Any, *operands: Any, pattern: Pattern, shape: Shape
+) -> Ordered:
+    addends, key = call.numbers(values, kinds="iuf"), _key(pattern, operands)
+    zeros = call.empty((math.prod(shape),), call.dtype).zero_()
+    layout = dense_layout(Spec(shape, call.dtype))
     total = Resident.over(zeros.view(torch.uint8), layout, values.base.owner)
     if ARRAY in pattern:
-        selection = _Selection(work, total, key)
+        selection = _Selection(call, total, key)
         selection.values.index_put_(*selection.arranged(addends), accumulate=True)
     else:
         tensors.write(total[key], addends)
-    return Laid(zeros.view(shape))
+    return Ordered(zeros.view(shape))
 
 
-def _take(work: Work, x: Resident, indices: Any, *, axis: int | None) -> Laid:
+def _take(call: TorchCall, x: Resident, indices: Any, *, axis: int | None) -> Ordered:
     require(x.ndim)
-    values = work.bits(x, x.dtype)
+    values = call.bits(x, x.dtype)
     values, axis = (values.reshape(-1), 0) if axis is None else (values, axis % x.ndim)
-    positions = within(work.numbers(indices, INDEX), values.shape[axis], axis)
-    return Laid(values.index_select(axis, positions.reshape(-1)).reshape(work.shape))
+    positions = within(call.numbers(indices, INDEX), values.shape[axis], axis)
+    return Ordered(values.index_select(axis, positions.reshape(-1)).reshape(call.shape))
 
 
-def _take_along_axis(work: Work, x: Resident, indices: Resident, *, axis: int | None) -> Any:
-    values = work.bits(x, x.dtype)
+def _take_along_axis(call: TorchCall, x: Resident, indices: Resident, *, axis: int | None) -> Any:
+    values = call.bits(x, x.dtype)
     values, axis = (values.reshape(-1), 0) if axis is None else (values, axis % x.ndim)
-    positions = within(work.numbers(indices, INDEX), values.shape[axis], axis)
-    values = values.expand(with_length(work.shape, axis, values.shape[axis]))
-    return values.gather(axis, positions.expand(work.shape))
+    positions = within(call.numbers(indices, INDEX), values.shape[axis], axis)
+    values = values.expand(with_length(call.shape, axis, values.shape[axis]))
+    return values.gather(axis, positions.expand(call.shape))
 
 
 KERNELS: dict[str, Kernel] = {

@@ -11,72 +11,72 @@ import torch
 from afield_core.ops.linalg.einsum import split_subscripts
 from afield_core.spec import Shape
 from afield_service.backends.resident import Resident
-from afield_service.backends.torch.work import (
+from afield_service.backends.torch.torch_call import (
     DOUBLE,
     HALF,
     Kernel,
-    Laid,
-    Work,
+    Ordered,
+    TorchCall,
     require,
     summing_type,
 )
 
 
-def _factors(work: Work, *operands: Any) -> list[torch.Tensor]:
+def _factors(call: TorchCall, *operands: Any) -> list[torch.Tensor]:
     # CUDA has no products of integers.
-    take = work.finite if work.dtype.kind == "c" else functools.partial(work.numbers, kinds="f")
-    return [take(x, work.dtype) for x in operands]
+    take = call.finite if call.dtype.kind == "c" else functools.partial(call.numbers, kinds="f")
+    return [take(x, call.dtype) for x in operands]
 
 
-def _matmul(work: Work, x1: Resident, x2: Resident) -> torch.Tensor:
-    left, right = _factors(work, x1, x2)
-    steps = math.prod(work.shape) * x1.shape[-1] / work.step_multiply_adds
+def _matmul(call: TorchCall, x1: Resident, x2: Resident) -> torch.Tensor:
+    left, right = _factors(call, x1, x2)
+    steps = math.prod(call.shape) * x1.shape[-1] / call.step_multiply_adds
     if steps <= 1 or min(x1.ndim, x2.ndim) < 2:
         return left @ right
     # Tiles that keep the whole inner axis, and depend on the shapes alone.
-    rows, columns = work.shape[-2:]
+    rows, columns = call.shape[-2:]
     height = min(rows, max(1, round(math.sqrt(rows * columns / steps))))
     width = max(1, round(rows * columns / steps / height))
-    result = work.empty(work.shape, work.dtype)
+    result = call.empty(call.shape, call.dtype)
     for top in range(0, rows, height):
         for start in range(0, columns, width):
             down, across = slice(top, top + height), slice(start, start + width)
             result[..., down, across] = left[..., down, :] @ right[..., across]
-            work.pause()
+            call.pause()
     return result
 
 
-def _tensordot(work: Work, x1: Any, x2: Any, *, axes: tuple[Shape, Shape]) -> Laid:
-    return Laid(torch.tensordot(*_factors(work, x1, x2), dims=tuple(map(list, axes))))
+def _tensordot(call: TorchCall, x1: Any, x2: Any, *, axes: tuple[Shape, Shape]) -> Ordered:
+    return Ordered(torch.tensordot(*_factors(call, x1, x2), dims=tuple(map(list, axes))))
 
 
-def _vecdot(work: Work, x1: Any, x2: Any, *, axis: int) -> torch.Tensor:
-    left, right = (work.numbers(x, summing_type(work.dtype), "f") for x in (x1, x2))
+def _vecdot(call: TorchCall, x1: Any, x2: Any, *, axis: int) -> torch.Tensor:
+    left, right = (call.numbers(x, summing_type(call.dtype), "f") for x in (x1, x2))
     return (left.movedim(axis, -1) * right.movedim(axis, -1)).sum(-1)
 
 
-def _einsum(work: Work, *operands: Any, subscripts: str, optimize: bool | str) -> torch.Tensor:
+def _einsum(call: TorchCall, *operands: Any, subscripts: str, optimize: bool | str) -> torch.Tensor:
     # NumPy's optimizer would let the lengths decide the memory order, and the steps the dtypes.
     require(not optimize or len(operands) < 3)
     terms, output = split_subscripts(subscripts)
     equation = f"{','.join(terms)}->{output}".replace(".", "...")
     # PyTorch sums before it multiplies where it can, which would hide `inf * 0`.
-    return torch.einsum(equation, *(work.finite(x, work.dtype) for x in operands))
+    return torch.einsum(equation, *(call.finite(x, call.dtype) for x in operands))
 
 
 def _of_matrices(function: Callable[..., Any]) -> Kernel:
     """Like NumPy, it computes in double precision. NumPy is also left to word each refusal."""
 
-    def kernel(work: Work, *operands: Any, **attributes: Any) -> list[Laid]:
+    def kernel(call: TorchCall, *operands: Any, **attributes: Any) -> list[Ordered]:
         # With several stack axes, NumPy's results follow their order.
         require(all(type(x) is Resident for x in operands))
         require(all(x.ndim < 4 or x.layout.flags.c_contiguous for x in operands))
         dtype = np.result_type(DOUBLE, *(x.dtype for x in operands))
         try:
-            results = function(*(work.finite(x, dtype) for x in operands), **attributes)
+            results = function(*(call.finite(x, dtype) for x in operands), **attributes)
         except torch.linalg.LinAlgError:
             raise NotImplementedError from None
-        return [Laid(each) for each in (results if isinstance(results, tuple) else [results])]
+        return [Ordered(each) for each in (results if isinstance(results, tuple) else [results])]
 
     return kernel
 
@@ -99,15 +99,17 @@ def _cholesky(x: torch.Tensor, *, upper: bool) -> torch.Tensor:
 def _transform(name: str) -> Kernel:
     takes_half = name in ("irfft", "hfft")
 
-    def kernel(work: Work, x: Any, *, n: int | None, axis: int, norm: str | None) -> torch.Tensor:
+    def kernel(
+        call: TorchCall, x: Any, *, n: int | None, axis: int, norm: str | None
+    ) -> torch.Tensor:
         # NumPy rounds its scale to half precision then.
-        require(type(x) is Resident and HALF not in (x.dtype, work.dtype))
+        require(type(x) is Resident and HALF not in (x.dtype, call.dtype))
         is_real = name in ("rfft", "ihfft")
-        dtype = np.finfo(work.dtype).dtype if is_real else np.result_type(work.dtype, np.complex64)
-        values = work.finite(x, dtype)
+        dtype = np.finfo(call.dtype).dtype if is_real else np.result_type(call.dtype, np.complex64)
+        values = call.finite(x, dtype)
         if takes_half:
             # NumPy ignores these imaginary parts, and cuFFT leaves their effect undefined.
-            values, points = values.clone(), work.shape[axis]
+            values, points = values.clone(), call.shape[axis]
             for real in (0,) if points % 2 else (0, points // 2):
                 if real < x.shape[axis]:
                     values.imag.select(axis, real).zero_()

@@ -11,12 +11,12 @@ from afield_core.ops.rules.widening import summing_dtype
 from afield_core.spec import Shape
 from afield_service.backends.resident import Resident
 from afield_service.backends.torch.reductions import axes_of
-from afield_service.backends.torch.work import (
+from afield_service.backends.torch.torch_call import (
     BOOL,
     INDEX,
     Kernel,
-    Laid,
-    Work,
+    Ordered,
+    TorchCall,
     require,
     summing_type,
 )
@@ -25,53 +25,53 @@ from afield_service.backends.torch.work import (
 _UNFOLDED_ELEMENTS = 1 << 24
 
 
-def _relu(work: Work, x: Any) -> torch.Tensor:
-    return work.numbers(x, work.dtype, "iuf").clamp_min(0)
+def _relu(call: TorchCall, x: Any) -> torch.Tensor:
+    return call.numbers(x, call.dtype, "iuf").clamp_min(0)
 
 
-def _gate(work: Work, g: Any, is_open: Any) -> torch.Tensor:
-    return torch.where(work.numbers(is_open, BOOL), work.numbers(g, work.dtype, "f"), 0)
+def _gate(call: TorchCall, g: Any, is_open: Any) -> torch.Tensor:
+    return torch.where(call.numbers(is_open, BOOL), call.numbers(g, call.dtype, "f"), 0)
 
 
-def _sigmoid(work: Work, x: Any) -> torch.Tensor:
+def _sigmoid(call: TorchCall, x: Any) -> torch.Tensor:
     require(type(x) is Resident)
-    return 1 / (1 + torch.exp(-work.numbers(x, summing_type(work.dtype), "f")))
+    return 1 / (1 + torch.exp(-call.numbers(x, summing_type(call.dtype), "f")))
 
 
-def _shifted(work: Work, x: Resident, axes: Shape) -> torch.Tensor:
-    values = work.numbers(x, summing_type(x.dtype), "f")
+def _shifted(call: TorchCall, x: Resident, axes: Shape) -> torch.Tensor:
+    values = call.numbers(x, summing_type(x.dtype), "f")
     return (values - values.amax(axes, keepdim=True)).masked_fill_(values == math.inf, 0)
 
 
-def _softmax(work: Work, x: Resident, *, axis: int | Shape) -> torch.Tensor:
+def _softmax(call: TorchCall, x: Resident, *, axis: int | Shape) -> torch.Tensor:
     axes = axes_of(x, axis)
-    weights = _shifted(work, x, axes).exp_()
+    weights = _shifted(call, x, axes).exp_()
     return weights.div_(weights.sum(axes, keepdim=True))
 
 
-def _log_softmax(work: Work, x: Resident, *, axis: int | Shape) -> torch.Tensor:
+def _log_softmax(call: TorchCall, x: Resident, *, axis: int | Shape) -> torch.Tensor:
     axes = axes_of(x, axis)
-    shifted = _shifted(work, x, axes)
+    shifted = _shifted(call, x, axes)
     is_top = shifted == 0
     others = shifted.exp().masked_fill_(is_top, 0).sum(axes, keepdim=True)
     return shifted.sub_(others.add_(is_top.sum(axes, keepdim=True) - 1).log1p_())
 
 
-def _positions(work: Work, labels: Any, classes: int) -> torch.Tensor:
+def _positions(call: TorchCall, labels: Any, classes: int) -> torch.Tensor:
     require(type(labels) is Resident)
-    positions = work.numbers(labels, INDEX)
+    positions = call.numbers(labels, INDEX)
     require(((positions >= 0) & (positions < classes)).all())
     return positions[..., None]
 
 
-def _cross_entropy(work: Work, logits: Resident, labels: Any) -> torch.Tensor:
-    positions = _positions(work, labels, logits.shape[-1])
-    return -_log_softmax(work, logits, axis=-1).gather(-1, positions)[..., 0]
+def _cross_entropy(call: TorchCall, logits: Resident, labels: Any) -> torch.Tensor:
+    positions = _positions(call, labels, logits.shape[-1])
+    return -_log_softmax(call, logits, axis=-1).gather(-1, positions)[..., 0]
 
 
-def _cross_entropy_slope(work: Work, logits: Resident, labels: Any) -> torch.Tensor:
-    positions = _positions(work, labels, logits.shape[-1])
-    slope = _softmax(work, logits, axis=-1).scatter_(-1, positions, 0)
+def _cross_entropy_slope(call: TorchCall, logits: Resident, labels: Any) -> torch.Tensor:
+    positions = _positions(call, labels, logits.shape[-1])
+    slope = _softmax(call, logits, axis=-1).scatter_(-1, positions, 0)
     return slope.scatter_(-1, positions, -slope.sum(-1, keepdim=True))
 
 
@@ -91,49 +91,49 @@ def _windows_of(images: torch.Tensor, fill: float, **geometry: Any) -> torch.Ten
     return _unfolded(images, **geometry)
 
 
-def _windows(work: Work, x: Resident, *, fill: float, **geometry: Any) -> Laid:
-    return Laid(_windows_of(work.numbers(x, kinds="f"), fill, **geometry))
+def _windows(call: TorchCall, x: Resident, *, fill: float, **geometry: Any) -> Ordered:
+    return Ordered(_windows_of(call.numbers(x, kinds="f"), fill, **geometry))
 
 
-def _overlap_add(work: Work, windows: Resident, *, shape: Shape, **geometry: Any) -> Laid:
-    values = work.numbers(windows, kinds="f")
+def _overlap_add(call: TorchCall, windows: Resident, *, shape: Shape, **geometry: Any) -> Ordered:
+    values = call.numbers(windows, kinds="f")
     (top, bottom), (left, right) = geometry["padding"]
     batch, height, width, channels = shape
     dtype = summing_dtype(windows.dtype, math.prod(geometry["window"]))
-    canvas = work.empty(
+    canvas = call.empty(
         (batch, top + height + bottom, left + width + right, channels), dtype
     ).zero_()
     pixels = _unfolded(canvas, **geometry)
     for row, column in itertools.product(*map(range, geometry["window"])):
         pixels[:, :, :, row, column].add_(values[:, :, :, row, column])
-    return Laid(canvas[:, top : top + height, left : left + width])
+    return Ordered(canvas[:, top : top + height, left : left + width])
 
 
-def _conv2d(work: Work, x: Resident, filters: Resident, **geometry: Any) -> Laid:
+def _conv2d(call: TorchCall, x: Resident, filters: Resident, **geometry: Any) -> Ordered:
     """As a product. cuDNN may choose a transform that carries a NaN beyond its windows."""
-    images = work.numbers(x, work.dtype, "f")
-    weights = work.numbers(filters, work.dtype).flatten(0, 2)
-    unfolded = math.prod(work.shape[1:3]) * len(weights)
-    step = max(1, min(_UNFOLDED_ELEMENTS, work.step_multiply_adds // work.shape[3]) // unfolded)
-    result = work.empty(work.shape, work.dtype)
+    images = call.numbers(x, call.dtype, "f")
+    weights = call.numbers(filters, call.dtype).flatten(0, 2)
+    unfolded = math.prod(call.shape[1:3]) * len(weights)
+    step = max(1, min(_UNFOLDED_ELEMENTS, call.step_multiply_adds // call.shape[3]) // unfolded)
+    result = call.empty(call.shape, call.dtype)
     for start in range(0, len(images), step):
         rows = _windows_of(images[start : start + step], 0, **geometry).flatten(3)
         result[start : start + step] = rows @ weights
-        work.pause()
-    return Laid(result)
+        call.pause()
+    return Ordered(result)
 
 
-def _pooled(values: torch.Tensor, x: Resident, padding: Any) -> Laid:
-    return Laid(values, None if any(map(any, padding)) else blocks.order_of(x.layout))
+def _pooled(values: torch.Tensor, x: Resident, padding: Any) -> Ordered:
+    return Ordered(values, None if any(map(any, padding)) else blocks.order_of(x.layout))
 
 
-def _max_pool(work: Work, x: Resident, **geometry: Any) -> Laid:
-    largest = _windows_of(work.numbers(x, kinds="f"), -math.inf, **geometry).amax((3, 4))
+def _max_pool(call: TorchCall, x: Resident, **geometry: Any) -> Ordered:
+    largest = _windows_of(call.numbers(x, kinds="f"), -math.inf, **geometry).amax((3, 4))
     return _pooled(largest, x, geometry["padding"])
 
 
-def _avg_pool(work: Work, x: Resident, **geometry: Any) -> Laid:
-    images = work.numbers(x, summing_dtype(x.dtype, math.prod(geometry["window"])), "f")
+def _avg_pool(call: TorchCall, x: Resident, **geometry: Any) -> Ordered:
+    images = call.numbers(x, summing_dtype(x.dtype, math.prod(geometry["window"])), "f")
     totals, pixels = (
         _windows_of(each, 0, **geometry).sum((3, 4))
         for each in (images, images.new_ones((1, *x.shape[1:3], 1)))

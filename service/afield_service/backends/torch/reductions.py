@@ -9,10 +9,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from afield_core.ops.reductions import Axes
 from afield_service.backends.resident import Resident
-from afield_service.backends.torch.work import (
+from afield_service.backends.torch.torch_call import (
     BOOL,
     Kernel,
-    Work,
+    TorchCall,
     dtype_of,
     require,
     summing_type,
@@ -33,8 +33,8 @@ def _rows(values: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
 def _reduction(function: Callable[..., torch.Tensor], kinds: str) -> Kernel:
     """It computes in the dtype of its result."""
 
-    def kernel(work: Work, x: Any, *, axis: Axes, keepdims: bool, dtype: Any = None) -> Any:
-        return function(work.numbers(x, work.dtype, kinds), axes_of(x, axis)).reshape(work.shape)
+    def kernel(call: TorchCall, x: Any, *, axis: Axes, keepdims: bool, dtype: Any = None) -> Any:
+        return function(call.numbers(x, call.dtype, kinds), axes_of(x, axis)).reshape(call.shape)
 
     return kernel
 
@@ -44,42 +44,44 @@ def _widened(values: torch.Tensor) -> torch.Tensor:
 
 
 def _position(function: Callable[..., torch.Tensor]) -> Kernel:
-    def kernel(work: Work, x: Any, *, axis: Axes, keepdims: bool) -> torch.Tensor:
-        values = work.numbers(x, kinds="biuf")
+    def kernel(call: TorchCall, x: Any, *, axis: Axes, keepdims: bool) -> torch.Tensor:
+        values = call.numbers(x, kinds="biuf")
         values = values.to(torch.uint8) if values.dtype == torch.bool else values
-        return function(_rows(values, axes_of(x, axis)), -1).reshape(work.shape)
+        return function(_rows(values, axes_of(x, axis)), -1).reshape(call.shape)
 
     return kernel
 
 
-def _count_nonzero(work: Work, x: Any, *, axis: Axes, keepdims: bool) -> torch.Tensor:
-    return work.numbers(x, BOOL).sum(axes_of(x, axis)).reshape(work.shape)
+def _count_nonzero(call: TorchCall, x: Any, *, axis: Axes, keepdims: bool) -> torch.Tensor:
+    return call.numbers(x, BOOL).sum(axes_of(x, axis)).reshape(call.shape)
 
 
 def _var(
-    work: Work, x: Any, *, axis: Axes, keepdims: bool, correction: float, dtype: Any = None
+    call: TorchCall, x: Any, *, axis: Axes, keepdims: bool, correction: float, dtype: Any = None
 ) -> torch.Tensor:
     """In NumPy's two passes, so that it overflows where NumPy does."""
     axes = axes_of(x, axis)
     freedom = math.prod(x.shape[each] for each in axes) - correction
     require(freedom > 0 and dtype is None and x.dtype.kind != "c")
-    values = work.numbers(x, summing_type(work.dtype), "f")
+    values = call.numbers(x, summing_type(call.dtype), "f")
     centred = values - values.mean(axes, keepdim=True)
-    return ((centred * centred).sum(axes) / freedom).reshape(work.shape)
+    return ((centred * centred).sum(axes) / freedom).reshape(call.shape)
 
 
-def _vector_norm(work: Work, x: Any, *, axis: Axes, keepdims: bool, ord: Any) -> torch.Tensor:
+def _vector_norm(call: TorchCall, x: Any, *, axis: Axes, keepdims: bool, ord: Any) -> torch.Tensor:
     require(ord in (None, 1, 2, math.inf) and dtype_of(x).kind == "f")
-    axes, sizes = axes_of(x, axis), work.numbers(x, summing_type(work.dtype), "f").abs()
+    axes, sizes = axes_of(x, axis), call.numbers(x, summing_type(call.dtype), "f").abs()
     if ord in (None, 2):
-        return (sizes * sizes).sum(axes).sqrt().reshape(work.shape)
-    return (sizes.sum(axes) if ord == 1 else sizes.amax(axes)).reshape(work.shape)
+        return (sizes * sizes).sum(axes).sqrt().reshape(call.shape)
+    return (sizes.sum(axes) if ord == 1 else sizes.amax(axes)).reshape(call.shape)
 
 
 def _cumulative(function: Callable[..., torch.Tensor], initial: int) -> Kernel:
-    def kernel(work: Work, x: Any, *, axis: int | None, dtype: Any, include_initial: bool) -> Any:
+    def kernel(
+        call: TorchCall, x: Any, *, axis: int | None, dtype: Any, include_initial: bool
+    ) -> Any:
         [axis] = axes_of(x, axis)
-        totals = function(_widened(work.numbers(x, work.dtype, "iuf")), axis)
+        totals = function(_widened(call.numbers(x, call.dtype, "iuf")), axis)
         if not include_initial:
             return totals
         return torch.cat([torch.full_like(totals.narrow(axis, 0, 1), initial), totals], axis)
@@ -87,19 +89,19 @@ def _cumulative(function: Callable[..., torch.Tensor], initial: int) -> Kernel:
     return kernel
 
 
-def _argsort(work: Work, x: Any, *, axis: int, descending: bool, stable: bool) -> torch.Tensor:
+def _argsort(call: TorchCall, x: Any, *, axis: int, descending: bool, stable: bool) -> torch.Tensor:
     # Without `stable`, the order of ties is that of NumPy's own algorithm.
     require(stable)
-    [axis], keys = axes_of(x, axis), work.numbers(x, kinds="iuf")
+    [axis], keys = axes_of(x, axis), call.numbers(x, kinds="iuf")
     if keys.is_floating_point():
         # CUDA sorts by the bits, in which -0.0 and some NaNs are negative.
         keys = torch.where(keys.isnan(), math.nan, keys + 0.0)
     return keys.argsort(dim=axis, descending=bool(descending), stable=True)
 
 
-def _sort(work: Work, x: Any, *, axis: int, descending: bool, stable: bool) -> torch.Tensor:
-    order = _argsort(work, x, axis=axis, descending=descending, stable=True)
-    return work.numbers(x).gather(axis, order)
+def _sort(call: TorchCall, x: Any, *, axis: int, descending: bool, stable: bool) -> torch.Tensor:
+    order = _argsort(call, x, axis=axis, descending=descending, stable=True)
+    return call.numbers(x).gather(axis, order)
 
 
 KERNELS: dict[str, Kernel] = {
@@ -116,7 +118,7 @@ KERNELS: dict[str, Kernel] = {
     "min": _reduction(torch.amin, "biuf"),
     "prod": _reduction(lambda x, axes: _rows(_widened(x), axes).prod(-1), "iuf"),
     "sort": _sort,
-    "std": lambda work, x, **options: _var(work, x, **options).sqrt(),
+    "std": lambda call, x, **options: _var(call, x, **options).sqrt(),
     "sum": _reduction(torch.sum, "iufc"),
     "var": _var,
     "vector_norm": _vector_norm,

@@ -12,7 +12,7 @@ from afield_proto import limits
 from afield_proto.encoding.bodies import Batch
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Limits
-from afield_service.worker.ops.definition import Definition, Outline
+from afield_service.worker.ops.definition import Definition, OpSummary
 
 # A worker that keeps up with its client is between two batches most of the time.
 _PAUSE_S = 0.1
@@ -42,7 +42,7 @@ class Instruction(NamedTuple):
     results: Sequence[int]
     operands: Sequence[int]
     # For an op.
-    outline: Outline | None = None
+    summary: OpSummary | None = None
     # The worker that a SEND goes to, or that a RECEIVE waits for.
     peer: int = 0
     released: int = 0
@@ -131,29 +131,29 @@ class BatchQueue:
         unfinished = list(self._unfinished.copy())
         first, definitions = self._start
         batches = [batch for number, batch, _ in unfinished if number >= first]
-        outlines = {slot: known.outline for slot, known in definitions.items()}
-        return _decoded(batches, outlines, done if batches and batches[0] is running else 0)
+        summaries = {slot: known.summary for slot, known in definitions.items()}
+        return _decoded(batches, summaries, done if batches and batches[0] is running else 0)
 
 
 def _decoded(
-    batches: list[Batch], outlines: dict[int, Outline], done: int
+    batches: list[Batch], summaries: dict[int, OpSummary], done: int
 ) -> Iterator[Instruction]:
     scope_id = None
     for batch in batches:
         words, at = batch.packed.tolist(), 0
         while at < len(words):
-            word, outline = words[at], outlines.get(words[at])
-            length = outline.words if outline else 1 + ARGUMENT_COUNTS.get(word, 0)
+            word, summary = words[at], summaries.get(words[at])
+            length = summary.words if summary else 1 + ARGUMENT_COUNTS.get(word, 0)
             arguments, at = words[at + 1 : at + length], at + length
             if at > len(words):
                 return
             if word == pb.DEFINE and 0 <= arguments[1] < len(batch.definitions):
-                outlines[arguments[0]] = Outline.of(batch.definitions[arguments[1]])
+                summaries[arguments[0]] = OpSummary.of(batch.definitions[arguments[1]])
             elif at <= done:
                 continue
-            elif outline:
-                results, operands = arguments[: outline.results], arguments[outline.results :]
-                yield Instruction(results, operands, outline, scope_id=scope_id)
+            elif summary:
+                results, operands = arguments[: summary.results], arguments[summary.results :]
+                yield Instruction(results, operands, summary, scope_id=scope_id)
             elif word < 0:
                 yield Instruction((), (), released=-word)
             elif word == pb.ENTER:

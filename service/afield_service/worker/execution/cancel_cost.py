@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from afield_core.spec import Array
 from afield_proto.v1.stream_pb2 import Definition
 from afield_service.worker.execution.batch_queue import Instruction
-from afield_service.worker.ops.definition import Outline
+from afield_service.worker.ops.definition import OpSummary
 from afield_service.worker.state.store import storage_of
 
 
@@ -33,7 +33,7 @@ class CancelCost:
         released = {each.released for each in instructions}
         self._held = self._of([x for x in self._storages if x not in released])
 
-    def are_needed(self) -> bool:
+    def loses_a_tensor(self) -> bool:
         return self._writes() or self._replaces() or self._overwrites_a_name()
 
     def _of(self, tensor_ids: Sequence[int]) -> set[int]:
@@ -52,16 +52,16 @@ class CancelCost:
         That is one from before the program's last wait, one in a statement such as `w = f(w)`,
         or one that a loop has carried from an earlier round.
         """
-        bits: dict[Outline | None, int] = {None: 0}
+        bits: dict[OpSummary | None, int] = {None: 0}
         # For each storage, the queued ops that lead to it.
         ancestries: dict[int, int] = {}
         for each in self._leading_to_held():
             operands = self._of(each.operands)
-            bit, ancestry = bits.setdefault(each.outline, 1 << len(bits)), 0
+            bit, ancestry = bits.setdefault(each.summary, 1 << len(bits)), 0
             for operand in operands:
                 ancestry |= ancestries.get(operand, 0)
             if dropped := operands - self._held:
-                rebinds = each.results and each.outline and each.outline.rebinds
+                rebinds = each.results and each.summary and each.summary.rebinds
                 if rebinds or ancestry & bit or min(dropped) < self._last_wait:
                     return True
             ancestries |= dict.fromkeys(self._changed_by(each), ancestry | bit)
@@ -75,7 +75,7 @@ class CancelCost:
         latest = None
         for each in self._instructions:
             if not each.released:
-                latest = each.outline if self._of(each.results) & self._held else None
+                latest = each.summary if self._of(each.results) & self._held else None
             elif latest and latest.role != Definition.VIEWS and each.released < self._last_wait:
                 old = self._arrays.get(each.released)
                 is_alike = old is not None and old.ndim and old.nbytes == latest.result_bytes
@@ -97,4 +97,4 @@ class CancelCost:
 
 
 def _role(each: Instruction) -> int:
-    return each.outline.role if each.outline else Definition.COMPUTES
+    return each.summary.role if each.summary else Definition.COMPUTES

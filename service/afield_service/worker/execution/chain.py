@@ -39,7 +39,7 @@ class Chain:
                 found.append(Instruction((), (), released=held))
             else:
                 (definition, arguments, _), count = held, held[0].results
-                found.append(Instruction(arguments[:count], arguments[count:], definition.outline))
+                found.append(Instruction(arguments[:count], arguments[count:], definition.summary))
         return found
 
     def add(self, definition: Definition, arguments: list[int], constants: list[Any]) -> bool:

@@ -16,14 +16,14 @@ from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Limits
 from afield_service.backends.device import HOST
 from afield_service.worker.execution.batch_queue import ARGUMENT_COUNTS, BatchQueue, Instruction
-from afield_service.worker.execution.calls import Calls
 from afield_service.worker.execution.chain import Chain
-from afield_service.worker.execution.runner import Runner, as_results
+from afield_service.worker.execution.function_calls import FunctionCalls
+from afield_service.worker.execution.op_runner import OpRunner, as_results
 from afield_service.worker.execution.timeline import Timeline
-from afield_service.worker.execution.traffic import Traffic
+from afield_service.worker.execution.transfers import Transfers
 from afield_service.worker.ops.definition import UNCHECKED_BYTES, Definition
 from afield_service.worker.state.scopes import Scopes
-from afield_service.worker.transfer.exchange import Exchange
+from afield_service.worker.transfer.context_streams import ContextStreams
 
 # How long a held-back chain waits for the releases and ops that may follow it.
 _CHAIN_LINGER_S = 0.001
@@ -36,30 +36,30 @@ _SHORT_OP_NS = 100_000
 class Executor:
     def __init__(
         self,
-        runner: Runner,
+        runner: OpRunner,
         scopes: Scopes,
-        exchange: Exchange,
+        streams: ContextStreams,
         batches: BatchQueue,
         limits: Limits,
     ) -> None:
         self._limits = limits
         self._runner, self._store = runner, runner.store
-        self._scopes, self._exchange, self._batches = scopes, exchange, batches
+        self._scopes, self._streams, self._batches = scopes, streams, batches
         self._definitions: dict[int, Definition] = {}
         self._batch = Batch(b"", None, 0)
         # Held by the thread that is running instructions.
         self._turn = threading.Lock()
-        self._is_on_host = runner.host.devices == [HOST]
+        self._is_on_host = runner.runtime.devices == [HOST]
         # A short op might have to wait for one of these, inside BLAS.
-        self._kernels_running = runner.host.running
-        self._calls = Calls(runner, self._run_function)
+        self._kernels_running = runner.runtime.running
+        self._calls = FunctionCalls(runner, self._run_function)
         self._chain: Chain | None = None
         self._running_chain: Chain | None = None
         self.arrived_words = 0
         # What quick ops may still make before the memory limit is looked at again.
         self._allowance = self._granted = 0
         self._counters, self._timeline = runner.counters, Timeline(runner.store)
-        traffic = self._traffic = Traffic(runner, exchange, self._timeline, limits.rank)
+        traffic = self._traffic = Transfers(runner, streams, self._timeline, limits.rank)
         # NumPy keeps its error settings in a context, and the polling thread's are not ours.
         self._quietly = contextvars.Context().run
         self._quietly(np.seterr, all="ignore")
@@ -85,7 +85,7 @@ class Executor:
     def serve(self) -> None:
         """Returns when the context has ended."""
         batches, timeline = self._batches, self._timeline
-        while not self._exchange.is_closed:
+        while not self._streams.is_closed:
             timeline.begin()
             batch = batches.next(_CHAIN_LINGER_S if self._chain else None)
             if timeline.is_on:
@@ -133,7 +133,7 @@ class Executor:
     def activity(self) -> pb.Activity:
         """Any thread may ask."""
         activity = pb.Activity(ops=self._counters.ops, busy=self._batches.is_busy)
-        activity.arrived_bytes, activity.arriving_bytes = self._exchange.progress
+        activity.arrived_bytes, activity.arriving_bytes = self._streams.progress
         if running := self._kernels_running.get(self._runner):
             activity.op, activity.site = running[0].op.name, running[0].site[:_SITE_LIMIT]
             activity.busy, activity.running_s = True, time.monotonic() - running[1]

@@ -14,7 +14,7 @@ from afield_service.backends.device import HOST
 from afield_service.backends.resident import Resident, fetched
 from afield_service.worker.ops.definition import Definition
 from afield_service.worker.state.scopes import Scope
-from afield_service.worker.state.store import Skipped, Store, storage_of
+from afield_service.worker.state.store import SkippedWrites, Store, storage_of
 
 TENSOR: tuple[type[Any], ...] = (np.ndarray, Resident)
 
@@ -74,12 +74,12 @@ class FailedWrites:
                 if storage_of(result) is not storage_of(first):
                     store.poison(result, failure)
         elif skipped := next(filter(None, map(store.skipped_on, tensors)), None):
-            if definition.outline.role == pb.Definition.ASSIGNS:
+            if definition.summary.role == pb.Definition.ASSIGNS:
                 results = _stubs(tensors)
             for changed in [first] if definition.is_write else results:
                 store.mark(changed, skipped)
 
-    def _skipped_for(self, failure: Failure, scope: Scope) -> Skipped:
+    def _skipped_for(self, failure: Failure, scope: Scope) -> SkippedWrites:
         store, managers = self._store, []
         if failure.is_cancel:
             # A cancel may have hit any number of tensors, so each tells of its own lost writes.
@@ -88,7 +88,7 @@ class FailedWrites:
         elif failure.id in store.raised:
             # The program has seen the operand's failure, but not that this write was lost by it.
             self._report(failure := failure._replace(id=random_id()))
-        return store.skipped.setdefault(failure.id, Skipped(failure, {failure.id, *managers}))
+        return store.skipped.setdefault(failure.id, SkippedWrites(failure, {failure.id, *managers}))
 
 
 def _stubs(operands: Iterable[Any]) -> list[Array]:

@@ -7,31 +7,31 @@ from afield_core.op import Effect
 from afield_core.ops.variables import Cell
 from afield_core.spec import Array
 from afield_service.backends.resident import fetched
-from afield_service.worker.kernels import large
+from afield_service.worker.kernels import strategy
 from afield_service.worker.ops.definition import Definition
-from afield_service.worker.ops.job import Job
+from afield_service.worker.ops.kernel_env import KernelEnv
 from afield_service.worker.processes.kernel_helpers import KernelHelpers
-from afield_service.worker.state.store import Bundle, storage_of
+from afield_service.worker.state.store import PendingResults, storage_of
 
 
 def choose(
-    definition: Definition, operands: list[Any], job: Job, helpers: KernelHelpers
-) -> large.Way:
+    definition: Definition, operands: list[Any], env: KernelEnv, helpers: KernelHelpers
+) -> strategy.Strategy:
     def on_host(*arrays: Array) -> Any:
-        return large.choose(definition.on_host, list(arrays), job, helpers).run()
+        return strategy.choose(definition.on_host, list(arrays), env, helpers).run()
 
-    return large.Way(
-        lambda: definition.kernel(*operands, check=job.check, on_host=on_host),
-        is_aside=definition.op.effect is Effect.FRESH and definition.cost_ns >= job.step_ns / 5,
+    return strategy.Strategy(
+        lambda: definition.kernel(*operands, check=env.check, on_host=on_host),
+        needs_thread=definition.op.effect is Effect.FRESH and definition.cost_ns >= env.step_ns / 5,
     )
 
 
 def run_stateful(
-    definition: Definition, kernel: Callable[..., Any], operands: list[Any], job: Job
+    definition: Definition, kernel: Callable[..., Any], operands: list[Any], env: KernelEnv
 ) -> list[Any]:
     """A stateful op's kernel, such as a user's function, takes and gives NumPy arrays."""
-    returned = kernel(job, *map(fetched, operands), **definition.attributes)
+    returned = kernel(env, *map(fetched, operands), **definition.attributes)
     return [
-        each if isinstance(storage_of(each), Cell | Bundle) else job.device.place(each)
+        each if isinstance(storage_of(each), Cell | PendingResults) else env.device.place(each)
         for each in (returned if isinstance(returned, list | tuple) else [returned])
     ]

@@ -10,7 +10,7 @@ from afield_core import blocks
 from afield_core.blocks import Block
 from afield_core.spec import Array, Shape, Spec
 from afield_service.worker.ops.definition import Definition
-from afield_service.worker.ops.job import Job
+from afield_service.worker.ops.kernel_env import KernelEnv
 
 # Costly steps get smaller blocks, since a cancel waits for one and their estimates are rough.
 _BLOCKS_IN_A_KERNEL_STEP = 5
@@ -30,7 +30,7 @@ class Step(NamedTuple):
     operands: Sequence[Any]
 
 
-def run(steps: Sequence[Step], shape: Shape, kept: set[int], job: Job) -> dict[int, Array]:
+def run(steps: Sequence[Step], shape: Shape, kept: set[int], env: KernelEnv) -> dict[int, Array]:
     """The results in `kept`. No other is ever built at full size."""
     # A trial on the operands' corners gives the dtypes and memory orders that NumPy would.
     samples: dict[int, Array] = {}
@@ -38,20 +38,20 @@ def run(steps: Sequence[Step], shape: Shape, kept: set[int], job: Job) -> dict[i
         sample = definition.kernel(*[_sampled(operand, samples) for operand in operands])
         samples.setdefault(tensor_id, np.asarray(sample))
     specs = {tensor_id: Spec(shape, samples[tensor_id].dtype) for tensor_id in kept}
-    job.memory.reserve(sum(spec.nbytes for spec in specs.values()))
+    env.memory.reserve(sum(spec.nbytes for spec in specs.values()))
     results = {
-        tensor_id: job.memory.empty(spec, blocks.order_of(samples[tensor_id]))
+        tensor_id: env.memory.empty(spec, blocks.order_of(samples[tensor_id]))
         for tensor_id, spec in specs.items()
     }
     order = blocks.order_of(samples[steps[-1].tensor_id])
-    _run_blocks(_Program(steps, samples, results, shape, order), job)
+    _run_blocks(_Program(steps, samples, results, shape, order), env)
     return results
 
 
-def update(definition: Definition, target: Array, others: Sequence[Any], job: Job) -> None:
+def update(definition: Definition, target: Array, others: Sequence[Any], env: KernelEnv) -> None:
     """An in-place op on an array that no operand overlaps."""
     step = Step(definition, 0, [Pending(0), *others])
-    _run_blocks(_Program([step], {}, {0: target}, target.shape, blocks.order_of(target)), job)
+    _run_blocks(_Program([step], {}, {0: target}, target.shape, blocks.order_of(target)), env)
 
 
 def _sampled(operand: Any, samples: dict[int, Array]) -> Any:
@@ -129,10 +129,10 @@ class _Program:
         return register
 
 
-def _run_blocks(program: _Program, job: Job) -> None:
+def _run_blocks(program: _Program, env: KernelEnv) -> None:
     whole, calls = list(program.whole.items()), program.calls
-    in_time = job.step_ns / _BLOCKS_IN_A_KERNEL_STEP / max(program.element_ns, 1)
-    size = min(job.block_size, max(_LEAST_BLOCK_SIZE, int(in_time)))
+    in_time = env.step_ns / _BLOCKS_IN_A_KERNEL_STEP / max(program.element_ns, 1)
+    size = min(env.block_size, max(_LEAST_BLOCK_SIZE, int(in_time)))
 
     def work(share: Iterator[Block]) -> None:
         registers = program.registers.copy()
@@ -150,4 +150,4 @@ def _run_blocks(program: _Program, job: Job) -> None:
             for call, arguments in calls:
                 call(*[registers[at] for at in arguments])
 
-    blocks.work_through(blocks.cut(program.shape, size), work, job.block_threads, job.check)
+    blocks.work_through(blocks.cut(program.shape, size), work, env.block_threads, env.check)

@@ -9,14 +9,14 @@ import numpy as np
 from afield_core import blocks
 from afield_core.ops.linalg.products import MATMUL
 from afield_core.spec import Array, Spec
-from afield_service.worker.ops.job import Job
+from afield_service.worker.ops.kernel_env import KernelEnv
 
 
-def matmul(x1: Array, x2: Array, job: Job) -> Array:
+def matmul(x1: Array, x2: Array, env: KernelEnv) -> Array:
     spec = MATMUL.infer(Spec(x1.shape, x1.dtype), Spec(x2.shape, x2.dtype))
     assert isinstance(spec, Spec)
     sample = np.asarray(np.matmul(blocks.corner(x1), blocks.corner(x2)))
-    result = job.memory.empty(spec, blocks.order_of(sample))
+    result = env.memory.empty(spec, blocks.order_of(sample))
 
     out = result
     if x2.ndim == 1:
@@ -32,16 +32,16 @@ def matmul(x1: Array, x2: Array, job: Job) -> Array:
 
     lengths = (*out.shape[-2:], x1.shape[-1])
     # A small product costs more in overhead than in arithmetic.
-    at_once = int(job.step_ns / (cost_ns(*lengths) + 100))
+    at_once = int(env.step_ns / (cost_ns(*lengths) + 100))
     if at_once or not all(lengths):
         for block in blocks.cut(stack, max(at_once, 1)):
-            job.check()
+            env.check()
             np.matmul(x1[block], x2[block], out=out[block])
         return result
     # Partial sums in float16 would lose what NumPy keeps in float32.
-    tile = _tile(lengths, cost_ns, job.step_ns, splits_inner=spec.dtype != np.float16)
+    tile = _tile(lengths, cost_ns, env.step_ns, splits_inner=spec.dtype != np.float16)
     for index in np.ndindex(stack):
-        _product(x1[index], x2[index], out[index], tile, job)
+        _product(x1[index], x2[index], out[index], tile, env)
     return result
 
 
@@ -60,7 +60,7 @@ def _tile(
     return tile
 
 
-def _product(x1: Array, x2: Array, out: Array, tile: list[int], job: Job) -> None:
+def _product(x1: Array, x2: Array, out: Array, tile: list[int], env: KernelEnv) -> None:
     # NumPy does half the work for a matrix times its own transpose, and so must the tiles.
     is_symmetric = x1.__array_interface__ == x2.T.__array_interface__
     height, width, depth = tile
@@ -71,11 +71,11 @@ def _product(x1: Array, x2: Array, out: Array, tile: list[int], job: Job) -> Non
         rows, columns = slice(top, top + height), slice(left, left + width)
         target = out[rows, columns]
         if is_symmetric and left < top:
-            job.check()
+            env.check()
             target[...] = out[columns, rows].T
             continue
         for start in range(0, len(x2), depth):
-            job.check()
+            env.check()
             factors = x1[rows, start : start + depth], x2[start : start + depth, columns]
             if partial is None or not start:
                 np.matmul(*factors, out=target)

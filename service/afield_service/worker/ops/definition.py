@@ -26,7 +26,7 @@ _PLUGIN_NS = 1e9
 
 
 @dataclass(frozen=True, eq=False)
-class Outline:
+class OpSummary:
     """As much of a definition as it takes to read queued instructions and to weigh a cancel."""
 
     results: int
@@ -60,8 +60,8 @@ class Definition:
             raise ProtocolError(f"an op's attributes take at most {limits.ATTRIBUTE_BYTES} bytes")
         if not (message.cost_ns >= 0 and 0 <= message.result_bytes < 2**100):
             raise ProtocolError("an op's estimates must be numbers, and not negative")
-        self.outline = Outline.of(message)
-        self.is_call = self.outline.is_call
+        self.summary = OpSummary.of(message)
+        self.is_call = self.summary.is_call
         found = ops.find_by_key(message.op)
         refusal = _edited(message, found)
         found = None if refusal else found
@@ -80,7 +80,7 @@ class Definition:
         if device is not HOST:
             # For operands that the device leaves to NumPy.
             self.on_host: Definition = Definition(message, settings)
-        self.results, self.words = self.outline.results, self.outline.words
+        self.results, self.words = self.summary.results, self.summary.words
         self.is_write = op.effect in (Effect.UPDATE, Effect.ASSIGN)
         if self.is_write and (message.results or not message.operands):
             raise ProtocolError(f"{op.name} needs a target, and has no result")

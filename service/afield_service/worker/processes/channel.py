@@ -39,7 +39,7 @@ class Channel:
         self._socket.close()
 
 
-class Placed(NamedTuple):
+class InSegment(NamedTuple):
     """Stands in a message for an array that lies in a segment."""
 
     offset: int
@@ -69,7 +69,7 @@ def place(values: Sequence[Any]) -> tuple[list[Any], int]:
         if isinstance(value, np.ndarray) and value.nbytes > INLINE_BYTES:
             stored = _without_repeats(value)
             placed.append(
-                Placed(offset, value.dtype, value.shape, stored.shape, blocks.order_of(stored))
+                InSegment(offset, value.dtype, value.shape, stored.shape, blocks.order_of(stored))
             )
             offset += -(-stored.nbytes // _ALIGNMENT) * _ALIGNMENT
         else:
@@ -81,7 +81,7 @@ def write(
     values: Sequence[Any], placed: Sequence[Any], memory: Any, check: Callable[[], object]
 ) -> None:
     for value, where in zip(values, placed, strict=True):
-        if isinstance(where, Placed):
+        if isinstance(where, InSegment):
             blocks.copy(where.stored_in(memory), _without_repeats(value), check)
 
 

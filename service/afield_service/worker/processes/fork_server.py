@@ -13,7 +13,7 @@ from typing import Any
 
 from afield_service.worker.processes.channel import Channel
 
-_MODULE = "afield_service.worker.processes.forking"
+_MODULE = "afield_service.worker.processes.fork_server_main"
 
 
 class ForkServer:

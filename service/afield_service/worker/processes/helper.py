@@ -16,12 +16,12 @@ from afield_core.spec import Array, Spec
 from afield_proto import limits
 from afield_proto.shm.pool import Pool, settle_in
 from afield_proto.shm.segments import Segment
-from afield_service.worker.ops.job import Job
-from afield_service.worker.processes import channel, inside
-from afield_service.worker.processes.channel import Channel, Placed
+from afield_service.worker.ops.kernel_env import KernelEnv
+from afield_service.worker.processes import channel, helper_main
+from afield_service.worker.processes.channel import Channel, InSegment
 from afield_service.worker.processes.fork_server import ForkServer
 from afield_service.worker.processes.memory_guard import OUT_OF_MEMORY
-from afield_service.worker.processes.printing import Printer, Prints
+from afield_service.worker.processes.output_pipes import OutputPipes, Printer
 
 _CHECK_INTERVAL_MS = 4
 # Each look takes a core from one of a kernel's threads, and all the others then wait for that one.
@@ -42,7 +42,7 @@ class Helper:
         )
         self._flag = Segment.create(1)
         pipes = [os.pipe() for _ in range(2 * runs_user_code)]
-        self._prints = Prints([reading for reading, _ in pipes])
+        self._output = OutputPipes([reading for reading, _ in pipes])
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours.detach())
         self.is_alive, self.pid = True, 0
@@ -67,26 +67,26 @@ class Helper:
         function: Callable[..., list[Any]],
         operands: list[Any],
         options: dict[str, Any],
-        job: Job,
+        env: KernelEnv,
         printer: Printer | None = None,
     ) -> list[Array]:
         placed, nbytes = channel.place(operands)
         segment = self._segments.take(nbytes) if nbytes else None
-        self._flag.memory[0], self._prints.printer = 0, printer
+        self._flag.memory[0], self._output.printer = 0, printer
         held = [segment] if segment else []
         try:
             if segment:
-                channel.write(operands, placed, segment.memory, job.check)
-            call = inside.Call(
-                function, placed, options, segment.name if segment else "", job.threads
+                channel.write(operands, placed, segment.memory, env.check)
+            call = helper_main.Call(
+                function, placed, options, segment.name if segment else "", env.threads
             )
             self._channel.send(call, [segment.descriptor] if segment else [])
-            return self._collect(self._await_answer(job.check), held, job)
+            return self._collect(self._await_answer(env.check), held, env)
         except (EOFError, ConnectionError):
-            self._prints.forward()
-            raise self._obituary(self.kill()) from None
+            self._output.forward()
+            raise self._exit_error(self.kill()) from None
         finally:
-            self._prints.printer = None
+            self._output.printer = None
             for segment in held:
                 self._segments.give_back(segment)
 
@@ -100,7 +100,7 @@ class Helper:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
         self._channel.close()
-        self._prints.close()
+        self._output.close()
         return code
 
     def _await_answer(self, check: blocks.Check) -> Any:
@@ -113,23 +113,23 @@ class Helper:
                 self.kill()
             raise
         answer = self._channel.receive()[0]
-        self._prints.forward()
+        self._output.forward()
         return answer
 
     def _stops_when_told(self) -> bool:
         self._flag.memory[0] = 1
         if not self._answers_within(_ASKED_S):
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, inside.INTERRUPT)
+                os.kill(self.pid, helper_main.INTERRUPT)
             if not self._answers_within(_INTERRUPTED_S):
                 return False
         try:
             answer = self._channel.receive()[0]
         except (EOFError, ConnectionError):
-            self._prints.forward()
+            self._output.forward()
             return False
-        self._prints.forward()
-        if isinstance(answer, inside.Results) and answer.nbytes:
+        self._output.forward()
+        if isinstance(answer, helper_main.Results) and answer.nbytes:
             self._decline_results()
         return True
 
@@ -145,15 +145,15 @@ class Helper:
         self._channel.receive()
 
     def _collect(
-        self, answer: inside.Results | Failure, held: list[Segment], job: Job
+        self, answer: helper_main.Results | Failure, held: list[Segment], env: KernelEnv
     ) -> list[Array]:
         if isinstance(answer, Failure):
             raise Failed(answer)
         if not answer.nbytes:
             return answer.placed
-        if answer.nbytes > job.memory.limit:
+        if answer.nbytes > env.memory.limit:
             self._decline_results()
-            job.memory.reserve(answer.nbytes)
+            env.memory.reserve(answer.nbytes)
         if not held or held[0].nbytes < answer.nbytes:
             if held:
                 self._segments.give_back(held.pop())
@@ -165,7 +165,7 @@ class Helper:
                 raise
         segment = held[0]
         self._channel.send(segment.name, [segment.descriptor])
-        self._await_answer(job.check)
+        self._await_answer(env.check)
         first = answer.placed[0]
         if (
             not self._runs_user_code
@@ -175,18 +175,18 @@ class Helper:
         ):
             flat = settle_in(held.pop(), self._segments, first.dtype, first.size)
             return [blocks.laid_out(flat, first.shape, first.order)]
-        return [_copied(x, segment, job) if isinstance(x, Placed) else x for x in answer.placed]
+        return [_copied(x, segment, env) if isinstance(x, InSegment) else x for x in answer.placed]
 
     def _is_ready(self, wait_ms: int) -> bool:
         poll = select.poll()
-        for descriptor in (self._channel.fileno(), *self._prints.wanted):
+        for descriptor in (self._channel.fileno(), *self._output.wanted):
             poll.register(descriptor, select.POLLIN)
         ready = dict(poll.poll(wait_ms))
         if ready.keys() - {self._channel.fileno()}:
-            self._prints.forward()
+            self._output.forward()
         return self._channel.fileno() in ready
 
-    def _obituary(self, code: int | None) -> AfieldError:
+    def _exit_error(self, code: int | None) -> AfieldError:
         how = "ended" if code is None else f"exited with status {code}"
         advice = "The host may be out of memory."
         if code == OUT_OF_MEMORY:
@@ -201,7 +201,7 @@ class Helper:
         return kind(f"the process that ran the {what} {how}. {advice}")
 
 
-def _copied(placed: Placed, segment: Segment, job: Job) -> Array:
-    result = job.memory.empty(Spec(placed.shape, placed.dtype), placed.order)
-    blocks.copy(result, placed.stored_in(segment.memory), job.check)
+def _copied(placed: InSegment, segment: Segment, env: KernelEnv) -> Array:
+    result = env.memory.empty(Spec(placed.shape, placed.dtype), placed.order)
+    blocks.copy(result, placed.stored_in(segment.memory), env.check)
     return result

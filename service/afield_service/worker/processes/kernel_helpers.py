@@ -7,8 +7,8 @@ from afield_core.spec import Array
 from afield_proto.shm.pool import Pool
 from afield_proto.shm.segments import Segment
 from afield_service.worker.ops.definition import Definition
-from afield_service.worker.ops.job import Job
-from afield_service.worker.processes import inside
+from afield_service.worker.ops.kernel_env import KernelEnv
+from afield_service.worker.processes import helper_main
 from afield_service.worker.processes.fork_server import ForkServer
 from afield_service.worker.processes.helper import Helper
 
@@ -26,11 +26,11 @@ class KernelHelpers:
             if not self._ready:
                 self._ready.append(self._start())
 
-    def run(self, definition: Definition, operands: list[Any], job: Job) -> list[Array]:
+    def run(self, definition: Definition, operands: list[Any], env: KernelEnv) -> list[Array]:
         helper = self._take()
         try:
             options = {"op": definition.key, "attributes": definition.attributes}
-            return helper.call(inside.run_kernel, operands, options, job)
+            return helper.call(helper_main.run_kernel, operands, options, env)
         finally:
             if helper.is_alive and not self._ready:
                 self._ready.append(helper)

@@ -20,7 +20,7 @@ import numpy as np
 from afield_core.spec import Array
 from afield_proto.encoding import own_code
 from afield_proto.encoding.own_code import Folder, Source, Steps
-from afield_service.worker.processes import own_modules, surroundings
+from afield_service.worker.processes import client_paths, own_modules
 
 # A function and its globals refer to each other, so only the collector frees what they hold.
 _COLLECT_AFTER_BYTES = 2**25
@@ -42,7 +42,7 @@ def run(operands: Sequence[Array], program: int, resource: Callable[[str, int], 
     _uncollected_bytes += sum(part.nbytes for part in parts)
 
     folder, path = marshal.loads(around.data)
-    surroundings.adopt(Folder(*folder), path)
+    client_paths.adopt(Folder(*folder), path)
     modules = own_modules.enter(program)
     modules.update(
         {name: Source(*source) for name, source in marshal.loads(sources.data)},

@@ -16,18 +16,18 @@ from afield_core.spec import Array
 from afield_proto.limits import INLINE_BYTES
 from afield_proto.shm.pool import Pool
 from afield_proto.shm.segments import Segment
-from afield_service.worker.ops.job import Job
-from afield_service.worker.processes import user_side
+from afield_service.worker.ops.kernel_env import KernelEnv
+from afield_service.worker.processes import user_calls
 from afield_service.worker.processes.fork_server import ForkServer
 from afield_service.worker.processes.helper import Helper
-from afield_service.worker.processes.printing import Printer
-from afield_service.worker.state.store import Bundle
+from afield_service.worker.processes.output_pipes import Printer
+from afield_service.worker.state.store import PendingResults
 
 _CHECK_INTERVAL_S = 0.004
 _MOST_CONTAINERS = 256
 
 
-class _Home:
+class _UserProcess:
     """Where some resources live. One call runs there at a time, so each is created just once."""
 
     def __init__(self, fork_server: ForkServer) -> None:
@@ -45,13 +45,13 @@ class _Home:
         )
 
     @contextlib.contextmanager
-    def entered(self, job: Job) -> Iterator[Helper]:
+    def entered(self, env: KernelEnv) -> Iterator[Helper]:
         while not self.turn.acquire(timeout=_CHECK_INTERVAL_S):
-            job.check()
+            env.check()
         try:
-            job.check()
+            env.check()
             if self._helper is None or self._helper.has_died:
-                self._vacate()
+                self._kill_helper()
                 self._helper = Helper(self._fork_server, self._segments, runs_user_code=True)
             yield self._helper
         finally:
@@ -59,10 +59,10 @@ class _Home:
 
     def close(self) -> None:
         with self.turn:
-            self._vacate()
+            self._kill_helper()
         self._segments.close()
 
-    def _vacate(self) -> None:
+    def _kill_helper(self) -> None:
         self.holds_resources = False
         if self._helper:
             self._helper.kill()
@@ -73,37 +73,39 @@ class Containers:
 
     def __init__(self, fork_server: ForkServer, *, allows_code: bool) -> None:
         self.fork_server, self.allows_code = fork_server, allows_code
-        self._homes: dict[str, _Home] = {}
+        self._processes: dict[str, _UserProcess] = {}
         self._lock = threading.Lock()
 
     def process_of(self, name: str) -> Helper | None:
         """The live process of a container."""
-        if (home := self._homes.get(name)) is None or (helper := home._helper) is None:
+        if (process := self._processes.get(name)) is None or (helper := process._helper) is None:
             return None
-        if not home.turn.acquire(blocking=False):
+        if not process.turn.acquire(blocking=False):
             return helper if helper.is_alive else None
         try:
             return None if helper.has_died else helper
         finally:
-            home.turn.release()
+            process.turn.release()
 
     @contextlib.contextmanager
-    def visit(self, name: str) -> Iterator[_Home]:
+    def visit(self, name: str) -> Iterator[_UserProcess]:
         with self._lock:
-            if name not in self._homes and len(self._homes) >= _MOST_CONTAINERS:
+            if name not in self._processes and len(self._processes) >= _MOST_CONTAINERS:
                 raise ResourceExhaustedError(
                     f"a worker has at most {_MOST_CONTAINERS} containers. Delete some resources."
                 )
-            home = self._homes.get(name) or self._homes.setdefault(name, _Home(self.fork_server))
-            home.callers += 1
+            process = self._processes.get(name) or self._processes.setdefault(
+                name, _UserProcess(self.fork_server)
+            )
+            process.callers += 1
         try:
-            yield home
+            yield process
         finally:
             with self._lock:
-                home.callers -= 1
-                is_unused = not home.is_needed and self._homes.pop(name)
+                process.callers -= 1
+                is_unused = not process.is_needed and self._processes.pop(name)
             if is_unused:
-                home.close()
+                process.close()
 
 
 class UserPython:
@@ -111,12 +113,12 @@ class UserPython:
 
     def __init__(self, containers: Containers, printer: Printer) -> None:
         self._containers, self._printer = containers, printer
-        self._own = _Home(containers.fork_server)
+        self._own = _UserProcess(containers.fork_server)
         # Tells this context's modules from those of others in a shared container.
         self._program = random_id()
         self.kernels: dict[Op, Callable[..., Any]] = {
             stateful.CALL_PYTHON: self._call,
-            stateful.UNPACK: lambda job, count, *_, results: Bundle.unpack(count),
+            stateful.UNPACK: lambda env, count, *_, results: PendingResults.unpack(count),
             stateful.CREATE_RESOURCE: self._create,
             stateful.DELETE_RESOURCE: self._delete,
         }
@@ -126,8 +128,8 @@ class UserPython:
 
     @contextlib.contextmanager
     def _enter(
-        self, container: str | None, job: Job, python: str | None = None
-    ) -> Iterator[tuple[_Home, Helper]]:
+        self, container: str | None, env: KernelEnv, python: str | None = None
+    ) -> Iterator[tuple[_UserProcess, Helper]]:
         if not self._containers.allows_code:
             raise AuthenticationError(
                 "this worker does not run its clients' Python. Start it with --allow-code."
@@ -140,33 +142,33 @@ class UserPython:
         visit = (
             self._containers.visit(container) if container else contextlib.nullcontext(self._own)
         )
-        with visit as home, home.entered(job) as helper:
-            yield home, helper
+        with visit as process, process.entered(env) as helper:
+            yield process, helper
 
     def _call(
-        self, job: Job, *operands: Array, container: str | None, python: str, **options: Any
+        self, env: KernelEnv, *operands: Array, container: str | None, python: str, **options: Any
     ) -> list[Array]:
         options["program"] = self._program
-        with self._enter(container, job, python) as (_, helper):
-            results = helper.call(user_side.call, list(operands), options, job, self._printer)
+        with self._enter(container, env, python) as (_, helper):
+            results = helper.call(user_calls.call, list(operands), options, env, self._printer)
         # What comes through a pickle may be read-only, or one array for two results.
         results = [x if x.nbytes > INLINE_BYTES else np.array(x) for x in results]
         if options["declared"] is not None:
             return results
         count, *returned = results
-        return [Bundle.pack(count, returned)]
+        return [PendingResults.pack(count, returned)]
 
     def _create(
-        self, job: Job, *operands: Array, container: str | None, python: str, **options: Any
+        self, env: KernelEnv, *operands: Array, container: str | None, python: str, **options: Any
     ) -> list[Array]:
         options["program"] = self._program
-        with self._enter(container, job, python) as (home, helper):
-            made = helper.call(user_side.create_resource, [*operands], options, job, self._printer)
-            home.holds_resources = True
+        with self._enter(container, env, python) as (process, helper):
+            made = helper.call(user_calls.create_resource, [*operands], options, env, self._printer)
+            process.holds_resources = True
             return made
 
-    def _delete(self, job: Job, *, container: str | None, **options: Any) -> list[Array]:
-        with self._enter(container, job) as (home, helper):
-            left = helper.call(user_side.delete_resource, [], options, job, self._printer)
-            home.holds_resources = bool(left[0])
+    def _delete(self, env: KernelEnv, *, container: str | None, **options: Any) -> list[Array]:
+        with self._enter(container, env) as (process, helper):
+            left = helper.call(user_calls.delete_resource, [], options, env, self._printer)
+            process.holds_resources = bool(left[0])
             return left

@@ -24,7 +24,7 @@ def storage_of(array: Array) -> Array:
     return array
 
 
-class Bundle(np.ndarray[Any, Any]):
+class PendingResults(np.ndarray[Any, Any]):
     """A tensor that carries a function's results until the client has learnt how many there are."""
 
     results: list[Array]
@@ -38,14 +38,14 @@ class Bundle(np.ndarray[Any, Any]):
     @staticmethod
     def unpack(count: Array) -> list[Array]:
         bundle = storage_of(count)
-        if not isinstance(bundle, Bundle):
+        if not isinstance(bundle, PendingResults):
             raise TypeError("the tensor carries no results")
         results, bundle.results = bundle.results, []
         return results
 
 
 @dataclass
-class Skipped:
+class SkippedWrites:
     """The writes that one failure has kept from beginning, until the program is given it."""
 
     failure: Failure
@@ -65,11 +65,11 @@ class _Poison:
     failure: Failure
     watch: weakref.ref[Array]
     # Set if the values are whole, and only lack these writes.
-    skipped: Skipped | None = None
+    skipped: SkippedWrites | None = None
     # Ops go on using it, and only a read by the client fails: a variable, and what comes of it.
     is_usable: bool = False
     # A flag for each scalar of the storage that has been overwritten since.
-    mended: Array | None = None
+    overwritten: Array | None = None
 
 
 class Store:
@@ -80,7 +80,9 @@ class Store:
         # Storages whose last write failed, by `id`. It is nearly always empty.
         self.poisoned: dict[int, _Poison] = {}
         # By the failure's id.
-        self.skipped: weakref.WeakValueDictionary[int, Skipped] = weakref.WeakValueDictionary()
+        self.skipped: weakref.WeakValueDictionary[int, SkippedWrites] = (
+            weakref.WeakValueDictionary()
+        )
         # The ids of the latest failures that the program has been given.
         self.raised: dict[int, None] = {}
 
@@ -123,22 +125,22 @@ class Store:
         poison = self.poisoned.get(id(storage_of(array))) if self.poisoned else None
         return poison.failure if poison and not poison.is_usable else None
 
-    def skipped_on(self, array: Array) -> Skipped | None:
+    def skipped_on(self, array: Array) -> SkippedWrites | None:
         poison = self.poisoned.get(id(storage_of(array))) if self.poisoned else None
         return poison.skipped if poison else None
 
-    def poison(self, array: Array, failure: Failure, skipped: Skipped | None = None) -> None:
+    def poison(self, array: Array, failure: Failure, skipped: SkippedWrites | None = None) -> None:
         """Fail its storage, for every alias.
 
         That lasts until all of it is overwritten or, after a `skipped` write, until it is raised.
         """
         storage = storage_of(array)
         if self.poison_of(storage):
-            self.poisoned[id(storage)].mended = None
+            self.poisoned[id(storage)].overwritten = None
         else:
             self.poisoned[id(storage)] = _Poison(failure, self._watch(storage), skipped)
 
-    def mark(self, array: Array, skipped: Skipped) -> None:
+    def mark(self, array: Array, skipped: SkippedWrites) -> None:
         """Have the client's reads of its storage fail, until the failure has been raised."""
         storage = storage_of(array)
         if id(storage) not in self.poisoned:
@@ -159,20 +161,22 @@ class Store:
         return weakref.ref(storage, lambda _: poisoned.pop(key, None))
 
     def note_overwrite(self, target: Array, assign_true: Callable[[Array], Any]) -> None:
-        """Replay a write on flags laid out like the storage, and mend it once all are set."""
+        """Replay a write on flags laid out like the storage. Once all are set, the poison goes."""
         storage = storage_of(target)
         poison = self.poisoned[id(storage)]
         # `real` and `imag` view half of an element each.
         parts = 2 if storage.dtype.kind == "c" else 1
         unit = storage.itemsize // parts
-        if poison.mended is None:
-            poison.mended = np.zeros(storage.size * parts, bool)
+        if poison.overwritten is None:
+            poison.overwritten = np.zeros(storage.size * parts, bool)
         if target.size:
             offset = (target.ctypes.data - storage.ctypes.data) // unit
             strides = [stride // unit for stride in target.strides]
             for part in range(target.itemsize // unit):
-                assign_true(np.ndarray(target.shape, bool, poison.mended, offset + part, strides))
-        if poison.mended.all():
+                assign_true(
+                    np.ndarray(target.shape, bool, poison.overwritten, offset + part, strides)
+                )
+        if poison.overwritten.all():
             del self.poisoned[id(storage)]
 
     def usage(self) -> Usage:

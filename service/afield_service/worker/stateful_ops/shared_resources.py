@@ -15,10 +15,10 @@ from afield_core.op import Op
 from afield_core.ops import stateful
 from afield_core.spec import Array
 from afield_proto.v1.cluster_pb2 import Holding, NameRequest
-from afield_service.worker.ops.job import Job
+from afield_service.worker.ops.kernel_env import KernelEnv
 from afield_service.worker.processes.helper import Helper
 from afield_service.worker.processes.user_python import Containers
-from afield_service.worker.state.names import HeldNames
+from afield_service.worker.state.held_names import HeldNames
 
 Kernel: TypeAlias = Callable[..., Any]
 # A container and a name.
@@ -28,7 +28,7 @@ _SWEEP_S = 1.0
 
 
 @dataclass
-class _Shared:
+class _Resource:
     # The process that has the object, and its own number for it.
     process: Helper | None = None
     number: int = 0
@@ -41,7 +41,7 @@ class SharedResources:
     def __init__(self, containers: Containers, names: HeldNames) -> None:
         self._containers, self._names = containers, names
         # With the instance that the cluster knows it by.
-        self._held: dict[_Key, tuple[int, _Shared]] = {}
+        self._held: dict[_Key, tuple[int, _Resource]] = {}
         # A name is kept while its factory may be running.
         self._creating: Counter[_Key] = Counter()
         self._lock = threading.Lock()
@@ -56,12 +56,17 @@ class SharedResources:
         return {**kernels} | {op: functools.partial(way, kernels[op]) for op, way in ways.items()}
 
     def _create(
-        self, create: Kernel, job: Job, *operands: Array, anywhere: bool = False, **options: Any
+        self,
+        create: Kernel,
+        env: KernelEnv,
+        *operands: Array,
+        anywhere: bool = False,
+        **options: Any,
     ) -> Any:
         """With `anywhere`, one on another worker will do: it then gives that worker, negated."""
         key = container, name = options["container"], options["name"]
         if not container:
-            return create(job, *operands, **options)
+            return create(env, *operands, **options)
         wanted = Holding(container=container, name=name, is_resource=True)
         action = NameRequest.CLAIM if anywhere else NameRequest.CLAIM_BESIDE
         with self._lock:
@@ -72,11 +77,11 @@ class SharedResources:
                 )
                 self._sweeper.start()
         try:
-            holder, shared = self._names.ask(action, wanted, job.check, _Shared())
+            holder, shared = self._names.ask(action, wanted, env.check, _Resource())
             if shared is None:
                 return np.asarray(-holder.worker, np.int64)
             self._held[key] = holder.instance, shared
-            made = create(job, *operands, **options)
+            made = create(env, *operands, **options)
             shared.process, shared.number = self._containers.process_of(container), int(made[0])
             return made
         finally:
@@ -84,8 +89,8 @@ class SharedResources:
                 self._creating -= Counter([key])
             self._release_if_gone(key)
 
-    def _delete(self, delete: Kernel, job: Job, **options: Any) -> Any:
-        left = delete(job, **options)
+    def _delete(self, delete: Kernel, env: KernelEnv, **options: Any) -> Any:
+        left = delete(env, **options)
         key = options["container"], options["name"]
         if (held := self._held.get(key)) and held[1].number == options["instance"]:
             held[1].drop()

@@ -14,15 +14,15 @@ from afield_core.spec import Array
 from afield_proto.encoding import codec
 from afield_proto.v1.cluster_pb2 import Holding, NameRequest, Values
 from afield_service.backends.resident import fetched
-from afield_service.worker.ops.job import Job
+from afield_service.worker.ops.kernel_env import KernelEnv
+from afield_service.worker.state.held_names import HeldNames
 from afield_service.worker.state.memory import TENSOR_OVERHEAD_BYTES, Account, Memory
-from afield_service.worker.state.names import HeldNames
 from afield_service.worker.state.store import Store
 
 _CHUNK_BYTES = 2**20
 
 
-class _Shared(NamedTuple):
+class _Variable(NamedTuple):
     cell: Cell
     store: Store
 
@@ -47,47 +47,47 @@ class SharedVariables:
     def export(self, instances: Iterable[int]) -> Iterator[Values]:
         """Their values as of one moment, as a checkpoint has them. A deleted one ends it."""
         held = [self._names.get(instance) for instance in instances]
-        if all(isinstance(each, _Shared) for each in held):
+        if all(isinstance(each, _Variable) for each in held):
             for value in variables.snapshot(each.cell for each in held):
                 raw = safetensors.encode(fetched(value)).reshape(-1).view(np.uint8)
                 for start in range(0, len(raw), _CHUNK_BYTES):
                     yield Values(data=raw[start : start + _CHUNK_BYTES].tobytes())
 
-    def _look_up(self, job: Job, *initial: Array, container: str, name: str) -> list[Array]:
+    def _look_up(self, env: KernelEnv, *initial: Array, container: str, name: str) -> list[Array]:
         """A stub, which is valid if it is here, and its location. With a value, it is made."""
         wanted = Holding(container=container, name=name)
         if initial:
-            holder, shared = self._create(job, wanted, *initial)
+            holder, shared = self._create(env, wanted, *initial)
         else:
-            holder, shared = self._names.ask(NameRequest.FIND, wanted, job.check)
+            holder, shared = self._names.ask(NameRequest.FIND, wanted, env.check)
         spec = codec.read_spec(holder.spec) if holder.worker else None
         stub = np.asarray(shared.cell) if shared else np.asarray(False)
         return [stub, Location(holder.worker, holder.instance, spec).encode()]
 
-    def _create(self, job: Job, wanted: Holding, initial: Array) -> tuple[Holding, Any]:
+    def _create(self, env: KernelEnv, wanted: Holding, initial: Array) -> tuple[Holding, Any]:
         """It is whole before its name is claimed, so no failure leaves a name without a value."""
         label = f"{wanted.name!r} in container {wanted.container!r}"
         with self._lock:
             self._account.reserve(initial.nbytes + TENSOR_OVERHEAD_BYTES + len(label))
             try:
                 cell = Cell.holding(initial)
-                cell.value, cell.shared_as = job.device.place(cell.value), label
+                cell.value, cell.shared_as = env.device.place(cell.value), label
                 self._store.put(id(cell), cell)
             finally:
                 self._account.settle()
         codec.write_spec(initial.shape, initial.dtype, wanted.spec)
-        candidate, shared = _Shared(cell, self._store), None
+        candidate, shared = _Variable(cell, self._store), None
         try:
-            holder, shared = self._names.ask(NameRequest.CLAIM, wanted, job.check, candidate)
+            holder, shared = self._names.ask(NameRequest.CLAIM, wanted, env.check, candidate)
         finally:
             if shared is not candidate:
                 candidate.drop()
         return holder, shared
 
-    def _delete(self, job: Job, *, container: str, name: str, instance: int) -> Array:
+    def _delete(self, env: KernelEnv, *, container: str, name: str, instance: int) -> Array:
         """Gives the worker that has to do it, or 0. An instance of 0 stands for any."""
         wanted = Holding(container=container, name=name, instance=instance)
-        holder, shared = self._names.ask(NameRequest.DISCARD, wanted, job.check)
+        holder, shared = self._names.ask(NameRequest.DISCARD, wanted, env.check)
         if shared:
             self._names.release(holder.instance)
         return np.asarray(0 if shared else holder.worker, np.int64)

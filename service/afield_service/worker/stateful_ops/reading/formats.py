@@ -19,7 +19,7 @@ _PIECE_BYTES = 8 * 2**20
 ReadAt = Callable[[int, int], bytes]
 
 
-class Stored(NamedTuple):
+class StoredArray(NamedTuple):
     shape: Shape
     dtype: DType
     start: int
@@ -28,7 +28,7 @@ class Stored(NamedTuple):
     is_column_major: bool = False
 
 
-def find(read_at: ReadAt, size: int, name: str | None, label: str) -> Stored:
+def find(read_at: ReadAt, size: int, name: str | None, label: str) -> StoredArray:
     opening = read_at(0, min(size, len(npy.MAGIC_PREFIX)))
     position = len(opening)
 
@@ -51,10 +51,10 @@ def find(read_at: ReadAt, size: int, name: str | None, label: str) -> Stored:
             f"{list(header.entries)!r:.1000}"
         )
     entry = header.entry(next(iter(header.entries)) if name is None else name, label)
-    return Stored(entry.shape, entry.dtype, entry.start, entry.itemsize, entry.decode)
+    return StoredArray(entry.shape, entry.dtype, entry.start, entry.itemsize, entry.decode)
 
 
-def _npy(read: Callable[[int], bytes], size: int, label: str) -> Stored:
+def _npy(read: Callable[[int], bytes], size: int, label: str) -> StoredArray:
     is_first_version = read(2) == b"\x01\x00"
     field = read(2 if is_first_version else 4)
     # NumPy refuses a longer header, but only once it has read all of it.
@@ -69,7 +69,7 @@ def _npy(read: Callable[[int], bytes], size: int, label: str) -> Stored:
             f"{label} has a truncated or damaged .npy header ({error!s:.200}). Save it again."
         ) from None
     start = npy.MAGIC_LEN + len(header)
-    stored = Stored(
+    stored = StoredArray(
         shape,
         canonical(dtype),
         start,
@@ -81,7 +81,7 @@ def _npy(read: Callable[[int], bytes], size: int, label: str) -> Stored:
     return stored
 
 
-def fill(flat: Array, stored: Stored, rows: range, read_at: ReadAt) -> None:
+def fill(flat: Array, stored: StoredArray, rows: range, read_at: ReadAt) -> None:
     """Read these rows into `flat`, in the file's own order."""
     if not flat.size:
         return

@@ -9,10 +9,10 @@ from typing import TypeVar
 from afield_core.spec import Array, Spec
 from afield_service.config import data_roots
 from afield_service.config.settings import WorkerSettings
-from afield_service.worker.ops.job import Job
+from afield_service.worker.ops.kernel_env import KernelEnv
 from afield_service.worker.stateful_ops.reading import formats
-from afield_service.worker.stateful_ops.reading.local import LocalFile
-from afield_service.worker.stateful_ops.reading.remote import OpenFiles, RemoteFile
+from afield_service.worker.stateful_ops.reading.local_file import LocalFile
+from afield_service.worker.stateful_ops.reading.remote_file import OpenFiles, RemoteFile
 
 _CHECK_INTERVAL_S = 0.005
 _Result = TypeVar("_Result")
@@ -24,10 +24,10 @@ class Reader:
         self._open_files = OpenFiles(memory_limit)
 
     def read(
-        self, job: Job, *, url: str, folder: str, name: str | None, rows: slice | None
+        self, env: KernelEnv, *, url: str, folder: str, name: str | None, rows: slice | None
     ) -> Array:
         def patiently(call: Callable[[], _Result]) -> _Result:
-            return _interruptibly(call, job, self._deadline_s, url)
+            return _interruptibly(call, env, self._deadline_s, url)
 
         file = patiently(lambda: self._open(url, folder))
 
@@ -38,13 +38,13 @@ class Reader:
             return data
 
         try:
-            array = _read_rows(formats.find(read_at, file.size, name, url), rows, read_at, job)
+            array = _read_rows(formats.find(read_at, file.size, name, url), rows, read_at, env)
             if patiently(file.has_changed):
                 raise _changed(url)
         finally:
             file.release()
         # The runner reserves again for a result whose size the client did not know.
-        job.memory.settle()
+        env.memory.settle()
         return array
 
     def _open(self, url: str, folder: str) -> LocalFile | RemoteFile:
@@ -56,14 +56,14 @@ class Reader:
 
 
 def _read_rows(
-    stored: formats.Stored, rows: slice | None, read_at: formats.ReadAt, job: Job
+    stored: formats.StoredArray, rows: slice | None, read_at: formats.ReadAt, env: KernelEnv
 ) -> Array:
     if rows is not None and not stored.shape:
         raise IndexError("the array is a single number, and has no rows. Leave out `rows`.")
     span = range(stored.shape[0] if stored.shape else 1)[rows or slice(None)]
     spec = Spec((len(span), *stored.shape[1:]) if stored.shape else (), stored.dtype)
-    job.memory.reserve(spec.nbytes)
-    flat = job.memory.empty(Spec((spec.size,), spec.dtype))
+    env.memory.reserve(spec.nbytes)
+    flat = env.memory.empty(Spec((spec.size,), spec.dtype))
     formats.fill(flat, stored, span, read_at)
     return flat.reshape(spec.shape, order="F" if stored.is_column_major else "C")
 
@@ -72,9 +72,11 @@ def _changed(url: str) -> OSError:
     return OSError(f"{url} changed while it was being read. Read it again.")
 
 
-def _interruptibly(call: Callable[[], _Result], job: Job, deadline_s: float, url: str) -> _Result:
+def _interruptibly(
+    call: Callable[[], _Result], env: KernelEnv, deadline_s: float, url: str
+) -> _Result:
     """A server or a network disk may never answer, and a cancel must not wait for it."""
-    job.check()
+    env.check()
     outcome: Future[_Result] = Future()
 
     def run() -> None:
@@ -86,7 +88,7 @@ def _interruptibly(call: Callable[[], _Result], job: Job, deadline_s: float, url
     threading.Thread(target=run, name="afield-read", daemon=True).start()
     give_up_at = time.monotonic() + deadline_s
     while not wait([outcome], _CHECK_INTERVAL_S).done:
-        job.check()
+        env.check()
         if time.monotonic() > give_up_at:
             raise TimeoutError(
                 f"reading {url} made no progress for {deadline_s:g} s (--transport-deadline)"

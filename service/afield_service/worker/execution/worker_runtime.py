@@ -14,8 +14,8 @@ from afield_service.worker.processes.fork_server import ForkServer
 from afield_service.worker.processes.kernel_helpers import KernelHelpers
 from afield_service.worker.processes.user_python import Containers
 from afield_service.worker.state.cores import ThreadShare
+from afield_service.worker.state.held_names import HeldNames
 from afield_service.worker.state.memory import Memory
-from afield_service.worker.state.names import HeldNames
 from afield_service.worker.stateful_ops.reading.reader import Reader
 from afield_service.worker.stateful_ops.shared_resources import SharedResources
 from afield_service.worker.stateful_ops.shared_variables import SharedVariables
@@ -24,7 +24,7 @@ from afield_service.worker.stateful_ops.shared_variables import SharedVariables
 _HELPERS_AFTER_S = 0.5
 
 
-class Host:
+class WorkerRuntime:
     def __init__(self, settings: WorkerSettings, names: HeldNames) -> None:
         self.settings = settings
         self.name = settings.name or f"{socket.gethostname()}-{os.getpid()}"

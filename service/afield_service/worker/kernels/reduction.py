@@ -13,7 +13,7 @@ from afield_core.blocks import Block
 from afield_core.ops.reductions import reduced_shape
 from afield_core.spec import Array, Spec
 from afield_service.worker.ops.definition import Definition
-from afield_service.worker.ops.job import Job
+from afield_service.worker.ops.kernel_env import KernelEnv
 
 _COMBINED_BY: dict[str, np.ufunc] = {
     "all": np.logical_and,
@@ -31,13 +31,13 @@ _BLOCKS_IN_A_ROUND = 256
 
 
 class Reduction:
-    def __init__(self, definition: Definition, x: Array, job: Job) -> None:
-        self._definition, self._x, self._job = definition, x, job
+    def __init__(self, definition: Definition, x: Array, env: KernelEnv) -> None:
+        self._definition, self._x, self._env = definition, x, env
         self._axis = definition.attributes["axis"]
         every = range(x.ndim)
         self._axes = normalize_axis_tuple(every if self._axis is None else self._axis, x.ndim)
         self._count = math.prod(x.shape[axis] for axis in self._axes)
-        self._most = job.block_size * _BLOCKS_IN_ONE
+        self._most = env.block_size * _BLOCKS_IN_ONE
 
     @property
     def way(self) -> Callable[[Array], None] | None:
@@ -59,7 +59,7 @@ class Reduction:
                 return self._mean
             if name in ("var", "std"):
                 return self._spread
-        is_small = self._count * self._definition.cost_ns / x.size <= self._job.step_ns
+        is_small = self._count * self._definition.cost_ns / x.size <= self._env.step_ns
         return self._each_whole if is_small else None
 
     def run(self) -> Array:
@@ -71,7 +71,7 @@ class Reduction:
             sample = self._kernel(np.ones_like(corner))
         assert fill
         spec = Spec(reduced_shape(self._x.shape, self._axes, keepdims=True), sample.dtype)
-        out = self._job.memory.empty(spec, blocks.order_of(sample))
+        out = self._env.memory.empty(spec, blocks.order_of(sample))
         fill(out)
         return out if self._definition.attributes["keepdims"] else out.squeeze(self._axes)
 
@@ -81,7 +81,7 @@ class Reduction:
     def _blocks(self, order: blocks.Order, most: int) -> Iterator[tuple[Block, Block, bool]]:
         """Each block, its place in the result, and whether it is the first for that place."""
         for cut in blocks.cut(tuple(self._x.shape[axis] for axis in order), most):
-            self._job.check()
+            self._env.check()
             block = tuple(cut[order.index(axis)] for axis in range(len(cut)))
             place = tuple(slice(1) if at in self._axes else part for at, part in enumerate(block))
             yield block, place, not any(block[axis].start for axis in self._axes)
@@ -103,7 +103,7 @@ class Reduction:
         self, partial: Callable[[Block], Any], size: int
     ) -> Iterator[tuple[Block, bool, Any]]:
         """In the blocks' order, so that the number of threads changes no bit of the result."""
-        job, found = self._job, {}
+        env, found = self._env, {}
 
         def work(share: Iterator[tuple[int, tuple[Block, Block, bool]]]) -> None:
             for number, (block, place, is_first) in share:
@@ -113,8 +113,8 @@ class Reduction:
         per_round = min(max(self._most // size, 1), _BLOCKS_IN_A_ROUND)
         remaining = self._blocks(blocks.order_of(self._x), self._most)
         while taken := list(itertools.islice(remaining, per_round)):
-            threads = min(job.block_threads, len(taken))
-            blocks.work_through(enumerate(taken), work, threads, job.check)
+            threads = min(env.block_threads, len(taken))
+            blocks.work_through(enumerate(taken), work, threads, env.check)
             yield from map(found.pop, range(len(taken)))
 
     def _each_whole(self, out: Array) -> None:

@@ -13,7 +13,7 @@ from afield_proto import limits
 from afield_proto.encoding.bodies import Batch
 from afield_proto.v1 import stream_pb2 as pb
 from afield_service.backends.resident import fetched
-from afield_service.worker.execution.runner import Runner
+from afield_service.worker.execution.op_runner import OpRunner
 from afield_service.worker.ops.definition import Definition
 
 # Runs words to their end, given the definitions and the constants.
@@ -30,8 +30,8 @@ class _Program(NamedTuple):
     watch: weakref.ref[Array]
 
 
-class Calls:
-    def __init__(self, runner: Runner, run_words: RunWords) -> None:
+class FunctionCalls:
+    def __init__(self, runner: OpRunner, run_words: RunWords) -> None:
         self._runner, self._run_words = runner, run_words
         # By the identity of the tensor that holds it, for as long as that lives.
         self._programs: dict[int, _Program] = {}

@@ -25,7 +25,7 @@ def _histogram(*operands: Array, bins: object, **_: object) -> float:
 
 
 # The ops whose results can be far larger than the storage of their operands.
-_FORECASTS: dict[Op, Callable[..., float]] = {
+_PREDICTORS: dict[Op, Callable[..., float]] = {
     views.RESHAPE: lambda x, *, shape: 0 if reshapes_in_place(x, shape) else x.nbytes,
     views.RAVEL: lambda x, *, order: 0 if ravels_in_place(x, order) else x.nbytes,
     manipulation.REPEAT_EACH: _repeat_each,
@@ -34,7 +34,7 @@ _FORECASTS: dict[Op, Callable[..., float]] = {
 }
 
 
-def hidden_bytes(op: Op, operands: list[Any], attributes: dict[str, Any]) -> float:
-    forecast = _FORECASTS.get(op)
+def predict_bytes(op: Op, operands: list[Any], attributes: dict[str, Any]) -> float:
+    predict = _PREDICTORS.get(op)
     on_host = layout_of if op.effect is Effect.VIEW else fetched
-    return forecast(*map(on_host, operands), **attributes) if forecast else 0
+    return predict(*map(on_host, operands), **attributes) if predict else 0

@@ -23,14 +23,14 @@ from afield_proto.transports.pipe import Pipe
 from afield_proto.v1 import stream_pb2 as pb
 from afield_service.worker.state.memory import Account
 from afield_service.worker.state.scopes import Scope
-from afield_service.worker.transfer.route import Route
+from afield_service.worker.transfer.stream_end import StreamEnd
 
 CLIENT = 0
 _RELEASES_DUE_S = 2.0
 _ARRIVAL_OVERHEAD_BYTES = 512
 
 
-class Exchange:
+class ContextStreams:
     """Only the context's executor waits in here. Any thread may bring what it waits for."""
 
     def __init__(
@@ -44,7 +44,7 @@ class Exchange:
         queued_bytes: int,
     ) -> None:
         self._account, self._dial_peer, self.may_share = account, dial_peer, may_share
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._lock = threading.Condition()
         self._arrived: dict[int, Outcome] = {}
         # Of the arrays that wait for their RECEIVE. A client's window keeps both far below a bound.
@@ -54,7 +54,7 @@ class Exchange:
         self._unwanted: set[int] = set()
         self._lost: dict[int, Failure] = {}
         self.is_closed = False
-        self.client = Route(self, on_client_envelope, on_batch)
+        self.client = StreamEnd(self, on_client_envelope, on_batch)
         self._outgoing = {CLIENT: self.client}
         self._incoming = {CLIENT: self.client}
         self.client.sharing.offer()
@@ -62,8 +62,8 @@ class Exchange:
     @property
     def progress(self) -> tuple[int, int]:
         """That of the largest array that is coming in chunks."""
-        routes = list(self._incoming.values())
-        return max((route.inbox.progress for route in routes), key=lambda each: each[1])
+        streams = list(self._incoming.values())
+        return max((stream.inbox.progress for stream in streams), key=lambda each: each[1])
 
     @property
     def has_sent_to_peers(self) -> bool:
@@ -71,30 +71,30 @@ class Exchange:
 
     def moving(self) -> list[tuple[int, Pipe]]:
         """The client and the peers with which data is moving."""
-        routes = [*self._outgoing.copy().items(), *self._incoming.copy().items()]
-        return [(peer, route.pipe) for peer, route in routes if route.pipe.silent_s < math.inf]
+        streams = [*self._outgoing.copy().items(), *self._incoming.copy().items()]
+        return [(peer, stream.pipe) for peer, stream in streams if stream.pipe.silent_s < math.inf]
 
     def wake(self) -> None:
-        if self._bell.empty():
-            self._bell.put(None)
+        if self._wakeups.empty():
+            self._wakeups.put(None)
 
     def wait(self, is_over: Callable[[], object]) -> None:
         while not is_over():
             if self.is_closed:
                 raise ContextLostError("the context has ended")
-            self._bell.get()
+            self._wakeups.get()
 
-    def route_from(self, peer: int) -> Route:
+    def stream_from(self, peer: int) -> StreamEnd:
         with self._lock:
             if peer in self._lost:
                 raise WorkerLostError("the worker has given its peer up")
             if peer not in self._incoming:
                 limits.require_room(self._incoming, limits.PEERS, "peers")
-                self._incoming[peer] = Route(self)
-            route = self._incoming[peer]
+                self._incoming[peer] = StreamEnd(self)
+            stream = self._incoming[peer]
         if self.is_closed:
-            route.close()
-        return route
+            stream.close()
+        return stream
 
     def allocate(self, transfer_id: int, spec: Spec) -> Array:
         """Room for a payload that is on its way. It is charged when its RECEIVE runs."""
@@ -124,9 +124,9 @@ class Exchange:
             with self._lock:
                 limits.require_room(self._lost, limits.PEERS, "lost peers")
                 self._lost.setdefault(peer, Failure.of(WorkerLostError(reason)))
-                routes = self._outgoing.pop(peer, None), self._incoming.pop(peer, None)
-            for route in filter(None, routes):
-                route.close()
+                streams = self._outgoing.pop(peer, None), self._incoming.pop(peer, None)
+            for stream in filter(None, streams):
+                stream.close()
             self.wake()
 
     def close(self) -> None:
@@ -134,8 +134,8 @@ class Exchange:
             self.is_closed = True
             self._arrived.clear()
             self._lock.notify_all()
-        for route in [*self._outgoing.values(), *self._incoming.values()]:
-            route.close()
+        for stream in [*self._outgoing.values(), *self._incoming.values()]:
+            stream.close()
         self.wake()
 
     def receive(
@@ -168,9 +168,9 @@ class Exchange:
         """Returns once the value has been taken, so that later writes do not change it."""
         if peer in self._lost:
             return
-        route = self._outgoing.get(peer) or self._open_route(peer)
-        if not route.has_room_for_arrays:
-            self.wait(lambda: route.has_room_for_arrays or peer in self._lost or scope.reason)
+        stream = self._outgoing.get(peer) or self._open_stream(peer)
+        if not stream.has_room_for_arrays:
+            self.wait(lambda: stream.has_room_for_arrays or peer in self._lost or scope.reason)
         if not isinstance(outcome, Failure):
             if outcome.nbytes > limits.INLINE_BYTES and self._lend(
                 payload_id, outcome, peer, scope
@@ -178,7 +178,7 @@ class Exchange:
                 return
             if scope.reason:
                 outcome = Failure.of(scope.reason)
-            elif route.post_if_small(payload_id, outcome):
+            elif stream.post_if_small(payload_id, outcome):
                 return
             elif outcome.nbytes > self._account.limit:
                 # A broadcast, which would have to be written out first.
@@ -186,7 +186,7 @@ class Exchange:
         envelope = pb.Envelope()
         bulk = write_payload(payload_id, outcome, envelope.payloads.add())
         if bulk is None:
-            route.post(envelope)
+            stream.post(envelope)
             return
         finished = threading.Event()
 
@@ -196,7 +196,7 @@ class Exchange:
 
         bulk.obstacle = lambda: Failure.of(scope.reason) if scope.reason else None
         bulk.on_finished = finish
-        route.post(envelope, bulk)
+        stream.post(envelope, bulk)
         self.wait(lambda: finished.is_set() or peer in self._lost or scope.reason)
 
     def _hold(self, transfer_id: int, outcome: Outcome) -> None:
@@ -212,9 +212,9 @@ class Exchange:
 
     def _lend(self, payload_id: int, array: Array, peer: int, scope: Scope) -> bool:
         """Send through shared memory, if that is open to both ends and fits the limit."""
-        if not (route := self._outgoing.get(peer)):
+        if not (stream := self._outgoing.get(peer)):
             return False
-        sharing = route.sharing
+        sharing = stream.sharing
         self.wait(lambda: sharing.can_lend is not None or scope.reason)
         # What a peer has borrowed counts against its own limit.
         lent = sharing.lent_sizes if peer == CLIENT else []
@@ -229,24 +229,24 @@ class Exchange:
         except CancelledError:
             return False
         if payload:
-            route.post(pb.Envelope(payloads=[payload]))
+            stream.post(pb.Envelope(payloads=[payload]))
         return payload is not None
 
-    def _open_route(self, peer: int) -> Route:
+    def _open_stream(self, peer: int) -> StreamEnd:
         limits.require_room(self._outgoing, limits.PEERS, "peers")
-        route = self._outgoing[peer] = Route(self)
-        route.sharing.offer()
+        stream = self._outgoing[peer] = StreamEnd(self)
+        stream.sharing.offer()
         if self.is_closed or peer in self._lost:
-            route.close()
+            stream.close()
 
         def carry() -> None:
-            if error := self._dial_peer(peer, route.pipe):
+            if error := self._dial_peer(peer, stream.pipe):
                 self.lose(peer, str(error))
                 loss = pb.Loss(incarnation=peer, reason=str(error))
                 self.client.post(pb.Envelope(losses=[loss]))
 
         threading.Thread(target=carry, name="afield-peer", daemon=True).start()
-        return route
+        return stream
 
 
 def _weigh(outcome: Outcome) -> tuple[str, int]:

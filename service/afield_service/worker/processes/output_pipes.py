@@ -15,7 +15,7 @@ class Printer(Protocol):
     def write(self, text: str, *, is_error: bool) -> None: ...
 
 
-class Prints:
+class OutputPipes:
     """The reading ends of a helper's standard output and error, if it has those of its own."""
 
     def __init__(self, descriptors: Sequence[int]) -> None:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _SIGNATURES_KEPT = 8
 
 
-class PlacedOp:
+class AcceleratedOp:
     def __init__(self, device: Accelerator, op: Op, attributes: Mapping[str, Any]) -> None:
         self._device, self._op, self._attributes = device, op, attributes
         self._by_numpy = functools.partial(op.kernel, np, **attributes)
@@ -39,7 +39,7 @@ class PlacedOp:
         """`on_host` runs the op on NumPy arrays, where its plain kernel would not do."""
         op, device = self._op, self._device
         if op.on_variables:
-            return op.kernel(self._variable_steps, *operands, **self._attributes)
+            return op.kernel(self._variable_namespace, *operands, **self._attributes)
         if op.effect is not Effect.FRESH and type(operands[0]) is not Resident:
             # A variable's stub or a function's bundle, which stay on the host.
             return self._by_numpy(*map(fetched, operands))
@@ -55,8 +55,8 @@ class PlacedOp:
         return self._through_host(operands, on_host or self._by_numpy)
 
     @functools.cached_property
-    def _variable_steps(self) -> _VariableSteps:
-        return _VariableSteps(self._device)
+    def _variable_namespace(self) -> _VariableNamespace:
+        return _VariableNamespace(self._device)
 
     def _expect(self, operands: list[Any]) -> Expected:
         signature = tuple(
@@ -137,23 +137,23 @@ def _kind(scalar: Any) -> object:
     return type(scalar)
 
 
-class _VariableSteps:
+class _VariableNamespace:
     """The part of NumPy's namespace that the ops on variables use."""
 
     def __init__(self, device: Accelerator) -> None:
         self._device = device
-        self._placed: dict[Hashable, PlacedOp] = {}
+        self._ops: dict[Hashable, AcceleratedOp] = {}
 
     def run(self, op: Op, *operands: Any, **attributes: Any) -> Any:
         key = op, *attributes.values()
-        if key not in self._placed:
-            self._placed[key] = PlacedOp(self._device, op, attributes)
-        results = self._placed[key](*operands)
+        if key not in self._ops:
+            self._ops[key] = AcceleratedOp(self._device, op, attributes)
+        results = self._ops[key](*operands)
         return results[0] if isinstance(results, list) and results else results
 
     def copy(self, x: Any, order: str) -> Resident:
         here = self._device.own(x if type(x) is Resident else np.asarray(x))
-        copied: Resident = PlacedOp(self._device, elementwise.COPY, {"order": order})(here)
+        copied: Resident = AcceleratedOp(self._device, elementwise.COPY, {"order": order})(here)
         return copied
 
     def empty_like(self, x: Resident) -> Resident:

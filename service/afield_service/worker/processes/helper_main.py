@@ -16,7 +16,7 @@ import numpy as np
 from afield_core import ops, user_code
 from afield_core.failure import Failure
 from afield_service.worker.processes import channel
-from afield_service.worker.processes.channel import Channel, Placed
+from afield_service.worker.processes.channel import Channel, InSegment
 from afield_service.worker.state.thread_pools import ThreadPools
 
 INTERRUPT = signal.SIGUSR1
@@ -55,7 +55,7 @@ def run_kernel(*operands: Any, op: str, attributes: dict[str, Any]) -> list[Any]
     return list(map(np.asarray, returned if isinstance(returned, list | tuple) else [returned]))
 
 
-class _Helper:
+class _CallServer:
     def __init__(self, worker: Channel, flag: mmap.mmap) -> None:
         self._worker, self._flag = worker, flag
         self._mappings: dict[str, mmap.mmap] = {}
@@ -75,8 +75,8 @@ class _Helper:
             self._pools.size_later_pools(call.threads)
             self._threads = call.threads
         memory = self._map(call.segment, descriptors)
-        operands = [x.found_in(memory) if isinstance(x, Placed) else x for x in call.operands]
-        before, status, self._was_interrupted = _offspring(), 0, False
+        operands = [x.found_in(memory) if isinstance(x, InSegment) else x for x in call.operands]
+        before, status, self._was_interrupted = _threads_and_children(), 0, False
         try:
             try:
                 self._is_interruptible = True
@@ -96,7 +96,7 @@ class _Helper:
         if os.getpid() != self._pid:
             # The function forked, and this is its child.
             os._exit(status)
-        if self._was_interrupted and not _offspring() <= before:
+        if self._was_interrupted and not _threads_and_children() <= before:
             # What it started would go on. The worker kills the whole process group.
             os._exit(1)
         if outcome or self._flag[0]:
@@ -132,7 +132,7 @@ class _Helper:
             raise Interrupted("the call was cancelled")
 
 
-def _offspring() -> set[object]:
+def _threads_and_children() -> set[object]:
     """This process's threads, and a mark if it has any child process."""
     found: set[object] = set(threading.enumerate())
     # macOS has the call, but Python offers it there only from 3.13. It fails if there is no child.
@@ -157,7 +157,7 @@ def serve(channel_descriptor: int, flag_descriptor: int, *outputs: int) -> None:
     # Or every helper would draw the numbers of the process that it was forked from.
     np.random.seed()
     os.set_inheritable(channel_descriptor, False)
-    helper = _Helper(Channel(channel_descriptor), mmap.mmap(flag_descriptor, 0))
+    helper = _CallServer(Channel(channel_descriptor), mmap.mmap(flag_descriptor, 0))
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             helper.serve_one()

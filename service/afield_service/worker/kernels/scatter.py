@@ -12,13 +12,13 @@ import numpy as np
 from afield_core import blocks
 from afield_core.ops import indexing
 from afield_core.spec import Array, Shape
-from afield_service.worker.ops.job import Job
+from afield_service.worker.ops.kernel_env import KernelEnv
 
 Assignment: TypeAlias = Callable[[], None]
 
 
 def in_blocks(
-    target: Array, value: Any, indices: list[Any], pattern: indexing.Pattern, job: Job
+    target: Array, value: Any, indices: list[Any], pattern: indexing.Pattern, env: KernelEnv
 ) -> Assignment | None:
     """How to do `target[indices] = value`, if the arrays index the leading axes."""
     count = pattern.count(indexing.ARRAY)
@@ -29,14 +29,14 @@ def in_blocks(
     if not any(index.ndim for index in indices):
         return None
     if all(index.dtype.kind in "iu" for index in indices):
-        return _through_positions(target, value, list(np.broadcast_arrays(*indices)), job)
+        return _through_positions(target, value, list(np.broadcast_arrays(*indices)), env)
     if count == 1 and indices[0].shape == target.shape[: indices[0].ndim]:
-        return _through_mask(target, value, indices[0], job)
+        return _through_mask(target, value, indices[0], env)
     return None
 
 
 def _through_positions(
-    target: Array, value: Any, indices: list[Array], job: Job
+    target: Array, value: Any, indices: list[Array], env: KernelEnv
 ) -> Assignment | None:
     shape, rest = indices[0].shape, target.shape[len(indices) :]
     if np.ndim(value) > len(shape + rest):
@@ -44,33 +44,33 @@ def _through_positions(
     if np.ndim(value):
         value = np.broadcast_to(value, shape + rest)
     for index, length in zip(indices, target.shape, strict=False):
-        for block in _checked_blocks(shape, (), job):
+        for block in _checked_blocks(shape, (), env):
             if index.size and not -length <= index[block].min() <= index[block].max() < length:
                 # NumPy words the refusal, and writes nothing before it.
                 return None
 
     def assign() -> None:
-        for block in _checked_blocks(shape, rest, job):
+        for block in _checked_blocks(shape, rest, env):
             part = value[block] if np.ndim(value) else value
             target[tuple(index[block] for index in indices)] = part
 
     return assign
 
 
-def _through_mask(target: Array, value: Any, mask: Array, job: Job) -> Assignment | None:
+def _through_mask(target: Array, value: Any, mask: Array, env: KernelEnv) -> Assignment | None:
     rest = target.shape[mask.ndim :]
     if np.ndim(value) > 1 + len(rest):
         return None
     has_a_row_each = np.ndim(value) > len(rest) and len(value) != 1
     if has_a_row_each:
-        counts = (np.count_nonzero(mask[block]) for block in _checked_blocks(mask.shape, (), job))
+        counts = (np.count_nonzero(mask[block]) for block in _checked_blocks(mask.shape, (), env))
         if sum(counts) != len(value):
             # NumPy words the refusal.
             return None
 
     def assign() -> None:
         stop = 0
-        for block in _checked_blocks(mask.shape, rest, job):
+        for block in _checked_blocks(mask.shape, rest, env):
             part, picks = value, mask[block]
             if has_a_row_each:
                 start, stop = stop, stop + int(np.count_nonzero(picks))
@@ -80,8 +80,8 @@ def _through_mask(target: Array, value: Any, mask: Array, job: Job) -> Assignmen
     return assign
 
 
-def _checked_blocks(shape: Shape, rest: Shape, job: Job) -> Iterator[blocks.Block]:
+def _checked_blocks(shape: Shape, rest: Shape, env: KernelEnv) -> Iterator[blocks.Block]:
     """Blocks of an index, each element of which selects an array of the shape `rest`."""
-    for block in blocks.cut(shape, job.block_size // (math.prod(rest) or 1) or 1):
-        job.check()
+    for block in blocks.cut(shape, env.block_size // (math.prod(rest) or 1) or 1):
+        env.check()
         yield block

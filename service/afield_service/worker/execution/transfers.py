@@ -10,20 +10,20 @@ from afield_proto.encoding.codec import Outcome
 from afield_proto.limits import require_rank
 from afield_proto.v1 import stream_pb2 as pb
 from afield_service.backends.resident import fetched
-from afield_service.worker.execution.runner import Runner
+from afield_service.worker.execution.op_runner import OpRunner
 from afield_service.worker.execution.timeline import Timeline
 from afield_service.worker.state.memory import TENSOR_OVERHEAD_BYTES
-from afield_service.worker.transfer.exchange import CLIENT, Exchange
+from afield_service.worker.transfer.context_streams import CLIENT, ContextStreams
 
 _COUNTS_IN_AN_ANSWER = 100
 
 
-class Traffic:
+class Transfers:
     def __init__(
-        self, runner: Runner, exchange: Exchange, timeline: Timeline, most_axes: int
+        self, runner: OpRunner, streams: ContextStreams, timeline: Timeline, most_axes: int
     ) -> None:
         self._runner, self._store, self._counters = runner, runner.store, runner.counters
-        self._exchange, self._timeline, self._most_axes = exchange, timeline, most_axes
+        self._streams, self._timeline, self._most_axes = streams, timeline, most_axes
         # The line that issued the next upload or copy.
         self.site = ""
         # A send or a receive that is running, its line, and since when.
@@ -36,7 +36,7 @@ class Traffic:
         array = self._store.arrays.get(tensor_id)
         if array is None or self._store.poisoned or self._runner.scope.reason:
             return False
-        if is_sent := self._exchange.client.post_if_small(request, array):
+        if is_sent := self._streams.client.post_if_small(request, array):
             self._counters.sent_bytes += array.nbytes
             self.last_wait = request
         return is_sent
@@ -47,7 +47,7 @@ class Traffic:
             answer.skipping.add(
                 id=each.failure.id, skipped_writes=each.count, covers=each.later_failures
             )
-        self._exchange.answer(pb.Envelope(answers=[answer]))
+        self._streams.answer(pb.Envelope(answers=[answer]))
 
     def wait(self, request: int) -> None:
         self.last_wait = request
@@ -55,11 +55,11 @@ class Traffic:
 
     def measure(self, request: int) -> None:
         answer = pb.Answer(request=request, usage=self._store.usage())
-        self._exchange.answer(pb.Envelope(answers=[answer]))
+        self._streams.answer(pb.Envelope(answers=[answer]))
 
     def collect(self, request: int) -> None:
         answer = pb.Answer(request=request, timeline=self._timeline.collect())
-        self._exchange.answer(pb.Envelope(answers=[answer]))
+        self._streams.answer(pb.Envelope(answers=[answer]))
 
     def describe(self, request: int, tensor_id: int) -> None:
         self.last_wait = request
@@ -72,7 +72,7 @@ class Traffic:
             answer.failure.CopyFrom(codec.write_failure(outcome))
         else:
             codec.write_spec(outcome.shape, outcome.dtype, answer.spec)
-        self._exchange.answer(envelope)
+        self._streams.answer(envelope)
 
     def read(self, request: int, tensor_id: int) -> None:
         self.last_wait = request
@@ -85,18 +85,18 @@ class Traffic:
         runner, site = self._runner, "" if peer == CLIENT else self.site
         self._begin_transfer("send", site)
         try:
-            self._exchange.send(transfer_id, fetched(outcome), peer, runner.scope)
+            self._streams.send(transfer_id, fetched(outcome), peer, runner.scope)
         except (MemoryError, ResourceExhaustedError, RuntimeError, TypeError) as error:
             outcome = runner.failure(error, "send", site)
             self._counters.add_failure(outcome)
-            self._exchange.send(transfer_id, outcome, peer, runner.scope)
+            self._streams.send(transfer_id, outcome, peer, runner.scope)
         self._counters.sent_bytes += self._end_transfer(pb.Span.SEND, transfer_id, peer, outcome)
 
     def receive(self, transfer_id: int, peer: int, device_index: int = 0) -> None:
         runner = self._runner
-        device = runner.host.device(device_index)
+        device = runner.runtime.device(device_index)
         self._begin_transfer("receive", self.site)
-        outcome: Outcome = self._exchange.receive(
+        outcome: Outcome = self._streams.receive(
             transfer_id, peer, lambda: runner.stop_reason(runner.scope, (transfer_id,))
         )
         if not isinstance(outcome, Failure):
@@ -110,7 +110,7 @@ class Traffic:
             # One that names no worker arose on the way here, and nobody has reported it.
             first_hand = not outcome.worker and not outcome.is_cancel
             if first_hand:
-                outcome = outcome._replace(op="receive", site=self.site, worker=runner.host.name)
+                outcome = outcome._replace(op="receive", site=self.site, worker=runner.runtime.name)
             runner.report(outcome, first_hand=first_hand)
         self._store.put(transfer_id, outcome)
         runner.account.settle()

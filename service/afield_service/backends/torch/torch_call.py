@@ -1,7 +1,7 @@
 """What a PyTorch kernel has at hand.
 
-A kernel takes a `Work`, the op's operands and its attributes. It `require`s whatever it needs to
-give NumPy's answer, and any other case goes to NumPy.
+A kernel takes a `TorchCall`, the op's operands and its attributes. It `require`s whatever it needs
+to give NumPy's answer, and any other case goes to NumPy.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from afield_service.backends.call import Call
 from afield_service.backends.resident import Resident
 from afield_service.backends.torch import tensors
 
-# It gives a tensor, a `Laid`, or a list of them, which is empty for a write.
+# It gives a tensor, a `Ordered`, or a list of them, which is empty for a write.
 Kernel: TypeAlias = Callable[..., Any]
 
 HALF, SINGLE, DOUBLE = BY_NAME["float16"], BY_NAME["float32"], BY_NAME["float64"]
@@ -26,7 +26,7 @@ BOOL, INDEX = BY_NAME["bool"], BY_NAME["int64"]
 _STEP_MULTIPLY_ADDS = {"cpu": 2**30, "cuda": 2**37}
 
 
-class Laid(NamedTuple):
+class Ordered(NamedTuple):
     """A result with its memory order, None for C's. A bare tensor gets `Expected.order`."""
 
     values: torch.Tensor
@@ -46,7 +46,7 @@ def summing_type(dtype: DType) -> DType:
     return SINGLE if dtype == HALF else dtype
 
 
-class Work:
+class TorchCall:
     # A kernel sets it where the values decide the result's shape.
     found_spec: Spec
 

@@ -16,7 +16,7 @@ from afield_proto.transports.pipe import Pipe
 from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
-    from afield_service.worker.transfer.exchange import Exchange
+    from afield_service.worker.transfer.context_streams import ContextStreams
 
 _BACKLOG_FRAMES = 8
 _BACKLOG_BYTES = _BACKLOG_FRAMES * limits.FRAME_BYTES
@@ -24,20 +24,20 @@ _BACKLOG_BYTES = _BACKLOG_FRAMES * limits.FRAME_BYTES
 _FULL_BACKLOG_BYTES = 64 * limits.MiB
 
 
-class Route:
+class StreamEnd:
     def __init__(
         self,
-        exchange: Exchange,
+        streams: ContextStreams,
         on_envelope: Callable[[pb.Envelope], None] = lambda envelope: None,
         on_batch: Callable[[bodies.Batch], None] = lambda batch: None,
     ) -> None:
-        self._outbox = Outbox(on_taken=exchange.wake)
-        self.sharing = Sharing(self.post, exchange.wake, exchange.may_share)
+        self._outbox = Outbox(on_taken=streams.wake)
+        self.sharing = Sharing(self.post, streams.wake, streams.may_share)
         self.inbox = Inbox(
             on_envelope,
-            exchange.arrive,
+            streams.arrive,
             self.sharing,
-            exchange.allocate,
+            streams.allocate,
             on_batch=on_batch,
         )
         self.pipe = Pipe(self._outbox, self.inbox)

@@ -12,10 +12,10 @@ from afield_core.ops import creation, indexing, manipulation, views
 from afield_core.ops.linalg import products
 from afield_core.ops.rules.inference import with_length
 from afield_core.spec import Array, Shape, Spec
-from afield_service.worker.kernels import fusion, reducing, scattering, tiles
+from afield_service.worker.kernels import fusion, reduction, scatter, tiles
+from afield_service.worker.ops.allocation import predict_bytes
 from afield_service.worker.ops.definition import Definition
-from afield_service.worker.ops.forecast import hidden_bytes
-from afield_service.worker.ops.job import Job
+from afield_service.worker.ops.kernel_env import KernelEnv
 from afield_service.worker.processes.kernel_helpers import KernelHelpers
 
 # Copying an operand into a helper, or a result out of one.
@@ -24,101 +24,103 @@ _COPY_NS_PER_BYTE = 0.1
 _STEPS_LEFT_TO_FINISH = 4
 
 
-class Way(NamedTuple):
+class Strategy(NamedTuple):
     run: Callable[[], Any]
     # On a thread of its own, so that a cancel need not wait for the current step.
-    is_aside: bool = False
+    needs_thread: bool = False
 
 
-def choose(definition: Definition, operands: list[Any], job: Job, helpers: KernelHelpers) -> Way:
+def choose(
+    definition: Definition, operands: list[Any], env: KernelEnv, helpers: KernelHelpers
+) -> Strategy:
     op, cost_ns = definition.op, definition.cost_ns
-    plain = Way(lambda: definition.kernel(*operands))
+    plain = Strategy(lambda: definition.kernel(*operands))
     if definition.is_write:
-        return _write(definition, operands, job) or plain
+        return _write(definition, operands, env) or plain
     if op in (views.RESHAPE, views.RAVEL):
-        return _reshape(definition, operands[0], job) or plain
+        return _reshape(definition, operands[0], env) or plain
     if op is manipulation.REPEAT_EACH:
         # The counts decide the work, and the client has not seen them.
-        cost_ns += hidden_bytes(op, operands, definition.attributes) / 2
-    if op.effect is Effect.VIEW or op is creation.ZEROS or cost_ns < job.step_ns / 5:
+        cost_ns += predict_bytes(op, operands, definition.attributes) / 2
+    if op.effect is Effect.VIEW or op is creation.ZEROS or cost_ns < env.step_ns / 5:
         return plain
     if op in (creation.FULL, creation.FULL_LIKE):
-        return Way(lambda: _fill(definition, operands, job))
+        return Strategy(lambda: _fill(definition, operands, env))
     if op is creation.EYE:
-        return Way(lambda: _eye(job, **definition.attributes))
+        return Strategy(lambda: _eye(env, **definition.attributes))
     arrays = [operand for operand in operands if isinstance(operand, np.ndarray)]
     axis: Any = definition.attributes.get("axis")
     if op is manipulation.CONCAT and axis is not None:
-        return Way(lambda: _join(operands, axis, job))
+        return Strategy(lambda: _join(operands, axis, env))
     if op is manipulation.STACK and len(arrays) == len(operands):
-        return Way(lambda: _join([np.expand_dims(x, axis) for x in arrays], axis, job))
-    if cost_ns < job.step_ns:
-        return plain._replace(is_aside=True)
+        return Strategy(lambda: _join([np.expand_dims(x, axis) for x in arrays], axis, env))
+    if cost_ns < env.step_ns:
+        return plain._replace(needs_thread=True)
     if op is products.MATMUL:
         x1, x2 = operands
-        return Way(lambda: tiles.matmul(x1, x2, job), is_aside=True)
+        return Strategy(lambda: tiles.matmul(x1, x2, env), needs_thread=True)
     # Nothing says how a plugin's blocks combine, nor that its kernel takes a part of its operand.
     if op.family is Family.REDUCTION and ops.is_built_in(op) and len(arrays) == len(operands) == 1:
-        reduction = reducing.Reduction(definition, arrays[0], job)
-        if reduction.way:
-            return Way(reduction.run, is_aside=True)
+        in_blocks = reduction.Reduction(definition, arrays[0], env)
+        if in_blocks.way:
+            return Strategy(in_blocks.run, needs_thread=True)
     copy_ns = _COPY_NS_PER_BYTE * (definition.result_bytes + sum(x.nbytes for x in arrays))
-    if copy_ns > cost_ns / 5 and cost_ns < _STEPS_LEFT_TO_FINISH * job.step_ns:
-        return plain._replace(is_aside=True)
-    return Way(lambda: helpers.run(definition, operands, job), is_aside=True)
+    if copy_ns > cost_ns / 5 and cost_ns < _STEPS_LEFT_TO_FINISH * env.step_ns:
+        return plain._replace(needs_thread=True)
+    return Strategy(lambda: helpers.run(definition, operands, env), needs_thread=True)
 
 
-def _write(definition: Definition, operands: list[Any], job: Job) -> Way | None:
+def _write(definition: Definition, operands: list[Any], env: KernelEnv) -> Strategy | None:
     if not definition.is_large:
         return None
     if definition.op is indexing.SETITEM:
-        return _assign(definition.attributes["pattern"], operands, job)
+        return _assign(definition.attributes["pattern"], operands, env)
     target, *others = operands
     if definition.op.family is not Family.ELEMENTWISE or not _can_be_cut(target, *others):
         return None
     # Here, so that a cancel during a copy finds the write not yet begun.
-    others = [_apart(target, x, job) for x in others]
-    return Way(lambda: fusion.update(definition, target, others, job))
+    others = [_apart(target, x, env) for x in others]
+    return Strategy(lambda: fusion.update(definition, target, others, env))
 
 
 def _can_be_cut(target: Array, *values: Any) -> bool:
     return bool(target.ndim) and all(np.ndim(value) <= target.ndim for value in values)
 
 
-def _assign(pattern: indexing.Pattern, operands: list[Any], job: Job) -> Way | None:
+def _assign(pattern: indexing.Pattern, operands: list[Any], env: KernelEnv) -> Strategy | None:
     target, value, *rest = operands
     if indexing.ARRAY in pattern or any(isinstance(entry, bool) for entry in pattern):
-        scatter = scattering.in_blocks(target, value, rest, pattern, job)
-        return Way(scatter) if scatter else None
+        assign = scatter.in_blocks(target, value, rest, pattern, env)
+        return Strategy(assign) if assign else None
     target = indexing.SLICE.kernel(np, target, *rest, pattern=pattern)
     if not _can_be_cut(target, value):
         return None
-    value = _apart(target, value, job)
+    value = _apart(target, value, env)
     if not isinstance(value, np.ndarray):
         scalar, value = value, np.empty((), target.dtype)
         value[()] = scalar
-    return Way(lambda: blocks.copy(target, value, job.check))
+    return Strategy(lambda: blocks.copy(target, value, env.check))
 
 
-def _reshape(definition: Definition, x: Array, job: Job) -> Way | None:
+def _reshape(definition: Definition, x: Array, env: KernelEnv) -> Strategy | None:
     """One that has to copy is a kernel like any other."""
     order = definition.attributes.get("order") or "C"
-    if np.size(x) < job.step_ns / 5 or order not in ("C", "F"):
+    if np.size(x) < env.step_ns / 5 or order not in ("C", "F"):
         return None
-    if not hidden_bytes(definition.op, [x], definition.attributes):
+    if not predict_bytes(definition.op, [x], definition.attributes):
         return None
     axes = range(x.ndim)[:: 1 if order == "C" else -1]
-    return Way(lambda: definition.kernel(_copy(x, axes, job)))
+    return Strategy(lambda: definition.kernel(_copy(x, axes, env)))
 
 
-def _copy(x: Array, order: blocks.Order, job: Job) -> Array:
-    result = job.memory.empty(Spec(x.shape, x.dtype), order)
-    blocks.copy(result, x, job.check)
+def _copy(x: Array, order: blocks.Order, env: KernelEnv) -> Array:
+    result = env.memory.empty(Spec(x.shape, x.dtype), order)
+    blocks.copy(result, x, env.check)
     return result
 
 
-def _apart(target: Array, value: Any, job: Job) -> Any:
-    return _copy(value, blocks.order_of(value), job) if _overlap(target, value) else value
+def _apart(target: Array, value: Any, env: KernelEnv) -> Any:
+    return _copy(value, blocks.order_of(value), env) if _overlap(target, value) else value
 
 
 def _overlap(target: Array, value: Any) -> bool:
@@ -128,7 +130,7 @@ def _overlap(target: Array, value: Any) -> bool:
     return value.__array_interface__ != target.__array_interface__
 
 
-def _fill(definition: Definition, operands: list[Any], job: Job) -> Array:
+def _fill(definition: Definition, operands: list[Any], env: KernelEnv) -> Array:
     *models, value = operands
     if models:
         shape, sample = models[0].shape, definition.kernel(blocks.corner(models[0]), 0)
@@ -138,26 +140,26 @@ def _fill(definition: Definition, operands: list[Any], job: Job) -> Array:
         np, value, shape=np.shape(value)[-len(shape) :], dtype=definition.attributes["dtype"]
     )
     order = None if sample is None else blocks.order_of(sample)
-    result = job.memory.empty(Spec(shape, filling.dtype), order)
-    blocks.copy(result, filling, job.check)
+    result = env.memory.empty(Spec(shape, filling.dtype), order)
+    blocks.copy(result, filling, env.check)
     return result
 
 
-def _eye(job: Job, *, shape: Shape, k: int, dtype: DType) -> Array:
-    result = job.memory.empty(Spec(shape, dtype))
-    blocks.copy(result, np.zeros((), dtype), job.check)
+def _eye(env: KernelEnv, *, shape: Shape, k: int, dtype: DType) -> Array:
+    result = env.memory.empty(Spec(shape, dtype))
+    blocks.copy(result, np.zeros((), dtype), env.check)
     np.fill_diagonal(result[max(-k, 0) :, max(k, 0) :], 1)
     return result
 
 
-def _join(parts: list[Array], axis: int, job: Job) -> Array:
+def _join(parts: list[Array], axis: int, env: KernelEnv) -> Array:
     sample = np.concat([blocks.corner(part) for part in parts], axis)
     shape = with_length(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
-    result = job.memory.empty(Spec(shape, sample.dtype), blocks.order_of(sample))
+    result = env.memory.empty(Spec(shape, sample.dtype), blocks.order_of(sample))
     unfilled = np.moveaxis(result, axis, 0)
     for part in parts:
-        job.check()
+        env.check()
         length = part.shape[axis]
-        blocks.copy(unfilled[:length], np.moveaxis(part, axis, 0), job.check)
+        blocks.copy(unfilled[:length], np.moveaxis(part, axis, 0), env.check)
         unfilled = unfilled[length:]
     return result

@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from afield_core import ops
 
-# user_side is loaded once here, so that no helper has to.
-from afield_service.worker.processes import inside, user_side  # noqa: F401
+# user_calls is loaded once here, so that no helper has to.
+from afield_service.worker.processes import helper_main, user_calls  # noqa: F401
 from afield_service.worker.processes.channel import Channel
 from afield_service.worker.processes.memory_guard import OUT_OF_MEMORY, MemoryGuard
 
@@ -34,7 +34,7 @@ def _become_helper(worker: Channel, descriptors: list[int]) -> NoReturn:
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text(str(_KILLED_FIRST))
         worker.close()
-        inside.serve(*descriptors)
+        helper_main.serve(*descriptors)
     except BaseException:
         traceback.print_exc()
     finally:

@@ -8,7 +8,7 @@ from afield_service.worker.state.memory import Account
 
 
 @dataclass(frozen=True)
-class Job:
+class KernelEnv:
     check: Check
     memory: Account
     threads: int

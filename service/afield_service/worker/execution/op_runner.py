@@ -25,36 +25,36 @@ from afield_service.backends.resident import Resident
 from afield_service.worker.execution.chain import Chain
 from afield_service.worker.execution.counters import ContextCounters
 from afield_service.worker.execution.failed_writes import TENSOR, FailedWrites
-from afield_service.worker.execution.host import Host
-from afield_service.worker.kernels import accelerated, fusion, large
+from afield_service.worker.execution.worker_runtime import WorkerRuntime
+from afield_service.worker.kernels import accelerated, fusion, strategy
+from afield_service.worker.ops.allocation import predict_bytes
 from afield_service.worker.ops.definition import UNCHECKED_BYTES, Definition
-from afield_service.worker.ops.forecast import hidden_bytes
-from afield_service.worker.ops.job import Job
+from afield_service.worker.ops.kernel_env import KernelEnv
 from afield_service.worker.state.memory import Account
 from afield_service.worker.state.scopes import Scope
 from afield_service.worker.state.store import Store, held_bytes, storage_of
-from afield_service.worker.transfer.exchange import Exchange
+from afield_service.worker.transfer.context_streams import ContextStreams
 
 # A temporary of this many float32 stays within a core's own cache. With fewer, threads would
 # spend their time handing the GIL to each other.
 _BLOCK_SIZE = 2**17
 
 
-class Runner:
+class OpRunner:
     def __init__(
         self,
-        host: Host,
+        runtime: WorkerRuntime,
         account: Account,
-        exchange: Exchange,
+        streams: ContextStreams,
         scope: Scope,
         abandoned: Mapping[int, str],
         stateful_kernels: Mapping[Op, Callable[..., Any]],
         counters: ContextCounters,
     ) -> None:
         self.counters = counters
-        self.host, self.account, self.stateful_kernels = host, account, stateful_kernels
+        self.runtime, self.account, self.stateful_kernels = runtime, account, stateful_kernels
         self.store: Store = account.store
-        self._exchange, self._abandoned = exchange, abandoned
+        self._streams, self._abandoned = streams, abandoned
         # The manager of the instructions that are running.
         self.scope = scope
         # Set by the thread of a cancelled kernel, once its last step is over.
@@ -70,11 +70,11 @@ class Runner:
         self._last_mistake: tuple[object, int] = None, 0
 
     def define(self, message: pb.Definition) -> Definition:
-        device = self.host.device(message.device)
-        return Definition(message, self.host.settings, device)
+        device = self.runtime.device(message.device)
+        return Definition(message, self.runtime.settings, device)
 
     def run(self, definition: Definition, arguments: list[int], constants: list[Any]) -> None:
-        if self._exchange.is_closed:
+        if self._streams.is_closed:
             raise ContextLostError("the context has ended")
         store, failed_writes, effect = self.store, self.failed_writes, definition.op.effect
         result_ids, operand_ids = arguments[: definition.results], arguments[definition.results :]
@@ -96,7 +96,7 @@ class Runner:
         if isinstance(outcome, Failure):
             self.first_failure = self.first_failure or outcome
             store.failures.update(dict.fromkeys(result_ids, outcome))
-            if definition.outline.role == pb.Definition.ASSIGNS:
+            if definition.summary.role == pb.Definition.ASSIGNS:
                 failed_writes.skip_assignment(operand_ids, outcome, self.scope)
             elif definition.is_write and arguments[0] in store.arrays:
                 if self._has_begun:
@@ -112,17 +112,17 @@ class Runner:
     def run_chain(self, chain: Chain) -> None:
         released = chain.released
         kept = chain.results.difference(released)
-        self.host.running[self] = chain.steps[-1].definition, time.monotonic()
+        self.runtime.running[self] = chain.steps[-1].definition, time.monotonic()
         try:
             self.store.arrays.update(
-                fusion.run(chain.steps, chain.shape, kept, self._job(chain.results))
+                fusion.run(chain.steps, chain.shape, kept, self._env(chain.results))
             )
         except Exception:
             # One by one, the ops meet it again, and the failure gets its own op's line.
             is_done = False
         else:
             is_done = True
-        self.host.running.pop(self, None)
+        self.runtime.running.pop(self, None)
         self.account.settle()
         chain.steps.clear()
         for held in released if is_done else chain.held:
@@ -151,8 +151,8 @@ class Runner:
         if isinstance(error, MemoryError):
             error = ResourceExhaustedError(f"the worker's host is out of memory: {error}")
         if isinstance(error, Failed):
-            return error.failure._replace(op=op, site=site, worker=self.host.name)
-        return Failure.of(error, op, site, self.host.name)
+            return error.failure._replace(op=op, site=site, worker=self.runtime.name)
+        return Failure.of(error, op, site, self.runtime.name)
 
     def report(self, failure: Failure, *, first_hand: bool) -> None:
         scope = self.scope
@@ -167,7 +167,7 @@ class Runner:
             scopes=[ancestor.id for ancestor in lineage],
             first_hand=first_hand,
         )
-        self._exchange.answer(pb.Envelope(incidents=[incident]))
+        self._streams.answer(pb.Envelope(incidents=[incident]))
         for ancestor in lineage:
             if ancestor.fail_fast:
                 ancestor.cancel(CancelledError(failure.as_reason))
@@ -191,7 +191,7 @@ class Runner:
             if isinstance(error, op.early_errors):
                 self._has_begun = False
         finally:
-            self.host.running.pop(self, None)
+            self.runtime.running.pop(self, None)
         if self.call and self.first_failure:
             # A call fails once, however many of its ops do.
             return self.first_failure
@@ -222,20 +222,20 @@ class Runner:
                 return []
         elif not is_view:
             self.account.reserve(definition.footprint)
-        if hidden := hidden_bytes(definition.op, operands, definition.attributes):
+        if hidden := predict_bytes(definition.op, operands, definition.attributes):
             self.account.require(hidden)
-        self.host.running[self] = definition, time.monotonic()
-        job = self._job(result_ids, definition.device)
+        self.runtime.running[self] = definition, time.monotonic()
+        env = self._env(result_ids, definition.device)
         if definition.op.is_stateful:
             kernel = self.stateful_kernels[definition.op]
-            way = large.Way(
-                lambda: accelerated.run_stateful(definition, kernel, operands, job), True
+            way = strategy.Strategy(
+                lambda: accelerated.run_stateful(definition, kernel, operands, env), True
             )
         else:
-            choose = large.choose if definition.device is HOST else accelerated.choose
-            way = choose(definition, operands, job, self.host.helpers)
+            choose = strategy.choose if definition.device is HOST else accelerated.choose
+            way = choose(definition, operands, env, self.runtime.helpers)
         self._has_begun = True
-        returned = self._run_aside(way.run, result_ids) if way.is_aside else way.run()
+        returned = self._run_aside(way.run, result_ids) if way.needs_thread else way.run()
         results = as_results(returned, definition.results)
         if is_view or not definition.result_bytes:
             # The values, or the strides, have decided how much was needed.
@@ -246,8 +246,8 @@ class Runner:
                 self.account.reserve(fresh)
         return results
 
-    def _job(self, result_ids: Collection[int], device: Device = HOST) -> Job:
-        scope, settings = self.scope, self.host.settings
+    def _env(self, result_ids: Collection[int], device: Device = HOST) -> KernelEnv:
+        scope, settings = self.scope, self.runtime.settings
 
         awaited = self.call[1] if self.call else result_ids
 
@@ -256,8 +256,8 @@ class Runner:
                 raise reason.anew()
 
         block_size = max(1, min(_BLOCK_SIZE, settings.fuse_above_bytes // 8))
-        share, step_ns = self.host.thread_share, settings.step_s * 1e9
-        return Job(
+        share, step_ns = self.runtime.thread_share, settings.step_s * 1e9
+        return KernelEnv(
             check, self.account, share.threads, share.block_threads, step_ns, block_size, device
         )
 
@@ -274,7 +274,7 @@ class Runner:
                 outcome.append(Failed(self.failure(error, "")))
             finally:
                 finished.set()
-                self._exchange.wake()
+                self._streams.wake()
 
         threading.Thread(target=work, name="afield-kernel", daemon=True).start()
         self._straggler = finished
@@ -286,7 +286,7 @@ class Runner:
     def _outwait_straggler(self, result_ids: list[int]) -> None:
         if finished := self._straggler:
             with contextlib.suppress(ContextLostError):
-                self._exchange.wait(
+                self._streams.wait(
                     lambda: finished.is_set() or self.stop_reason(self.scope, result_ids)
                 )
             if not finished.is_set():
