@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from afield_core.errors import AfieldError, CancelledError, ContextLostError, ProtocolError
-from afield_core.ops import stateful
 from afield_proto.encoding.bodies import Batch
 from afield_proto.transports.pipe import Pipe
 from afield_proto.v1 import stream_pb2 as pb
@@ -17,7 +16,7 @@ from afield_service.config.logs import ContextLog
 from afield_service.worker.execution.batch_queue import BatchQueue
 from afield_service.worker.execution.cancel_cost import CancelCost
 from afield_service.worker.execution.executor import Executor
-from afield_service.worker.execution.op_runner import OpRunner
+from afield_service.worker.execution.run_state import RunState
 from afield_service.worker.execution.worker_runtime import WorkerRuntime
 from afield_service.worker.processes.user_python import UserPython
 from afield_service.worker.state.memory import Account
@@ -36,7 +35,7 @@ class WorkerContext:
         runtime: WorkerRuntime,
         dial_peer: Callable[[int, Pipe], AfieldError | None],
     ) -> None:
-        self.lease = lease
+        self.lease, self._runtime = lease, runtime
         self.ending: AfieldError | None = None
         self.store = Store()
         self.account = Account(runtime.memory, self.store, f"context {lease.context_id:016x}")
@@ -52,20 +51,10 @@ class WorkerContext:
         self.moving = streams.moving
         self.scopes = Scopes(streams.wake, streams.client.post)
         self._user_python = UserPython(runtime.containers, streams.client)
-        self.runner = OpRunner(
-            runtime,
-            self.account,
-            streams,
-            self.scopes[0],
-            self._batches.abandoned,
-            runtime.shared_resources.around(self._user_python.kernels)
-            | {stateful.READ_FILE: runtime.reader.read}
-            | runtime.shared_variables.kernels,
-            runtime.counters.open(lease),
-        )
-        self._executor: Executor = Executor(
-            self.runner, self.scopes, streams, self._batches, lease.limits
-        )
+        kernels = runtime.shared_resources.around(self._user_python.kernels) | runtime.kernels
+        counters, abandoned = runtime.counters.open(lease), self._batches.abandoned
+        self._state = RunState(self.account, counters, streams, self.scopes, abandoned)
+        self._executor = Executor(runtime, self._state, self._batches, kernels, lease.limits)
         self._lock = threading.Lock()
         self.has_lapsed = False
         self._thread = threading.Thread(target=self._execute, name="afield-executor", daemon=True)
@@ -86,10 +75,10 @@ class WorkerContext:
 
     def survey(self, then: int) -> QueuedWork:
         """What is queued, and whether the program needs it."""
-        executor, in_force = self._executor, self.runner.scope
+        executor, in_force = self._executor, self._state.scope
         queued = QueuedWork(arrived_words=executor.arrived_words)
         cancelled, arrays = self.scopes.cancelled_ids(), self.store.arrays.copy()
-        unfinished, running = executor.unfinished(), self.runner.runtime.running.get(self.runner)
+        unfinished, running = executor.unfinished(), executor.running_op
         if then == SurveyRequest.END:
             self.end(ContextLostError("its client was interrupted"))
         live = [
@@ -100,7 +89,7 @@ class WorkerContext:
         ]
         ops = [each.summary for each in live if each.summary]
         # An assignment that has begun finishes.
-        finishing = running[0].summary.shared_assignments if running else 0
+        finishing = running.summary.shared_assignments if running else 0
         queued.ops = len(ops)
         queued.shared_assignments = max(0, sum(op.shared_assignments for op in ops) - finishing)
         queued.is_needed = CancelCost(live, arrays, executor.last_wait).loses_a_tensor()
@@ -158,7 +147,7 @@ class WorkerContext:
         finally:
             self._executor.clear()
             self.account.close()
-            self.runner.runtime.counters.close(self.runner.counters)
+            self._runtime.counters.close(self._state.counters)
             self._user_python.close()
 
     def _fail(self, error: Exception) -> None:

@@ -4,53 +4,27 @@ import math
 import queue
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
 
 from afield_core.errors import ProtocolError
 from afield_proto import limits
 from afield_proto.encoding.bodies import Batch
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Limits
-from afield_service.worker.ops.definition import Definition, OpSummary
+from afield_service.worker.execution.decoder import Instruction, decode
+from afield_service.worker.ops.definition import Definition
 
 # A worker that keeps up with its client is between two batches most of the time.
 _PAUSE_S = 0.1
-ARGUMENT_COUNTS: dict[int, int] = {
-    pb.DEFINE: 2,
-    pb.ENTER: 1,
-    pb.AT: 1,
-    pb.RETIRE: 1,
-    pb.SYNC: 1,
-    pb.DESCRIBE: 2,
-    pb.CHECK: 2,
-    pb.READ: 2,
-    pb.SEND: 3,
-    pb.RECEIVE: 2,
-    pb.RECEIVE_ON: 3,
-    pb.MEASURE: 1,
-    pb.WAIT: 1,
-    pb.RAISED: 1,
-    pb.RECORD: 1,
-    pb.COLLECT: 1,
-}
-
-
-class Instruction(NamedTuple):
-    """An unfinished op, transfer or release."""
-
-    results: Sequence[int]
-    operands: Sequence[int]
-    # For an op.
-    summary: OpSummary | None = None
-    # The worker that a SEND goes to, or that a RECEIVE waits for.
-    peer: int = 0
-    released: int = 0
-    # Its manager, if that is another than the one in force now.
-    scope_id: int | None = None
 
 
 class BatchQueue:
+    """A context's queued batches, and the tensors of theirs that nobody waits for any more.
+
+    The gRPC thread that delivers the client's frames adds, one at a time, and afield-executor
+    takes. There is no lock: each count has one writer, and other threads read copies.
+    """
+
     def __init__(self, allowed: Limits) -> None:
         # A client stays within its window by itself, but for its last batch.
         self._most_bytes = (
@@ -62,8 +36,6 @@ class BatchQueue:
         self._finished_at = -math.inf
         # The number of the first unfinished batch, and the definitions in force where it starts.
         self._start: tuple[int, Mapping[int, Definition]] = 0, {}
-        # The running batch, and a word before which all of its instructions have been taken up.
-        self.position: tuple[Batch | None, int] = None, 0
         # Tensors that nobody waits for any more, and why. It is nearly always empty.
         self.abandoned: dict[int, str] = {}
 
@@ -101,7 +73,6 @@ class BatchQueue:
         number, _, size = self._unfinished[0]
         self._start = number + 1, definitions
         self._unfinished.popleft()
-        self.position = None, 0
         self._finished_bytes += size
         self.note_work()
 
@@ -125,43 +96,9 @@ class BatchQueue:
         self.abandoned |= dict.fromkeys(needed, why)
         return elsewhere
 
-    def instructions(self, *, skips_done: bool = False) -> Iterator[Instruction]:
-        """Those of the unfinished batches, as they stand when this is called."""
-        running, done = self.position if skips_done else (None, 0)
+    def instructions(self, running: Batch | None = None, done: int = 0) -> Iterator[Instruction]:
+        """Those of the unfinished batches as they stand now, less `done` words of `running`."""
         unfinished = list(self._unfinished.copy())
         first, definitions = self._start
         batches = [batch for number, batch, _ in unfinished if number >= first]
-        summaries = {slot: known.summary for slot, known in definitions.items()}
-        return _decoded(batches, summaries, done if batches and batches[0] is running else 0)
-
-
-def _decoded(
-    batches: list[Batch], summaries: dict[int, OpSummary], done: int
-) -> Iterator[Instruction]:
-    scope_id = None
-    for batch in batches:
-        words, at = batch.packed.tolist(), 0
-        while at < len(words):
-            word, summary = words[at], summaries.get(words[at])
-            length = summary.words if summary else 1 + ARGUMENT_COUNTS.get(word, 0)
-            arguments, at = words[at + 1 : at + length], at + length
-            if at > len(words):
-                return
-            if word == pb.DEFINE and 0 <= arguments[1] < len(batch.definitions):
-                summaries[arguments[0]] = OpSummary.of(batch.definitions[arguments[1]])
-            elif at <= done:
-                continue
-            elif summary:
-                results, operands = arguments[: summary.results], arguments[summary.results :]
-                yield Instruction(results, operands, summary, scope_id=scope_id)
-            elif word < 0:
-                yield Instruction((), (), released=-word)
-            elif word == pb.ENTER:
-                scope_id = arguments[0]
-            elif word == pb.SEND:
-                yield Instruction(
-                    arguments[:1], arguments[1:2], peer=arguments[2], scope_id=scope_id
-                )
-            elif word in (pb.RECEIVE, pb.RECEIVE_ON):
-                yield Instruction(arguments[:1], (), peer=arguments[1], scope_id=scope_id)
-        done = 0
+        return decode(batches, definitions, done if batches and batches[0] is running else 0)

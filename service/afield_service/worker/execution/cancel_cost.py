@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from afield_core.spec import Array
 from afield_proto.v1.stream_pb2 import Definition
-from afield_service.worker.execution.batch_queue import Instruction
+from afield_service.worker.execution.decoder import Instruction
 from afield_service.worker.ops.definition import OpSummary
 from afield_service.worker.state.store import storage_of
 

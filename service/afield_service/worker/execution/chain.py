@@ -7,7 +7,7 @@ import numpy as np
 from afield_core.op import Effect
 from afield_core.ops.rules.inference import broadcast
 from afield_core.spec import Shape
-from afield_service.worker.execution.batch_queue import Instruction
+from afield_service.worker.execution.decoder import Instruction, op_instruction
 from afield_service.worker.kernels.fusion import Pending, Step
 from afield_service.worker.ops.definition import Definition
 from afield_service.worker.state.store import Store
@@ -33,14 +33,12 @@ class Chain:
         return [held for held in self.held if isinstance(held, int)]
 
     def instructions(self) -> list[Instruction]:
-        found = []
-        for held in self.held.copy():
-            if isinstance(held, int):
-                found.append(Instruction((), (), released=held))
-            else:
-                (definition, arguments, _), count = held, held[0].results
-                found.append(Instruction(arguments[:count], arguments[count:], definition.summary))
-        return found
+        return [
+            Instruction(released=held)
+            if isinstance(held, int)
+            else op_instruction(held[0].summary, held[1])
+            for held in self.held.copy()
+        ]
 
     def add(self, definition: Definition, arguments: list[int], constants: list[Any]) -> bool:
         """False if the op cannot join. It writes only to results, which nothing else can see."""

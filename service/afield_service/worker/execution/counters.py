@@ -7,7 +7,6 @@ from afield_core.failure import Failure
 from afield_proto.v1.cluster_pb2 import Lease, Totals
 from afield_service.config.logs import ContextLog
 from afield_service.serving.recent_failures import RecentFailures
-from afield_service.worker.ops.definition import Definition
 
 _log = logging.getLogger("afield.worker")
 _COUNTS = ("ops", "failures", "sent_bytes", "received_bytes")
@@ -16,12 +15,10 @@ _COUNTS = ("ops", "failures", "sent_bytes", "received_bytes")
 class ContextCounters:
     """One context's counts. Only its executor writes them, so they need no lock."""
 
-    __slots__ = (*_COUNTS, "_lease", "_recent_failures", "latest")
+    __slots__ = (*_COUNTS, "_lease", "_recent_failures")
 
     def __init__(self, lease: Lease, recent_failures: RecentFailures) -> None:
         self._lease, self._recent_failures = lease, recent_failures
-        # The last op to begin. It gives a run of small ops a line.
-        self.latest: Definition | None = None
         self.ops = self.failures = self.sent_bytes = self.received_bytes = 0
 
     def add_failure(self, failure: Failure) -> None:

@@ -5,25 +5,29 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from afield_core.errors import ProtocolError
+from afield_core.op import Op
 from afield_proto.encoding.bodies import Batch
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Limits
 from afield_service.backends.device import HOST
-from afield_service.worker.execution.batch_queue import ARGUMENT_COUNTS, BatchQueue, Instruction
+from afield_service.worker.execution import decoder
+from afield_service.worker.execution.batch_queue import BatchQueue
 from afield_service.worker.execution.chain import Chain
+from afield_service.worker.execution.failed_writes import FailedWrites
+from afield_service.worker.execution.failure_reporter import FailureReporter
 from afield_service.worker.execution.function_calls import FunctionCalls
 from afield_service.worker.execution.op_runner import OpRunner, as_results
-from afield_service.worker.execution.timeline import Timeline
+from afield_service.worker.execution.requests import Requests
+from afield_service.worker.execution.run_state import RunState
 from afield_service.worker.execution.transfers import Transfers
+from afield_service.worker.execution.worker_runtime import WorkerRuntime
 from afield_service.worker.ops.definition import UNCHECKED_BYTES, Definition
-from afield_service.worker.state.scopes import Scopes
-from afield_service.worker.transfer.context_streams import ContextStreams
 
 # How long a held-back chain waits for the releases and ops that may follow it.
 _CHAIN_LINGER_S = 0.001
@@ -31,55 +35,69 @@ _SITE_LIMIT = 400
 # These two bound how long a batch may keep the thread that polls for every call.
 _SHORT_BATCH_BYTES = 2048
 _SHORT_OP_NS = 100_000
+_READ_WORDS = decoder.WORDS[pb.READ]
 
 
 class Executor:
+    """Takes one context's batches, and hands each instruction to the part that runs it.
+
+    afield-executor runs them in `serve`, and gRPC's threads run short ones in `take`, each under
+    `_lock`. `activity` and `unfinished` take no lock, so they answer while a kernel runs.
+    """
+
     def __init__(
         self,
-        runner: OpRunner,
-        scopes: Scopes,
-        streams: ContextStreams,
+        runtime: WorkerRuntime,
+        state: RunState,
         batches: BatchQueue,
+        stateful_kernels: Mapping[Op, Callable[..., Any]],
         limits: Limits,
     ) -> None:
-        self._limits = limits
-        self._runner, self._store = runner, runner.store
-        self._scopes, self._streams, self._batches = scopes, streams, batches
+        self._runtime, self._state, self._store = runtime, state, state.store
+        self._streams, self._batches, self._limits = state.streams, batches, limits
+        self._counters, self._timeline = state.counters, state.timeline
+        reporter = FailureReporter(state, runtime.name)
+        failed_writes = FailedWrites(state, reporter)
+        self._runner = OpRunner(runtime, state, reporter, failed_writes, stateful_kernels)
+        self._calls = FunctionCalls(state, failed_writes, runtime.define, self._run_function)
+        self._transfers = Transfers(runtime, state, reporter, limits.rank)
+        self._requests = Requests(state, self._transfers)
+
         self._definitions: dict[int, Definition] = {}
         self._batch = Batch(b"", None, 0)
-        # Held by the thread that is running instructions.
-        self._turn = threading.Lock()
-        self._is_on_host = runner.runtime.devices == [HOST]
+        # The running batch, and a word before which all of its instructions have been taken up.
+        self._position = self._batch, 0
+        # The last op to begin. It gives a run of small ops a line.
+        self._latest: Definition | None = None
+        self._lock = threading.Lock()
+        self._is_on_host = runtime.devices == [HOST]
         # A short op might have to wait for one of these, inside BLAS.
-        self._kernels_running = runner.runtime.running
-        self._calls = FunctionCalls(runner, self._run_function)
+        self._kernels_running = runtime.running
         self._chain: Chain | None = None
         self._running_chain: Chain | None = None
         self.arrived_words = 0
         # What quick ops may still make before the memory limit is looked at again.
         self._allowance = self._granted = 0
-        self._counters, self._timeline = runner.counters, Timeline(runner.store)
-        traffic = self._traffic = Transfers(runner, streams, self._timeline, limits.rank)
         # NumPy keeps its error settings in a context, and the polling thread's are not ours.
         self._quietly = contextvars.Context().run
         self._quietly(np.seterr, all="ignore")
         self._controls: dict[int, Callable[..., None]] = {
             pb.DEFINE: self._define,
-            pb.ENTER: self._enter,
-            pb.AT: self._note_site,
-            pb.RETIRE: scopes.retire,
-            pb.SYNC: traffic.sync,
-            pb.WAIT: traffic.wait,
+            pb.ENTER: state.enter_scope,
+            pb.RETIRE: state.scopes.retire,
             pb.RAISED: self._store.note_raised,
-            pb.DESCRIBE: traffic.describe,
-            pb.CHECK: traffic.check,
-            pb.READ: traffic.read,
-            pb.SEND: traffic.send,
-            pb.RECEIVE: traffic.receive,
-            pb.RECEIVE_ON: traffic.receive,
-            pb.MEASURE: traffic.measure,
             pb.RECORD: self._timeline.switch,
-            pb.COLLECT: traffic.collect,
+            pb.AT: self._note_site,
+            pb.SEND: self._transfers.send,
+            pb.RECEIVE: self._transfers.receive,
+            pb.RECEIVE_ON: self._transfers.receive,
+            pb.READ: self._requests.read,
+            pb.SYNC: self._requests.sync,
+            pb.WAIT: self._requests.wait,
+            pb.CHECK: self._requests.check,
+            pb.DESCRIBE: self._requests.describe,
+            pb.MEASURE: self._requests.measure,
+            pb.COLLECT: self._requests.collect,
         }
 
     def serve(self) -> None:
@@ -90,24 +108,25 @@ class Executor:
             batch = batches.next(_CHAIN_LINGER_S if self._chain else None)
             if timeline.is_on:
                 timeline.add_idle()
-            with self._turn:
+            with self._lock:
                 if batch is None:
                     self._flush()
                 else:
                     self._run(batch)
                     batches.finish(self._definitions)
-            if batches.abandoned and not (self._chain or self._runner.is_winding_down):
+            # A stopped kernel has yet to see why, which must stay on record until then.
+            if batches.abandoned and not (self._chain or self._runner.kernel_thread.is_running):
                 batches.forget_abandoned()
 
     def take(self, batch: Batch) -> None:
         """Queue a batch that has arrived. It never waits.
 
-        If the worker is idle, the calling thread first runs as much of a short batch as needs no
-        care. Waking the executor would cost a round trip more than the ops do.
+        If the worker is idle, the calling thread first runs as much of a short batch as the hot
+        loop takes. Waking the executor would cost a round trip more than the ops do.
         """
         self.arrived_words += len(batch.packed)
         is_short = batch.nbytes <= _SHORT_BATCH_BYTES and self._is_on_host
-        if is_short and not self._kernels_running and self._turn.acquire(blocking=False):
+        if is_short and not self._kernels_running and self._lock.acquire(blocking=False):
             try:
                 if self._batches.is_empty and not (self._chain or self._timeline.is_on):
                     words = batch.packed.tolist()
@@ -117,15 +136,15 @@ class Executor:
                         return
                     batch.packed = batch.packed[done:]
             finally:
-                self._turn.release()
+                self._lock.release()
         self._batches.add(batch)
 
     def _run_short(self, words: list[int], constants: list[Any]) -> int:
         at, end = self._run_quick(words, 0, constants, _SHORT_OP_NS), len(words)
-        while at + 3 <= end and words[at] == pb.READ:
-            if not self._traffic.read_at_once(words[at + 1], words[at + 2]):
+        while at + _READ_WORDS <= end and words[at] == pb.READ:
+            if not self._requests.read_at_once(words[at + 1], words[at + 2]):
                 break
-            at += 3
+            at += _READ_WORDS
             if at < end:
                 at = self._run_quick(words, at, constants, _SHORT_OP_NS)
         return at
@@ -134,25 +153,29 @@ class Executor:
         """Any thread may ask."""
         activity = pb.Activity(ops=self._counters.ops, busy=self._batches.is_busy)
         activity.arrived_bytes, activity.arriving_bytes = self._streams.progress
-        if running := self._kernels_running.get(self._runner):
+        if running := self._runner.running:
             activity.op, activity.site = running[0].op.name, running[0].site[:_SITE_LIMIT]
             activity.busy, activity.running_s = True, time.monotonic() - running[1]
-        elif transfer := self._traffic.transfer:
+        elif transfer := self._transfers.running:
             activity.op, activity.site = transfer[0], transfer[1][:_SITE_LIMIT]
             activity.running_s = time.monotonic() - transfer[2]
-        elif activity.busy and (latest := self._counters.latest):
-            activity.site = latest.site[:_SITE_LIMIT]
+        elif activity.busy and self._latest:
+            activity.site = self._latest.site[:_SITE_LIMIT]
         return activity
 
     @property
     def last_wait(self) -> int:
-        return self._traffic.last_wait
+        return self._requests.last_wait
 
-    def unfinished(self) -> Iterator[Instruction]:
+    @property
+    def running_op(self) -> Definition | None:
+        return running[0] if (running := self._runner.running) else None
+
+    def unfinished(self) -> Iterator[decoder.Instruction]:
         """The instructions as they stand when this is called. Any thread may ask."""
-        queued = self._batches.instructions(skips_done=True)
+        queued = self._batches.instructions(*self._position)
         # The ops of a traced function have ids of their own, and its call stands for them.
-        chain = None if self._runner.call else self._chain or self._running_chain
+        chain = None if self._state.call else self._chain or self._running_chain
         return itertools.chain(chain.instructions() if chain else (), queued)
 
     def clear(self) -> None:
@@ -160,7 +183,7 @@ class Executor:
         self._store.clear()
 
     def _run(self, batch: Batch) -> None:
-        self._batch = batch
+        self._batch, self._position = batch, (batch, 0)
         if batch.definitions:
             # The queue keeps the table as it was where this batch starts.
             self._definitions = self._definitions.copy()
@@ -180,16 +203,16 @@ class Executor:
             if not (self._chain or self._timeline.is_on):
                 at = self._run_quick(words, at, constants)
             if at < len(words):
-                if not self._runner.call:
-                    self._batches.position = self._batch, at
+                if not self._state.call:
+                    self._position = self._batch, at
                 at = self._run_one(words, at, constants)
 
     def _run_quick(
         self, words: list[int], at: int, constants: list[Any], below_ns: float = math.inf
     ) -> int:
-        """The hot loop. It stops at the first instruction that needs any care."""
+        """The hot loop. It stops at the first instruction that is not a quick op or a release."""
         arrays, failures, poisoned = self._store.arrays, self._store.failures, self._store.poisoned
-        definitions, scope, ndarray = self._definitions, self._runner.scope, np.ndarray
+        definitions, scope, ndarray = self._definitions, self._state.scope, np.ndarray
         abandoned, allowance, end = self._batches.abandoned, self._allowance, len(words)
         counters = self._counters
         while at < end:
@@ -206,7 +229,7 @@ class Executor:
             allowance -= definition.footprint
             if allowance < 0 or following > end or scope.reason or poisoned or abandoned:
                 break
-            counters.latest = definition
+            self._latest = definition
             try:
                 if following == at + 4:
                     first, second = words[at + 2], words[at + 3]
@@ -231,7 +254,7 @@ class Executor:
             counters.ops += 1
             at = following
         if allowance < 0:
-            room = self._runner.account.note(self._granted)
+            room = self._state.account.note(self._granted)
             allowance = self._granted = max(0, min(UNCHECKED_BYTES, int(room)))
         self._allowance = allowance
         return at
@@ -243,11 +266,7 @@ class Executor:
                 self._store.release(-word)
             return at + 1
         definition = self._definitions.get(word)
-        if definition is None and word not in ARGUMENT_COUNTS:
-            raise ProtocolError(f"{word} is neither an opcode nor a defined slot")
-        following = at + (definition.words if definition else 1 + ARGUMENT_COUNTS[word])
-        if following > len(words):
-            raise ProtocolError("the batch ends in the middle of an instruction")
+        following = decoder.end_of(words, at, definition)
         arguments = words[at + 1 : following]
         if definition and self._timeline.is_on and not chain:
             self._run_recorded(definition, words[at:following], constants)
@@ -260,7 +279,7 @@ class Executor:
         return following
 
     def _run_recorded(self, definition: Definition, words: list[int], constants: list[Any]) -> None:
-        """A quick op stays quick, or its span would show mostly the runner's care."""
+        """A quick op stays quick, or its span would show mostly the runner's checks."""
         self._timeline.begin()
         if self._run_quick(words, 0, constants):
             self._timeline.add_op(definition, words[1:])
@@ -268,7 +287,7 @@ class Executor:
             self._run_op(definition, words[1:], constants)
 
     def _run_op(self, definition: Definition, arguments: list[int], constants: list[Any]) -> None:
-        self._counters.latest = definition
+        self._latest = definition
         if chain := self._chain:
             if chain.add(definition, arguments, constants):
                 return
@@ -277,7 +296,7 @@ class Executor:
         if definition.is_call:
             self._calls.run(definition, arguments)
             return
-        if definition.is_fusable and not self._chain and not self._runner.scope.reason:
+        if definition.is_fusable and not self._chain and not self._state.scope.reason:
             chain = Chain(self._store)
             if chain.add(definition, arguments, constants):
                 self._chain = chain
@@ -304,12 +323,9 @@ class Executor:
             raise ProtocolError(f"there is no slot {slot}")
         if not 0 <= index < len(self._batch.definitions):
             raise ProtocolError(f"the batch has no definition {index}")
-        self._definitions[slot] = self._runner.define(self._batch.definitions[index])
+        self._definitions[slot] = self._runtime.define(self._batch.definitions[index])
 
     def _note_site(self, index: int) -> None:
         if not 0 <= index < len(self._batch.sites):
             raise ProtocolError(f"the batch has no site {index}")
-        self._traffic.site = self._batch.sites[index]
-
-    def _enter(self, scope_id: int) -> None:
-        self._runner.scope = self._scopes[scope_id]
+        self._transfers.note_site(self._batch.sites[index])

@@ -1,6 +1,6 @@
 """What becomes of the target of a write, or of an assignment, that has failed."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,10 @@ from afield_core.spec import Array
 from afield_proto.v1 import stream_pb2 as pb
 from afield_service.backends.device import HOST
 from afield_service.backends.resident import Resident, fetched
+from afield_service.worker.execution.failure_reporter import FailureReporter
+from afield_service.worker.execution.run_state import RunState
 from afield_service.worker.ops.definition import Definition
-from afield_service.worker.state.scopes import Scope
-from afield_service.worker.state.store import SkippedWrites, Store, storage_of
+from afield_service.worker.state.store import SkippedWrites, storage_of
 
 TENSOR: tuple[type[Any], ...] = (np.ndarray, Resident)
 
@@ -22,8 +23,8 @@ TENSOR: tuple[type[Any], ...] = (np.ndarray, Resident)
 class FailedWrites:
     """Keeps a context's store from giving out values that a failed write has left wrong."""
 
-    def __init__(self, store: Store, report: Callable[[Failure], None]) -> None:
-        self._store, self._report = store, report
+    def __init__(self, state: RunState, reporter: FailureReporter) -> None:
+        self._state, self._store, self._reporter = state, state.store, reporter
         self._last_target_id = 0
 
     def blocks(self, tensor_id: int) -> bool:
@@ -33,14 +34,23 @@ class FailedWrites:
             self._store.poison_of(array) and self._store.skipped_on(array)
         )
 
-    def skip_write(self, operand_ids: Sequence[int], failure: Failure, scope: Scope) -> None:
-        """The write has not begun."""
+    def note_failure(
+        self, definition: Definition, operand_ids: list[int], failure: Failure, has_begun: bool
+    ) -> None:
+        """After any op that has failed or been skipped."""
+        if definition.summary.role == pb.Definition.ASSIGNS:
+            self.skip_assignment(operand_ids, failure)
+        elif definition.is_write and operand_ids[0] in self._store.arrays:
+            if has_begun:
+                self._store.poison(self._store.arrays[operand_ids[0]], failure)
+            else:
+                self._skip_write(operand_ids, failure)
+
+    def _skip_write(self, operand_ids: Sequence[int], failure: Failure) -> None:
         store, (target_id, *other_ids) = self._store, operand_ids
         target = store.arrays[target_id]
-        if store.poison_of(target):
-            skipped = store.skipped_on(target)
-        else:
-            skipped = self._skipped_for(failure, scope)
+        is_poisoned = store.poison_of(target)
+        skipped = store.skipped_on(target) if is_poisoned else self._skipped_for(failure)
         store.poison(target, skipped.failure if skipped else failure, skipped)
         # `x[1:] += 1` is one write to its user: an update of a view, which is then assigned back.
         is_second_half = other_ids[:1] == [self._last_target_id] and target_id < other_ids[0]
@@ -48,18 +58,18 @@ class FailedWrites:
             skipped.count += 1
         self._last_target_id = target_id
 
-    def skip_assignment(self, operand_ids: Iterable[int], failure: Failure, scope: Scope) -> None:
+    def skip_assignment(self, operand_ids: Iterable[int], failure: Failure) -> None:
         """The variables among the operands keep their values, and their next read tells why."""
         store = self._store
         if failure.is_cancel or not (stubs := _stubs(map(store.arrays.get, operand_ids))):
             return
         earlier = next(filter(None, map(store.skipped_on, stubs)), None)
-        skipped = earlier or self._skipped_for(failure, scope)
+        skipped = earlier or self._skipped_for(failure)
         skipped.add(failure)
         for stub in stubs:
             store.mark(stub, skipped)
 
-    def carry(self, definition: Definition, operands: list[Any], results: list[Array]) -> None:
+    def propagate(self, definition: Definition, operands: list[Any], results: list[Array]) -> None:
         """After an op that has run while some storage is poisoned."""
         store, op = self._store, definition.op
         tensors = [operand for operand in operands if isinstance(operand, TENSOR)]
@@ -79,15 +89,15 @@ class FailedWrites:
             for changed in [first] if definition.is_write else results:
                 store.mark(changed, skipped)
 
-    def _skipped_for(self, failure: Failure, scope: Scope) -> SkippedWrites:
+    def _skipped_for(self, failure: Failure) -> SkippedWrites:
         store, managers = self._store, []
         if failure.is_cancel:
             # A cancel may have hit any number of tensors, so each tells of its own lost writes.
             failure = failure._replace(id=random_id())
-            managers = [each.id for each in scope.lineage if each.reason]
+            managers = [each.id for each in self._state.scope.lineage if each.reason]
         elif failure.id in store.raised:
             # The program has seen the operand's failure, but not that this write was lost by it.
-            self._report(failure := failure._replace(id=random_id()))
+            self._reporter.report(failure := failure._replace(id=random_id()), is_new=True)
         return store.skipped.setdefault(failure.id, SkippedWrites(failure, {failure.id, *managers}))
 
 

@@ -13,7 +13,9 @@ from afield_proto import limits
 from afield_proto.encoding.bodies import Batch
 from afield_proto.v1 import stream_pb2 as pb
 from afield_service.backends.resident import fetched
-from afield_service.worker.execution.op_runner import OpRunner
+from afield_service.worker.execution import decoder
+from afield_service.worker.execution.failed_writes import FailedWrites
+from afield_service.worker.execution.run_state import RunningCall, RunState
 from afield_service.worker.ops.definition import Definition
 
 # Runs words to their end, given the definitions and the constants.
@@ -21,6 +23,8 @@ RunWords: TypeAlias = Callable[[list[int], dict[int, Definition], list[Any]], No
 
 
 class _Program(NamedTuple):
+    """A traced function, decoded. Its commit assigns variables, and runs if the body succeeds."""
+
     definitions: dict[int, Definition]
     constants: list[Any]
     body: list[int]
@@ -31,13 +35,22 @@ class _Program(NamedTuple):
 
 
 class FunctionCalls:
-    def __init__(self, runner: OpRunner, run_words: RunWords) -> None:
-        self._runner, self._run_words = runner, run_words
+    """Runs a context's calls of traced functions, on afield-executor, and keeps their programs."""
+
+    def __init__(
+        self,
+        state: RunState,
+        failed_writes: FailedWrites,
+        define: Callable[[pb.Definition], Definition],
+        run_words: RunWords,
+    ) -> None:
+        self._state, self._failed_writes = state, failed_writes
+        self._define, self._run_words = define, run_words
         # By the identity of the tensor that holds it, for as long as that lives.
         self._programs: dict[int, _Program] = {}
 
     def run(self, call: Definition, arguments: list[int]) -> None:
-        runner, store = self._runner, self._runner.store
+        state, store = self._state, self._state.store
         result_ids, operand_ids = arguments[: call.results], arguments[call.results :]
         code = store.get(operand_ids[0] if operand_ids else 0)
         if isinstance(code, Failure):
@@ -53,14 +66,15 @@ class FunctionCalls:
             else:
                 store.put(local_id, store.get(given))
 
-        runner.call, runner.first_failure = (call.site, result_ids), None
+        state.set_call(running := RunningCall(call.site, result_ids))
         self._run_words(program.body, program.definitions, program.constants)
-        if runner.first_failure is None:
+        if running.first_failure is None:
             self._run_words(program.commit, program.definitions, program.constants)
         else:
-            runner.failed_writes.skip_assignment(program.commit, runner.first_failure, runner.scope)
-        failure, runner.call = runner.first_failure, None
+            self._failed_writes.skip_assignment(program.commit, running.first_failure)
+        state.set_call(None)
 
+        failure = running.first_failure
         for result_id, local_id in zip(result_ids, program.outputs, strict=False):
             store.put(result_id, failure or store.get(local_id, even_if_poisoned=True))
         # A commit that did not run has not released its operands.
@@ -75,7 +89,7 @@ class FunctionCalls:
         except DecodeError as error:
             raise ProtocolError(f"a malformed function: {error}") from None
         definitions = {
-            slot: self._runner.define(definition)
+            slot: self._define(definition)
             for slot, definition in enumerate(message.batch.definitions, pb.FIRST_SLOT)
         }
         batch = Batch.of(message.batch)
@@ -86,7 +100,7 @@ class FunctionCalls:
             known = definitions.get(words[at])
             if words[at] >= 0 and (known is None or known.is_call):
                 raise ProtocolError("a function holds only ops and releases, and calls no other")
-            at += known.words if known else 1
+            at = decoder.end_of(words, at, known)
         if message.commit_at not in starts:
             raise ProtocolError("a function's commit must start at an instruction")
         key, loaded, first = id(code), self._programs, limits.FIRST_LOCAL_ID

@@ -5,6 +5,8 @@ import socket
 import threading
 
 from afield_core.errors import ProtocolError
+from afield_core.ops import stateful
+from afield_proto.v1 import stream_pb2 as pb
 from afield_service import backends
 from afield_service.backends.device import Device
 from afield_service.config.settings import WorkerSettings
@@ -37,8 +39,10 @@ class WorkerRuntime:
         self.shared_variables = SharedVariables(self.memory, names)
         self.shared_resources = SharedResources(self.containers, names)
         self.counters = WorkerCounters()
-        self.reader = Reader(settings, self.memory.limit)
-        # By runner: the op that it is running with care, and since when.
+        reader = Reader(settings, self.memory.limit)
+        # Those of the stateful ops that are the same for every context.
+        self.kernels = {stateful.READ_FILE: reader.read, **self.shared_variables.kernels}
+        # By `OpRunner`: the op whose kernel it is running, and since when.
         self.running: dict[object, tuple[Definition, float]] = {}
         self._is_warming = False
 
@@ -46,6 +50,9 @@ class WorkerRuntime:
         if not 0 <= index < len(self.devices):
             raise ProtocolError(f"the worker has no device {index}")
         return self.devices[index]
+
+    def define(self, message: pb.Definition) -> Definition:
+        return Definition(message, self.settings, self.device(message.device))
 
     def warm_up(self) -> None:
         """Have a helper ready before the first large kernel."""

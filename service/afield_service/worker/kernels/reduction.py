@@ -40,7 +40,7 @@ class Reduction:
         self._most = env.block_size * _BLOCKS_IN_ONE
 
     @property
-    def way(self) -> Callable[[Array], None] | None:
+    def filler(self) -> Callable[[Array], None] | None:
         """How to fill the result, if it can be done in blocks."""
         name, x, options = self._definition.op.name, self._x, self._definition.attributes
         if not x.size:
@@ -63,7 +63,7 @@ class Reduction:
         return self._each_whole if is_small else None
 
     def run(self) -> Array:
-        corner, fill = blocks.corner(self._x), self.way
+        corner, fill = blocks.corner(self._x), self.filler
         try:
             sample = self._kernel(corner)
         except ValueError:

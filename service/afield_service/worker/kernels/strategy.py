@@ -1,4 +1,8 @@
-"""Picks the way to run an op that is too large to run unwatched."""
+"""Chooses how a kernel runs: whole or in blocks, and on which thread or in which process.
+
+The ops that are named here have a blockwise form written for them below, or in a module beside
+this one. Those forms need the worker's memory account, so they are no field of `Op`.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,12 +15,16 @@ from afield_core.op import Effect, Family
 from afield_core.ops import creation, indexing, manipulation, views
 from afield_core.ops.linalg import products
 from afield_core.ops.rules.inference import with_length
+from afield_core.ops.variables import Cell
 from afield_core.spec import Array, Shape, Spec
+from afield_service.backends.device import HOST
+from afield_service.backends.resident import fetched
 from afield_service.worker.kernels import fusion, reduction, scatter, tiles
 from afield_service.worker.ops.allocation import predict_bytes
 from afield_service.worker.ops.definition import Definition
 from afield_service.worker.ops.kernel_env import KernelEnv
 from afield_service.worker.processes.kernel_helpers import KernelHelpers
+from afield_service.worker.state.store import PendingResults, storage_of
 
 # Copying an operand into a helper, or a result out of one.
 _COPY_NS_PER_BYTE = 0.1
@@ -25,8 +33,10 @@ _STEPS_LEFT_TO_FINISH = 4
 
 
 class Strategy(NamedTuple):
+    """A kernel that is ready to run, and whether it needs a thread other than the executor's."""
+
     run: Callable[[], Any]
-    # On a thread of its own, so that a cancel need not wait for the current step.
+    # It runs on afield-kernel, so that a cancel need not wait for the current step.
     needs_thread: bool = False
 
 
@@ -34,6 +44,8 @@ def choose(
     definition: Definition, operands: list[Any], env: KernelEnv, helpers: KernelHelpers
 ) -> Strategy:
     op, cost_ns = definition.op, definition.cost_ns
+    if definition.device is not HOST:
+        return _accelerated(definition, operands, env, helpers)
     plain = Strategy(lambda: definition.kernel(*operands))
     if definition.is_write:
         return _write(definition, operands, env) or plain
@@ -41,7 +53,8 @@ def choose(
         return _reshape(definition, operands[0], env) or plain
     if op is manipulation.REPEAT_EACH:
         # The counts decide the work, and the client has not seen them.
-        cost_ns += predict_bytes(op, operands, definition.attributes) / 2
+        cost_ns += predict_bytes(definition, operands) / 2
+    # The system clears the pages of zeros only when they are first used.
     if op.effect is Effect.VIEW or op is creation.ZEROS or cost_ns < env.step_ns / 5:
         return plain
     if op in (creation.FULL, creation.FULL_LIKE):
@@ -62,12 +75,39 @@ def choose(
     # Nothing says how a plugin's blocks combine, nor that its kernel takes a part of its operand.
     if op.family is Family.REDUCTION and ops.is_built_in(op) and len(arrays) == len(operands) == 1:
         in_blocks = reduction.Reduction(definition, arrays[0], env)
-        if in_blocks.way:
+        if in_blocks.filler:
             return Strategy(in_blocks.run, needs_thread=True)
     copy_ns = _COPY_NS_PER_BYTE * (definition.result_bytes + sum(x.nbytes for x in arrays))
     if copy_ns > cost_ns / 5 and cost_ns < _STEPS_LEFT_TO_FINISH * env.step_ns:
         return plain._replace(needs_thread=True)
     return Strategy(lambda: helpers.run(definition, operands, env), needs_thread=True)
+
+
+def stateful(
+    definition: Definition, kernel: Callable[..., Any], operands: list[Any], env: KernelEnv
+) -> Strategy:
+    """A stateful op's kernel, such as a user's function, takes and gives NumPy arrays."""
+
+    def run() -> list[Any]:
+        returned = kernel(env, *map(fetched, operands), **definition.attributes)
+        return [
+            x if isinstance(storage_of(x), Cell | PendingResults) else env.device.place(x)
+            for x in (returned if isinstance(returned, list | tuple) else [returned])
+        ]
+
+    return Strategy(run, needs_thread=True)
+
+
+def _accelerated(
+    definition: Definition, operands: list[Any], env: KernelEnv, helpers: KernelHelpers
+) -> Strategy:
+    def on_host(*arrays: Array) -> Any:
+        return choose(definition.on_host, list(arrays), env, helpers).run()
+
+    return Strategy(
+        lambda: definition.kernel(*operands, check=env.check, on_host=on_host),
+        needs_thread=definition.op.effect is Effect.FRESH and definition.cost_ns >= env.step_ns / 5,
+    )
 
 
 def _write(definition: Definition, operands: list[Any], env: KernelEnv) -> Strategy | None:
@@ -107,7 +147,7 @@ def _reshape(definition: Definition, x: Array, env: KernelEnv) -> Strategy | Non
     order = definition.attributes.get("order") or "C"
     if np.size(x) < env.step_ns / 5 or order not in ("C", "F"):
         return None
-    if not predict_bytes(definition.op, [x], definition.attributes):
+    if not predict_bytes(definition, [x]):
         return None
     axes = range(x.ndim)[:: 1 if order == "C" else -1]
     return Strategy(lambda: definition.kernel(_copy(x, axes, env)))

@@ -10,6 +10,7 @@ from afield_core.ops import counting, manipulation, views
 from afield_core.spec import Array
 from afield_service.backends.aliasing import ravels_in_place, reshapes_in_place
 from afield_service.backends.resident import fetched, layout_of
+from afield_service.worker.ops.definition import Definition
 
 
 def _repeat_each(x: Array, repeats: Array, *, axis: int | None) -> float:
@@ -24,7 +25,8 @@ def _histogram(*operands: Array, bins: object, **_: object) -> float:
     return 16.0 * bins if isinstance(bins, int) else 0
 
 
-# The ops whose results can be far larger than the storage of their operands.
+# The ops whose results can be far larger than the storage of their operands. It is no field of
+# `Op`, since it asks about layouts on a device, which only a worker has.
 _PREDICTORS: dict[Op, Callable[..., float]] = {
     views.RESHAPE: lambda x, *, shape: 0 if reshapes_in_place(x, shape) else x.nbytes,
     views.RAVEL: lambda x, *, order: 0 if ravels_in_place(x, order) else x.nbytes,
@@ -34,7 +36,8 @@ _PREDICTORS: dict[Op, Callable[..., float]] = {
 }
 
 
-def predict_bytes(op: Op, operands: list[Any], attributes: dict[str, Any]) -> float:
-    predict = _PREDICTORS.get(op)
-    on_host = layout_of if op.effect is Effect.VIEW else fetched
-    return predict(*map(on_host, operands), **attributes) if predict else 0
+def predict_bytes(definition: Definition, operands: list[Any]) -> float:
+    if (predict := _PREDICTORS.get(definition.op)) is None:
+        return 0
+    on_host = layout_of if definition.op.effect is Effect.VIEW else fetched
+    return predict(*map(on_host, operands), **definition.attributes)

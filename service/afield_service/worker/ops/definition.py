@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -25,29 +24,14 @@ UNCHECKED_BYTES = 2**20
 _PLUGIN_NS = 1e9
 
 
-@dataclass(frozen=True, eq=False)
 class OpSummary:
-    """As much of a definition as it takes to read queued instructions and to weigh a cancel."""
+    """As much of a definition as it takes to decode queued instructions and to weigh a cancel."""
 
-    results: int
-    words: int
-    role: int
-    rebinds: bool
-    shared_assignments: int
-    result_bytes: float
-    is_call: bool
-
-    @classmethod
-    def of(cls, message: pb.Definition) -> Self:
-        return cls(
-            message.results,
-            1 + message.results + message.operands,
-            message.role,
-            message.rebinds,
-            message.shared_assignments,
-            message.result_bytes,
-            message.op == stateful.CALL_FUNCTION.name,
-        )
+    def __init__(self, message: pb.Definition) -> None:
+        self.results, self.words = message.results, 1 + message.results + message.operands
+        self.role, self.rebinds = message.role, message.rebinds
+        self.shared_assignments = message.shared_assignments
+        self.result_bytes = message.result_bytes
 
 
 class Definition:
@@ -60,8 +44,8 @@ class Definition:
             raise ProtocolError(f"an op's attributes take at most {limits.ATTRIBUTE_BYTES} bytes")
         if not (message.cost_ns >= 0 and 0 <= message.result_bytes < 2**100):
             raise ProtocolError("an op's estimates must be numbers, and not negative")
-        self.summary = OpSummary.of(message)
-        self.is_call = self.summary.is_call
+        self.summary = OpSummary(message)
+        self.is_call = message.op == stateful.CALL_FUNCTION.name
         found = ops.find_by_key(message.op)
         refusal = _edited(message, found)
         found = None if refusal else found

@@ -1,0 +1,81 @@
+"""Splits a batch's words into instructions. Only the executor's hot loop does that for itself.
+
+An instruction starts with a released tensor's id, negated, or an opcode, or a definition's slot.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from afield_core.errors import ProtocolError
+from afield_proto.encoding.bodies import Batch
+from afield_proto.v1 import stream_pb2 as pb
+from afield_service.worker.ops.definition import Definition, OpSummary
+
+# By opcode: the length of its instruction, with the opcode.
+WORDS: dict[int, int] = {
+    **dict.fromkeys((pb.ENTER, pb.RETIRE, pb.AT, pb.RAISED, pb.RECORD), 2),
+    **dict.fromkeys((pb.SYNC, pb.WAIT, pb.MEASURE, pb.COLLECT), 2),
+    **dict.fromkeys((pb.DEFINE, pb.DESCRIBE, pb.CHECK, pb.READ, pb.RECEIVE), 3),
+    **dict.fromkeys((pb.SEND, pb.RECEIVE_ON), 4),
+}
+
+
+class Instruction(NamedTuple):
+    """An op, a transfer or a release, decoded for those who look at queued work."""
+
+    results: Sequence[int] = ()
+    operands: Sequence[int] = ()
+    # For an op.
+    summary: OpSummary | None = None
+    # The worker that a SEND goes to, or that a RECEIVE waits for.
+    peer: int = 0
+    released: int = 0
+    # Its manager, if that is another than the one in force now.
+    scope_id: int | None = None
+
+
+def end_of(words: list[int], at: int, op: Definition | OpSummary | None) -> int:
+    """Where the instruction that starts at `at` ends. `op` is what its slot holds, if it is one."""
+    if (word := words[at]) < 0:
+        return at + 1
+    if op is None and word not in WORDS:
+        raise ProtocolError(f"{word} is neither an opcode nor a defined slot")
+    if (end := at + (op.words if op else WORDS[word])) > len(words):
+        raise ProtocolError("the batch ends in the middle of an instruction")
+    return end
+
+
+def op_instruction(op: OpSummary, arguments: list[int], scope_id: int | None = None) -> Instruction:
+    return Instruction(arguments[: op.results], arguments[op.results :], op, scope_id=scope_id)
+
+
+def decode(
+    batches: list[Batch], definitions: Mapping[int, Definition], done: int
+) -> Iterator[Instruction]:
+    """The instructions after the first batch's `done` words, given the definitions at its start."""
+    ops, scope_id = {slot: known.summary for slot, known in definitions.items()}, None
+    # The executor ends the context at a malformed instruction, so nothing after one will run.
+    with contextlib.suppress(ProtocolError):
+        for batch in batches:
+            words, at = batch.packed.tolist(), 0
+            while at < len(words):
+                word, op = words[at], ops.get(words[at])
+                end = end_of(words, at, op)
+                arguments, at = words[at + 1 : end], end
+                if word == pb.DEFINE and 0 <= arguments[1] < len(batch.definitions):
+                    ops[arguments[0]] = OpSummary(batch.definitions[arguments[1]])
+                elif at <= done:
+                    continue
+                elif op:
+                    yield op_instruction(op, arguments, scope_id)
+                elif word < 0:
+                    yield Instruction(released=-word)
+                elif word == pb.ENTER:
+                    scope_id = arguments[0]
+                elif word == pb.SEND:
+                    transfer_id, tensor_id, peer = arguments
+                    yield Instruction([transfer_id], [tensor_id], peer=peer, scope_id=scope_id)
+                elif word in (pb.RECEIVE, pb.RECEIVE_ON):
+                    yield Instruction(arguments[:1], peer=arguments[1], scope_id=scope_id)
+            done = 0
