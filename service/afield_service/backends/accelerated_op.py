@@ -151,10 +151,9 @@ class _VariableNamespace:
         results = self._ops[key](*operands)
         return results[0] if isinstance(results, list) and results else results
 
-    def copy(self, x: Any, order: str) -> Resident:
+    def copy(self, x: Any, order: str) -> Any:
         here = self._device.own(x if type(x) is Resident else np.asarray(x))
-        copied: Resident = AcceleratedOp(self._device, elementwise.COPY, {"order": order})(here)
-        return copied
+        return self.run(elementwise.COPY, here, order=order)
 
     def empty_like(self, x: Resident) -> Resident:
         return self._device.empty(Spec(x.shape, x.dtype), blocks.order_of(x.layout))

@@ -2,14 +2,12 @@
 
 import logging
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from afield_core.errors import AfieldError, CancelledError, ContextLostError, ProtocolError
 from afield_proto.encoding.bodies import Batch
-from afield_proto.transports.pipe import Pipe
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Lease, QueuedWork, SurveyRequest
 from afield_service.config.logs import ContextLog
@@ -22,31 +20,21 @@ from afield_service.worker.processes.user_python import UserPython
 from afield_service.worker.state.memory import Account
 from afield_service.worker.state.scopes import Scopes
 from afield_service.worker.state.store import Store
-from afield_service.worker.transfer.context_streams import ContextStreams
+from afield_service.worker.transfer.context_streams import ContextStreams, DialPeer
 
 _log = logging.getLogger("afield.worker")
 _FREEING_S = 5.0
 
 
 class WorkerContext:
-    def __init__(
-        self,
-        lease: Lease,
-        runtime: WorkerRuntime,
-        dial_peer: Callable[[int, Pipe], AfieldError | None],
-    ) -> None:
+    def __init__(self, lease: Lease, runtime: WorkerRuntime, dial_peer: DialPeer) -> None:
         self.lease, self._runtime = lease, runtime
         self.ending: AfieldError | None = None
         self.store = Store()
         self.account = Account(runtime.memory, self.store, f"context {lease.context_id:016x}")
         self._batches = BatchQueue(lease.limits)
         streams = self._streams = ContextStreams(
-            self.account,
-            dial_peer,
-            self._take_envelope,
-            lambda batch: self._executor.take(batch),
-            may_share=lease.shared_memory,
-            queued_bytes=lease.limits.queued_bytes,
+            lease, self.account, dial_peer, self._take_envelope, lambda b: self._executor.take(b)
         )
         self.moving = streams.moving
         self.scopes = Scopes(streams.wake, streams.client.post)
@@ -56,7 +44,7 @@ class WorkerContext:
         self._state = RunState(self.account, counters, streams, self.scopes, abandoned)
         self._executor = Executor(runtime, self._state, self._batches, kernels, lease.limits)
         self._lock = threading.Lock()
-        self.has_lapsed = False
+        self._has_lapsed = False
         self._thread = threading.Thread(target=self._execute, name="afield-executor", daemon=True)
         self._thread.start()
 
@@ -89,7 +77,7 @@ class WorkerContext:
         ]
         ops = [each.summary for each in live if each.summary]
         # An assignment that has begun finishes.
-        finishing = running.summary.shared_assignments if running else 0
+        finishing = running.shared_assignments if running else 0
         queued.ops = len(ops)
         queued.shared_assignments = max(0, sum(op.shared_assignments for op in ops) - finishing)
         queued.is_needed = CancelCost(live, arrays, executor.last_wait).loses_a_tensor()
@@ -101,9 +89,9 @@ class WorkerContext:
 
     def lapse(self) -> None:
         """Its lease has run out with no coordinator there, to ask its other workers."""
-        if not (self.has_lapsed or self._streams.has_sent_to_peers):
+        if not (self._has_lapsed or self._streams.has_sent_to_peers):
             self.survey(SurveyRequest.ABANDON)
-        self.has_lapsed = True
+        self._has_lapsed = True
 
     def until_freed(self) -> None:
         self._thread.join(_FREEING_S)

@@ -1,10 +1,12 @@
 """Keeps a worker registered with its coordinator, across breaks and restarts."""
 
 import logging
+import math
 import queue
 import re
 import threading
 import time
+from collections.abc import Iterable, Iterator
 
 import grpc
 from grpc_health.v1.health import HealthServicer
@@ -16,12 +18,14 @@ from afield_core.errors import (
     ContextLostError,
     WorkerLostError,
 )
+from afield_proto import limits
 from afield_proto.transports import proxies
 from afield_proto.transports.tls_mismatch import Diagnosis
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_service.serving.health import READY
-from afield_service.worker.liveness import last_moved_at, with_liveness
+from afield_service.worker.context import WorkerContext
 from afield_service.worker.service import Worker
+from afield_service.worker.transfer.context_streams import CLIENT
 
 _log = logging.getLogger("afield.worker")
 _RETRY_S = 0.1
@@ -64,7 +68,7 @@ class Registration:
                 if _UNRESOLVED.search(str(error)):
                     self._look_up_again()
                 if proxies.REFUSED not in str(error):
-                    self._alone_since = max(self._alone_since, last_moved_at(worker.contexts()))
+                    self._alone_since = max(self._alone_since, _last_moved_at(worker.contexts()))
                 worker.expire_leases(time.monotonic() - self._alone_since)
                 self._is_leaving.wait(_RETRY_S)
 
@@ -73,25 +77,22 @@ class Registration:
         self._reports.put(pb.WorkerReport(leaving=True))
 
     def _register(self) -> AfieldError:
-        worker = self._worker
+        worker, runtime = self._worker, self._worker.runtime
         reports = self._reports = queue.SimpleQueue()
         first = pb.WorkerReport(
             info=worker.info, contexts=worker.report_leases(), view_id=self._view_id
         )
         first.names.CopyFrom(worker.names.report())
         reports.put(first)
-        outgoing = with_liveness(reports, worker.contexts)
         try:
-            for directive in worker.coordinator.follow("Register", outgoing):
+            for directive in worker.coordinator.follow("Register", _with_liveness(reports, worker)):
                 if not self._is_registered:
                     self._is_registered = worker.coordinator.was_reached = True
                     self._health.set(READY, HealthCheckResponse.SERVING)
                     _log.info("%r registered with %s", worker.info.name, worker.coordinator.address)
                 self._view_id = directive.view_id
-                worker.runtime.thread_share.divide_among(
-                    directive.sharers.get(worker.info.cores, 1)
-                )
-                worker.runtime.memory.divide_among(directive.sharers)
+                runtime.thread_share.divide_among(directive.sharers.get(worker.info.cores, 1))
+                runtime.memory.divide_among(directive.sharers)
                 worker.note_dormant(directive.dormant_contexts, self._report_evicted)
                 worker.names.hear(directive.names)
                 for context_id, why in directive.ended_contexts.items():
@@ -111,3 +112,37 @@ class Registration:
 
     def _report_evicted(self, context_id: int) -> None:
         self._reports.put(pb.WorkerReport(evicted_contexts=[context_id]))
+
+
+def _with_liveness(
+    reports: queue.SimpleQueue[pb.WorkerReport | None], worker: Worker
+) -> Iterator[pb.WorkerReport]:
+    """The reports up to a None, and liveness reports in the pauses between them."""
+    while True:
+        try:
+            if (report := reports.get(timeout=limits.BEAT_S)) is None:
+                return
+            yield report
+        except queue.Empty:
+            if (seen := _liveness(worker.contexts())).ByteSize():
+                yield pb.WorkerReport(liveness=seen)
+
+
+def _last_moved_at(contexts: Iterable[WorkerContext]) -> float:
+    """Until then, the coordinator's answers may have been waiting behind data."""
+    silences = (pipe.silent_s for context in contexts for _, pipe in context.moving())
+    return time.monotonic() - min(silences, default=math.inf)
+
+
+def _liveness(contexts: Iterable[WorkerContext]) -> pb.LivenessReport:
+    """The clients and peers that this worker is moving data with, and so knows to be there."""
+    seen = pb.LivenessReport()
+    for context in contexts:
+        for peer, pipe in context.moving():
+            seen.delay_s = max(seen.delay_s, pipe.delay_s)
+            silent_s = pipe.silent_s
+            if peer == CLIENT:
+                seen.contexts[context.lease.context_id] = silent_s
+            else:
+                seen.workers[peer] = min(silent_s, seen.workers.get(peer, silent_s))
+    return seen

@@ -9,7 +9,8 @@ from afield_core.dtypes import DType
 from afield_core.spec import Shape
 from afield_service.backends.resident import Resident
 from afield_service.backends.torch import tensors
-from afield_service.backends.torch.torch_call import HALF, Kernel, Ordered, TorchCall, require
+from afield_service.backends.torch.tensors import HALF
+from afield_service.backends.torch.torch_call import Kernel, Ordered, TorchCall, require
 
 
 def without_spare_axes(values: torch.Tensor, rank: int) -> torch.Tensor:

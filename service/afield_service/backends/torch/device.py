@@ -13,15 +13,8 @@ from afield_core.spec import Array, Spec
 from afield_service.backends.accelerator import Accelerator
 from afield_service.backends.call import Call
 from afield_service.backends.resident import Resident, dense_layout
-from afield_service.backends.torch import (
-    arranging,
-    elementwise,
-    indexing,
-    linalg,
-    nn,
-    reductions,
-    tensors,
-)
+from afield_service.backends.torch import arranging, elementwise, indexing, linalg, nn, reductions
+from afield_service.backends.torch.tensors import TYPES, values_of, wait_for, write
 from afield_service.backends.torch.torch_call import Kernel, Ordered, TorchCall, require
 
 KERNELS: dict[str, Kernel] = {
@@ -55,7 +48,7 @@ def _finished(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
         device: Any = arguments[0]
         try:
             result = method(*arguments, **options)
-            tensors.wait_for(device.where)
+            wait_for(device.where)
         except RuntimeError as error:
             if not (isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error))):
                 raise
@@ -89,14 +82,14 @@ class TorchDevice(Accelerator):
     @_finished
     def download(self, x: Resident) -> Array:
         values = np.empty(x.shape, x.dtype)
-        bits = tensors.values_of(x).reshape(-1)
+        bits = values_of(x).reshape(-1)
         torch.from_numpy(values.reshape(-1).view(np.uint8)).view(bits.dtype).copy_(bits)
         return values
 
     @_finished
     def copy(self, target: Resident, source: Resident) -> None:
-        values = tensors.values_of(source)
-        tensors.write(target, values.clone() if source.base is target.base else values)
+        values = values_of(source)
+        write(target, values.clone() if source.base is target.base else values)
 
     @_finished
     def compute(self, call: Call, operands: list[Any]) -> list[Resident]:
@@ -125,7 +118,7 @@ class TorchDevice(Accelerator):
         values, order = result
         if values.shape != spec.shape:
             raise RuntimeError(f"PyTorch gave shape {tuple(values.shape)}, not {spec.shape}")
-        values = values.to(tensors.TYPES[spec.dtype]).resolve_conj().resolve_neg()
+        values = values.to(TYPES[spec.dtype]).resolve_conj().resolve_neg()
         slowest_first = values.permute(tuple(order)) if order else values
         memory = values.untyped_storage()
         if not (

@@ -10,14 +10,8 @@ from afield_core import ops
 from afield_core.dtypes import DType
 from afield_service.backends.resident import Resident
 from afield_service.backends.torch import tensors
-from afield_service.backends.torch.torch_call import (
-    BOOL,
-    Kernel,
-    TorchCall,
-    converted,
-    dtype_of,
-    require,
-)
+from afield_service.backends.torch.tensors import BOOL, dtype_of
+from afield_service.backends.torch.torch_call import Kernel, TorchCall, converted, require
 
 Function: TypeAlias = Callable[..., torch.Tensor]
 
@@ -183,7 +177,9 @@ def _tanh_gradient(call: TorchCall, g: Any, x: Any) -> torch.Tensor:
 KERNELS: dict[str, Kernel] = {
     **{name: _fresh(name) for name in _UFUNCS},
     **{
-        f"{name}_in_place": _in_place(name) for name in _UFUNCS if f"{name}_in_place" in ops.table()
+        op.name: _in_place(op.out_of_place.name)
+        for op in ops.table().values()
+        if op.out_of_place and op.out_of_place.name in _UFUNCS
     },
     "astype": lambda call, x, *, dtype: call.bits(x, dtype),
     "clip": _clip,

@@ -17,7 +17,8 @@ from afield_core.spec import Shape, Spec
 from afield_service.backends.resident import Resident, dense_layout
 from afield_service.backends.torch import tensors
 from afield_service.backends.torch.arranging import without_spare_axes
-from afield_service.backends.torch.torch_call import INDEX, Kernel, Ordered, TorchCall, require
+from afield_service.backends.torch.tensors import INDEX
+from afield_service.backends.torch.torch_call import Kernel, Ordered, TorchCall, require
 
 _ALL = slice(None)
 

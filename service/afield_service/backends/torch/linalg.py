@@ -11,15 +11,8 @@ import torch
 from afield_core.ops.linalg.einsum import split_subscripts
 from afield_core.spec import Shape
 from afield_service.backends.resident import Resident
-from afield_service.backends.torch.torch_call import (
-    DOUBLE,
-    HALF,
-    Kernel,
-    Ordered,
-    TorchCall,
-    require,
-    summing_type,
-)
+from afield_service.backends.torch.tensors import DOUBLE, HALF, summing_type
+from afield_service.backends.torch.torch_call import Kernel, Ordered, TorchCall, require
 
 
 def _factors(call: TorchCall, *operands: Any) -> list[torch.Tensor]:

@@ -11,15 +11,8 @@ from afield_core.ops.rules.widening import summing_dtype
 from afield_core.spec import Shape
 from afield_service.backends.resident import Resident
 from afield_service.backends.torch.reductions import axes_of
-from afield_service.backends.torch.torch_call import (
-    BOOL,
-    INDEX,
-    Kernel,
-    Ordered,
-    TorchCall,
-    require,
-    summing_type,
-)
+from afield_service.backends.torch.tensors import BOOL, INDEX, summing_type
+from afield_service.backends.torch.torch_call import Kernel, Ordered, TorchCall, require
 
 # A convolution unfolds about this many elements at once.
 _UNFOLDED_ELEMENTS = 1 << 24

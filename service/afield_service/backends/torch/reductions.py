@@ -9,14 +9,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from afield_core.ops.reductions import Axes
 from afield_service.backends.resident import Resident
-from afield_service.backends.torch.torch_call import (
-    BOOL,
-    Kernel,
-    TorchCall,
-    dtype_of,
-    require,
-    summing_type,
-)
+from afield_service.backends.torch.tensors import BOOL, dtype_of, summing_type
+from afield_service.backends.torch.torch_call import Kernel, TorchCall, require
 
 
 def axes_of(x: Any, axis: Axes) -> tuple[int, ...]:

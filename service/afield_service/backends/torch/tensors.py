@@ -1,18 +1,29 @@
 """Sees a resident's elements as a PyTorch tensor."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from afield_core.dtypes import BY_NAME
+from afield_core.dtypes import BY_NAME, DType
 from afield_service.backends.resident import Resident, offset_of
 
+HALF, SINGLE, DOUBLE = BY_NAME["float16"], BY_NAME["float32"], BY_NAME["float64"]
+BOOL, INDEX = BY_NAME["bool"], BY_NAME["int64"]
 # PyTorch has few kernels for these. They are moved as the signed type of their size.
 WIDE_UNSIGNED = frozenset(BY_NAME[name] for name in ("uint16", "uint32", "uint64"))
 TYPES = {
     dtype: getattr(torch, name.removeprefix("u") if dtype in WIDE_UNSIGNED else name)
     for name, dtype in BY_NAME.items()
 }
+
+
+def dtype_of(operand: Any) -> DType:
+    return operand.dtype if type(operand) is Resident else np.asarray(operand).dtype
+
+
+def summing_type(dtype: DType) -> DType:
+    return SINGLE if dtype == HALF else dtype
 
 
 class Forward(NamedTuple):

@@ -11,17 +11,16 @@ import numpy as np
 import torch
 
 from afield_core import blocks
-from afield_core.dtypes import BY_NAME, DType
+from afield_core.dtypes import DType
 from afield_core.spec import Shape, Spec
 from afield_service.backends.call import Call
 from afield_service.backends.resident import Resident
 from afield_service.backends.torch import tensors
+from afield_service.backends.torch.tensors import DOUBLE, HALF, dtype_of
 
-# It gives a tensor, a `Ordered`, or a list of them, which is empty for a write.
+# It gives a tensor, an `Ordered`, or a list of them, which is empty for a write.
 Kernel: TypeAlias = Callable[..., Any]
 
-HALF, SINGLE, DOUBLE = BY_NAME["float16"], BY_NAME["float32"], BY_NAME["float64"]
-BOOL, INDEX = BY_NAME["bool"], BY_NAME["int64"]
 # The multiply-adds between two checks for a cancel: some tens of milliseconds.
 _STEP_MULTIPLY_ADDS = {"cpu": 2**30, "cuda": 2**37}
 
@@ -36,14 +35,6 @@ class Ordered(NamedTuple):
 def require(condition: object) -> None:
     if not condition:
         raise NotImplementedError
-
-
-def dtype_of(operand: Any) -> DType:
-    return operand.dtype if type(operand) is Resident else np.asarray(operand).dtype
-
-
-def summing_type(dtype: DType) -> DType:
-    return SINGLE if dtype == HALF else dtype
 
 
 class TorchCall:

@@ -34,9 +34,7 @@ class Chain:
 
     def instructions(self) -> list[Instruction]:
         return [
-            Instruction(released=held)
-            if isinstance(held, int)
-            else op_instruction(held[0].summary, held[1])
+            Instruction(released=held) if isinstance(held, int) else op_instruction(*held[:2])
             for held in self.held.copy()
         ]
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from afield_core.errors import ProtocolError
 from afield_proto.encoding.bodies import Batch
 from afield_proto.v1 import stream_pb2 as pb
-from afield_service.worker.ops.definition import Definition, OpSummary
+from afield_service.worker.ops.definition import OpSummary
 
 # By opcode: the length of its instruction, with the opcode.
 WORDS: dict[int, int] = {
@@ -35,7 +35,7 @@ class Instruction(NamedTuple):
     scope_id: int | None = None
 
 
-def end_of(words: list[int], at: int, op: Definition | OpSummary | None) -> int:
+def end_of(words: list[int], at: int, op: OpSummary | None) -> int:
     """Where the instruction that starts at `at` ends. `op` is what its slot holds, if it is one."""
     if (word := words[at]) < 0:
         return at + 1
@@ -51,10 +51,10 @@ def op_instruction(op: OpSummary, arguments: list[int], scope_id: int | None = N
 
 
 def decode(
-    batches: list[Batch], definitions: Mapping[int, Definition], done: int
+    batches: list[Batch], slots: Mapping[int, OpSummary], done: int
 ) -> Iterator[Instruction]:
-    """The instructions after the first batch's `done` words, given the definitions at its start."""
-    ops, scope_id = {slot: known.summary for slot, known in definitions.items()}, None
+    """The instructions after the first batch's `done` words, given the slots at its start."""
+    ops, scope_id = dict(slots), None
     # The executor ends the context at a malformed instruction, so nothing after one will run.
     with contextlib.suppress(ProtocolError):
         for batch in batches:

@@ -29,16 +29,14 @@ class FailedWrites:
 
     def blocks(self, tensor_id: int) -> bool:
         """Whether a write to it was skipped, so that later ones must be."""
-        array = self._store.arrays.get(tensor_id)
-        return array is not None and bool(
-            self._store.poison_of(array) and self._store.skipped_on(array)
-        )
+        store, array = self._store, self._store.arrays.get(tensor_id)
+        return array is not None and bool(store.poison_of(array) and store.skipped_on(array))
 
     def note_failure(
         self, definition: Definition, operand_ids: list[int], failure: Failure, has_begun: bool
     ) -> None:
         """After any op that has failed or been skipped."""
-        if definition.summary.role == pb.Definition.ASSIGNS:
+        if definition.role == pb.Definition.ASSIGNS:
             self.skip_assignment(operand_ids, failure)
         elif definition.is_write and operand_ids[0] in self._store.arrays:
             if has_begun:
@@ -84,7 +82,7 @@ class FailedWrites:
                 if storage_of(result) is not storage_of(first):
                     store.poison(result, failure)
         elif skipped := next(filter(None, map(store.skipped_on, tensors)), None):
-            if definition.summary.role == pb.Definition.ASSIGNS:
+            if definition.role == pb.Definition.ASSIGNS:
                 results = _stubs(tensors)
             for changed in [first] if definition.is_write else results:
                 store.mark(changed, skipped)

@@ -52,9 +52,8 @@ class Reduction:
         # Partial results in float16, or in a dtype of the caller's, could round differently.
         if x.dtype != np.float16 and (options.get("dtype") is None or name in ("sum", "prod")):
             if name in _COMBINED_BY and options.get("dtype") != np.float16 and not can_overflow:
-                return lambda out: self._combine(
-                    out, lambda b: self._kernel(x[b]), _COMBINED_BY[name]
-                )
+                combine = _COMBINED_BY[name]
+                return lambda out: self._combine(out, lambda block: self._kernel(x[block]), combine)
             if name == "mean":
                 return self._mean
             if name in ("var", "std"):
@@ -159,8 +158,6 @@ class Reduction:
             if not is_first:
                 pair = np.stack([best[place], values])
                 wins = getattr(pair, self._definition.op.name)(axis=0) == 1
-                values, found = (
-                    np.where(wins, values, best[place]),
-                    np.where(wins, found, out[place]),
-                )
+                values = np.where(wins, values, best[place])
+                found = np.where(wins, found, out[place])
             best[place], out[place] = values, found

@@ -24,7 +24,8 @@ from afield_service.worker.ops.allocation import predict_bytes
 from afield_service.worker.ops.definition import Definition
 from afield_service.worker.ops.kernel_env import KernelEnv
 from afield_service.worker.processes.kernel_helpers import KernelHelpers
-from afield_service.worker.state.store import PendingResults, storage_of
+from afield_service.worker.processes.user_python import PendingResults
+from afield_service.worker.state.store import storage_of
 
 # Copying an operand into a helper, or a result out of one.
 _COPY_NS_PER_BYTE = 0.1
@@ -111,8 +112,6 @@ def _accelerated(
 
 
 def _write(definition: Definition, operands: list[Any], env: KernelEnv) -> Strategy | None:
-    if not definition.is_large:
-        return None
     if definition.op is indexing.SETITEM:
         return _assign(definition.attributes["pattern"], operands, env)
     target, *others = operands
@@ -150,17 +149,11 @@ def _reshape(definition: Definition, x: Array, env: KernelEnv) -> Strategy | Non
     if not predict_bytes(definition, [x]):
         return None
     axes = range(x.ndim)[:: 1 if order == "C" else -1]
-    return Strategy(lambda: definition.kernel(_copy(x, axes, env)))
-
-
-def _copy(x: Array, order: blocks.Order, env: KernelEnv) -> Array:
-    result = env.memory.empty(Spec(x.shape, x.dtype), order)
-    blocks.copy(result, x, env.check)
-    return result
+    return Strategy(lambda: definition.kernel(env.copy(x, axes)))
 
 
 def _apart(target: Array, value: Any, env: KernelEnv) -> Any:
-    return _copy(value, blocks.order_of(value), env) if _overlap(target, value) else value
+    return env.copy(value, blocks.order_of(value)) if _overlap(target, value) else value
 
 
 def _overlap(target: Array, value: Any) -> bool:
@@ -173,21 +166,18 @@ def _overlap(target: Array, value: Any) -> bool:
 def _fill(definition: Definition, operands: list[Any], env: KernelEnv) -> Array:
     *models, value = operands
     if models:
-        shape, sample = models[0].shape, definition.kernel(blocks.corner(models[0]), 0)
+        sample = definition.kernel(blocks.corner(models[0]), 0)
+        shape, order = models[0].shape, blocks.order_of(sample)
     else:
-        shape, sample = definition.attributes["shape"], None
+        shape, order = definition.attributes["shape"], None
     filling = creation.FULL.kernel(
         np, value, shape=np.shape(value)[-len(shape) :], dtype=definition.attributes["dtype"]
     )
-    order = None if sample is None else blocks.order_of(sample)
-    result = env.memory.empty(Spec(shape, filling.dtype), order)
-    blocks.copy(result, filling, env.check)
-    return result
+    return env.copy(filling, order, shape)
 
 
 def _eye(env: KernelEnv, *, shape: Shape, k: int, dtype: DType) -> Array:
-    result = env.memory.empty(Spec(shape, dtype))
-    blocks.copy(result, np.zeros((), dtype), env.check)
+    result = env.copy(np.zeros((), dtype), None, shape)
     np.fill_diagonal(result[max(-k, 0) :, max(k, 0) :], 1)
     return result
 

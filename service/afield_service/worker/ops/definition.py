@@ -34,7 +34,7 @@ class OpSummary:
         self.result_bytes = message.result_bytes
 
 
-class Definition:
+class Definition(OpSummary):
     def __init__(
         self, message: pb.Definition, settings: WorkerSettings, device: Device = HOST
     ) -> None:
@@ -44,7 +44,7 @@ class Definition:
             raise ProtocolError(f"an op's attributes take at most {limits.ATTRIBUTE_BYTES} bytes")
         if not (message.cost_ns >= 0 and 0 <= message.result_bytes < 2**100):
             raise ProtocolError("an op's estimates must be numbers, and not negative")
-        self.summary = OpSummary(message)
+        super().__init__(message)
         self.is_call = message.op == stateful.CALL_FUNCTION.name
         found = ops.find_by_key(message.op)
         refusal = _edited(message, found)
@@ -64,13 +64,11 @@ class Definition:
         if device is not HOST:
             # For operands that the device leaves to NumPy.
             self.on_host: Definition = Definition(message, settings)
-        self.results, self.words = self.summary.results, self.summary.words
         self.is_write = op.effect in (Effect.UPDATE, Effect.ASSIGN)
         if self.is_write and (message.results or not message.operands):
             raise ProtocolError(f"{op.name} needs a target, and has no result")
 
         self.cost_ns = message.cost_ns if found and not op.is_stateful else 0.0
-        self.result_bytes = message.result_bytes
         self.footprint = int(message.result_bytes) + TENSOR_OVERHEAD_BYTES * message.results
         # An op's cost is about a nanosecond for each element.
         self.is_large = max(self.result_bytes, 4 * self.cost_ns) >= settings.fuse_above_bytes
@@ -94,7 +92,7 @@ class Definition:
         # Its cost if the executor's hot loop may run it, and otherwise infinite.
         self.quick_ns = math.inf
         if self.is_quick:
-            self.quick_ns = self.cost_ns if ops.table().get(op.name) else _PLUGIN_NS
+            self.quick_ns = self.cost_ns if ops.is_built_in(op) else _PLUGIN_NS
         # The last cancel that skipped it, since a queue may hold it thousands of times.
         self.skipped: tuple[CancelledError, Failure] | None = None
 

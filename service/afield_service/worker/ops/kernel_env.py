@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 
-from afield_core.blocks import Check
+from afield_core import blocks
+from afield_core.spec import Array, Shape, Spec
 from afield_service.backends.device import HOST, Device
 from afield_service.worker.state.memory import Account
 
 
 @dataclass(frozen=True)
 class KernelEnv:
-    check: Check
+    check: blocks.Check
     memory: Account
     threads: int
     block_threads: int
@@ -18,3 +19,9 @@ class KernelEnv:
     # The elements in a block of elementwise work.
     block_size: int
     device: Device = HOST
+
+    def copy(self, x: Array, order: blocks.Order | None, shape: Shape | None = None) -> Array:
+        """A new array in that memory order, broadcast to `shape`. A cancel stops the copying."""
+        result = self.memory.empty(Spec(x.shape if shape is None else shape, x.dtype), order)
+        blocks.copy(result, x, self.check)
+        return result

@@ -1,5 +1,6 @@
 """Messages and arrays between a worker and one of its own processes, never from the wire."""
 
+import math
 import socket
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
@@ -49,12 +50,8 @@ class InSegment(NamedTuple):
     stored_shape: Shape
     order: list[int]
 
-    @property
-    def size(self) -> int:
-        return int(np.prod(self.stored_shape))
-
     def stored_in(self, memory: Any) -> Array:
-        flat = np.frombuffer(memory, self.dtype, self.size, self.offset)
+        flat = np.frombuffer(memory, self.dtype, math.prod(self.stored_shape), self.offset)
         return blocks.laid_out(flat, self.stored_shape, self.order)
 
     def found_in(self, memory: Any) -> Array:

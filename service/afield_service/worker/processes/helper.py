@@ -1,6 +1,7 @@
 """The worker's hold on one helper process."""
 
 import contextlib
+import math
 import os
 import select
 import signal
@@ -12,7 +13,7 @@ from typing import Any
 from afield_core import blocks
 from afield_core.errors import AfieldError, CancelledError, RemoteError, ResourceExhaustedError
 from afield_core.failure import Failed, Failure
-from afield_core.spec import Array, Spec
+from afield_core.spec import Array
 from afield_proto import limits
 from afield_proto.shm.pool import Pool, settle_in
 from afield_proto.shm.segments import Segment
@@ -35,11 +36,8 @@ class Helper:
     def __init__(
         self, fork_server: ForkServer, segments: Pool[Segment], *, runs_user_code: bool
     ) -> None:
-        self._fork_server, self._segments, self._runs_user_code = (
-            fork_server,
-            segments,
-            runs_user_code,
-        )
+        self._fork_server, self._segments = fork_server, segments
+        self._runs_user_code = runs_user_code
         self._flag = Segment.create(1)
         pipes = [os.pipe() for _ in range(2 * runs_user_code)]
         self._output = OutputPipes([reading for reading, _ in pipes])
@@ -77,9 +75,8 @@ class Helper:
         try:
             if segment:
                 channel.write(operands, placed, segment.memory, env.check)
-            call = helper_main.Call(
-                function, placed, options, segment.name if segment else "", env.threads
-            )
+            name = segment.name if segment else ""
+            call = helper_main.Call(function, placed, options, name, env.threads)
             self._channel.send(call, [segment.descriptor] if segment else [])
             return self._collect(self._await_answer(env.check), held, env)
         except (EOFError, ConnectionError):
@@ -173,9 +170,12 @@ class Helper:
             and answer.nbytes >= max(limits.ADOPTED_BYTES, 0.8 * segment.nbytes)
             and first.shape == first.stored_shape
         ):
-            flat = settle_in(held.pop(), self._segments, first.dtype, first.size)
+            flat = settle_in(held.pop(), self._segments, first.dtype, math.prod(first.shape))
             return [blocks.laid_out(flat, first.shape, first.order)]
-        return [_copied(x, segment, env) if isinstance(x, InSegment) else x for x in answer.placed]
+        return [
+            env.copy(x.stored_in(segment.memory), x.order, x.shape) if type(x) is InSegment else x
+            for x in answer.placed
+        ]
 
     def _is_ready(self, wait_ms: int) -> bool:
         poll = select.poll()
@@ -199,9 +199,3 @@ class Helper:
         kind = ResourceExhaustedError if code == OUT_OF_MEMORY else RemoteError
         what = "function" if self._runs_user_code else "kernel"
         return kind(f"the process that ran the {what} {how}. {advice}")
-
-
-def _copied(placed: InSegment, segment: Segment, env: KernelEnv) -> Array:
-    result = env.memory.empty(Spec(placed.shape, placed.dtype), placed.order)
-    blocks.copy(result, placed.stored_in(segment.memory), env.check)
-    return result

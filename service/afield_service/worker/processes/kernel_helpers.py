@@ -1,6 +1,7 @@
 """Helpers for the large kernels that cannot be split. They hold no state, and are simply killed."""
 
 import contextlib
+import functools
 from typing import Any
 
 from afield_core.spec import Array
@@ -17,8 +18,8 @@ class KernelHelpers:
     """Each running kernel has one to itself, and one more stands ready."""
 
     def __init__(self, fork_server: ForkServer) -> None:
-        self._fork_server = fork_server
-        self._segments = Pool(Segment.create)
+        segments = Pool(Segment.create)
+        self._start = functools.partial(Helper, fork_server, segments, runs_user_code=False)
         self._ready: list[Helper] = []
 
     def stand_by(self) -> None:
@@ -44,6 +45,3 @@ class KernelHelpers:
                 helper.kill()
             return helper
         return self._start()
-
-    def _start(self) -> Helper:
-        return Helper(self._fork_server, self._segments, runs_user_code=False)

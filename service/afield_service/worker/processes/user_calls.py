@@ -105,7 +105,7 @@ def create_resource(
     return [np.asarray(_resources[name].instance)]
 
 
-def delete_resource(*, name: str, instance: int) -> list[Array]:
+def delete_resource(*, program: int, name: str, instance: int) -> list[Array]:
     """Gives the number of resources left."""
     if name in _resources and _resources[name].instance == instance:
         _drop(name, "was deleted")

@@ -1,6 +1,7 @@
 """Runs users' own Python: in one helper for each context, and one for each named container."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,20 +22,33 @@ from afield_service.worker.processes import user_calls
 from afield_service.worker.processes.fork_server import ForkServer
 from afield_service.worker.processes.helper import Helper
 from afield_service.worker.processes.output_pipes import Printer
-from afield_service.worker.state.store import PendingResults
+from afield_service.worker.state.store import storage_of
 
 _CHECK_INTERVAL_S = 0.004
 _MOST_CONTAINERS = 256
 
 
+class PendingResults(np.ndarray[Any, Any]):
+    """The count of a function's results, which carries them until the client has read it.
+
+    It is an array because the client holds it as a tensor: releasing that frees the results too.
+    """
+
+    results: list[Array]
+
+
 class _UserProcess:
-    """Where some resources live. One call runs there at a time, so each is created just once."""
+    """The helper that runs the functions of one context or container, restarted if it has died.
+
+    Any context's afield-kernel may call, one at a time under `_lock`, so each resource is created
+    just once. `callers` is under the lock of `Containers`.
+    """
 
     def __init__(self, fork_server: ForkServer) -> None:
         self._fork_server = fork_server
         self._segments = Pool(Segment.create)
         self._helper: Helper | None = None
-        self.turn = threading.Lock()
+        self._lock = threading.Lock()
         self.holds_resources = False
         self.callers = 0
 
@@ -44,9 +58,17 @@ class _UserProcess:
             self.callers or (self.holds_resources and self._helper and self._helper.is_alive)
         )
 
+    def live_helper(self) -> Helper | None:
+        if (helper := self._helper) is None or not self._lock.acquire(blocking=False):
+            return helper if helper and helper.is_alive else None
+        try:
+            return None if helper.has_died else helper
+        finally:
+            self._lock.release()
+
     @contextlib.contextmanager
     def entered(self, env: KernelEnv) -> Iterator[Helper]:
-        while not self.turn.acquire(timeout=_CHECK_INTERVAL_S):
+        while not self._lock.acquire(timeout=_CHECK_INTERVAL_S):
             env.check()
         try:
             env.check()
@@ -55,10 +77,10 @@ class _UserProcess:
                 self._helper = Helper(self._fork_server, self._segments, runs_user_code=True)
             yield self._helper
         finally:
-            self.turn.release()
+            self._lock.release()
 
     def close(self) -> None:
-        with self.turn:
+        with self._lock:
             self._kill_helper()
         self._segments.close()
 
@@ -78,14 +100,7 @@ class Containers:
 
     def process_of(self, name: str) -> Helper | None:
         """The live process of a container."""
-        if (process := self._processes.get(name)) is None or (helper := process._helper) is None:
-            return None
-        if not process.turn.acquire(blocking=False):
-            return helper if helper.is_alive else None
-        try:
-            return None if helper.has_died else helper
-        finally:
-            process.turn.release()
+        return process.live_helper() if (process := self._processes.get(name)) else None
 
     @contextlib.contextmanager
     def visit(self, name: str) -> Iterator[_UserProcess]:
@@ -94,9 +109,8 @@ class Containers:
                 raise ResourceExhaustedError(
                     f"a worker has at most {_MOST_CONTAINERS} containers. Delete some resources."
                 )
-            process = self._processes.get(name) or self._processes.setdefault(
-                name, _UserProcess(self.fork_server)
-            )
+            process = self._processes.get(name) or _UserProcess(self.fork_server)
+            self._processes[name] = process
             process.callers += 1
         try:
             yield process
@@ -118,18 +132,23 @@ class UserPython:
         self._program = random_id()
         self.kernels: dict[Op, Callable[..., Any]] = {
             stateful.CALL_PYTHON: self._call,
-            stateful.UNPACK: lambda env, count, *_, results: PendingResults.unpack(count),
-            stateful.CREATE_RESOURCE: self._create,
-            stateful.DELETE_RESOURCE: self._delete,
+            stateful.UNPACK: _unpack,
+            stateful.CREATE_RESOURCE: functools.partial(self._run, user_calls.create_resource),
+            stateful.DELETE_RESOURCE: functools.partial(self._run, user_calls.delete_resource),
         }
 
     def close(self) -> None:
         self._own.close()
 
-    @contextlib.contextmanager
-    def _enter(
-        self, container: str | None, env: KernelEnv, python: str | None = None
-    ) -> Iterator[tuple[_UserProcess, Helper]]:
+    def _run(
+        self,
+        function: Callable[..., list[Array]],
+        env: KernelEnv,
+        *operands: Array,
+        container: str | None,
+        python: str | None = None,
+        **options: Any,
+    ) -> list[Array]:
         if not self._containers.allows_code:
             raise AuthenticationError(
                 "this worker does not run its clients' Python. Start it with --allow-code."
@@ -139,36 +158,30 @@ class UserPython:
                 f"the client runs {python} and this worker runs {here}, and a function cannot "
                 "travel between the two. Use the same minor version of Python on both."
             )
-        visit = (
-            self._containers.visit(container) if container else contextlib.nullcontext(self._own)
-        )
+        options["program"], own = self._program, contextlib.nullcontext(self._own)
+        visit = self._containers.visit(container) if container else own
         with visit as process, process.entered(env) as helper:
-            yield process, helper
+            results = helper.call(function, list(operands), options, env, self._printer)
+            if function is not user_calls.call:
+                # The id of the resource that it has made, or the number that are left.
+                process.holds_resources = bool(results[0])
+            return results
 
-    def _call(
-        self, env: KernelEnv, *operands: Array, container: str | None, python: str, **options: Any
-    ) -> list[Array]:
-        options["program"] = self._program
-        with self._enter(container, env, python) as (_, helper):
-            results = helper.call(user_calls.call, list(operands), options, env, self._printer)
+    def _call(self, env: KernelEnv, *operands: Array, **options: Any) -> list[Array]:
+        results = self._run(user_calls.call, env, *operands, **options)
         # What comes through a pickle may be read-only, or one array for two results.
         results = [x if x.nbytes > INLINE_BYTES else np.array(x) for x in results]
         if options["declared"] is not None:
             return results
         count, *returned = results
-        return [PendingResults.pack(count, returned)]
+        pending = count.view(PendingResults).copy()
+        pending.results = returned
+        return [np.asarray(pending)]
 
-    def _create(
-        self, env: KernelEnv, *operands: Array, container: str | None, python: str, **options: Any
-    ) -> list[Array]:
-        options["program"] = self._program
-        with self._enter(container, env, python) as (process, helper):
-            made = helper.call(user_calls.create_resource, [*operands], options, env, self._printer)
-            process.holds_resources = True
-            return made
 
-    def _delete(self, env: KernelEnv, *, container: str | None, **options: Any) -> list[Array]:
-        with self._enter(container, env) as (process, helper):
-            left = helper.call(user_calls.delete_resource, [], options, env, self._printer)
-            process.holds_resources = bool(left[0])
-            return left
+def _unpack(env: KernelEnv, count: Array, *_: Array, results: int) -> list[Array]:
+    pending = storage_of(count)
+    if not isinstance(pending, PendingResults):
+        raise TypeError("the tensor carries no results")
+    returned, pending.results = pending.results, []
+    return returned

@@ -24,26 +24,6 @@ def storage_of(array: Array) -> Array:
     return array
 
 
-class PendingResults(np.ndarray[Any, Any]):
-    """A tensor that carries a function's results until the client has learnt how many there are."""
-
-    results: list[Array]
-
-    @classmethod
-    def pack(cls, count: Array, results: list[Array]) -> Array:
-        bundle = count.view(cls).copy()
-        bundle.results = results
-        return np.asarray(bundle)
-
-    @staticmethod
-    def unpack(count: Array) -> list[Array]:
-        bundle = storage_of(count)
-        if not isinstance(bundle, PendingResults):
-            raise TypeError("the tensor carries no results")
-        results, bundle.results = bundle.results, []
-        return results
-
-
 @dataclass
 class SkippedWrites:
     """The writes that one failure has kept from beginning, until the program is given it."""
@@ -69,7 +49,7 @@ class _Poison:
     # Ops go on using it, and only a read by the client fails: a variable, and what comes of it.
     is_usable: bool = False
     # A flag for each scalar of the storage that has been overwritten since.
-    overwritten: Array | None = None
+    written: Array | None = None
 
 
 class Store:
@@ -80,9 +60,7 @@ class Store:
         # Storages whose last write failed, by `id`. It is nearly always empty.
         self.poisoned: dict[int, _Poison] = {}
         # By the failure's id.
-        self.skipped: weakref.WeakValueDictionary[int, SkippedWrites] = (
-            weakref.WeakValueDictionary()
-        )
+        self.skipped = weakref.WeakValueDictionary[int, SkippedWrites]()
         # The ids of the latest failures that the program has been given.
         self.raised: dict[int, None] = {}
 
@@ -136,7 +114,7 @@ class Store:
         """
         storage = storage_of(array)
         if self.poison_of(storage):
-            self.poisoned[id(storage)].overwritten = None
+            self.poisoned[id(storage)].written = None
         else:
             self.poisoned[id(storage)] = _Poison(failure, self._watch(storage), skipped)
 
@@ -167,16 +145,14 @@ class Store:
         # `real` and `imag` view half of an element each.
         parts = 2 if storage.dtype.kind == "c" else 1
         unit = storage.itemsize // parts
-        if poison.overwritten is None:
-            poison.overwritten = np.zeros(storage.size * parts, bool)
+        if poison.written is None:
+            poison.written = np.zeros(storage.size * parts, bool)
         if target.size:
             offset = (target.ctypes.data - storage.ctypes.data) // unit
             strides = [stride // unit for stride in target.strides]
             for part in range(target.itemsize // unit):
-                assign_true(
-                    np.ndarray(target.shape, bool, poison.overwritten, offset + part, strides)
-                )
-        if poison.overwritten.all():
+                assign_true(np.ndarray(target.shape, bool, poison.written, offset + part, strides))
+        if poison.written.all():
             del self.poisoned[id(storage)]
 
     def usage(self) -> Usage:

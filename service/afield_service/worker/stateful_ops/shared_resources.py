@@ -45,36 +45,27 @@ class SharedResources:
         # A name is kept while its factory may be running.
         self._creating: Counter[_Key] = Counter()
         self._lock = threading.Lock()
-        self._sweeper: threading.Thread | None = None
+        self._sweeper = threading.Thread(target=self._sweep, name="afield-sweep", daemon=True)
 
     def around(self, kernels: Mapping[Op, Kernel]) -> dict[Op, Kernel]:
         """The kernels of users' Python, with names claimed and released round them."""
-        ways: dict[Op, Kernel] = {
-            stateful.CREATE_RESOURCE: self._create,
-            stateful.DELETE_RESOURCE: self._delete,
+        create, delete = stateful.CREATE_RESOURCE, stateful.DELETE_RESOURCE
+        return {
+            **kernels,
+            create: functools.partial(self._create, kernels[create]),
+            delete: functools.partial(self._delete, kernels[delete]),
         }
-        return {**kernels} | {op: functools.partial(way, kernels[op]) for op, way in ways.items()}
 
-    def _create(
-        self,
-        create: Kernel,
-        env: KernelEnv,
-        *operands: Array,
-        anywhere: bool = False,
-        **options: Any,
-    ) -> Any:
+    def _create(self, create: Kernel, env: KernelEnv, *operands: Array, **options: Any) -> Any:
         """With `anywhere`, one on another worker will do: it then gives that worker, negated."""
+        action = NameRequest.CLAIM if options.pop("anywhere", False) else NameRequest.CLAIM_BESIDE
         key = container, name = options["container"], options["name"]
         if not container:
             return create(env, *operands, **options)
         wanted = Holding(container=container, name=name, is_resource=True)
-        action = NameRequest.CLAIM if anywhere else NameRequest.CLAIM_BESIDE
         with self._lock:
             self._creating[key] += 1
-            if self._sweeper is None:
-                self._sweeper = threading.Thread(
-                    target=self._sweep, name="afield-sweep", daemon=True
-                )
+            if self._sweeper.ident is None:
                 self._sweeper.start()
         try:
             holder, shared = self._names.ask(action, wanted, env.check, _Resource())

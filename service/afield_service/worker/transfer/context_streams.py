@@ -21,9 +21,12 @@ from afield_proto.encoding.codec import Outcome
 from afield_proto.stream.outbox import write_payload
 from afield_proto.transports.pipe import Pipe
 from afield_proto.v1 import stream_pb2 as pb
+from afield_proto.v1.cluster_pb2 import Lease
 from afield_service.worker.state.memory import Account
 from afield_service.worker.state.scopes import Scope
 from afield_service.worker.transfer.stream_end import StreamEnd
+
+DialPeer = Callable[[int, Pipe], AfieldError | None]
 
 CLIENT = 0
 _RELEASES_DUE_S = 2.0
@@ -35,21 +38,19 @@ class ContextStreams:
 
     def __init__(
         self,
+        lease: Lease,
         account: Account,
-        dial_peer: Callable[[int, Pipe], AfieldError | None],
+        dial_peer: DialPeer,
         on_client_envelope: Callable[[pb.Envelope], None],
         on_batch: Callable[[Batch], None],
-        *,
-        may_share: bool,
-        queued_bytes: int,
     ) -> None:
-        self._account, self._dial_peer, self.may_share = account, dial_peer, may_share
+        self._account, self._dial_peer, self.may_share = account, dial_peer, lease.shared_memory
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._lock = threading.Condition()
         self._arrived: dict[int, Outcome] = {}
         # Of the arrays that wait for their RECEIVE. A client's window keeps both far below a bound.
         self._arrived_bytes = {"small": 0, "large": 0}
-        self._most_small_bytes = 4 * queued_bytes + 64 * limits.MiB
+        self._most_small_bytes = 4 * lease.limits.queued_bytes + 64 * limits.MiB
         self._awaited = 0
         self._unwanted: set[int] = set()
         self._lost: dict[int, Failure] = {}

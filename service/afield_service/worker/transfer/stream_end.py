@@ -27,18 +27,14 @@ _FULL_BACKLOG_BYTES = 64 * limits.MiB
 class StreamEnd:
     def __init__(
         self,
-        streams: ContextStreams,
+        owner: ContextStreams,
         on_envelope: Callable[[pb.Envelope], None] = lambda envelope: None,
         on_batch: Callable[[bodies.Batch], None] = lambda batch: None,
     ) -> None:
-        self._outbox = Outbox(on_taken=streams.wake)
-        self.sharing = Sharing(self.post, streams.wake, streams.may_share)
+        self._outbox = Outbox(on_taken=owner.wake)
+        self.sharing = Sharing(self.post, owner.wake, owner.may_share)
         self.inbox = Inbox(
-            on_envelope,
-            streams.arrive,
-            self.sharing,
-            streams.allocate,
-            on_batch=on_batch,
+            on_envelope, owner.arrive, self.sharing, owner.allocate, on_batch=on_batch
         )
         self.pipe = Pipe(self._outbox, self.inbox)
         self._is_behind = False

@@ -1,5 +1,6 @@
 """Where an array lies in a .npy or a safetensors file, and how to get its rows."""
 
+import functools
 import io
 import math
 from collections.abc import Callable
@@ -69,14 +70,8 @@ def _npy(read: Callable[[int], bytes], size: int, label: str) -> StoredArray:
             f"{label} has a truncated or damaged .npy header ({error!s:.200}). Save it again."
         ) from None
     start = npy.MAGIC_LEN + len(header)
-    stored = StoredArray(
-        shape,
-        canonical(dtype),
-        start,
-        dtype.itemsize,
-        lambda raw: np.frombuffer(raw, dtype),
-        is_column_major,
-    )
+    decode = functools.partial(np.frombuffer, dtype=dtype)
+    stored = StoredArray(shape, canonical(dtype), start, dtype.itemsize, decode, is_column_major)
     safetensors.require_bytes(start + math.prod(shape) * dtype.itemsize, size, label)
     return stored
 

@@ -27,7 +27,7 @@ class Reader:
         self, env: KernelEnv, *, url: str, folder: str, name: str | None, rows: slice | None
     ) -> Array:
         def patiently(call: Callable[[], _Result]) -> _Result:
-            return _interruptibly(call, env, self._deadline_s, url)
+            return _in_thread(call, env, self._deadline_s, url)
 
         file = patiently(lambda: self._open(url, folder))
 
@@ -72,9 +72,7 @@ def _changed(url: str) -> OSError:
     return OSError(f"{url} changed while it was being read. Read it again.")
 
 
-def _interruptibly(
-    call: Callable[[], _Result], env: KernelEnv, deadline_s: float, url: str
-) -> _Result:
+def _in_thread(call: Callable[[], _Result], env: KernelEnv, deadline_s: float, url: str) -> _Result:
     """A server or a network disk may never answer, and a cancel must not wait for it."""
     env.check()
     outcome: Future[_Result] = Future()
