@@ -31,6 +31,8 @@ _committing = threading.Lock()
 
 
 class Operator(NamedTuple):
+    """One of Python's augmented operators, with the ops that compute it."""
+
     # Python's, as in `__imul__`.
     name: str
     plain: Op
@@ -59,6 +61,14 @@ OPERATORS = {
 
 
 class Cell(np.ndarray[Any, Any]):
+    """Holds a variable's current value, which an assignment replaces whole.
+
+    It is an empty array so that it can be the `.base` of the variable's tensor. That tensor is then
+    a plain ndarray, which the worker stores, passes to functions and releases like any other.
+
+    Any context's threads may assign a shared one, under `_committing`. A read takes no lock.
+    """
+
     value: Array
     # For one in a container: its name there.
     shared_as: str | None = None
@@ -77,7 +87,7 @@ class Cell(np.ndarray[Any, Any]):
 
 
 class Location(NamedTuple):
-    """What a look-up has found. It travels as a tensor of integers."""
+    """Where a look-up has found a named variable. It travels as a tensor of integers."""
 
     # An incarnation, or 0 if there is no such variable.
     worker: int

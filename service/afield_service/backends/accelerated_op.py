@@ -25,6 +25,14 @@ _SIGNATURES_KEPT = 8
 
 
 class AcceleratedOp:
+    """The kernel of one op, with its attributes, on one accelerator.
+
+    The few ops that are named here are about storage and layout, which afield keeps for every
+    backend. Making them fields of `Op` would put the devices' methods into the core.
+
+    afield-executor and afield-kernel call it. Its caches can be rebuilt, so there is no lock.
+    """
+
     def __init__(self, device: Accelerator, op: Op, attributes: Mapping[str, Any]) -> None:
         self._device, self._op, self._attributes = device, op, attributes
         self._by_numpy = functools.partial(op.kernel, np, **attributes)
@@ -41,7 +49,7 @@ class AcceleratedOp:
         if op.on_variables:
             return op.kernel(self._variable_namespace, *operands, **self._attributes)
         if op.effect is not Effect.FRESH and type(operands[0]) is not Resident:
-            # A variable's stub or a function's bundle, which stay on the host.
+            # A variable's stub or a function's pending results, which stay on the host.
             return self._by_numpy(*map(fetched, operands))
         if op.effect is Effect.VIEW:
             return self._view(*operands)

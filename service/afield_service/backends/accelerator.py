@@ -16,7 +16,11 @@ from afield_service.backends.resident import Resident, dense_layout
 
 
 class Accelerator(Device, abc.ABC):
-    """A device with memory of its own. Each method returns only when its work is finished."""
+    """A device with memory of its own, whose methods return only when their work is finished.
+
+    Every context's afield-executor and afield-kernel, and gRPC's threads for an export, may call it
+    at the same time, under no lock.
+    """
 
     @abc.abstractmethod
     def allocate(self, nbytes: int) -> Any:

@@ -13,7 +13,7 @@ from afield_service.backends.resident import Resident, layout_of
 
 
 class Expected:
-    """What NumPy would give for operands like these."""
+    """The shapes, dtypes and memory order that NumPy would give for an op on these operands."""
 
     def __init__(self, op: Op, attributes: Mapping[str, Any], operands: list[Any]) -> None:
         self._op, self._attributes = op, attributes
@@ -33,6 +33,8 @@ class Expected:
 
 
 class Call(NamedTuple):
+    """One op that `Accelerator.compute` is asked to run."""
+
     op: Op
     attributes: Mapping[str, Any]
     expected: Expected

@@ -1,4 +1,4 @@
-"""What a worker asks of a device, and NumPy's answers to it."""
+"""The base class of devices, which is also the NumPy backend's one device."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -11,7 +11,7 @@ from afield_core.spec import Array
 
 
 class Device:
-    """Its tensors are NumPy arrays, and each op's own kernel runs on them."""
+    """A place where tensors lie and kernels run: here NumPy arrays, and each op's own kernel."""
 
     name = "cpu"
 

@@ -48,7 +48,11 @@ def dense_layout(spec: Spec, order: blocks.Order | None = None) -> Array:
 
 
 class Storage(np.ndarray[Any, Any]):
-    """One allocation. It is an array so that the store can count it and fail it like any other."""
+    """One allocation on an accelerator, which a tensor and its views share.
+
+    It is an array so that `storage_of`, which follows `.base` while that is an array, ends here.
+    The store then counts it and poisons it like any other, with no test for devices.
+    """
 
     owner: Accelerator
     # Whatever the device's `allocate` gave.
@@ -56,6 +60,8 @@ class Storage(np.ndarray[Any, Any]):
 
 
 class Resident:
+    """A tensor on an accelerator: a storage, and a layout of shape, dtype, offset and strides."""
+
     __slots__ = ("__weakref__", "base", "layout", "native")
 
     def __init__(self, base: Storage, layout: Array) -> None:

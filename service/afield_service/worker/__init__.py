@@ -1,1 +1,5 @@
-"""The worker: it holds tensors and runs their ops."""
+"""The worker: the process that holds tensors and runs their ops.
+
+`daemon` starts it, `service` takes its calls, and each client's context has a `context`, whose
+instructions `execution` runs.
+"""

@@ -27,6 +27,12 @@ _FREEING_S = 5.0
 
 
 class WorkerContext:
+    """One client's context on this worker: its tensors, streams, scopes and executor thread.
+
+    It starts afield-executor. gRPC's threads and afield-registration call the rest, and `_lock`
+    only lets the first `end` win.
+    """
+
     def __init__(self, lease: Lease, runtime: WorkerRuntime, dial_peer: DialPeer) -> None:
         self.lease, self._runtime = lease, runtime
         self.ending: AfieldError | None = None

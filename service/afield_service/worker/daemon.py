@@ -34,7 +34,11 @@ _CHECKS_BETWEEN_TRIMS = 5
 
 
 class RunningWorker:
-    """Takes this process over, whether that is a daemon's or a Ray actor's."""
+    """A worker's gRPC server and registration, which take over a daemon's or Ray actor's process.
+
+    The server has one thread that polls for all calls, and an afield-call thread for each open
+    call. A signal handler or afield-registration ends `wait` through a queue, so there is no lock.
+    """
 
     def __init__(self, settings: WorkerSettings, stop_signals: Iterable[int] = ()) -> None:
         # NumPy's warnings concern a client's values, which whoever reads this log knows nothing of.

@@ -34,6 +34,12 @@ _UNRESOLVED = re.compile("errors resolving|DNS resolution failed")
 
 
 class Registration:
+    """The worker's long call to its coordinator: it sends reports, and obeys directives.
+
+    It runs on afield-registration. Other threads reach it only through an event and the queue of
+    reports, so there is no lock.
+    """
+
     def __init__(self, worker: Worker, health: HealthServicer) -> None:
         self._worker, self._health = worker, health
         health.set(READY, HealthCheckResponse.NOT_SERVING)

@@ -1,4 +1,4 @@
-"""The worker's calls, and the contexts that it holds."""
+"""The worker's gRPC service, and the table of its contexts."""
 
 import contextlib
 import functools
@@ -36,6 +36,12 @@ _REMEMBERED_ENDINGS = 10_000
 
 
 class Worker:
+    """Answers the worker's gRPC calls (the capitalized methods), and admits and drops contexts.
+
+    afield-call threads, afield-registration and any thread that evicts a context change its tables
+    under `_lock`. Reading them needs no lock.
+    """
+
     def __init__(self, settings: WorkerSettings) -> None:
         self.settings = settings
         self.coordinator = rpc.Stub(rpc.COORDINATOR, settings.coordinator, settings.access)

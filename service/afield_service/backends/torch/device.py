@@ -1,4 +1,4 @@
-"""A device of PyTorch's. The CPU and a GPU run the same kernels."""
+"""A PyTorch device. The CPU and a GPU run the same kernels."""
 
 import functools
 import re
@@ -27,7 +27,7 @@ KERNELS: dict[str, Kernel] = {
 }
 # CUDA's kernels take 25 axes, and some of ours add a few.
 _MOST_AXES = 16
-# Nothing stops a PyTorch kernel. On the CPU, NumPy's ways can be stopped and cost about the same.
+# Nothing stops a PyTorch kernel. On the CPU, NumPy's can be stopped and cost about the same.
 _LONGEST_ON_CPU_NS = 0.5e9
 _IN_STEPS = ("matmul", "nn.conv2d")
 # Only PyTorch's GPU allocator raises OutOfMemoryError. These are in the RuntimeErrors of cuBLAS,
@@ -63,7 +63,7 @@ def _finished(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
 
 
 class TorchDevice(Accelerator):
-    """A buffer is a flat tensor of bytes."""
+    """An accelerator whose buffers are flat PyTorch tensors of bytes."""
 
     def __init__(self, name: str, where: torch.device) -> None:
         self.name, self.where = name, where

@@ -45,7 +45,10 @@ def _axes_taken(part: Any) -> int:
 
 
 class _Selection:
-    """What a key with arrays picks. Its slices make a view, and its other parts pick from that."""
+    """The elements that a key with index arrays picks from a tensor.
+
+    Its slices make a view, and its other parts pick from that.
+    """
 
     def __init__(self, call: TorchCall, x: Resident, key: tuple[Any, ...]) -> None:
         basic: list[Any] = []

@@ -1,4 +1,4 @@
-"""Sees a resident's elements as a PyTorch tensor."""
+"""Maps afield's dtypes and residents to PyTorch's types and tensors."""
 
 from typing import Any, NamedTuple
 
@@ -27,7 +27,10 @@ def summing_type(dtype: DType) -> DType:
 
 
 class Forward(NamedTuple):
-    """PyTorch has no negative strides, so it views a reversed axis from the other end."""
+    """A resident as a PyTorch view, with the axes that this sees from the other end.
+
+    PyTorch has no negative strides.
+    """
 
     # A broadcast axis has length 1 here.
     view: torch.Tensor

@@ -1,4 +1,4 @@
-"""What a PyTorch kernel has at hand.
+"""What a PyTorch kernel is given beside its operands.
 
 A kernel takes a `TorchCall`, the op's operands and its attributes. It `require`s whatever it needs
 to give NumPy's answer, and any other case goes to NumPy.
@@ -38,6 +38,8 @@ def require(condition: object) -> None:
 
 
 class TorchCall:
+    """One op on its way through PyTorch: its expected result, and converters for its operands."""
+
     # A kernel sets it where the values decide the result's shape.
     found_spec: Spec
 

@@ -10,6 +10,6 @@ Which thread runs a kernel:
 Where a cancel lands: it sets `Scope.reason` (`state/scopes.py`) and wakes the executor. Then
 
 - queued ops are skipped, since the hot loop stops and `OpRunner` asks `RunState.stop_reason`;
-- a large kernel stops at its next `KernelEnv.check`, and its helper process is killed;
+- a large kernel stops at its next `KernelEnv.check`, which also stops its helper process;
 - the executor stops waiting for that kernel (`KernelThread.wait`) or for a transfer.
 """

@@ -15,7 +15,10 @@ from afield_service.worker.state.store import storage_of
 
 
 class CancelCost:
-    """One look at a context's unfinished instructions. A storage goes by its oldest tensor's id."""
+    """Judges a snapshot of a context's unfinished instructions and tensors.
+
+    A storage goes by its oldest tensor's id.
+    """
 
     def __init__(
         self, instructions: Sequence[Instruction], arrays: Mapping[int, Array], last_wait: int

@@ -1,4 +1,4 @@
-"""Large elementwise ops that are held back, until it is known which results anyone keeps."""
+"""Holds back large elementwise ops, so that they can run fused."""
 
 from typing import Any
 
@@ -18,6 +18,11 @@ _MOST_PASSED = 256
 
 
 class Chain:
+    """Elementwise ops of one shape that wait until it is known which results anyone keeps.
+
+    It belongs to afield-executor. gRPC's threads call only `instructions`, which reads a copy.
+    """
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self.shape: Shape = ()

@@ -1,4 +1,4 @@
-"""What a worker's contexts have done. Each counts for itself, and sums are made on request."""
+"""Counts the ops, failures and bytes of each context, and sums them for the worker."""
 
 import logging
 import threading
@@ -13,7 +13,10 @@ _COUNTS = ("ops", "failures", "sent_bytes", "received_bytes")
 
 
 class ContextCounters:
-    """One context's counts. Only its executor writes them, so they need no lock."""
+    """One context's counts of ops, failures and bytes.
+
+    Only the thread that holds the executor's lock writes them. gRPC's threads read them without it.
+    """
 
     __slots__ = (*_COUNTS, "_lease", "_recent_failures")
 
@@ -34,7 +37,10 @@ class ContextCounters:
 
 
 class WorkerCounters:
-    """The whole worker's counts, which never fall: those of ended contexts stay in them."""
+    """The whole worker's counts, which never fall: those of ended contexts stay in them.
+
+    afield-call threads and each afield-executor use it, under `_lock`.
+    """
 
     def __init__(self) -> None:
         self.recent_failures = RecentFailures()

@@ -1,4 +1,4 @@
-"""Reads one context's instructions and runs them in order, on that context's thread."""
+"""Reads one context's instructions and runs them in order."""
 
 import contextvars
 import itertools

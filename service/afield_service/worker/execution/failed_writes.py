@@ -1,4 +1,4 @@
-"""What becomes of the target of a write, or of an assignment, that has failed."""
+"""Poisons the target of a write that has failed, so that its reads fail too."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -21,7 +21,10 @@ TENSOR: tuple[type[Any], ...] = (np.ndarray, Resident)
 
 
 class FailedWrites:
-    """Keeps a context's store from giving out values that a failed write has left wrong."""
+    """Keeps a context's store from giving out values that a failed write has left wrong.
+
+    Only afield-executor uses it.
+    """
 
     def __init__(self, state: RunState, reporter: FailureReporter) -> None:
         self._state, self._store, self._reporter = state, state.store, reporter

@@ -1,4 +1,4 @@
-"""Calls of traced functions. Their instructions run like any others, on ids of their own."""
+"""Runs calls of traced functions, whose instructions use tensor ids of their own."""
 
 import weakref
 from collections.abc import Callable

@@ -22,7 +22,10 @@ _SHORTEST_IDLE_NS = 100_000
 
 
 class Timeline:
-    """Each span runs from the last `begin` until it is added."""
+    """The spans of time that a context records for a profile, each from `begin` until it is added.
+
+    Only afield-executor writes it.
+    """
 
     def __init__(self, store: Store) -> None:
         self.is_on = False

@@ -27,6 +27,12 @@ _HELPERS_AFTER_S = 0.5
 
 
 class WorkerRuntime:
+    """The worker's devices, memory, helper processes and shared variables, for all contexts.
+
+    Every context's threads use it, and each part does its own locking. In `running`, each
+    afield-executor writes only its own key.
+    """
+
     def __init__(self, settings: WorkerSettings, names: HeldNames) -> None:
         self.settings = settings
         self.name = settings.name or f"{socket.gethostname()}-{os.getpid()}"

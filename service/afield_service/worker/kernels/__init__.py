@@ -1,1 +1,1 @@
-"""Ways to run a large kernel so that it can be stopped."""
+"""Runs large kernels in steps, so that a cancel can stop them. Start at `strategy.py`."""

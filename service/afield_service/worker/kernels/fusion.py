@@ -18,12 +18,14 @@ _LEAST_BLOCK_SIZE = 1024
 
 
 class Pending(NamedTuple):
-    """An operand that an earlier step gives."""
+    """An operand that is the result of an earlier step."""
 
     tensor_id: int
 
 
 class Step(NamedTuple):
+    """One op of a fused chain."""
+
     definition: Definition
     # The tensor that it gives, or else the earlier result that it updates in place.
     tensor_id: int
@@ -64,7 +66,10 @@ def _sampled(operand: Any, samples: dict[int, Array]) -> Any:
 
 
 class _Program:
-    """The steps as calls on registers, each of which holds one block of an array, or a scalar."""
+    """A chain's steps as calls on registers, each of which holds a scalar or a block of an array.
+
+    The threads that work on blocks only read it: each has a copy of the registers.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,8 @@
-"""Reductions in blocks."""
+"""Runs a large reduction in blocks, with a check for a cancel between them.
+
+Ops go by name here, since each kind combines its blocks by an algorithm of its own. Only built-in
+ops are sent here, so no plugin's name can be mistaken for one.
+"""
 
 import itertools
 import math
@@ -31,6 +35,12 @@ _BLOCKS_IN_A_ROUND = 256
 
 
 class Reduction:
+    """One reduction of one array, cut into blocks.
+
+    It runs on afield-kernel. The threads that it starts for blocks each write keys of their own, so
+    there is no lock.
+    """
+
     def __init__(self, definition: Definition, x: Array, env: KernelEnv) -> None:
         self._definition, self._x, self._env = definition, x, env
         self._axis = definition.attributes["axis"]

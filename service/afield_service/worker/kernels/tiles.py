@@ -1,4 +1,7 @@
-"""A matrix product in tiles. They depend on shapes alone, so every run gives the same bits."""
+"""Runs a large matrix product in tiles, with a check for a cancel between them.
+
+The tiles depend on shapes alone, so every run gives the same bits.
+"""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""What an op will allocate where only the worker can tell, from values or strides."""
+"""Predicts the bytes of results whose size depends on values or strides, which no client sees."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""An op with its attributes, ready to run."""
+"""An op with its attributes, as a client has defined it in a slot."""
 
 import math
 from collections.abc import Callable
@@ -35,6 +35,11 @@ class OpSummary:
 
 
 class Definition(OpSummary):
+    """An op, its attributes and its issuing line, with its kernel and what it costs to run.
+
+    Any thread may read it. Only `skipped` ever changes, and afield-executor alone uses that.
+    """
+
     def __init__(
         self, message: pb.Definition, settings: WorkerSettings, device: Device = HOST
     ) -> None:

@@ -1,4 +1,4 @@
-"""What a large kernel has at hand while it runs."""
+"""What a large or stateful kernel is given beside its operands."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,8 @@ from afield_service.worker.state.memory import Account
 
 @dataclass(frozen=True)
 class KernelEnv:
+    """A kernel's check for a cancel, its memory account, and its share of threads and time."""
+
     check: blocks.Check
     memory: Account
     threads: int

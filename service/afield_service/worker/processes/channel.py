@@ -18,6 +18,8 @@ _MOST_DESCRIPTORS = 4
 
 
 class Channel:
+    """A socket that carries pickled messages and file descriptors between two processes."""
+
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
         self._connection = Connection(self._socket.dup().detach())
@@ -41,7 +43,7 @@ class Channel:
 
 
 class InSegment(NamedTuple):
-    """Stands in a message for an array that lies in a segment."""
+    """Stands in a message for an array that lies in a segment of shared memory."""
 
     offset: int
     dtype: DType

@@ -1,6 +1,6 @@
-"""A process that has done its imports and forks helpers, so that a new one takes milliseconds.
+"""Starts the fork server: a process that has done its imports, and forks helpers in milliseconds.
 
-The worker cannot fork, since it runs gRPC. This process and its helpers end when the worker does.
+The worker cannot fork, since it runs gRPC. The server and its helpers end when the worker does.
 """
 
 import os
@@ -17,7 +17,10 @@ _MODULE = "afield_service.worker.processes.fork_server_main"
 
 
 class ForkServer:
-    """The worker's end."""
+    """The worker's handle on the fork server's process, which it starts when first needed.
+
+    Any thread may have a helper started or killed, one at a time under `_lock`.
+    """
 
     def __init__(self, python_path: Sequence[str]) -> None:
         self._python_path = list(python_path)

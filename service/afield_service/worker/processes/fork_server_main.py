@@ -1,4 +1,4 @@
-"""What the fork server's process does: it forks helpers, and kills them, when its worker asks."""
+"""The fork server's main loop: it forks helpers, and kills them, when its worker asks."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""The worker's hold on one helper process."""
+"""The worker's side of one helper process."""
 
 import contextlib
 import math
@@ -33,6 +33,12 @@ _INTERRUPTED_S = 0.03
 
 
 class Helper:
+    """Calls functions in one helper process, and stops or kills it at a cancel.
+
+    One thread uses it at a time, mostly an afield-kernel, which `KernelHelpers` or the lock of its
+    user's process sees to. Others read only `is_alive`.
+    """
+
     def __init__(
         self, fork_server: ForkServer, segments: Pool[Segment], *, runs_user_code: bool
     ) -> None:

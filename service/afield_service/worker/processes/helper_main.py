@@ -1,4 +1,4 @@
-"""What a helper process does: it takes calls from its worker, one at a time."""
+"""A helper process's main loop: it takes calls from its worker, one at a time."""
 
 import contextlib
 import ctypes
@@ -27,7 +27,7 @@ _SignalInfo = ctypes.c_int64 * 32
 
 
 class Call(NamedTuple):
-    """`function(*operands, **options)` gives a list of arrays."""
+    """A request to a helper to run `function(*operands, **options)`, which gives arrays."""
 
     function: Callable[..., list[Any]]
     operands: list[Any]
@@ -37,7 +37,10 @@ class Call(NamedTuple):
 
 
 class Results(NamedTuple):
-    """If some of them need room, the worker answers with a segment, and is told when it is full."""
+    """A helper's answer to a call that has succeeded.
+
+    If some results need room, the worker answers with a segment, and is told when that is full.
+    """
 
     placed: list[Any]
     nbytes: int
@@ -56,6 +59,8 @@ def run_kernel(*operands: Any, op: str, attributes: dict[str, Any]) -> list[Any]
 
 
 class _CallServer:
+    """Runs the worker's calls on the helper's main thread, and sends back what they give."""
+
     def __init__(self, worker: Channel, flag: mmap.mmap) -> None:
         self._worker, self._flag = worker, flag
         self._mappings: dict[str, mmap.mmap] = {}

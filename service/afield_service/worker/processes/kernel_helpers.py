@@ -1,4 +1,4 @@
-"""Helpers for the large kernels that cannot be split. They hold no state, and are simply killed."""
+"""Helper processes for large kernels that cannot be split, which a cancel simply kills."""
 
 import contextlib
 import functools
@@ -15,7 +15,11 @@ from afield_service.worker.processes.helper import Helper
 
 
 class KernelHelpers:
-    """Each running kernel has one to itself, and one more stands ready."""
+    """A pool of helpers: each running kernel has one to itself, and one more stands ready.
+
+    All afield-kernel threads share it, with the timer that warms it up. Taking a helper is one
+    `pop`, so there is no lock.
+    """
 
     def __init__(self, fork_server: ForkServer) -> None:
         segments = Pool(Segment.create)

@@ -29,7 +29,10 @@ _RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
 
 
 class MemoryGuard:
-    """It runs in the fork server, where no kernel can keep it waiting for the GIL."""
+    """Watches the cgroup's memory, and kills the largest helper when it runs short.
+
+    It runs in the fork server, where no kernel can keep it waiting for the GIL.
+    """
 
     def __init__(self) -> None:
         self.killed: set[int] = set()

@@ -10,6 +10,8 @@ _PIPE_BYTES = 2**16
 
 
 class Printer(Protocol):
+    """Where a function's prints go: the stream to its client."""
+
     @property
     def has_room(self) -> bool: ...
     def write(self, text: str, *, is_error: bool) -> None: ...

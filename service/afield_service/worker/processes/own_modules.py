@@ -19,7 +19,7 @@ _PROGRAMS_KEPT = 4
 
 
 class _Mirror(ModuleType):
-    """A module that the client has loaded. Each call binds what it needs of its values."""
+    """A stand-in for a module that the client has loaded, with the values that calls have bound."""
 
     def __getattr__(self, name: str) -> Any:
         # The client could not tell that this would be needed, so the file has to give it.

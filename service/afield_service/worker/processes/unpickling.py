@@ -147,6 +147,8 @@ def _load(
         return marshal.loads(data.data) if kind == own_code.CODE else pickle.loads(data.data)
 
     class Unpickler(pickle.Unpickler):
+        """Resolves the client's references to resources, tensors, steps and large parts."""
+
         def persistent_load(self, reference: tuple[Any, ...]) -> Any:
             kind, *rest = reference
             if kind == own_code.RESOURCE:
@@ -237,7 +239,7 @@ def _unavailable(what: str, why: str) -> "_Missing":
 
 
 class _Missing:
-    """In place of what could not travel. The call fails only if it uses that."""
+    """Stands in for a value that could not be pickled, and fails a call only if that uses it."""
 
     def __init__(self, message: str) -> None:
         self._message = message

@@ -1,4 +1,4 @@
-"""A user's functions and resources, inside the helper process that runs them."""
+"""Runs a user's functions and keeps their resources, inside a helper process."""
 
 from collections import OrderedDict
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ _REMEMBERED = 256
 
 
 class _Resource(NamedTuple):
+    """An object that `af.resource` has made."""
+
     # Tells this one from any other of its name.
     instance: int
     # Of the factory that made it.

@@ -91,7 +91,11 @@ class _UserProcess:
 
 
 class Containers:
-    """The worker's named homes, which outlive contexts."""
+    """The worker's named containers, each with a helper process that outlives contexts.
+
+    afield-kernel threads add and remove them under `_lock`. `process_of`, which afield-sweep calls
+    too, reads without it.
+    """
 
     def __init__(self, fork_server: ForkServer, *, allows_code: bool) -> None:
         self.fork_server, self.allows_code = fork_server, allows_code
@@ -123,7 +127,7 @@ class Containers:
 
 
 class UserPython:
-    """One context's way to run the ops of `user_code`."""
+    """One context's kernels for `af.py_function` and `af.resource`, which run on afield-kernel."""
 
     def __init__(self, containers: Containers, printer: Printer) -> None:
         self._containers, self._printer = containers, printer

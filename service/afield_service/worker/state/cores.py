@@ -33,7 +33,11 @@ def pace_threads(contexts: int) -> None:
 
 
 class ThreadShare:
-    """The threads of kernels: `--threads`, else OMP_NUM_THREADS or its kin, else a share."""
+    """How many threads this worker's kernels may use.
+
+    That is `--threads`, else OMP_NUM_THREADS or its kin, else a share of the cores.
+    afield-registration sets the number and each afield-executor reads it, which needs no lock.
+    """
 
     def __init__(self, fixed: int | None, devices: list[Device]) -> None:
         self._fixed, self._devices = fixed, devices

@@ -19,13 +19,19 @@ _RETRY_S = 0.05
 
 
 class Named(Protocol):
-    """What a name stands for."""
+    """The variable or resource that a name stands for."""
 
     def drop(self) -> None:
         """The name is no longer its own."""
 
 
 class HeldNames:
+    """Claims, finds and releases names at the coordinator, and remembers those held here.
+
+    afield-kernel threads, afield-registration, afield-sweep and its own short threads change it
+    under `_lock`. `get` and `container_bytes` read without it.
+    """
+
     def __init__(
         self, info: WorkerInfo, call: Callable[[NameRequest, float], NameReply], deadline_s: float
     ) -> None:

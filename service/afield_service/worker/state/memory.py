@@ -23,6 +23,12 @@ _MAPPED_BYTES = 8 * 2**20
 
 
 class Memory:
+    """The worker's memory limits, and the accounts that draw on them.
+
+    Every context's threads change the accounts and their bounds under `lock`. One at a time evicts,
+    under `_evicting`. afield-registration replaces `limit` and `evictable` whole.
+    """
+
     def __init__(self, limit: int | None, context_limit: int | None) -> None:
         self._given_limit, self.sizes = limit, capacity.memories()
         self.context_limit = context_limit or math.inf
@@ -56,7 +62,11 @@ class Memory:
 
 
 class Account:
-    """One holder's part: a context's, mostly."""
+    """The memory that one context holds, or that the shared variables do.
+
+    afield-executor, afield-kernel and the gRPC threads that bring arrays use it, under
+    `Memory.lock`. `settle` is a single store, and takes no lock.
+    """
 
     def __init__(
         self, memory: Memory, store: Store, name: str, own: str = "this context holds"

@@ -1,4 +1,4 @@
-"""A context's cancellation managers, as one worker knows them."""
+"""A context's cancellation managers, which a worker calls scopes. A cancel lands here."""
 
 import math
 import threading
@@ -13,6 +13,13 @@ from afield_proto.v1 import stream_pb2 as pb
 
 
 class Scope(Cancellable):
+    """This worker's copy of one of the client's cancellation managers.
+
+    gRPC's threads, afield-alarms (a timeout), afield-executor (`fail_fast`) and whichever thread
+    ends the context cancel it, under the lock of `afield_core.cancellation`. `reason` is read
+    without it.
+    """
+
     def __init__(self, scope_id: int, on_cancel: Callable[["Scope"], None]) -> None:
         super().__init__()
         self.id = scope_id
@@ -37,6 +44,12 @@ class Scope(Cancellable):
 
 
 class Scopes:
+    """A context's scopes by id. A cancel of one tells the client, and wakes the executor.
+
+    gRPC's threads add scopes under `_lock`. afield-executor looks them up and retires them without
+    it, each by one step on a dict.
+    """
+
     def __init__(
         self, wake: Callable[[], None], tell_client: Callable[[pb.Envelope], None]
     ) -> None:

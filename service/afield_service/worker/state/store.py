@@ -42,6 +42,8 @@ class SkippedWrites:
 
 @dataclass
 class _Poison:
+    """The mark on a storage whose last write failed, which makes reads of it fail."""
+
     failure: Failure
     watch: weakref.ref[Array]
     # Set if the values are whole, and only lack these writes.
@@ -53,6 +55,12 @@ class _Poison:
 
 
 class Store:
+    """Tensors by id, each an array or a failure, and the poison of failed writes.
+
+    A context's store is changed by the thread that holds the executor's lock. Other threads count
+    its bytes from a copy, and a freed storage drops its poison on any thread.
+    """
+
     def __init__(self, *, counts_shared: bool = False) -> None:
         self._counts_shared = counts_shared
         self.arrays: dict[int, Array] = {}

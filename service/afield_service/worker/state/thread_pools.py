@@ -33,6 +33,8 @@ def overrule_variables(threads: int) -> None:
 
 
 class ThreadPools:
+    """Resizes the thread pools of the BLAS and OpenMP libraries that this process has loaded."""
+
     def __init__(self) -> None:
         self._pools = threadpoolctl.ThreadpoolController().lib_controllers
         self._is_openmp_chosen = chosen_for("openmp") is not None

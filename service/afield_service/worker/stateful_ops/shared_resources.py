@@ -29,6 +29,8 @@ _SWEEP_S = 1.0
 
 @dataclass
 class _Resource:
+    """Where a named resource's object is on this worker."""
+
     # The process that has the object, and its own number for it.
     process: Helper | None = None
     number: int = 0
@@ -38,6 +40,12 @@ class _Resource:
 
 
 class SharedResources:
+    """Claims a resource's name before it is made, and releases that once it is gone.
+
+    afield-kernel threads and afield-sweep share it. `_lock` guards `_creating` and the sweeper's
+    start, and `_held` changes by single steps on a dict.
+    """
+
     def __init__(self, containers: Containers, names: HeldNames) -> None:
         self._containers, self._names = containers, names
         # With the instance that the cluster knows it by.

@@ -23,6 +23,8 @@ _CHUNK_BYTES = 2**20
 
 
 class _Variable(NamedTuple):
+    """A named variable's cell, and the store that counts its memory."""
+
     cell: Cell
     store: Store
 
@@ -32,6 +34,12 @@ class _Variable(NamedTuple):
 
 
 class SharedVariables:
+    """Makes, finds, deletes and exports the named variables that this worker holds.
+
+    afield-kernel threads make them one at a time under `_lock`, since they share one account.
+    `HeldNames` locks the rest.
+    """
+
     def __init__(self, memory: Memory, names: HeldNames) -> None:
         self._names = names
         self._store = Store(counts_shared=True)

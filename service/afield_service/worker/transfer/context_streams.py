@@ -1,4 +1,4 @@
-"""How a context's arrays leave a worker and arrive at it."""
+"""A context's streams on one worker, by which its arrays leave and arrive."""
 
 import math
 import queue
@@ -34,7 +34,11 @@ _ARRIVAL_OVERHEAD_BYTES = 512
 
 
 class ContextStreams:
-    """Only the context's executor waits in here. Any thread may bring what it waits for."""
+    """A context's streams to its client and to other workers, and the arrays that have arrived.
+
+    gRPC's threads and afield-peer threads bring arrays and losses, under `_lock`. afield-executor
+    sends and receives, and is the only thread that calls `wait`. Any thread may `wake` it.
+    """
 
     def __init__(
         self,

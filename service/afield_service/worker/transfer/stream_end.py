@@ -25,6 +25,11 @@ _FULL_BACKLOG_BYTES = 64 * limits.MiB
 
 
 class StreamEnd:
+    """The outbox, inbox, pipe and shared memory of one stream.
+
+    Any thread may post, since the outbox and the pipe allow that. It has no lock of its own.
+    """
+
     def __init__(
         self,
         owner: ContextStreams,

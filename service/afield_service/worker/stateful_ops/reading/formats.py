@@ -21,6 +21,8 @@ ReadAt = Callable[[int, int], bytes]
 
 
 class StoredArray(NamedTuple):
+    """An array's shape and dtype, and where and how a file stores its elements."""
+
     shape: Shape
     dtype: DType
     start: int

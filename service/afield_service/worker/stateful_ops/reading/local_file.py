@@ -1,4 +1,4 @@
-"""A file of the worker's own. The operating system caches it."""
+"""Reads a file on the worker's own host, which the operating system caches."""
 
 import os
 import stat
@@ -11,6 +11,8 @@ _FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 class LocalFile:
+    """An open regular file, reached through no symbolic link."""
+
     def __init__(self, path: str) -> None:
         self._file = open(path, "rb", buffering=0, opener=_open_through_no_link)  # noqa: SIM115
         self._opened = os.fstat(self._file.fileno())

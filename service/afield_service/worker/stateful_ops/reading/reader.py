@@ -1,4 +1,4 @@
-"""The kernel of `read`."""
+"""The kernel of `af.read`."""
 
 import threading
 import time
@@ -19,6 +19,12 @@ _Result = TypeVar("_Result")
 
 
 class Reader:
+    """Reads an array, or some of its rows, from a file within the worker's data roots.
+
+    Every context's afield-kernel uses it, with an afield-read thread for each call that may block.
+    Only `OpenFiles` changes, under its own lock.
+    """
+
     def __init__(self, settings: WorkerSettings, memory_limit: int) -> None:
         self._roots, self._deadline_s = settings.data_roots, settings.transport_deadline_s
         self._open_files = OpenFiles(memory_limit)

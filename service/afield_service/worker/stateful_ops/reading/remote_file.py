@@ -16,7 +16,11 @@ _SETTLED_S = 3.0
 
 
 class OpenFiles:
-    """The last few files that were read, with their blocks. One reader has a file at a time."""
+    """The last few remote files that were read, with their cached blocks.
+
+    afield-read and afield-kernel threads take files out and put them back under `_lock`, so one
+    reader has a file at a time.
+    """
 
     def __init__(self, memory_limit: int) -> None:
         budget = min(_MOST_CACHE_BYTES, memory_limit // 16)
@@ -37,6 +41,8 @@ class OpenFiles:
 
 
 class RemoteFile:
+    """One read's hold on a file behind a URL, which can tell whether that has changed meanwhile."""
+
     def __init__(self, url: str, open_files: OpenFiles, *, follows_redirects: bool) -> None:
         self._url, self._open_files = url, open_files
         self._store = _store_of(url, follows_redirects)
