@@ -9,14 +9,18 @@ import numpy as np
 from afield_core import blocks
 from afield_core.op import Op
 from afield_core.spec import Array, Spec
+from afield_service.backends.accelerated_op import AcceleratedOp
 from afield_service.backends.call import Call
 from afield_service.backends.device import Device
-from afield_service.backends.placed import PlacedOp
 from afield_service.backends.resident import Resident, dense_layout
 
 
 class Accelerator(Device, abc.ABC):
-    """A device with memory of its own. Each method returns only when its work is finished."""
+    """A device with memory of its own, whose methods return only when their work is finished.
+
+    Every context's afield-executor and afield-kernel, and gRPC's threads for an export, may call it
+    at the same time, under no lock.
+    """
 
     @abc.abstractmethod
     def allocate(self, nbytes: int) -> Any:
@@ -45,7 +49,7 @@ class Accelerator(Device, abc.ABC):
         raise NotImplementedError
 
     def kernel(self, op: Op, attributes: Mapping[str, Any]) -> Callable[..., Any]:
-        return PlacedOp(self, op, attributes)
+        return AcceleratedOp(self, op, attributes)
 
     def place(self, array: Array) -> Resident:
         order = blocks.order_of(array) if array.ndim > 1 else None

@@ -34,7 +34,11 @@ _CHECKS_BETWEEN_TRIMS = 5
 
 
 class RunningWorker:
-    """Takes this process over, whether that is a daemon's or a Ray actor's."""
+    """A worker's gRPC server and registration, which take over a daemon's or Ray actor's process.
+
+    The server has one thread that polls for all calls, and an afield-call thread for each open
+    call. A signal handler or afield-registration ends `wait` through a queue, so there is no lock.
+    """
 
     def __init__(self, settings: WorkerSettings, stop_signals: Iterable[int] = ()) -> None:
         # NumPy's warnings concern a client's values, which whoever reads this log knows nothing of.
@@ -61,10 +65,10 @@ class RunningWorker:
         self._stops: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
         for number in stop_signals:
             signal.signal(number, lambda *_: self.stop())
-        self._attendant = threading.Thread(
+        self._registering = threading.Thread(
             target=self._stay_registered, name="afield-registration", daemon=True
         )
-        self._attendant.start()
+        self._registering.start()
 
     def stop(self) -> None:
         """Make `wait` return. A signal handler may call it."""
@@ -76,8 +80,8 @@ class RunningWorker:
             self._server.stop(None)
             raise SettingsError(str(error)) if isinstance(error, AfieldError) else error
         self._registration.leave()
-        self._attendant.join(_FAREWELL_S)
-        self._worker.host.close()
+        self._registering.join(_FAREWELL_S)
+        self._worker.runtime.close()
 
     def _next_stop(self) -> Exception | None:
         # A signal that another thread takes does not wake this one, which runs its handler.

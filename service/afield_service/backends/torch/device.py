@@ -1,4 +1,4 @@
-"""A device of PyTorch's. The CPU and a GPU run the same kernels."""
+"""A PyTorch device. The CPU and a GPU run the same kernels."""
 
 import functools
 import re
@@ -13,16 +13,9 @@ from afield_core.spec import Array, Spec
 from afield_service.backends.accelerator import Accelerator
 from afield_service.backends.call import Call
 from afield_service.backends.resident import Resident, dense_layout
-from afield_service.backends.torch import (
-    arranging,
-    elementwise,
-    indexing,
-    linalg,
-    nn,
-    reductions,
-    tensors,
-)
-from afield_service.backends.torch.work import Kernel, Laid, Work, require
+from afield_service.backends.torch import arranging, elementwise, indexing, linalg, nn, reductions
+from afield_service.backends.torch.tensors import TYPES, values_of, wait_for, write
+from afield_service.backends.torch.torch_call import Kernel, Ordered, TorchCall, require
 
 KERNELS: dict[str, Kernel] = {
     **arranging.KERNELS,
@@ -34,7 +27,7 @@ KERNELS: dict[str, Kernel] = {
 }
 # CUDA's kernels take 25 axes, and some of ours add a few.
 _MOST_AXES = 16
-# Nothing stops a PyTorch kernel. On the CPU, NumPy's ways can be stopped and cost about the same.
+# Nothing stops a PyTorch kernel. On the CPU, NumPy's can be stopped and cost about the same.
 _LONGEST_ON_CPU_NS = 0.5e9
 _IN_STEPS = ("matmul", "nn.conv2d")
 # Only PyTorch's GPU allocator raises OutOfMemoryError. These are in the RuntimeErrors of cuBLAS,
@@ -55,7 +48,7 @@ def _finished(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
         device: Any = arguments[0]
         try:
             result = method(*arguments, **options)
-            tensors.wait_for(device.where)
+            wait_for(device.where)
         except RuntimeError as error:
             if not (isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error))):
                 raise
@@ -70,7 +63,7 @@ def _finished(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
 
 
 class TorchDevice(Accelerator):
-    """A buffer is a flat tensor of bytes."""
+    """An accelerator whose buffers are flat PyTorch tensors of bytes."""
 
     def __init__(self, name: str, where: torch.device) -> None:
         self.name, self.where = name, where
@@ -89,14 +82,14 @@ class TorchDevice(Accelerator):
     @_finished
     def download(self, x: Resident) -> Array:
         values = np.empty(x.shape, x.dtype)
-        bits = tensors.values_of(x).reshape(-1)
+        bits = values_of(x).reshape(-1)
         torch.from_numpy(values.reshape(-1).view(np.uint8)).view(bits.dtype).copy_(bits)
         return values
 
     @_finished
     def copy(self, target: Resident, source: Resident) -> None:
-        values = tensors.values_of(source)
-        tensors.write(target, values.clone() if source.base is target.base else values)
+        values = values_of(source)
+        write(target, values.clone() if source.base is target.base else values)
 
     @_finished
     def compute(self, call: Call, operands: list[Any]) -> list[Resident]:
@@ -107,25 +100,25 @@ class TorchDevice(Accelerator):
         # NumPy has rules of its own for empty arrays, and they are quick to move.
         sized: list[Spec | Resident] = [*specs, *(x for x in operands if type(x) is Resident)]
         require(all(x.size and x.ndim <= _MOST_AXES for x in sized))
-        work = Work(call, self.where)
-        returned = KERNELS[call.op.name](work, *operands, **call.attributes)
+        torch_call = TorchCall(call, self.where)
+        returned = KERNELS[call.op.name](torch_call, *operands, **call.attributes)
         results = returned if type(returned) is list else [returned]
         taken = [x.base.buffer for x in operands if type(x) is Resident]
         residents = []
         for index, result in enumerate(results):
-            if type(result) is not Laid:
-                result = Laid(result, call.expected.order if result.ndim > 1 else None)
-            spec = specs[index] if specs else work.found_spec
+            if type(result) is not Ordered:
+                result = Ordered(result, call.expected.order if result.ndim > 1 else None)
+            spec = specs[index] if specs else torch_call.found_spec
             residents.append(self._keep(result, spec, taken))
             taken.append(residents[-1].base.buffer)
         return residents
 
-    def _keep(self, result: Laid, spec: Spec, taken: list[torch.Tensor]) -> Resident:
+    def _keep(self, result: Ordered, spec: Spec, taken: list[torch.Tensor]) -> Resident:
         """The tensor's own memory becomes the storage, if it is fresh and lies as NumPy's would."""
         values, order = result
         if values.shape != spec.shape:
             raise RuntimeError(f"PyTorch gave shape {tuple(values.shape)}, not {spec.shape}")
-        values = values.to(tensors.TYPES[spec.dtype]).resolve_conj().resolve_neg()
+        values = values.to(TYPES[spec.dtype]).resolve_conj().resolve_neg()
         slowest_first = values.permute(tuple(order)) if order else values
         memory = values.untyped_storage()
         if not (

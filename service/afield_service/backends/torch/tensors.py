@@ -1,12 +1,15 @@
-"""Sees a resident's elements as a PyTorch tensor."""
+"""Maps afield's dtypes and residents to PyTorch's types and tensors."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from afield_core.dtypes import BY_NAME
+from afield_core.dtypes import BY_NAME, DType
 from afield_service.backends.resident import Resident, offset_of
 
+HALF, SINGLE, DOUBLE = BY_NAME["float16"], BY_NAME["float32"], BY_NAME["float64"]
+BOOL, INDEX = BY_NAME["bool"], BY_NAME["int64"]
 # PyTorch has few kernels for these. They are moved as the signed type of their size.
 WIDE_UNSIGNED = frozenset(BY_NAME[name] for name in ("uint16", "uint32", "uint64"))
 TYPES = {
@@ -15,8 +18,19 @@ TYPES = {
 }
 
 
+def dtype_of(operand: Any) -> DType:
+    return operand.dtype if type(operand) is Resident else np.asarray(operand).dtype
+
+
+def summing_type(dtype: DType) -> DType:
+    return SINGLE if dtype == HALF else dtype
+
+
 class Forward(NamedTuple):
-    """PyTorch has no negative strides, so it views a reversed axis from the other end."""
+    """A resident as a PyTorch view, with the axes that this sees from the other end.
+
+    PyTorch has no negative strides.
+    """
 
     # A broadcast axis has length 1 here.
     view: torch.Tensor

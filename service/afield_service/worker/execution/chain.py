@@ -1,4 +1,4 @@
-"""Large elementwise ops that are held back, until it is known which results anyone keeps."""
+"""Holds back large elementwise ops, so that they can run fused."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import numpy as np
 from afield_core.op import Effect
 from afield_core.ops.rules.inference import broadcast
 from afield_core.spec import Shape
-from afield_service.worker.execution.batch_queue import Instruction
+from afield_service.worker.execution.decoder import Instruction, op_instruction
 from afield_service.worker.kernels.fusion import Pending, Step
 from afield_service.worker.ops.definition import Definition
 from afield_service.worker.state.store import Store
@@ -18,6 +18,11 @@ _MOST_PASSED = 256
 
 
 class Chain:
+    """Elementwise ops of one shape that wait until it is known which results anyone keeps.
+
+    It belongs to afield-executor. gRPC's threads call only `instructions`, which reads a copy.
+    """
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self.shape: Shape = ()
@@ -33,14 +38,10 @@ class Chain:
         return [held for held in self.held if isinstance(held, int)]
 
     def instructions(self) -> list[Instruction]:
-        found = []
-        for held in self.held.copy():
-            if isinstance(held, int):
-                found.append(Instruction((), (), released=held))
-            else:
-                (definition, arguments, _), count = held, held[0].results
-                found.append(Instruction(arguments[:count], arguments[count:], definition.outline))
-        return found
+        return [
+            Instruction(released=held) if isinstance(held, int) else op_instruction(*held[:2])
+            for held in self.held.copy()
+        ]
 
     def add(self, definition: Definition, arguments: list[int], constants: list[Any]) -> bool:
         """False if the op cannot join. It writes only to results, which nothing else can see."""

@@ -1,4 +1,4 @@
-"""What a worker's contexts have done. Each counts for itself, and sums are made on request."""
+"""Counts the ops, failures and bytes of each context, and sums them for the worker."""
 
 import logging
 import threading
@@ -7,21 +7,21 @@ from afield_core.failure import Failure
 from afield_proto.v1.cluster_pb2 import Lease, Totals
 from afield_service.config.logs import ContextLog
 from afield_service.serving.recent_failures import RecentFailures
-from afield_service.worker.ops.definition import Definition
 
 _log = logging.getLogger("afield.worker")
 _COUNTS = ("ops", "failures", "sent_bytes", "received_bytes")
 
 
 class ContextCounters:
-    """One context's counts. Only its executor writes them, so they need no lock."""
+    """One context's counts of ops, failures and bytes.
 
-    __slots__ = (*_COUNTS, "_lease", "_recent_failures", "latest")
+    Only the thread that holds the executor's lock writes them. gRPC's threads read them without it.
+    """
+
+    __slots__ = (*_COUNTS, "_lease", "_recent_failures")
 
     def __init__(self, lease: Lease, recent_failures: RecentFailures) -> None:
         self._lease, self._recent_failures = lease, recent_failures
-        # The last op to begin. It gives a run of small ops a line.
-        self.latest: Definition | None = None
         self.ops = self.failures = self.sent_bytes = self.received_bytes = 0
 
     def add_failure(self, failure: Failure) -> None:
@@ -37,7 +37,10 @@ class ContextCounters:
 
 
 class WorkerCounters:
-    """The whole worker's counts, which never fall: those of ended contexts stay in them."""
+    """The whole worker's counts, which never fall: those of ended contexts stay in them.
+
+    afield-call threads and each afield-executor use it, under `_lock`.
+    """
 
     def __init__(self) -> None:
         self.recent_failures = RecentFailures()

@@ -1,9 +1,8 @@
-"""An op with its attributes, ready to run."""
+"""An op with its attributes, as a client has defined it in a slot."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -25,32 +24,22 @@ UNCHECKED_BYTES = 2**20
 _PLUGIN_NS = 1e9
 
 
-@dataclass(frozen=True, eq=False)
-class Outline:
-    """As much of a definition as it takes to read queued instructions and to weigh a cancel."""
+class OpSummary:
+    """As much of a definition as it takes to decode queued instructions and to weigh a cancel."""
 
-    results: int
-    words: int
-    role: int
-    rebinds: bool
-    shared_assignments: int
-    result_bytes: float
-    is_call: bool
-
-    @classmethod
-    def of(cls, message: pb.Definition) -> Self:
-        return cls(
-            message.results,
-            1 + message.results + message.operands,
-            message.role,
-            message.rebinds,
-            message.shared_assignments,
-            message.result_bytes,
-            message.op == stateful.CALL_FUNCTION.name,
-        )
+    def __init__(self, message: pb.Definition) -> None:
+        self.results, self.words = message.results, 1 + message.results + message.operands
+        self.role, self.rebinds = message.role, message.rebinds
+        self.shared_assignments = message.shared_assignments
+        self.result_bytes = message.result_bytes
 
 
-class Definition:
+class Definition(OpSummary):
+    """An op, its attributes and its issuing line, with its kernel and what it costs to run.
+
+    Any thread may read it. Only `skipped` ever changes, and afield-executor alone uses that.
+    """
+
     def __init__(
         self, message: pb.Definition, settings: WorkerSettings, device: Device = HOST
     ) -> None:
@@ -60,8 +49,8 @@ class Definition:
             raise ProtocolError(f"an op's attributes take at most {limits.ATTRIBUTE_BYTES} bytes")
         if not (message.cost_ns >= 0 and 0 <= message.result_bytes < 2**100):
             raise ProtocolError("an op's estimates must be numbers, and not negative")
-        self.outline = Outline.of(message)
-        self.is_call = self.outline.is_call
+        super().__init__(message)
+        self.is_call = message.op == stateful.CALL_FUNCTION.name
         found = ops.find_by_key(message.op)
         refusal = _edited(message, found)
         found = None if refusal else found
@@ -80,13 +69,11 @@ class Definition:
         if device is not HOST:
             # For operands that the device leaves to NumPy.
             self.on_host: Definition = Definition(message, settings)
-        self.results, self.words = self.outline.results, self.outline.words
         self.is_write = op.effect in (Effect.UPDATE, Effect.ASSIGN)
         if self.is_write and (message.results or not message.operands):
             raise ProtocolError(f"{op.name} needs a target, and has no result")
 
         self.cost_ns = message.cost_ns if found and not op.is_stateful else 0.0
-        self.result_bytes = message.result_bytes
         self.footprint = int(message.result_bytes) + TENSOR_OVERHEAD_BYTES * message.results
         # An op's cost is about a nanosecond for each element.
         self.is_large = max(self.result_bytes, 4 * self.cost_ns) >= settings.fuse_above_bytes
@@ -110,7 +97,7 @@ class Definition:
         # Its cost if the executor's hot loop may run it, and otherwise infinite.
         self.quick_ns = math.inf
         if self.is_quick:
-            self.quick_ns = self.cost_ns if ops.table().get(op.name) else _PLUGIN_NS
+            self.quick_ns = self.cost_ns if ops.is_built_in(op) else _PLUGIN_NS
         # The last cancel that skipped it, since a queue may hold it thousands of times.
         self.skipped: tuple[CancelledError, Failure] | None = None
 

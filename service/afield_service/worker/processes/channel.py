@@ -1,5 +1,6 @@
 """Messages and arrays between a worker and one of its own processes, never from the wire."""
 
+import math
 import socket
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
@@ -17,6 +18,8 @@ _MOST_DESCRIPTORS = 4
 
 
 class Channel:
+    """A socket that carries pickled messages and file descriptors between two processes."""
+
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
         self._connection = Connection(self._socket.dup().detach())
@@ -39,8 +42,8 @@ class Channel:
         self._socket.close()
 
 
-class Placed(NamedTuple):
-    """Stands in a message for an array that lies in a segment."""
+class InSegment(NamedTuple):
+    """Stands in a message for an array that lies in a segment of shared memory."""
 
     offset: int
     dtype: DType
@@ -49,12 +52,8 @@ class Placed(NamedTuple):
     stored_shape: Shape
     order: list[int]
 
-    @property
-    def size(self) -> int:
-        return int(np.prod(self.stored_shape))
-
     def stored_in(self, memory: Any) -> Array:
-        flat = np.frombuffer(memory, self.dtype, self.size, self.offset)
+        flat = np.frombuffer(memory, self.dtype, math.prod(self.stored_shape), self.offset)
         return blocks.laid_out(flat, self.stored_shape, self.order)
 
     def found_in(self, memory: Any) -> Array:
@@ -69,7 +68,7 @@ def place(values: Sequence[Any]) -> tuple[list[Any], int]:
         if isinstance(value, np.ndarray) and value.nbytes > INLINE_BYTES:
             stored = _without_repeats(value)
             placed.append(
-                Placed(offset, value.dtype, value.shape, stored.shape, blocks.order_of(stored))
+                InSegment(offset, value.dtype, value.shape, stored.shape, blocks.order_of(stored))
             )
             offset += -(-stored.nbytes // _ALIGNMENT) * _ALIGNMENT
         else:
@@ -81,7 +80,7 @@ def write(
     values: Sequence[Any], placed: Sequence[Any], memory: Any, check: Callable[[], object]
 ) -> None:
     for value, where in zip(values, placed, strict=True):
-        if isinstance(where, Placed):
+        if isinstance(where, InSegment):
             blocks.copy(where.stored_in(memory), _without_repeats(value), check)
 
 

@@ -1,24 +1,29 @@
-"""Helpers for the large kernels that cannot be split. They hold no state, and are simply killed."""
+"""Helper processes for large kernels that cannot be split, which a cancel simply kills."""
 
 import contextlib
+import functools
 from typing import Any
 
 from afield_core.spec import Array
 from afield_proto.shm.pool import Pool
 from afield_proto.shm.segments import Segment
 from afield_service.worker.ops.definition import Definition
-from afield_service.worker.ops.job import Job
-from afield_service.worker.processes import inside
+from afield_service.worker.ops.kernel_env import KernelEnv
+from afield_service.worker.processes import helper_main
 from afield_service.worker.processes.fork_server import ForkServer
 from afield_service.worker.processes.helper import Helper
 
 
 class KernelHelpers:
-    """Each running kernel has one to itself, and one more stands ready."""
+    """A pool of helpers: each running kernel has one to itself, and one more stands ready.
+
+    All afield-kernel threads share it, with the timer that warms it up. Taking a helper is one
+    `pop`, so there is no lock.
+    """
 
     def __init__(self, fork_server: ForkServer) -> None:
-        self._fork_server = fork_server
-        self._segments = Pool(Segment.create)
+        segments = Pool(Segment.create)
+        self._start = functools.partial(Helper, fork_server, segments, runs_user_code=False)
         self._ready: list[Helper] = []
 
     def stand_by(self) -> None:
@@ -26,11 +31,11 @@ class KernelHelpers:
             if not self._ready:
                 self._ready.append(self._start())
 
-    def run(self, definition: Definition, operands: list[Any], job: Job) -> list[Array]:
+    def run(self, definition: Definition, operands: list[Any], env: KernelEnv) -> list[Array]:
         helper = self._take()
         try:
             options = {"op": definition.key, "attributes": definition.attributes}
-            return helper.call(inside.run_kernel, operands, options, job)
+            return helper.call(helper_main.run_kernel, operands, options, env)
         finally:
             if helper.is_alive and not self._ready:
                 self._ready.append(helper)
@@ -44,6 +49,3 @@ class KernelHelpers:
                 helper.kill()
             return helper
         return self._start()
-
-    def _start(self) -> Helper:
-        return Helper(self._fork_server, self._segments, runs_user_code=False)

@@ -24,28 +24,8 @@ def storage_of(array: Array) -> Array:
     return array
 
 
-class Bundle(np.ndarray[Any, Any]):
-    """A tensor that carries a function's results until the client has learnt how many there are."""
-
-    results: list[Array]
-
-    @classmethod
-    def pack(cls, count: Array, results: list[Array]) -> Array:
-        bundle = count.view(cls).copy()
-        bundle.results = results
-        return np.asarray(bundle)
-
-    @staticmethod
-    def unpack(count: Array) -> list[Array]:
-        bundle = storage_of(count)
-        if not isinstance(bundle, Bundle):
-            raise TypeError("the tensor carries no results")
-        results, bundle.results = bundle.results, []
-        return results
-
-
 @dataclass
-class Skipped:
+class SkippedWrites:
     """The writes that one failure has kept from beginning, until the program is given it."""
 
     failure: Failure
@@ -62,17 +42,25 @@ class Skipped:
 
 @dataclass
 class _Poison:
+    """The mark on a storage whose last write failed, which makes reads of it fail."""
+
     failure: Failure
     watch: weakref.ref[Array]
     # Set if the values are whole, and only lack these writes.
-    skipped: Skipped | None = None
+    skipped: SkippedWrites | None = None
     # Ops go on using it, and only a read by the client fails: a variable, and what comes of it.
     is_usable: bool = False
     # A flag for each scalar of the storage that has been overwritten since.
-    mended: Array | None = None
+    written: Array | None = None
 
 
 class Store:
+    """Tensors by id, each an array or a failure, and the poison of failed writes.
+
+    A context's store is changed by the thread that holds the executor's lock. Other threads count
+    its bytes from a copy, and a freed storage drops its poison on any thread.
+    """
+
     def __init__(self, *, counts_shared: bool = False) -> None:
         self._counts_shared = counts_shared
         self.arrays: dict[int, Array] = {}
@@ -80,7 +68,7 @@ class Store:
         # Storages whose last write failed, by `id`. It is nearly always empty.
         self.poisoned: dict[int, _Poison] = {}
         # By the failure's id.
-        self.skipped: weakref.WeakValueDictionary[int, Skipped] = weakref.WeakValueDictionary()
+        self.skipped = weakref.WeakValueDictionary[int, SkippedWrites]()
         # The ids of the latest failures that the program has been given.
         self.raised: dict[int, None] = {}
 
@@ -123,22 +111,22 @@ class Store:
         poison = self.poisoned.get(id(storage_of(array))) if self.poisoned else None
         return poison.failure if poison and not poison.is_usable else None
 
-    def skipped_on(self, array: Array) -> Skipped | None:
+    def skipped_on(self, array: Array) -> SkippedWrites | None:
         poison = self.poisoned.get(id(storage_of(array))) if self.poisoned else None
         return poison.skipped if poison else None
 
-    def poison(self, array: Array, failure: Failure, skipped: Skipped | None = None) -> None:
+    def poison(self, array: Array, failure: Failure, skipped: SkippedWrites | None = None) -> None:
         """Fail its storage, for every alias.
 
         That lasts until all of it is overwritten or, after a `skipped` write, until it is raised.
         """
         storage = storage_of(array)
         if self.poison_of(storage):
-            self.poisoned[id(storage)].mended = None
+            self.poisoned[id(storage)].written = None
         else:
             self.poisoned[id(storage)] = _Poison(failure, self._watch(storage), skipped)
 
-    def mark(self, array: Array, skipped: Skipped) -> None:
+    def mark(self, array: Array, skipped: SkippedWrites) -> None:
         """Have the client's reads of its storage fail, until the failure has been raised."""
         storage = storage_of(array)
         if id(storage) not in self.poisoned:
@@ -159,20 +147,20 @@ class Store:
         return weakref.ref(storage, lambda _: poisoned.pop(key, None))
 
     def note_overwrite(self, target: Array, assign_true: Callable[[Array], Any]) -> None:
-        """Replay a write on flags laid out like the storage, and mend it once all are set."""
+        """Replay a write on flags laid out like the storage. Once all are set, the poison goes."""
         storage = storage_of(target)
         poison = self.poisoned[id(storage)]
         # `real` and `imag` view half of an element each.
         parts = 2 if storage.dtype.kind == "c" else 1
         unit = storage.itemsize // parts
-        if poison.mended is None:
-            poison.mended = np.zeros(storage.size * parts, bool)
+        if poison.written is None:
+            poison.written = np.zeros(storage.size * parts, bool)
         if target.size:
             offset = (target.ctypes.data - storage.ctypes.data) // unit
             strides = [stride // unit for stride in target.strides]
             for part in range(target.itemsize // unit):
-                assign_true(np.ndarray(target.shape, bool, poison.mended, offset + part, strides))
-        if poison.mended.all():
+                assign_true(np.ndarray(target.shape, bool, poison.written, offset + part, strides))
+        if poison.written.all():
             del self.poisoned[id(storage)]
 
     def usage(self) -> Usage:

@@ -1,5 +1,6 @@
 """Where an array lies in a .npy or a safetensors file, and how to get its rows."""
 
+import functools
 import io
 import math
 from collections.abc import Callable
@@ -19,7 +20,9 @@ _PIECE_BYTES = 8 * 2**20
 ReadAt = Callable[[int, int], bytes]
 
 
-class Stored(NamedTuple):
+class StoredArray(NamedTuple):
+    """An array's shape and dtype, and where and how a file stores its elements."""
+
     shape: Shape
     dtype: DType
     start: int
@@ -28,7 +31,7 @@ class Stored(NamedTuple):
     is_column_major: bool = False
 
 
-def find(read_at: ReadAt, size: int, name: str | None, label: str) -> Stored:
+def find(read_at: ReadAt, size: int, name: str | None, label: str) -> StoredArray:
     opening = read_at(0, min(size, len(npy.MAGIC_PREFIX)))
     position = len(opening)
 
@@ -51,10 +54,10 @@ def find(read_at: ReadAt, size: int, name: str | None, label: str) -> Stored:
             f"{list(header.entries)!r:.1000}"
         )
     entry = header.entry(next(iter(header.entries)) if name is None else name, label)
-    return Stored(entry.shape, entry.dtype, entry.start, entry.itemsize, entry.decode)
+    return StoredArray(entry.shape, entry.dtype, entry.start, entry.itemsize, entry.decode)
 
 
-def _npy(read: Callable[[int], bytes], size: int, label: str) -> Stored:
+def _npy(read: Callable[[int], bytes], size: int, label: str) -> StoredArray:
     is_first_version = read(2) == b"\x01\x00"
     field = read(2 if is_first_version else 4)
     # NumPy refuses a longer header, but only once it has read all of it.
@@ -69,19 +72,13 @@ def _npy(read: Callable[[int], bytes], size: int, label: str) -> Stored:
             f"{label} has a truncated or damaged .npy header ({error!s:.200}). Save it again."
         ) from None
     start = npy.MAGIC_LEN + len(header)
-    stored = Stored(
-        shape,
-        canonical(dtype),
-        start,
-        dtype.itemsize,
-        lambda raw: np.frombuffer(raw, dtype),
-        is_column_major,
-    )
+    decode = functools.partial(np.frombuffer, dtype=dtype)
+    stored = StoredArray(shape, canonical(dtype), start, dtype.itemsize, decode, is_column_major)
     safetensors.require_bytes(start + math.prod(shape) * dtype.itemsize, size, label)
     return stored
 
 
-def fill(flat: Array, stored: Stored, rows: range, read_at: ReadAt) -> None:
+def fill(flat: Array, stored: StoredArray, rows: range, read_at: ReadAt) -> None:
     """Read these rows into `flat`, in the file's own order."""
     if not flat.size:
         return

@@ -5,6 +5,8 @@ import socket
 import threading
 
 from afield_core.errors import ProtocolError
+from afield_core.ops import stateful
+from afield_proto.v1 import stream_pb2 as pb
 from afield_service import backends
 from afield_service.backends.device import Device
 from afield_service.config.settings import WorkerSettings
@@ -14,8 +16,8 @@ from afield_service.worker.processes.fork_server import ForkServer
 from afield_service.worker.processes.kernel_helpers import KernelHelpers
 from afield_service.worker.processes.user_python import Containers
 from afield_service.worker.state.cores import ThreadShare
+from afield_service.worker.state.held_names import HeldNames
 from afield_service.worker.state.memory import Memory
-from afield_service.worker.state.names import HeldNames
 from afield_service.worker.stateful_ops.reading.reader import Reader
 from afield_service.worker.stateful_ops.shared_resources import SharedResources
 from afield_service.worker.stateful_ops.shared_variables import SharedVariables
@@ -24,7 +26,13 @@ from afield_service.worker.stateful_ops.shared_variables import SharedVariables
 _HELPERS_AFTER_S = 0.5
 
 
-class Host:
+class WorkerRuntime:
+    """The worker's devices, memory, helper processes and shared variables, for all contexts.
+
+    Every context's threads use it, and each part does its own locking. In `running`, each
+    afield-executor writes only its own key.
+    """
+
     def __init__(self, settings: WorkerSettings, names: HeldNames) -> None:
         self.settings = settings
         self.name = settings.name or f"{socket.gethostname()}-{os.getpid()}"
@@ -37,8 +45,10 @@ class Host:
         self.shared_variables = SharedVariables(self.memory, names)
         self.shared_resources = SharedResources(self.containers, names)
         self.counters = WorkerCounters()
-        self.reader = Reader(settings, self.memory.limit)
-        # By runner: the op that it is running with care, and since when.
+        reader = Reader(settings, self.memory.limit)
+        # Those of the stateful ops that are the same for every context.
+        self.kernels = {stateful.READ_FILE: reader.read, **self.shared_variables.kernels}
+        # By `OpRunner`: the op whose kernel it is running, and since when.
         self.running: dict[object, tuple[Definition, float]] = {}
         self._is_warming = False
 
@@ -46,6 +56,9 @@ class Host:
         if not 0 <= index < len(self.devices):
             raise ProtocolError(f"the worker has no device {index}")
         return self.devices[index]
+
+    def define(self, message: pb.Definition) -> Definition:
+        return Definition(message, self.settings, self.device(message.device))
 
     def warm_up(self) -> None:
         """Have a helper ready before the first large kernel."""

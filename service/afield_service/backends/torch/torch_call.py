@@ -1,7 +1,7 @@
-"""What a PyTorch kernel has at hand.
+"""What a PyTorch kernel is given beside its operands.
 
-A kernel takes a `Work`, the op's operands and its attributes. It `require`s whatever it needs to
-give NumPy's answer, and any other case goes to NumPy.
+A kernel takes a `TorchCall`, the op's operands and its attributes. It `require`s whatever it needs
+to give NumPy's answer, and any other case goes to NumPy.
 """
 
 from collections.abc import Callable
@@ -11,22 +11,21 @@ import numpy as np
 import torch
 
 from afield_core import blocks
-from afield_core.dtypes import BY_NAME, DType
+from afield_core.dtypes import DType
 from afield_core.spec import Shape, Spec
 from afield_service.backends.call import Call
 from afield_service.backends.resident import Resident
 from afield_service.backends.torch import tensors
+from afield_service.backends.torch.tensors import DOUBLE, HALF, dtype_of
 
-# It gives a tensor, a `Laid`, or a list of them, which is empty for a write.
+# It gives a tensor, an `Ordered`, or a list of them, which is empty for a write.
 Kernel: TypeAlias = Callable[..., Any]
 
-HALF, SINGLE, DOUBLE = BY_NAME["float16"], BY_NAME["float32"], BY_NAME["float64"]
-BOOL, INDEX = BY_NAME["bool"], BY_NAME["int64"]
 # The multiply-adds between two checks for a cancel: some tens of milliseconds.
 _STEP_MULTIPLY_ADDS = {"cpu": 2**30, "cuda": 2**37}
 
 
-class Laid(NamedTuple):
+class Ordered(NamedTuple):
     """A result with its memory order, None for C's. A bare tensor gets `Expected.order`."""
 
     values: torch.Tensor
@@ -38,15 +37,9 @@ def require(condition: object) -> None:
         raise NotImplementedError
 
 
-def dtype_of(operand: Any) -> DType:
-    return operand.dtype if type(operand) is Resident else np.asarray(operand).dtype
+class TorchCall:
+    """One op on its way through PyTorch: its expected result, and converters for its operands."""
 
-
-def summing_type(dtype: DType) -> DType:
-    return SINGLE if dtype == HALF else dtype
-
-
-class Work:
     # A kernel sets it where the values decide the result's shape.
     found_spec: Spec
 

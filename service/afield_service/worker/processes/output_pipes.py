@@ -10,12 +10,14 @@ _PIPE_BYTES = 2**16
 
 
 class Printer(Protocol):
+    """Where a function's prints go: the stream to its client."""
+
     @property
     def has_room(self) -> bool: ...
     def write(self, text: str, *, is_error: bool) -> None: ...
 
 
-class Prints:
+class OutputPipes:
     """The reading ends of a helper's standard output and error, if it has those of its own."""
 
     def __init__(self, descriptors: Sequence[int]) -> None:

@@ -16,7 +16,7 @@ from afield_proto.transports.pipe import Pipe
 from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
-    from afield_service.worker.transfer.exchange import Exchange
+    from afield_service.worker.transfer.context_streams import ContextStreams
 
 _BACKLOG_FRAMES = 8
 _BACKLOG_BYTES = _BACKLOG_FRAMES * limits.FRAME_BYTES
@@ -24,21 +24,22 @@ _BACKLOG_BYTES = _BACKLOG_FRAMES * limits.FRAME_BYTES
 _FULL_BACKLOG_BYTES = 64 * limits.MiB
 
 
-class Route:
+class StreamEnd:
+    """The outbox, inbox, pipe and shared memory of one stream.
+
+    Any thread may post, since the outbox and the pipe allow that. It has no lock of its own.
+    """
+
     def __init__(
         self,
-        exchange: Exchange,
+        owner: ContextStreams,
         on_envelope: Callable[[pb.Envelope], None] = lambda envelope: None,
         on_batch: Callable[[bodies.Batch], None] = lambda batch: None,
     ) -> None:
-        self._outbox = Outbox(on_taken=exchange.wake)
-        self.sharing = Sharing(self.post, exchange.wake, exchange.may_share)
+        self._outbox = Outbox(on_taken=owner.wake)
+        self.sharing = Sharing(self.post, owner.wake, owner.may_share)
         self.inbox = Inbox(
-            on_envelope,
-            exchange.arrive,
-            self.sharing,
-            exchange.allocate,
-            on_batch=on_batch,
+            on_envelope, owner.arrive, self.sharing, owner.allocate, on_batch=on_batch
         )
         self.pipe = Pipe(self._outbox, self.inbox)
         self._is_behind = False

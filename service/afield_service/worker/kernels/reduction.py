@@ -1,4 +1,8 @@
-"""Reductions in blocks."""
+"""Runs a large reduction in blocks, with a check for a cancel between them.
+
+Ops go by name here, since each kind combines its blocks by an algorithm of its own. Only built-in
+ops are sent here, so no plugin's name can be mistaken for one.
+"""
 
 import itertools
 import math
@@ -13,7 +17,7 @@ from afield_core.blocks import Block
 from afield_core.ops.reductions import reduced_shape
 from afield_core.spec import Array, Spec
 from afield_service.worker.ops.definition import Definition
-from afield_service.worker.ops.job import Job
+from afield_service.worker.ops.kernel_env import KernelEnv
 
 _COMBINED_BY: dict[str, np.ufunc] = {
     "all": np.logical_and,
@@ -31,16 +35,22 @@ _BLOCKS_IN_A_ROUND = 256
 
 
 class Reduction:
-    def __init__(self, definition: Definition, x: Array, job: Job) -> None:
-        self._definition, self._x, self._job = definition, x, job
+    """One reduction of one array, cut into blocks.
+
+    It runs on afield-kernel. The threads that it starts for blocks each write keys of their own, so
+    there is no lock.
+    """
+
+    def __init__(self, definition: Definition, x: Array, env: KernelEnv) -> None:
+        self._definition, self._x, self._env = definition, x, env
         self._axis = definition.attributes["axis"]
         every = range(x.ndim)
         self._axes = normalize_axis_tuple(every if self._axis is None else self._axis, x.ndim)
         self._count = math.prod(x.shape[axis] for axis in self._axes)
-        self._most = job.block_size * _BLOCKS_IN_ONE
+        self._most = env.block_size * _BLOCKS_IN_ONE
 
     @property
-    def way(self) -> Callable[[Array], None] | None:
+    def filler(self) -> Callable[[Array], None] | None:
         """How to fill the result, if it can be done in blocks."""
         name, x, options = self._definition.op.name, self._x, self._definition.attributes
         if not x.size:
@@ -52,18 +62,17 @@ class Reduction:
         # Partial results in float16, or in a dtype of the caller's, could round differently.
         if x.dtype != np.float16 and (options.get("dtype") is None or name in ("sum", "prod")):
             if name in _COMBINED_BY and options.get("dtype") != np.float16 and not can_overflow:
-                return lambda out: self._combine(
-                    out, lambda b: self._kernel(x[b]), _COMBINED_BY[name]
-                )
+                combine = _COMBINED_BY[name]
+                return lambda out: self._combine(out, lambda block: self._kernel(x[block]), combine)
             if name == "mean":
                 return self._mean
             if name in ("var", "std"):
                 return self._spread
-        is_small = self._count * self._definition.cost_ns / x.size <= self._job.step_ns
+        is_small = self._count * self._definition.cost_ns / x.size <= self._env.step_ns
         return self._each_whole if is_small else None
 
     def run(self) -> Array:
-        corner, fill = blocks.corner(self._x), self.way
+        corner, fill = blocks.corner(self._x), self.filler
         try:
             sample = self._kernel(corner)
         except ValueError:
@@ -71,7 +80,7 @@ class Reduction:
             sample = self._kernel(np.ones_like(corner))
         assert fill
         spec = Spec(reduced_shape(self._x.shape, self._axes, keepdims=True), sample.dtype)
-        out = self._job.memory.empty(spec, blocks.order_of(sample))
+        out = self._env.memory.empty(spec, blocks.order_of(sample))
         fill(out)
         return out if self._definition.attributes["keepdims"] else out.squeeze(self._axes)
 
@@ -81,7 +90,7 @@ class Reduction:
     def _blocks(self, order: blocks.Order, most: int) -> Iterator[tuple[Block, Block, bool]]:
         """Each block, its place in the result, and whether it is the first for that place."""
         for cut in blocks.cut(tuple(self._x.shape[axis] for axis in order), most):
-            self._job.check()
+            self._env.check()
             block = tuple(cut[order.index(axis)] for axis in range(len(cut)))
             place = tuple(slice(1) if at in self._axes else part for at, part in enumerate(block))
             yield block, place, not any(block[axis].start for axis in self._axes)
@@ -103,7 +112,7 @@ class Reduction:
         self, partial: Callable[[Block], Any], size: int
     ) -> Iterator[tuple[Block, bool, Any]]:
         """In the blocks' order, so that the number of threads changes no bit of the result."""
-        job, found = self._job, {}
+        env, found = self._env, {}
 
         def work(share: Iterator[tuple[int, tuple[Block, Block, bool]]]) -> None:
             for number, (block, place, is_first) in share:
@@ -113,8 +122,8 @@ class Reduction:
         per_round = min(max(self._most // size, 1), _BLOCKS_IN_A_ROUND)
         remaining = self._blocks(blocks.order_of(self._x), self._most)
         while taken := list(itertools.islice(remaining, per_round)):
-            threads = min(job.block_threads, len(taken))
-            blocks.work_through(enumerate(taken), work, threads, job.check)
+            threads = min(env.block_threads, len(taken))
+            blocks.work_through(enumerate(taken), work, threads, env.check)
             yield from map(found.pop, range(len(taken)))
 
     def _each_whole(self, out: Array) -> None:
@@ -159,8 +168,6 @@ class Reduction:
             if not is_first:
                 pair = np.stack([best[place], values])
                 wins = getattr(pair, self._definition.op.name)(axis=0) == 1
-                values, found = (
-                    np.where(wins, values, best[place]),
-                    np.where(wins, found, out[place]),
-                )
+                values = np.where(wins, values, best[place])
+                found = np.where(wins, found, out[place])
             best[place], out[place] = values, found

@@ -1,0 +1,178 @@
+"""Runs the ops that the executor's hot loop leaves: large, failing, cancelled or writing ones."""
+
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from afield_core.errors import ContextLostError, ProtocolError
+from afield_core.failure import Failure
+from afield_core.op import Effect, Op
+from afield_core.spec import Array
+from afield_service.backends.device import HOST, Device
+from afield_service.backends.resident import Resident
+from afield_service.worker.execution.chain import Chain
+from afield_service.worker.execution.failed_writes import TENSOR, FailedWrites
+from afield_service.worker.execution.failure_reporter import FailureReporter
+from afield_service.worker.execution.kernel_thread import KernelThread
+from afield_service.worker.execution.run_state import RunState
+from afield_service.worker.execution.worker_runtime import WorkerRuntime
+from afield_service.worker.kernels import fusion, strategy
+from afield_service.worker.ops.allocation import predict_bytes
+from afield_service.worker.ops.definition import UNCHECKED_BYTES, Definition
+from afield_service.worker.ops.kernel_env import KernelEnv
+from afield_service.worker.state.store import held_bytes, storage_of
+
+# A temporary of this many float32 stays within a core's own cache. With fewer, threads would
+# spend their time handing the GIL to each other.
+_BLOCK_SIZE = 2**17
+
+
+class OpRunner:
+    """Runs one op, or one fused chain, with the checks for failures, cancels and memory.
+
+    It runs on afield-executor. gRPC's threads read `running`, which is one look into a dict.
+    """
+
+    def __init__(
+        self,
+        runtime: WorkerRuntime,
+        state: RunState,
+        reporter: FailureReporter,
+        failed_writes: FailedWrites,
+        stateful_kernels: Mapping[Op, Callable[..., Any]],
+    ) -> None:
+        self._runtime, self._state, self._streams = runtime, state, state.streams
+        self._store, self._account = state.store, state.account
+        self._reporter, self._failed_writes = reporter, failed_writes
+        self._stateful_kernels = stateful_kernels
+        self.kernel_thread = KernelThread(state, reporter)
+        # Whether the running op may have changed its target.
+        self._has_begun = False
+
+    @property
+    def running(self) -> tuple[Definition, float] | None:
+        """The op whose kernel is running, and since when."""
+        return self._runtime.running.get(self)
+
+    def run(self, definition: Definition, arguments: list[int], constants: list[Any]) -> None:
+        if self._streams.is_closed:
+            raise ContextLostError("the context has ended")
+        store, failed_writes, effect = self._store, self._failed_writes, definition.op.effect
+        result_ids, operand_ids = arguments[: definition.results], arguments[definition.results :]
+        # A view of a poisoned storage stays an alias of it, and an assignment may overwrite it.
+        spares_first = effect is Effect.VIEW or (
+            effect is Effect.ASSIGN and not (store.poisoned and failed_writes.blocks(arguments[0]))
+        )
+        try:
+            operands = [
+                store.get(n, even_if_poisoned=spares_first and not index)
+                if n > 0
+                else constants[-n]
+                for index, n in enumerate(operand_ids)
+            ]
+        except IndexError:
+            raise ProtocolError("an operand names a constant that the batch lacks") from None
+        self._has_begun = False
+        outcome = self._attempt(definition, operands, result_ids, arguments)
+        if isinstance(outcome, Failure):
+            self._state.note_failure(outcome)
+            store.failures.update(dict.fromkeys(result_ids, outcome))
+            failed_writes.note_failure(definition, operand_ids, outcome, self._has_begun)
+        else:
+            store.arrays.update(zip(result_ids, outcome, strict=True))
+            if store.poisoned:
+                failed_writes.propagate(definition, operands, outcome)
+        self._account.settle()
+
+    def run_chain(self, chain: Chain) -> None:
+        remaining: Collection[Any] = chain.released
+        kept, env = chain.results.difference(remaining), self._env(chain.results)
+        self._runtime.running[self] = chain.steps[-1].definition, time.monotonic()
+        try:
+            self._store.arrays.update(fusion.run(chain.steps, chain.shape, kept, env))
+        except Exception:
+            # One by one, the ops meet it again, and the failure gets its own op's line.
+            remaining = chain.held
+        del self._runtime.running[self]
+        self._account.settle()
+        chain.steps.clear()
+        for held in remaining:
+            if isinstance(held, int):
+                self._store.release(held)
+            else:
+                self.run(*held)
+
+    def _attempt(
+        self, definition: Definition, operands: list[Any], result_ids: list[int], words: list[int]
+    ) -> list[Array] | Failure:
+        op, reporter = definition.op, self._reporter
+        for operand in operands:
+            if type(operand) is Failure:
+                reporter.report(operand, is_new=False)
+                return operand
+        if op.effect is not Effect.VIEW and (reason := self._state.stop_reason(result_ids)):
+            if not definition.skipped or definition.skipped[0] is not reason:
+                definition.skipped = reason, reporter.failure_of(reason, op.name, definition.site)
+            return definition.skipped[1]
+        try:
+            return self._compute(definition, operands, result_ids)
+        except Exception as error:
+            failure = reporter.failure_of(error, op.name, definition.site)
+            if isinstance(error, op.early_errors):
+                self._has_begun = False
+        finally:
+            self._runtime.running.pop(self, None)
+        return reporter.report_op(failure, words[-1] if operands else 0)
+
+    def _compute(
+        self, definition: Definition, operands: list[Any], result_ids: list[int]
+    ) -> list[Array]:
+        op, is_view = definition.op, definition.op.effect is Effect.VIEW
+        if definition.is_write:
+            # A cancelled kernel may still be reading the target.
+            self.kernel_thread.wait(result_ids)
+            if not definition.is_large:
+                self._has_begun = True
+                definition.kernel(*operands)
+                return []
+        elif not is_view:
+            self._account.reserve(definition.footprint)
+        if predicted := predict_bytes(definition, operands):
+            self._account.require(predicted)
+        self._runtime.running[self] = definition, time.monotonic()
+        env = self._env(result_ids, definition.device)
+        if op.is_stateful:
+            chosen = strategy.stateful(definition, self._stateful_kernels[op], operands, env)
+        else:
+            chosen = strategy.choose(definition, operands, env, self._runtime.helpers)
+        self._has_begun = True
+        run, needs_thread = chosen
+        returned = self.kernel_thread.run(run, result_ids) if needs_thread else run()
+        results = as_results(returned, definition.results)
+        if is_view or not definition.result_bytes:
+            # The values, or the strides, have decided how much was needed.
+            old = [storage_of(x) for x in operands if isinstance(x, TENSOR)]
+            fresh = held_bytes(old + results) - held_bytes(old)
+            if fresh >= UNCHECKED_BYTES or not is_view:
+                self._account.reserve(fresh)
+        return results
+
+    def _env(self, result_ids: Collection[int], device: Device = HOST) -> KernelEnv:
+        settings, share = self._runtime.settings, self._runtime.thread_share
+        check, step_ns = self._state.cancel_check(result_ids), settings.step_s * 1e9
+        block_size = max(1, min(_BLOCK_SIZE, settings.fuse_above_bytes // 8))
+        return KernelEnv(
+            check, self._account, share.threads, share.block_threads, step_ns, block_size, device
+        )
+
+
+def as_results(returned: Any, count: int) -> list[Array]:
+    if not count:
+        return []
+    several = returned if isinstance(returned, list | tuple) else [returned]
+    results: list[Any] = [x if type(x) is Resident else np.asarray(x) for x in several]
+    if len(results) != count:
+        raise RuntimeError(f"the kernel gave {len(results)} results where {count} were due")
+    return results
