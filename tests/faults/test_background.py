@@ -86,7 +86,7 @@ def test_timeouts_still_pass_after_one_has_failed(ctx, monkeypatch, caplog):
 def test_a_cancel_is_sent_again_after_a_failure_to_send_it(ctx, monkeypatch, caplog):
     with af.CancellationManager(timeout=60) as manager:
         endless = af.broadcast_to(af.ones(10**5).wait(), (10**7, 10**5)).sum()
-    monkeypatch.setattr(endless.device._stream, "post", lambda envelope: None)
+    monkeypatch.setattr(endless.device._stream, "send_ahead", lambda envelope: None)
     fail_once(monkeypatch, ctx._session._coordinator, "call")
     manager.cancel()
     in_thread(lambda: af.ones(1, device=endless.device).item()).result(30)

@@ -142,7 +142,7 @@ def test_a_producer_waits_for_a_worker_that_lags(context):
     stream = context._session.streams[0]
     with frozen(context.workers[0].pid):
         producer = in_thread(produce, x)
-        until(lambda: stream._sender.weight >= MiB and stream.queue_length() > stream.room)
+        until(lambda: stream._sender.weight >= MiB and stream.queue_length() > stream.queue_limit)
         assert next(issued) < 15_000
     producer.result(60)
     assert float(x) == 50_000

@@ -177,7 +177,7 @@ def test_a_cancel_does_not_queue_behind_one_for_a_frozen_worker(cluster, monkeyp
             endless = endless_on_b(context)
         until(lambda: is_summing(cluster.b))
         # As when data fills the stream, only the call can bring the cancel.
-        monkeypatch.setattr(context.devices[1]._stream, "post", lambda envelope: None)
+        monkeypatch.setattr(context.devices[1]._stream, "send_ahead", lambda envelope: None)
         with frozen(cluster.a.pid):
             earlier.cancel()
             later.cancel()

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import afield as af
-from afield._user_code.shipping import Shipment
+from afield._user_code.pickled_call import PickledCall
 from daemons import afield, is_running, status, until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulations start from Linux")
@@ -80,8 +80,8 @@ def test_a_function_travels_without_the_names_of_its_clients_system(ctx):
         return np.array(path.isabs(join(getcwd(), relative)))
 
     assert af.py_function(function)(Path("data"))
-    shipment = Shipment(function, (), (Path("data"),), {})
-    pickled = b"".join([*shipment._parts, shipment._arguments])
+    call = PickledCall(function, (), (Path("data"),), {})
+    pickled = b"".join([*call._parts, call._arguments])
     # On Windows they would be `nt`, `ntpath` and `WindowsPath`, which are of no use on Linux.
     names = [os.name, os.path.__name__, type(Path()).__name__]
     assert not [name for name in names if bytes([len(name)]) + name.encode() in pickled]

@@ -50,13 +50,13 @@ def multiplying(op: Op, *, is_reflected: bool) -> Operator:
     return method
 
 
-def equality(op: Op, *, with_stranger: bool) -> Operator:
+def equality(op: Op, *, if_not_numeric: bool) -> Operator:
     def method(self: Tensor, other: Operand, /) -> Any:
         if isinstance(other, ACCEPTED):
             return _dispatch.apply(op, self, other)
         if other is None or isinstance(other, str | bytes):
             # Python's own answer is one bool, with which `x[x != None]` would add an axis.
-            return namespace.full_like(self, with_stranger, bool)
+            return namespace.full_like(self, if_not_numeric, bool)
         return NotImplemented
 
     return method

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from afield._dispatch.late_bound import namespace
-from afield._runtime.unseen_failures import only_shown
+from afield._runtime.context_failures import only_shown
 
 if TYPE_CHECKING:
     from afield._array.tensor import Tensor

@@ -71,8 +71,8 @@ class Tensor(Handle):
     __matmul__ = forward(products.MATMUL)
     __rmatmul__ = reflected(products.MATMUL)
 
-    __eq__ = equality(elementwise.EQUAL, with_stranger=False)  # type: ignore[assignment]
-    __ne__ = equality(elementwise.NOT_EQUAL, with_stranger=True)  # type: ignore[assignment]
+    __eq__ = equality(elementwise.EQUAL, if_not_numeric=False)  # type: ignore[assignment]
+    __ne__ = equality(elementwise.NOT_EQUAL, if_not_numeric=True)  # type: ignore[assignment]
     __lt__ = forward(elementwise.LESS)
     __le__ = forward(elementwise.LESS_EQUAL)
     __gt__ = forward(elementwise.GREATER)

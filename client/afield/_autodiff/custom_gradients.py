@@ -14,7 +14,7 @@ from afield._autodiff.graph import Node, registered_rules
 from afield._dispatch import escapes
 from afield._dispatch.call_site import calling_site
 from afield._dispatch.handle import Handle
-from afield._dispatch.recording import WRITES, Event, announce, marker
+from afield._dispatch.recording import WRITES, Event, announce, pseudo_op
 from afield._runtime import ambient_state
 from afield._runtime.waiting import next_id
 from afield_core import ops
@@ -37,7 +37,7 @@ def register_gradient(op: Op | str, rule: GradientRule | None = None) -> Any:
     return rule
 
 
-class _Outsiders:
+class _CapturedTensors:
     """Notes the tensors that a function uses without being given them."""
 
     def __init__(self) -> None:
@@ -94,10 +94,10 @@ def custom_gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
         leaves, nesting = trees.flatten(args)
         leaves = [x._as_operand() if isinstance(x, Handle) else x for x in leaves]
         # The tapes record `fn` too, for higher derivatives through what its rule closes over.
-        tapes, outsiders = ambient_state.current.get().tapes, _Outsiders()
+        tapes, captured = ambient_state.current.get().tapes, _CapturedTensors()
         with (
-            ambient_state.changed(tapes=(*tapes, outsiders) if tapes else ()),
-            escapes.excusing_reads(outsiders.note),
+            ambient_state.changed(tapes=(*tapes, captured) if tapes else ()),
+            escapes.allowing_reads(captured.note),
         ):
             returned = fn(*nesting.unflatten(leaves), **kwargs)
         if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
@@ -105,14 +105,14 @@ def custom_gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
         if not tapes:
             return returned[0]
         given, result_nesting = trees.flatten(returned[0])
-        outsiders.note(given)
+        captured.note(given)
         results = [stop_gradient(each) for each in given]
         places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Handle)]
         arguments = [leaves[place] for place in places]
-        others = [x for x in outsiders.used.values() if not any(x is each for each in arguments)]
-        rule = functools.partial(_call_rule, returned[1], outsiders.saved(), places, len(leaves))
+        others = [x for x in captured.used.values() if not any(x is each for each in arguments)]
+        rule = functools.partial(_call_rule, returned[1], captured.saved(), places, len(leaves))
         event = Event(
-            marker(name, rule), arguments + others, {}, results, calling_site(), next_id()
+            pseudo_op(name, rule), arguments + others, {}, results, calling_site(), next_id()
         )
         announce(event, tapes)
         return result_nesting.unflatten(results)

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import proxy
 
-from afield._autodiff.other_threads import Elsewhere
+from afield._autodiff.other_threads import OtherThreads
 from afield._dispatch import apply
 from afield._dispatch.call_site import calling_site
 from afield._dispatch.handle import Handle
-from afield._dispatch.recording import ASSIGNMENT, WRITES, Event, Storage, marker, storage_of
+from afield._dispatch.recording import ASSIGNMENT, WRITES, Event, Storage, pseudo_op, storage_of
 from afield._runtime.waiting import next_id
 from afield_core.errors import GradientError
 from afield_core.op import CONSTANT, Effect, GradientRule, NotDifferentiable, Op
@@ -79,11 +79,11 @@ class Graph:
         self.values: dict[int, Value] = {}
         self._watched: set[int] = set()
         # The values that were written into a storage, and are not accounted for there.
-        self._spilled: dict[Storage, list[Value]] = {}
+        self._untracked_writes: dict[Storage, list[Value]] = {}
         # Likewise what was assigned to a variable, by the variable's id.
         self._assigned: dict[int, Value] = {}
         # A cycle would keep the saved tensors on their workers until Python next collects.
-        self.elsewhere = Elsewhere(proxy(self))
+        self.other_threads = OtherThreads(proxy(self))
 
     def watch(self, tensor: Handle, site: str) -> None:
         self._watched.add(tensor._id)
@@ -100,23 +100,27 @@ class Graph:
             return True
         if storage is None or (value and storage.written_at <= value.since):
             return False
-        return any(not each.is_constant for each in self._spilled.get(storage, ()))
+        return any(not each.is_constant for each in self._untracked_writes.get(storage, ()))
 
     def value_of(self, tensor: Any) -> Value | None:
         """What an op that reads the tensor now depends on."""
         if not isinstance(tensor, Handle):
             return None
         value, storage = self.values.get(tensor._id), tensor._storage
-        if not value and self.elsewhere.derived and (origins := self.elsewhere.origins(tensor)):
+        if (
+            not value
+            and self.other_threads.derived
+            and (origins := self.other_threads.origins(tensor))
+        ):
             causes = sorted(origins, key=lambda each: each.since)
             return self._barrier(
-                Event(_ELSEWHERE, (), {}, (), calling_site(), next_id()),
+                Event(_OTHER_THREADS, (), {}, (), calling_site(), next_id()),
                 causes,
                 "Issue those ops in the tape's block, or use af.stop_gradient of their result",
             )
         if storage is None or (value and storage.written_at <= value.since):
             return value
-        causes = [*filter(None, [value]), *self._spilled.get(storage, ())]
+        causes = [*filter(None, [value]), *self._untracked_writes.get(storage, ())]
         if not causes:
             return None
         write = Event(_IN_PLACE, (), {}, (), storage.written_by, storage.written_at)
@@ -142,7 +146,7 @@ class Graph:
             return
         if op is variables.READ:
             stub = event.operands[0]
-            self.elsewhere.variables.add(stub._id)
+            self.other_threads.variables.add(stub._id)
             self.watch(stub, event.site)
             if assigned := self._assigned.get(stub._id):
                 both = event._replace(operands=[stub, stub])
@@ -151,10 +155,10 @@ class Graph:
         rule = registered_rules.get(op) or op.gradient
         if rule is CONSTANT and op.effect not in WRITES:
             storage = event.operands[0]._storage if op.effect is Effect.VIEW else None
-            if storage in self._spilled or storage in self.elsewhere.derived:
+            if storage in self._untracked_writes or storage in self.other_threads.derived:
                 # A constant owes nothing to what was written into its storage before.
                 self.values[event.results[0]._id] = Value(event.when, event.site, True)
-                self.elsewhere.note_constant(event.results[0])
+                self.other_threads.note_constant(event.results[0])
             return
         inputs = [self.value_of(operand) for operand in event.operands]
         if not any(inputs):
@@ -191,7 +195,7 @@ class Graph:
         storage = storage_of(target)
         plain = event.op.out_of_place
         if plain is None or storage.has_views or target._id in self._watched:
-            self._spilled.setdefault(storage, []).extend(filter(None, inputs[1:]))
+            self._untracked_writes.setdefault(storage, []).extend(filter(None, inputs[1:]))
             return
         rule = registered_rules.get(plain) or plain.gradient
         self._add(event._replace(op=plain, results=[target]), rule, inputs)
@@ -213,8 +217,8 @@ class Graph:
 _NO_RULE = NotDifferentiable(
     "it has no gradient rule. Give it one with af.custom_gradient or af.register_gradient"
 )
-_IN_PLACE = marker("the write in place", None)
-_ELSEWHERE = marker("the work of another thread or task that is used", None)
+_IN_PLACE = pseudo_op("the write in place", None)
+_OTHER_THREADS = pseudo_op("the work of another thread or task that is used", None)
 
 
 def _are_constant(values: Sequence[Value | None]) -> bool:

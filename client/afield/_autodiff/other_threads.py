@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _NONE: frozenset[Value] = frozenset()
 
 
-class Elsewhere:
+class OtherThreads:
     """Refuses ops on the tape's own tensors, and keeps track of those on the ones that it shares.
 
     Anyone may use a variable, and a thread with tapes of its own may use a watched tensor. What

@@ -16,7 +16,7 @@ from afield._autodiff.graph import Graph, Node, Value, leading_from
 from afield._autodiff.precision import Gradients, rule_arguments
 from afield._dispatch import as_tensor, escapes
 from afield._dispatch.call_site import calling_site
-from afield._dispatch.handle import kind_of
+from afield._dispatch.handle import placed_spec
 from afield._dispatch.late_bound import namespace
 from afield._runtime import ambient_state
 from afield._runtime.waiting import next_id
@@ -72,9 +72,9 @@ class GradientTape:
         for tensor in trees.flatten(tensors)[0]:
             _require_real(tensor, "a watched tensor")
             if isinstance(tensor, Variable):
-                graph.elsewhere.variables.add(tensor._id)
+                graph.other_threads.variables.add(tensor._id)
             elif are_shared and not graph.follows(tensor):
-                graph.elsewhere.inputs.add(tensor._id)
+                graph.other_threads.inputs.add(tensor._id)
             graph.watch(tensor, site)
 
     def gradient(
@@ -119,7 +119,7 @@ class GradientTape:
                     handed_out.add(gradient._id)
                 if gradient is not None and gradient._kind.is_scalar != leaf._kind.is_scalar:
                     spec = gradient._spec._replace(is_scalar=leaf._kind.is_scalar)
-                    gradient._kind = kind_of(spec, gradient.device)
+                    gradient._kind = placed_spec(spec, gradient.device)
                 found.append(gradient)
         return nesting.unflatten(found)
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from afield._connect import warm_cluster
 from afield._connect.context import Context
-from afield._connect.handshake import Terms, open_session
+from afield._connect.handshake import ContextOptions, open_session
 from afield._connect.private_cluster import PrivateCluster
 from afield._runtime import open_contexts
 from afield._runtime.route import Route
@@ -94,13 +94,13 @@ def connect(
     )
     files = {"tls_ca": tls_ca, "tls_cert": tls_cert, "tls_key": tls_key}
     uses_tls = _uses_tls(tls, has_files=any(files.values()))
-    terms = Terms(count, lease_s, bool(shared_memory), timeout_s)
+    options = ContextOptions(count, lease_s, bool(shared_memory), timeout_s)
 
     while reuse and address is None:
         record = warm_cluster.find_or_start(count, worker_flags, timeout_s or _START_TIMEOUT_S)
         route = Route(Address.parse(record.address), record.access, direct, *deadlines)
         try:
-            return Context(open_session(route, terms, _WITHDRAWAL_S), None)
+            return Context(open_session(route, options, _WITHDRAWAL_S), None)
         except (ClusterUnreachableError, ProtocolError) as error:
             # One that is ending, or has lost a worker and holds nothing, withdraws its record.
             if warm.find() == record:
@@ -125,7 +125,7 @@ def connect(
             _warn_if_in_clear(cluster.address, access)
             route = Route(cluster.address, access, direct, *deadlines, cluster.has_exited)
             # A debugger may pause the client for any length of time.
-            terms = terms._replace(lease_s=lease_s or math.inf)
+            options = options._replace(lease_s=lease_s or math.inf)
         elif worker_flags:
             raise ValueError(
                 f"start the workers of a running cluster with {', '.join(worker_flags)}"
@@ -137,7 +137,7 @@ def connect(
             access = (None if token else _known_access(where)) or _access(token, uses_tls, files)
             _warn_if_in_clear(where, access)
             route = Route(where, access, direct, *deadlines)
-        session = open_session(route, terms, _JOIN_TIMEOUT_S)
+        session = open_session(route, options, _JOIN_TIMEOUT_S)
         on_error.pop_all()
     return Context(session, cluster)
 

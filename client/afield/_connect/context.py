@@ -20,8 +20,8 @@ from afield_proto.v1 import stream_pb2 as pb
 
 _CLOSE_TIMEOUT_S = 2.0
 # Long enough for an op that was issued just before `close` to report its failure.
-_LAST_WORDS_S = 0.1
-_LONGEST_LAST_WORDS_S = 1.0
+_GRACE_S = 0.1
+_LONGEST_GRACE_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -155,14 +155,14 @@ class Context:
     def _finish_work(self, *, only_assignments: bool = False) -> None:
         session = self._session
         try:
-            if not session.settle(_LAST_WORDS_S):
-                queued = session.interrupts.survey(_LONGEST_LAST_WORDS_S)
+            if not session.settle(_GRACE_S):
+                queued = session.interrupts.survey(_LONGEST_GRACE_S)
                 if not only_assignments or queued.shared_assignments or not queued.is_complete:
-                    waiting.block(session.lasting_work, (), None)
+                    waiting.block(session.outliving_work, (), None)
                 # Short ops get the time to show a failure, for as long as they keep finishing.
-                give_up_at, ops = awake.now() + _LONGEST_LAST_WORDS_S, queued.ops
-                while not session.settle(_LAST_WORDS_S) and awake.now() < give_up_at:
-                    queued = session.interrupts.survey(_LONGEST_LAST_WORDS_S)
+                give_up_at, ops = awake.now() + _LONGEST_GRACE_S, queued.ops
+                while not session.settle(_GRACE_S) and awake.now() < give_up_at:
+                    queued = session.interrupts.survey(_LONGEST_GRACE_S)
                     if ops == (ops := queued.ops) and queued.is_complete:
                         break
         except KeyboardInterrupt:
@@ -209,13 +209,13 @@ class Context:
         return [request.outcome for request in requests]
 
 
-def _disown_all() -> None:
+def _disable_all() -> None:
     for context in open_contexts.opened:
-        context._session.disown()
+        context._session.disable_after_fork()
         # Or the cluster would live on for as long as this child does.
         if context._cluster:
-            context._cluster.let_go()
+            context._cluster.close_lifeline()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_all)
+    os.register_at_fork(after_in_child=_disable_all)

@@ -21,7 +21,7 @@ _ANSWER_TIMEOUT_S = 5.0
 _RETRY_S = 0.05
 
 
-class Terms(NamedTuple):
+class ContextOptions(NamedTuple):
     """What the caller of `connect` has asked for. None leaves a duration at its default."""
 
     workers: int
@@ -30,24 +30,26 @@ class Terms(NamedTuple):
     timeout_s: float | None
 
 
-def open_session(route: Route, terms: Terms, usual_join_s: float) -> Session:
+def open_session(route: Route, options: ContextOptions, usual_join_s: float) -> Session:
     request = pb.CreateContextRequest(
-        lease_s=terms.lease_s,
+        lease_s=options.lease_s,
         client=_who_we_are(),
-        shared_memory=terms.shared_memory,
+        shared_memory=options.shared_memory,
         process=identity.own_process(),
     )
     coordinator = rpc.Stub(
         rpc.COORDINATOR, route.address, route.access, patience_s=route.cluster_deadline_s
     )
     try:
-        grant = _ask_for_context(coordinator, route, request, terms.timeout_s or _ANSWER_TIMEOUT_S)
+        grant = _ask_for_context(
+            coordinator, route, request, options.timeout_s or _ANSWER_TIMEOUT_S
+        )
     except BaseException:
         coordinator.close()
         raise
     session = Session(route, coordinator, grant)
     try:
-        _await_workers(session, terms.workers, terms.timeout_s or usual_join_s)
+        _await_workers(session, options.workers, options.timeout_s or usual_join_s)
     except BaseException:
         session.close(_ANSWER_TIMEOUT_S)
         raise

@@ -50,7 +50,7 @@ class PrivateCluster:
     def has_exited(self) -> bool:
         return self._process.poll() is not None
 
-    def let_go(self) -> None:
+    def close_lifeline(self) -> None:
         """Close this process's end of the lifeline."""
         assert self._process.stdin
         self._process.stdin.close()
@@ -62,7 +62,7 @@ class PrivateCluster:
             shutil.rmtree(os.path.dirname(self.address.host), ignore_errors=True)
 
     def _end_process(self) -> None:
-        self.let_go()
+        self.close_lifeline()
         try:
             self._process.wait(_STOP_GRACE_S)
         except subprocess.TimeoutExpired:

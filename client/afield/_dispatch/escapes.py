@@ -29,8 +29,8 @@ open_tapes: list[weakref.ref[GradientTape]] = []
 # Those whose block this thread or task is in. None until it has been in one.
 _entered: ContextVar[tuple[GradientTape, ...] | None] = ContextVar("afield tapes", default=None)
 # Inside a custom gradient's function: the tape that it answers to, and who is told of a read.
-_excused: ContextVar[tuple[GradientTape, Callable[[Sequence[Any]], None]] | None] = ContextVar(
-    "afield reads", default=None
+_allowed_reads: ContextVar[tuple[GradientTape, Callable[[Sequence[Any]], None]] | None] = (
+    ContextVar("afield reads", default=None)
 )
 
 
@@ -46,14 +46,16 @@ def leave(tape: GradientTape) -> None:
 
 
 @contextlib.contextmanager
-def excusing_reads(note: Callable[[Sequence[Any]], None]) -> Iterator[None]:
+def allowing_reads(note: Callable[[Sequence[Any]], None]) -> Iterator[None]:
     """A custom gradient makes up for the block's reads, unless it may be differentiated again."""
     tapes = _entered.get() or ()
-    token = _excused.set((tapes[0], note) if len(tapes) == 1 and not tapes[0]._persistent else None)
+    token = _allowed_reads.set(
+        (tapes[0], note) if len(tapes) == 1 and not tapes[0]._persistent else None
+    )
     try:
         yield
     finally:
-        _excused.reset(token)
+        _allowed_reads.reset(token)
 
 
 def check_op(op: Op, operands: Sequence[Any], results: Sequence[Handle], site: str) -> None:
@@ -62,7 +64,7 @@ def check_op(op: Op, operands: Sequence[Any], results: Sequence[Handle], site: s
     for reference in open_tapes.copy():
         tape = reference()
         if tape and tape not in (entered or ()) and (graph := tape._graph):
-            graph.elsewhere.record(op, operands, results, site, has_tapes=entered is not None)
+            graph.other_threads.record(op, operands, results, site, has_tapes=entered is not None)
 
 
 def check_read(tensor: Handle, what: str) -> None:
@@ -70,20 +72,20 @@ def check_read(tensor: Handle, what: str) -> None:
     # A traced function refuses every read in its own words.
     if not open_tapes or tensor.dtype.kind not in "fc" or ambient_state.current.get().trace:
         return
-    entered, excused = _entered.get(), _excused.get()
+    entered, allowed = _entered.get(), _allowed_reads.get()
     for reference in open_tapes.copy():
         tape = reference()
         if not tape or not (graph := tape._graph):
             continue
         if tape not in (entered or ()):
-            if graph.elsewhere.is_barred(tensor, has_tapes=entered is not None):
+            if graph.other_threads.is_barred(tensor, has_tapes=entered is not None):
                 _refuse_read(tape, what)
-        elif excused and excused[0] is tape:
-            excused[1]([tensor])
+        elif allowed and allowed[0] is tape:
+            allowed[1]([tensor])
         elif (
             isinstance(tensor, namespace.Variable)
             or graph.follows(tensor)
-            or graph.elsewhere.origins(tensor)
+            or graph.other_threads.origins(tensor)
         ):
             _refuse_read(tape, what)
 

@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from afield._dispatch.recording import Storage
     from afield._runtime.stream.worker_stream import WorkerStream
 
-_REMEMBERED_KINDS = 8192
+_REMEMBERED_SPECS = 8192
 
 
-class Kind:
+class PlacedSpec:
     """A spec on a device. Equal ones are mostly one object, which makes a cheap cache key."""
 
     __slots__ = ("device", "dtype", "is_scalar", "shape", "spec", "stream")
@@ -36,7 +36,7 @@ class Kind:
         self.device, self.stream, self.is_scalar = device, device._stream, spec.is_scalar
 
 
-kind_of = functools.lru_cache(_REMEMBERED_KINDS)(Kind)
+placed_spec = functools.lru_cache(_REMEMBERED_SPECS)(PlacedSpec)
 
 
 class Handle:
@@ -45,7 +45,7 @@ class Handle:
     __slots__ = ("__del__", "__weakref__", "_id", "_kind", "_storage")
 
     _id: int
-    _kind: Kind
+    _kind: PlacedSpec
     _storage: Storage | None
     __del__: Callable[[], None]
 
@@ -120,7 +120,7 @@ class Handle:
         return self.numpy()
 
 
-def new_tensor(kind: Kind) -> Tensor:
+def new_tensor(kind: PlacedSpec) -> Tensor:
     """It is made before its instruction is queued, so that no interrupt can leak the array."""
     tensor = object.__new__(namespace.Tensor)
     tensor._kind, tensor._storage = kind, None
@@ -134,8 +134,8 @@ def ask(stream: WorkerStream, opcode: int, tensor_id: int, timeout_s: float | No
     if trace := ambient_state.current.get().trace:
         trace.refuse_read()
     manager = stream.prepare()
-    request = stream.ask(opcode, tensor_id, manager=manager, hurry=False)
-    waiting.wait((request,), stream.session, manager, timeout_s, stream.hurry)
+    request = stream.ask(opcode, tensor_id, manager=manager, flush=False)
+    waiting.wait((request,), stream.session, manager, timeout_s, stream.flush)
     if isinstance(request.outcome, Failure):
         stream.session.failures.raise_(request.outcome)
     return request.outcome

@@ -13,7 +13,7 @@ import numpy as np
 from afield._dispatch import placement, planning, scalars, transfer
 from afield._dispatch.call_site import is_own_package
 from afield._dispatch.escapes import check_op, open_tapes
-from afield._dispatch.handle import Handle, Kind, ask, kind_of, new_tensor
+from afield._dispatch.handle import Handle, PlacedSpec, ask, new_tensor, placed_spec
 from afield._dispatch.late_bound import namespace
 from afield._dispatch.planning import Plan, attribute_key, plans, scalar_key
 from afield._dispatch.recording import Event, announce, share_storage, storage_of
@@ -81,7 +81,7 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
     entry[0] = plan
     stream = plan.stream
     manager = ambient.manager or stream.session.root
-    if stream.queue_length() > stream.room or stream not in manager._open_streams:
+    if stream.queue_length() > stream.queue_limit or stream not in manager._open_streams:
         manager = stream.prepare()
     entry.append(manager)
     if not plan.is_plain:
@@ -89,7 +89,7 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
         announce(Event(op, operands, attributes, results, plan.site, next_id()), ambient.tapes)
         return results if plan.inference.is_several else results[0]
     result = _new(tensor_type)
-    result._kind = plan.kinds[0]
+    result._kind = plan.result_specs[0]
     result._id = result_id
     result._storage = None
     result.__del__ = partial(stream.put, -result_id)
@@ -97,7 +97,7 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
         check_op(op, operands, (result,), plan.site)
     stream.put(entry)
     if plan.is_urgent:
-        stream.hurry()
+        stream.flush()
     if ambient.tapes:
         announce(Event(op, operands, attributes, (result,), plan.site, next_id()), ambient.tapes)
     elif plan.is_view:
@@ -189,27 +189,29 @@ def as_operand(given: Any) -> Any:
 def _issue_unusual(plan: Plan, entry: list[Any], operands: Sequence[Any]) -> list[Tensor]:
     """A write, an op with several results, or one that the caller waits for."""
     stream, is_unknown = plan.stream, plan.inference.specs is None
-    kinds = [_placeholder(plan.device)] * plan.definition.results if is_unknown else plan.kinds
+    kinds = (
+        [_placeholder(plan.device)] * plan.definition.results if is_unknown else plan.result_specs
+    )
     results = [new_tensor(kind) for kind in kinds]
     entry[1:2] = [result._id for result in results]
     if open_tapes and not is_unknown:
         check_op(plan.op, operands, results, plan.site)
     stream.put(entry)
     if plan.is_urgent:
-        stream.hurry()
+        stream.flush()
     if plan.op.outlives:
-        stream.lasting_work = done = stream.ask(pb.SYNC)
+        stream.outliving_work = done = stream.ask(pb.SYNC)
         if plan.definition.shared_assignments and exiting.is_pool_worker():
             block([done], (), None)
     if is_unknown:
         for result in results:
-            spec = scalars.marked(ask(stream, pb.DESCRIBE, result._id), plan.op, (), {})
-            result._kind = kind_of(spec, plan.device)
+            spec = scalars.flagged(ask(stream, pb.DESCRIBE, result._id), plan.op, (), {})
+            result._kind = placed_spec(spec, plan.device)
         check_op(plan.op, operands, results, plan.site)
     elif plan.op.checked:
         results[0].wait()
     return results
 
 
-def _placeholder(device: Device) -> Kind:
-    return kind_of(Spec((), BY_NAME["bool"]), device)
+def _placeholder(device: Device) -> PlacedSpec:
+    return placed_spec(Spec((), BY_NAME["bool"]), device)

@@ -10,7 +10,7 @@ import numpy as np
 
 from afield._dispatch import bytecode, scalars
 from afield._dispatch.call_site import site_of
-from afield._dispatch.handle import Handle, Kind, kind_of
+from afield._dispatch.handle import Handle, PlacedSpec, placed_spec
 from afield._runtime.device import Device
 from afield_core import ops
 from afield_core.dtypes import canonical
@@ -54,8 +54,8 @@ class Plan:
         "is_plain",
         "is_urgent",
         "is_view",
-        "kinds",
         "op",
+        "result_specs",
         "scalars",
         "site",
         "slot",
@@ -73,7 +73,9 @@ class Plan:
         self.op, self.device, self.stream = op, device, device._stream
         self.inference = inference = infer(op, operands, attributes)
         _require_within(device._stream.session.lease.limits, inference)
-        self.kinds: list[Kind] = [kind_of(spec, device) for spec in inference.specs or ()]
+        self.result_specs: list[PlacedSpec] = [
+            placed_spec(spec, device) for spec in inference.specs or ()
+        ]
         self.site = site_of(caller)
         self.definition = pb.Definition(
             site=self.site, device=device._index, rebinds=bytecode.rebinds(caller)
@@ -89,7 +91,7 @@ class Plan:
         ]
         self.is_view = op.effect is Effect.VIEW
         self.is_urgent = self.definition.cost_ns > _URGENT_NS
-        self.is_plain = len(self.kinds) == 1 and not (
+        self.is_plain = len(self.result_specs) == 1 and not (
             inference.is_several or op.checked or op.outlives
         )
         # Where the worker keeps its definition, or 0. Only the stream's packer touches it.
@@ -115,7 +117,7 @@ def remember(cache: dict[Hashable, Any], key: Hashable, value: object) -> None:
 
 def forget_all() -> None:
     plans.clear()
-    kind_of.cache_clear()
+    placed_spec.cache_clear()
 
 
 def scalar_key(value: Any) -> object:
@@ -194,7 +196,7 @@ def _infer_anew(op: Op, operands: list[Spec | Scalar], attributes: dict[str, Any
         specs = [
             s._replace(shape=tuple(map(int, s.shape)), dtype=canonical(s.dtype)) for s in specs
         ]
-        specs = [scalars.marked(spec, op, operands, attributes) for spec in specs]
+        specs = [scalars.flagged(spec, op, operands, attributes) for spec in specs]
         results, is_several = len(specs), isinstance(inferred, list)
     definition = pb.Definition(
         role=pb.Definition.ASSIGNS if op.assigns else _ROLES[op.effect],

@@ -51,13 +51,13 @@ class Recorder(Protocol):
         """For a write, this comes before the storage notes it."""
 
 
-def marker(name: str, gradient: Gradient | None) -> Op:
+def pseudo_op(name: str, gradient: Gradient | None) -> Op:
     """Stands on a tape for a step that is no op of the table. It is never issued."""
     return replace(COPY, name=name, gradient=gradient)
 
 
 # Its operands are a variable and a value, and it has a `mode`.
-ASSIGNMENT = marker("the assignment", CONSTANT)
+ASSIGNMENT = pseudo_op("the assignment", CONSTANT)
 
 
 def storage_of(tensor: Handle) -> Storage:

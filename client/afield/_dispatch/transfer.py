@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, cast
 
 from afield._dispatch import escapes, placement, planning
 from afield._dispatch.call_site import calling_frame, calling_site, site_of
-from afield._dispatch.handle import Handle, kind_of, new_tensor
-from afield._dispatch.recording import Event, announce, marker
+from afield._dispatch.handle import Handle, new_tensor, placed_spec
+from afield._dispatch.recording import Event, announce, pseudo_op
 from afield._runtime import ambient_state, waiting
 from afield._runtime.device import Device, require_device
-from afield._runtime.stream.entries import Order
+from afield._runtime.stream.entries import Instruction
 from afield_core.dtypes import canonical
 from afield_core.masks import unmasked
 from afield_core.ops.elementwise import COPY
@@ -30,41 +30,41 @@ if TYPE_CHECKING:
 
 _FROM_CLIENT = 0
 # The tape moves each gradient to its operand's device.
-_TO_DEVICE = marker("to_device", unchanged)
+_TO_DEVICE = pseudo_op("to_device", unchanged)
 # Without shared memory, a larger array is sent from where it lies while the caller waits.
 _SNAPSHOT_BYTES = 32 * limits.MiB
 # Each keeps its code alive, so that the id in its key is not reused.
 _sites: dict[Hashable, tuple[str, CodeType]] = {}
 
 
-def upload(array: Array, device: Device | None, *, is_steady: bool = False) -> Tensor:
-    """A tensor of the values that the array has now. No cancel stops a steady upload."""
+def upload(array: Array, device: Device | None, *, is_uncancellable: bool = False) -> Tensor:
+    """A tensor of the values that the array has now. No cancel stops an uncancellable one."""
     spec = Spec(array.shape, canonical(unmasked(array).dtype))
-    if not is_steady and (trace := ambient_state.current.get().trace):
-        trace.visit(device)
+    if not is_uncancellable and (trace := ambient_state.current.get().trace):
+        trace.request_device(device)
         return trace.upload(array)
     device = placement.for_new_tensor(device)
     stream = device._stream
     limits.require_rank(array.ndim, stream.session.lease.limits.rank)
     manager = stream.prepare(array.nbytes)
-    owner = stream.session.steady if is_steady else manager
-    tensor = new_tensor(kind_of(spec, device))
-    if recorder := stream.session.recorder:
-        recorder.note_transfer(tensor._id)
+    owner = stream.session.steady if is_uncancellable else manager
+    tensor = new_tensor(placed_spec(spec, device))
+    if profiler := stream.session.profiler:
+        profiler.note_transfer(tensor._id)
     words, site = _receive(tensor, _FROM_CLIENT), _site_of(calling_frame())
     if array.nbytes <= limits.INLINE_BYTES:
         stream.put(
-            Order(words, owner, array.nbytes, array.astype(spec.dtype, order="K"), site=site)
+            Instruction(words, owner, array.nbytes, array.astype(spec.dtype, order="K"), site=site)
         )
         return tensor
-    order = Order(words, owner, array.nbytes, site=site)
+    instruction = Instruction(words, owner, array.nbytes, site=site)
     if payload := _lend(array, tensor._id, stream, manager):
-        stream.put(order._replace(enclosure=pb.Envelope(payloads=[payload])))
+        stream.put(instruction._replace(envelope=pb.Envelope(payloads=[payload])))
     elif array.nbytes <= _SNAPSHOT_BYTES:
-        stream.put(order._replace(array=array.astype(spec.dtype, order="K")))
+        stream.put(instruction._replace(array=array.astype(spec.dtype, order="K")))
     else:
-        _send_in_place(array, order, stream, manager)
-    stream.hurry()
+        _send_in_place(array, instruction, stream, manager)
+    stream.flush()
     return tensor
 
 
@@ -94,13 +94,15 @@ def _lend(
 
 
 def _send_in_place(
-    array: Array, order: Order, stream: WorkerStream, manager: CancellationManager
+    array: Array, instruction: Instruction, stream: WorkerStream, manager: CancellationManager
 ) -> None:
     if not (array.dtype.isnative and array.flags.forc):
         array = array.astype(canonical(array.dtype), order="K")
-    sent = stream.expect()
-    stream.put(order._replace(array=array, on_sent=functools.partial(stream.answer, sent.id)))
-    stream.hurry()
+    sent = stream.new_request()
+    stream.put(
+        instruction._replace(array=array, on_sent=functools.partial(stream.resolve, sent.id))
+    )
+    stream.flush()
     waiting.wait((sent,), stream.session, manager)
     stream.require_usable()
 
@@ -125,7 +127,7 @@ def copy(x: Handle, device: Device) -> Tensor:
     manager = target.prepare(x.nbytes)
     if source not in manager._open_streams:
         manager._join(source)
-    tensor = new_tensor(kind_of(x._spec._replace(readonly=False), device))
+    tensor = new_tensor(placed_spec(x._spec._replace(readonly=False), device))
     if source is target:
         _copy_within_worker(x, tensor, manager)
     else:
@@ -138,16 +140,16 @@ def copy(x: Handle, device: Device) -> Tensor:
 
 def _copy_between_workers(x: Handle, result: Handle, manager: CancellationManager) -> None:
     source, target = x._kind.stream, result._kind.stream
-    if recorder := target.session.recorder:
-        recorder.note_transfer(result._id)
+    if profiler := target.session.profiler:
+        profiler.note_transfer(result._id)
     site = _site_of(calling_frame())
-    send = Order((pb.SEND, result._id, x._id, target.info.incarnation), manager, site=site)
-    receive = Order(_receive(result, source.info.incarnation), manager, x.nbytes, site=site)
+    send = Instruction((pb.SEND, result._id, x._id, target.info.incarnation), manager, site=site)
+    receive = Instruction(_receive(result, source.info.incarnation), manager, x.nbytes, site=site)
     # One call into C queues both halves, so neither a thread nor an interrupt comes between them.
     # All workers thus see their transfers in one order, and cannot wait for each other in a ring.
     list(map(operator.call, (source.put, target.put), (send, receive)))
-    source.hurry()
-    target.hurry()
+    source.flush()
+    target.flush()
 
 
 def _copy_within_worker(x: Handle, result: Handle, manager: CancellationManager) -> None:
@@ -159,4 +161,4 @@ def _copy_within_worker(x: Handle, result: Handle, manager: CancellationManager)
         plan = planning.Plan(COPY, [x], {"order": "K"}, result.device, caller)
         planning.remember(planning.plans, key, plan)
     plan.stream.put([plan, result._id, x._id, manager])
-    plan.stream.put(Order((), nbytes=x.nbytes))
+    plan.stream.put(Instruction((), nbytes=x.nbytes))

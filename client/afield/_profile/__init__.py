@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 
 from afield._profile import trace_events
-from afield._profile.recorder import Recorder
+from afield._profile.profiler import Profiler
 from afield._runtime import open_contexts
 
 # How long a block that has raised waits for its queued work, to get its timeline.
@@ -24,25 +24,25 @@ def profile(path: str | os.PathLike[str]) -> Iterator[None]:
     """
     session = open_contexts.default_context()._session
     session.require_open()
-    if session.recorder:
+    if session.profiler:
         raise RuntimeError("this context is being profiled already. Profiles do not nest.")
     # A bad path fails before the work, and an older profile lasts until there is a new one.
     with open(os.path.expanduser(path), "a", encoding="utf-8") as file:
-        recorder, patience_s = Recorder(session), None
+        profiler, patience_s = Profiler(session), None
         try:
-            recorder.start()
+            profiler.start()
             yield
         except BaseException:
             patience_s = _AFTER_AN_ERROR_S
             raise
         finally:
             try:
-                recorder.stop()
-                recorder.collect(patience_s)
+                profiler.stop()
+                profiler.collect(patience_s)
             finally:
                 if file.seekable() and file.tell():
                     file.truncate(0)
-                trace_events.write(recorder, file)
-                if gaps := recorder.gaps():
+                trace_events.write(profiler, file)
+                if gaps := profiler.gaps():
                     message = f"the profile {path} lacks {'; '.join(gaps)}"
                     warnings.warn(message, RuntimeWarning, stacklevel=3)

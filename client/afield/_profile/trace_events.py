@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 from afield_proto.v1.stream_pb2 import Span
 
 if TYPE_CHECKING:
-    from afield._profile.recorder import Recorder
+    from afield._profile.profiler import Profiler
     from afield._runtime.stream.worker_stream import WorkerStream
 
 _Event = dict[str, Any]
@@ -19,25 +19,25 @@ _CLIENT = 1
 _FIRST_CLIENT_THREAD = 100_000
 
 
-def write(recorder: Recorder, file: TextIO) -> None:
-    about = {"context": recorder.session.name, "lacks": recorder.gaps()}
+def write(profiler: Profiler, file: TextIO) -> None:
+    about = {"context": profiler.session.name, "lacks": profiler.gaps()}
     file.write(f'{{"displayTimeUnit": "ns", "otherData": {json.dumps(about)}, "traceEvents": [\n')
-    for index, event in enumerate(_Events(recorder)):
+    for index, event in enumerate(_Events(profiler)):
         file.write((",\n" if index else "") + json.dumps(event))
     file.write("\n]}\n")
 
 
 class _Events:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, profiler: Profiler) -> None:
+        self._profiler = profiler
         self._names = {
-            stream.info.incarnation: stream.info.name for stream in recorder.session.streams
+            stream.info.incarnation: stream.info.name for stream in profiler.session.streams
         }
         self._names[0] = "client"
         # When each copy between workers began to leave, and from which process.
         self._sends: dict[int, tuple[float, int]] = {}
-        self._pids = {stream: pid for pid, stream in enumerate(recorder.tracks, _CLIENT + 1)}
-        for stream, track in recorder.tracks.items():
+        self._pids = {stream: pid for pid, stream in enumerate(profiler.tracks, _CLIENT + 1)}
+        for stream, track in profiler.tracks.items():
             for span in track.spans:
                 if span.kind == Span.SEND and span.peer:
                     self._sends[span.transfer] = span.start_ns + track.offset_ns, self._pids[stream]
@@ -50,7 +50,7 @@ class _Events:
     def _client(self) -> Iterator[_Event]:
         yield _name("process", _CLIENT, _CLIENT, "client")
         threads: dict[tuple[int, str], int] = {}
-        for wait in self._recorder.waits:
+        for wait in self._profiler.waits:
             if wait.thread not in threads:
                 threads[wait.thread] = _FIRST_CLIENT_THREAD + len(threads)
                 yield _name("thread", _CLIENT, threads[wait.thread], wait.thread[1])
@@ -58,13 +58,13 @@ class _Events:
             yield event | {"tid": threads[wait.thread], "args": _issued_at(wait.site)}
 
     def _worker(self, stream: WorkerStream) -> Iterator[_Event]:
-        track, pid = self._recorder.tracks[stream], self._pids[stream]
+        track, pid = self._profiler.tracks[stream], self._pids[stream]
         yield _name("process", pid, pid, stream.info.name)
-        yield _name("thread", pid, pid, f"context {self._recorder.session.name}")
+        yield _name("thread", pid, pid, f"context {self._profiler.session.name}")
         idle_since: float | None = None
         for span in track.spans:
             start, end = span.start_ns + track.offset_ns, span.end_ns + track.offset_ns
-            args = _issued_at(span.site or self._recorder.sites.get(span.transfer, ""))
+            args = _issued_at(span.site or self._profiler.sites.get(span.transfer, ""))
             if span.kind == Span.IDLE:
                 # It is shown with the line that the worker turns out to have waited for.
                 idle_since = start if idle_since is None else idle_since
@@ -110,7 +110,7 @@ class _Events:
         return {"ph": "X", "cat": kind, "name": name, **where, "args": args or {}}
 
     def _us(self, clock_ns: float) -> float:
-        return max(0, round(clock_ns) - self._recorder.start_ns) / 1000
+        return max(0, round(clock_ns) - self._profiler.start_ns) / 1000
 
 
 def _name(what: str, pid: int, tid: int, name: str) -> _Event:

@@ -18,7 +18,7 @@ async def until_computed(stream: WorkerStream, tensor_id: int) -> None:
     """If the task is cancelled, so are the unfinished ops that lead to the tensor, and no more."""
     loop, changed = asyncio.get_running_loop(), asyncio.Event()
 
-    def ring() -> None:
+    def wake() -> None:
         with contextlib.suppress(RuntimeError):
             loop.call_soon_threadsafe(changed.set)
 
@@ -26,8 +26,8 @@ async def until_computed(stream: WorkerStream, tensor_id: int) -> None:
     manager = ambient_state.current.get().manager or stream.session.root
     manager._join(stream)
     request = stream.ask(pb.DESCRIBE, tensor_id, manager=manager)
-    request.listeners.append(ring)
-    manager._sleepers.add(ring)
+    request.listeners.append(wake)
+    manager._sleepers.add(wake)
     try:
         if not request.is_done and manager.reason is None:
             await changed.wait()
@@ -35,7 +35,7 @@ async def until_computed(stream: WorkerStream, tensor_id: int) -> None:
         stream.abandon(tensor_id)
         raise
     finally:
-        manager._sleepers.discard(ring)
+        manager._sleepers.discard(wake)
     if manager.reason is not None:
         stream.session.raise_cancelled(manager)
     if isinstance(request.outcome, Failure):

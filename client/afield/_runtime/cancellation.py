@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn, Self
 
 from afield._runtime import ambient_state, open_contexts, waiting
-from afield._runtime.stream.entries import Order
+from afield._runtime.stream.entries import Instruction
 from afield_core.cancellation import Cancellable
 from afield_core.errors import CancelledError
 from afield_core.failure import Failure
@@ -62,7 +62,7 @@ class CancellationManager(Cancellable):
         # Where it may issue one without more ado. This is all that an op checks.
         self._open_streams: set[WorkerStream] = set()
         # Answered once its last op on that stream is done.
-        self._marks: dict[WorkerStream, waiting.Request] = {}
+        self._syncs: dict[WorkerStream, waiting.Request] = {}
         self._first_failure: tuple[Failure, Session] | None = None
         # One for each `with` block that is open on it or on a descendant.
         self._open_blocks: list[None] = []
@@ -88,8 +88,8 @@ class CancellationManager(Cancellable):
         if not self._open_blocks and self._root_of is None and self.reason is None:
             # So that `wait` does not wait for whatever is issued after the block.
             self._open_streams.clear()
-            for stream in self._streams.keys() - self._marks.keys():
-                self._marks[stream] = stream.ask(pb.SYNC, hurry=False)
+            for stream in self._streams.keys() - self._syncs.keys():
+                self._syncs[stream] = stream.ask(pb.SYNC, flush=False)
 
     def __repr__(self) -> str:
         state = "live" if self.reason is None else f"cancelled: {self.reason}"
@@ -110,9 +110,9 @@ class CancellationManager(Cancellable):
         streams = list(self._streams)
         enclosing = ambient_state.current.get().manager
         watched = [self] if enclosing is None else [self, enclosing]
-        marks = [self._marks.get(stream) or stream.ask(pb.SYNC) for stream in streams]
+        syncs = [self._syncs.get(stream) or stream.ask(pb.SYNC) for stream in streams]
         try:
-            is_done = waiting.block(marks, watched, timeout)
+            is_done = waiting.block(syncs, watched, timeout)
         except KeyboardInterrupt:
             for session in {stream.session for stream in streams}:
                 session.interrupts.interrupt()
@@ -126,19 +126,21 @@ class CancellationManager(Cancellable):
                 manager._raise()
         if not is_done:
             raise TimeoutError(f"the work is not done after {timeout:g} s. It goes on.")
-        for stream, mark in zip(streams, marks, strict=True):
-            if isinstance(mark.outcome, Failure):
-                stream.session.failures.raise_(mark.outcome)
+        for stream, sync in zip(streams, syncs, strict=True):
+            if isinstance(sync.outcome, Failure):
+                stream.session.failures.raise_(sync.outcome)
 
     def _join(self, stream: WorkerStream) -> None:
         """Prepare to issue on this stream. A cancel either finds it here, or raises here."""
         for manager in self._lineage_in(stream.session):
-            manager._marks.pop(stream, None)
+            manager._syncs.pop(stream, None)
             if self.reason is None:
                 stream.session.managers[manager._id] = manager
                 # Held before it is armed: one that Ctrl-C dropped would retire a live manager.
                 retirement = manager._streams.setdefault(stream, _Retirement())
-                retirement.__del__ = functools.partial(stream.put, Order((pb.RETIRE, manager._id)))
+                retirement.__del__ = functools.partial(
+                    stream.put, Instruction((pb.RETIRE, manager._id))
+                )
         self._open_streams.add(stream)
         if self.reason is not None:
             self._open_streams.clear()

@@ -49,7 +49,7 @@ class Canceller:
         scope = stream_pb2.Scope(id=manager._id, reason=reason)
         self._waiting.put(((manager, scope), streams))
         for stream in streams:
-            stream.post(stream_pb2.Envelope(scopes=[scope]))
+            stream.send_ahead(stream_pb2.Envelope(scopes=[scope]))
 
     def stop(self) -> None:
         self._waiting.put(None)

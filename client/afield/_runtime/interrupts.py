@@ -22,7 +22,7 @@ _PACKING_S = 1.0
 _SURVEY_TIMEOUT_S = 5.0
 
 
-class Queued(NamedTuple):
+class QueuedWork(NamedTuple):
     """A context's unfinished work, on all of its workers."""
 
     ops: int
@@ -44,17 +44,17 @@ class Interrupts:
 
     def interrupt(self) -> None:
         """A further Ctrl-C cuts the grace short, and one more cancels without asking."""
-        is_repeated = not all(mark.is_done for mark in self._spared)
+        is_repeated = not all(sync.is_done for sync in self._spared)
         self._spared = []
         try:
-            marks = self._send_all()
+            syncs = self._send_all()
             with contextlib.suppress(KeyboardInterrupt):
-                waiting.block(marks, (), _GRACE_S)
-            if all(mark.is_done for mark in marks):
+                waiting.block(syncs, (), _GRACE_S)
+            if all(sync.is_done for sync in syncs):
                 return
             if not is_repeated:
-                self._spare_if_needed(marks)
-            elif self._session.lasting_work:
+                self._spare_if_needed(syncs)
+            elif self._session.outliving_work:
                 _tell_dropped(self.survey(without=self._silent))
         finally:
             if not self._spared:
@@ -62,10 +62,10 @@ class Interrupts:
 
     def abort(self) -> None:
         """End the context on the workers at once, and say what others will miss for it."""
-        if self._session.lasting_work and not waiting.block(self._send_all(), (), _LAST_GRACE_S):
+        if self._session.outliving_work and not waiting.block(self._send_all(), (), _LAST_GRACE_S):
             # Or the end would count as a failure of that work.
             for stream in self._session.streams:
-                stream.lasting_work = None
+                stream.outliving_work = None
             _tell_dropped(self.survey(then_end=True))
 
     def survey(
@@ -74,11 +74,11 @@ class Interrupts:
         *,
         then_end: bool = False,
         without: Set[int] = frozenset(),
-    ) -> Queued:
+    ) -> QueuedWork:
         """It goes by a call of its own, which no array in transit holds up."""
         session, reply = self._session, pb.SurveyReply()
         is_packed = waiting.block(
-            [stream.rush() for stream in session.running_streams], (), _PACKING_S
+            [stream.force_flush() for stream in session.running_streams], (), _PACKING_S
         )
         # A worker that has not answered shows no words as arrived.
         due = {
@@ -93,7 +93,7 @@ class Interrupts:
         found = reply.by_worker
         self._silent = due.keys() - set(found)
         has_arrived = all(found[worker].arrived_words >= words for worker, words in due.items())
-        return Queued(
+        return QueuedWork(
             sum(queued.ops for queued in found.values()),
             any(queued.is_needed for queued in found.values()),
             sum(queued.shared_assignments for queued in found.values()),
@@ -103,14 +103,14 @@ class Interrupts:
     def _send_all(self) -> list[waiting.Request]:
         streams = self._session.running_streams
         for stream in streams:
-            stream.rush()
+            stream.force_flush()
         return [stream.ask(stream_pb2.SYNC) for stream in streams]
 
-    def _spare_if_needed(self, marks: list[waiting.Request]) -> None:
+    def _spare_if_needed(self, syncs: list[waiting.Request]) -> None:
         queued = self.survey()
         if queued.is_complete and not queued.is_needed:
             return
-        self._spared = marks
+        self._spared = syncs
         _say(
             f"{_count(queued, queued.ops)} op(s) are still queued and go on, since your tensors "
             f"{'depend' if queued.is_needed else 'may depend'} on them. Ctrl-C in a later wait, "
@@ -118,13 +118,13 @@ class Interrupts:
         )
 
 
-def _tell_dropped(queued: Queued) -> None:
+def _tell_dropped(queued: QueuedWork) -> None:
     if queued.shared_assignments or not queued.is_complete:
         count = _count(queued, queued.shared_assignments)
         _say(f"Ctrl-C dropped {count} queued assignment(s) to shared variables.")
 
 
-def _count(queued: Queued, count: int) -> str:
+def _count(queued: QueuedWork, count: int) -> str:
     return str(count) if queued.is_complete else f"{count} or more"
 
 

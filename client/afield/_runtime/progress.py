@@ -49,14 +49,14 @@ _ROW: dict[str, Any] = {
 _on_terminal: list[Any] = []
 
 
-class _Reading(NamedTuple):
+class _Progress(NamedTuple):
     label: str
     done: int = 0
     total: int = 0
     is_bytes: bool = False
 
 
-class Bar:
+class ProgressBar:
     def __init__(self, requests: Sequence[Request], began_at: float) -> None:
         self._requests, self._began_at = requests, began_at
         self._ticks: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -87,8 +87,8 @@ class Bar:
             with contextlib.suppress(queue.Empty, OSError, ValueError), screen() as show:
                 streams = self._streams()
                 while self._ticks.get(timeout=_ABANDONED_S):
-                    if reading := self._read(streams):
-                        show(reading, time.perf_counter() - self._began_at)
+                    if progress := self._read(streams):
+                        show(progress, time.perf_counter() - self._began_at)
         finally:
             self._erased.put(None)
 
@@ -96,21 +96,21 @@ class Bar:
         """All of the context's, since the awaited worker may itself be waiting for another."""
         for context in list(open_contexts.opened):
             streams = context._session.running_streams
-            if any(stream.owes(request) for stream in streams for request in self._requests):
+            if any(stream.is_pending(request) for stream in streams for request in self._requests):
                 for stream in streams:
                     stream.activity = None
                 return streams
         return []
 
-    def _read(self, streams: list[WorkerStream]) -> _Reading | None:
+    def _read(self, streams: list[WorkerStream]) -> _Progress | None:
         if all(request.is_done for request in self._requests):
             return None
         for stream in streams:
             for verb, (done, total) in stream.transfers().items():
                 if total:
-                    return _Reading(f"{verb} {stream.info.name}", done, total, is_bytes=True)
+                    return _Progress(f"{verb} {stream.info.name}", done, total, is_bytes=True)
         for stream in streams:
-            stream.inquire()
+            stream.ask_activity()
         if not self._ops_before:
             time.sleep(_FIRST_ANSWER_S)
         heard = {
@@ -120,14 +120,14 @@ class Bar:
             self._ops_before.setdefault(stream, told.ops)
         return self._summarise(heard)
 
-    def _summarise(self, heard: dict[WorkerStream, Activity]) -> _Reading:
+    def _summarise(self, heard: dict[WorkerStream, Activity]) -> _Progress:
         for stream, told in heard.items():
             if told.arriving_bytes:
                 label = f"copying to {stream.info.name}"
-                return _Reading(label, told.arrived_bytes, told.arriving_bytes, is_bytes=True)
+                return _Progress(label, told.arrived_bytes, told.arriving_bytes, is_bytes=True)
         busy = [(stream, told) for stream, told in heard.items() if told.busy]
         if not busy:
-            return _Reading("waiting for the cluster")
+            return _Progress("waiting for the cluster")
         stream, told = max(busy, key=lambda each: (each[1].op != "receive", each[1].running_s))
         label = f"{told.op or 'small ops'} on {stream.info.name}"
         if told.site:
@@ -136,10 +136,10 @@ class Bar:
         total = sum(stream.packer.ops for stream in heard) - before
         done = sum(told.ops for told in heard.values()) - before
         # Nothing is known of how far one op has got.
-        return _Reading(label, min(done, total), total) if total > 1 else _Reading(label)
+        return _Progress(label, min(done, total), total) if total > 1 else _Progress(label)
 
 
-_Show = Callable[[_Reading, float], None]
+_Show = Callable[[_Progress, float], None]
 _Screen = Callable[[], contextlib.AbstractContextManager[_Show]]
 
 
@@ -159,19 +159,19 @@ def _screen() -> _Screen | None:
     return None
 
 
-def _line(reading: _Reading, elapsed_s: float, form: str, **style: Any) -> str:
+def _line(progress: _Progress, elapsed_s: float, form: str, **style: Any) -> str:
     from tqdm import tqdm
 
-    label = reading.label if reading.label.isprintable() else repr(reading.label)
+    label = progress.label if progress.label.isprintable() else repr(progress.label)
     line: str = tqdm.format_meter(
-        reading.done,
-        reading.total,
+        progress.done,
+        progress.total,
         elapsed_s,
         prefix=f"afield: {label}",
-        unit="iB" if reading.is_bytes and reading.total >= 1000 else " ops",
-        unit_scale=reading.is_bytes,
+        unit="iB" if progress.is_bytes and progress.total >= 1000 else " ops",
+        unit_scale=progress.is_bytes,
         unit_divisor=1024,
-        bar_format=form if reading.total else _UNMEASURED,
+        bar_format=form if progress.total else _UNMEASURED,
         **style,
     )
     return line
@@ -184,10 +184,10 @@ def _terminal() -> Iterator[_Show]:
     # It finds a free row below the program's own tqdm bars.
     row = tqdm(**_ROW)
 
-    def show(reading: _Reading, elapsed_s: float) -> None:
+    def show(progress: _Progress, elapsed_s: float) -> None:
         width = row.format_dict["ncols"]
         style = {"ncols": width if width and width > 0 else None, "ascii": bool(row.ascii)}
-        row.set_description_str(_line(reading, elapsed_s, _FORMAT, **style))
+        row.set_description_str(_line(progress, elapsed_s, _FORMAT, **style))
 
     with row:
         _on_terminal.append(row)
@@ -203,9 +203,9 @@ def _notebook() -> Iterator[_Show]:
     display = sys.modules["IPython.display"].display
     handle = display({"text/plain": ""}, raw=True, display_id=True)
 
-    def show(reading: _Reading, elapsed_s: float) -> None:
-        text = _line(reading, elapsed_s, "{desc} {n_fmt}/{total_fmt}{unit} [{elapsed}]")
-        amount = f' value="{reading.done}" max="{reading.total}"' if reading.total else ""
+    def show(progress: _Progress, elapsed_s: float) -> None:
+        text = _line(progress, elapsed_s, "{desc} {n_fmt}/{total_fmt}{unit} [{elapsed}]")
+        amount = f' value="{progress.done}" max="{progress.total}"' if progress.total else ""
         markup = f"<progress{amount}></progress> {html.escape(text)}"
         handle.update({"text/plain": text, "text/html": markup}, raw=True)
 
@@ -215,7 +215,7 @@ def _notebook() -> Iterator[_Show]:
         handle.update({"text/plain": ""}, raw=True)
 
 
-def make_way() -> None:
+def erase_bar() -> None:
     """Erase the bar until its next tick, so that something else can be printed."""
     for row in _on_terminal.copy():
         row.clear(nolock=True)

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from afield._runtime import progress, waiting
 from afield._runtime.cancellation import CancellationManager
 from afield._runtime.canceller import Canceller
+from afield._runtime.context_failures import ContextFailures
+from afield._runtime.coordinator_watch import CoordinatorWatch
 from afield._runtime.interrupts import Interrupts
 from afield._runtime.route import Route
-from afield._runtime.stream.entries import Order
+from afield._runtime.stream.entries import Instruction
 from afield._runtime.stream.worker_stream import WorkerStream
-from afield._runtime.unseen_failures import Failures
-from afield._runtime.watch import Watch
 from afield_core.errors import (
     AfieldError,
     CancelledError,
@@ -34,7 +34,7 @@ from afield_proto.v1 import cluster_pb2 as pb
 from afield_proto.v1 import stream_pb2
 
 if TYPE_CHECKING:
-    from afield._profile.recorder import Recorder
+    from afield._profile.profiler import Profiler
 
 
 class Session:
@@ -42,9 +42,9 @@ class Session:
         self.route, self.lease, self._coordinator = route, grant.lease, coordinator
         self.name = f"{self.lease.context_id:016x}"
         self.ending: Failure | None = None
-        self.failures = Failures(self.tell_raised)
+        self.failures = ContextFailures(self.tell_raised)
         # Set while a profile is being taken.
-        self.recorder: Recorder | None = None
+        self.profiler: Profiler | None = None
         self.managers: weakref.WeakValueDictionary[int, CancellationManager] = (
             weakref.WeakValueDictionary()
         )
@@ -65,7 +65,7 @@ class Session:
         self.canceller = Canceller(coordinator, self.lease, self._has_ended)
         self.interrupts = Interrupts(self, coordinator)
         self.take_view(grant.view)
-        self._watch = Watch(self, coordinator, self._has_ended)
+        self._watch = CoordinatorWatch(self, coordinator, self._has_ended)
         threading.Thread(target=self._watch.run, name="afield-watch", daemon=True).start()
 
     @property
@@ -77,10 +77,10 @@ class Session:
         return [stream for stream in self.live_streams if stream.is_started]
 
     @property
-    def lasting_work(self) -> list[waiting.Request]:
+    def outliving_work(self) -> list[waiting.Request]:
         """Answered once the unfinished ops whose effects outlive the context are done."""
-        marks = (stream.lasting_work for stream in self.streams)
-        return [mark for mark in marks if mark and not mark.is_done]
+        syncs = (stream.outliving_work for stream in self.streams)
+        return [sync for sync in syncs if sync and not sync.is_done]
 
     def require_open(self) -> None:
         if self.ending:
@@ -98,12 +98,12 @@ class Session:
         """The program has this failure or cancel, so tensors whose writes it skipped are usable."""
         for stream in self.running_streams:
             if not stream.failure:
-                stream.put(Order((stream_pb2.RAISED, raised_id)))
+                stream.put(Instruction((stream_pb2.RAISED, raised_id)))
 
     def settle(self, timeout_s: float | None) -> bool:
         """Let the queued work finish, for so long, whatever comes of it."""
-        marks = [stream.ask(stream_pb2.SYNC) for stream in self.running_streams]
-        return waiting.block(marks, (), timeout_s)
+        syncs = [stream.ask(stream_pb2.SYNC) for stream in self.running_streams]
+        return waiting.block(syncs, (), timeout_s)
 
     def cancel_all(self, why: str) -> None:
         root, reason = self.root, CancelledError(why)
@@ -121,7 +121,7 @@ class Session:
                 self._coordinator.insist("CloseContext", self.lease, timeout_s)
         self._coordinator.close()
 
-    def disown(self) -> None:
+    def disable_after_fork(self) -> None:
         """In a forked child: refuse all use, and touch neither gRPC nor a lock."""
         self.ending = Failure.of(
             ContextLostError(
@@ -130,7 +130,7 @@ class Session:
             )
         )
         for stream in self.streams:
-            stream.failure, stream.room = self.ending, -1
+            stream.failure, stream.queue_limit = self.ending, -1
 
     def carry(self, stream: WorkerStream, pipe: Pipe) -> None:
         """Keep a stream connected, for as long as it can be."""
@@ -174,7 +174,7 @@ class Session:
                 peer.abandon(abandoned.tensor)
         for output in envelope.outputs:
             with contextlib.suppress(Exception):
-                progress.make_way()
+                progress.erase_bar()
                 file = sys.stderr if output.is_error else sys.stdout
                 # On Windows, a pipe or a file takes only the characters of one code page.
                 encoding = getattr(file, "encoding", None) or "utf-8"
@@ -183,7 +183,7 @@ class Session:
         for loss in envelope.losses:
             if peer := self._streams.get(loss.incarnation):
                 reason = f"worker {stream.info.name} cannot reach {peer.info.name}: {loss.reason}"
-                peer.post(_loss_of(stream, reason))
+                peer.send_ahead(_loss_of(stream, reason))
 
     def _known_managers(self) -> list[CancellationManager]:
         return list(filter(None, (known() for known in self.managers.valuerefs())))
@@ -193,7 +193,7 @@ class Session:
         with self._lock:
             if not self.ending:
                 self.ending = Failure.of(why)
-                if self.lasting_work:
+                if self.outliving_work:
                     self.failures.add(self.ending)
             self._end(why)
 
@@ -221,14 +221,14 @@ class Session:
             if stream.is_started:
                 self.failures.add(failure, is_harmless=not stream.may_have_ops_left)
             for manager in self._known_managers():
-                mark = manager._marks.get(stream)
-                if stream in manager._streams and not (mark and mark.is_done):
+                sync = manager._syncs.get(stream)
+                if stream in manager._streams and not (sync and sync.is_done):
                     manager._note_failure(failure, self)
             stream.fail(failure)
             # Only now is it certain that no thread starts the stream and issues a copy from it.
             if stream.is_started:
                 for other in self.live_streams:
-                    other.post(_loss_of(stream, message))
+                    other.send_ahead(_loss_of(stream, message))
             else:
                 del self._streams[stream.info.incarnation]
 

@@ -57,43 +57,43 @@ def block(
     requests: Sequence[Request],
     managers: Sequence[Cancellable],
     timeout_s: float | None,
-    hurry: Callable[[], object] = tuple,
+    flush: Callable[[], object] = tuple,
 ) -> bool:
     """True once every request is answered. False on a cancel, or when the time is up.
 
-    `hurry` is called just before sleeping, so that the thread which it wakes finds the GIL free.
+    `flush` is called just before sleeping, so that the thread which it wakes finds the GIL free.
     """
-    bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-    ring = functools.partial(bell.put, None)
+    wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+    wake = functools.partial(wakeups.put, None)
     began_at, bar = time.perf_counter(), None
     deadline, wake_at = math.inf, began_at + progress.PATIENCE_S
     if timeout_s is not None:
         deadline, wake_at = awake.now() + timeout_s, min(wake_at, began_at + timeout_s)
     try:
         for manager in managers:
-            manager._sleepers.add(ring)
+            manager._sleepers.add(wake)
         for request in requests:
-            request.listeners.append(ring)
+            request.listeners.append(wake)
             while not request.is_done:
                 for manager in managers:
                     if manager.reason is not None:
                         return False
                 sleep_s = min(max(wake_at - time.perf_counter(), 0), _LONGEST_SLEEP_S)
                 try:
-                    hurry()
-                    bell.get(timeout=sleep_s)
+                    flush()
+                    wakeups.get(timeout=sleep_s)
                 except queue.Empty:
                     if time.perf_counter() < wake_at:
                         continue
                     if (left_s := deadline - awake.now()) <= 0:
-                        request.listeners.remove(ring)
+                        request.listeners.remove(wake)
                         return False
-                    bar = bar or progress.Bar(requests, began_at)
+                    bar = bar or progress.ProgressBar(requests, began_at)
                     wake_at = time.perf_counter() + min(left_s, bar.tick())
         return True
     finally:
         for manager in managers:
-            manager._sleepers.discard(ring)
+            manager._sleepers.discard(wake)
         for observe in observers:
             observe(requests, began_at)
         if bar:
@@ -105,11 +105,11 @@ def wait(
     session: Session,
     manager: CancellationManager,
     timeout_s: float | None = None,
-    hurry: Callable[[], object] = tuple,
+    flush: Callable[[], object] = tuple,
 ) -> None:
     """Wait as the user's thread does: a cancel raises, and Ctrl-C may cancel the work."""
     try:
-        is_answered = block(requests, (manager,), timeout_s, hurry)
+        is_answered = block(requests, (manager,), timeout_s, flush)
     except KeyboardInterrupt:
         session.interrupts.interrupt()
         raise

@@ -41,7 +41,7 @@ class RetracingWarning(RuntimeWarning):
     """An `af.function` is traced again on every call."""
 
 
-class _Known(NamedTuple):
+class _CachedTrace(NamedTuple):
     """A trace, and when it may be used."""
 
     program: Program
@@ -66,7 +66,7 @@ class Function:
         self._fn = fn
         # By signature, with the last one used first. Threads and finalizers change it, so each
         # change is one assignment.
-        self._programs: dict[Hashable, tuple[_Known, ...]] = {}
+        self._programs: dict[Hashable, tuple[_CachedTrace, ...]] = {}
         self._traces_in_a_row = 0
         # Why the last trace to go went, in the user's name for what it had read.
         self._last_gone: str | None = None
@@ -121,7 +121,7 @@ class Function:
     def forget(self, session: object) -> None:
         self._drop(lambda known: known.device._stream.session is session)
 
-    def _drop(self, is_unwanted: Callable[[_Known], bool]) -> None:
+    def _drop(self, is_unwanted: Callable[[_CachedTrace], bool]) -> None:
         for signature, candidates in self._programs.copy().items():
             kept = tuple(itertools.filterfalse(is_unwanted, candidates))
             if not kept:
@@ -202,11 +202,13 @@ class Function:
                     "a new tensor, where NumPy has a scalar.)"
                 )
             variables = [leaf for leaf in static.values() if isinstance(leaf, Variable)]
-            known = _Known(program, result_nesting, device, guards, number, static_ids, variables)
+            known = _CachedTrace(
+                program, result_nesting, device, guards, number, static_ids, variables
+            )
             self._keep(signature, known)
         return program, result_nesting
 
-    def _keep(self, signature: Hashable, known: _Known) -> None:
+    def _keep(self, signature: Hashable, known: _CachedTrace) -> None:
         if known.guards.used_up:
             self._last_gone = known.guards.used_up
             return

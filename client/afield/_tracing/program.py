@@ -12,7 +12,7 @@ import numpy as np
 from afield._array.tensor import Tensor
 from afield._dispatch import apply_many, transfer
 from afield._dispatch.call_site import calling_site
-from afield._dispatch.handle import Handle, kind_of
+from afield._dispatch.handle import Handle, placed_spec
 from afield._dispatch.recording import Storage, announce, share_storage, storage_of
 from afield._runtime import ambient_state
 from afield._runtime.waiting import next_id
@@ -36,7 +36,7 @@ class _Registered:
         for definition in message.batch.definitions:
             definition.device = trace.device._index
         data = np.frombuffer(message.SerializeToString(), np.uint8)
-        self.code = transfer.upload(data, trace.device, is_steady=True)
+        self.code = transfer.upload(data, trace.device, is_uncancellable=True)
         specs: list[Spec] = [output._spec for output in outputs]
         cost_ns = sum(step.definition.cost_ns for step in steps)
         self.op = replace(
@@ -96,7 +96,7 @@ class Program:
         if tapes:
             self._replay(bindings)
         elif self._shares_storage:
-            self._carry_storage(traced, bindings)
+            self._propagate_storage(traced, bindings)
         if originals:
             self._protect_views_of_copies(originals, bindings)
             bindings = bindings | originals
@@ -110,7 +110,7 @@ class Program:
         for x in self._returned:
             if type(x) is Traced and x._storage in storages:
                 view = bindings[x._id]
-                view._kind = kind_of(view._spec._replace(readonly=True), view.device)
+                view._kind = placed_spec(view._spec._replace(readonly=True), view.device)
 
     def _refuse_hidden_writes(self, arguments: list[Tensor]) -> None:
         """A tape inside the function took each parameter for a storage of its own."""
@@ -162,7 +162,7 @@ class Program:
                 )
                 announce(real, tapes)
 
-    def _carry_storage(self, traced: Sequence[Tensor], bindings: dict[int, Tensor]) -> None:
+    def _propagate_storage(self, traced: Sequence[Tensor], bindings: dict[int, Tensor]) -> None:
         """Note the writes, and the results that may be views, for tapes that are still to ask."""
         storages: dict[Storage | None, Storage] = {
             x._storage: x._storage for x in self._captured if x._storage

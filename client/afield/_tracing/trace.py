@@ -12,13 +12,13 @@ from afield import _dispatch
 from afield._array.tensor import Tensor
 from afield._dispatch import planning, transfer
 from afield._dispatch.call_site import site_of
-from afield._dispatch.handle import Handle, kind_of
+from afield._dispatch.handle import Handle, placed_spec
 from afield._dispatch.recording import WRITES, Event, Storage, announce, storage_of
 from afield._runtime import ambient_state
 from afield._runtime.device import Device
 from afield._runtime.waiting import next_id
 from afield._variable import updates
-from afield._variable.updates import Pending, Update
+from afield._variable.updates import PendingUpdates, Update
 from afield_core.errors import TracingError
 from afield_core.op import Effect, Op
 from afield_core.ops import variables
@@ -75,7 +75,7 @@ class Trace:
         # What a tape would have heard, for one that is open when the function is called.
         self.events: list[Event] = []
         self.captured: dict[int, Tensor] = {}
-        self.assignments: dict[object, Pending] = {}
+        self.assignments: dict[object, PendingUpdates] = {}
         self.written: dict[Storage, str] = {}
         # Those of them that were written between the making of a tape and its gradients.
         self.written_under_tape: dict[Storage, str] = {}
@@ -95,7 +95,7 @@ class Trace:
         tensor = object.__new__(Traced)
         tensor.__del__ = tuple  # type: ignore[assignment]
         tensor._kind, tensor._id, tensor._storage = (
-            kind_of(spec, self._usual_device),
+            placed_spec(spec, self._usual_device),
             next_id(),
             None,
         )
@@ -118,7 +118,7 @@ class Trace:
             raise TracingError(
                 "a call of an af.function belongs to one manager. Enter the manager outside it."
             )
-        self.visit(named)
+        self.request_device(named)
         operands = [_dispatch.as_operand(operand) for operand in given]
         if op.effect is not Effect.FRESH and not isinstance(operands[0], Handle):
             operands[0] = self.upload(np.asarray(operands[0]))
@@ -146,18 +146,18 @@ class Trace:
         announce(Event(op, operands, attributes, results, site, next_id()), ambient.tapes)
         return results if inference.is_several else results[0]
 
-    def visit(self, device: Device | None) -> None:
+    def request_device(self, device: Device | None) -> None:
         """Something asks for this device."""
         if device is not None and device is not self._usual_device:
             self._require(device)
 
     def move(self, x: Handle, device: Device) -> Tensor:
         """It stays where the function runs, but is a copy wherever it would be one eagerly."""
-        self.visit(device)
+        self.request_device(device)
         if device is x.device:
             return x._as_operand()
         moved = _dispatch.apply(COPY, x, order="K")
-        moved._kind = kind_of(moved._spec, device)
+        moved._kind = placed_spec(moved._spec, device)
         return moved
 
     def note_tape(self, made_at: int) -> None:
@@ -184,7 +184,7 @@ class Trace:
         """It takes effect when the function ends."""
         self._require(variable.device)
         self.outlives |= variable.container is not None
-        pending = self.assignments.setdefault(variable._identity, Pending(variable))
+        pending = self.assignments.setdefault(variable._identity, PendingUpdates(variable))
         with ambient_state.changed(tapes=()):
             value, *indices = map(self._snapshot, (update.value, *update.indices))
             pending.add(update._replace(value=value, indices=indices))
@@ -212,7 +212,7 @@ class Trace:
         )
 
     def _constant(self, array: Array) -> Tensor:
-        return transfer.upload(array, self.device, is_steady=True)
+        return transfer.upload(array, self.device, is_uncancellable=True)
 
     def _require(self, device: Device) -> None:
         if self._required_device not in (None, device):

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from afield._dispatch import apply, apply_many, placement
 from afield._dispatch.arguments import integers
 from afield._runtime import ambient_state
-from afield._user_code.shipping import Part, Shipment
+from afield._user_code.pickled_call import Part, PickledCall
 from afield_core import user_code
 from afield_core.dtypes import DType, canonical
 from afield_core.ops.rules.inference import allocatable
@@ -48,17 +48,17 @@ class PyFunction:
         if user_code.is_cancelled:
             # A worker has imported the module that this is in.
             return self._fn(*bound, *args, **kwargs)
-        shipment = Shipment(self._fn, bound, args, kwargs)
-        resources = shipment.resources
+        call = PickledCall(self._fn, bound, args, kwargs)
+        resources = call.resources
         if len({(each.device, each.container) for each in resources}) > 1:
             raise ValueError(
                 "one call can use the resources of one container on one device, since each "
                 f"container is a process of its own. These differ: {resources}"
             )
         named = resources[0].device if resources else ambient_state.current.get().device
-        device = placement.for_op(CALL_PYTHON, shipment.tensors, named)
-        tensors = [tensor.to_device(device) for tensor in shipment.tensors]
-        pickled = shipment.send(device, self._parts)
+        device = placement.for_op(CALL_PYTHON, call.tensors, named)
+        tensors = [tensor.to_device(device) for tensor in call.tensors]
+        pickled = call.send(device, self._parts)
         returned: Any = apply(
             CALL_PYTHON,
             *pickled,

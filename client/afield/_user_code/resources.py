@@ -7,8 +7,8 @@ from afield._dispatch import apply, placement
 from afield._runtime import ambient_state
 from afield._runtime.device import Device
 from afield._user_code.fingerprint import fingerprint
+from afield._user_code.pickled_call import PickledCall
 from afield._user_code.pickling import ResourceName
-from afield._user_code.shipping import Shipment
 from afield._variable import containers
 from afield._variable.containers import require_name
 from afield_core import user_code
@@ -50,7 +50,7 @@ def resource(
     if not callable(factory):
         raise TypeError(f"a factory is a function that makes the object, not {factory!r:.80}")
     anywhere = device is None and ambient_state.current.get().device is None
-    device, shipment = placement.for_new_tensor(device), Shipment(factory, (), (), {})
+    device, call = placement.for_new_tensor(device), PickledCall(factory, (), (), {})
     named = {
         "name": name,
         "container": container,
@@ -60,7 +60,7 @@ def resource(
         "replace": bool(replace),
     }
     while True:
-        made = int(apply(CREATE_RESOURCE, *shipment.send(device, []), device=device, **named))
+        made = int(apply(CREATE_RESOURCE, *call.send(device, []), device=device, **named))
         if made >= 0:
             return Resource(name, container, device, made)
         # A negative answer names the worker that has it.

@@ -84,7 +84,7 @@ def _issue(op: Op, changes: Iterable[tuple[Tensor, Sequence[Update]]]) -> Tensor
     return apply(op, *operands, modes=",".join(modes), device=operands[0].device, **attributes)
 
 
-class Pending:
+class PendingUpdates:
     """The updates of one variable that wait for the end of a traced function."""
 
     def __init__(self, variable: Variable) -> None:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from afield._runtime.cancellation import CancellationManager
 
 
-class Order(NamedTuple):
+class Instruction(NamedTuple):
     """An instruction other than an op, a release or a question."""
 
     words: tuple[int, ...]
@@ -24,7 +24,7 @@ class Order(NamedTuple):
     array: Array | None = None
     on_sent: Callable[[], object] | None = None
     # More for the envelope that it goes in.
-    enclosure: Envelope | None = None
+    envelope: Envelope | None = None
     # For a SEND or a RECEIVE: the line that issued it.
     site: str = ""
 
@@ -32,4 +32,4 @@ class Order(NamedTuple):
 # A negative number is a release. A list is an op: its plan, results, operands and manager. A plain
 # tuple is a question: its words and manager. A request is answered here, once all before it has
 # been packed. None only wakes the sender.
-Entry: TypeAlias = int | list[Any] | tuple[Any, ...] | Order | Request | None
+Entry: TypeAlias = int | list[Any] | tuple[Any, ...] | Instruction | Request | None

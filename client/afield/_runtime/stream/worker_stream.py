@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 from afield._runtime import ambient_state, waiting
 from afield._runtime.device import Device, Worker
-from afield._runtime.stream.entries import Entry, Order
+from afield._runtime.stream.entries import Entry, Instruction
 from afield._runtime.stream.freeing import when_freed
-from afield._runtime.stream.packing import Packer
+from afield._runtime.stream.packer import Packer
 from afield._runtime.stream.sender import Sender
 from afield._runtime.waiting import Request
 from afield_core.errors import ProtocolError
@@ -52,13 +52,13 @@ class WorkerStream:
 
         self.packer = Packer(session)
         self._window = session.lease.limits.queued_bytes
-        self._sender = Sender(self.packer, self._window, self.expect)
+        self._sender = Sender(self.packer, self._window, self.new_request)
         self.put: Callable[[Entry], None] = self._sender.entries.put
-        self.hurry, self.rush = self._sender.hurry, self._sender.rush
+        self.flush, self.force_flush = self._sender.flush, self._sender.force_flush
         self.queue_length = self._sender.entries.qsize
-        # A producer calls `make_room` when the queue is longer than this. It is negative while the
+        # A producer waits for room when the queue is longer than this. It is negative while the
         # stream is not running, so that one comparison covers both.
-        self.room = -1
+        self.queue_limit = -1
         self._unpaced_bytes = 0
 
         self.reads = 0
@@ -67,7 +67,7 @@ class WorkerStream:
         # Answered once it is known whether the worker can map this process's memory.
         self.sharing_settled = Request()
         self.sharing = Sharing(
-            self.post, self.sharing_settled.resolve, session.lease.shared_memory, when_freed
+            self.send_ahead, self.sharing_settled.resolve, session.lease.shared_memory, when_freed
         )
         self._arrays = pool.Arrays(when_freed)
         self._inbox = Inbox(
@@ -83,34 +83,37 @@ class WorkerStream:
         # Users' functions that the worker has, by digest.
         self.code: dict[str, Tensor] = {}
         # Answered once the last op whose effects outlive the context is done.
-        self.lasting_work: Request | None = None
+        self.outliving_work: Request | None = None
         self._running = threading.Lock()
 
     def prepare(self, array_bytes: int = 0) -> CancellationManager:
         """Wait for room, and give the manager that the next instruction belongs to."""
         manager = ambient_state.current.get().manager or self.session.root
         self._unpaced_bytes += array_bytes
-        if self.queue_length() > self.room or self._unpaced_bytes - array_bytes > self._window // 2:
-            self.make_room(manager)
+        if (
+            self.queue_length() > self.queue_limit
+            or self._unpaced_bytes - array_bytes > self._window // 2
+        ):
+            self._wait_for_room(manager)
             self._unpaced_bytes = array_bytes
         if self not in manager._open_streams:
             manager._join(self)
         return manager
 
-    def make_room(self, manager: CancellationManager) -> None:
+    def _wait_for_room(self, manager: CancellationManager) -> None:
         self.require_usable()
         if not self.is_started:
             # Unlike `Thread.start`, this is one step, which an interrupt cannot split.
             _thread.start_new_thread(self._carry, ())
             self.is_started = True
-            if recorder := self.session.recorder:
-                recorder.enlist(self)
-        if self.room < 0:
-            self.room = _QUEUED_ENTRIES
+            if profiler := self.session.profiler:
+                profiler.add_stream(self)
+        if self.queue_limit < 0:
+            self.queue_limit = _QUEUED_ENTRIES
         else:
-            packed = self.expect()
+            packed = self.new_request()
             self.put(packed)
-            self.hurry()
+            self.flush()
             try:
                 waiting.wait((packed,), self.session, manager)
             finally:
@@ -119,18 +122,18 @@ class WorkerStream:
 
     def require_usable(self) -> None:
         if self.failure:
-            self.room = -1
+            self.queue_limit = -1
             self.session.failures.raise_(self.session.ending or self.failure)
 
-    def expect(self) -> Request:
+    def new_request(self) -> Request:
         """A request that fails if the stream does."""
         request = Request()
         self._pending[request.id] = request
         if self.failure:
-            self.answer(request.id, self.failure)
+            self.resolve(request.id, self.failure)
         return request
 
-    def answer(self, request_id: int, outcome: Any = None) -> None:
+    def resolve(self, request_id: int, outcome: Any = None) -> None:
         if request := self._pending.pop(request_id, None):
             request.resolve(outcome)
 
@@ -139,28 +142,28 @@ class WorkerStream:
         opcode: int,
         *arguments: int,
         manager: CancellationManager | None = None,
-        hurry: bool = True,
+        flush: bool = True,
     ) -> Request:
-        request = self.expect()
+        request = self.new_request()
         if not request.is_done:
             self.put(((opcode, request.id, *arguments), manager))
-            if hurry:
-                self.hurry()
+            if flush:
+                self.flush()
         return request
 
-    def post(self, envelope: pb.Envelope) -> None:
+    def send_ahead(self, envelope: pb.Envelope) -> None:
         """Send this ahead of the queue."""
         if not self.failure:
             self._sender.outbox.add(pb.ENVELOPE, envelope.SerializeToString())
             self._sender.wake()
 
-    def owes(self, request: Request) -> bool:
+    def is_pending(self, request: Request) -> bool:
         return request.id in self._pending
 
     @property
     def may_have_ops_left(self) -> bool:
         packer = self.packer
-        return packer.ops != packer.ops_asked_after or packer.receipt_id in self._pending
+        return packer.ops != packer.ops_asked_after or packer.confirmation_id in self._pending
 
     @property
     def words_through_ops(self) -> int:
@@ -180,24 +183,24 @@ class WorkerStream:
         """The progress, each way, of the array that is moving in chunks."""
         return {"sending to": self._sender.outbox.progress, "reading from": self._inbox.progress}
 
-    def inquire(self) -> None:
-        self.post(pb.Envelope(inquiries=[True]))
+    def ask_activity(self) -> None:
+        self.send_ahead(pb.Envelope(inquiries=[True]))
 
     def abandon(self, tensor_id: int) -> None:
         """Stop the ops that lead to the tensor: those that have left, and then the rest."""
         envelope = pb.Envelope(abandoned=[pb.Abandoned(tensor=tensor_id)])
-        self.post(envelope)
-        self.put(Order((), enclosure=envelope))
-        self.hurry()
+        self.send_ahead(envelope)
+        self.put(Instruction((), envelope=envelope))
+        self.flush()
 
     def fail(self, failure: Failure) -> None:
-        self.failure, self.room = self.failure or failure, -1
+        self.failure, self.queue_limit = self.failure or failure, -1
         self._pipe.close()
         self.sharing.close()
         self._arrays.close()
         self.code.clear()
         for request_id in list(self._pending):
-            self.answer(request_id, self.failure)
+            self.resolve(request_id, self.failure)
         with contextlib.suppress(queue.Empty):
             while True:
                 self._sender.entries.get_nowait()
@@ -230,20 +233,20 @@ class WorkerStream:
         for answer in envelope.answers:
             match answer.WhichOneof("content"):
                 case "spec":
-                    self.answer(answer.request, codec.read_spec(answer.spec))
+                    self.resolve(answer.request, codec.read_spec(answer.spec))
                 case "failure":
-                    self.answer(answer.request, codec.read_failure(answer.failure))
+                    self.resolve(answer.request, codec.read_failure(answer.failure))
                 case "usage":
-                    self.answer(answer.request, answer.usage)
+                    self.resolve(answer.request, answer.usage)
                 case "timeline":
-                    self.answer(answer.request, answer.timeline)
+                    self.resolve(answer.request, answer.timeline)
                 case _:
                     for told in answer.skipping:
                         self.session.failures.count_skipped(told)
-                    self.answer(answer.request)
+                    self.resolve(answer.request)
 
     def _on_payload(self, request_id: int, outcome: Outcome) -> None:
         if not isinstance(outcome, Failure):
             self.reads += 1
             self.bytes_received += outcome.nbytes
-        self.answer(request_id, outcome)
+        self.resolve(request_id, outcome)

@@ -27,7 +27,7 @@ _RETRY_S = 0.05
 _LONGEST_RENEWAL_S = 60.0
 
 
-class Watch:
+class CoordinatorWatch:
     def __init__(self, session: Session, coordinator: Stub, has_ended: threading.Event) -> None:
         self._session, self._coordinator, self._has_ended = session, coordinator, has_ended
         coordinator.was_reached = True

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from afield._runtime.stream.entries import Entry, Order
+from afield._runtime.stream.entries import Entry, Instruction
 from afield._runtime.stream.small_uploads import SmallUploads
 from afield._runtime.waiting import Request
 from afield_core.failure import Failure
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _BATCH_WORDS = 32_768
 
 
-class Draft:
+class BatchBuilder:
     """A batch and whatever goes with it, while it is being filled."""
 
     bulk: Bulk | None = None
@@ -88,56 +88,58 @@ class Packer:
         self.ops = 0
         # The first question after the last op, and the count of ops before it. Its answer shows
         # that they have all run.
-        self.receipt_id = self.ops_asked_after = 0
+        self.confirmation_id = self.ops_asked_after = 0
         self.bytes_sent = 0
         self.bytes_copied = 0
 
-    def fill(self, draft: Draft, entry: Entry, take: Callable[[], Entry], waiting: int) -> bool:
-        """Pack `entry` and up to `waiting` more. False if the draft was full before that."""
-        words, manager, ops = draft.words, None, 0
+    def fill(
+        self, builder: BatchBuilder, entry: Entry, take: Callable[[], Entry], waiting: int
+    ) -> bool:
+        """Pack `entry` and up to `waiting` more. False if the builder was full before that."""
+        words, manager, ops = builder.words, None, 0
         while True:
             if type(entry) is list:
                 if entry[-1] is not manager:
-                    self._enter(manager := entry[-1], draft)
+                    self._enter(manager := entry[-1], builder)
                 del entry[-1]
                 plan = entry[0]
-                entry[0] = plan.slot or self._define(plan, draft)
+                entry[0] = plan.slot or self._define(plan, builder)
                 for place in plan.scalars:
-                    entry[place] = draft.constant(entry[place])
+                    entry[place] = builder.constant(entry[place])
                 words += entry
                 ops += 1
-                is_full = len(words) > _BATCH_WORDS or draft.inline_bytes > draft.most_bytes
+                is_full = len(words) > _BATCH_WORDS or builder.inline_bytes > builder.most_bytes
             elif type(entry) is int:
                 words.append(entry)
                 is_full = len(words) > _BATCH_WORDS
             elif type(entry) is tuple:
                 if entry[1] is not manager and entry[1] is not None:
-                    self._enter(manager := entry[1], draft)
+                    self._enter(manager := entry[1], builder)
                 words += entry[0]
                 if self.ops_asked_after != self.ops + ops:
-                    self.receipt_id, self.ops_asked_after = entry[0][1], self.ops + ops
+                    self.confirmation_id, self.ops_asked_after = entry[0][1], self.ops + ops
                 is_full = len(words) > _BATCH_WORDS
             else:
-                is_full, manager = self._add_other(entry, draft), None
+                is_full, manager = self._add_other(entry, builder), None
             if is_full or not waiting:
                 self.ops += ops
                 return not waiting
             entry = take()
             waiting -= 1
 
-    def _add_other(self, entry: Entry, draft: Draft) -> bool:
+    def _add_other(self, entry: Entry, builder: BatchBuilder) -> bool:
         if isinstance(entry, Request):
-            draft.awaited_by += (entry,)
-        elif isinstance(entry, Order):
+            builder.awaited_by += (entry,)
+        elif isinstance(entry, Instruction):
             if entry.manager is not None:
-                self._enter(entry.manager, draft)
+                self._enter(entry.manager, builder)
             if entry.site and entry.site != self._site:
                 self._site = entry.site
-                draft.words += (pb.AT, len(draft.batch.sites))
-                draft.batch.sites.append(entry.site)
-                draft.inline_bytes += len(entry.site)
-            draft.words += entry.words
-            draft.array_bytes += entry.nbytes
+                builder.words += (pb.AT, len(builder.batch.sites))
+                builder.batch.sites.append(entry.site)
+                builder.inline_bytes += len(entry.site)
+            builder.words += entry.words
+            builder.array_bytes += entry.nbytes
             match entry.words:
                 case (pb.RETIRE, manager_id):
                     self._known_managers.discard(manager_id)
@@ -145,26 +147,26 @@ class Packer:
                     self.bytes_sent += entry.nbytes
                 case _:
                     self.bytes_copied += entry.nbytes
-            if entry.enclosure is not None:
-                draft.envelope.MergeFrom(entry.enclosure)
+            if entry.envelope is not None:
+                builder.envelope.MergeFrom(entry.envelope)
             if entry.array is not None:
-                self._attach(entry, draft)
-        is_full = len(draft.words) > _BATCH_WORDS or draft.inline_bytes > draft.most_bytes
-        return is_full or draft.bulk is not None
+                self._attach(entry, builder)
+        is_full = len(builder.words) > _BATCH_WORDS or builder.inline_bytes > builder.most_bytes
+        return is_full or builder.bulk is not None
 
-    def _attach(self, upload: Order, draft: Draft) -> None:
+    def _attach(self, upload: Instruction, builder: BatchBuilder) -> None:
         manager = upload.manager
         assert upload.array is not None and manager is not None
-        draft.bulk = write_payload(upload.words[1], upload.array, draft.envelope.payloads.add())
-        if draft.bulk is None:
-            draft.inline_bytes += upload.nbytes
-            draft.uploads.owners[upload.words[1]] = manager
+        builder.bulk = write_payload(upload.words[1], upload.array, builder.envelope.payloads.add())
+        if builder.bulk is None:
+            builder.inline_bytes += upload.nbytes
+            builder.uploads.owners[upload.words[1]] = manager
             return
-        draft.bulk.obstacle = lambda: Failure.of(manager.reason) if manager.reason else None
+        builder.bulk.obstacle = lambda: Failure.of(manager.reason) if manager.reason else None
         if upload.on_sent:
-            draft.bulk.on_finished = upload.on_sent
+            builder.bulk.on_finished = upload.on_sent
 
-    def _enter(self, manager: CancellationManager, draft: Draft) -> None:
+    def _enter(self, manager: CancellationManager, builder: BatchBuilder) -> None:
         if manager._id == self._manager_id:
             return
         if manager._id not in self._known_managers:
@@ -172,19 +174,19 @@ class Packer:
             for ancestor in reversed(manager._lineage_in(self._session)):
                 if ancestor._id not in self._known_managers:
                     self._known_managers.add(ancestor._id)
-                    ancestor._describe(parent, draft.envelope.scopes.add())
+                    ancestor._describe(parent, builder.envelope.scopes.add())
                 parent = ancestor
         self._manager_id = manager._id
-        draft.words += (pb.ENTER, manager._id)
+        builder.words += (pb.ENTER, manager._id)
 
-    def _define(self, plan: Plan, draft: Draft) -> int:
+    def _define(self, plan: Plan, builder: BatchBuilder) -> int:
         index = self._defined % self._session.lease.limits.definitions
         self._defined += 1
         if evicted := self._slots.get(index):
             evicted.slot = 0
         self._slots[index] = plan
         plan.slot = pb.FIRST_SLOT + index
-        draft.words += (pb.DEFINE, plan.slot, len(draft.batch.definitions))
-        draft.batch.definitions.append(plan.definition)
-        draft.inline_bytes += plan.definition.ByteSize()
+        builder.words += (pb.DEFINE, plan.slot, len(builder.batch.definitions))
+        builder.batch.definitions.append(plan.definition)
+        builder.inline_bytes += plan.definition.ByteSize()
         return plan.slot

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from afield._dispatch.call_site import site_of
 from afield._runtime import waiting
-from afield._runtime.stream.entries import Order
+from afield._runtime.stream.entries import Instruction
 from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class Track:
         return 0 if least <= 0 <= most else (least + most) / 2
 
 
-class Recorder:
+class Profiler:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.start_ns = time.perf_counter_ns()
@@ -65,33 +65,33 @@ class Recorder:
         self._this_thread, self._thread_numbers = threading.local(), itertools.count()
 
     def start(self) -> None:
-        self.session.recorder = self
+        self.session.profiler = self
         waiting.observers.append(self._note_wait)
         for stream in self.session.running_streams:
-            self.enlist(stream)
+            self.add_stream(stream)
 
-    def enlist(self, stream: WorkerStream) -> None:
+    def add_stream(self, stream: WorkerStream) -> None:
         self.tracks.setdefault(stream, Track())
-        stream.put(Order((pb.RECORD, 1)))
+        stream.put(Instruction((pb.RECORD, 1)))
 
     def note_transfer(self, transfer_id: int) -> None:
         if len(self.sites) < _MOST_NOTES:
             self.sites[transfer_id] = _origin()[1]
 
     def stop(self) -> None:
-        self.session.recorder = None
+        self.session.profiler = None
         for stream in list(self.tracks):
-            stream.put(Order((pb.RECORD, 0)))
+            stream.put(Instruction((pb.RECORD, 0)))
         if self._note_wait in waiting.observers:
             waiting.observers.remove(self._note_wait)
 
     def collect(self, timeout_s: float | None) -> None:
         """No cancel ends this wait: it stops the work, whose timeline is then wanted the more."""
         try:
-            marks = {stream: stream.ask(pb.SYNC) for stream in list(self.tracks)}
-            waiting.block(list(marks.values()), (), timeout_s)
-            for stream, mark in marks.items():
-                if mark.is_done:
+            syncs = {stream: stream.ask(pb.SYNC) for stream in list(self.tracks)}
+            waiting.block(list(syncs.values()), (), timeout_s)
+            for stream, sync in syncs.items():
+                if sync.is_done:
                     _fetch(stream, self.tracks[stream], timeout_s)
         except KeyboardInterrupt:
             self.session.interrupts.interrupt()

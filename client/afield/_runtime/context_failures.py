@@ -22,7 +22,7 @@ def only_shown() -> Iterator[None]:
         _is_only_shown.reset(token)
 
 
-class Failures:
+class ContextFailures:
     def __init__(self, on_raised: Callable[[int], None]) -> None:
         self._on_raised = on_raised
         self._unseen: dict[int, Failure] = {}

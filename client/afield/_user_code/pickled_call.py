@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _FUNCTIONS_KEPT = 32
 
 
-class Shipment:
+class PickledCall:
     """A call as it is now. Tensors and resources stay where they are, and are named in it."""
 
     def __init__(
@@ -66,9 +66,9 @@ class Shipment:
     def send(self, device: Device, held: list[Part]) -> list[Any]:
         """The first operands of its op. The parts are put in `held`, in place of earlier ones."""
         stream = device._stream
-        store = _stores.get(stream) or _stores.setdefault(stream, _Store())
-        held[:] = parts = [store.part_for(data) for data in self._parts]
-        store.keep(self._name, parts)
+        cache = _caches.get(stream) or _caches.setdefault(stream, _PartCache())
+        held[:] = parts = [cache.part_for(data) for data in self._parts]
+        cache.keep(self._name, parts)
         return [np.frombuffer(self._arguments, np.uint8), *(part.on(stream) for part in parts)]
 
 
@@ -96,15 +96,15 @@ class Part:
         tensor = stream.code.get(self._key)
         if tensor is None or (self._arrival and isinstance(self._arrival.outcome, Failure)):
             data = np.frombuffer(self.data, np.uint8)
-            tensor = transfer.upload(data, stream.worker.devices[0], is_steady=True)
+            tensor = transfer.upload(data, stream.worker.devices[0], is_uncancellable=True)
             # The worker may have had no room for it.
-            self._arrival = stream.ask(pb.CHECK, tensor._id, hurry=False)
+            self._arrival = stream.ask(pb.CHECK, tensor._id, flush=False)
             weakref.finalize(self, stream.code.pop, self._key, None).atexit = False
             stream.code[self._key] = tensor
         return tensor
 
 
-class _Store:
+class _PartCache:
     """The parts on one worker: those of live functions, and of the last few that were called."""
 
     def __init__(self) -> None:
@@ -132,4 +132,4 @@ class _Store:
             self._recent.pop(oldest, None)
 
 
-_stores: weakref.WeakKeyDictionary[WorkerStream, _Store] = weakref.WeakKeyDictionary()
+_caches: weakref.WeakKeyDictionary[WorkerStream, _PartCache] = weakref.WeakKeyDictionary()
