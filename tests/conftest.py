@@ -46,7 +46,7 @@ def ctx(shared_context):
     yield shared_context
     open_contexts.opened.remove(shared_context)
     session = shared_context._session
-    session.settle(60)
+    session.workers.settle(60)
     for failure in session.failures.unseen:
         session.failures.see(failure)
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import afield as af
-from afield._runtime.session import Session
 from afield._runtime.stream.freeing import when_freed
+from afield._runtime.worker_table import WorkerTable
 from afield_proto.shm.sharing import Sharing
 from daemons import status, until
 from patching import start_coordinator, start_worker
@@ -77,7 +77,7 @@ def test_arrays_are_still_freed_after_a_failure_to_free_one(caplog):
 
 def test_timeouts_still_pass_after_one_has_failed(ctx, monkeypatch, caplog):
     first = af.CancellationManager(timeout=0.2)
-    fail_once(monkeypatch, first, "_on_cancel")
+    fail_once(monkeypatch, first._scope, "_on_cancel")
     second = af.CancellationManager(timeout=0.2)
     until(lambda: second.reason)
     assert "a fault in _on_cancel" in caplog.text
@@ -99,7 +99,7 @@ def test_a_client_goes_on_following_the_cluster_and_tells_of_a_stream_that_canno
 ):
     address = daemons.up().address
     context = daemons.connect(address)
-    fail_once(monkeypatch, Session, "take_view")
+    fail_once(monkeypatch, WorkerTable, "take_view")
     daemons.worker(address, "late")
     until(lambda: len(context.workers) == 2)
     assert "a fault in take_view" in caplog.text

@@ -139,7 +139,7 @@ def test_a_producer_waits_for_a_worker_that_lags(context):
             counter += 1
             next(issued)
 
-    stream = context._session.streams[0]
+    stream = context._session.workers.streams[0]
     with frozen(context.workers[0].pid):
         producer = in_thread(produce, x)
         until(lambda: stream._sender.weight >= MiB and stream.queue_length() > stream.queue_limit)

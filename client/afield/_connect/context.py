@@ -67,7 +67,7 @@ class Context:
     @property
     def view_id(self) -> int:
         """Rises each time a worker joins or leaves."""
-        return self._session.view.id
+        return self._session.workers.view.id
 
     @property
     def address(self) -> str:
@@ -77,7 +77,7 @@ class Context:
     @property
     def workers(self) -> list[Worker]:
         """The live workers by name, with those that joined after `connect` last."""
-        return [stream.worker for stream in self._session.live_streams]
+        return [stream.worker for stream in self._session.workers.live]
 
     @property
     def devices(self) -> list[Device]:
@@ -88,16 +88,17 @@ class Context:
         """Counted after the queued work and releases."""
         outcomes = self._ask_every_worker(pb.MEASURE)
         usages = [outcome for outcome in outcomes if isinstance(outcome, pb.Usage)]
-        streams = self._session.streams
+        streams = self._session.workers.streams
+        counters = [stream.counters for stream in streams]
         code = [pickled for stream in streams for pickled in list(stream.code.values())]
         return Stats(
             live_tensors=sum(usage.live_tensors for usage in usages) - len(code),
             live_bytes=sum(usage.live_bytes for usage in usages) - sum(x.nbytes for x in code),
-            ops=sum(stream.packer.ops for stream in streams),
-            reads=sum(stream.reads for stream in streams),
-            bytes_sent=sum(stream.packer.bytes_sent for stream in streams),
-            bytes_received=sum(stream.bytes_received for stream in streams),
-            bytes_copied=sum(stream.packer.bytes_copied for stream in streams),
+            ops=sum(each.ops for each in counters),
+            reads=sum(each.reads for each in counters),
+            bytes_sent=sum(each.bytes_sent for each in counters),
+            bytes_received=sum(each.bytes_received for each in counters),
+            bytes_copied=sum(each.bytes_copied for each in counters),
         )
 
     def sync(self) -> None:
@@ -155,13 +156,13 @@ class Context:
     def _finish_work(self, *, only_assignments: bool = False) -> None:
         session = self._session
         try:
-            if not session.settle(_GRACE_S):
+            if not session.workers.settle(_GRACE_S):
                 queued = session.interrupts.survey(_LONGEST_GRACE_S)
                 if not only_assignments or queued.shared_assignments or not queued.is_complete:
-                    waiting.block(session.outliving_work, (), None)
+                    waiting.block(session.workers.outliving_work, (), None)
                 # Short ops get the time to show a failure, for as long as they keep finishing.
                 give_up_at, ops = awake.now() + _LONGEST_GRACE_S, queued.ops
-                while not session.settle(_GRACE_S) and awake.now() < give_up_at:
+                while not session.workers.settle(_GRACE_S) and awake.now() < give_up_at:
                     queued = session.interrupts.survey(_LONGEST_GRACE_S)
                     if ops == (ops := queued.ops) and queued.is_complete:
                         break
@@ -172,7 +173,7 @@ class Context:
     def __enter__(self) -> Self:
         open_contexts.choose(self)
         outer = ambient_state.current.get().device
-        if outer is not None and outer._stream.session is not self._session:
+        if outer is not None and outer._session is not self._session:
             self._outer_devices.append(outer)
             ambient_state.change(device=None)
         return self
@@ -183,7 +184,7 @@ class Context:
         self._close(error)
 
     def __repr__(self) -> str:
-        state = "closed" if self._session.ending else f"{len(self.workers)} worker(s)"
+        state = "closed" if self._session.failures.ending else f"{len(self.workers)} worker(s)"
         return f"<afield.Context {self._session.name} at {self.address}, {state}>"
 
     def _repr_html_(self) -> str:
@@ -191,9 +192,9 @@ class Context:
 
     def _default_device(self) -> Device:
         self._session.require_open()
-        for stream in self._session.live_streams:
+        for stream in self._session.workers.live:
             return stream.worker.devices[0]
-        for stream in self._session.streams:
+        for stream in self._session.workers.streams:
             stream.require_usable()
         raise WorkerLostError(
             f"the cluster at {self.address} has no worker. "
@@ -203,8 +204,8 @@ class Context:
     def _ask_every_worker(self, opcode: int) -> list[object]:
         session = self._session
         session.require_open()
-        requests = [stream.ask(opcode) for stream in session.running_streams]
-        waiting.wait(requests, session, ambient_state.current.get().manager or session.root)
+        requests = session.workers.ask_all(opcode)
+        session.scopes.wait(requests, session.scopes.in_force())
         session.require_open()
         return [request.outcome for request in requests]
 

@@ -7,7 +7,6 @@ import socket
 import time
 from typing import NamedTuple
 
-from afield._runtime import waiting
 from afield._runtime.route import Route
 from afield._runtime.session import Session
 from afield_core import awake
@@ -88,16 +87,12 @@ def _ask_for_context(
 
 
 def _await_workers(session: Session, count: int, timeout_s: float) -> None:
-    give_up_at = awake.now() + timeout_s
-    while True:
-        changed = session.next_view
-        session.require_open()
-        if len(session.live_streams) >= count:
-            session.sort_workers()
+    for _ in session.workers.views(timeout_s):
+        if len(session.workers.live) >= count:
+            session.workers.sort()
             return
-        if not waiting.block([changed], (), give_up_at - awake.now()):
-            address = session.route.address
-            raise ClusterUnreachableError(
-                f"the cluster at {address} has {len(session.live_streams)} of {count} worker(s) "
-                f"after {timeout_s:g} s. Start more with `afield worker --coordinator {address}`."
-            )
+    address = session.route.address
+    raise ClusterUnreachableError(
+        f"the cluster at {address} has {len(session.workers.live)} of {count} worker(s) "
+        f"after {timeout_s:g} s. Start more with `afield worker --coordinator {address}`."
+    )

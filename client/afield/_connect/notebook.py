@@ -17,16 +17,16 @@ _COLUMNS = ("Worker", "Host", "Process", "Devices", "Ops issued", "Sent", "Recei
 def context_as_html(session: Session) -> str:
     title = f"<strong>afield context <code>{session.name}</code></strong>"
     title += f" at {escape(str(session.route.address))}"
-    if session.ending:
-        return f"<div>{title}<br>{escape(session.ending.message)}</div>"
+    if session.failures.ending:
+        return f"<div>{title}<br>{escape(session.failures.ending.message)}</div>"
     rows = [
         (
             *(stream.info.name, stream.info.host, stream.info.pid, ", ".join(stream.info.devices)),
-            f"{stream.packer.ops:,}",
-            format_size(stream.packer.bytes_sent),
-            format_size(stream.bytes_received),
+            f"{stream.counters.ops:,}",
+            format_size(stream.counters.bytes_sent),
+            format_size(stream.counters.bytes_received),
         )
-        for stream in session.live_streams
+        for stream in session.workers.live
     ]
     body = "".join(_row("td", row) for row in rows)
     table = f"<table><thead>{_row('th', _COLUMNS)}</thead><tbody>{body}</tbody></table>"

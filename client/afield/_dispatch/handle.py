@@ -13,7 +13,6 @@ from afield._runtime import ambient_state, awaiting, waiting
 from afield._runtime.device import Device
 from afield_core.dtypes import DType
 from afield_core.errors import DownloadForbiddenError, ProtocolError
-from afield_core.failure import Failure
 from afield_core.spec import Array, Shape, Spec
 from afield_core.units import format_size
 from afield_proto.v1 import stream_pb2 as pb
@@ -133,9 +132,7 @@ def ask(stream: WorkerStream, opcode: int, tensor_id: int, timeout_s: float | No
     """What the worker answers about a tensor, once the work before it is done."""
     if trace := ambient_state.current.get().trace:
         trace.refuse_read()
-    manager = stream.prepare()
-    request = stream.ask(opcode, tensor_id, manager=manager, flush=False)
-    waiting.wait((request,), stream.session, manager, timeout_s, stream.flush)
-    if isinstance(request.outcome, Failure):
-        stream.session.failures.raise_(request.outcome)
-    return request.outcome
+    scope = stream.prepare()
+    request = stream.ask(opcode, tensor_id, scope=scope, flush=False)
+    stream.scopes.wait((request,), scope, timeout_s, stream.flush)
+    return stream.outcome_of(request)

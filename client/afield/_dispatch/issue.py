@@ -80,10 +80,10 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
 
     entry[0] = plan
     stream = plan.stream
-    manager = ambient.manager or stream.session.root
-    if stream.queue_length() > stream.queue_limit or stream not in manager._open_streams:
-        manager = stream.prepare()
-    entry.append(manager)
+    scope = ambient.scope or stream.scopes.root
+    if stream.queue_length() > stream.queue_limit or stream not in scope.open_streams:
+        scope = stream.prepare()
+    entry.append(scope)
     if not plan.is_plain:
         results = _issue_unusual(plan, entry, operands)
         announce(Event(op, operands, attributes, results, plan.site, next_id()), ambient.tapes)

@@ -39,7 +39,7 @@ def for_op(op: Op, operands: Sequence[Any], named: Device | None) -> Device:
 
 
 def require_one_context(devices: Sequence[Device]) -> None:
-    sessions = dict.fromkeys(device._stream.session for device in devices)
+    sessions = dict.fromkeys(device._session for device in devices)
     for session in sessions:
         session.require_open()
     if len(sessions) > 1:

@@ -72,7 +72,7 @@ class Plan:
     ) -> None:
         self.op, self.device, self.stream = op, device, device._stream
         self.inference = inference = infer(op, operands, attributes)
-        _require_within(device._stream.session.lease.limits, inference)
+        _require_within(self.stream.limits, inference)
         self.result_specs: list[PlacedSpec] = [
             placed_spec(spec, device) for spec in inference.specs or ()
         ]

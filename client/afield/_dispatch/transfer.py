@@ -25,7 +25,7 @@ from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
     from afield._array.tensor import Tensor
-    from afield._runtime.cancellation import CancellationManager
+    from afield._runtime.cancel_scope import CancelScope
     from afield._runtime.stream.worker_stream import WorkerStream
 
 _FROM_CLIENT = 0
@@ -45,11 +45,11 @@ def upload(array: Array, device: Device | None, *, is_uncancellable: bool = Fals
         return trace.upload(array)
     device = placement.for_new_tensor(device)
     stream = device._stream
-    limits.require_rank(array.ndim, stream.session.lease.limits.rank)
-    manager = stream.prepare(array.nbytes)
-    owner = stream.session.steady if is_uncancellable else manager
+    limits.require_rank(array.ndim, stream.limits.rank)
+    scope = stream.prepare(array.nbytes)
+    owner = stream.scopes.uncancellable if is_uncancellable else scope
     tensor = new_tensor(placed_spec(spec, device))
-    if profiler := stream.session.profiler:
+    if profiler := device._session.profiler:
         profiler.note_transfer(tensor._id)
     words, site = _receive(tensor, _FROM_CLIENT), _site_of(calling_frame())
     if array.nbytes <= limits.INLINE_BYTES:
@@ -58,12 +58,12 @@ def upload(array: Array, device: Device | None, *, is_uncancellable: bool = Fals
         )
         return tensor
     instruction = Instruction(words, owner, array.nbytes, site=site)
-    if payload := _lend(array, tensor._id, stream, manager):
+    if payload := _lend(array, tensor._id, stream, scope):
         stream.put(instruction._replace(envelope=pb.Envelope(payloads=[payload])))
     elif array.nbytes <= _SNAPSHOT_BYTES:
         stream.put(instruction._replace(array=array.astype(spec.dtype, order="K")))
     else:
-        _send_in_place(array, instruction, stream, manager)
+        _send_in_place(array, instruction, stream, scope)
     stream.flush()
     return tensor
 
@@ -82,19 +82,15 @@ def _receive(tensor: Handle, peer: int) -> tuple[int, ...]:
 
 
 def _lend(
-    array: Array, tensor_id: int, stream: WorkerStream, manager: CancellationManager
+    array: Array, tensor_id: int, stream: WorkerStream, scope: CancelScope
 ) -> pb.Payload | None:
-    def check() -> None:
-        if manager.reason is not None:
-            stream.session.raise_cancelled(manager)
-
     if stream.sharing.can_lend is None and array.nbytes > _SNAPSHOT_BYTES:
-        waiting.wait((stream.sharing_settled,), stream.session, manager)
-    return stream.sharing.lend(tensor_id, array, check)
+        stream.scopes.wait((stream.sharing_settled,), scope)
+    return stream.sharing.lend(tensor_id, array, lambda: stream.scopes.require_live(scope))
 
 
 def _send_in_place(
-    array: Array, instruction: Instruction, stream: WorkerStream, manager: CancellationManager
+    array: Array, instruction: Instruction, stream: WorkerStream, scope: CancelScope
 ) -> None:
     if not (array.dtype.isnative and array.flags.forc):
         array = array.astype(canonical(array.dtype), order="K")
@@ -103,7 +99,7 @@ def _send_in_place(
         instruction._replace(array=array, on_sent=functools.partial(stream.resolve, sent.id))
     )
     stream.flush()
-    waiting.wait((sent,), stream.session, manager)
+    stream.scopes.wait((sent,), scope)
     stream.require_usable()
 
 
@@ -124,27 +120,27 @@ def copy(x: Handle, device: Device) -> Tensor:
         return cast("Tensor", x)
     placement.require_one_context([x.device, device])
     source.prepare()
-    manager = target.prepare(x.nbytes)
-    if source not in manager._open_streams:
-        manager._join(source)
+    scope = target.prepare(x.nbytes)
+    if source not in scope.open_streams:
+        scope.attach(source)
     tensor = new_tensor(placed_spec(x._spec._replace(readonly=False), device))
     if source is target:
-        _copy_within_worker(x, tensor, manager)
+        _copy_within_worker(x, tensor, scope)
     else:
-        _copy_between_workers(x, tensor, manager)
+        _copy_between_workers(x, tensor, scope)
     if ambient.tapes:
         site = calling_site()
         announce(Event(_TO_DEVICE, (x,), {}, (tensor,), site, waiting.next_id()), ambient.tapes)
     return tensor
 
 
-def _copy_between_workers(x: Handle, result: Handle, manager: CancellationManager) -> None:
+def _copy_between_workers(x: Handle, result: Handle, scope: CancelScope) -> None:
     source, target = x._kind.stream, result._kind.stream
-    if profiler := target.session.profiler:
+    if profiler := result.device._session.profiler:
         profiler.note_transfer(result._id)
     site = _site_of(calling_frame())
-    send = Instruction((pb.SEND, result._id, x._id, target.info.incarnation), manager, site=site)
-    receive = Instruction(_receive(result, source.info.incarnation), manager, x.nbytes, site=site)
+    send = Instruction((pb.SEND, result._id, x._id, target.info.incarnation), scope, site=site)
+    receive = Instruction(_receive(result, source.info.incarnation), scope, x.nbytes, site=site)
     # One call into C queues both halves, so neither a thread nor an interrupt comes between them.
     # All workers thus see their transfers in one order, and cannot wait for each other in a ring.
     list(map(operator.call, (source.put, target.put), (send, receive)))
@@ -152,7 +148,7 @@ def _copy_between_workers(x: Handle, result: Handle, manager: CancellationManage
     target.flush()
 
 
-def _copy_within_worker(x: Handle, result: Handle, manager: CancellationManager) -> None:
+def _copy_within_worker(x: Handle, result: Handle, scope: CancelScope) -> None:
     """It is the one op whose operand lies on another device than its own."""
     caller = calling_frame()
     key = _TO_DEVICE, id(caller.f_code), caller.f_lasti, result._kind
@@ -160,5 +156,5 @@ def _copy_within_worker(x: Handle, result: Handle, manager: CancellationManager)
     if plan is None:
         plan = planning.Plan(COPY, [x], {"order": "K"}, result.device, caller)
         planning.remember(planning.plans, key, plan)
-    plan.stream.put([plan, result._id, x._id, manager])
+    plan.stream.put([plan, result._id, x._id, scope])
     plan.stream.put(Instruction((), nbytes=x.nbytes))

@@ -67,7 +67,7 @@ class Profiler:
     def start(self) -> None:
         self.session.profiler = self
         waiting.observers.append(self._note_wait)
-        for stream in self.session.running_streams:
+        for stream in self.session.workers.running:
             self.add_stream(stream)
 
     def add_stream(self, stream: WorkerStream) -> None:

@@ -31,7 +31,7 @@ class _Events:
     def __init__(self, profiler: Profiler) -> None:
         self._profiler = profiler
         self._names = {
-            stream.info.incarnation: stream.info.name for stream in profiler.session.streams
+            stream.info.incarnation: stream.info.name for stream in profiler.session.workers.streams
         }
         self._names[0] = "client"
         # When each copy between workers began to leave, and from which process.

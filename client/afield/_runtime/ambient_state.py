@@ -12,15 +12,15 @@ from afield._runtime.device import Device, require_device
 if TYPE_CHECKING:
     from afield._array.tensor import Tensor
     from afield._dispatch.recording import Recorder
-    from afield._runtime.cancellation import CancellationManager
+    from afield._runtime.cancel_scope import CancelScope
     from afield._tracing.trace import Trace
 
 
 class Ambient(NamedTuple):
     """One value for all of it, so that an op looks it up once."""
 
-    manager: CancellationManager | None = None
-    outer_managers: tuple[CancellationManager | None, ...] = ()
+    scope: CancelScope | None = None
+    outer_scopes: tuple[CancelScope | None, ...] = ()
     device: Device | None = None
     forbids_downloads: bool = False
     tapes: tuple[Recorder, ...] = ()

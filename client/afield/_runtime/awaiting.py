@@ -6,8 +6,6 @@ import asyncio
 import contextlib
 from typing import TYPE_CHECKING
 
-from afield._runtime import ambient_state
-from afield_core.failure import Failure
 from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
@@ -23,20 +21,18 @@ async def until_computed(stream: WorkerStream, tensor_id: int) -> None:
             loop.call_soon_threadsafe(changed.set)
 
     stream.require_usable()
-    manager = ambient_state.current.get().manager or stream.session.root
-    manager._join(stream)
-    request = stream.ask(pb.DESCRIBE, tensor_id, manager=manager)
+    scope = stream.scopes.in_force()
+    scope.attach(stream)
+    request = stream.ask(pb.DESCRIBE, tensor_id, scope=scope)
     request.listeners.append(wake)
-    manager._sleepers.add(wake)
+    scope.waiters.add(wake)
     try:
-        if not request.is_done and manager.reason is None:
+        if not request.is_done and scope.reason is None:
             await changed.wait()
     except asyncio.CancelledError:
         stream.abandon(tensor_id)
         raise
     finally:
-        manager._sleepers.discard(wake)
-    if manager.reason is not None:
-        stream.session.raise_cancelled(manager)
-    if isinstance(request.outcome, Failure):
-        stream.session.failures.raise_(request.outcome)
+        scope.waiters.discard(wake)
+    stream.scopes.require_live(scope)
+    stream.outcome_of(request)

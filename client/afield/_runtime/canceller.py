@@ -15,11 +15,11 @@ from afield_proto.v1 import stream_pb2
 from afield_proto.v1.cluster_pb2 import CancelRequest, Lease
 
 if TYPE_CHECKING:
-    from afield._runtime.cancellation import CancellationManager
+    from afield._runtime.cancel_scope import CancelScope
     from afield._runtime.stream.worker_stream import WorkerStream
 
-# The manager rides along so that no worker is told to retire it before the cancel has arrived.
-_Cancel: TypeAlias = tuple["CancellationManager", stream_pb2.Scope]
+# The scope rides along so that no worker is told to retire it before the cancel has arrived.
+_Cancel: TypeAlias = tuple["CancelScope", stream_pb2.Scope]
 _CALL_TIMEOUT_S = 3.0
 _RETRY_S = 0.1
 _CANCELS_IN_A_CALL = 256
@@ -42,14 +42,14 @@ class Canceller:
         self._guard = ErrorGuard("send a cancel")
         threading.Thread(target=self._run, name="afield-canceller", daemon=True).start()
 
-    def tell(self, manager: CancellationManager, streams: list[WorkerStream]) -> None:
-        if manager.reason is None or self._has_ended.is_set():
+    def send(self, scope: CancelScope, streams: list[WorkerStream]) -> None:
+        if scope.reason is None or self._has_ended.is_set():
             return
-        reason = codec.write_failure(Failure.of(manager.reason))
-        scope = stream_pb2.Scope(id=manager._id, reason=reason)
-        self._waiting.put(((manager, scope), streams))
+        reason = codec.write_failure(Failure.of(scope.reason))
+        message = stream_pb2.Scope(id=scope.id, reason=reason)
+        self._waiting.put(((scope, message), streams))
         for stream in streams:
-            stream.send_ahead(stream_pb2.Envelope(scopes=[scope]))
+            stream.send_ahead(stream_pb2.Envelope(scopes=[message]))
 
     def stop(self) -> None:
         self._waiting.put(None)
@@ -78,7 +78,7 @@ class Canceller:
                 if not cancels or stream.failure:
                     del self._undelivered[stream]
                     return
-                scopes = [scope for _, scope in cancels[:_CANCELS_IN_A_CALL]]
+                scopes = [message for _, message in cancels[:_CANCELS_IN_A_CALL]]
             with self._guard:
                 if self._deliver(stream, scopes):
                     del cancels[: len(scopes)]

@@ -23,8 +23,10 @@ def only_shown() -> Iterator[None]:
 
 
 class ContextFailures:
-    def __init__(self, on_raised: Callable[[int], None]) -> None:
-        self._on_raised = on_raised
+    def __init__(self, tell_raised: Callable[[int], None]) -> None:
+        self.tell_raised = tell_raised
+        # Why the context has ended, once it has.
+        self.ending: Failure | None = None
         self._unseen: dict[int, Failure] = {}
         # Losses of workers that had nothing left to do.
         self._harmless: set[int] = set()
@@ -61,11 +63,15 @@ class ContextFailures:
             self._seen[failure_id] = None
             self._unseen.pop(failure_id, None)
 
+    def require_open(self) -> None:
+        if self.ending:
+            self.raise_(self.ending)
+
     def raise_(self, failure: Failure) -> NoReturn:
         counted = self._unseen.get(failure.id, failure)
         failure = max(failure, counted, key=lambda each: each.skipped_writes)
         # A debugger that shows a tensor must not make its lost writes pass unnoticed.
         if not (failure.skipped_writes and _is_only_shown.get()):
             self.see(failure)
-            self._on_raised(failure.id)
+            self.tell_raised(failure.id)
         raise failure.to_exception()

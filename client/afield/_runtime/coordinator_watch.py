@@ -30,6 +30,7 @@ _LONGEST_RENEWAL_S = 60.0
 class CoordinatorWatch:
     def __init__(self, session: Session, coordinator: Stub, has_ended: threading.Event) -> None:
         self._session, self._coordinator, self._has_ended = session, coordinator, has_ended
+        self._route, self._workers = session.route, session.workers
         coordinator.was_reached = True
         # When the watch broke, while it is down, and when the coordinator's last absence ended.
         self._broke_at: float | None = None
@@ -43,7 +44,7 @@ class CoordinatorWatch:
         The coordinator must have answered for a transport deadline, and know of no other data that
         fills the line to the worker.
         """
-        deadline_s = self._session.route.transport_deadline_s
+        deadline_s = self._route.transport_deadline_s
         wanted = pb.WorkerInfo(incarnation=worker.incarnation)
         try:
             if self._coordinator.call("Locate", wanted, deadline_s).is_held_up:
@@ -60,9 +61,8 @@ class CoordinatorWatch:
             self._has_ended.wait(_RETRY_S)
 
     def _follow(self) -> None:
-        session = self._session
+        session, route = self._session, self._route
         first_error: AfieldError | None = None
-        route = session.route
         if not (route.access.is_derived or route.address.is_socket):
             threading.Thread(target=self._keep_asking, name="afield-greeter", daemon=True).start()
         while not self._has_ended.is_set():
@@ -73,7 +73,7 @@ class CoordinatorWatch:
                 for view in self._coordinator.follow("Watch", self._renewals(hung_up)):
                     was_heard = True
                     self._note_watched()
-                    session.take_view(view)
+                    self._workers.take_view(view)
             except grpc.RpcError as failed:
                 error = self._coordinator.explain(failed)
             except AfieldError as failed:
@@ -87,7 +87,7 @@ class CoordinatorWatch:
                 self._heard_at, first_error = gone_at, error
             if not isinstance(error, ClusterUnreachableError):
                 session.end(error)
-            elif session.route.is_gone():
+            elif route.is_gone():
                 session.end(
                     ContextLostError(f"context {session.name} is lost: its cluster has exited")
                 )
@@ -97,14 +97,14 @@ class CoordinatorWatch:
 
     def _note_watched(self) -> None:
         """A short break is no absence, or a proxy that cuts calls would put off every deadline."""
-        short_s = self._session.route.transport_deadline_s / 4
+        short_s = self._route.transport_deadline_s / 4
         if self._broke_at is not None and awake.now() - self._broke_at > short_s:
             self._back_at = awake.now()
         self._broke_at = None
 
     def _keep_asking(self) -> None:
         """A proxy that speaks HTTP/2 answers pings itself, even for a frozen coordinator."""
-        step_s = self._session.route.cluster_deadline_s / 4
+        step_s = self._route.cluster_deadline_s / 4
         pause_s = step_s
         while not self._has_ended.wait(pause_s):
             asked_at = awake.now()
@@ -120,8 +120,7 @@ class CoordinatorWatch:
 
     def _judge(self, error: AfieldError, first_error: AfieldError | None = None) -> None:
         """End the context if the coordinator has been away for too long."""
-        session = self._session
-        deadline_s = session.route.cluster_deadline_s
+        session, deadline_s = self._session, self._route.cluster_deadline_s
         # While data moves, the coordinator's answers may be waiting behind it.
         if proxies.REFUSED not in str(error):
             silent_s = min(self._moving_workers().values(), default=math.inf)
@@ -136,19 +135,17 @@ class CoordinatorWatch:
             )
 
     def _moving_workers(self) -> dict[int, float]:
-        silences = {
-            stream.info.incarnation: stream.silent_s for stream in self._session.running_streams
-        }
+        silences = {each.info.incarnation: each.pipe.silent_s for each in self._workers.running}
         return {worker: silent_s for worker, silent_s in silences.items() if silent_s < math.inf}
 
     def _renewals(self, hung_up: queue.SimpleQueue[Any]) -> Iterator[pb.Renewal]:
         session = self._session
         interval_s, renew_at = min(session.lease.duration_s / 4, _LONGEST_RENEWAL_S), -math.inf
-        while not session.ending:
-            view, workers = session.view, self._moving_workers()
+        while not session.failures.ending:
+            view, workers = self._workers.view, self._moving_workers()
             if workers or time.monotonic() >= renew_at:
                 renew_at = time.monotonic() + interval_s
-                delay_s = max((stream.delay_s for stream in session.running_streams), default=0)
+                delay_s = max((stream.pipe.delay_s for stream in self._workers.running), default=0)
                 yield pb.Renewal(
                     lease=session.lease,
                     coordinator=view.coordinator,

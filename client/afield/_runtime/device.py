@@ -6,16 +6,17 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from afield._runtime.session import Session
     from afield._runtime.stream.worker_stream import WorkerStream
 
 
 class Device:
     """A place where tensors live. Take one from `ctx.devices`."""
 
-    __slots__ = ("_index", "_stream", "kind", "name")
+    __slots__ = ("_index", "_session", "_stream", "kind", "name")
 
-    def __init__(self, stream: WorkerStream, index: int) -> None:
-        self._stream, self._index = stream, index
+    def __init__(self, session: Session, stream: WorkerStream, index: int) -> None:
+        self._session, self._stream, self._index = session, stream, index
         self.kind = stream.info.devices[index]
         self.name = f"{stream.info.name}/{self.kind}"
 

@@ -54,17 +54,18 @@ class Interrupts:
                 return
             if not is_repeated:
                 self._spare_if_needed(syncs)
-            elif self._session.outliving_work:
+            elif self._session.workers.outliving_work:
                 _tell_dropped(self.survey(without=self._silent))
         finally:
             if not self._spared:
-                self._session.cancel_all("the work was interrupted with Ctrl-C")
+                self._session.scopes.cancel_all("the work was interrupted with Ctrl-C")
 
     def abort(self) -> None:
         """End the context on the workers at once, and say what others will miss for it."""
-        if self._session.outliving_work and not waiting.block(self._send_all(), (), _LAST_GRACE_S):
+        workers = self._session.workers
+        if workers.outliving_work and not waiting.block(self._send_all(), (), _LAST_GRACE_S):
             # Or the end would count as a failure of that work.
-            for stream in self._session.streams:
+            for stream in workers.streams:
                 stream.outliving_work = None
             _tell_dropped(self.survey(then_end=True))
 
@@ -77,13 +78,11 @@ class Interrupts:
     ) -> QueuedWork:
         """It goes by a call of its own, which no array in transit holds up."""
         session, reply = self._session, pb.SurveyReply()
-        is_packed = waiting.block(
-            [stream.force_flush() for stream in session.running_streams], (), _PACKING_S
-        )
+        is_packed = waiting.block(self._flush_all(), (), _PACKING_S)
         # A worker that has not answered shows no words as arrived.
         due = {
-            stream.info.incarnation: stream.words_through_ops
-            for stream in session.running_streams
+            stream.info.incarnation: stream.counters.words_through_ops
+            for stream in session.workers.running
             if stream.may_have_ops_left
         }
         with contextlib.suppress(AfieldError):
@@ -100,11 +99,12 @@ class Interrupts:
             is_packed and has_arrived,
         )
 
+    def _flush_all(self) -> list[waiting.Request]:
+        return [stream.force_flush() for stream in self._session.workers.running]
+
     def _send_all(self) -> list[waiting.Request]:
-        streams = self._session.running_streams
-        for stream in streams:
-            stream.force_flush()
-        return [stream.ask(stream_pb2.SYNC) for stream in streams]
+        self._flush_all()
+        return self._session.workers.ask_all(stream_pb2.SYNC)
 
     def _spare_if_needed(self, syncs: list[waiting.Request]) -> None:
         queued = self.survey()

@@ -95,7 +95,7 @@ class ProgressBar:
     def _streams(self) -> list[WorkerStream]:
         """All of the context's, since the awaited worker may itself be waiting for another."""
         for context in list(open_contexts.opened):
-            streams = context._session.running_streams
+            streams = context._session.workers.running
             if any(stream.is_pending(request) for stream in streams for request in self._requests):
                 for stream in streams:
                     stream.activity = None
@@ -133,7 +133,7 @@ class ProgressBar:
         if told.site:
             label += f" ({os.path.basename(told.site).partition(' in ')[0]})"
         before = sum(self._ops_before[stream] for stream in heard)
-        total = sum(stream.packer.ops for stream in heard) - before
+        total = sum(stream.counters.ops for stream in heard) - before
         done = sum(told.ops for told in heard.values()) - before
         # Nothing is known of how far one op has got.
         return _Progress(label, min(done, total), total) if total > 1 else _Progress(label)

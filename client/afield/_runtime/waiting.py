@@ -13,14 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 from afield._runtime import progress
 from afield_core import awake
-from afield_core.cancellation import Cancellable
 from afield_core.units import parse_duration
 
 if TYPE_CHECKING:
-    from afield._runtime.cancellation import CancellationManager
-    from afield._runtime.session import Session
+    from afield._runtime.cancel_scope import CancelScope
 
-# Tensors, transfers, requests and managers share one sequence, for the whole process.
+# Tensors, transfers, requests and scopes share one sequence, for the whole process.
 next_id = itertools.count(1).__next__
 # On Windows, Ctrl-C does not wake a thread that waits for a lock.
 _LONGEST_SLEEP_S = 3600.0 if hasattr(signal, "pthread_kill") else 0.05
@@ -55,7 +53,7 @@ def checked_timeout(timeout: float | str | None) -> float | None:
 
 def block(
     requests: Sequence[Request],
-    managers: Sequence[Cancellable],
+    scopes: Sequence[CancelScope],
     timeout_s: float | None,
     flush: Callable[[], object] = tuple,
 ) -> bool:
@@ -70,13 +68,13 @@ def block(
     if timeout_s is not None:
         deadline, wake_at = awake.now() + timeout_s, min(wake_at, began_at + timeout_s)
     try:
-        for manager in managers:
-            manager._sleepers.add(wake)
+        for scope in scopes:
+            scope.waiters.add(wake)
         for request in requests:
             request.listeners.append(wake)
             while not request.is_done:
-                for manager in managers:
-                    if manager.reason is not None:
+                for scope in scopes:
+                    if scope.reason is not None:
                         return False
                 sleep_s = min(max(wake_at - time.perf_counter(), 0), _LONGEST_SLEEP_S)
                 try:
@@ -92,28 +90,9 @@ def block(
                     wake_at = time.perf_counter() + min(left_s, bar.tick())
         return True
     finally:
-        for manager in managers:
-            manager._sleepers.discard(wake)
+        for scope in scopes:
+            scope.waiters.discard(wake)
         for observe in observers:
             observe(requests, began_at)
         if bar:
             bar.close()
-
-
-def wait(
-    requests: Sequence[Request],
-    session: Session,
-    manager: CancellationManager,
-    timeout_s: float | None = None,
-    flush: Callable[[], object] = tuple,
-) -> None:
-    """Wait as the user's thread does: a cancel raises, and Ctrl-C may cancel the work."""
-    try:
-        is_answered = block(requests, (manager,), timeout_s, flush)
-    except KeyboardInterrupt:
-        session.interrupts.interrupt()
-        raise
-    if manager.reason is not None:
-        session.raise_cancelled(manager)
-    if not is_answered:
-        raise TimeoutError(f"the work is not done after {timeout_s:g} s. It goes on.")

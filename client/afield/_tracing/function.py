@@ -119,7 +119,7 @@ class Function:
         return result_nesting.unflatten(program.call(arguments, uploaded))
 
     def forget(self, session: object) -> None:
-        self._drop(lambda known: known.device._stream.session is session)
+        self._drop(lambda known: known.device._session is session)
 
     def _drop(self, is_unwanted: Callable[[_CachedTrace], bool]) -> None:
         for signature, candidates in self._programs.copy().items():
@@ -223,7 +223,7 @@ class Function:
         numbers = sorted(x.number for each in self._programs.copy().values() for x in each)
         if len(numbers) > _PROGRAMS_KEPT:
             self._drop(lambda each: each.number < numbers[-_PROGRAMS_KEPT])
-        known.device._stream.session.functions.add(self)
+        known.device._session.functions.add(self)
 
 
 def _forget_trace(function: weakref.ref[Function], number: int, name: str, _: object) -> None:

@@ -85,7 +85,7 @@ class Trace:
         self.snapshots: dict[int, Tensor] = {}
         self._usual_device = device
         self._required_device: Device | None = None
-        self._manager = ambient_state.current.get().manager
+        self._scope = ambient_state.current.get().scope
 
     @property
     def device(self) -> Device:
@@ -114,7 +114,7 @@ class Trace:
         caller: FrameType,
     ) -> Any:
         ambient, site = ambient_state.current.get(), site_of(caller)
-        if ambient.manager is not self._manager:
+        if ambient.scope is not self._scope:
             raise TracingError(
                 "a call of an af.function belongs to one manager. Enter the manager outside it."
             )

@@ -123,5 +123,5 @@ def is_cancelled() -> bool:
     """Inside a `py_function`, whether to stop. Elsewhere, whether the manager in force has."""
     if user_code.is_cancelled:
         return user_code.is_cancelled()
-    manager = ambient_state.current.get().manager
-    return manager is not None and manager.reason is not None
+    scope = ambient_state.current.get().scope
+    return scope is not None and scope.reason is not None

@@ -3,9 +3,8 @@
 from afield._array.tensor import Tensor
 from afield._dispatch import apply, apply_many
 from afield._dispatch.handle import placed_spec
-from afield._runtime import ambient_state, waiting
+from afield._runtime import ambient_state
 from afield._runtime.device import Device
-from afield_core import awake
 from afield_core.errors import WorkerLostError
 from afield_core.ops.stateful import DELETE_VARIABLE, LOOK_UP_VARIABLE
 from afield_core.ops.variables import Location
@@ -52,18 +51,14 @@ def delete(name: str, container: str, device: Device, instance: int = 0) -> None
 
 def device_of(worker: int, like: Device) -> Device:
     """The device of that incarnation which is most like another worker's."""
-    session = like._stream.session
-    give_up_at = awake.now() + session.route.cluster_deadline_s
+    workers, why = like._session.workers, "it is not in this context's view of the cluster"
     # The view that has it may still be on its way.
-    while True:
-        changed = session.next_view
-        session.require_open()
-        for stream in session.streams:
-            if stream.info.incarnation == worker:
-                stream.require_usable()
-                devices = stream.worker.devices
-                return devices[min(like._index, len(devices) - 1)]
-        losses = [loss.reason for loss in session.view.losses if loss.incarnation == worker]
-        if losses or not waiting.block([changed], (), give_up_at - awake.now()):
-            why = losses[0] if losses else "it is not in this context's view of the cluster"
-            raise WorkerLostError(f"the worker that holds this name is lost: {why}. Try again.")
+    for view in workers.views(like._session.route.cluster_deadline_s):
+        if stream := workers.find(worker):
+            stream.require_usable()
+            devices = stream.worker.devices
+            return devices[min(like._index, len(devices) - 1)]
+        if losses := [loss.reason for loss in view.losses if loss.incarnation == worker]:
+            why = losses[0]
+            break
+    raise WorkerLostError(f"the worker that holds this name is lost: {why}. Try again.")

@@ -102,9 +102,8 @@ class Variable(Tensor):
         """Remove it from its container, for every client, also when its worker is lost."""
         if self.container is None:
             raise ValueError("a variable outside a container goes with its last reference")
-        stream = self._kind.stream
         # Any worker can have the loss forgotten.
-        live = stream.session.live_streams if stream.failure else []
+        live = self.device._session.workers.live if self._kind.stream.failure else []
         device = live[0].worker.devices[0] if live else self.device
         containers.delete(*_checked(self.name, self.container), device, self._instance)
 

@@ -354,7 +354,7 @@ def test_a_dropped_manager_is_collected_before_its_timeout(client):
     with af.CancellationManager(timeout=3600) as manager:
         af.ones(1)
     client.sync()
-    watch = weakref.ref(manager)
+    watch = weakref.ref(manager._scope)
     del manager
     client.sync()
     gc.collect()

@@ -95,7 +95,7 @@ def replace_after_the_last_use(held):
 
 
 def rebind_on_two_workers(held):
-    w, there = held, held.device._stream.session.live_streams[1].worker.devices[0]
+    w, there = held, held.device._session.workers.live[1].worker.devices[0]
     for _ in range(3):
         w = w - descend(w.to_device(there)).to_device(held.device)
     return w
@@ -155,7 +155,7 @@ def test_what_the_first_ctrl_c_spares(ctx, capsys, monkeypatch, issue):
     # A plan remembers the callers that it was made for.
     planning.forget_all()
     held = af.zeros(3).wait()
-    result, root = issue(held), ctx._session.root
+    result, root = issue(held), ctx._session.scopes.root
     until_busy(ctx.workers[0].pid, 0.05)
     try:
         ctx._session.interrupts.interrupt()

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import afield as af
+from afield._runtime.cancel_scope import CancelScope
 from daemons import status, until
 from scenes import failing
 
@@ -97,7 +98,7 @@ def test_ten_thousand_managers_leak_nothing(client, processes):
 
     def managers():
         gc.collect()
-        return sum(type(each) is af.CancellationManager for each in gc.get_objects())
+        return sum(type(each) is CancelScope for each in gc.get_objects())
 
     x = af.zeros(1)
     churn(2000)

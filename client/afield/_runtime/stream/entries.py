@@ -10,14 +10,14 @@ from afield_core.spec import Array
 from afield_proto.v1.stream_pb2 import Envelope
 
 if TYPE_CHECKING:
-    from afield._runtime.cancellation import CancellationManager
+    from afield._runtime.cancel_scope import CancelScope
 
 
 class Instruction(NamedTuple):
     """An instruction other than an op, a release or a question."""
 
     words: tuple[int, ...]
-    manager: CancellationManager | None = None
+    scope: CancelScope | None = None
     # The array bytes that it brings to the worker.
     nbytes: int = 0
     # For a RECEIVE from the client: the values, and what to call when they have left.
@@ -29,7 +29,7 @@ class Instruction(NamedTuple):
     site: str = ""
 
 
-# A negative number is a release. A list is an op: its plan, results, operands and manager. A plain
-# tuple is a question: its words and manager. A request is answered here, once all before it has
+# A negative number is a release. A list is an op: its plan, results, operands and scope. A plain
+# tuple is a question: its words and scope. A request is answered here, once all before it has
 # been packed. None only wakes the sender.
 Entry: TypeAlias = int | list[Any] | tuple[Any, ...] | Instruction | Request | None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from afield._runtime.stream.entries import Entry, Instruction
@@ -18,10 +19,26 @@ from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
     from afield._dispatch.planning import Plan
-    from afield._runtime.cancellation import CancellationManager
-    from afield._runtime.session import Session
+    from afield._runtime.cancel_scope import CancelScope
 
 _BATCH_WORDS = 32_768
+
+
+@dataclass
+class Counters:
+    """One stream's traffic so far. Bytes are those of arrays.
+
+    The receiving thread writes `reads` and `bytes_received`, and afield-sender the rest. With one
+    writer each, they need no lock.
+    """
+
+    ops: int = 0
+    reads: int = 0
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    bytes_copied: int = 0
+    # A worker that has received this many words has every op that has been packed.
+    words_through_ops: int = 0
 
 
 class BatchBuilder:
@@ -78,29 +95,34 @@ class BatchBuilder:
 
 
 class Packer:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(
+        self, most_definitions: int, lineage_of: Callable[[CancelScope], list[CancelScope]]
+    ) -> None:
+        self._most_definitions, self._lineage_of = most_definitions, lineage_of
+        self.counters = Counters()
         self._slots: dict[int, Plan] = {}
         self._defined = 0
-        self._known_managers: set[int] = {session.steady._id}
-        self._manager_id = 0
+        # A worker starts in scope 0, the uncancellable one.
+        self._scope_id, self._known_scopes = 0, {0}
         self._site = ""
-        self.ops = 0
         # The first question after the last op, and the count of ops before it. Its answer shows
         # that they have all run.
-        self.confirmation_id = self.ops_asked_after = 0
-        self.bytes_sent = 0
-        self.bytes_copied = 0
+        self.confirmation_id = self._ops_asked_after = 0
+
+    @property
+    def needs_confirmation(self) -> bool:
+        """Whether ops have been packed since the last question."""
+        return self.counters.ops != self._ops_asked_after
 
     def fill(
         self, builder: BatchBuilder, entry: Entry, take: Callable[[], Entry], waiting: int
     ) -> bool:
         """Pack `entry` and up to `waiting` more. False if the builder was full before that."""
-        words, manager, ops = builder.words, None, 0
+        words, scope, ops = builder.words, None, 0
         while True:
             if type(entry) is list:
-                if entry[-1] is not manager:
-                    self._enter(manager := entry[-1], builder)
+                if entry[-1] is not scope:
+                    self._enter(scope := entry[-1], builder)
                 del entry[-1]
                 plan = entry[0]
                 entry[0] = plan.slot or self._define(plan, builder)
@@ -113,16 +135,16 @@ class Packer:
                 words.append(entry)
                 is_full = len(words) > _BATCH_WORDS
             elif type(entry) is tuple:
-                if entry[1] is not manager and entry[1] is not None:
-                    self._enter(manager := entry[1], builder)
+                if entry[1] is not scope and entry[1] is not None:
+                    self._enter(scope := entry[1], builder)
                 words += entry[0]
-                if self.ops_asked_after != self.ops + ops:
-                    self.confirmation_id, self.ops_asked_after = entry[0][1], self.ops + ops
+                if self._ops_asked_after != (packed := self.counters.ops + ops):
+                    self.confirmation_id, self._ops_asked_after = entry[0][1], packed
                 is_full = len(words) > _BATCH_WORDS
             else:
-                is_full, manager = self._add_other(entry, builder), None
+                is_full, scope = self._add_other(entry, builder), None
             if is_full or not waiting:
-                self.ops += ops
+                self.counters.ops += ops
                 return not waiting
             entry = take()
             waiting -= 1
@@ -131,8 +153,8 @@ class Packer:
         if isinstance(entry, Request):
             builder.awaited_by += (entry,)
         elif isinstance(entry, Instruction):
-            if entry.manager is not None:
-                self._enter(entry.manager, builder)
+            if entry.scope is not None:
+                self._enter(entry.scope, builder)
             if entry.site and entry.site != self._site:
                 self._site = entry.site
                 builder.words += (pb.AT, len(builder.batch.sites))
@@ -141,12 +163,12 @@ class Packer:
             builder.words += entry.words
             builder.array_bytes += entry.nbytes
             match entry.words:
-                case (pb.RETIRE, manager_id):
-                    self._known_managers.discard(manager_id)
+                case (pb.RETIRE, scope_id):
+                    self._known_scopes.discard(scope_id)
                 case (pb.RECEIVE | pb.RECEIVE_ON, _, 0, *_):
-                    self.bytes_sent += entry.nbytes
+                    self.counters.bytes_sent += entry.nbytes
                 case _:
-                    self.bytes_copied += entry.nbytes
+                    self.counters.bytes_copied += entry.nbytes
             if entry.envelope is not None:
                 builder.envelope.MergeFrom(entry.envelope)
             if entry.array is not None:
@@ -155,32 +177,32 @@ class Packer:
         return is_full or builder.bulk is not None
 
     def _attach(self, upload: Instruction, builder: BatchBuilder) -> None:
-        manager = upload.manager
-        assert upload.array is not None and manager is not None
+        scope = upload.scope
+        assert upload.array is not None and scope is not None
         builder.bulk = write_payload(upload.words[1], upload.array, builder.envelope.payloads.add())
         if builder.bulk is None:
             builder.inline_bytes += upload.nbytes
-            builder.uploads.owners[upload.words[1]] = manager
+            builder.uploads.owners[upload.words[1]] = scope
             return
-        builder.bulk.obstacle = lambda: Failure.of(manager.reason) if manager.reason else None
+        builder.bulk.obstacle = lambda: Failure.of(scope.reason) if scope.reason else None
         if upload.on_sent:
             builder.bulk.on_finished = upload.on_sent
 
-    def _enter(self, manager: CancellationManager, builder: BatchBuilder) -> None:
-        if manager._id == self._manager_id:
+    def _enter(self, scope: CancelScope, builder: BatchBuilder) -> None:
+        if scope.id == self._scope_id:
             return
-        if manager._id not in self._known_managers:
-            parent = None
-            for ancestor in reversed(manager._lineage_in(self._session)):
-                if ancestor._id not in self._known_managers:
-                    self._known_managers.add(ancestor._id)
-                    ancestor._describe(parent, builder.envelope.scopes.add())
-                parent = ancestor
-        self._manager_id = manager._id
-        builder.words += (pb.ENTER, manager._id)
+        if scope.id not in self._known_scopes:
+            parent_id = 0
+            for ancestor in reversed(self._lineage_of(scope)):
+                if ancestor.id not in self._known_scopes:
+                    self._known_scopes.add(ancestor.id)
+                    ancestor.describe(parent_id, builder.envelope.scopes.add())
+                parent_id = ancestor.id
+        self._scope_id = scope.id
+        builder.words += (pb.ENTER, scope.id)
 
     def _define(self, plan: Plan, builder: BatchBuilder) -> int:
-        index = self._defined % self._session.lease.limits.definitions
+        index = self._defined % self._most_definitions
         self._defined += 1
         if evicted := self._slots.get(index):
             evicted.slot = 0

@@ -31,8 +31,7 @@ class Sender:
         self.weight = self._unsynced_weight = 0
         # Until this is answered, the queue leaves whether the worker has room or not.
         self._forced: Request | None = None
-        # The words that have been packed: all, and up to the last batch that has an op.
-        self._words = self.words_through_ops = 0
+        self._packed_words = 0
 
     def force_flush(self) -> Request:
         self._forced = packed = Request()
@@ -79,11 +78,12 @@ class Sender:
             first = self._next_entry()
         while not self._wakeups.empty():
             self._wakeups.get()
-        builder, ops = BatchBuilder(self.outbox.frame_bytes), self._packer.ops
+        counters = self._packer.counters
+        builder, ops = BatchBuilder(self.outbox.frame_bytes), counters.ops
         self._is_behind = not self._packer.fill(builder, first, entries.get_nowait, entries.qsize())
         self._add(builder)
-        if self._packer.ops != ops:
-            self.words_through_ops = self._words
+        if counters.ops != ops:
+            counters.words_through_ops = self._packed_words
         for request in builder.awaited_by:
             request.resolve()
         if self._unsynced_weight > self._window // 4:
@@ -95,7 +95,7 @@ class Sender:
             self._unsynced_weight = 0
 
     def _next_entry(self) -> Entry:
-        if self._packer.ops == self._packer.ops_asked_after:
+        if not self._packer.needs_confirmation:
             return self.entries.get()
         try:
             return self.entries.get(timeout=_IDLE_S)
@@ -104,7 +104,7 @@ class Sender:
             return (pb.SYNC, self._new_request().id), None
 
     def _add(self, builder: BatchBuilder) -> None:
-        self._words += len(builder.words)
+        self._packed_words += len(builder.words)
         weight = builder.seal(self.outbox)
         self.weight += weight
         self._unsynced_weight += weight

@@ -9,7 +9,7 @@ from afield_proto.encoding import codec
 from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
-    from afield._runtime.cancellation import CancellationManager
+    from afield._runtime.cancel_scope import CancelScope
 
 _NOTHING = pb.Spec(dtype="bool", shape=[0])
 
@@ -19,17 +19,17 @@ class SmallUploads:
 
     def __init__(self) -> None:
         # By the id of the payload.
-        self.owners: dict[int, CancellationManager] = {}
+        self.owners: dict[int, CancelScope] = {}
 
     def __call__(self, body: bytes) -> bytes:
-        reasons = {owner._id: owner.reason for owner in self.owners.values() if owner.reason}
+        reasons = {owner.id: owner.reason for owner in self.owners.values() if owner.reason}
         if not reasons:
             return body
         envelope = pb.Envelope.FromString(body)
         for payload in envelope.payloads:
-            if (owner := self.owners.get(payload.id)) and owner._id in reasons:
-                # Its RECEIVE gives the manager's reason, so any array will do in its place.
+            if (owner := self.owners.get(payload.id)) and owner.id in reasons:
+                # Its RECEIVE gives the scope's reason, so any array will do in its place.
                 payload.CopyFrom(pb.Payload(id=payload.id, spec=_NOTHING, data=b""))
-        for manager_id, reason in reasons.items():
-            envelope.scopes.add(id=manager_id, reason=codec.write_failure(Failure.of(reason)))
+        for scope_id, reason in reasons.items():
+            envelope.scopes.add(id=scope_id, reason=codec.write_failure(Failure.of(reason)))
         return envelope.SerializeToString()

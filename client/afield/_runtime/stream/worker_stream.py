@@ -11,16 +11,16 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from afield._runtime import ambient_state, waiting
-from afield._runtime.device import Device, Worker
+from afield._runtime.context_failures import ContextFailures
+from afield._runtime.device import Worker
 from afield._runtime.stream.entries import Entry, Instruction
 from afield._runtime.stream.freeing import when_freed
 from afield._runtime.stream.packer import Packer
 from afield._runtime.stream.sender import Sender
 from afield._runtime.waiting import Request
-from afield_core.errors import ProtocolError
+from afield_core.errors import AfieldError, ProtocolError
 from afield_core.failure import Failure
 from afield_proto import limits
 from afield_proto.encoding import codec
@@ -30,29 +30,49 @@ from afield_proto.shm.sharing import Sharing
 from afield_proto.stream.inbox import Inbox
 from afield_proto.transports.pipe import Pipe
 from afield_proto.v1 import stream_pb2 as pb
-from afield_proto.v1.cluster_pb2 import WorkerInfo
+from afield_proto.v1.cluster_pb2 import Lease, WorkerInfo
 
 if TYPE_CHECKING:
     from afield._array.tensor import Tensor
-    from afield._runtime.cancellation import CancellationManager
-    from afield._runtime.session import Session
+    from afield._runtime.cancel_scope import CancelScope, ContextScopes
 
 # A producer that has queued this many entries waits for them to be packed. That also hands the
 # GIL to the sender, which would otherwise get it only every 5 ms.
 _QUEUED_ENTRIES = 2048
 
 
+class StreamOwner(Protocol):
+    """What a stream needs of the context that it belongs to."""
+
+    lease: Lease
+    scopes: ContextScopes
+    failures: ContextFailures
+
+    def on_start(self, stream: WorkerStream) -> None:
+        """Called on the user's thread, before the stream's first op is queued."""
+
+    def keep_connected(self, stream: WorkerStream) -> None:
+        """Receive on the stream's pipe for as long as that can be done."""
+
+    def on_envelope(self, stream: WorkerStream, envelope: pb.Envelope) -> None:
+        """Act on all but the answers, which the stream takes afterwards."""
+
+    def end(self, why: AfieldError) -> None:
+        """The stream has met a fault that the context cannot outlive."""
+
+
 class WorkerStream:
-    def __init__(self, session: Session, info: WorkerInfo) -> None:
-        self.session, self.info = session, info
-        devices = [Device(self, index) for index in range(len(info.devices))]
-        self.worker = Worker(info.name, info.host, info.pid, devices)
+    def __init__(self, owner: StreamOwner, info: WorkerInfo) -> None:
+        self._owner, self.info = owner, info
+        self.scopes, self.failures, self.limits = owner.scopes, owner.failures, owner.lease.limits
+        self.worker = Worker(info.name, info.host, info.pid, devices=[])
         self.failure: Failure | None = None
         self.is_started = False
 
-        self.packer = Packer(session)
-        self._window = session.lease.limits.queued_bytes
-        self._sender = Sender(self.packer, self._window, self.new_request)
+        self._packer = Packer(self.limits.definitions, self.scopes.lineage_of)
+        self.counters = self._packer.counters
+        self._window = self.limits.queued_bytes
+        self._sender = Sender(self._packer, self._window, self.new_request)
         self.put: Callable[[Entry], None] = self._sender.entries.put
         self.flush, self.force_flush = self._sender.flush, self._sender.force_flush
         self.queue_length = self._sender.entries.qsize
@@ -61,13 +81,11 @@ class WorkerStream:
         self.queue_limit = -1
         self._unpaced_bytes = 0
 
-        self.reads = 0
-        self.bytes_received = 0
         self._pending: dict[int, Request] = {}
         # Answered once it is known whether the worker can map this process's memory.
         self.sharing_settled = Request()
         self.sharing = Sharing(
-            self.send_ahead, self.sharing_settled.resolve, session.lease.shared_memory, when_freed
+            self.send_ahead, self.sharing_settled.resolve, owner.lease.shared_memory, when_freed
         )
         self._arrays = pool.Arrays(when_freed)
         self._inbox = Inbox(
@@ -77,7 +95,7 @@ class WorkerStream:
             lambda _, x: self._arrays.empty(x),
             most_adopted=limits.LENT_TO_CLIENT // 2,
         )
-        self._pipe = Pipe(self._sender.outbox, self._inbox)
+        self.pipe = Pipe(self._sender.outbox, self._inbox)
         # The worker's answer to the last inquiry.
         self.activity: pb.Activity | None = None
         # Users' functions that the worker has, by digest.
@@ -86,28 +104,27 @@ class WorkerStream:
         self.outliving_work: Request | None = None
         self._running = threading.Lock()
 
-    def prepare(self, array_bytes: int = 0) -> CancellationManager:
-        """Wait for room, and give the manager that the next instruction belongs to."""
-        manager = ambient_state.current.get().manager or self.session.root
+    def prepare(self, array_bytes: int = 0) -> CancelScope:
+        """Wait for room, and give the scope that the next instruction belongs to."""
+        scope = self.scopes.in_force()
         self._unpaced_bytes += array_bytes
         if (
             self.queue_length() > self.queue_limit
             or self._unpaced_bytes - array_bytes > self._window // 2
         ):
-            self._wait_for_room(manager)
+            self._wait_for_room(scope)
             self._unpaced_bytes = array_bytes
-        if self not in manager._open_streams:
-            manager._join(self)
-        return manager
+        if self not in scope.open_streams:
+            scope.attach(self)
+        return scope
 
-    def _wait_for_room(self, manager: CancellationManager) -> None:
+    def _wait_for_room(self, scope: CancelScope) -> None:
         self.require_usable()
         if not self.is_started:
             # Unlike `Thread.start`, this is one step, which an interrupt cannot split.
-            _thread.start_new_thread(self._carry, ())
+            _thread.start_new_thread(self._receive, ())
             self.is_started = True
-            if profiler := self.session.profiler:
-                profiler.add_stream(self)
+            self._owner.on_start(self)
         if self.queue_limit < 0:
             self.queue_limit = _QUEUED_ENTRIES
         else:
@@ -115,7 +132,7 @@ class WorkerStream:
             self.put(packed)
             self.flush()
             try:
-                waiting.wait((packed,), self.session, manager)
+                self.scopes.wait((packed,), scope)
             finally:
                 self._pending.pop(packed.id, None)
         self.require_usable()
@@ -123,7 +140,7 @@ class WorkerStream:
     def require_usable(self) -> None:
         if self.failure:
             self.queue_limit = -1
-            self.session.failures.raise_(self.session.ending or self.failure)
+            self.failures.raise_(self.failures.ending or self.failure)
 
     def new_request(self) -> Request:
         """A request that fails if the stream does."""
@@ -141,15 +158,21 @@ class WorkerStream:
         self,
         opcode: int,
         *arguments: int,
-        manager: CancellationManager | None = None,
+        scope: CancelScope | None = None,
         flush: bool = True,
     ) -> Request:
         request = self.new_request()
         if not request.is_done:
-            self.put(((opcode, request.id, *arguments), manager))
+            self.put(((opcode, request.id, *arguments), scope))
             if flush:
                 self.flush()
         return request
+
+    def outcome_of(self, request: Request) -> Any:
+        """Its answer. A failure is raised."""
+        if isinstance(request.outcome, Failure):
+            self.failures.raise_(request.outcome)
+        return request.outcome
 
     def send_ahead(self, envelope: pb.Envelope) -> None:
         """Send this ahead of the queue."""
@@ -162,22 +185,7 @@ class WorkerStream:
 
     @property
     def may_have_ops_left(self) -> bool:
-        packer = self.packer
-        return packer.ops != packer.ops_asked_after or packer.confirmation_id in self._pending
-
-    @property
-    def words_through_ops(self) -> int:
-        """A worker that has received this many words has every op that has been packed."""
-        return self._sender.words_through_ops
-
-    @property
-    def silent_s(self) -> float:
-        """The longest that the worker may have been gone. Infinite unless data is moving."""
-        return self._pipe.silent_s
-
-    @property
-    def delay_s(self) -> float:
-        return self._pipe.delay_s
+        return self._packer.needs_confirmation or self._packer.confirmation_id in self._pending
 
     def transfers(self) -> dict[str, tuple[int, int]]:
         """The progress, each way, of the array that is moving in chunks."""
@@ -185,6 +193,10 @@ class WorkerStream:
 
     def ask_activity(self) -> None:
         self.send_ahead(pb.Envelope(inquiries=[True]))
+
+    def tell_loss(self, peer: WorkerStream, reason: str) -> None:
+        loss = pb.Loss(incarnation=peer.info.incarnation, reason=reason)
+        self.send_ahead(pb.Envelope(losses=[loss]))
 
     def abandon(self, tensor_id: int) -> None:
         """Stop the ops that lead to the tensor: those that have left, and then the rest."""
@@ -195,7 +207,7 @@ class WorkerStream:
 
     def fail(self, failure: Failure) -> None:
         self.failure, self.queue_limit = self.failure or failure, -1
-        self._pipe.close()
+        self.pipe.close()
         self.sharing.close()
         self._arrays.close()
         self.code.clear()
@@ -206,28 +218,28 @@ class WorkerStream:
                 self._sender.entries.get_nowait()
         self._sender.wake()
 
-    def _carry(self) -> None:
+    def _receive(self) -> None:
         if self._running.acquire(blocking=False):
             # First, so that the verdict is in by the time of any answer.
             try:
                 self.sharing.offer()
                 threading.Thread(target=self._send, name="afield-sender", daemon=True).start()
-                self.session.carry(self, self._pipe)
+                self._owner.keep_connected(self)
             except Exception as error:
-                self.session.end(ProtocolError(f"the stream to {self.info.name} failed: {error!r}"))
+                self._owner.end(ProtocolError(f"the stream to {self.info.name} failed: {error!r}"))
 
     def _send(self) -> None:
         try:
             while not self.failure:
-                self._pipe.flush()
+                self.pipe.flush()
                 self._sender.step()
         except Exception as error:
             # Whoever waits for these entries would otherwise wait for ever.
             if not self.failure:
-                self.session.end(ProtocolError(f"the client could not send its work: {error!r}"))
+                self._owner.end(ProtocolError(f"the client could not send its work: {error!r}"))
 
     def _on_envelope(self, envelope: pb.Envelope) -> None:
-        self.session.take_news(self, envelope)
+        self._owner.on_envelope(self, envelope)
         for activity in envelope.activities:
             self.activity = activity
         for answer in envelope.answers:
@@ -236,17 +248,15 @@ class WorkerStream:
                     self.resolve(answer.request, codec.read_spec(answer.spec))
                 case "failure":
                     self.resolve(answer.request, codec.read_failure(answer.failure))
-                case "usage":
-                    self.resolve(answer.request, answer.usage)
-                case "timeline":
-                    self.resolve(answer.request, answer.timeline)
+                case "usage" | "timeline" as field:
+                    self.resolve(answer.request, getattr(answer, field))
                 case _:
                     for told in answer.skipping:
-                        self.session.failures.count_skipped(told)
+                        self.failures.count_skipped(told)
                     self.resolve(answer.request)
 
     def _on_payload(self, request_id: int, outcome: Outcome) -> None:
         if not isinstance(outcome, Failure):
-            self.reads += 1
-            self.bytes_received += outcome.nbytes
+            self.counters.reads += 1
+            self.counters.bytes_received += outcome.nbytes
         self.resolve(request_id, outcome)
