@@ -14,7 +14,7 @@ from afield._autodiff.graph import Node, registered_rules
 from afield._dispatch import escapes
 from afield._dispatch.call_site import calling_site
 from afield._dispatch.handle import Handle
-from afield._dispatch.recording import WRITES, Event, announce, pseudo_op
+from afield._dispatch.recording import WRITES, Event, pseudo_op, publish
 from afield._runtime import ambient_state
 from afield._runtime.waiting import next_id
 from afield_core import ops
@@ -111,10 +111,7 @@ def custom_gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
         arguments = [leaves[place] for place in places]
         others = [x for x in captured.used.values() if not any(x is each for each in arguments)]
         rule = functools.partial(_call_rule, returned[1], captured.saved(), places, len(leaves))
-        event = Event(
-            pseudo_op(name, rule), arguments + others, {}, results, calling_site(), next_id()
-        )
-        announce(event, tapes)
+        publish(pseudo_op(name, rule), arguments + others, {}, results, calling_site())
         return result_nesting.unflatten(results)
 
     return wrapped

@@ -16,7 +16,6 @@ from afield._autodiff.graph import Graph, Node, Value, leading_from
 from afield._autodiff.precision import Gradients, rule_arguments
 from afield._dispatch import as_tensor, escapes
 from afield._dispatch.call_site import calling_site
-from afield._dispatch.handle import placed_spec
 from afield._dispatch.late_bound import namespace
 from afield._runtime import ambient_state
 from afield._runtime.waiting import next_id
@@ -118,8 +117,7 @@ class GradientTape:
                 else:
                     handed_out.add(gradient._id)
                 if gradient is not None and gradient._kind.is_scalar != leaf._kind.is_scalar:
-                    spec = gradient._spec._replace(is_scalar=leaf._kind.is_scalar)
-                    gradient._kind = placed_spec(spec, gradient.device)
+                    gradient._set_spec(gradient._spec._replace(is_scalar=leaf._kind.is_scalar))
                 found.append(gradient)
         return nesting.unflatten(found)
 

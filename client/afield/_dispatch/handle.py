@@ -20,7 +20,6 @@ from afield_proto.v1 import stream_pb2 as pb
 if TYPE_CHECKING:
     from afield._array.tensor import Tensor
     from afield._dispatch.recording import Storage
-    from afield._runtime.stream.worker_stream import WorkerStream
 
 _REMEMBERED_SPECS = 8192
 
@@ -85,7 +84,7 @@ class Handle:
     def numpy(self) -> Array:
         """Its values, in a new NumPy array."""
         kind = self._kind
-        values: Array = ask(kind.stream, pb.READ, self._id)
+        values: Array = self._ask(pb.READ)
         if values.shape != kind.shape or values.dtype != kind.dtype:
             raise ProtocolError(
                 f"{kind.device} holds {values.dtype} of shape {values.shape} where {kind.dtype} of "
@@ -95,7 +94,7 @@ class Handle:
 
     def wait(self, timeout: float | str | None = None) -> Self:
         """Wait until it is computed, or raise its failure. A `TimeoutError` cancels nothing."""
-        ask(self._kind.stream, pb.DESCRIBE, self._id, timeout_s=waiting.checked_timeout(timeout))
+        self._ask(pb.DESCRIBE, waiting.checked_timeout(timeout))
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -106,6 +105,19 @@ class Handle:
     def _as_operand(self) -> Tensor:
         """The plain tensor that an op takes for it."""
         return self  # type: ignore[return-value]
+
+    def _set_spec(self, spec: Spec, device: Device | None = None) -> None:
+        self._kind = placed_spec(spec, device or self.device)
+
+    def _ask(self, opcode: int, timeout_s: float | None = None) -> Any:
+        """What the worker answers about it, once the work before it is done."""
+        if trace := ambient_state.current.get().trace:
+            trace.refuse_read()
+        stream = self._kind.stream
+        scope = stream.prepare()
+        request = stream.ask(opcode, self._id, scope=scope, flush=False)
+        stream.scopes.wait((request,), scope, timeout_s, stream.flush)
+        return stream.outcome_of(request)
 
     def _download_implicitly(self, what: str) -> Array:
         ambient = ambient_state.current.get()
@@ -126,13 +138,3 @@ def new_tensor(kind: PlacedSpec) -> Tensor:
     tensor._id = tensor_id = waiting.next_id()
     tensor.__del__ = functools.partial(kind.stream.put, -tensor_id)
     return tensor
-
-
-def ask(stream: WorkerStream, opcode: int, tensor_id: int, timeout_s: float | None = None) -> Any:
-    """What the worker answers about a tensor, once the work before it is done."""
-    if trace := ambient_state.current.get().trace:
-        trace.refuse_read()
-    scope = stream.prepare()
-    request = stream.ask(opcode, tensor_id, scope=scope, flush=False)
-    stream.scopes.wait((request,), scope, timeout_s, stream.flush)
-    return stream.outcome_of(request)

@@ -1,4 +1,9 @@
-"""The one place where an op is issued."""
+"""Issues an op: `apply` finds its plan, and puts one entry in a worker's queue.
+
+There are two ways into the queue. `_issue` is the measured hot path, and queues an op with one
+plain result itself. Every other op goes through `Plan.enqueue`: writes, ops with several results,
+ops that the caller waits for, and `transfer`'s copy between a worker's own devices.
+"""
 
 from __future__ import annotations
 
@@ -13,18 +18,17 @@ import numpy as np
 from afield._dispatch import placement, planning, scalars, transfer
 from afield._dispatch.call_site import is_own_package
 from afield._dispatch.escapes import check_op, open_tapes
-from afield._dispatch.handle import Handle, PlacedSpec, ask, new_tensor, placed_spec
+from afield._dispatch.handle import Handle, new_tensor
 from afield._dispatch.late_bound import namespace
 from afield._dispatch.planning import Plan, attribute_key, plans, scalar_key
-from afield._dispatch.recording import Event, announce, share_storage, storage_of
+from afield._dispatch.recording import publish, share_storage, storage_of
 from afield._dispatch.subscripts import holds_tensors
 from afield._runtime import ambient_state, exiting
+from afield._runtime.cancel_scope import CancelScope
 from afield._runtime.device import Device, require_device
 from afield._runtime.waiting import block, next_id
-from afield_core.dtypes import BY_NAME
 from afield_core.masks import unmasked
 from afield_core.op import Effect, Op
-from afield_core.spec import Spec
 from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
@@ -78,16 +82,14 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
             return _issue_converted(op, operands, device, attributes)
         planning.remember(plans, signature, plan)
 
-    entry[0] = plan
     stream = plan.stream
     scope = ambient.scope or stream.scopes.root
     if stream.queue_length() > stream.queue_limit or stream not in scope.open_streams:
         scope = stream.prepare()
-    entry.append(scope)
     if not plan.is_plain:
-        results = _issue_unusual(plan, entry, operands)
-        announce(Event(op, operands, attributes, results, plan.site, next_id()), ambient.tapes)
-        return results if plan.inference.is_several else results[0]
+        return _issue_general(plan, operands, attributes, entry[2:], scope)
+    entry[0] = plan
+    entry.append(scope)
     result = _new(tensor_type)
     result._kind = plan.result_specs[0]
     result._id = result_id
@@ -99,7 +101,7 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
     if plan.is_urgent:
         stream.flush()
     if ambient.tapes:
-        announce(Event(op, operands, attributes, (result,), plan.site, next_id()), ambient.tapes)
+        publish(op, operands, attributes, (result,), plan.site)
     elif plan.is_view:
         share_storage(result, storage_of(operands[0]))
     return result
@@ -186,32 +188,28 @@ def as_operand(given: Any) -> Any:
     return namespace.asarray(given) if holds_tensors(given) else np.asarray(unmasked(given))
 
 
-def _issue_unusual(plan: Plan, entry: list[Any], operands: Sequence[Any]) -> list[Tensor]:
-    """A write, an op with several results, or one that the caller waits for."""
-    stream, is_unknown = plan.stream, plan.inference.specs is None
-    kinds = (
-        [_placeholder(plan.device)] * plan.definition.results if is_unknown else plan.result_specs
-    )
-    results = [new_tensor(kind) for kind in kinds]
-    entry[1:2] = [result._id for result in results]
+def _issue_general(
+    plan: Plan,
+    operands: Sequence[Any],
+    attributes: dict[str, Any],
+    sent: list[Any],
+    scope: CancelScope,
+) -> Any:
+    """A write, an op with several results, or one that is waited for. `sent` is for `enqueue`."""
+    op, is_unknown = plan.op, plan.inference.specs is None
+    results = list(map(new_tensor, plan.result_specs))
     if open_tapes and not is_unknown:
-        check_op(plan.op, operands, results, plan.site)
-    stream.put(entry)
-    if plan.is_urgent:
-        stream.flush()
-    if plan.op.outlives:
-        stream.outliving_work = done = stream.ask(pb.SYNC)
+        check_op(op, operands, results, plan.site)
+    plan.enqueue(results, sent, scope)
+    if op.outlives:
+        plan.stream.outliving_work = done = plan.stream.ask(pb.SYNC)
         if plan.definition.shared_assignments and exiting.is_pool_worker():
             block([done], (), None)
     if is_unknown:
         for result in results:
-            spec = scalars.flagged(ask(stream, pb.DESCRIBE, result._id), plan.op, (), {})
-            result._kind = placed_spec(spec, plan.device)
-        check_op(plan.op, operands, results, plan.site)
-    elif plan.op.checked:
+            result._set_spec(scalars.flagged(result._ask(pb.DESCRIBE), op, (), {}))
+        check_op(op, operands, results, plan.site)
+    elif op.checked:
         results[0].wait()
-    return results
-
-
-def _placeholder(device: Device) -> PlacedSpec:
-    return placed_spec(Spec((), BY_NAME["bool"]), device)
+    publish(op, operands, attributes, results, plan.site)
+    return results if plan.inference.is_several else results[0]

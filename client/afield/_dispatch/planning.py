@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Hashable, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -10,10 +11,11 @@ import numpy as np
 
 from afield._dispatch import bytecode, scalars
 from afield._dispatch.call_site import site_of
-from afield._dispatch.handle import Handle, PlacedSpec, placed_spec
+from afield._dispatch.handle import Handle, placed_spec
+from afield._runtime.cancel_scope import CancelScope
 from afield._runtime.device import Device
 from afield_core import ops
-from afield_core.dtypes import canonical
+from afield_core.dtypes import BY_NAME, canonical
 from afield_core.errors import ResourceExhaustedError
 from afield_core.op import DataDependent, Effect, Op
 from afield_core.spec import Scalar, Spec
@@ -27,6 +29,8 @@ _REMEMBERED = 8192
 _URGENT_NS = 200_000
 _SHARED_MESSAGE_BYTES = 7 * limits.MiB // 2
 _OPERAND_BYTES = 24
+_PLACEHOLDER = Spec((), BY_NAME["bool"])
+_id_of = operator.attrgetter("_id")
 _ROLES = {
     Effect.FRESH: pb.Definition.COMPUTES,
     Effect.VIEW: pb.Definition.VIEWS,
@@ -49,7 +53,6 @@ class Plan:
     __slots__ = (
         "code",
         "definition",
-        "device",
         "inference",
         "is_plain",
         "is_urgent",
@@ -70,12 +73,12 @@ class Plan:
         device: Device,
         caller: FrameType,
     ) -> None:
-        self.op, self.device, self.stream = op, device, device._stream
+        self.op, self.stream = op, device._stream
         self.inference = inference = infer(op, operands, attributes)
         _require_within(self.stream.limits, inference)
-        self.result_specs: list[PlacedSpec] = [
-            placed_spec(spec, device) for spec in inference.specs or ()
-        ]
+        # Where the values decide the shapes, the results start with a placeholder.
+        specs = inference.specs or [_PLACEHOLDER] * inference.definition.results
+        self.result_specs = [placed_spec(spec, device) for spec in specs]
         self.site = site_of(caller)
         self.definition = pb.Definition(
             site=self.site, device=device._index, rebinds=bytecode.rebinds(caller)
@@ -91,11 +94,16 @@ class Plan:
         ]
         self.is_view = op.effect is Effect.VIEW
         self.is_urgent = self.definition.cost_ns > _URGENT_NS
-        self.is_plain = len(self.result_specs) == 1 and not (
-            inference.is_several or op.checked or op.outlives
-        )
+        is_awaited = inference.specs is None or op.checked or op.outlives
+        self.is_plain = len(specs) == 1 and not (inference.is_several or is_awaited)
         # Where the worker keeps its definition, or 0. Only the stream's packer touches it.
         self.slot = 0
+
+    def enqueue(self, results: Sequence[Handle], operands: list[Any], scope: CancelScope) -> None:
+        """Queue the op on a prepared stream. Each operand is a tensor's id or a scalar."""
+        self.stream.put([self, *map(_id_of, results), *operands, scope])
+        if self.is_urgent:
+            self.stream.flush()
 
 
 def _require_within(allowed: Limits, inference: Inference) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from afield._runtime import ambient_state
+from afield._runtime.waiting import next_id
 from afield_core.op import CONSTANT, Effect, Gradient, Op
 from afield_core.ops import variables
 from afield_core.ops.elementwise import COPY
@@ -70,14 +72,25 @@ def share_storage(view: Handle, storage: Storage) -> None:
     view._storage, storage.has_views = storage, True
 
 
-def announce(event: Event, recorders: Sequence[Recorder]) -> None:
-    effect = event.op.effect
+def publish(
+    op: Op,
+    operands: Sequence[Any],
+    attributes: Mapping[str, Any],
+    results: Sequence[Tensor],
+    site: str,
+    bindings: Mapping[int, Tensor] | None = None,
+) -> None:
+    """Tell the tapes in force of an op that was just issued, and note its views and its write."""
+    effect, when = op.effect, next_id()
     if effect is Effect.VIEW:
-        for result in event.results:
-            share_storage(result, storage_of(event.operands[0]))
-        if event.op is variables.READ:
-            storage_of(event.operands[0]).variable = event.operands[0]._id
-    for recorder in recorders:
-        recorder.record(event)
+        for result in results:
+            share_storage(result, storage_of(operands[0]))
+        # No other op turns a variable into a tensor.
+        if op is variables.READ:
+            storage_of(operands[0]).variable = operands[0]._id
+    if recorders := ambient_state.current.get().tapes:
+        event = Event(op, operands, attributes, results, site, when, bindings)
+        for recorder in recorders:
+            recorder.record(event)
     if effect in WRITES:
-        storage_of(event.operands[0]).note_write(event.when, event.site)
+        storage_of(operands[0]).note_write(when, site)

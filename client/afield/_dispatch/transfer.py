@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, cast
 from afield._dispatch import escapes, placement, planning
 from afield._dispatch.call_site import calling_frame, calling_site, site_of
 from afield._dispatch.handle import Handle, new_tensor, placed_spec
-from afield._dispatch.recording import Event, announce, pseudo_op
-from afield._runtime import ambient_state, waiting
+from afield._dispatch.recording import pseudo_op, publish
+from afield._runtime import ambient_state
 from afield._runtime.device import Device, require_device
 from afield._runtime.stream.entries import Instruction
 from afield_core.dtypes import canonical
@@ -129,8 +129,7 @@ def copy(x: Handle, device: Device) -> Tensor:
     else:
         _copy_between_workers(x, tensor, scope)
     if ambient.tapes:
-        site = calling_site()
-        announce(Event(_TO_DEVICE, (x,), {}, (tensor,), site, waiting.next_id()), ambient.tapes)
+        publish(_TO_DEVICE, (x,), {}, (tensor,), calling_site())
     return tensor
 
 
@@ -156,5 +155,6 @@ def _copy_within_worker(x: Handle, result: Handle, scope: CancelScope) -> None:
     if plan is None:
         plan = planning.Plan(COPY, [x], {"order": "K"}, result.device, caller)
         planning.remember(planning.plans, key, plan)
-    plan.stream.put([plan, result._id, x._id, scope])
+    plan.enqueue([result], [x._id], scope)
+    # It has no words, and only counts the bytes.
     plan.stream.put(Instruction((), nbytes=x.nbytes))

@@ -12,8 +12,8 @@ import numpy as np
 from afield._array.tensor import Tensor
 from afield._dispatch import apply_many, transfer
 from afield._dispatch.call_site import calling_site
-from afield._dispatch.handle import Handle, placed_spec
-from afield._dispatch.recording import Storage, announce, share_storage, storage_of
+from afield._dispatch.handle import Handle
+from afield._dispatch.recording import Storage, publish, share_storage, storage_of
 from afield._runtime import ambient_state
 from afield._runtime.waiting import next_id
 from afield._tracing.trace import Step, Trace, Traced
@@ -110,7 +110,7 @@ class Program:
         for x in self._returned:
             if type(x) is Traced and x._storage in storages:
                 view = bindings[x._id]
-                view._kind = placed_spec(view._spec._replace(readonly=True), view.device)
+                view._set_spec(view._spec._replace(readonly=True))
 
     def _refuse_hidden_writes(self, arguments: list[Tensor]) -> None:
         """A tape inside the function took each parameter for a storage of its own."""
@@ -147,20 +147,15 @@ class Program:
 
     def _replay(self, bindings: dict[int, Tensor]) -> None:
         """Tell the tapes what they would have heard from the Python."""
-        tapes, called_at = ambient_state.current.get().tapes, calling_site()
+        called_at = calling_site()
         for event in self._trace.events:
             if all(result._id in bindings for result in event.results):
                 operands = [
                     bindings.get(x._id, x) if isinstance(x, Handle) else x for x in event.operands
                 ]
-                real = event._replace(
-                    operands=operands,
-                    results=[bindings[result._id] for result in event.results],
-                    site=f"{event.site}, called at {called_at}",
-                    when=next_id(),
-                    bindings=bindings,
-                )
-                announce(real, tapes)
+                results = [bindings[result._id] for result in event.results]
+                site = f"{event.site}, called at {called_at}"
+                publish(event.op, operands, event.attributes, results, site, bindings)
 
     def _propagate_storage(self, traced: Sequence[Tensor], bindings: dict[int, Tensor]) -> None:
         """Note the writes, and the results that may be views, for tapes that are still to ask."""

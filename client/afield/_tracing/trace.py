@@ -12,8 +12,8 @@ from afield import _dispatch
 from afield._array.tensor import Tensor
 from afield._dispatch import planning, transfer
 from afield._dispatch.call_site import site_of
-from afield._dispatch.handle import Handle, placed_spec
-from afield._dispatch.recording import WRITES, Event, Storage, announce, storage_of
+from afield._dispatch.handle import Handle
+from afield._dispatch.recording import WRITES, Event, Storage, publish, storage_of
 from afield._runtime import ambient_state
 from afield._runtime.device import Device
 from afield._runtime.waiting import next_id
@@ -94,11 +94,8 @@ class Trace:
     def new_tensor(self, spec: Spec, site: str) -> Traced:
         tensor = object.__new__(Traced)
         tensor.__del__ = tuple  # type: ignore[assignment]
-        tensor._kind, tensor._id, tensor._storage = (
-            placed_spec(spec, self._usual_device),
-            next_id(),
-            None,
-        )
+        tensor._id, tensor._storage = next_id(), None
+        tensor._set_spec(spec, self._usual_device)
         tensor._site, tensor._trace = site, self.identity
         return tensor
 
@@ -143,7 +140,7 @@ class Trace:
         definition = pb.Definition(site=site)
         definition.MergeFrom(inference.definition)
         self.steps.append(Step(definition, results, operands))
-        announce(Event(op, operands, attributes, results, site, next_id()), ambient.tapes)
+        publish(op, operands, attributes, results, site)
         return results if inference.is_several else results[0]
 
     def request_device(self, device: Device | None) -> None:
@@ -157,7 +154,7 @@ class Trace:
         if device is x.device:
             return x._as_operand()
         moved = _dispatch.apply(COPY, x, order="K")
-        moved._kind = placed_spec(moved._spec, device)
+        moved._set_spec(moved._spec, device)
         return moved
 
     def note_tape(self, made_at: int) -> None:

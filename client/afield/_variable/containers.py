@@ -2,7 +2,6 @@
 
 from afield._array.tensor import Tensor
 from afield._dispatch import apply, apply_many
-from afield._dispatch.handle import placed_spec
 from afield._runtime import ambient_state
 from afield._runtime.device import Device
 from afield_core.errors import WorkerLostError
@@ -36,7 +35,7 @@ def look_up(
                 return None
             asked, value = device, initial
         elif worker == asked._stream.info.incarnation:
-            stub._kind = placed_spec(spec, asked)
+            stub._set_spec(spec, asked)
             return stub, instance
         else:
             asked, value = device_of(worker, device), ()

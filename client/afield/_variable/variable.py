@@ -13,10 +13,9 @@ from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply, placement, planning, subscripts
 from afield._dispatch.call_site import calling_site
 from afield._dispatch.late_bound import namespace
-from afield._dispatch.recording import ASSIGNMENT, Event, announce
+from afield._dispatch.recording import ASSIGNMENT, publish
 from afield._runtime import ambient_state
 from afield._runtime.device import Device
-from afield._runtime.waiting import next_id
 from afield._variable import augmented, containers, updates
 from afield._variable.updates import Update
 from afield_core.dtypes import canonical
@@ -207,7 +206,7 @@ class Variable(Tensor):
         if ambient.tapes:
             if isinstance(update.value, Tensor):
                 update = update._replace(value=update.value._as_operand())
-            self._announce(update)
+            self._tell_tapes(update)
         if trace := ambient.trace:
             trace.assign(self, update)
         elif self.container is None and update.pattern is variables.EVERYTHING:
@@ -217,16 +216,13 @@ class Variable(Tensor):
             updates.commit([(self, [update])])
         return self
 
-    def _announce(self, update: Update) -> None:
+    def _tell_tapes(self, update: Update) -> None:
         """To a tape, any update that keeps something of the old value is an addition."""
         mode = variables.SET if update.replaces_all else variables.ADD
         # Its derivative by the old value is not 1, so the tape must not go back through it.
         causes = () if update.replaces_all or update.adds_to_all else (self._stub,)
         for cause in (update.value, *causes):
-            told = Event(
-                ASSIGNMENT, (self._stub, cause), {"mode": mode}, (), calling_site(), next_id()
-            )
-            announce(told, ambient_state.current.get().tapes)
+            publish(ASSIGNMENT, (self._stub, cause), {"mode": mode}, (), calling_site())
 
     def _require_fit(self, value: Any) -> None:
         if np.shape(value) not in ((), self.shape):
