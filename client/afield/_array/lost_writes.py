@@ -4,8 +4,6 @@ Some of their code offers a foreign array no protocol. There, only the caller's 
 what is being done with it.
 """
 
-from __future__ import annotations
-
 import dis
 import random
 import threading

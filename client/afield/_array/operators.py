@@ -22,6 +22,12 @@ ACCEPTED = (Handle, float, int, complex, np.ndarray, np.number, np.bool, list, t
 _REPEATABLE = frozenset({list, tuple})
 
 
+def arithmetic(in_place: Op) -> tuple[Operator, Operator, Operator]:
+    """An operator's three methods, such as `__add__`, `__radd__` and `__iadd__`."""
+    assert in_place.out_of_place
+    return forward(in_place.out_of_place), reflected(in_place.out_of_place), augmented(in_place)
+
+
 def forward(op: Op) -> Operator:
     def method(self: Tensor, other: Operand, /) -> Any:
         return _dispatch.apply(op, self, other) if isinstance(other, ACCEPTED) else NotImplemented

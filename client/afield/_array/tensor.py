@@ -1,4 +1,4 @@
-"""The array type: its indexing, and the Python and NumPy protocols."""
+"""`Tensor`, the array type: its operators, indexing, protocols and NumPy's methods."""
 
 from __future__ import annotations
 
@@ -7,15 +7,19 @@ import operator
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypeAlias
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from afield import _dispatch
-from afield._array import lost_writes, methods, numpy_functions, printing, ufuncs
-from afield._array.operators import ACCEPTED, augmented, equality, forward, multiplying, reflected
+from afield._array import lost_writes, methods, numpy_functions, operators, printing, ufuncs
+from afield._array.methods import Order
+from afield._array.operators import ACCEPTED, arithmetic, equality, forward
+from afield._array.ufuncs import store
 from afield._dispatch import escapes, subscripts, transfer
+from afield._dispatch.arguments import Axes, Integers, integer, integers
 from afield._dispatch.handle import Handle
 from afield._dispatch.late_bound import namespace
 from afield._runtime.device import Device
@@ -32,44 +36,22 @@ class Tensor(Handle):
 
     __slots__ = ()
 
-    __add__ = forward(elementwise.ADD)
-    __radd__ = reflected(elementwise.ADD)
-    __iadd__ = augmented(elementwise.ADD_IN_PLACE)
-    __sub__ = forward(elementwise.SUBTRACT)
-    __rsub__ = reflected(elementwise.SUBTRACT)
-    __isub__ = augmented(elementwise.SUBTRACT_IN_PLACE)
-    __mul__ = multiplying(elementwise.MULTIPLY, is_reflected=False)
-    __rmul__ = multiplying(elementwise.MULTIPLY, is_reflected=True)
-    __imul__ = augmented(elementwise.MULTIPLY_IN_PLACE)
-    __truediv__ = forward(elementwise.DIVIDE)
-    __rtruediv__ = reflected(elementwise.DIVIDE)
-    __itruediv__ = augmented(elementwise.DIVIDE_IN_PLACE)
-    __floordiv__ = forward(elementwise.FLOOR_DIVIDE)
-    __rfloordiv__ = reflected(elementwise.FLOOR_DIVIDE)
-    __ifloordiv__ = augmented(elementwise.FLOOR_DIVIDE_IN_PLACE)
-    __mod__ = forward(elementwise.REMAINDER)
-    __rmod__ = reflected(elementwise.REMAINDER)
-    __imod__ = augmented(elementwise.REMAINDER_IN_PLACE)
-    __pow__ = forward(elementwise.POW)
-    __rpow__ = reflected(elementwise.POW)
-    __ipow__ = augmented(elementwise.POW_IN_PLACE)
-    __and__ = forward(elementwise.BITWISE_AND)
-    __rand__ = reflected(elementwise.BITWISE_AND)
-    __iand__ = augmented(elementwise.BITWISE_AND_IN_PLACE)
-    __or__ = forward(elementwise.BITWISE_OR)
-    __ror__ = reflected(elementwise.BITWISE_OR)
-    __ior__ = augmented(elementwise.BITWISE_OR_IN_PLACE)
-    __xor__ = forward(elementwise.BITWISE_XOR)
-    __rxor__ = reflected(elementwise.BITWISE_XOR)
-    __ixor__ = augmented(elementwise.BITWISE_XOR_IN_PLACE)
-    __lshift__ = forward(elementwise.BITWISE_LEFT_SHIFT)
-    __rlshift__ = reflected(elementwise.BITWISE_LEFT_SHIFT)
-    __ilshift__ = augmented(elementwise.BITWISE_LEFT_SHIFT_IN_PLACE)
-    __rshift__ = forward(elementwise.BITWISE_RIGHT_SHIFT)
-    __rrshift__ = reflected(elementwise.BITWISE_RIGHT_SHIFT)
-    __irshift__ = augmented(elementwise.BITWISE_RIGHT_SHIFT_IN_PLACE)
+    __add__, __radd__, __iadd__ = arithmetic(elementwise.ADD_IN_PLACE)
+    __sub__, __rsub__, __isub__ = arithmetic(elementwise.SUBTRACT_IN_PLACE)
+    __truediv__, __rtruediv__, __itruediv__ = arithmetic(elementwise.DIVIDE_IN_PLACE)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = arithmetic(elementwise.FLOOR_DIVIDE_IN_PLACE)
+    __mod__, __rmod__, __imod__ = arithmetic(elementwise.REMAINDER_IN_PLACE)
+    __pow__, __rpow__, __ipow__ = arithmetic(elementwise.POW_IN_PLACE)
+    __and__, __rand__, __iand__ = arithmetic(elementwise.BITWISE_AND_IN_PLACE)
+    __or__, __ror__, __ior__ = arithmetic(elementwise.BITWISE_OR_IN_PLACE)
+    __xor__, __rxor__, __ixor__ = arithmetic(elementwise.BITWISE_XOR_IN_PLACE)
+    __lshift__, __rlshift__, __ilshift__ = arithmetic(elementwise.BITWISE_LEFT_SHIFT_IN_PLACE)
+    __rshift__, __rrshift__, __irshift__ = arithmetic(elementwise.BITWISE_RIGHT_SHIFT_IN_PLACE)
+    __mul__ = operators.multiplying(elementwise.MULTIPLY, is_reflected=False)
+    __rmul__ = operators.multiplying(elementwise.MULTIPLY, is_reflected=True)
+    __imul__ = operators.augmented(elementwise.MULTIPLY_IN_PLACE)
     __matmul__ = forward(products.MATMUL)
-    __rmatmul__ = reflected(products.MATMUL)
+    __rmatmul__ = operators.reflected(products.MATMUL)
 
     __eq__ = equality(elementwise.EQUAL, if_not_numeric=False)  # type: ignore[assignment]
     __ne__ = equality(elementwise.NOT_EQUAL, if_not_numeric=True)  # type: ignore[assignment]
@@ -78,47 +60,8 @@ class Tensor(Handle):
     __gt__ = forward(elementwise.GREATER)
     __ge__ = forward(elementwise.GREATER_EQUAL)
 
-    all = methods.all
-    any = methods.any
-    argmax = methods.argmax
-    argmin = methods.argmin
-    argsort = methods.argsort
-    astype = methods.astype
-    clip = methods.clip
-    conj = methods.conj
-    copy = methods.copy
-    cumprod = methods.cumprod
-    cumsum = methods.cumsum
-    diagonal = methods.diagonal
-    dot = methods.dot
-    fill = methods.fill
-    flatten = methods.flatten
-    item = methods.item
-    max = methods.max
-    mean = methods.mean
-    min = methods.min
-    nonzero = methods.nonzero
-    prod = methods.prod
-    ravel = methods.ravel
-    repeat = methods.repeat
-    reshape = methods.reshape
-    round = methods.round
-    searchsorted = methods.searchsorted
-    sort = methods.sort
-    squeeze = methods.squeeze
-    std = methods.std
-    sum = methods.sum
-    swapaxes = methods.swapaxes
-    take = methods.take
-    tobytes = methods.tobytes
-    tolist = methods.tolist
-    trace = methods.trace
-    transpose = methods.transpose
-    var = methods.var
-    conjugate = methods.conj
-
     def __imatmul__(self, other: Operand, /) -> Tensor:
-        return ufuncs.store(self @ other, self)
+        return store(self @ other, self)
 
     def __divmod__(self, other: Operand, /) -> tuple[Tensor, Tensor]:
         return self // other, self % other
@@ -254,11 +197,8 @@ class Tensor(Handle):
             raise TypeError(f"only a 0-d tensor converts to {kind}, not one of shape {self.shape}")
         return self.numpy().item()
 
-    def __repr__(self) -> str:
-        return printing.describe(self)
-
-    def __str__(self) -> str:
-        return printing.show(self)
+    __repr__ = printing.describe
+    __str__ = printing.show
 
     def __format__(self, specification: str, /) -> str:
         if not specification:
@@ -274,7 +214,7 @@ class Tensor(Handle):
         return self.copy("K")
 
     def __deepcopy__(self, memo: dict[int, Any], /) -> Tensor:
-        return self.copy("K")
+        return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the values, and loads onto the default device of its time."""
@@ -284,7 +224,7 @@ class Tensor(Handle):
         """A copy on that device, or itself if it is there. The bytes go from worker to worker."""
         if stream is not None:
             raise ValueError("afield has no streams. Leave out `stream`.")
-        return transfer.to_device(self, device)
+        return transfer.to_device(self._as_operand(), device)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version is not None and api_version not in API_VERSIONS:
@@ -339,6 +279,194 @@ class Tensor(Handle):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CPU
+
+    # NumPy's functions, such as `numpy.sum`, call the method of the same name on a foreign array,
+    # and pass `out`. So these take NumPy's arguments, and their work stays on the worker.
+    all = methods.calling("all", "axis", "out", "keepdims")
+    any = methods.calling("any", "axis", "out", "keepdims")
+    argmax = methods.calling("argmax", "axis", "out")
+    argmin = methods.calling("argmin", "axis", "out")
+    max = methods.calling("max", "axis", "out", "keepdims")
+    mean = methods.calling("mean", "axis", "dtype", "out", "keepdims")
+    min = methods.calling("min", "axis", "out", "keepdims")
+    prod = methods.calling("prod", "axis", "dtype", "out", "keepdims")
+    std = methods.calling("std", "axis", "dtype", "out", "ddof", "keepdims")
+    sum = methods.calling("sum", "axis", "dtype", "out", "keepdims")
+    var = methods.calling("var", "axis", "dtype", "out", "ddof", "keepdims")
+    clip = methods.calling("clip", "min", "max", "out", broadcasts=True)
+    round = methods.calling("round", "decimals", "out")
+
+    def argsort(
+        self,
+        axis: SupportsIndex | None = -1,
+        kind: str | None = None,
+        order: None = None,
+        *,
+        stable: bool | None = None,
+    ) -> Tensor:
+        """The positions that sort the tensor. It is stable for any `kind`, unless told not to."""
+        if order is not None:
+            raise ValueError("a tensor has no fields to order by")
+        return namespace.argsort(self, axis, stable=stable is not False)
+
+    def astype(
+        self,
+        dtype: DTypeLike,
+        *,
+        casting: Literal["no", "equiv", "safe", "same_kind", "unsafe"] = "unsafe",
+        copy: bool = True,
+    ) -> Tensor:
+        """The tensor converted to `dtype`, if NumPy's `casting` rule allows."""
+        if casting != "unsafe" and not np.can_cast(self.dtype, dtype, casting):
+            raise TypeError(
+                f"the rule {casting!r} forbids a cast of {self.dtype} to {np.dtype(dtype)}"
+            )
+        return namespace.astype(self, dtype, copy=copy)
+
+    def conj(self) -> Tensor:
+        """The complex conjugate. A real tensor is its own."""
+        return namespace.conj(self) if self.dtype.kind == "c" else self
+
+    conjugate = conj
+
+    def copy(self, order: Order = "C") -> Tensor:
+        """A tensor with the same values and memory of its own."""
+        return _dispatch.apply(elementwise.COPY, self, order=order)
+
+    def cumprod(
+        self, axis: SupportsIndex | None = None, dtype: DTypeLike | None = None, out: Any = None
+    ) -> Tensor:
+        """The running product along `axis`, or of the flattened tensor."""
+        along = self.reshape(-1) if axis is None else self
+        return store(namespace.cumulative_prod(along, axis=axis, dtype=dtype), out)
+
+    def cumsum(
+        self, axis: SupportsIndex | None = None, dtype: DTypeLike | None = None, out: Any = None
+    ) -> Tensor:
+        """The running sum along `axis`, or of the flattened tensor."""
+        along = self.reshape(-1) if axis is None else self
+        return store(namespace.cumulative_sum(along, axis=axis, dtype=dtype), out)
+
+    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+        """A read-only view of a diagonal of two axes, as the last axis."""
+        matrices = namespace.moveaxis(self, (axis1, axis2), (-2, -1))
+        return namespace.linalg.diagonal(matrices, offset=offset)
+
+    def dot(self, other: Operand, out: Any = None) -> Tensor:
+        """`afield.dot` of this tensor and another."""
+        return store(namespace.dot(self, other), out)
+
+    def fill(self, value: Operand) -> None:
+        """Sets every element to `value`."""
+        if np.ndim(value):
+            raise ValueError("fill takes a single value")
+        self[...] = value
+
+    def flatten(self, order: Order = "C") -> Tensor:
+        """A 1-d copy."""
+        return self.copy().reshape(-1) if order == "C" else self.ravel(order).copy()
+
+    def item(self, *position: Any) -> Any:
+        """Reads the only element, or the one at a flat or a full position, as a Python number."""
+        if not position:
+            if self.size != 1:
+                raise ValueError(f"item needs a position for a tensor of shape {self.shape}")
+            return self.numpy().item()
+        index = integers(position[0] if len(position) == 1 else position)
+        if len(index) == 1 and self.ndim != 1:
+            index = integers(np.unravel_index(range(self.size)[index[0]], self.shape))
+        if len(index) != self.ndim:
+            raise ValueError(f"{index} is not a position in a tensor of shape {self.shape}")
+        return namespace.stop_gradient(self)[index].numpy().item()
+
+    def nonzero(self) -> tuple[Tensor, ...]:
+        """`afield.nonzero` of this tensor."""
+        return namespace.nonzero(self)
+
+    def ravel(self, order: Order = "C") -> Tensor:
+        """The elements along one axis: a view if they are contiguous in that order, else a copy."""
+        return _dispatch.apply(views.RAVEL, namespace.asarray(self), order=order)
+
+    def repeat(self, repeats: Operand, axis: SupportsIndex | None = None) -> Tensor:
+        """`afield.repeat` of this tensor."""
+        return namespace.repeat(self, repeats, axis)
+
+    def reshape(
+        self, shape: Integers, /, *more: SupportsIndex, order: str = "C", copy: bool | None = None
+    ) -> Tensor:
+        """`afield.reshape` of this tensor. The lengths may be separate arguments."""
+        lengths = integers((shape, *more) if more else shape)
+        if order == "C":
+            return namespace.reshape(self, lengths, copy=copy)
+        if order == "F":
+            return namespace.reshape(self.T, lengths[::-1], copy=copy).T
+        raise ValueError(f"order must be 'C' or 'F', not {order!r}")
+
+    def searchsorted(
+        self, v: Operand, side: Literal["left", "right"] = "left", sorter: Operand | None = None
+    ) -> Tensor:
+        """`afield.searchsorted` in this tensor."""
+        return namespace.searchsorted(self, v, side, sorter)
+
+    def sort(
+        self, axis: SupportsIndex = -1, kind: str | None = None, *, stable: bool | None = None
+    ) -> None:
+        """Sorts the tensor in place. It is stable whatever the `kind`, unless told not to."""
+        self[...] = namespace.sort(self, integer(axis), stable=stable is not False)
+
+    def squeeze(self, axis: Axes = None) -> Tensor:
+        """`afield.squeeze` of this tensor."""
+        return namespace.squeeze(self, axis)
+
+    def swapaxes(self, axis1: SupportsIndex, axis2: SupportsIndex, /) -> Tensor:
+        """A view with two axes swapped."""
+        first, second = (normalize_axis_index(integer(axis), self.ndim) for axis in (axis1, axis2))
+        axes = list(range(self.ndim))
+        axes[first], axes[second] = second, first
+        return namespace.permute_dims(self, axes)
+
+    def take(
+        self,
+        indices: Operand,
+        axis: SupportsIndex | None = None,
+        out: Any = None,
+        mode: Literal["raise", "wrap", "clip"] = "raise",
+    ) -> Tensor:
+        """`afield.take` from this tensor. `mode` says what becomes of an index out of range."""
+        if mode not in ("raise", "wrap", "clip"):
+            raise ValueError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
+        if mode != "raise":
+            length = (
+                self.size
+                if axis is None
+                else self.shape[normalize_axis_index(integer(axis), self.ndim)]
+            )
+            indices = namespace.asarray(indices, device=self.device)
+            indices = indices % length if mode == "wrap" else namespace.clip(indices, 0, length - 1)
+        return store(namespace.take(self, indices, axis), out)
+
+    def tobytes(self, order: Literal["C", "F"] = "C") -> bytes:
+        """Reads the elements as raw bytes."""
+        return self.numpy().tobytes(order)
+
+    def tolist(self) -> Any:
+        """Reads the elements as nested lists of Python numbers."""
+        return self.numpy().tolist()
+
+    def trace(
+        self,
+        offset: int = 0,
+        axis1: int = 0,
+        axis2: int = 1,
+        dtype: DTypeLike | None = None,
+        out: Any = None,
+    ) -> Tensor:
+        """The sum of a diagonal of two axes."""
+        return self.diagonal(offset, axis1, axis2).sum(-1, dtype, out)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """`afield.permute_dims` of this tensor. The axes may be separate arguments."""
+        return namespace.permute_dims(self, axes[0] if len(axes) == 1 else axes or None)
 
 
 Operand: TypeAlias = Tensor | Scalar | Array | Sequence[Any]

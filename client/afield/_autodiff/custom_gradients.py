@@ -1,7 +1,5 @@
 """Gradients that the user decides."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """What a tape has recorded: values, and the nodes that made them. It names no particular op."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import proxy
@@ -107,11 +105,8 @@ class Graph:
         if not isinstance(tensor, Handle):
             return None
         value, storage = self.values.get(tensor._id), tensor._storage
-        if (
-            not value
-            and self.other_threads.derived
-            and (origins := self.other_threads.origins(tensor))
-        ):
+        others = self.other_threads
+        if not value and others.derived and (origins := others.origins(tensor)):
             causes = sorted(origins, key=lambda each: each.since)
             return self._barrier(
                 Event(_OTHER_THREADS, (), {}, (), calling_site(), next_id()),

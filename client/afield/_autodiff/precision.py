@@ -4,8 +4,6 @@ The gradient of a float16 tensor is float32 until it is handed out, so that it i
 neither overflows nor underflows on the way.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from afield._array.tensor import Tensor

@@ -1,7 +1,5 @@
 """Gradients. The tape lives in the client, and its backward pass issues ordinary ops."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from types import CodeType, TracebackType

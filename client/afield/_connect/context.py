@@ -1,7 +1,5 @@
 """An open connection to a cluster, which owns tensors."""
 
-from __future__ import annotations
-
 import os
 import sys
 import warnings

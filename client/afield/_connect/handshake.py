@@ -39,10 +39,9 @@ def open_session(route: Route, options: ContextOptions, usual_join_s: float) -> 
     coordinator = rpc.Stub(
         rpc.COORDINATOR, route.address, route.access, patience_s=route.cluster_deadline_s
     )
+    answer_s = options.timeout_s or _ANSWER_TIMEOUT_S
     try:
-        grant = _ask_for_context(
-            coordinator, route, request, options.timeout_s or _ANSWER_TIMEOUT_S
-        )
+        grant = _ask_for_context(coordinator, route, request, answer_s)
     except BaseException:
         coordinator.close()
         raise

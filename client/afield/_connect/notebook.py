@@ -1,15 +1,10 @@
 """How a context looks in a notebook. It asks the cluster nothing, and so never waits."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from html import escape
-from typing import TYPE_CHECKING
 
+from afield._runtime.session import Session
 from afield_core.units import format_size
-
-if TYPE_CHECKING:
-    from afield._runtime.session import Session
 
 _COLUMNS = ("Worker", "Host", "Process", "Devices", "Ops issued", "Sent", "Received")
 

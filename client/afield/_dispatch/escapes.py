@@ -49,9 +49,8 @@ def leave(tape: GradientTape) -> None:
 def allowing_reads(note: Callable[[Sequence[Any]], None]) -> Iterator[None]:
     """A custom gradient makes up for the block's reads, unless it may be differentiated again."""
     tapes = _entered.get() or ()
-    token = _allowed_reads.set(
-        (tapes[0], note) if len(tapes) == 1 and not tapes[0]._persistent else None
-    )
+    is_allowed = len(tapes) == 1 and not tapes[0]._persistent
+    token = _allowed_reads.set((tapes[0], note) if is_allowed else None)
     try:
         yield
     finally:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Final, Self
 
 from afield._dispatch import escapes
 from afield._dispatch.late_bound import namespace
@@ -37,6 +37,11 @@ class PlacedSpec:
 placed_spec = functools.lru_cache(_REMEMBERED_SPECS)(PlacedSpec)
 
 
+def _forwarded(name: str, doc: str | None = None) -> Any:
+    """A property that reads the handle's `PlacedSpec` without running any Python."""
+    return property(operator.attrgetter(f"_kind.{name}"), doc=doc)
+
+
 class Handle:
     # Each handle gets a `__del__` of its own that is C code alone. Ctrl-C could land in a Python
     # finalizer, where it would be swallowed along with the release.
@@ -47,21 +52,10 @@ class Handle:
     _storage: Storage | None
     __del__: Callable[[], None]
 
-    if TYPE_CHECKING:
-
-        @property
-        def shape(self) -> Shape: ...
-        @property
-        def dtype(self) -> DType: ...
-        @property
-        def device(self) -> Device: ...
-        @property
-        def _spec(self) -> Spec: ...
-    else:
-        shape = property(operator.attrgetter("_kind.shape"), doc="The length of each axis.")
-        dtype = property(operator.attrgetter("_kind.dtype"), doc="The type of the elements.")
-        device = property(operator.attrgetter("_kind.device"), doc="Where it lives.")
-        _spec = property(operator.attrgetter("_kind.spec"))
+    shape: Final[Shape] = _forwarded("shape", "The length of each axis.")
+    dtype: Final[DType] = _forwarded("dtype", "The type of the elements.")
+    device: Final[Device] = _forwarded("device", "Where it lives.")
+    _spec: Final[Spec] = _forwarded("spec")
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
         raise TypeError("make a tensor with af.asarray(data), or another of afield's functions")
@@ -83,23 +77,23 @@ class Handle:
 
     def numpy(self) -> Array:
         """Its values, in a new NumPy array."""
-        kind = self._kind
-        values: Array = self._ask(pb.READ)
-        if values.shape != kind.shape or values.dtype != kind.dtype:
+        values: Array = self._as_operand()._ask(pb.READ)
+        if values.shape != self.shape or values.dtype != self.dtype:
             raise ProtocolError(
-                f"{kind.device} holds {values.dtype} of shape {values.shape} where {kind.dtype} of "
-                f"shape {kind.shape} was due. Install the same NumPy release on both sides."
+                f"{self.device} holds {values.dtype} of shape {values.shape} where {self.dtype} of "
+                f"shape {self.shape} was due. Install the same NumPy release on both sides."
             )
         return values
 
     def wait(self, timeout: float | str | None = None) -> Self:
         """Wait until it is computed, or raise its failure. A `TimeoutError` cancels nothing."""
-        self._ask(pb.DESCRIBE, waiting.checked_timeout(timeout))
+        self._as_operand()._ask(pb.DESCRIBE, waiting.checked_timeout(timeout))
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:
         """Like `wait`, without blocking the loop. Cancelling the task cancels the awaited work."""
-        yield from awaiting.until_computed(self._kind.stream, self._id).__await__()
+        operand = self._as_operand()
+        yield from awaiting.until_computed(operand._kind.stream, operand._id).__await__()
         return self
 
     def _as_operand(self) -> Tensor:
@@ -131,10 +125,10 @@ class Handle:
         return self.numpy()
 
 
-def new_tensor(kind: PlacedSpec) -> Tensor:
+def new_tensor(placed: PlacedSpec) -> Tensor:
     """It is made before its instruction is queued, so that no interrupt can leak the array."""
     tensor = object.__new__(namespace.Tensor)
-    tensor._kind, tensor._storage = kind, None
+    tensor._kind, tensor._storage = placed, None
     tensor._id = tensor_id = waiting.next_id()
-    tensor.__del__ = functools.partial(kind.stream.put, -tensor_id)
+    tensor.__del__ = functools.partial(placed.stream.put, -tensor_id)
     return tensor

@@ -13,8 +13,10 @@ from afield._dispatch.call_site import calling_frame, calling_site, site_of
 from afield._dispatch.handle import Handle, new_tensor, placed_spec
 from afield._dispatch.recording import pseudo_op, publish
 from afield._runtime import ambient_state
+from afield._runtime.cancel_scope import CancelScope
 from afield._runtime.device import Device, require_device
 from afield._runtime.stream.entries import Instruction
+from afield._runtime.stream.worker_stream import WorkerStream
 from afield_core.dtypes import canonical
 from afield_core.masks import unmasked
 from afield_core.ops.elementwise import COPY
@@ -25,8 +27,6 @@ from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
     from afield._array.tensor import Tensor
-    from afield._runtime.cancel_scope import CancelScope
-    from afield._runtime.stream.worker_stream import WorkerStream
 
 _FROM_CLIENT = 0
 # The tape moves each gradient to its operand's device.
@@ -52,19 +52,17 @@ def upload(array: Array, device: Device | None, *, is_uncancellable: bool = Fals
     if profiler := device._session.profiler:
         profiler.note_transfer(tensor._id)
     words, site = _receive(tensor, _FROM_CLIENT), _site_of(calling_frame())
-    if array.nbytes <= limits.INLINE_BYTES:
-        stream.put(
-            Instruction(words, owner, array.nbytes, array.astype(spec.dtype, order="K"), site=site)
-        )
-        return tensor
-    instruction = Instruction(words, owner, array.nbytes, site=site)
-    if payload := _lend(array, tensor._id, stream, scope):
-        stream.put(instruction._replace(envelope=pb.Envelope(payloads=[payload])))
+    is_large = array.nbytes > limits.INLINE_BYTES
+    if is_large and (payload := _lend(array, tensor._id, stream, scope)):
+        envelope = pb.Envelope(payloads=[payload])
+        stream.put(Instruction(words, owner, array.nbytes, envelope=envelope, site=site))
     elif array.nbytes <= _SNAPSHOT_BYTES:
-        stream.put(instruction._replace(array=array.astype(spec.dtype, order="K")))
+        snapshot = array.astype(spec.dtype, order="K")
+        stream.put(Instruction(words, owner, array.nbytes, snapshot, site=site))
     else:
-        _send_in_place(array, instruction, stream, scope)
-    stream.flush()
+        _send_in_place(array, Instruction(words, owner, array.nbytes, site=site), stream, scope)
+    if is_large:
+        stream.flush()
     return tensor
 
 
@@ -90,14 +88,12 @@ def _lend(
 
 
 def _send_in_place(
-    array: Array, instruction: Instruction, stream: WorkerStream, scope: CancelScope
+    array: Array, receive: Instruction, stream: WorkerStream, scope: CancelScope
 ) -> None:
     if not (array.dtype.isnative and array.flags.forc):
         array = array.astype(canonical(array.dtype), order="K")
     sent = stream.new_request()
-    stream.put(
-        instruction._replace(array=array, on_sent=functools.partial(stream.resolve, sent.id))
-    )
+    stream.put(receive._replace(array=array, on_sent=functools.partial(stream.resolve, sent.id)))
     stream.flush()
     stream.scopes.wait((sent,), scope)
     stream.require_usable()

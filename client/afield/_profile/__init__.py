@@ -1,7 +1,5 @@
 """`profile`: a timeline of a context's work, in a file that Perfetto opens."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import warnings

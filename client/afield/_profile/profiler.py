@@ -1,7 +1,5 @@
 """Gathers a profile: the client's own waits, and the workers' timelines."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import sys
@@ -10,16 +8,14 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from afield._dispatch.call_site import site_of
 from afield._runtime import waiting
+from afield._runtime.session import Session
 from afield._runtime.stream.entries import Instruction
+from afield._runtime.stream.worker_stream import WorkerStream
 from afield_proto.v1 import stream_pb2 as pb
-
-if TYPE_CHECKING:
-    from afield._runtime.session import Session
-    from afield._runtime.stream.worker_stream import WorkerStream
 
 _MOST_NOTES = 200_000
 _CLOCK_READINGS = 5

@@ -1,16 +1,12 @@
 """Writes a profile in the Trace Event format: a process for the client and for each worker."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
 
+from afield._profile.profiler import Profiler
+from afield._runtime.stream.worker_stream import WorkerStream
 from afield_proto.v1.stream_pb2 import Span
-
-if TYPE_CHECKING:
-    from afield._profile.profiler import Profiler
-    from afield._runtime.stream.worker_stream import WorkerStream
 
 _Event = dict[str, Any]
 # Workers on different hosts may have the same process ID, so the file numbers them itself. Perfetto

@@ -1,15 +1,10 @@
 """Awaiting a tensor in asyncio."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
-from typing import TYPE_CHECKING
 
+from afield._runtime.stream.worker_stream import WorkerStream
 from afield_proto.v1 import stream_pb2 as pb
-
-if TYPE_CHECKING:
-    from afield._runtime.stream.worker_stream import WorkerStream
 
 
 async def until_computed(stream: WorkerStream, tensor_id: int) -> None:

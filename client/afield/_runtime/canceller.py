@@ -1,11 +1,11 @@
 """Carries a context's cancels to its workers."""
 
-from __future__ import annotations
-
 import queue
 import threading
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
+from afield._runtime.cancel_scope import CancelScope
+from afield._runtime.stream.worker_stream import WorkerStream
 from afield_core.background import ErrorGuard
 from afield_core.errors import AfieldError, ClusterUnreachableError
 from afield_core.failure import Failure
@@ -14,12 +14,8 @@ from afield_proto.transports.rpc import Stub
 from afield_proto.v1 import stream_pb2
 from afield_proto.v1.cluster_pb2 import CancelRequest, Lease
 
-if TYPE_CHECKING:
-    from afield._runtime.cancel_scope import CancelScope
-    from afield._runtime.stream.worker_stream import WorkerStream
-
 # The scope rides along so that no worker is told to retire it before the cancel has arrived.
-_Cancel: TypeAlias = tuple["CancelScope", stream_pb2.Scope]
+_Cancel: TypeAlias = tuple[CancelScope, stream_pb2.Scope]
 _CALL_TIMEOUT_S = 3.0
 _RETRY_S = 0.1
 _CANCELS_IN_A_CALL = 256

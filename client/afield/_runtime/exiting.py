@@ -1,7 +1,5 @@
 """Closes the contexts that are still open when the process ends."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """Functions that are traced once, and then run on a worker as one instruction."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import operator
@@ -104,22 +102,22 @@ class Function:
         device = ambient.device or placement.of_largest(arguments)
         signature = (device, *key)
         changed = None
-        for known in (candidates := self._programs.get(signature, ())):
-            if failed := next(known.guards.failures(self._fn, leaves), None):
+        for cached in (candidates := self._programs.get(signature, ())):
+            if failed := next(cached.guards.failures(self._fn, leaves), None):
                 changed = changed or failed.name
                 continue
             if changed:
-                self._programs[signature] = (known, *(x for x in candidates if x is not known))
+                self._programs[signature] = (cached, *(x for x in candidates if x is not cached))
             if self._unsettled:
                 self._unsettled.discard(signature)
             self._traces_in_a_row = 0
-            return known.nesting.unflatten(known.program.call(arguments, uploaded))
+            return cached.nesting.unflatten(cached.program.call(arguments, uploaded))
         self._count_trace(device, changed)
-        program, result_nesting = self._trace(signature, leaves, nesting, tensors, device)
-        return result_nesting.unflatten(program.call(arguments, uploaded))
+        program, out_nesting = self._trace(signature, leaves, nesting, tensors, device)
+        return out_nesting.unflatten(program.call(arguments, uploaded))
 
     def forget(self, session: object) -> None:
-        self._drop(lambda known: known.device._session is session)
+        self._drop(lambda cached: cached.device._session is session)
 
     def _drop(self, is_unwanted: Callable[[_CachedTrace], bool]) -> None:
         for signature, candidates in self._programs.copy().items():
@@ -164,9 +162,9 @@ class Function:
         static_ids = {place: id(leaf) for place, leaf in static.items()}
         # A trace keeps its tensors, so it goes once the program has put others in their place.
         self._drop(
-            lambda known: (
-                known.static_ids == static_ids
-                and any(each.is_heavy for each in known.guards.failures(self._fn, leaves))
+            lambda cached: (
+                cached.static_ids == static_ids
+                and any(each.is_heavy for each in cached.guards.failures(self._fn, leaves))
             )
         )
         reads = Reads()
@@ -176,7 +174,7 @@ class Function:
         args, kwargs = nesting.unflatten(given)
         with ambient_state.changed(trace=trace, tapes=(trace,)):
             result = observed(reads, self._fn, args, kwargs)
-            returned, result_nesting = trees.flatten(result)
+            returned, out_nesting = trees.flatten(result)
             left, left_nesting = trees.flatten((args, kwargs))
             if left_nesting != nesting or any(map(operator.is_not, left, given)):
                 raise TracingError(
@@ -202,35 +200,33 @@ class Function:
                     "a new tensor, where NumPy has a scalar.)"
                 )
             variables = [leaf for leaf in static.values() if isinstance(leaf, Variable)]
-            known = _CachedTrace(
-                program, result_nesting, device, guards, number, static_ids, variables
-            )
-            self._keep(signature, known)
-        return program, result_nesting
+            kept = _CachedTrace(program, out_nesting, device, guards, number, static_ids, variables)
+            self._keep(signature, kept)
+        return program, out_nesting
 
-    def _keep(self, signature: Hashable, known: _CachedTrace) -> None:
-        if known.guards.used_up:
-            self._last_gone = known.guards.used_up
+    def _keep(self, signature: Hashable, cached: _CachedTrace) -> None:
+        if cached.guards.used_up:
+            self._last_gone = cached.guards.used_up
             return
         # Just once, since a function may unsettle every one of its traces.
-        if known.guards.is_unsettled and signature not in self._unsettled:
+        if cached.guards.is_unsettled and signature not in self._unsettled:
             if len(self._unsettled) >= _PROGRAMS_KEPT:
                 self._unsettled.clear()
             self._unsettled.add(signature)
             return
         self._unsettled.discard(signature)
-        self._programs[signature] = (known, *self._programs.get(signature, ()))
+        self._programs[signature] = (cached, *self._programs.get(signature, ()))
         numbers = sorted(x.number for each in self._programs.copy().values() for x in each)
         if len(numbers) > _PROGRAMS_KEPT:
             self._drop(lambda each: each.number < numbers[-_PROGRAMS_KEPT])
-        known.device._session.functions.add(self)
+        cached.device._session.functions.add(self)
 
 
 def _forget_trace(function: weakref.ref[Function], number: int, name: str, _: object) -> None:
     """What the trace knew as `name` is gone."""
     if alive := function():
         alive._last_gone = name
-        alive._drop(lambda known: known.number == number)
+        alive._drop(lambda cached: cached.number == number)
 
 
 def _static_key(leaf: Any) -> object:

@@ -1,7 +1,5 @@
 """A finished trace: registered on its worker, and called with one instruction."""
 
-from __future__ import annotations
-
 import array
 from collections.abc import Sequence
 from dataclasses import replace
@@ -57,8 +55,8 @@ class Program:
         self._steps = _without_spare_copies(trace, [*trace.steps, *filter(None, [commit])])
         self._captured = list(trace.captured.values())
         self._made = {x._id: x for step in self._steps for x in step.results}
-        self._plain: _Registered | None = None
-        self._taped: _Registered | None = None
+        # By whether a tape is open.
+        self._registered: dict[bool, _Registered] = {}
         self._shares_storage = bool(trace.written) or any(
             x._storage for x in returned if isinstance(x, Traced)
         )
@@ -84,7 +82,7 @@ class Program:
                     )
                 originals[parameter._id] = arguments[place]
                 arguments[place] = arguments[place].to_device(trace.device)
-        registered = self._for_tapes() if tapes else self._for_results()
+        registered = self._registered.get(bool(tapes)) or self._register(bool(tapes))
         inputs = [registered.code, *arguments, *self._captured]
         if tapes:
             with ambient_state.changed(tapes=()):
@@ -128,22 +126,13 @@ class Program:
                             "see. Pass a copy."
                         )
 
-    def _for_results(self) -> _Registered:
-        if self._plain is None:
-            returned = {
-                x._id: x for x in self._returned if type(x) is Traced and x._id in self._made
-            }
-            self._plain = self._register(list(returned.values()))
-        return self._plain
-
-    def _for_tapes(self) -> _Registered:
-        """A backward pass may need any of the tensors, so this one returns them all."""
-        if self._taped is None:
-            self._taped = self._register(list(self._made.values()))
-        return self._taped
-
-    def _register(self, outputs: list[Traced]) -> _Registered:
-        return _Registered(self._trace, self._steps, [*self._parameters, *self._captured], outputs)
+    def _register(self, for_tapes: bool) -> _Registered:
+        """A backward pass may need any of the tensors, so for tapes it returns them all."""
+        returned = {x._id: x for x in self._returned if type(x) is Traced and x._id in self._made}
+        outputs = list((self._made if for_tapes else returned).values())
+        inputs = [*self._parameters, *self._captured]
+        self._registered[for_tapes] = _Registered(self._trace, self._steps, inputs, outputs)
+        return self._registered[for_tapes]
 
     def _replay(self, bindings: dict[int, Tensor]) -> None:
         """Tell the tapes what they would have heard from the Python."""

@@ -37,9 +37,6 @@ class Traced(Tensor):
     _site: str
     _trace: object
 
-    def numpy(self) -> Array:
-        return Tensor.numpy(self._as_operand())
-
     def wait(self, timeout: float | str | None = None) -> Any:
         return Tensor.wait(self._as_operand(), timeout)
 

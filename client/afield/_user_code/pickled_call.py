@@ -7,21 +7,19 @@ import marshal
 import sys
 import weakref
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from afield._dispatch import transfer
 from afield._runtime.device import Device
+from afield._runtime.stream.worker_stream import WorkerStream
 from afield._runtime.waiting import Request, next_id
 from afield._user_code import stand_ins
 from afield._user_code.parts import CallPickler
 from afield_core.failure import Failure
 from afield_proto.encoding import own_code
 from afield_proto.v1 import stream_pb2 as pb
-
-if TYPE_CHECKING:
-    from afield._runtime.stream.worker_stream import WorkerStream
 
 _FUNCTIONS_KEPT = 32
 

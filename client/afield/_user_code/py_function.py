@@ -1,7 +1,5 @@
 """Users' own Python on a worker."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, overload

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Generator
 from typing import Any, Self
 
 import numpy as np
@@ -106,20 +105,6 @@ class Variable(Tensor):
         device = live[0].worker.devices[0] if live else self.device
         containers.delete(*_checked(self.name, self.container), device, self._instance)
 
-    def numpy(self) -> Array:
-        return self._as_operand().numpy()
-
-    def wait(self, timeout: float | str | None = None) -> Self:
-        self._as_operand().wait(timeout)
-        return self
-
-    def to_device(self, device: Device, /, *, stream: None = None) -> Tensor:
-        return self._as_operand().to_device(device, stream=stream)
-
-    def __await__(self) -> Generator[Any, None, Self]:
-        yield from self._as_operand().__await__()
-        return self
-
     def __repr__(self) -> str:
         named = "" if self.name is None else f"{self.name!r}, "
         return f"Variable({named}{self._as_operand()!r})"
@@ -143,9 +128,6 @@ class Variable(Tensor):
 
     def __copy__(self) -> Variable:
         return Variable(self, self.name, device=self.device)
-
-    def __deepcopy__(self, memo: dict[int, Any], /) -> Variable:
-        return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """One in a container loads as that variable. The values serve where it does not exist."""

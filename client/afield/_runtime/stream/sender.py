@@ -1,7 +1,5 @@
 """Decides when a stream's queue leaves, and holds back what the worker has no room for."""
 
-from __future__ import annotations
-
 import functools
 import queue
 from collections import deque

@@ -107,11 +107,9 @@ class WorkerStream:
     def prepare(self, array_bytes: int = 0) -> CancelScope:
         """Wait for room, and give the scope that the next instruction belongs to."""
         scope = self.scopes.in_force()
+        is_ahead = self._unpaced_bytes > self._window // 2
         self._unpaced_bytes += array_bytes
-        if (
-            self.queue_length() > self.queue_limit
-            or self._unpaced_bytes - array_bytes > self._window // 2
-        ):
+        if is_ahead or self.queue_length() > self.queue_limit:
             self._wait_for_room(scope)
             self._unpaced_bytes = array_bytes
         if self not in scope.open_streams:
