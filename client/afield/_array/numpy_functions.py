@@ -1,4 +1,4 @@
-"""What a NumPy function that is no ufunc does when it is given a tensor."""
+"""Handles a call of a NumPy function on a tensor: `__array_function__`."""
 
 from __future__ import annotations
 

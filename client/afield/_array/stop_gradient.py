@@ -1,4 +1,7 @@
-"""Hides a tensor from the tapes. Creation and printing need it, so it lies below autodiff."""
+"""`stop_gradient`, which hides a tensor from the tapes.
+
+Creation and printing need it, so it lies below autodiff.
+"""
 
 from dataclasses import replace
 

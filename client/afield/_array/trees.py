@@ -1,4 +1,4 @@
-"""Nested lists, tuples and dicts."""
+"""Flattens nested lists, tuples and dicts into their leaves, with optree."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What a NumPy ufunc does when it is given a tensor, as in `array + tensor` or `numpy.exp(x)`."""
+"""Handles a call of a NumPy ufunc on a tensor, as in `array + tensor` or `numpy.exp(x)`."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from afield_core.ops.linalg import products
 if TYPE_CHECKING:
     from afield._array.tensor import Tensor
 
+# By name, since `Op.ufunc` is set only where the kernel is exactly the ufunc.
 _REMOTE: dict[np.ufunc, Op] = {
     getattr(np, op.name): op
     for op in (*vars(elementwise).values(), products.MATMUL)

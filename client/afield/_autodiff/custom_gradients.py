@@ -1,4 +1,4 @@
-"""Gradients that the user decides."""
+"""`custom_gradient` and `register_gradient`, with which users supply gradient rules."""
 
 import functools
 from collections.abc import Callable, Sequence

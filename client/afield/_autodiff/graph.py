@@ -1,4 +1,8 @@
-"""What a tape has recorded: values, and the nodes that made them. It names no particular op."""
+"""The graph that a tape records: values, and the nodes that made them.
+
+Each op brings its own rule. Only the read and the assignment of a variable are known by name, since
+a gradient must not pass from the one to the other unnoticed.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,7 +24,7 @@ registered_rules: dict[Op, GradientRule] = {}
 
 
 class Value:
-    """A tensor's contents at one time."""
+    """A tensor's contents between two writes, which is what a gradient belongs to."""
 
     __slots__ = ("is_constant", "since", "site")
 
@@ -29,7 +33,7 @@ class Value:
 
 
 class Node:
-    """One op. To its gradient rule it is the `Recorded`."""
+    """One recorded op with its input and output values, which its gradient rule gets as `at`."""
 
     __slots__ = ("event", "inputs", "memo", "outputs", "rule")
 
@@ -72,6 +76,12 @@ class Node:
 
 
 class Graph:
+    """The ops that one tape has recorded, in order, and the present value of each tensor.
+
+    The tape's own thread records. The user's other threads ask `follows` and add sources through
+    `OtherThreads`, by single dict operations and with no lock.
+    """
+
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.values: dict[int, Value] = {}

@@ -1,4 +1,4 @@
-"""What other threads and tasks compute while a tape is open."""
+"""Tracks what other threads and tasks compute from a tape's tensors while it is open."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ _NONE: frozenset[Value] = frozenset()
 
 
 class OtherThreads:
-    """Refuses ops on the tape's own tensors, and keeps track of those on the ones that it shares.
+    """Refuses other threads' ops on a tape's own tensors, and tracks those on shared ones.
 
     Anyone may use a variable, and a thread with tapes of its own may use a watched tensor. What
-    comes of that matters only if it comes back to this tape, which then passes no gradient.
+    comes of that matters only if it comes back to this tape, which then passes no gradient. All of
+    the user's threads come here, with no lock: each change is one step on a set or a dict.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -64,6 +65,7 @@ class OtherThreads:
             return
         found = []
         for x in filter(_is_floating, operands):
+            # A variable is known by being read, and anyone may use one.
             if op is variables.READ or (x._storage and x._storage.variable == x._id):
                 self.variables.add(x._id)
             elif self.is_barred(x, has_tapes=has_tapes):

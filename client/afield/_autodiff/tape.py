@@ -1,4 +1,4 @@
-"""Gradients. The tape lives in the client, and its backward pass issues ordinary ops."""
+"""`GradientTape`, `grad` and `value_and_grad`, whose backward pass issues ordinary ops."""
 
 import functools
 from collections.abc import Callable, Sequence

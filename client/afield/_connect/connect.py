@@ -1,4 +1,4 @@
-"""`connect`: from its arguments and the environment to a cluster."""
+"""`connect`, which finds or starts a cluster and opens a context on it."""
 
 import contextlib
 import logging

@@ -1,4 +1,4 @@
-"""An open connection to a cluster, which owns tensors."""
+"""`Context`, the user's handle on an open connection to a cluster."""
 
 import os
 import sys
@@ -38,6 +38,8 @@ class Stats:
 
 
 class _ContextId(int):
+    """A context's id, which prints in hexadecimal."""
+
     def __str__(self) -> str:
         return f"{self:016x}"
 
@@ -46,7 +48,10 @@ class _ContextId(int):
 
 
 class Context:
-    """What `connect` returns. It is the default one after that, and inside its `with` block."""
+    """An open connection to a cluster, which owns the tensors that are made through it.
+
+    `connect` returns it. It is the default one after that, and inside its `with` block.
+    """
 
     def __init__(self, session: Session, cluster: PrivateCluster | None) -> None:
         self._session, self._cluster = session, cluster

@@ -21,7 +21,7 @@ _RETRY_S = 0.05
 
 
 class ContextOptions(NamedTuple):
-    """What the caller of `connect` has asked for. None leaves a duration at its default."""
+    """The arguments of `connect` that shape the context. None leaves a default duration."""
 
     workers: int
     lease_s: float | None

@@ -1,4 +1,4 @@
-"""How a context looks in a notebook. It asks the cluster nothing, and so never waits."""
+"""Shows a context as HTML in a notebook. It asks the cluster nothing, and so never waits."""
 
 from collections.abc import Iterable
 from html import escape

@@ -19,6 +19,8 @@ _STOP_GRACE_S = 5.0
 
 
 class PrivateCluster:
+    """The child process that runs a private cluster, until its standard input is closed."""
+
     def __init__(
         self, workers: int, access: Access, flags: dict[str, str], timeout_s: float
     ) -> None:

@@ -1,4 +1,4 @@
-"""Two things about the user's code that Python tells only through its bytecode."""
+"""Reads the user's bytecode: does a statement rebind its input, and how does a handler end?"""
 
 import dis
 import functools
@@ -17,7 +17,7 @@ _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD")
 
 @dataclass
 class _Statement:
-    """Its lines, and the names, attributes and items that it reads and that it replaces."""
+    """One statement: its lines, and the names, attributes and items it reads and replaces."""
 
     lines: set[int | None] = field(default_factory=set)
     read: set[object] = field(default_factory=set)

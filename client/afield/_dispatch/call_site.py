@@ -10,7 +10,7 @@ _OWN_PREFIXES = ("afield.", "afield_core.ops.", "numpy._core.")
 
 
 class _OwnPackages(dict[str | None, bool]):
-    """Whether a package's frames are skipped, by its name. Each op asks, so answers are kept."""
+    """A cache of whether a package is afield's own, so that its frames are skipped."""
 
     def __missing__(self, package: str | None) -> bool:
         self[package] = is_own = f"{package}.".startswith(_OWN_PREFIXES)

@@ -1,4 +1,4 @@
-"""Refuses what would take a value past an open tape: an implicit read, or an op elsewhere.
+"""Refuses what would silently lose a gradient: an implicit read, or an op on another thread.
 
 A tape hears only of the ops in its block. "Elsewhere" is any thread or asyncio task that has not
 inherited the block's context.

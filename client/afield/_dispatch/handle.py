@@ -1,4 +1,4 @@
-"""What every tensor is underneath: the id of an array on a worker."""
+"""`Handle`, the base of `Tensor`: the id of an array on a worker, and how to read it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ _REMEMBERED_SPECS = 8192
 
 
 class PlacedSpec:
-    """A spec on a device. Equal ones are mostly one object, which makes a cheap cache key."""
+    """A tensor's shape, dtype and device together.
+
+    Equal ones are mostly one object, which makes a cheap key for the cache of plans.
+    """
 
     __slots__ = ("device", "dtype", "is_scalar", "shape", "spec", "stream")
 
@@ -43,6 +46,8 @@ def _forwarded(name: str, doc: str | None = None) -> Any:
 
 
 class Handle:
+    """A reference to an array on a worker, which releases the array when it is dropped."""
+
     # Each handle gets a `__del__` of its own that is C code alone. Ctrl-C could land in a Python
     # finalizer, where it would be swallowed along with the release.
     __slots__ = ("__del__", "__weakref__", "_id", "_kind", "_storage")

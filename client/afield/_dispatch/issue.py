@@ -195,7 +195,7 @@ def _issue_general(
     sent: list[Any],
     scope: CancelScope,
 ) -> Any:
-    """A write, an op with several results, or one that is waited for. `sent` is for `enqueue`."""
+    """Any op but a plain one. `sent` is `operands`, with an id in the place of each tensor."""
     op, is_unknown = plan.op, plan.inference.specs is None
     results = list(map(new_tensor, plan.result_specs))
     if open_tapes and not is_unknown:

@@ -1,4 +1,4 @@
-"""Which device an op runs on."""
+"""Chooses the device that an op runs on, or that a new tensor goes to."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Everything about an op that is the same each time one line issues it on like operands."""
+"""Works out an op's result shapes and its definition once, and caches them as a `Plan`."""
 
 from __future__ import annotations
 
@@ -43,6 +43,8 @@ _inferences: dict[Hashable, Inference] = {}
 
 
 class Inference(NamedTuple):
+    """What follows from an op and its operands' shapes and dtypes, on any line and device."""
+
     # None where the values decide the shapes.
     specs: list[Spec] | None
     is_several: bool
@@ -50,6 +52,12 @@ class Inference(NamedTuple):
 
 
 class Plan:
+    """All that stays the same each time one line issues one op on operands of the same specs.
+
+    The user's threads share plans and only read them, and afield-sender alone uses `slot`. So there
+    is no lock: two threads that miss the cache at once each make a plan.
+    """
+
     __slots__ = (
         "code",
         "definition",

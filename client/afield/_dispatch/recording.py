@@ -1,4 +1,4 @@
-"""What the dispatch point tells of an op: to the tapes, and to the tensors' shared storage."""
+"""Tells the tapes of each op that is issued, and tracks which tensors share memory."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ WRITES = (Effect.UPDATE, Effect.ASSIGN)
 
 
 class Storage:
-    """Held by tensors that may share memory. One that was never viewed or written has none."""
+    """The client's record of one block of memory on a worker, held by each tensor that uses it.
+
+    A tensor that was never viewed or written has none.
+    """
 
     __slots__ = ("has_views", "variable", "written_at", "written_by")
 
@@ -37,6 +40,8 @@ class Storage:
 
 
 class Event(NamedTuple):
+    """One issued op, as a tape is told of it."""
+
     op: Op
     operands: Sequence[Any]
     attributes: Mapping[str, Any]
@@ -49,6 +54,8 @@ class Event(NamedTuple):
 
 
 class Recorder(Protocol):
+    """Whatever is told of the ops in a block: a tape, a trace, or a custom gradient's checks."""
+
     def record(self, event: Event) -> None:
         """For a write, this comes before the storage notes it."""
 

@@ -1,4 +1,4 @@
-"""Which 0-d results stand for NumPy's scalars, and which for its 0-d arrays."""
+"""Decides whether a 0-d result behaves as a NumPy scalar or as a 0-d array."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

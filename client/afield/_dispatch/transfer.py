@@ -1,4 +1,4 @@
-"""Moving values to a worker, from the client or from another worker."""
+"""Uploads an array to a worker, and copies a tensor from one device to another."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ def _send_in_place(
 
 
 def to_device(x: Handle, device: Device) -> Tensor:
-    """`copy`, which the tapes of other threads are shown."""
+    """Like `copy`, and the tapes of other threads are told of it."""
     moved = copy(x, device)
     if escapes.open_tapes and moved is not x:
         escapes.check_op(COPY, [x], [moved], calling_site())

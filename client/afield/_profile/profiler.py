@@ -22,6 +22,8 @@ _CLOCK_READINGS = 5
 
 
 class Wait(NamedTuple):
+    """One stretch of time for which a user's thread waited for workers."""
+
     # Threads may share a name, and the system uses an ident again, so each gets a number.
     thread: tuple[int, str]
     # The function of afield's that the program called, and from where.
@@ -33,7 +35,7 @@ class Wait(NamedTuple):
 
 @dataclass
 class Track:
-    """What one worker has recorded."""
+    """One worker's timeline, and the offset of its clock from the client's."""
 
     spans: list[pb.Span] = field(default_factory=list)
     dropped: int = 0
@@ -50,6 +52,12 @@ class Track:
 
 
 class Profiler:
+    """Collects the waits and timelines of one `af.profile` block.
+
+    Each of the user's threads notes its own waits and transfers, by single list and dict operations
+    and with no lock. The thread that leaves the block fetches the timelines.
+    """
+
     def __init__(self, session: Session) -> None:
         self.session = session
         self.start_ns = time.perf_counter_ns()

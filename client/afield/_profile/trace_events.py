@@ -24,6 +24,8 @@ def write(profiler: Profiler, file: TextIO) -> None:
 
 
 class _Events:
+    """The Trace Event records of one profile, to be iterated."""
+
     def __init__(self, profiler: Profiler) -> None:
         self._profiler = profiler
         self._names = {

@@ -1,4 +1,4 @@
-"""What the enclosing `with` blocks of this thread or task have put in force."""
+"""The state that enclosing `with` blocks set for this thread or task, such as the device."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Ambient(NamedTuple):
-    """One value for all of it, so that an op looks it up once."""
+    """The cancel scope, device, tapes and trace in force, as one value that an op reads once."""
 
     scope: CancelScope | None = None
     outer_scopes: tuple[CancelScope | None, ...] = ()

@@ -1,4 +1,4 @@
-"""Awaiting a tensor in asyncio."""
+"""Lets an asyncio task await a tensor without blocking its event loop."""
 
 import asyncio
 import contextlib

@@ -59,6 +59,7 @@ class CancelScope(Cancellable):
         self._open_blocks: list[None] = []
         self._link(parent, timeout_s)
 
+    # Itself, and then each of its ancestors.
     lineage = Cancellable._lineage
 
     def enter_block(self) -> None:

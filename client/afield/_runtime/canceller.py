@@ -1,4 +1,4 @@
-"""Carries a context's cancels to its workers."""
+"""`Canceller`, which sends a context's cancels to its workers."""
 
 import queue
 import threading
@@ -22,9 +22,11 @@ _CANCELS_IN_A_CALL = 256
 
 
 class Canceller:
-    """Each cancel goes two ways: ahead of a stream's queue, and by a call that no data holds up.
+    """Sends each cancel twice: ahead of a stream's queue, and by a call that no data holds up.
 
-    Each worker gets calls of its own, so that a frozen one keeps no other waiting.
+    Any thread may call `send`, which takes no lock. afield-canceller sorts the cancels by worker,
+    and starts an afield-cancel thread for each worker that is owed some, so that a frozen one keeps
+    no other waiting. Those threads share `_undelivered` under `_lock`.
     """
 
     def __init__(self, coordinator: Stub, lease: Lease, has_ended: threading.Event) -> None:

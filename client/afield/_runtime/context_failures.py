@@ -1,4 +1,4 @@
-"""The failures of a context that nobody has seen yet."""
+"""Keeps a context's failures until the program has seen them."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -23,6 +23,13 @@ def only_shown() -> Iterator[None]:
 
 
 class ContextFailures:
+    """The failures that the program has yet to see, and the one that ended the context.
+
+    The receiving threads and afield-watch add failures, and the user's threads raise them. There is
+    no lock: `add` looks at `_seen` after it has inserted, and `see` marks before it removes, so
+    either order leaves a failure seen. `Session.end` sets `ending` under the session's lock.
+    """
+
     def __init__(self, tell_raised: Callable[[int], None]) -> None:
         self.tell_raised = tell_raised
         # Why the context has ended, once it has.

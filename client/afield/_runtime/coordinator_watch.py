@@ -1,4 +1,4 @@
-"""Renews a context's lease, and follows the coordinator's view of the workers."""
+"""`CoordinatorWatch`, which keeps a context in touch with its coordinator."""
 
 from __future__ import annotations
 
@@ -28,6 +28,13 @@ _LONGEST_RENEWAL_S = 60.0
 
 
 class CoordinatorWatch:
+    """Renews the lease, takes each new list of workers, and notices a lost coordinator.
+
+    afield-watch runs `run`, and a thread of gRPC's draws from `_renewals`. Where a proxy may be in
+    the way, afield-greeter runs `_keep_asking`. The receiving threads call `may_blame`. They share
+    only timestamps, each set by one assignment, and so need no lock.
+    """
+
     def __init__(self, session: Session, coordinator: Stub, has_ended: threading.Event) -> None:
         self._session, self._coordinator, self._has_ended = session, coordinator, has_ended
         self._route, self._workers = session.route, session.workers

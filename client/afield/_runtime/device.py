@@ -1,4 +1,4 @@
-"""Workers and their devices, as one context sees them."""
+"""`Device` and `Worker`, the user's view of where tensors live."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What Ctrl-C does to a context's queued work."""
+"""Decides whether Ctrl-C cancels a context's queued work, and says what it did."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ class QueuedWork(NamedTuple):
 
 
 class Interrupts:
-    """Cancels on Ctrl-C, but not the first time if that would cost the program a tensor."""
+    """Cancels on Ctrl-C, but not the first time if that would cost the program a tensor.
+
+    Only the user's threads come here: the one that Ctrl-C lands on, or one that closes the context.
+    """
 
     def __init__(self, session: Session, coordinator: Stub) -> None:
         self._session, self._coordinator = session, coordinator

@@ -50,6 +50,8 @@ _on_terminal: list[Any] = []
 
 
 class _Progress(NamedTuple):
+    """What the bar shows at one tick: a label, and how many ops or bytes are done."""
+
     label: str
     done: int = 0
     total: int = 0
@@ -57,6 +59,11 @@ class _Progress(NamedTuple):
 
 
 class ProgressBar:
+    """The bar of one wait, which is drawn only if the main thread is the one that waits.
+
+    The waiting thread and the drawing thread, which has no name, talk through two C queues.
+    """
+
     def __init__(self, requests: Sequence[Request], began_at: float) -> None:
         self._requests, self._began_at = requests, began_at
         self._ticks: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -128,6 +135,7 @@ class ProgressBar:
         busy = [(stream, told) for stream, told in heard.items() if told.busy]
         if not busy:
             return _Progress("waiting for the cluster")
+        # A worker that is receiving only waits for another, whose op is the one to show.
         stream, told = max(busy, key=lambda each: (each[1].op != "receive", each[1].running_s))
         label = f"{told.op or 'small ops'} on {stream.info.name}"
         if told.site:

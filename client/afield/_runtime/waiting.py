@@ -1,4 +1,4 @@
-"""Waiting for workers. An interrupt may land anywhere in here, so nothing holds a lock."""
+"""Blocks a thread until workers have answered, with no lock that Ctrl-C could leave held."""
 
 from __future__ import annotations
 
@@ -27,7 +27,12 @@ observers: list[Callable[[Sequence[Request], float], None]] = []
 
 
 class Request:
-    """An answer that is yet to come."""
+    """A future for one answer, such as a tensor's values or the end of the work before it.
+
+    A user's thread waits for it. The receiving thread resolves it, or afield-sender, afield-watch,
+    or whoever fails the stream. There is no lock: `resolve` sets `is_done` before it calls the
+    listeners, and a waiter adds its listener before it reads `is_done`.
+    """
 
     __slots__ = ("id", "is_done", "listeners", "outcome")
 

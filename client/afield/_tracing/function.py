@@ -1,4 +1,4 @@
-"""Functions that are traced once, and then run on a worker as one instruction."""
+"""`af.function`, which traces a function once and then runs it on a worker as one instruction."""
 
 import functools
 import itertools
@@ -40,7 +40,7 @@ class RetracingWarning(RuntimeWarning):
 
 
 class _CachedTrace(NamedTuple):
-    """A trace, and when it may be used."""
+    """A traced program, with the guards that say whether it is still right for a call."""
 
     program: Program
     nesting: Any
@@ -55,7 +55,10 @@ class _CachedTrace(NamedTuple):
 
 
 class Function:
-    """What `function` returns."""
+    """A function that `af.function` has wrapped, with its cache of traced programs.
+
+    The user's threads may call it at once, and finalizers drop its programs. It needs no lock.
+    """
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         if not callable(fn):

@@ -1,4 +1,4 @@
-"""A finished trace: registered on its worker, and called with one instruction."""
+"""A finished trace, which is uploaded to its worker once and called with one instruction."""
 
 import array
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from afield_proto.v1 import stream_pb2 as pb
 
 
 class _Registered:
-    """The steps as the worker has them, with one choice of results."""
+    """A program's encoded steps on the worker, and the op that calls them for some results."""
 
     def __init__(
         self, trace: Trace, steps: list[Step], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
@@ -48,6 +48,8 @@ class _Registered:
 
 
 class Program:
+    """A finished trace that can be called on real tensors."""
+
     def __init__(self, trace: Trace, parameters: list[Traced], returned: list[Any]) -> None:
         """Made while the trace is still in force. `returned` has the leaves of the result."""
         commit = trace.commit()

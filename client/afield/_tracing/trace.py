@@ -1,4 +1,4 @@
-"""Stands in for the worker while a function's Python runs, and notes the ops."""
+"""Records the ops that a function issues while `af.function` traces it, and sends none."""
 
 from __future__ import annotations
 
@@ -59,12 +59,19 @@ class Traced(Tensor):
 
 
 class Step(NamedTuple):
+    """One op of a trace: its definition, its results and its operands."""
+
     definition: pb.Definition
     results: list[Traced]
     operands: list[Any]
 
 
 class Trace:
+    """The ops, captured tensors and assignments of one run of a function's Python.
+
+    While it is in force, dispatch hands it each op in place of queueing it.
+    """
+
     def __init__(self, device: Device) -> None:
         # Its tensors hold this and not the trace, so that a leaked one keeps nothing else alive.
         self.identity = object()
@@ -141,7 +148,7 @@ class Trace:
         return results if inference.is_several else results[0]
 
     def request_device(self, device: Device | None) -> None:
-        """Something asks for this device."""
+        """An op or an upload names this device, which the function then has to run on."""
         if device is not None and device is not self._usual_device:
             self._require(device)
 

@@ -1,4 +1,4 @@
-"""Sends a user's function to a worker as tensors of bytes, and only those that it lacks."""
+"""Sends a user's function to a worker as tensors of bytes, leaving out the parts that it has."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ _FUNCTIONS_KEPT = 32
 
 
 class PickledCall:
-    """A call as it is now. Tensors and resources stay where they are, and are named in it."""
+    """A function and its arguments, pickled in parts as they are at the moment of the call.
+
+    Tensors and resources stay where they are, and are named in it.
+    """
 
     def __init__(
         self, function: Any, bound: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -81,7 +84,7 @@ def _name_of(function: Any) -> Hashable:
 
 
 class Part:
-    """Some bytes that one worker has for as long as this lives."""
+    """One piece of a pickled function, which a worker keeps for as long as this object lives."""
 
     def __init__(self, data: Any) -> None:
         # To compare with a copy is exact, and many times faster than to hash.
@@ -103,7 +106,10 @@ class Part:
 
 
 class _PartCache:
-    """The parts on one worker: those of live functions, and of the last few that were called."""
+    """The parts on one worker: those of live functions, and of the last few that were called.
+
+    The user's threads share it with no lock. At worst, a race uploads a part twice.
+    """
 
     def __init__(self) -> None:
         self._by_size: dict[int, list[weakref.ref[Part]]] = {}

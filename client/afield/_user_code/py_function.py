@@ -1,4 +1,4 @@
-"""Users' own Python on a worker."""
+"""`py_function`, which runs a user's own Python function on a worker."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from afield_core.spec import Shape
 
 
 class PyFunction:
-    """What `py_function` returns."""
+    """A function that `py_function` has wrapped, so that each call runs on a worker."""
 
     def __init__(self, fn: Callable[..., Any], shape: Any, dtype: Any) -> None:
         if not callable(fn):

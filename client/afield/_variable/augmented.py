@@ -19,6 +19,8 @@ _known_offsets: dict[Hashable, set[int]] = {}
 
 
 class Augmentation(NamedTuple):
+    """The operator and the right side of `v[key] += x`, on their way to `__setitem__`."""
+
     mode: str
     operand: Any
 

@@ -1,4 +1,4 @@
-"""Finds what is in the cluster's named containers. Any worker can say which one holds a name."""
+"""Finds and deletes the variables that are shared by name. Any worker can say who holds one."""
 
 from afield._array.tensor import Tensor
 from afield._dispatch import apply, apply_many

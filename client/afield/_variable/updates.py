@@ -24,6 +24,8 @@ _COMMIT_SHARED = replace(variables.COMMIT, outlives=True, shared_assignments=1)
 
 
 class Update(NamedTuple):
+    """One change to a variable: an operator (`mode`), a value, and the index that it goes to."""
+
     mode: str
     value: Any
     pattern: Pattern = EVERYTHING

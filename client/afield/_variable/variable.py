@@ -1,4 +1,4 @@
-"""State on a worker."""
+"""`Variable`, a tensor whose value on a worker can be replaced."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What waits in a stream's queue."""
+"""The kinds of entry that wait in a stream's queue."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Takes back the memory of arrays that users have dropped, on a thread of its own.
+"""Takes back the memory of arrays that users have dropped, on the thread afield-freeing.
 
 A finalizer in Python would swallow a Ctrl-C that came while NumPy was working on the array.
 """

@@ -1,4 +1,4 @@
-"""Turns a stream's entries into frames. Only the stream's packing thread comes here."""
+"""Encodes the entries of a stream's queue as batches of 64-bit words."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Counters:
 
 
 class BatchBuilder:
-    """A batch and whatever goes with it, while it is being filled."""
+    """One batch that is being filled, with the constants and arrays that go with it."""
 
     bulk: Bulk | None = None
     # Answered once it has been sealed.
@@ -95,6 +95,11 @@ class BatchBuilder:
 
 
 class Packer:
+    """Encodes entries, and remembers which definitions and scopes the worker has been told of.
+
+    Only afield-sender changes it. Other threads read its counts, and take no lock.
+    """
+
     def __init__(
         self, most_definitions: int, lineage_of: Callable[[CancelScope], list[CancelScope]]
     ) -> None:

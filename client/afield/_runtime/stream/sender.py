@@ -1,4 +1,4 @@
-"""Decides when a stream's queue leaves, and holds back what the worker has no room for."""
+"""`Sender`, which decides when a stream's queued ops leave for the worker."""
 
 import functools
 import queue
@@ -16,6 +16,12 @@ _IDLE_S = 0.05
 
 
 class Sender:
+    """Turns the queue into batches in the outbox, and holds back what the worker has no room for.
+
+    afield-sender calls `step` in a loop. Any thread may put into `entries`, and call `flush`,
+    `force_flush` or `wake`. Those go through C queues, and need no lock.
+    """
+
     def __init__(self, packer: Packer, window: int, new_request: Callable[[], Request]) -> None:
         self._packer, self._window, self._new_request = packer, window, new_request
         self.entries: queue.SimpleQueue[Entry] = queue.SimpleQueue()

@@ -15,7 +15,11 @@ _NOTHING = pb.Spec(dtype="bool", shape=[0])
 
 
 class SmallUploads:
-    """The arrays inside one envelope. On a slow line, a queue of them could take minutes."""
+    """The arrays inside one envelope, each with the scope whose cancel takes it out.
+
+    On a slow line, a queue of them could take minutes. afield-sender fills it. Later it is called
+    once, by whichever thread takes the envelope from the outbox, under the pipe's lock.
+    """
 
     def __init__(self) -> None:
         # By the id of the payload.

@@ -1,8 +1,4 @@
-"""The client's end of the stream to one worker.
-
-The user's threads only append to a queue, which takes no lock and cannot be left half done by an
-interrupt. The stream's own thread packs what it finds there, and writes it.
-"""
+"""`WorkerStream`, the client's end of the stream to one worker."""
 
 from __future__ import annotations
 
@@ -62,6 +58,14 @@ class StreamOwner(Protocol):
 
 
 class WorkerStream:
+    """The queue of instructions for one worker, and the requests that await its answers.
+
+    The user's threads only append to the queue, which takes no lock and cannot be left half done by
+    an interrupt. The first instruction starts the receiving thread, which has no name: it dials the
+    worker and resolves requests. That starts afield-sender, which packs the queue. They share
+    `_pending` by single dict operations. `fail` is called under the session's lock.
+    """
+
     def __init__(self, owner: StreamOwner, info: WorkerInfo) -> None:
         self._owner, self.info = owner, info
         self.scopes, self.failures, self.limits = owner.scopes, owner.failures, owner.lease.limits
