@@ -1,4 +1,4 @@
-"""The tree of scopes that every op belongs to. A cancel starts here, in `CancelScope.cancel`."""
+"""The tree of scopes that every op belongs to. A cancel starts here, in `cancel_with`."""
 
 from __future__ import annotations
 
@@ -34,6 +34,9 @@ class CancelScope(Cancellable):
     wait for it, afield-sender describes it, and any thread may cancel it. Only linking and setting
     `reason` take a lock, `Cancellable`'s. Each other change is one step on a set, a list or a dict.
     """
+
+    # Kept out of `__dict__`, which its manager shares and shows to the user.
+    __slots__ = ("id", "open_streams", "root_of", "waiters")
 
     def __init__(
         self,
@@ -94,7 +97,7 @@ class CancelScope(Cancellable):
         if self._deadline is not None:
             out.timeout_s = self._deadline - time.monotonic()
 
-    def cancel(self, reason: CancelledError, *, borrow_thread: bool = True) -> None:
+    def cancel_with(self, reason: CancelledError, *, borrow_thread: bool = True) -> None:
         """Set the reason here and below. `_on_cancel` then tells each scope's workers."""
         self._cancel(reason, borrow_thread=borrow_thread)
 
@@ -104,7 +107,7 @@ class CancelScope(Cancellable):
         for context in {stream.scopes for stream in streams}:
             context.send_cancel(self, [stream for stream in streams if stream.scopes is context])
 
-    def wait(self, timeout_s: float | None) -> None:
+    def wait_for_ops(self, timeout_s: float | None) -> None:
         streams = list(self._streams)
         watched = list(filter(None, (self, ambient_state.current.get().scope)))
         syncs = [self._syncs.get(stream) or stream.ask(pb.SYNC) for stream in streams]
@@ -133,7 +136,7 @@ class CancelScope(Cancellable):
                 reason = CancelledError(failure.as_reason)
                 reason.__cause__ = failure.to_exception()
                 failures.see(failure)
-                self.cancel(reason, borrow_thread=False)
+                self.cancel_with(reason, borrow_thread=False)
 
     def may_have_ops_on(self, stream: WorkerStream) -> bool:
         sync = self._syncs.get(stream)
@@ -197,7 +200,7 @@ class ContextScopes:
         self.replace_root(root)
         for scope in [root, *self.known()]:
             if scope is not self.root:
-                scope.cancel(reason)
+                scope.cancel_with(reason)
 
     def require_live(self, scope: CancelScope) -> None:
         """Raise if it is cancelled. The end of the context goes before its reason."""

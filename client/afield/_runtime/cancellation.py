@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import TYPE_CHECKING, Self
 
 from afield._runtime import ambient_state, open_contexts, waiting
@@ -22,6 +21,8 @@ class CancellationManager(Cancellable):
     fails cancels the rest.
     """
 
+    __slots__ = ("_scope",)
+
     def __init__(
         self,
         timeout: float | str | None = None,
@@ -29,14 +30,9 @@ class CancellationManager(Cancellable):
         fail_fast: bool = False,
     ) -> None:
         self._scope = CancelScope(_scope_of(parent), waiting.checked_timeout(timeout), fail_fast)
-
-    if not TYPE_CHECKING:
-        # The inherited methods work on the scope's state, which may outlive this object.
-        reason = property(
-            operator.attrgetter("_scope.reason"), doc="Why it was cancelled, or None."
-        )
-        _callbacks = property(operator.attrgetter("_scope._callbacks"))
-        _callbacks_done = property(operator.attrgetter("_scope._callbacks_done"))
+        # The two share `Cancellable`'s state, which the scope may hold for longer. A property would
+        # not do for `reason`: the guards of a traced function see only plain attributes change.
+        self.__dict__ = self._scope.__dict__
 
     def __enter__(self) -> Self:
         ambient = ambient_state.current.get()
@@ -60,11 +56,11 @@ class CancellationManager(Cancellable):
         else:
             error = CancelledError("the work was cancelled" if reason is None else str(reason))
             error.__cause__ = reason if isinstance(reason, BaseException) else None
-        self._scope.cancel(error)
+        self._scope.cancel_with(error)
 
     def wait(self, timeout: float | str | None = None) -> None:
         """Wait for its ops and its descendants'. Raises their first failure, or else the reason."""
-        self._scope.wait(waiting.checked_timeout(timeout))
+        self._scope.wait_for_ops(waiting.checked_timeout(timeout))
 
 
 def _scope_of(parent: CancellationManager | Context | None) -> CancelScope | None:

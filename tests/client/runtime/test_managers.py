@@ -350,6 +350,14 @@ def test_a_timeouts_callback_may_use_the_context(client):
     assert isinstance(manager.reason, af.DeadlineExceededError)
 
 
+def test_a_traced_function_sees_that_a_manager_has_been_cancelled(client):
+    manager, x = af.CancellationManager(), af.zeros(())
+    step = af.function(lambda x: x + (manager.reason is not None))
+    assert step(x).item() == 0
+    manager.cancel()
+    assert step(x).item() == 1
+
+
 def test_a_dropped_manager_is_collected_before_its_timeout(client):
     with af.CancellationManager(timeout=3600) as manager:
         af.ones(1)
