@@ -44,7 +44,7 @@ def ctx(shared_context):
     with as_default(shared_context):
         yield shared_context
     session = shared_context._session
-    session.settle(60)
+    session.workers.settle(60)
     for failure in session.failures.unseen:
         session.failures.see(failure)
 

@@ -22,6 +22,12 @@ ACCEPTED = (Handle, float, int, complex, np.ndarray, np.number, np.bool, list, t
 _REPEATABLE = frozenset({list, tuple})
 
 
+def arithmetic(in_place: Op) -> tuple[Operator, Operator, Operator]:
+    """An operator's three methods, such as `__add__`, `__radd__` and `__iadd__`."""
+    assert in_place.out_of_place
+    return forward(in_place.out_of_place), reflected(in_place.out_of_place), augmented(in_place)
+
+
 def forward(op: Op) -> Operator:
     def method(self: Tensor, other: Operand, /) -> Any:
         return _dispatch.apply(op, self, other) if isinstance(other, ACCEPTED) else NotImplemented
@@ -50,13 +56,13 @@ def multiplying(op: Op, *, is_reflected: bool) -> Operator:
     return method
 
 
-def equality(op: Op, *, with_stranger: bool) -> Operator:
+def equality(op: Op, *, if_not_numeric: bool) -> Operator:
     def method(self: Tensor, other: Operand, /) -> Any:
         if isinstance(other, ACCEPTED):
             return _dispatch.apply(op, self, other)
         if other is None or isinstance(other, str | bytes):
             # Python's own answer is one bool, with which `x[x != None]` would add an axis.
-            return namespace.full_like(self, with_stranger, bool)
+            return namespace.full_like(self, if_not_numeric, bool)
         return NotImplemented
 
     return method

@@ -1,6 +1,4 @@
-"""Gradients. The tape lives in the client, and its backward pass issues ordinary ops."""
-
-from __future__ import annotations
+"""`GradientTape`, `grad` and `value_and_grad`, whose backward pass issues ordinary ops."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,7 +14,6 @@ from afield._autodiff.graph import Graph, Node, Value, leading_from
 from afield._autodiff.precision import Gradients, rule_arguments
 from afield._dispatch import as_tensor, escapes
 from afield._dispatch.call_site import calling_site
-from afield._dispatch.handle import kind_of
 from afield._dispatch.late_bound import namespace
 from afield._runtime import ambient_state
 from afield._runtime.waiting import next_id
@@ -72,9 +69,9 @@ class GradientTape:
         for tensor in trees.flatten(tensors)[0]:
             _require_real(tensor, "a watched tensor")
             if isinstance(tensor, Variable):
-                graph.elsewhere.variables.add(tensor._id)
+                graph.other_threads.variables.add(tensor._id)
             elif are_shared and not graph.follows(tensor):
-                graph.elsewhere.inputs.add(tensor._id)
+                graph.other_threads.inputs.add(tensor._id)
             graph.watch(tensor, site)
 
     def gradient(
@@ -118,8 +115,7 @@ class GradientTape:
                 else:
                     handed_out.add(gradient._id)
                 if gradient is not None and gradient._kind.is_scalar != leaf._kind.is_scalar:
-                    spec = gradient._spec._replace(is_scalar=leaf._kind.is_scalar)
-                    gradient._kind = kind_of(spec, gradient.device)
+                    gradient._set_spec(gradient._spec._replace(is_scalar=leaf._kind.is_scalar))
                 found.append(gradient)
         return nesting.unflatten(found)
 

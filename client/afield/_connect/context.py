@@ -1,6 +1,4 @@
-"""An open connection to a cluster, which owns tensors."""
-
-from __future__ import annotations
+"""`Context`, the user's handle on an open connection to a cluster."""
 
 import os
 import sys
@@ -20,8 +18,8 @@ from afield_proto.v1 import stream_pb2 as pb
 
 _CLOSE_TIMEOUT_S = 2.0
 # Long enough for an op that was issued just before `close` to report its failure.
-_LAST_WORDS_S = 0.1
-_LONGEST_LAST_WORDS_S = 1.0
+_GRACE_S = 0.1
+_LONGEST_GRACE_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,8 @@ class Stats:
 
 
 class _ContextId(int):
+    """A context's id, which prints in hexadecimal."""
+
     def __str__(self) -> str:
         return f"{self:016x}"
 
@@ -48,7 +48,10 @@ class _ContextId(int):
 
 
 class Context:
-    """What `connect` returns. It is the default one after that, and inside its `with` block."""
+    """An open connection to a cluster, which owns the tensors that are made through it.
+
+    `connect` returns it. It is the default one after that, and inside its `with` block.
+    """
 
     def __init__(self, session: Session, cluster: PrivateCluster | None) -> None:
         self._session, self._cluster = session, cluster
@@ -67,7 +70,7 @@ class Context:
     @property
     def view_id(self) -> int:
         """Rises each time a worker joins or leaves."""
-        return self._session.view.id
+        return self._session.workers.view.id
 
     @property
     def address(self) -> str:
@@ -77,7 +80,7 @@ class Context:
     @property
     def workers(self) -> list[Worker]:
         """The live workers by name, with those that joined after `connect` last."""
-        return [stream.worker for stream in self._session.live_streams]
+        return [stream.worker for stream in self._session.workers.live]
 
     @property
     def devices(self) -> list[Device]:
@@ -88,16 +91,17 @@ class Context:
         """Counted after the queued work and releases."""
         outcomes = self._ask_every_worker(pb.MEASURE)
         usages = [outcome for outcome in outcomes if isinstance(outcome, pb.Usage)]
-        streams = self._session.streams
+        streams = self._session.workers.streams
+        counters = [stream.counters for stream in streams]
         code = [pickled for stream in streams for pickled in list(stream.code.values())]
         return Stats(
             live_tensors=sum(usage.live_tensors for usage in usages) - len(code),
             live_bytes=sum(usage.live_bytes for usage in usages) - sum(x.nbytes for x in code),
-            ops=sum(stream.packer.ops for stream in streams),
-            reads=sum(stream.reads for stream in streams),
-            bytes_sent=sum(stream.packer.bytes_sent for stream in streams),
-            bytes_received=sum(stream.bytes_received for stream in streams),
-            bytes_copied=sum(stream.packer.bytes_copied for stream in streams),
+            ops=sum(each.ops for each in counters),
+            reads=sum(each.reads for each in counters),
+            bytes_sent=sum(each.bytes_sent for each in counters),
+            bytes_received=sum(each.bytes_received for each in counters),
+            bytes_copied=sum(each.bytes_copied for each in counters),
         )
 
     def sync(self) -> None:
@@ -155,14 +159,14 @@ class Context:
     def _finish_work(self, *, only_assignments: bool = False) -> None:
         session = self._session
         try:
-            if not session.settle(_LAST_WORDS_S):
-                queued = session.interrupts.survey(_LONGEST_LAST_WORDS_S)
+            if not session.workers.settle(_GRACE_S):
+                queued = session.interrupts.survey(_LONGEST_GRACE_S)
                 if not only_assignments or queued.shared_assignments or not queued.is_complete:
-                    waiting.block(session.lasting_work, (), None)
+                    waiting.block(session.workers.outliving_work, (), None)
                 # Short ops get the time to show a failure, for as long as they keep finishing.
-                give_up_at, ops = awake.now() + _LONGEST_LAST_WORDS_S, queued.ops
-                while not session.settle(_LAST_WORDS_S) and awake.now() < give_up_at:
-                    queued = session.interrupts.survey(_LONGEST_LAST_WORDS_S)
+                give_up_at, ops = awake.now() + _LONGEST_GRACE_S, queued.ops
+                while not session.workers.settle(_GRACE_S) and awake.now() < give_up_at:
+                    queued = session.interrupts.survey(_LONGEST_GRACE_S)
                     if ops == (ops := queued.ops) and queued.is_complete:
                         break
         except KeyboardInterrupt:
@@ -172,7 +176,7 @@ class Context:
     def __enter__(self) -> Self:
         open_contexts.choose(self)
         outer = ambient_state.current.get().device
-        if outer is not None and outer._stream.session is not self._session:
+        if outer is not None and outer._session is not self._session:
             self._outer_devices.append(outer)
             ambient_state.change(device=None)
         return self
@@ -183,7 +187,7 @@ class Context:
         self._close(error)
 
     def __repr__(self) -> str:
-        state = "closed" if self._session.ending else f"{len(self.workers)} worker(s)"
+        state = "closed" if self._session.failures.ending else f"{len(self.workers)} worker(s)"
         return f"<afield.Context {self._session.name} at {self.address}, {state}>"
 
     def _repr_html_(self) -> str:
@@ -191,9 +195,9 @@ class Context:
 
     def _default_device(self) -> Device:
         self._session.require_open()
-        for stream in self._session.live_streams:
+        for stream in self._session.workers.live:
             return stream.worker.devices[0]
-        for stream in self._session.streams:
+        for stream in self._session.workers.streams:
             stream.require_usable()
         raise WorkerLostError(
             f"the cluster at {self.address} has no worker. "
@@ -203,19 +207,19 @@ class Context:
     def _ask_every_worker(self, opcode: int) -> list[object]:
         session = self._session
         session.require_open()
-        requests = [stream.ask(opcode) for stream in session.running_streams]
-        waiting.wait(requests, session, ambient_state.current.get().manager or session.root)
+        requests = session.workers.ask_all(opcode)
+        session.scopes.wait(requests, session.scopes.in_force())
         session.require_open()
         return [request.outcome for request in requests]
 
 
-def _disown_all() -> None:
+def _disable_all() -> None:
     for context in open_contexts.opened:
-        context._session.disown()
+        context._session.disable_after_fork()
         # Or the cluster would live on for as long as this child does.
         if context._cluster:
-            context._cluster.let_go()
+            context._cluster.close_lifeline()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_all)
+    os.register_at_fork(after_in_child=_disable_all)

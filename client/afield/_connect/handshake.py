@@ -7,7 +7,6 @@ import socket
 import time
 from typing import NamedTuple
 
-from afield._runtime import waiting
 from afield._runtime.route import Route
 from afield._runtime.session import Session
 from afield_core import awake
@@ -21,8 +20,8 @@ _ANSWER_TIMEOUT_S = 5.0
 _RETRY_S = 0.05
 
 
-class Terms(NamedTuple):
-    """What the caller of `connect` has asked for. None leaves a duration at its default."""
+class ContextOptions(NamedTuple):
+    """The arguments of `connect` that shape the context. None leaves a default duration."""
 
     workers: int
     lease_s: float | None
@@ -30,24 +29,25 @@ class Terms(NamedTuple):
     timeout_s: float | None
 
 
-def open_session(route: Route, terms: Terms, usual_join_s: float) -> Session:
+def open_session(route: Route, options: ContextOptions, usual_join_s: float) -> Session:
     request = pb.CreateContextRequest(
-        lease_s=terms.lease_s,
+        lease_s=options.lease_s,
         client=_who_we_are(),
-        shared_memory=terms.shared_memory,
+        shared_memory=options.shared_memory,
         process=identity.own_process(),
     )
     coordinator = rpc.Stub(
         rpc.COORDINATOR, route.address, route.access, patience_s=route.cluster_deadline_s
     )
+    answer_s = options.timeout_s or _ANSWER_TIMEOUT_S
     try:
-        grant = _ask_for_context(coordinator, route, request, terms.timeout_s or _ANSWER_TIMEOUT_S)
+        grant = _ask_for_context(coordinator, route, request, answer_s)
     except BaseException:
         coordinator.close()
         raise
     session = Session(route, coordinator, grant)
     try:
-        _await_workers(session, terms.workers, terms.timeout_s or usual_join_s)
+        _await_workers(session, options.workers, options.timeout_s or usual_join_s)
     except BaseException:
         session.close(_ANSWER_TIMEOUT_S)
         raise
@@ -86,16 +86,12 @@ def _ask_for_context(
 
 
 def _await_workers(session: Session, count: int, timeout_s: float) -> None:
-    give_up_at = awake.now() + timeout_s
-    while True:
-        changed = session.next_view
-        session.require_open()
-        if len(session.live_streams) >= count:
-            session.sort_workers()
+    for _ in session.workers.views(timeout_s):
+        if len(session.workers.live) >= count:
+            session.workers.sort()
             return
-        if not waiting.block([changed], (), give_up_at - awake.now()):
-            address = session.route.address
-            raise ClusterUnreachableError(
-                f"the cluster at {address} has {len(session.live_streams)} of {count} worker(s) "
-                f"after {timeout_s:g} s. Start more with `afield worker --coordinator {address}`."
-            )
+    address = session.route.address
+    raise ClusterUnreachableError(
+        f"the cluster at {address} has {len(session.workers.live)} of {count} worker(s) "
+        f"after {timeout_s:g} s. Start more with `afield worker --coordinator {address}`."
+    )

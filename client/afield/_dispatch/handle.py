@@ -1,11 +1,11 @@
-"""What every tensor is underneath: the id of an array on a worker."""
+"""`Handle`, the base of `Tensor`: the id of an array on a worker, and how to read it."""
 
 from __future__ import annotations
 
 import functools
 import operator
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Final, Self
 
 from afield._dispatch import escapes
 from afield._dispatch.late_bound import namespace
@@ -13,7 +13,6 @@ from afield._runtime import ambient_state, awaiting, waiting
 from afield._runtime.device import Device
 from afield_core.dtypes import DType
 from afield_core.errors import DownloadForbiddenError, ProtocolError
-from afield_core.failure import Failure
 from afield_core.spec import Array, Shape, Spec
 from afield_core.units import format_size
 from afield_proto.v1 import stream_pb2 as pb
@@ -21,13 +20,15 @@ from afield_proto.v1 import stream_pb2 as pb
 if TYPE_CHECKING:
     from afield._array.tensor import Tensor
     from afield._dispatch.recording import Storage
-    from afield._runtime.stream.worker_stream import WorkerStream
 
-_REMEMBERED_KINDS = 8192
+_REMEMBERED_SPECS = 8192
 
 
-class Kind:
-    """A spec on a device. Equal ones are mostly one object, which makes a cheap cache key."""
+class PlacedSpec:
+    """A tensor's shape, dtype and device together.
+
+    Equal ones are mostly one object, which makes a cheap key for the cache of plans.
+    """
 
     __slots__ = ("device", "dtype", "is_scalar", "shape", "spec", "stream")
 
@@ -36,34 +37,30 @@ class Kind:
         self.device, self.stream, self.is_scalar = device, device._stream, spec.is_scalar
 
 
-kind_of = functools.lru_cache(_REMEMBERED_KINDS)(Kind)
+placed_spec = functools.lru_cache(_REMEMBERED_SPECS)(PlacedSpec)
+
+
+def _forwarded(name: str, doc: str | None = None) -> Any:
+    """A property that reads the handle's `PlacedSpec` without running any Python."""
+    return property(operator.attrgetter(f"_kind.{name}"), doc=doc)
 
 
 class Handle:
+    """A reference to an array on a worker, which releases the array when it is dropped."""
+
     # Each handle gets a `__del__` of its own that is C code alone. Ctrl-C could land in a Python
     # finalizer, where it would be swallowed along with the release.
     __slots__ = ("__del__", "__weakref__", "_id", "_kind", "_storage")
 
     _id: int
-    _kind: Kind
+    _kind: PlacedSpec
     _storage: Storage | None
     __del__: Callable[[], None]
 
-    if TYPE_CHECKING:
-
-        @property
-        def shape(self) -> Shape: ...
-        @property
-        def dtype(self) -> DType: ...
-        @property
-        def device(self) -> Device: ...
-        @property
-        def _spec(self) -> Spec: ...
-    else:
-        shape = property(operator.attrgetter("_kind.shape"), doc="The length of each axis.")
-        dtype = property(operator.attrgetter("_kind.dtype"), doc="The type of the elements.")
-        device = property(operator.attrgetter("_kind.device"), doc="Where it lives.")
-        _spec = property(operator.attrgetter("_kind.spec"))
+    shape: Final[Shape] = _forwarded("shape", "The length of each axis.")
+    dtype: Final[DType] = _forwarded("dtype", "The type of the elements.")
+    device: Final[Device] = _forwarded("device", "Where it lives.")
+    _spec: Final[Spec] = _forwarded("spec")
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
         raise TypeError("make a tensor with af.asarray(data), or another of afield's functions")
@@ -85,28 +82,41 @@ class Handle:
 
     def numpy(self) -> Array:
         """Its values, in a new NumPy array."""
-        kind = self._kind
-        values: Array = ask(kind.stream, pb.READ, self._id)
-        if values.shape != kind.shape or values.dtype != kind.dtype:
+        values: Array = self._as_operand()._ask(pb.READ)
+        if values.shape != self.shape or values.dtype != self.dtype:
             raise ProtocolError(
-                f"{kind.device} holds {values.dtype} of shape {values.shape} where {kind.dtype} of "
-                f"shape {kind.shape} was due. Install the same NumPy release on both sides."
+                f"{self.device} holds {values.dtype} of shape {values.shape} where {self.dtype} of "
+                f"shape {self.shape} was due. Install the same NumPy release on both sides."
             )
         return values
 
     def wait(self, timeout: float | str | None = None) -> Self:
         """Wait until it is computed, or raise its failure. A `TimeoutError` cancels nothing."""
-        ask(self._kind.stream, pb.DESCRIBE, self._id, timeout_s=waiting.checked_timeout(timeout))
+        self._as_operand()._ask(pb.DESCRIBE, waiting.checked_timeout(timeout))
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:
         """Like `wait`, without blocking the loop. Cancelling the task cancels the awaited work."""
-        yield from awaiting.until_computed(self._kind.stream, self._id).__await__()
+        operand = self._as_operand()
+        yield from awaiting.until_computed(operand._kind.stream, operand._id).__await__()
         return self
 
     def _as_operand(self) -> Tensor:
         """The plain tensor that an op takes for it."""
         return self  # type: ignore[return-value]
+
+    def _set_spec(self, spec: Spec, device: Device | None = None) -> None:
+        self._kind = placed_spec(spec, device or self.device)
+
+    def _ask(self, opcode: int, timeout_s: float | None = None) -> Any:
+        """What the worker answers about it, once the work before it is done."""
+        if trace := ambient_state.current.get().trace:
+            trace.refuse_read()
+        stream = self._kind.stream
+        scope = stream.prepare()
+        request = stream.ask(opcode, self._id, scope=scope, flush=False)
+        stream.scopes.wait((request,), scope, timeout_s, stream.flush)
+        return stream.outcome_of(request)
 
     def _download_implicitly(self, what: str) -> Array:
         ambient = ambient_state.current.get()
@@ -120,22 +130,10 @@ class Handle:
         return self.numpy()
 
 
-def new_tensor(kind: Kind) -> Tensor:
+def new_tensor(placed: PlacedSpec) -> Tensor:
     """It is made before its instruction is queued, so that no interrupt can leak the array."""
     tensor = object.__new__(namespace.Tensor)
-    tensor._kind, tensor._storage = kind, None
+    tensor._kind, tensor._storage = placed, None
     tensor._id = tensor_id = waiting.next_id()
-    tensor.__del__ = functools.partial(kind.stream.put, -tensor_id)
+    tensor.__del__ = functools.partial(placed.stream.put, -tensor_id)
     return tensor
-
-
-def ask(stream: WorkerStream, opcode: int, tensor_id: int, timeout_s: float | None = None) -> Any:
-    """What the worker answers about a tensor, once the work before it is done."""
-    if trace := ambient_state.current.get().trace:
-        trace.refuse_read()
-    manager = stream.prepare()
-    request = stream.ask(opcode, tensor_id, manager=manager, hurry=False)
-    waiting.wait((request,), stream.session, manager, timeout_s, stream.hurry)
-    if isinstance(request.outcome, Failure):
-        stream.session.failures.raise_(request.outcome)
-    return request.outcome

@@ -1,7 +1,8 @@
-"""Everything about an op that is the same each time one line issues it on like operands."""
+"""Works out an op's result shapes and its definition once, and caches them as a `Plan`."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Hashable, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -10,10 +11,11 @@ import numpy as np
 
 from afield._dispatch import bytecode, scalars
 from afield._dispatch.call_site import site_of
-from afield._dispatch.handle import Handle, Kind, kind_of
+from afield._dispatch.handle import Handle, placed_spec
+from afield._runtime.cancel_scope import CancelScope
 from afield._runtime.device import Device
 from afield_core import ops
-from afield_core.dtypes import canonical
+from afield_core.dtypes import BY_NAME, canonical
 from afield_core.errors import ResourceExhaustedError
 from afield_core.op import DataDependent, Effect, Op
 from afield_core.spec import Scalar, Spec
@@ -27,6 +29,8 @@ _REMEMBERED = 8192
 _URGENT_NS = 200_000
 _SHARED_MESSAGE_BYTES = 7 * limits.MiB // 2
 _OPERAND_BYTES = 24
+_PLACEHOLDER = Spec((), BY_NAME["bool"])
+_id_of = operator.attrgetter("_id")
 _ROLES = {
     Effect.FRESH: pb.Definition.COMPUTES,
     Effect.VIEW: pb.Definition.VIEWS,
@@ -39,6 +43,8 @@ _inferences: dict[Hashable, Inference] = {}
 
 
 class Inference(NamedTuple):
+    """What follows from an op and its operands' shapes and dtypes, on any line and device."""
+
     # None where the values decide the shapes.
     specs: list[Spec] | None
     is_several: bool
@@ -46,16 +52,21 @@ class Inference(NamedTuple):
 
 
 class Plan:
+    """All that stays the same each time one line issues one op on operands of the same specs.
+
+    The user's threads share plans and only read them, and afield-sender alone uses `slot`. So there
+    is no lock: two threads that miss the cache at once each make a plan.
+    """
+
     __slots__ = (
         "code",
         "definition",
-        "device",
         "inference",
         "is_plain",
         "is_urgent",
         "is_view",
-        "kinds",
         "op",
+        "result_specs",
         "scalars",
         "site",
         "slot",
@@ -70,10 +81,12 @@ class Plan:
         device: Device,
         caller: FrameType,
     ) -> None:
-        self.op, self.device, self.stream = op, device, device._stream
+        self.op, self.stream = op, device._stream
         self.inference = inference = infer(op, operands, attributes)
-        _require_within(device._stream.session.lease.limits, inference)
-        self.kinds: list[Kind] = [kind_of(spec, device) for spec in inference.specs or ()]
+        _require_within(self.stream.limits, inference)
+        # Where the values decide the shapes, the results start with a placeholder.
+        specs = inference.specs or [_PLACEHOLDER] * inference.definition.results
+        self.result_specs = [placed_spec(spec, device) for spec in specs]
         self.site = site_of(caller)
         self.definition = pb.Definition(
             site=self.site, device=device._index, rebinds=bytecode.rebinds(caller)
@@ -89,11 +102,16 @@ class Plan:
         ]
         self.is_view = op.effect is Effect.VIEW
         self.is_urgent = self.definition.cost_ns > _URGENT_NS
-        self.is_plain = len(self.kinds) == 1 and not (
-            inference.is_several or op.checked or op.outlives
-        )
+        is_awaited = inference.specs is None or op.checked or op.outlives
+        self.is_plain = len(specs) == 1 and not (inference.is_several or is_awaited)
         # Where the worker keeps its definition, or 0. Only the stream's packer touches it.
         self.slot = 0
+
+    def enqueue(self, results: Sequence[Handle], operands: list[Any], scope: CancelScope) -> None:
+        """Queue the op on a prepared stream. Each operand is a tensor's id or a scalar."""
+        self.stream.put([self, *map(_id_of, results), *operands, scope])
+        if self.is_urgent:
+            self.stream.flush()
 
 
 def _require_within(allowed: Limits, inference: Inference) -> None:
@@ -115,7 +133,7 @@ def remember(cache: dict[Hashable, Any], key: Hashable, value: object) -> None:
 
 def forget_all() -> None:
     plans.clear()
-    kind_of.cache_clear()
+    placed_spec.cache_clear()
 
 
 def scalar_key(value: Any) -> object:
@@ -194,7 +212,7 @@ def _infer_anew(op: Op, operands: list[Spec | Scalar], attributes: dict[str, Any
         specs = [
             s._replace(shape=tuple(map(int, s.shape)), dtype=canonical(s.dtype)) for s in specs
         ]
-        specs = [scalars.marked(spec, op, operands, attributes) for spec in specs]
+        specs = [scalars.flagged(spec, op, operands, attributes) for spec in specs]
         results, is_several = len(specs), isinstance(inferred, list)
     definition = pb.Definition(
         role=pb.Definition.ASSIGNS if op.assigns else _ROLES[op.effect],

@@ -1,4 +1,4 @@
-"""What the dispatch point tells of an op: to the tapes, and to the tensors' shared storage."""
+"""Tells the tapes of each op that is issued, and tracks which tensors share memory."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from afield._runtime import ambient_state
+from afield._runtime.waiting import next_id
 from afield_core.op import CONSTANT, Effect, Gradient, Op
 from afield_core.ops import variables
 from afield_core.ops.elementwise import COPY
@@ -18,7 +20,10 @@ WRITES = (Effect.UPDATE, Effect.ASSIGN)
 
 
 class Storage:
-    """Held by tensors that may share memory. One that was never viewed or written has none."""
+    """The client's record of one block of memory on a worker, held by each tensor that uses it.
+
+    A tensor that was never viewed or written has none.
+    """
 
     __slots__ = ("has_views", "variable", "written_at", "written_by")
 
@@ -35,6 +40,8 @@ class Storage:
 
 
 class Event(NamedTuple):
+    """One issued op, as a tape is told of it."""
+
     op: Op
     operands: Sequence[Any]
     attributes: Mapping[str, Any]
@@ -47,17 +54,19 @@ class Event(NamedTuple):
 
 
 class Recorder(Protocol):
+    """Whatever is told of the ops in a block: a tape, a trace, or a custom gradient's checks."""
+
     def record(self, event: Event) -> None:
         """For a write, this comes before the storage notes it."""
 
 
-def marker(name: str, gradient: Gradient | None) -> Op:
+def pseudo_op(name: str, gradient: Gradient | None) -> Op:
     """Stands on a tape for a step that is no op of the table. It is never issued."""
     return replace(COPY, name=name, gradient=gradient)
 
 
 # Its operands are a variable and a value, and it has a `mode`.
-ASSIGNMENT = marker("the assignment", CONSTANT)
+ASSIGNMENT = pseudo_op("the assignment", CONSTANT)
 
 
 def storage_of(tensor: Handle) -> Storage:
@@ -70,14 +79,25 @@ def share_storage(view: Handle, storage: Storage) -> None:
     view._storage, storage.has_views = storage, True
 
 
-def announce(event: Event, recorders: Sequence[Recorder]) -> None:
-    effect = event.op.effect
+def publish(
+    op: Op,
+    operands: Sequence[Any],
+    attributes: Mapping[str, Any],
+    results: Sequence[Tensor],
+    site: str,
+    bindings: Mapping[int, Tensor] | None = None,
+) -> None:
+    """Tell the tapes in force of an op that was just issued, and note its views and its write."""
+    effect, when = op.effect, next_id()
     if effect is Effect.VIEW:
-        for result in event.results:
-            share_storage(result, storage_of(event.operands[0]))
-        if event.op is variables.READ:
-            storage_of(event.operands[0]).variable = event.operands[0]._id
-    for recorder in recorders:
-        recorder.record(event)
+        for result in results:
+            share_storage(result, storage_of(operands[0]))
+        # No other op turns a variable into a tensor.
+        if op is variables.READ:
+            storage_of(operands[0]).variable = operands[0]._id
+    if recorders := ambient_state.current.get().tapes:
+        event = Event(op, operands, attributes, results, site, when, bindings)
+        for recorder in recorders:
+            recorder.record(event)
     if effect in WRITES:
-        storage_of(event.operands[0]).note_write(event.when, event.site)
+        storage_of(operands[0]).note_write(when, site)

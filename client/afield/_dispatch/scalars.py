@@ -1,4 +1,4 @@
-"""Which 0-d results stand for NumPy's scalars, and which for its 0-d arrays."""
+"""Decides whether a 0-d result behaves as a NumPy scalar or as a 0-d array."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from afield_core.op import Effect, Op, ZeroD
 from afield_core.spec import Scalar, Spec
 
 
-def marked(
+def flagged(
     result: Spec, op: Op, operands: Sequence[Spec | Scalar], attributes: Mapping[str, Any]
 ) -> Spec:
     """The result's spec, with `is_scalar` as NumPy would have it."""

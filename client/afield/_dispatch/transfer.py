@@ -1,4 +1,4 @@
-"""Moving values to a worker, from the client or from another worker."""
+"""Uploads an array to a worker, and copies a tensor from one device to another."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, cast
 
 from afield._dispatch import escapes, placement, planning
 from afield._dispatch.call_site import calling_frame, calling_site, site_of
-from afield._dispatch.handle import Handle, kind_of, new_tensor
-from afield._dispatch.recording import Event, announce, marker
-from afield._runtime import ambient_state, waiting
+from afield._dispatch.handle import Handle, new_tensor, placed_spec
+from afield._dispatch.recording import pseudo_op, publish
+from afield._runtime import ambient_state
+from afield._runtime.cancel_scope import CancelScope
 from afield._runtime.device import Device, require_device
-from afield._runtime.stream.entries import Order
+from afield._runtime.stream.entries import Instruction
+from afield._runtime.stream.worker_stream import WorkerStream
 from afield_core.dtypes import canonical
 from afield_core.masks import unmasked
 from afield_core.ops.elementwise import COPY
@@ -25,46 +27,42 @@ from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
     from afield._array.tensor import Tensor
-    from afield._runtime.cancellation import CancellationManager
-    from afield._runtime.stream.worker_stream import WorkerStream
 
 _FROM_CLIENT = 0
 # The tape moves each gradient to its operand's device.
-_TO_DEVICE = marker("to_device", unchanged)
+_TO_DEVICE = pseudo_op("to_device", unchanged)
 # Without shared memory, a larger array is sent from where it lies while the caller waits.
 _SNAPSHOT_BYTES = 32 * limits.MiB
 # Each keeps its code alive, so that the id in its key is not reused.
 _sites: dict[Hashable, tuple[str, CodeType]] = {}
 
 
-def upload(array: Array, device: Device | None, *, is_steady: bool = False) -> Tensor:
-    """A tensor of the values that the array has now. No cancel stops a steady upload."""
+def upload(array: Array, device: Device | None, *, is_uncancellable: bool = False) -> Tensor:
+    """A tensor of the values that the array has now. No cancel stops an uncancellable one."""
     spec = Spec(array.shape, canonical(unmasked(array).dtype))
-    if not is_steady and (trace := ambient_state.current.get().trace):
-        trace.visit(device)
+    if not is_uncancellable and (trace := ambient_state.current.get().trace):
+        trace.request_device(device)
         return trace.upload(array)
     device = placement.for_new_tensor(device)
     stream = device._stream
-    limits.require_rank(array.ndim, stream.session.lease.limits.rank)
-    manager = stream.prepare(array.nbytes)
-    owner = stream.session.steady if is_steady else manager
-    tensor = new_tensor(kind_of(spec, device))
-    if recorder := stream.session.recorder:
-        recorder.note_transfer(tensor._id)
+    limits.require_rank(array.ndim, stream.limits.rank)
+    scope = stream.prepare(array.nbytes)
+    owner = stream.scopes.uncancellable if is_uncancellable else scope
+    tensor = new_tensor(placed_spec(spec, device))
+    if profiler := device._session.profiler:
+        profiler.note_transfer(tensor._id)
     words, site = _receive(tensor, _FROM_CLIENT), _site_of(calling_frame())
-    if array.nbytes <= limits.INLINE_BYTES:
-        stream.put(
-            Order(words, owner, array.nbytes, array.astype(spec.dtype, order="K"), site=site)
-        )
-        return tensor
-    order = Order(words, owner, array.nbytes, site=site)
-    if payload := _lend(array, tensor._id, stream, manager):
-        stream.put(order._replace(enclosure=pb.Envelope(payloads=[payload])))
+    is_large = array.nbytes > limits.INLINE_BYTES
+    if is_large and (payload := _lend(array, tensor._id, stream, scope)):
+        envelope = pb.Envelope(payloads=[payload])
+        stream.put(Instruction(words, owner, array.nbytes, envelope=envelope, site=site))
     elif array.nbytes <= _SNAPSHOT_BYTES:
-        stream.put(order._replace(array=array.astype(spec.dtype, order="K")))
+        snapshot = array.astype(spec.dtype, order="K")
+        stream.put(Instruction(words, owner, array.nbytes, snapshot, site=site))
     else:
-        _send_in_place(array, order, stream, manager)
-    stream.hurry()
+        _send_in_place(array, Instruction(words, owner, array.nbytes, site=site), stream, scope)
+    if is_large:
+        stream.flush()
     return tensor
 
 
@@ -82,31 +80,27 @@ def _receive(tensor: Handle, peer: int) -> tuple[int, ...]:
 
 
 def _lend(
-    array: Array, tensor_id: int, stream: WorkerStream, manager: CancellationManager
+    array: Array, tensor_id: int, stream: WorkerStream, scope: CancelScope
 ) -> pb.Payload | None:
-    def check() -> None:
-        if manager.reason is not None:
-            stream.session.raise_cancelled(manager)
-
     if stream.sharing.can_lend is None and array.nbytes > _SNAPSHOT_BYTES:
-        waiting.wait((stream.sharing_settled,), stream.session, manager)
-    return stream.sharing.lend(tensor_id, array, check)
+        stream.scopes.wait((stream.sharing_settled,), scope)
+    return stream.sharing.lend(tensor_id, array, lambda: stream.scopes.require_live(scope))
 
 
 def _send_in_place(
-    array: Array, order: Order, stream: WorkerStream, manager: CancellationManager
+    array: Array, receive: Instruction, stream: WorkerStream, scope: CancelScope
 ) -> None:
     if not (array.dtype.isnative and array.flags.forc):
         array = array.astype(canonical(array.dtype), order="K")
-    sent = stream.expect()
-    stream.put(order._replace(array=array, on_sent=functools.partial(stream.answer, sent.id)))
-    stream.hurry()
-    waiting.wait((sent,), stream.session, manager)
+    sent = stream.new_request()
+    stream.put(receive._replace(array=array, on_sent=functools.partial(stream.resolve, sent.id)))
+    stream.flush()
+    stream.scopes.wait((sent,), scope)
     stream.require_usable()
 
 
 def to_device(x: Handle, device: Device) -> Tensor:
-    """`copy`, which the tapes of other threads are shown."""
+    """Like `copy`, and the tapes of other threads are told of it."""
     moved = copy(x, device)
     if escapes.open_tapes and moved is not x:
         escapes.check_op(COPY, [x], [moved], calling_site())
@@ -122,35 +116,34 @@ def copy(x: Handle, device: Device) -> Tensor:
         return cast("Tensor", x)
     placement.require_one_context([x.device, device])
     source.prepare()
-    manager = target.prepare(x.nbytes)
-    if source not in manager._open_streams:
-        manager._join(source)
-    tensor = new_tensor(kind_of(x._spec._replace(readonly=False), device))
+    scope = target.prepare(x.nbytes)
+    if source not in scope.open_streams:
+        scope.attach(source)
+    tensor = new_tensor(placed_spec(x._spec._replace(readonly=False), device))
     if source is target:
-        _copy_within_worker(x, tensor, manager)
+        _copy_within_worker(x, tensor, scope)
     else:
-        _copy_between_workers(x, tensor, manager)
+        _copy_between_workers(x, tensor, scope)
     if ambient.tapes:
-        site = calling_site()
-        announce(Event(_TO_DEVICE, (x,), {}, (tensor,), site, waiting.next_id()), ambient.tapes)
+        publish(_TO_DEVICE, (x,), {}, (tensor,), calling_site())
     return tensor
 
 
-def _copy_between_workers(x: Handle, result: Handle, manager: CancellationManager) -> None:
+def _copy_between_workers(x: Handle, result: Handle, scope: CancelScope) -> None:
     source, target = x._kind.stream, result._kind.stream
-    if recorder := target.session.recorder:
-        recorder.note_transfer(result._id)
+    if profiler := result.device._session.profiler:
+        profiler.note_transfer(result._id)
     site = _site_of(calling_frame())
-    send = Order((pb.SEND, result._id, x._id, target.info.incarnation), manager, site=site)
-    receive = Order(_receive(result, source.info.incarnation), manager, x.nbytes, site=site)
+    send = Instruction((pb.SEND, result._id, x._id, target.info.incarnation), scope, site=site)
+    receive = Instruction(_receive(result, source.info.incarnation), scope, x.nbytes, site=site)
     # One call into C queues both halves, so neither a thread nor an interrupt comes between them.
     # All workers thus see their transfers in one order, and cannot wait for each other in a ring.
     list(map(operator.call, (source.put, target.put), (send, receive)))
-    source.hurry()
-    target.hurry()
+    source.flush()
+    target.flush()
 
 
-def _copy_within_worker(x: Handle, result: Handle, manager: CancellationManager) -> None:
+def _copy_within_worker(x: Handle, result: Handle, scope: CancelScope) -> None:
     """It is the one op whose operand lies on another device than its own."""
     caller = calling_frame()
     key = _TO_DEVICE, id(caller.f_code), caller.f_lasti, result._kind
@@ -158,5 +151,6 @@ def _copy_within_worker(x: Handle, result: Handle, manager: CancellationManager)
     if plan is None:
         plan = planning.Plan(COPY, [x], {"order": "K"}, result.device, caller)
         planning.remember(planning.plans, key, plan)
-    plan.stream.put([plan, result._id, x._id, manager])
-    plan.stream.put(Order((), nbytes=x.nbytes))
+    plan.enqueue([result], [x._id], scope)
+    # It has no words, and only counts the bytes.
+    plan.stream.put(Instruction((), nbytes=x.nbytes))

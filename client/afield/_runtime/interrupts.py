@@ -1,4 +1,4 @@
-"""What Ctrl-C does to a context's queued work."""
+"""Decides whether Ctrl-C cancels a context's queued work, and says what it did."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _PACKING_S = 1.0
 _SURVEY_TIMEOUT_S = 5.0
 
 
-class Queued(NamedTuple):
+class QueuedWork(NamedTuple):
     """A context's unfinished work, on all of its workers."""
 
     ops: int
@@ -33,7 +33,10 @@ class Queued(NamedTuple):
 
 
 class Interrupts:
-    """Cancels on Ctrl-C, but not the first time if that would cost the program a tensor."""
+    """Cancels on Ctrl-C, but not the first time if that would cost the program a tensor.
+
+    Only the user's threads come here: the one that Ctrl-C lands on, or one that closes the context.
+    """
 
     def __init__(self, session: Session, coordinator: Stub) -> None:
         self._session, self._coordinator = session, coordinator
@@ -44,28 +47,29 @@ class Interrupts:
 
     def interrupt(self) -> None:
         """A further Ctrl-C cuts the grace short, and one more cancels without asking."""
-        is_repeated = not all(mark.is_done for mark in self._spared)
+        is_repeated = not all(sync.is_done for sync in self._spared)
         self._spared = []
         try:
-            marks = self._send_all()
+            syncs = self._send_all()
             with contextlib.suppress(KeyboardInterrupt):
-                waiting.block(marks, (), _GRACE_S)
-            if all(mark.is_done for mark in marks):
+                waiting.block(syncs, (), _GRACE_S)
+            if all(sync.is_done for sync in syncs):
                 return
             if not is_repeated:
-                self._spare_if_needed(marks)
-            elif self._session.lasting_work:
+                self._spare_if_needed(syncs)
+            elif self._session.workers.outliving_work:
                 _tell_dropped(self.survey(without=self._silent))
         finally:
             if not self._spared:
-                self._session.cancel_all("the work was interrupted with Ctrl-C")
+                self._session.scopes.cancel_all("the work was interrupted with Ctrl-C")
 
     def abort(self) -> None:
         """End the context on the workers at once, and say what others will miss for it."""
-        if self._session.lasting_work and not waiting.block(self._send_all(), (), _LAST_GRACE_S):
+        workers = self._session.workers
+        if workers.outliving_work and not waiting.block(self._send_all(), (), _LAST_GRACE_S):
             # Or the end would count as a failure of that work.
-            for stream in self._session.streams:
-                stream.lasting_work = None
+            for stream in workers.streams:
+                stream.outliving_work = None
             _tell_dropped(self.survey(then_end=True))
 
     def survey(
@@ -74,16 +78,14 @@ class Interrupts:
         *,
         then_end: bool = False,
         without: Set[int] = frozenset(),
-    ) -> Queued:
+    ) -> QueuedWork:
         """It goes by a call of its own, which no array in transit holds up."""
         session, reply = self._session, pb.SurveyReply()
-        is_packed = waiting.block(
-            [stream.rush() for stream in session.running_streams], (), _PACKING_S
-        )
+        is_packed = waiting.block(self._flush_all(), (), _PACKING_S)
         # A worker that has not answered shows no words as arrived.
         due = {
-            stream.info.incarnation: stream.words_through_ops
-            for stream in session.running_streams
+            stream.info.incarnation: stream.counters.words_through_ops
+            for stream in session.workers.running
             if stream.may_have_ops_left
         }
         with contextlib.suppress(AfieldError):
@@ -93,24 +95,25 @@ class Interrupts:
         found = reply.by_worker
         self._silent = due.keys() - set(found)
         has_arrived = all(found[worker].arrived_words >= words for worker, words in due.items())
-        return Queued(
+        return QueuedWork(
             sum(queued.ops for queued in found.values()),
             any(queued.is_needed for queued in found.values()),
             sum(queued.shared_assignments for queued in found.values()),
             is_packed and has_arrived,
         )
 
-    def _send_all(self) -> list[waiting.Request]:
-        streams = self._session.running_streams
-        for stream in streams:
-            stream.rush()
-        return [stream.ask(stream_pb2.SYNC) for stream in streams]
+    def _flush_all(self) -> list[waiting.Request]:
+        return [stream.force_flush() for stream in self._session.workers.running]
 
-    def _spare_if_needed(self, marks: list[waiting.Request]) -> None:
+    def _send_all(self) -> list[waiting.Request]:
+        self._flush_all()
+        return self._session.workers.ask_all(stream_pb2.SYNC)
+
+    def _spare_if_needed(self, syncs: list[waiting.Request]) -> None:
         queued = self.survey()
         if queued.is_complete and not queued.is_needed:
             return
-        self._spared = marks
+        self._spared = syncs
         _say(
             f"{_count(queued, queued.ops)} op(s) are still queued and go on, since your tensors "
             f"{'depend' if queued.is_needed else 'may depend'} on them. Ctrl-C in a later wait, "
@@ -118,13 +121,13 @@ class Interrupts:
         )
 
 
-def _tell_dropped(queued: Queued) -> None:
+def _tell_dropped(queued: QueuedWork) -> None:
     if queued.shared_assignments or not queued.is_complete:
         count = _count(queued, queued.shared_assignments)
         _say(f"Ctrl-C dropped {count} queued assignment(s) to shared variables.")
 
 
-def _count(queued: Queued, count: int) -> str:
+def _count(queued: QueuedWork, count: int) -> str:
     return str(count) if queued.is_complete else f"{count} or more"
 
 

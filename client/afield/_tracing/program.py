@@ -1,6 +1,4 @@
-"""A finished trace: registered on its worker, and called with one instruction."""
-
-from __future__ import annotations
+"""A finished trace, which is uploaded to its worker once and called with one instruction."""
 
 import array
 from collections.abc import Sequence
@@ -12,8 +10,8 @@ import numpy as np
 from afield._array.tensor import Tensor
 from afield._dispatch import apply_many, transfer
 from afield._dispatch.call_site import calling_site
-from afield._dispatch.handle import Handle, kind_of
-from afield._dispatch.recording import Storage, announce, share_storage, storage_of
+from afield._dispatch.handle import Handle
+from afield._dispatch.recording import Storage, publish, share_storage, storage_of
 from afield._runtime import ambient_state
 from afield._runtime.waiting import next_id
 from afield._tracing.trace import Step, Trace, Traced
@@ -26,7 +24,7 @@ from afield_proto.v1 import stream_pb2 as pb
 
 
 class _Registered:
-    """The steps as the worker has them, with one choice of results."""
+    """A program's encoded steps on the worker, and the op that calls them for some results."""
 
     def __init__(
         self, trace: Trace, steps: list[Step], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
@@ -36,7 +34,7 @@ class _Registered:
         for definition in message.batch.definitions:
             definition.device = trace.device._index
         data = np.frombuffer(message.SerializeToString(), np.uint8)
-        self.code = transfer.upload(data, trace.device, is_steady=True)
+        self.code = transfer.upload(data, trace.device, is_uncancellable=True)
         specs: list[Spec] = [output._spec for output in outputs]
         cost_ns = sum(step.definition.cost_ns for step in steps)
         self.op = replace(
@@ -50,6 +48,8 @@ class _Registered:
 
 
 class Program:
+    """A finished trace that can be called on real tensors."""
+
     def __init__(self, trace: Trace, parameters: list[Traced], returned: list[Any]) -> None:
         """Made while the trace is still in force. `returned` has the leaves of the result."""
         commit = trace.commit()
@@ -57,8 +57,8 @@ class Program:
         self._steps = _without_spare_copies(trace, [*trace.steps, *filter(None, [commit])])
         self._captured = list(trace.captured.values())
         self._made = {x._id: x for step in self._steps for x in step.results}
-        self._plain: _Registered | None = None
-        self._taped: _Registered | None = None
+        # By whether a tape is open.
+        self._registered: dict[bool, _Registered] = {}
         self._shares_storage = bool(trace.written) or any(
             x._storage for x in returned if isinstance(x, Traced)
         )
@@ -84,7 +84,7 @@ class Program:
                     )
                 originals[parameter._id] = arguments[place]
                 arguments[place] = arguments[place].to_device(trace.device)
-        registered = self._for_tapes() if tapes else self._for_results()
+        registered = self._registered.get(bool(tapes)) or self._register(bool(tapes))
         inputs = [registered.code, *arguments, *self._captured]
         if tapes:
             with ambient_state.changed(tapes=()):
@@ -96,7 +96,7 @@ class Program:
         if tapes:
             self._replay(bindings)
         elif self._shares_storage:
-            self._carry_storage(traced, bindings)
+            self._propagate_storage(traced, bindings)
         if originals:
             self._protect_views_of_copies(originals, bindings)
             bindings = bindings | originals
@@ -110,7 +110,7 @@ class Program:
         for x in self._returned:
             if type(x) is Traced and x._storage in storages:
                 view = bindings[x._id]
-                view._kind = kind_of(view._spec._replace(readonly=True), view.device)
+                view._set_spec(view._spec._replace(readonly=True))
 
     def _refuse_hidden_writes(self, arguments: list[Tensor]) -> None:
         """A tape inside the function took each parameter for a storage of its own."""
@@ -128,41 +128,27 @@ class Program:
                             "see. Pass a copy."
                         )
 
-    def _for_results(self) -> _Registered:
-        if self._plain is None:
-            returned = {
-                x._id: x for x in self._returned if type(x) is Traced and x._id in self._made
-            }
-            self._plain = self._register(list(returned.values()))
-        return self._plain
-
-    def _for_tapes(self) -> _Registered:
-        """A backward pass may need any of the tensors, so this one returns them all."""
-        if self._taped is None:
-            self._taped = self._register(list(self._made.values()))
-        return self._taped
-
-    def _register(self, outputs: list[Traced]) -> _Registered:
-        return _Registered(self._trace, self._steps, [*self._parameters, *self._captured], outputs)
+    def _register(self, for_tapes: bool) -> _Registered:
+        """A backward pass may need any of the tensors, so for tapes it returns them all."""
+        returned = {x._id: x for x in self._returned if type(x) is Traced and x._id in self._made}
+        outputs = list((self._made if for_tapes else returned).values())
+        inputs = [*self._parameters, *self._captured]
+        self._registered[for_tapes] = _Registered(self._trace, self._steps, inputs, outputs)
+        return self._registered[for_tapes]
 
     def _replay(self, bindings: dict[int, Tensor]) -> None:
         """Tell the tapes what they would have heard from the Python."""
-        tapes, called_at = ambient_state.current.get().tapes, calling_site()
+        called_at = calling_site()
         for event in self._trace.events:
             if all(result._id in bindings for result in event.results):
                 operands = [
                     bindings.get(x._id, x) if isinstance(x, Handle) else x for x in event.operands
                 ]
-                real = event._replace(
-                    operands=operands,
-                    results=[bindings[result._id] for result in event.results],
-                    site=f"{event.site}, called at {called_at}",
-                    when=next_id(),
-                    bindings=bindings,
-                )
-                announce(real, tapes)
+                results = [bindings[result._id] for result in event.results]
+                site = f"{event.site}, called at {called_at}"
+                publish(event.op, operands, event.attributes, results, site, bindings)
 
-    def _carry_storage(self, traced: Sequence[Tensor], bindings: dict[int, Tensor]) -> None:
+    def _propagate_storage(self, traced: Sequence[Tensor], bindings: dict[int, Tensor]) -> None:
         """Note the writes, and the results that may be views, for tapes that are still to ask."""
         storages: dict[Storage | None, Storage] = {
             x._storage: x._storage for x in self._captured if x._storage

@@ -1,4 +1,4 @@
-"""Stands in for the worker while a function's Python runs, and notes the ops."""
+"""Records the ops that a function issues while `af.function` traces it, and sends none."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from afield import _dispatch
 from afield._array.tensor import Tensor
 from afield._dispatch import planning, transfer
 from afield._dispatch.call_site import site_of
-from afield._dispatch.handle import Handle, kind_of
-from afield._dispatch.recording import WRITES, Event, Storage, announce, storage_of
+from afield._dispatch.handle import Handle
+from afield._dispatch.recording import WRITES, Event, Storage, publish, storage_of
 from afield._runtime import ambient_state
 from afield._runtime.device import Device
 from afield._runtime.waiting import next_id
 from afield._variable import updates
-from afield._variable.updates import Pending, Update
+from afield._variable.updates import PendingUpdates, Update
 from afield_core.errors import TracingError
 from afield_core.op import Effect, Op
 from afield_core.ops import variables
@@ -36,9 +36,6 @@ class Traced(Tensor):
     __slots__ = ("_site", "_trace")
     _site: str
     _trace: object
-
-    def numpy(self) -> Array:
-        return Tensor.numpy(self._as_operand())
 
     def wait(self, timeout: float | str | None = None) -> Any:
         return Tensor.wait(self._as_operand(), timeout)
@@ -62,12 +59,19 @@ class Traced(Tensor):
 
 
 class Step(NamedTuple):
+    """One op of a trace: its definition, its results and its operands."""
+
     definition: pb.Definition
     results: list[Traced]
     operands: list[Any]
 
 
 class Trace:
+    """The ops, captured tensors and assignments of one run of a function's Python.
+
+    While it is in force, dispatch hands it each op in place of queueing it.
+    """
+
     def __init__(self, device: Device) -> None:
         # Its tensors hold this and not the trace, so that a leaked one keeps nothing else alive.
         self.identity = object()
@@ -75,7 +79,7 @@ class Trace:
         # What a tape would have heard, for one that is open when the function is called.
         self.events: list[Event] = []
         self.captured: dict[int, Tensor] = {}
-        self.assignments: dict[object, Pending] = {}
+        self.assignments: dict[object, PendingUpdates] = {}
         self.written: dict[Storage, str] = {}
         # Those of them that were written between the making of a tape and its gradients.
         self.written_under_tape: dict[Storage, str] = {}
@@ -85,7 +89,7 @@ class Trace:
         self.snapshots: dict[int, Tensor] = {}
         self._usual_device = device
         self._required_device: Device | None = None
-        self._manager = ambient_state.current.get().manager
+        self._scope = ambient_state.current.get().scope
 
     @property
     def device(self) -> Device:
@@ -94,11 +98,8 @@ class Trace:
     def new_tensor(self, spec: Spec, site: str) -> Traced:
         tensor = object.__new__(Traced)
         tensor.__del__ = tuple  # type: ignore[assignment]
-        tensor._kind, tensor._id, tensor._storage = (
-            kind_of(spec, self._usual_device),
-            next_id(),
-            None,
-        )
+        tensor._id, tensor._storage = next_id(), None
+        tensor._set_spec(spec, self._usual_device)
         tensor._site, tensor._trace = site, self.identity
         return tensor
 
@@ -114,11 +115,11 @@ class Trace:
         caller: FrameType,
     ) -> Any:
         ambient, site = ambient_state.current.get(), site_of(caller)
-        if ambient.manager is not self._manager:
+        if ambient.scope is not self._scope:
             raise TracingError(
                 "a call of an af.function belongs to one manager. Enter the manager outside it."
             )
-        self.visit(named)
+        self.request_device(named)
         operands = [_dispatch.as_operand(operand) for operand in given]
         if op.effect is not Effect.FRESH and not isinstance(operands[0], Handle):
             operands[0] = self.upload(np.asarray(operands[0]))
@@ -143,21 +144,21 @@ class Trace:
         definition = pb.Definition(site=site)
         definition.MergeFrom(inference.definition)
         self.steps.append(Step(definition, results, operands))
-        announce(Event(op, operands, attributes, results, site, next_id()), ambient.tapes)
+        publish(op, operands, attributes, results, site)
         return results if inference.is_several else results[0]
 
-    def visit(self, device: Device | None) -> None:
-        """Something asks for this device."""
+    def request_device(self, device: Device | None) -> None:
+        """An op or an upload names this device, which the function then has to run on."""
         if device is not None and device is not self._usual_device:
             self._require(device)
 
     def move(self, x: Handle, device: Device) -> Tensor:
         """It stays where the function runs, but is a copy wherever it would be one eagerly."""
-        self.visit(device)
+        self.request_device(device)
         if device is x.device:
             return x._as_operand()
         moved = _dispatch.apply(COPY, x, order="K")
-        moved._kind = kind_of(moved._spec, device)
+        moved._set_spec(moved._spec, device)
         return moved
 
     def note_tape(self, made_at: int) -> None:
@@ -184,7 +185,7 @@ class Trace:
         """It takes effect when the function ends."""
         self._require(variable.device)
         self.outlives |= variable.container is not None
-        pending = self.assignments.setdefault(variable._identity, Pending(variable))
+        pending = self.assignments.setdefault(variable._identity, PendingUpdates(variable))
         with ambient_state.changed(tapes=()):
             value, *indices = map(self._snapshot, (update.value, *update.indices))
             pending.add(update._replace(value=value, indices=indices))
@@ -212,7 +213,7 @@ class Trace:
         )
 
     def _constant(self, array: Array) -> Tensor:
-        return transfer.upload(array, self.device, is_steady=True)
+        return transfer.upload(array, self.device, is_uncancellable=True)
 
     def _require(self, device: Device) -> None:
         if self._required_device not in (None, device):

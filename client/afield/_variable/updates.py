@@ -24,6 +24,8 @@ _COMMIT_SHARED = replace(variables.COMMIT, outlives=True, shared_assignments=1)
 
 
 class Update(NamedTuple):
+    """One change to a variable: an operator (`mode`), a value, and the index that it goes to."""
+
     mode: str
     value: Any
     pattern: Pattern = EVERYTHING
@@ -84,7 +86,7 @@ def _issue(op: Op, changes: Iterable[tuple[Tensor, Sequence[Update]]]) -> Tensor
     return apply(op, *operands, modes=",".join(modes), device=operands[0].device, **attributes)
 
 
-class Pending:
+class PendingUpdates:
     """The updates of one variable that wait for the end of a traced function."""
 
     def __init__(self, variable: Variable) -> None:

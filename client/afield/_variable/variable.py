@@ -1,9 +1,8 @@
-"""State on a worker."""
+"""`Variable`, a tensor whose value on a worker can be replaced."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Generator
 from typing import Any, Self
 
 import numpy as np
@@ -13,10 +12,9 @@ from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply, placement, planning, subscripts
 from afield._dispatch.call_site import calling_site
 from afield._dispatch.late_bound import namespace
-from afield._dispatch.recording import ASSIGNMENT, Event, announce
+from afield._dispatch.recording import ASSIGNMENT, publish
 from afield._runtime import ambient_state
 from afield._runtime.device import Device
-from afield._runtime.waiting import next_id
 from afield._variable import augmented, containers, updates
 from afield._variable.updates import Update
 from afield_core.dtypes import canonical
@@ -102,25 +100,10 @@ class Variable(Tensor):
         """Remove it from its container, for every client, also when its worker is lost."""
         if self.container is None:
             raise ValueError("a variable outside a container goes with its last reference")
-        stream = self._kind.stream
         # Any worker can have the loss forgotten.
-        live = stream.session.live_streams if stream.failure else []
+        live = self.device._session.workers.live if self._kind.stream.failure else []
         device = live[0].worker.devices[0] if live else self.device
         containers.delete(*_checked(self.name, self.container), device, self._instance)
-
-    def numpy(self) -> Array:
-        return self._as_operand().numpy()
-
-    def wait(self, timeout: float | str | None = None) -> Self:
-        self._as_operand().wait(timeout)
-        return self
-
-    def to_device(self, device: Device, /, *, stream: None = None) -> Tensor:
-        return self._as_operand().to_device(device, stream=stream)
-
-    def __await__(self) -> Generator[Any, None, Self]:
-        yield from self._as_operand().__await__()
-        return self
 
     def __repr__(self) -> str:
         named = "" if self.name is None else f"{self.name!r}, "
@@ -145,9 +128,6 @@ class Variable(Tensor):
 
     def __copy__(self) -> Variable:
         return Variable(self, self.name, device=self.device)
-
-    def __deepcopy__(self, memo: dict[int, Any], /) -> Variable:
-        return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """One in a container loads as that variable. The values serve where it does not exist."""
@@ -208,7 +188,7 @@ class Variable(Tensor):
         if ambient.tapes:
             if isinstance(update.value, Tensor):
                 update = update._replace(value=update.value._as_operand())
-            self._announce(update)
+            self._tell_tapes(update)
         if trace := ambient.trace:
             trace.assign(self, update)
         elif self.container is None and update.pattern is variables.EVERYTHING:
@@ -218,16 +198,13 @@ class Variable(Tensor):
             updates.commit([(self, [update])])
         return self
 
-    def _announce(self, update: Update) -> None:
+    def _tell_tapes(self, update: Update) -> None:
         """To a tape, any update that keeps something of the old value is an addition."""
         mode = variables.SET if update.replaces_all else variables.ADD
         # Its derivative by the old value is not 1, so the tape must not go back through it.
         causes = () if update.replaces_all or update.adds_to_all else (self._stub,)
         for cause in (update.value, *causes):
-            told = Event(
-                ASSIGNMENT, (self._stub, cause), {"mode": mode}, (), calling_site(), next_id()
-            )
-            announce(told, ambient_state.current.get().tapes)
+            publish(ASSIGNMENT, (self._stub, cause), {"mode": mode}, (), calling_site())
 
     def _require_fit(self, value: Any) -> None:
         if np.shape(value) not in ((), self.shape):

@@ -1,8 +1,4 @@
-"""The client's end of the stream to one worker.
-
-The user's threads only append to a queue, which takes no lock and cannot be left half done by an
-interrupt. The stream's own thread packs what it finds there, and writes it.
-"""
+"""`WorkerStream`, the client's end of the stream to one worker."""
 
 from __future__ import annotations
 
@@ -11,16 +7,16 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from afield._runtime import ambient_state, waiting
-from afield._runtime.device import Device, Worker
-from afield._runtime.stream.entries import Entry, Order
+from afield._runtime.context_failures import ContextFailures
+from afield._runtime.device import Worker
+from afield._runtime.stream.entries import Entry, Instruction
 from afield._runtime.stream.freeing import when_freed
-from afield._runtime.stream.packing import Packer
+from afield._runtime.stream.packer import Packer
 from afield._runtime.stream.sender import Sender
 from afield._runtime.waiting import Request
-from afield_core.errors import ProtocolError
+from afield_core.errors import AfieldError, ProtocolError
 from afield_core.failure import Failure
 from afield_proto import limits
 from afield_proto.encoding import codec
@@ -30,44 +26,70 @@ from afield_proto.shm.sharing import Sharing
 from afield_proto.stream.inbox import Inbox
 from afield_proto.transports.pipe import Pipe
 from afield_proto.v1 import stream_pb2 as pb
-from afield_proto.v1.cluster_pb2 import WorkerInfo
+from afield_proto.v1.cluster_pb2 import Lease, WorkerInfo
 
 if TYPE_CHECKING:
     from afield._array.tensor import Tensor
-    from afield._runtime.cancellation import CancellationManager
-    from afield._runtime.session import Session
+    from afield._runtime.cancel_scope import CancelScope, ContextScopes
 
 # A producer that has queued this many entries waits for them to be packed. That also hands the
 # GIL to the sender, which would otherwise get it only every 5 ms.
 _QUEUED_ENTRIES = 2048
 
 
+class StreamOwner(Protocol):
+    """What a stream needs of the context that it belongs to."""
+
+    lease: Lease
+    scopes: ContextScopes
+    failures: ContextFailures
+
+    def on_start(self, stream: WorkerStream) -> None:
+        """Called on the user's thread, before the stream's first op is queued."""
+
+    def keep_connected(self, stream: WorkerStream) -> None:
+        """Receive on the stream's pipe for as long as that can be done."""
+
+    def on_envelope(self, stream: WorkerStream, envelope: pb.Envelope) -> None:
+        """Act on all but the answers, which the stream takes afterwards."""
+
+    def end(self, why: AfieldError) -> None:
+        """The stream has met a fault that the context cannot outlive."""
+
+
 class WorkerStream:
-    def __init__(self, session: Session, info: WorkerInfo) -> None:
-        self.session, self.info = session, info
-        devices = [Device(self, index) for index in range(len(info.devices))]
-        self.worker = Worker(info.name, info.host, info.pid, devices)
+    """The queue of instructions for one worker, and the requests that await its answers.
+
+    The user's threads only append to the queue, which takes no lock and cannot be left half done by
+    an interrupt. The first instruction starts the receiving thread, which has no name: it dials the
+    worker and resolves requests. That starts afield-sender, which packs the queue. They share
+    `_pending` by single dict operations. `fail` is called under the session's lock.
+    """
+
+    def __init__(self, owner: StreamOwner, info: WorkerInfo) -> None:
+        self._owner, self.info = owner, info
+        self.scopes, self.failures, self.limits = owner.scopes, owner.failures, owner.lease.limits
+        self.worker = Worker(info.name, info.host, info.pid, devices=[])
         self.failure: Failure | None = None
         self.is_started = False
 
-        self.packer = Packer(session)
-        self._window = session.lease.limits.queued_bytes
-        self._sender = Sender(self.packer, self._window, self.expect)
+        self._packer = Packer(self.limits.definitions, self.scopes.lineage_of)
+        self.counters = self._packer.counters
+        self._window = self.limits.queued_bytes
+        self._sender = Sender(self._packer, self._window, self.new_request)
         self.put: Callable[[Entry], None] = self._sender.entries.put
-        self.hurry, self.rush = self._sender.hurry, self._sender.rush
+        self.flush, self.force_flush = self._sender.flush, self._sender.force_flush
         self.queue_length = self._sender.entries.qsize
-        # A producer calls `make_room` when the queue is longer than this. It is negative while the
+        # A producer waits for room when the queue is longer than this. It is negative while the
         # stream is not running, so that one comparison covers both.
-        self.room = -1
+        self.queue_limit = -1
         self._unpaced_bytes = 0
 
-        self.reads = 0
-        self.bytes_received = 0
         self._pending: dict[int, Request] = {}
         # Answered once it is known whether the worker can map this process's memory.
         self.sharing_settled = Request()
         self.sharing = Sharing(
-            self.post, self.sharing_settled.resolve, session.lease.shared_memory, when_freed
+            self.send_ahead, self.sharing_settled.resolve, owner.lease.shared_memory, when_freed
         )
         self._arrays = pool.Arrays(when_freed)
         self._inbox = Inbox(
@@ -77,60 +99,60 @@ class WorkerStream:
             lambda _, x: self._arrays.empty(x),
             most_adopted=limits.LENT_TO_CLIENT // 2,
         )
-        self._pipe = Pipe(self._sender.outbox, self._inbox)
+        self.pipe = Pipe(self._sender.outbox, self._inbox)
         # The worker's answer to the last inquiry.
         self.activity: pb.Activity | None = None
         # Users' functions that the worker has, by digest.
         self.code: dict[str, Tensor] = {}
         # Answered once the last op whose effects outlive the context is done.
-        self.lasting_work: Request | None = None
+        self.outliving_work: Request | None = None
         self._running = threading.Lock()
 
-    def prepare(self, array_bytes: int = 0) -> CancellationManager:
-        """Wait for room, and give the manager that the next instruction belongs to."""
-        manager = ambient_state.current.get().manager or self.session.root
+    def prepare(self, array_bytes: int = 0) -> CancelScope:
+        """Wait for room, and give the scope that the next instruction belongs to."""
+        scope = self.scopes.in_force()
+        is_ahead = self._unpaced_bytes > self._window // 2
         self._unpaced_bytes += array_bytes
-        if self.queue_length() > self.room or self._unpaced_bytes - array_bytes > self._window // 2:
-            self.make_room(manager)
+        if is_ahead or self.queue_length() > self.queue_limit:
+            self._wait_for_room(scope)
             self._unpaced_bytes = array_bytes
-        if self not in manager._open_streams:
-            manager._join(self)
-        return manager
+        if self not in scope.open_streams:
+            scope.attach(self)
+        return scope
 
-    def make_room(self, manager: CancellationManager) -> None:
+    def _wait_for_room(self, scope: CancelScope) -> None:
         self.require_usable()
         if not self.is_started:
             # Unlike `Thread.start`, this is one step, which an interrupt cannot split.
-            _thread.start_new_thread(self._carry, ())
+            _thread.start_new_thread(self._receive, ())
             self.is_started = True
-            if recorder := self.session.recorder:
-                recorder.enlist(self)
-        if self.room < 0:
-            self.room = _QUEUED_ENTRIES
+            self._owner.on_start(self)
+        if self.queue_limit < 0:
+            self.queue_limit = _QUEUED_ENTRIES
         else:
-            packed = self.expect()
+            packed = self.new_request()
             self.put(packed)
-            self.hurry()
+            self.flush()
             try:
-                waiting.wait((packed,), self.session, manager)
+                self.scopes.wait((packed,), scope)
             finally:
                 self._pending.pop(packed.id, None)
         self.require_usable()
 
     def require_usable(self) -> None:
         if self.failure:
-            self.room = -1
-            self.session.failures.raise_(self.session.ending or self.failure)
+            self.queue_limit = -1
+            self.failures.raise_(self.failures.ending or self.failure)
 
-    def expect(self) -> Request:
+    def new_request(self) -> Request:
         """A request that fails if the stream does."""
         request = Request()
         self._pending[request.id] = request
         if self.failure:
-            self.answer(request.id, self.failure)
+            self.resolve(request.id, self.failure)
         return request
 
-    def answer(self, request_id: int, outcome: Any = None) -> None:
+    def resolve(self, request_id: int, outcome: Any = None) -> None:
         if request := self._pending.pop(request_id, None):
             request.resolve(outcome)
 
@@ -138,112 +160,105 @@ class WorkerStream:
         self,
         opcode: int,
         *arguments: int,
-        manager: CancellationManager | None = None,
-        hurry: bool = True,
+        scope: CancelScope | None = None,
+        flush: bool = True,
     ) -> Request:
-        request = self.expect()
+        request = self.new_request()
         if not request.is_done:
-            self.put(((opcode, request.id, *arguments), manager))
-            if hurry:
-                self.hurry()
+            self.put(((opcode, request.id, *arguments), scope))
+            if flush:
+                self.flush()
         return request
 
-    def post(self, envelope: pb.Envelope) -> None:
+    def outcome_of(self, request: Request) -> Any:
+        """Its answer. A failure is raised."""
+        if isinstance(request.outcome, Failure):
+            self.failures.raise_(request.outcome)
+        return request.outcome
+
+    def send_ahead(self, envelope: pb.Envelope) -> None:
         """Send this ahead of the queue."""
         if not self.failure:
             self._sender.outbox.add(pb.ENVELOPE, envelope.SerializeToString())
             self._sender.wake()
 
-    def owes(self, request: Request) -> bool:
+    def is_pending(self, request: Request) -> bool:
         return request.id in self._pending
 
     @property
     def may_have_ops_left(self) -> bool:
-        packer = self.packer
-        return packer.ops != packer.ops_asked_after or packer.receipt_id in self._pending
-
-    @property
-    def words_through_ops(self) -> int:
-        """A worker that has received this many words has every op that has been packed."""
-        return self._sender.words_through_ops
-
-    @property
-    def silent_s(self) -> float:
-        """The longest that the worker may have been gone. Infinite unless data is moving."""
-        return self._pipe.silent_s
-
-    @property
-    def delay_s(self) -> float:
-        return self._pipe.delay_s
+        return self._packer.needs_confirmation or self._packer.confirmation_id in self._pending
 
     def transfers(self) -> dict[str, tuple[int, int]]:
         """The progress, each way, of the array that is moving in chunks."""
         return {"sending to": self._sender.outbox.progress, "reading from": self._inbox.progress}
 
-    def inquire(self) -> None:
-        self.post(pb.Envelope(inquiries=[True]))
+    def ask_activity(self) -> None:
+        self.send_ahead(pb.Envelope(inquiries=[True]))
+
+    def tell_loss(self, peer: WorkerStream, reason: str) -> None:
+        loss = pb.Loss(incarnation=peer.info.incarnation, reason=reason)
+        self.send_ahead(pb.Envelope(losses=[loss]))
 
     def abandon(self, tensor_id: int) -> None:
         """Stop the ops that lead to the tensor: those that have left, and then the rest."""
         envelope = pb.Envelope(abandoned=[pb.Abandoned(tensor=tensor_id)])
-        self.post(envelope)
-        self.put(Order((), enclosure=envelope))
-        self.hurry()
+        self.send_ahead(envelope)
+        self.put(Instruction((), envelope=envelope))
+        self.flush()
 
     def fail(self, failure: Failure) -> None:
-        self.failure, self.room = self.failure or failure, -1
-        self._pipe.close()
+        self.failure, self.queue_limit = self.failure or failure, -1
+        self.pipe.close()
         self.sharing.close()
         self._arrays.close()
         self.code.clear()
         for request_id in list(self._pending):
-            self.answer(request_id, self.failure)
+            self.resolve(request_id, self.failure)
         with contextlib.suppress(queue.Empty):
             while True:
                 self._sender.entries.get_nowait()
         self._sender.wake()
 
-    def _carry(self) -> None:
+    def _receive(self) -> None:
         if self._running.acquire(blocking=False):
             # First, so that the verdict is in by the time of any answer.
             try:
                 self.sharing.offer()
                 threading.Thread(target=self._send, name="afield-sender", daemon=True).start()
-                self.session.carry(self, self._pipe)
+                self._owner.keep_connected(self)
             except Exception as error:
-                self.session.end(ProtocolError(f"the stream to {self.info.name} failed: {error!r}"))
+                self._owner.end(ProtocolError(f"the stream to {self.info.name} failed: {error!r}"))
 
     def _send(self) -> None:
         try:
             while not self.failure:
-                self._pipe.flush()
+                self.pipe.flush()
                 self._sender.step()
         except Exception as error:
             # Whoever waits for these entries would otherwise wait for ever.
             if not self.failure:
-                self.session.end(ProtocolError(f"the client could not send its work: {error!r}"))
+                self._owner.end(ProtocolError(f"the client could not send its work: {error!r}"))
 
     def _on_envelope(self, envelope: pb.Envelope) -> None:
-        self.session.take_news(self, envelope)
+        self._owner.on_envelope(self, envelope)
         for activity in envelope.activities:
             self.activity = activity
         for answer in envelope.answers:
             match answer.WhichOneof("content"):
                 case "spec":
-                    self.answer(answer.request, codec.read_spec(answer.spec))
+                    self.resolve(answer.request, codec.read_spec(answer.spec))
                 case "failure":
-                    self.answer(answer.request, codec.read_failure(answer.failure))
-                case "usage":
-                    self.answer(answer.request, answer.usage)
-                case "timeline":
-                    self.answer(answer.request, answer.timeline)
+                    self.resolve(answer.request, codec.read_failure(answer.failure))
+                case "usage" | "timeline" as field:
+                    self.resolve(answer.request, getattr(answer, field))
                 case _:
                     for told in answer.skipping:
-                        self.session.failures.count_skipped(told)
-                    self.answer(answer.request)
+                        self.failures.count_skipped(told)
+                    self.resolve(answer.request)
 
     def _on_payload(self, request_id: int, outcome: Outcome) -> None:
         if not isinstance(outcome, Failure):
-            self.reads += 1
-            self.bytes_received += outcome.nbytes
-        self.answer(request_id, outcome)
+            self.counters.reads += 1
+            self.counters.bytes_received += outcome.nbytes
+        self.resolve(request_id, outcome)

@@ -1,4 +1,4 @@
-"""The failures of a context that nobody has seen yet."""
+"""Keeps a context's failures until the program has seen them."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -22,9 +22,18 @@ def only_shown() -> Iterator[None]:
         _is_only_shown.reset(token)
 
 
-class Failures:
-    def __init__(self, on_raised: Callable[[int], None]) -> None:
-        self._on_raised = on_raised
+class ContextFailures:
+    """The failures that the program has yet to see, and the one that ended the context.
+
+    The receiving threads and afield-watch add failures, and the user's threads raise them. There is
+    no lock: `add` looks at `_seen` after it has inserted, and `see` marks before it removes, so
+    either order leaves a failure seen. `Session.end` sets `ending` under the session's lock.
+    """
+
+    def __init__(self, tell_raised: Callable[[int], None]) -> None:
+        self.tell_raised = tell_raised
+        # Why the context has ended, once it has.
+        self.ending: Failure | None = None
         self._unseen: dict[int, Failure] = {}
         # Losses of workers that had nothing left to do.
         self._harmless: set[int] = set()
@@ -61,11 +70,15 @@ class Failures:
             self._seen[failure_id] = None
             self._unseen.pop(failure_id, None)
 
+    def require_open(self) -> None:
+        if self.ending:
+            self.raise_(self.ending)
+
     def raise_(self, failure: Failure) -> NoReturn:
         counted = self._unseen.get(failure.id, failure)
         failure = max(failure, counted, key=lambda each: each.skipped_writes)
         # A debugger that shows a tensor must not make its lost writes pass unnoticed.
         if not (failure.skipped_writes and _is_only_shown.get()):
             self.see(failure)
-            self._on_raised(failure.id)
+            self.tell_raised(failure.id)
         raise failure.to_exception()

@@ -1,4 +1,4 @@
-"""Sends a user's function to a worker as tensors of bytes, and only those that it lacks."""
+"""Sends a user's function to a worker as tensors of bytes, leaving out the parts that it has."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import marshal
 import sys
 import weakref
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from afield._dispatch import transfer
 from afield._runtime.device import Device
+from afield._runtime.stream.worker_stream import WorkerStream
 from afield._runtime.waiting import Request, next_id
 from afield._user_code import stand_ins
 from afield._user_code.parts import CallPickler
@@ -20,14 +21,14 @@ from afield_core.failure import Failure
 from afield_proto.encoding import own_code
 from afield_proto.v1 import stream_pb2 as pb
 
-if TYPE_CHECKING:
-    from afield._runtime.stream.worker_stream import WorkerStream
-
 _FUNCTIONS_KEPT = 32
 
 
-class Shipment:
-    """A call as it is now. Tensors and resources stay where they are, and are named in it."""
+class PickledCall:
+    """A function and its arguments, pickled in parts as they are at the moment of the call.
+
+    Tensors and resources stay where they are, and are named in it.
+    """
 
     def __init__(
         self, function: Any, bound: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -66,9 +67,9 @@ class Shipment:
     def send(self, device: Device, held: list[Part]) -> list[Any]:
         """The first operands of its op. The parts are put in `held`, in place of earlier ones."""
         stream = device._stream
-        store = _stores.get(stream) or _stores.setdefault(stream, _Store())
-        held[:] = parts = [store.part_for(data) for data in self._parts]
-        store.keep(self._name, parts)
+        cache = _caches.get(stream) or _caches.setdefault(stream, _PartCache())
+        held[:] = parts = [cache.part_for(data) for data in self._parts]
+        cache.keep(self._name, parts)
         return [np.frombuffer(self._arguments, np.uint8), *(part.on(stream) for part in parts)]
 
 
@@ -83,7 +84,7 @@ def _name_of(function: Any) -> Hashable:
 
 
 class Part:
-    """Some bytes that one worker has for as long as this lives."""
+    """One piece of a pickled function, which a worker keeps for as long as this object lives."""
 
     def __init__(self, data: Any) -> None:
         # To compare with a copy is exact, and many times faster than to hash.
@@ -96,16 +97,19 @@ class Part:
         tensor = stream.code.get(self._key)
         if tensor is None or (self._arrival and isinstance(self._arrival.outcome, Failure)):
             data = np.frombuffer(self.data, np.uint8)
-            tensor = transfer.upload(data, stream.worker.devices[0], is_steady=True)
+            tensor = transfer.upload(data, stream.worker.devices[0], is_uncancellable=True)
             # The worker may have had no room for it.
-            self._arrival = stream.ask(pb.CHECK, tensor._id, hurry=False)
+            self._arrival = stream.ask(pb.CHECK, tensor._id, flush=False)
             weakref.finalize(self, stream.code.pop, self._key, None).atexit = False
             stream.code[self._key] = tensor
         return tensor
 
 
-class _Store:
-    """The parts on one worker: those of live functions, and of the last few that were called."""
+class _PartCache:
+    """The parts on one worker: those of live functions, and of the last few that were called.
+
+    The user's threads share it with no lock. At worst, a race uploads a part twice.
+    """
 
     def __init__(self) -> None:
         self._by_size: dict[int, list[weakref.ref[Part]]] = {}
@@ -132,4 +136,4 @@ class _Store:
             self._recent.pop(oldest, None)
 
 
-_stores: weakref.WeakKeyDictionary[WorkerStream, _Store] = weakref.WeakKeyDictionary()
+_caches: weakref.WeakKeyDictionary[WorkerStream, _PartCache] = weakref.WeakKeyDictionary()
