@@ -80,7 +80,7 @@ class Failure(NamedTuple):
         return error
 
 
-class Failed(Exception):
+class FailureError(Exception):
     """An exception that carries a finished `Failure`, so that its id and details are kept."""
 
     def __init__(self, failure: Failure) -> None:

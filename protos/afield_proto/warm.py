@@ -23,7 +23,7 @@ from afield_proto.transports.rpc import PROTOCOL_VERSION
 
 
 @dataclass(frozen=True)
-class Record:
+class ClusterRecord:
     """The contents of `cluster.json`: the warm cluster's address, credentials and settings."""
 
     installation: str
@@ -110,13 +110,13 @@ def open_live_record() -> BinaryIO | None:
     return file
 
 
-def find() -> Record | None:
+def find() -> ClusterRecord | None:
     """The running warm cluster, unless another installation of afield started it."""
     if (file := open_live_record()) is None:
         return None
     with file:
         try:
-            record = Record(**json.load(file))
+            record = ClusterRecord(**json.load(file))
         except (TypeError, ValueError):
             return None
     return record if record.installation == installation() else None

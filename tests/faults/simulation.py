@@ -180,7 +180,7 @@ class Worker:
 
 
 class End:
-    """What a Pipe does with a Link."""
+    """What a StreamDriver does with a Link."""
 
     def __init__(self, world):
         self.world, self.link, self.outbox, self.transport = world, Link(WINDOW_BYTES), [], None

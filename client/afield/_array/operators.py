@@ -70,7 +70,7 @@ def equality(op: Op, *, if_not_numeric: bool) -> Operator:
 
 def augmented(op: Op) -> Operator:
     def method(self: Tensor, other: Operand, /) -> Any:
-        if self._kind.is_scalar or not isinstance(other, ACCEPTED):
+        if self._placed.is_scalar or not isinstance(other, ACCEPTED):
             # Python then tries the plain operator, and rebinds the name.
             return NotImplemented
         _dispatch.apply_write(op, self, other)

@@ -120,7 +120,7 @@ class Tensor(Handle):
         pattern, operands, is_view = subscripts.parse(key, self.shape)
         op = indexing.SLICE if is_view else indexing.GATHER
         # Nothing may write to a scalar through a view.
-        source = self.copy() if is_view and self._kind.is_scalar else self
+        source = self.copy() if is_view and self._placed.is_scalar else self
         return _dispatch.apply(op, source, *operands, pattern=pattern)
 
     def __setitem__(self, key: Any, value: Operand, /) -> None:
@@ -208,7 +208,7 @@ class Tensor(Handle):
         return format(self.numpy(), specification)
 
     def __reduce_ex__(self, protocol: SupportsIndex, /) -> Any:
-        return (operator.getitem, (self[...], ())) if self._kind.is_scalar else self.__reduce__()
+        return (operator.getitem, (self[...], ())) if self._placed.is_scalar else self.__reduce__()
 
     def __copy__(self) -> Tensor:
         return self.copy("K")

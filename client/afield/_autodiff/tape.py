@@ -114,8 +114,8 @@ class GradientTape:
                     gradient = gradient.copy("K")
                 else:
                     handed_out.add(gradient._id)
-                if gradient is not None and gradient._kind.is_scalar != leaf._kind.is_scalar:
-                    gradient._set_spec(gradient._spec._replace(is_scalar=leaf._kind.is_scalar))
+                if gradient is not None and gradient._placed.is_scalar != leaf._placed.is_scalar:
+                    gradient._set_spec(gradient._spec._replace(is_scalar=leaf._placed.is_scalar))
                 found.append(gradient)
         return nesting.unflatten(found)
 
@@ -202,7 +202,7 @@ def _refusal(node: Node, why: NotDifferentiable) -> GradientError:
 def _fitted(given: Any, node: Node, index: int) -> Tensor:
     """Undo the operand's broadcasting, and give the gradient its working dtype and device."""
     operand = node.event.operands[index]
-    if type(given) is Tensor and given._kind is operand._kind:
+    if type(given) is Tensor and given._placed is operand._placed:
         return given
     gradient, shape = as_tensor(given)._as_operand(), operand.shape
     if gradient.shape != shape:

@@ -45,7 +45,7 @@ def nan_to_num(
     """Replaces NaN, and the infinities by default with the dtype's extremes."""
     target = None if copy else xp.asarray(x, copy=False)
     finite = apply(ops.NAN_TO_NUM, x, nan=number(nan), posinf=number(posinf), neginf=number(neginf))
-    if target is None or target._kind.is_scalar:
+    if target is None or target._placed.is_scalar:
         return finite
     target[...] = finite
     return target if target.ndim else finite

@@ -13,7 +13,7 @@ from afield_core import awake
 from afield_core.errors import AfieldError, ClusterUnreachableError
 from afield_proto.endpoint import identity
 from afield_proto.transports import rpc
-from afield_proto.transports.tls_mismatch import Diagnosis
+from afield_proto.transports.tls_mismatch import TlsDiagnosis
 from afield_proto.v1 import cluster_pb2 as pb
 
 _ANSWER_TIMEOUT_S = 5.0
@@ -66,7 +66,7 @@ def _ask_for_context(
 ) -> pb.ContextGrant:
     """Wait for a coordinator that is just starting, and keep the reason why it does not answer."""
     give_up_at, deadline_s = awake.now() + timeout_s, route.cluster_deadline_s
-    diagnosis = Diagnosis()
+    diagnosis = TlsDiagnosis()
     while True:
         try:
             coordinator.call("Greet", pb.Empty(), max(give_up_at - awake.now(), 1))

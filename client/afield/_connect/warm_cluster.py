@@ -10,7 +10,7 @@ from afield_proto import warm, warm_state
 from afield_proto.endpoint import tokens
 
 
-def find_or_start(workers: int, flags: dict[str, str], timeout_s: float) -> warm.Record:
+def find_or_start(workers: int, flags: dict[str, str], timeout_s: float) -> warm.ClusterRecord:
     record = warm.find() or _start(workers, flags, timeout_s)
     memory_limit, threads = flags.get("--memory-limit"), flags.get("--threads")
     backend = flags.get("--backend", record.backend).strip().lower()
@@ -30,7 +30,7 @@ def find_or_start(workers: int, flags: dict[str, str], timeout_s: float) -> warm
     )
 
 
-def _start(workers: int, flags: dict[str, str], timeout_s: float) -> warm.Record:
+def _start(workers: int, flags: dict[str, str], timeout_s: float) -> warm.ClusterRecord:
     # It is read first, since this installation's own cluster may be starting just now.
     refusal = warm_state.foreign_refusal()
     if refusal and not warm.find():

@@ -42,7 +42,7 @@ placed_spec = functools.lru_cache(_REMEMBERED_SPECS)(PlacedSpec)
 
 def _forwarded(name: str, doc: str | None = None) -> Any:
     """A property that reads the handle's `PlacedSpec` without running any Python."""
-    return property(operator.attrgetter(f"_kind.{name}"), doc=doc)
+    return property(operator.attrgetter(f"_placed.{name}"), doc=doc)
 
 
 class Handle:
@@ -50,10 +50,10 @@ class Handle:
 
     # Each handle gets a `__del__` of its own that is C code alone. Ctrl-C could land in a Python
     # finalizer, where it would be swallowed along with the release.
-    __slots__ = ("__del__", "__weakref__", "_id", "_kind", "_storage")
+    __slots__ = ("__del__", "__weakref__", "_id", "_placed", "_storage")
 
     _id: int
-    _kind: PlacedSpec
+    _placed: PlacedSpec
     _storage: Storage | None
     __del__: Callable[[], None]
 
@@ -98,7 +98,7 @@ class Handle:
     def __await__(self) -> Generator[Any, None, Self]:
         """Like `wait`, without blocking the loop. Cancelling the task cancels the awaited work."""
         operand = self._as_operand()
-        yield from awaiting.until_computed(operand._kind.stream, operand._id).__await__()
+        yield from awaiting.until_computed(operand._placed.stream, operand._id).__await__()
         return self
 
     def _as_operand(self) -> Tensor:
@@ -106,13 +106,13 @@ class Handle:
         return self  # type: ignore[return-value]
 
     def _set_spec(self, spec: Spec, device: Device | None = None) -> None:
-        self._kind = placed_spec(spec, device or self.device)
+        self._placed = placed_spec(spec, device or self.device)
 
     def _ask(self, opcode: int, timeout_s: float | None = None) -> Any:
         """What the worker answers about it, once the work before it is done."""
         if trace := ambient_state.current.get().trace:
             trace.refuse_read()
-        stream = self._kind.stream
+        stream = self._placed.stream
         scope = stream.prepare()
         request = stream.ask(opcode, self._id, scope=scope, flush=False)
         stream.scopes.wait((request,), scope, timeout_s, stream.flush)
@@ -133,7 +133,7 @@ class Handle:
 def new_tensor(placed: PlacedSpec) -> Tensor:
     """It is made before its instruction is queued, so that no interrupt can leak the array."""
     tensor = object.__new__(namespace.Tensor)
-    tensor._kind, tensor._storage = placed, None
+    tensor._placed, tensor._storage = placed, None
     tensor._id = tensor_id = waiting.next_id()
     tensor.__del__ = functools.partial(placed.stream.put, -tensor_id)
     return tensor

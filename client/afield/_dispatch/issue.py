@@ -65,7 +65,7 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
     key = [op, id(caller.f_code), caller.f_lasti, device]
     for operand in operands:
         if type(operand) is tensor_type:
-            key.append(operand._kind)
+            key.append(operand._placed)
             entry.append(operand._id)
         elif (scalar := scalar_key(operand)) is not None:
             key.append(scalar)
@@ -91,7 +91,7 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
     entry[0] = plan
     entry.append(scope)
     result = _new(tensor_type)
-    result._kind = plan.result_specs[0]
+    result._placed = plan.result_specs[0]
     result._id = result_id
     result._storage = None
     result.__del__ = partial(stream.put, -result_id)
@@ -166,7 +166,7 @@ def _issue_converted(
 
 def as_tensor(given: Any, dtype: Any = None, *, device: Device | None = None) -> Tensor:
     """`asarray`, but a tensor that stands for a scalar stays one, which saves a copy."""
-    if not (isinstance(given, namespace.Tensor) and given._kind.is_scalar):
+    if not (isinstance(given, namespace.Tensor) and given._placed.is_scalar):
         return namespace.asarray(given, dtype, device=device)
     if dtype is None and device is None:
         return given

@@ -50,7 +50,7 @@ def parse(key: Any, shape: Shape) -> tuple[Pattern, list[Any], bool]:
                 raise IndexError("an index can hold only one ellipsis")
             pattern.append(part)
             axis += spare
-        elif isinstance(part, Handle) and part._kind.is_scalar and part.dtype.kind != "b":
+        elif isinstance(part, Handle) and part._placed.is_scalar and part.dtype.kind != "b":
             # Such as the result of argmax. With a 0-d array, NumPy copies.
             pattern.append(POSITION)
             operands.append(part)

@@ -108,7 +108,7 @@ def to_device(x: Handle, device: Device) -> Tensor:
 
 
 def copy(x: Handle, device: Device) -> Tensor:
-    source, target = x._kind.stream, require_device(device)._stream
+    source, target = x._placed.stream, require_device(device)._stream
     ambient = ambient_state.current.get()
     if ambient.trace:
         return ambient.trace.move(x, device)
@@ -130,7 +130,7 @@ def copy(x: Handle, device: Device) -> Tensor:
 
 
 def _copy_between_workers(x: Handle, result: Handle, scope: CancelScope) -> None:
-    source, target = x._kind.stream, result._kind.stream
+    source, target = x._placed.stream, result._placed.stream
     if profiler := result.device._session.profiler:
         profiler.note_transfer(result._id)
     site = _site_of(calling_frame())
@@ -146,7 +146,7 @@ def _copy_between_workers(x: Handle, result: Handle, scope: CancelScope) -> None
 def _copy_within_worker(x: Handle, result: Handle, scope: CancelScope) -> None:
     """It is the one op whose operand lies on another device than its own."""
     caller = calling_frame()
-    key = _TO_DEVICE, id(caller.f_code), caller.f_lasti, result._kind
+    key = _TO_DEVICE, id(caller.f_code), caller.f_lasti, result._placed
     plan = planning.plans.get(key)
     if plan is None:
         plan = planning.Plan(COPY, [x], {"order": "K"}, result.device, caller)

@@ -16,7 +16,7 @@ from afield_core import awake
 from afield_core.background import ErrorGuard
 from afield_core.errors import AfieldError, ClusterUnreachableError, ContextLostError
 from afield_proto import limits
-from afield_proto.transports import proxies
+from afield_proto.transports.error_text import Cause
 from afield_proto.transports.rpc import Stub
 from afield_proto.v1 import cluster_pb2 as pb
 
@@ -77,7 +77,7 @@ class CoordinatorWatch:
             error: AfieldError = ClusterUnreachableError("it ended the call")
             was_heard = False
             try:
-                for view in self._coordinator.follow("Watch", self._renewals(hung_up)):
+                for view in self._coordinator.stream_answers("Watch", self._renewals(hung_up)):
                     was_heard = True
                     self._note_watched()
                     self._workers.take_view(view)
@@ -129,7 +129,7 @@ class CoordinatorWatch:
         """End the context if the coordinator has been away for too long."""
         session, deadline_s = self._session, self._route.cluster_deadline_s
         # While data moves, the coordinator's answers may be waiting behind it.
-        if proxies.REFUSED not in str(error):
+        if not Cause.REFUSED.found_in(error):
             silent_s = min(self._moving_workers().values(), default=math.inf)
             self._heard_at = max(self._heard_at, awake.now() - silent_s)
         if awake.now() - self._heard_at > deadline_s:
@@ -142,7 +142,7 @@ class CoordinatorWatch:
             )
 
     def _moving_workers(self) -> dict[int, float]:
-        silences = {each.info.incarnation: each.pipe.silent_s for each in self._workers.running}
+        silences = {each.info.incarnation: each.driver.silent_s for each in self._workers.running}
         return {worker: silent_s for worker, silent_s in silences.items() if silent_s < math.inf}
 
     def _renewals(self, hung_up: queue.SimpleQueue[Any]) -> Iterator[pb.Renewal]:
@@ -152,7 +152,9 @@ class CoordinatorWatch:
             view, workers = self._workers.view, self._moving_workers()
             if workers or time.monotonic() >= renew_at:
                 renew_at = time.monotonic() + interval_s
-                delay_s = max((stream.pipe.delay_s for stream in self._workers.running), default=0)
+                delay_s = max(
+                    (stream.driver.delay_s for stream in self._workers.running), default=0
+                )
                 yield pb.Renewal(
                     lease=session.lease,
                     coordinator=view.coordinator,

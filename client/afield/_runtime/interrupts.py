@@ -91,7 +91,7 @@ class Interrupts:
         with contextlib.suppress(AfieldError):
             then = pb.SurveyRequest.END if then_end else pb.SurveyRequest.NOTHING
             request = pb.SurveyRequest(lease=session.lease, then=then, workers=due.keys() - without)
-            reply = self._coordinator.insist("Survey", request, timeout_s)
+            reply = self._coordinator.call_with_retries("Survey", request, timeout_s)
         found = reply.by_worker
         self._silent = due.keys() - set(found)
         has_arrived = all(found[worker].arrived_words >= words for worker, words in due.items())

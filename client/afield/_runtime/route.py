@@ -37,7 +37,7 @@ class Route:
             with contextlib.closing(self._stub_to(worker, name)) as stub:
                 stub.was_reached = not self.direct
                 while True:
-                    error = stream.pipe.keep_dialling(stub, hello, self.transport_deadline_s)
+                    error = stream.driver.keep_dialling(stub, hello, self.transport_deadline_s)
                     # A coordinator's silence must not be blamed on a worker.
                     if not isinstance(error, ClusterUnreachableError) or may_blame(worker):
                         return error

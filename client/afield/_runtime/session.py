@@ -98,7 +98,7 @@ class Session:
         if was_open and timeout_s:
             # If the coordinator cannot be told, the lease runs out instead.
             with contextlib.suppress(AfieldError):
-                self._coordinator.insist("CloseContext", self.lease, timeout_s)
+                self._coordinator.call_with_retries("CloseContext", self.lease, timeout_s)
         self._coordinator.close()
 
     def disable_after_fork(self) -> None:

@@ -64,7 +64,7 @@ def asarray(
     One that stands for a scalar is copied to a 0-d array, as in NumPy, unless `copy` is False.
     """
     if isinstance(obj, Tensor):
-        if obj._kind.is_scalar and copy is not False:
+        if obj._placed.is_scalar and copy is not False:
             return converted(obj, dtype, device, None)[...]
         if dtype is None and device is None and not copy:
             return obj

@@ -114,7 +114,7 @@ def reshape(x: Operand, /, shape: Integers, *, copy: bool | None = None) -> Tens
     if copy is False:
         return apply(views.RESHAPE_WITHOUT_COPY, asarray(x, copy=False), shape=shape)
     x = as_tensor(x)
-    if copy or (shape and x._kind.is_scalar):
+    if copy or (shape and x._placed.is_scalar):
         x = apply(COPY, x, order="C")
     return apply(views.RESHAPE, x, shape=shape)
 

@@ -98,7 +98,7 @@ class Function:
                     continue
             # One tensor that is passed twice is one parameter.
             key.append(
-                (leaf._kind.spec, list(tensors).index(leaf._id) if leaf._id in tensors else -1)
+                (leaf._placed.spec, list(tensors).index(leaf._id) if leaf._id in tensors else -1)
             )
             tensors[leaf._id] = leaf
         arguments = list(tensors.values())

@@ -118,7 +118,7 @@ class CallPickler(CodePickler):
             if kind is not tuple and kind is not frozenset:
                 self._inside[id(value)] = value
         elif kind is WorkerFunction:
-            return own_code.STEP, value.name
+            return own_code.FUNCTION, value.name
         elif kind is CodeType:
             data = _marshalled(value, value.co_filename, value.co_linetable)
             return self._place(own_code.CODE, data)

@@ -58,7 +58,7 @@ class ResourceName:
 class WorkerFunction:
     """A placeholder that unpickles as the function of this name in the worker's unpickler.
 
-    The worker lists those functions in `unpickling.STEPS`.
+    The worker lists those functions in `unpickling.FUNCTIONS`.
     """
 
     def __init__(self, name: str) -> None:

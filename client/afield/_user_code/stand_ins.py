@@ -84,7 +84,7 @@ def current() -> dict[int, WorkerCall]:
     stand_ins = {}
     for identity, module, path in _found.copy():
         with contextlib.suppress(LookupError, AttributeError, TypeError, ValueError):
-            value = own_code.follow(sys.modules[module], path)
+            value = own_code.resolve(sys.modules[module], path)
             if (id(value), type(value)) == identity:
                 stand_ins[id(value)] = _stand_in(value, module, path)
     return stand_ins

@@ -72,7 +72,7 @@ class Variable(Tensor):
             self._stub, self._instance = apply(variables.CREATE, initial, device=device), 0
         else:
             self._stub, self._instance = _shared(value, name, container, device)
-        self._kind, self._id, self._storage = self._stub._kind, self._stub._id, None
+        self._placed, self._id, self._storage = self._stub._placed, self._stub._id, None
 
     @staticmethod
     def discard(name: str, container: str) -> None:
@@ -101,7 +101,7 @@ class Variable(Tensor):
         if self.container is None:
             raise ValueError("a variable outside a container goes with its last reference")
         # Any worker can have the loss forgotten.
-        live = self.device._session.workers.live if self._kind.stream.failure else []
+        live = self.device._session.workers.live if self._placed.stream.failure else []
         device = live[0].worker.devices[0] if live else self.device
         containers.delete(*_checked(self.name, self.container), device, self._instance)
 

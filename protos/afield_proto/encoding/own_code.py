@@ -21,7 +21,7 @@ _SITES = {"site-packages", "dist-packages"}
 _EXTENSIONS = (*importlib.machinery.EXTENSION_SUFFIXES, ".pyd")
 
 # A persistent id in a call's pickle is a tuple that starts with one of these.
-TENSOR, RESOURCE, STEP, BUFFER, CODE, DATA = range(6)
+TENSOR, RESOURCE, FUNCTION, BUFFER, CODE, DATA = range(6)
 # So many random generators of a program go on, from call to call, where they left off.
 GENERATORS_KEPT = 256
 # The way from a module to an object that it holds: each step is an "attribute" or an "item".
@@ -61,7 +61,7 @@ class Folder(NamedTuple):
             return cls(*this_host(), (0, 0), None)
 
 
-def follow(value: Any, path: Steps) -> Any:
+def resolve(value: Any, path: Steps) -> Any:
     for kind, key in path:
         value = getattr(value, key) if kind == "attribute" else value[key]
     return value

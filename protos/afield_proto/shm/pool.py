@@ -147,7 +147,7 @@ def settle_in(segment: Segment, pool: Pool[Segment], dtype: DType, size: int) ->
     return storage
 
 
-class Arrays(Pool[Array]):
+class ArrayPool(Pool[Array]):
     """A pool of this process's own memory, for large arrays."""
 
     def __init__(self, when_freed: WhenFreed = finalize) -> None:

@@ -22,7 +22,7 @@ from afield_proto.v1 import stream_pb2 as pb
 class Inbox:
     """Decodes a stream's frames into batches, envelopes and arrays, and passes each to a callback.
 
-    It trusts no frame. One receiving thread at a time calls it, under its Pipe's `_delivering`
+    It trusts no frame. One receiving thread at a time calls it, under its driver's `_delivering`
     lock. Any thread may read `progress`.
     """
 

@@ -20,7 +20,7 @@ _ENVELOPE_OVERHEAD_BYTES = 128
 Revise: TypeAlias = Callable[[bytes], bytes]
 
 
-class Bulk:
+class BulkTransfer:
     """A large array that leaves chunk by chunk, straight from its own memory."""
 
     def __init__(self, data: memoryview) -> None:
@@ -31,7 +31,7 @@ class Bulk:
         self.on_finished: Callable[[], object] = lambda: None
 
 
-def write_payload(payload_id: int, outcome: Outcome, out: pb.Payload) -> Bulk | None:
+def write_payload(payload_id: int, outcome: Outcome, out: pb.Payload) -> BulkTransfer | None:
     """Describe an array. A small one is copied in; a large one is returned, to follow in chunks."""
     out.id = payload_id
     if isinstance(outcome, Failure):
@@ -46,7 +46,7 @@ def write_payload(payload_id: int, outcome: Outcome, out: pb.Payload) -> Bulk | 
         out.order.extend(order)
         array = array.transpose(order)
     if array.nbytes > limits.INLINE_BYTES:
-        return Bulk(codec.bytes_of(array))
+        return BulkTransfer(codec.bytes_of(array))
     out.data = array.tobytes()
     return None
 
@@ -55,12 +55,12 @@ class Outbox:
     """The queue of batches, envelopes and arrays that wait to be sent on a stream.
 
     Envelopes that wait together leave as one frame, as do arrays. Any thread may `add`, without a
-    lock, since a deque's append is atomic. `poll` and `clear` run under its Pipe's `_lock`.
+    lock, since a deque's append is atomic. `poll` and `clear` run under its StreamDriver's `_lock`.
     """
 
     def __init__(self, on_taken: Callable[[], object] = lambda: None) -> None:
-        self._waiting: deque[tuple[int, bytes, Bulk | None, Revise | None]] = deque()
-        self._bulk: Bulk | None = None
+        self._waiting: deque[tuple[int, bytes, BulkTransfer | None, Revise | None]] = deque()
+        self._bulk: BulkTransfer | None = None
         self._posted_bytes = 0
         self._taken_bytes = 0
         # The last body that was taken, if it is leaving in parts.
@@ -85,9 +85,11 @@ class Outbox:
         return not (self._waiting or self._bulk)
 
     def add(
-        self, kind: int, body: bytes, bulk: Bulk | None = None, revise: Revise | None = None
+        self, kind: int, body: bytes, bulk: BulkTransfer | None = None, revise: Revise | None = None
     ) -> None:
-        self._posted_bytes += len(body)
+        # With no call between its read and its write, no other thread can come between them.
+        nbytes = len(body)
+        self._posted_bytes += nbytes
         self._waiting.append((kind, body, bulk, revise))
 
     def clear(self) -> None:

@@ -4,8 +4,6 @@ import http
 
 from afield_proto.transports.error_text import Cause
 
-REFUSED = Cause.REFUSED.value
-
 _PHRASES = {status.value: status.phrase for status in http.HTTPStatus}
 _NO_LOGIN = "afield cannot log in to a proxy: let its calls through"
 _NO_DAEMON = "Check that the daemon is running, and that the proxy can reach it"

@@ -163,7 +163,7 @@ class Stub:
         except ValueError as closed:
             raise errors.ClusterUnreachableError(str(closed)) from None
 
-    def follow(self, method: str, requests: Iterator[Any]) -> Iterator[Any]:
+    def stream_answers(self, method: str, requests: Iterator[Any]) -> Iterator[Any]:
         """A streaming call's answers, but for the empty ones that a proxy's error page can give."""
         return (answer for answer in self.start(method, requests) if answer.ListFields())
 
@@ -179,7 +179,7 @@ class Stub:
         except grpc.RpcError as failed:
             raise self.explain(failed) from None
 
-    def insist(self, method: str, request: Any, timeout_s: float) -> Any:
+    def call_with_retries(self, method: str, request: Any, timeout_s: float) -> Any:
         """Make a call that is safe to repeat, until it gets through or nothing listens there."""
         give_up_at = time.monotonic() + timeout_s
         while True:

@@ -15,7 +15,7 @@ _TIMEOUT_S = 0.5
 _SUSPECT_FOR_S = 1.0
 
 
-class Diagnosis:
+class TlsDiagnosis:
     """Explains one caller's failed first tries to reach a daemon, by probing the daemon's TLS."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ def call_once(stub: Stub, method: str, request: object, timeout_s: float) -> Any
         try:
             return stub.call(method, request, timeout_s)
         except AfieldError as error:
-            raise Diagnosis().of(stub, error, is_last_try=True) from None
+            raise TlsDiagnosis().of(stub, error, is_last_try=True) from None
 
 
 def _mismatch(stub: Stub, is_refused: bool) -> str | None:

@@ -27,7 +27,7 @@ class Transport:
     """One end of a streaming gRPC call, which writes frames and listens for them.
 
     One thread listens, and any may write, under `_lock`. gRPC takes one write at a time, so whoever
-    is about to write sets `is_busy`, under its Pipe's lock.
+    is about to write sets `is_busy`, under its StreamDriver's lock.
     """
 
     def __init__(self, on_written: Callable[[], object]) -> None:

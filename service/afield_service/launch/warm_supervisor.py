@@ -81,11 +81,11 @@ class WarmSupervisor:
             return age_s < max(self.idle_timeout_s, _FIRST_CALL_S)
         return coordinator.idle_s < self.idle_timeout_s
 
-    def _record(self, address: Address) -> warm.Record:
+    def _record(self, address: Address) -> warm.ClusterRecord:
         access = self.settings.access.with_certificates()
         assert access.token
         held = access.own or access.ready_made or Certificates(None, None, None)
-        return warm.Record(
+        return warm.ClusterRecord(
             installation=warm.installation(),
             pid=os.getpid(),
             address=str(address),
@@ -107,7 +107,7 @@ class _ClusterFiles:
     the cluster while it takes on its first name.
     """
 
-    def __init__(self, record: warm.Record, coordinator: "Coordinator") -> None:
+    def __init__(self, record: warm.ClusterRecord, coordinator: "Coordinator") -> None:
         self._record, self._names, self._pid = record, coordinator.names, record.pid
         self._listed: object = None
         for stale in warm.folder().glob("cluster-*"):

@@ -56,9 +56,9 @@ class WorkerContext:
 
     def serve(self, hello: pb.Hello, hello_frame: bytes, call: Any) -> None:
         """Carry one epoch of the stream from the client or from a peer."""
-        pipe = self._streams.stream_from(hello.peer).pipe
+        driver = self._streams.stream_from(hello.peer).driver
         try:
-            pipe.answer(hello_frame, call)
+            driver.answer(hello_frame, call)
         except Exception as error:
             self._fail(error)
         if self.ending:

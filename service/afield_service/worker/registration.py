@@ -3,7 +3,6 @@
 import logging
 import math
 import queue
-import re
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -19,8 +18,8 @@ from afield_core.errors import (
     WorkerLostError,
 )
 from afield_proto import limits
-from afield_proto.transports import proxies
-from afield_proto.transports.tls_mismatch import Diagnosis
+from afield_proto.transports.error_text import Cause
+from afield_proto.transports.tls_mismatch import TlsDiagnosis
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_service.serving.health import READY
 from afield_service.worker.context import WorkerContext
@@ -30,7 +29,6 @@ from afield_service.worker.transfer.context_streams import CLIENT
 _log = logging.getLogger("afield.worker")
 _RETRY_S = 0.1
 _LOOK_UP_EVERY_S = 1.0
-_UNRESOLVED = re.compile("errors resolving|DNS resolution failed")
 
 
 class Registration:
@@ -52,7 +50,7 @@ class Registration:
     def maintain(self) -> None:
         """Returns after `leave`. Raises if the coordinator refuses the worker for good."""
         worker, complaint = self._worker, ""
-        diagnosis: Diagnosis | None = Diagnosis()
+        diagnosis: TlsDiagnosis | None = TlsDiagnosis()
         while not self._is_leaving.is_set():
             error = self._register()
             if self._is_registered:
@@ -71,9 +69,9 @@ class Registration:
             else:
                 if complaint != (complaint := str(error).partition("(")[0]):
                     _log.warning("waiting to join: %s", error)
-                if _UNRESOLVED.search(str(error)):
+                if Cause.UNRESOLVED_NAME.found_in(error):
                     self._look_up_again()
-                if proxies.REFUSED not in str(error):
+                if not Cause.REFUSED.found_in(error):
                     self._alone_since = max(self._alone_since, _last_moved_at(worker.contexts()))
                 worker.expire_leases(time.monotonic() - self._alone_since)
                 self._is_leaving.wait(_RETRY_S)
@@ -91,7 +89,8 @@ class Registration:
         first.names.CopyFrom(worker.names.report())
         reports.put(first)
         try:
-            for directive in worker.coordinator.follow("Register", _with_liveness(reports, worker)):
+            outgoing = _with_liveness(reports, worker)
+            for directive in worker.coordinator.stream_answers("Register", outgoing):
                 if not self._is_registered:
                     self._is_registered = worker.coordinator.was_reached = True
                     self._health.set(READY, HealthCheckResponse.SERVING)
@@ -136,7 +135,7 @@ def _with_liveness(
 
 def _last_moved_at(contexts: Iterable[WorkerContext]) -> float:
     """Until then, the coordinator's answers may have been waiting behind data."""
-    silences = (pipe.silent_s for context in contexts for _, pipe in context.moving())
+    silences = (driver.silent_s for context in contexts for _, driver in context.moving())
     return time.monotonic() - min(silences, default=math.inf)
 
 
@@ -144,9 +143,9 @@ def _liveness(contexts: Iterable[WorkerContext]) -> pb.LivenessReport:
     """The clients and peers that this worker is moving data with, and so knows to be there."""
     seen = pb.LivenessReport()
     for context in contexts:
-        for peer, pipe in context.moving():
-            seen.delay_s = max(seen.delay_s, pipe.delay_s)
-            silent_s = pipe.silent_s
+        for peer, driver in context.moving():
+            seen.delay_s = max(seen.delay_s, driver.delay_s)
+            silent_s = driver.silent_s
             if peer == CLIENT:
                 seen.contexts[context.lease.context_id] = silent_s
             else:

@@ -22,7 +22,7 @@ from afield_proto.encoding import codec
 from afield_proto.endpoint.address import Address
 from afield_proto.stream.link import read_hello
 from afield_proto.transports import rpc
-from afield_proto.transports.pipe import Pipe
+from afield_proto.transports.stream_driver import StreamDriver
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_proto.v1.stream_pb2 import Hello
 from afield_service.config.settings import WorkerSettings
@@ -122,7 +122,7 @@ class Worker:
             self.drop(lease.context_id, WorkerLostError(reason))
 
     def Stream(self, frames: Iterator[bytes], call: Any) -> Iterator[bytes]:
-        """After the first frame, the context's pipe reads and writes the call itself."""
+        """After the first frame, the context's driver reads and writes the call itself."""
         if (first := next(frames, None)) is not None:
             hello = read_hello(first)
             self._require_meant(hello)
@@ -203,7 +203,7 @@ class Worker:
         self.runtime.warm_up()
         cores.pace_threads(len(self._contexts))
 
-    def _dial_peer(self, lease: pb.Lease, peer: int, pipe: Pipe) -> AfieldError | None:
+    def _dial_peer(self, lease: pb.Lease, peer: int, driver: StreamDriver) -> AfieldError | None:
         deadline_s = self.settings.transport_deadline_s
         hello = Hello(
             context_id=lease.context_id,
@@ -217,7 +217,7 @@ class Worker:
             stub = rpc.Stub(rpc.WORKER, address, self.settings.access, patience_s=deadline_s)
             with contextlib.closing(stub):
                 while True:
-                    error = pipe.keep_dialling(stub, hello, deadline_s)
+                    error = driver.keep_dialling(stub, hello, deadline_s)
                     if not (isinstance(error, ClusterUnreachableError) and self._is_held_up(peer)):
                         return error
         except AfieldError as failed:

@@ -93,10 +93,9 @@ def _require_fit(
     reader: CheckpointReader, place: Path, source: str | SavedGenerator, target: Any
 ) -> None:
     if is_generator(target):
-        wanted = f"its generator is a {algorithm_of(target)} generator"
-        fits = isinstance(source, SavedGenerator) and source.state["bit_generator"] == algorithm_of(
-            target
-        )
+        algorithm = algorithm_of(target)
+        wanted = f"its generator is a {algorithm} generator"
+        fits = isinstance(source, SavedGenerator) and source.state["bit_generator"] == algorithm
     elif isinstance(target, Variable):
         wanted = f"its variable is {target.dtype} of shape {target.shape}"
         fits = isinstance(source, str) and (

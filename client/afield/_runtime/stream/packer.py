@@ -14,7 +14,7 @@ from afield._runtime.waiting import Request
 from afield_core.failure import Failure
 from afield_proto import limits
 from afield_proto.encoding import bodies, codec
-from afield_proto.stream.outbox import Bulk, Outbox, write_payload
+from afield_proto.stream.outbox import BulkTransfer, Outbox, write_payload
 from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class Counters:
 class BatchBuilder:
     """One batch that is being filled, with the constants and arrays that go with it."""
 
-    bulk: Bulk | None = None
+    bulk: BulkTransfer | None = None
     # Answered once it has been sealed.
     awaited_by: tuple[Request, ...] = ()
     array_bytes = 0

@@ -18,7 +18,7 @@ class SmallUploads:
     """The arrays inside one envelope, each with the scope whose cancel takes it out.
 
     On a slow line, a queue of them could take minutes. afield-sender fills it. Later it is called
-    once, by whichever thread takes the envelope from the outbox, under the pipe's lock.
+    once, by whichever thread takes the envelope from the outbox, under the driver's lock.
     """
 
     def __init__(self) -> None:

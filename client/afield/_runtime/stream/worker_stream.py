@@ -24,7 +24,7 @@ from afield_proto.encoding.codec import Outcome
 from afield_proto.shm import pool
 from afield_proto.shm.sharing import Sharing
 from afield_proto.stream.inbox import Inbox
-from afield_proto.transports.pipe import Pipe
+from afield_proto.transports.stream_driver import StreamDriver
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Lease, WorkerInfo
 
@@ -48,7 +48,7 @@ class StreamOwner(Protocol):
         """Called on the user's thread, before the stream's first op is queued."""
 
     def keep_connected(self, stream: WorkerStream) -> None:
-        """Receive on the stream's pipe for as long as that can be done."""
+        """Receive on the stream's driver for as long as that can be done."""
 
     def on_envelope(self, stream: WorkerStream, envelope: pb.Envelope) -> None:
         """Act on all but the answers, which the stream takes afterwards."""
@@ -91,7 +91,7 @@ class WorkerStream:
         self.sharing = Sharing(
             self.send_ahead, self.sharing_settled.resolve, owner.lease.shared_memory, when_freed
         )
-        self._arrays = pool.Arrays(when_freed)
+        self._arrays = pool.ArrayPool(when_freed)
         self._inbox = Inbox(
             self._on_envelope,
             self._on_payload,
@@ -99,7 +99,7 @@ class WorkerStream:
             lambda _, x: self._arrays.empty(x),
             most_adopted=limits.LENT_TO_CLIENT // 2,
         )
-        self.pipe = Pipe(self._sender.outbox, self._inbox)
+        self.driver = StreamDriver(self._sender.outbox, self._inbox)
         # The worker's answer to the last inquiry.
         self.activity: pb.Activity | None = None
         # Users' functions that the worker has, by digest.
@@ -209,7 +209,7 @@ class WorkerStream:
 
     def fail(self, failure: Failure) -> None:
         self.failure, self.queue_limit = self.failure or failure, -1
-        self.pipe.close()
+        self.driver.close()
         self.sharing.close()
         self._arrays.close()
         self.code.clear()
@@ -233,7 +233,7 @@ class WorkerStream:
     def _send(self) -> None:
         try:
             while not self.failure:
-                self.pipe.flush()
+                self.driver.flush()
                 self._sender.step()
         except Exception as error:
             # Whoever waits for these entries would otherwise wait for ever.

@@ -1,7 +1,7 @@
 """Turns the errors of a context's instructions into failures, and tells the client of them."""
 
 from afield_core.errors import CancelledError, ResourceExhaustedError
-from afield_core.failure import Failed, Failure
+from afield_core.failure import Failure, FailureError
 from afield_proto.encoding import codec
 from afield_proto.v1 import stream_pb2 as pb
 from afield_service.worker.execution.run_state import RunState
@@ -22,7 +22,7 @@ class FailureReporter:
             site = f"{site}, called at {call.site}"
         if isinstance(error, MemoryError):
             error = ResourceExhaustedError(f"the worker's host is out of memory: {error}")
-        if isinstance(error, Failed):
+        if isinstance(error, FailureError):
             return error.failure._replace(op=op, site=site, worker=self._worker_name)
         return Failure.of(error, op, site, self._worker_name)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from afield_core.errors import CancelledError, ContextLostError
-from afield_core.failure import Failed, Failure
+from afield_core.failure import Failure, FailureError
 from afield_service.worker.execution.failure_reporter import FailureReporter
 from afield_service.worker.execution.run_state import RunState
 
@@ -38,7 +38,7 @@ class KernelThread:
                 with np.errstate(all="ignore"):
                     outcome.append(kernel())
             except Exception as error:
-                outcome.append(Failed(self._reporter.failure_of(error, "")))
+                outcome.append(FailureError(self._reporter.failure_of(error, "")))
             finally:
                 finished.set()
                 self._streams.wake()
@@ -46,7 +46,7 @@ class KernelThread:
         threading.Thread(target=work, name="afield-kernel", daemon=True).start()
         self._finished = finished
         self.wait(result_ids)
-        if isinstance(outcome[0], Failed):
+        if isinstance(outcome[0], FailureError):
             raise outcome.pop()
         return outcome.pop()
 
@@ -57,5 +57,5 @@ class KernelThread:
             with contextlib.suppress(ContextLostError):
                 self._streams.wait(lambda: finished.is_set() or stop_reason(result_ids))
             if not finished.is_set():
-                raise Failed(Failure.of(stop_reason(result_ids) or CancelledError()))
+                raise FailureError(Failure.of(stop_reason(result_ids) or CancelledError()))
             self._finished = None

@@ -12,7 +12,7 @@ from typing import Any
 
 from afield_core import blocks
 from afield_core.errors import AfieldError, CancelledError, RemoteError, ResourceExhaustedError
-from afield_core.failure import Failed, Failure
+from afield_core.failure import Failure, FailureError
 from afield_core.spec import Array
 from afield_proto import limits
 from afield_proto.shm.pool import Pool, settle_in
@@ -151,7 +151,7 @@ class Helper:
         self, answer: helper_main.Results | Failure, held: list[Segment], env: KernelEnv
     ) -> list[Array]:
         if isinstance(answer, Failure):
-            raise Failed(answer)
+            raise FailureError(answer)
         if not answer.nbytes:
             return answer.placed
         if answer.nbytes > env.memory.limit:

@@ -131,7 +131,7 @@ def _load(
     resource: Callable[[str, int], Any],
 ) -> tuple[Any, dict[str, Any]]:
     kept: dict[str, Any] = {"resources": []}
-    steps = STEPS | {
+    functions = FUNCTIONS | {
         "keep": kept.__setitem__,
         "generator": functools.partial(_generator, modules.generators),
         "imported": functools.partial(_imported, modules),
@@ -147,7 +147,7 @@ def _load(
         return marshal.loads(data.data) if kind == own_code.CODE else pickle.loads(data.data)
 
     class Unpickler(pickle.Unpickler):
-        """Resolves the client's references to resources, tensors, steps and large parts."""
+        """Resolves the client's references to resources, tensors, functions and large parts."""
 
         def persistent_load(self, reference: tuple[Any, ...]) -> Any:
             kind, *rest = reference
@@ -156,7 +156,7 @@ def _load(
                 return kept["resources"][-1]
             if kind == own_code.TENSOR:
                 return tensors[rest[0]]
-            return steps[rest[0]] if kind == own_code.STEP else apart(*reference)
+            return functions[rest[0]] if kind == own_code.FUNCTION else apart(*reference)
 
     file = io.BytesIO(pickled)
     unpickler = Unpickler(file)
@@ -204,7 +204,7 @@ def _map(name: str, *layout: Any) -> Any:
 
 
 def _imported(modules: own_modules.Program, module: str, path: Steps) -> Any:
-    return own_code.follow(modules.run(module)[path[0][1]], path[1:])
+    return own_code.resolve(modules.run(module)[path[0][1]], path[1:])
 
 
 def _reimported(modules: own_modules.Program, module: str, path: Steps) -> Any:
@@ -253,7 +253,7 @@ class _Missing:
 
 
 # What the client's pickler has the worker do, by name.
-STEPS: dict[str, Callable[..., Any]] = {
+FUNCTIONS: dict[str, Callable[..., Any]] = {
     "anew": lambda make: make(),
     "attributes": lambda made, state: object.__getattribute__(made, "__dict__").update(state),
     "bind": _bind,

@@ -76,7 +76,7 @@ class Account:
         self.bound = 0.0
         # Granted to the running op, and not yet in the store.
         self.reserved = 0.0
-        self._buffers = pool.Arrays()
+        self._buffers = pool.ArrayPool()
         with memory.lock:
             memory.accounts.add(self)
 

@@ -19,14 +19,14 @@ from afield_proto import limits
 from afield_proto.encoding.bodies import Batch
 from afield_proto.encoding.codec import Outcome
 from afield_proto.stream.outbox import write_payload
-from afield_proto.transports.pipe import Pipe
+from afield_proto.transports.stream_driver import StreamDriver
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Lease
 from afield_service.worker.state.memory import Account
 from afield_service.worker.state.scopes import Scope
 from afield_service.worker.transfer.stream_end import StreamEnd
 
-DialPeer = Callable[[int, Pipe], AfieldError | None]
+DialPeer = Callable[[int, StreamDriver], AfieldError | None]
 
 CLIENT = 0
 _RELEASES_DUE_S = 2.0
@@ -74,10 +74,12 @@ class ContextStreams:
     def has_sent_to_peers(self) -> bool:
         return len(self._outgoing) > 1
 
-    def moving(self) -> list[tuple[int, Pipe]]:
+    def moving(self) -> list[tuple[int, StreamDriver]]:
         """The client and the peers with which data is moving."""
         streams = [*self._outgoing.copy().items(), *self._incoming.copy().items()]
-        return [(peer, stream.pipe) for peer, stream in streams if stream.pipe.silent_s < math.inf]
+        return [
+            (peer, stream.driver) for peer, stream in streams if stream.driver.silent_s < math.inf
+        ]
 
     def wake(self) -> None:
         if self._wakeups.empty():
@@ -245,7 +247,7 @@ class ContextStreams:
             stream.close()
 
         def carry() -> None:
-            if error := self._dial_peer(peer, stream.pipe):
+            if error := self._dial_peer(peer, stream.driver):
                 self.lose(peer, str(error))
                 loss = pb.Loss(incarnation=peer, reason=str(error))
                 self.client.post(pb.Envelope(losses=[loss]))

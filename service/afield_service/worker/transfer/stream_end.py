@@ -11,8 +11,8 @@ from afield_proto import limits
 from afield_proto.encoding import bodies
 from afield_proto.shm.sharing import Sharing
 from afield_proto.stream.inbox import Inbox
-from afield_proto.stream.outbox import Bulk, Outbox
-from afield_proto.transports.pipe import Pipe
+from afield_proto.stream.outbox import BulkTransfer, Outbox
+from afield_proto.transports.stream_driver import StreamDriver
 from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
@@ -25,9 +25,9 @@ _FULL_BACKLOG_BYTES = 64 * limits.MiB
 
 
 class StreamEnd:
-    """The outbox, inbox, pipe and shared memory of one stream.
+    """The outbox, inbox, driver and shared memory of one stream.
 
-    Any thread may post, since the outbox and the pipe allow that. It has no lock of its own.
+    Any thread may post, since the outbox and the driver allow that. It has no lock of its own.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class StreamEnd:
         self.inbox = Inbox(
             on_envelope, owner.arrive, self.sharing, owner.allocate, on_batch=on_batch
         )
-        self.pipe = Pipe(self._outbox, self.inbox)
+        self.driver = StreamDriver(self._outbox, self.inbox)
         self._is_behind = False
 
     @property
@@ -53,9 +53,9 @@ class StreamEnd:
         """No cancel takes a small array back, so few may wait for a slow line."""
         return self._outbox.backlog_bytes < _BACKLOG_FRAMES * self._outbox.frame_bytes
 
-    def post(self, envelope: pb.Envelope, bulk: Bulk | None = None) -> None:
+    def post(self, envelope: pb.Envelope, bulk: BulkTransfer | None = None) -> None:
         self._outbox.add(pb.ENVELOPE, envelope.SerializeToString(), bulk)
-        self.pipe.flush()
+        self.driver.flush()
 
     def post_if_small(self, array_id: int, array: Array) -> bool:
         """False if the array needs more than an ARRAYS frame, or there is no room for it."""
@@ -63,7 +63,7 @@ class StreamEnd:
         if not (is_plain and array.nbytes <= limits.INLINE_BYTES and self.has_room_for_arrays):
             return False
         self._outbox.add(pb.ARRAYS, bodies.write_array(array_id, array))
-        self.pipe.flush()
+        self.driver.flush()
         return True
 
     def write(self, text: str, *, is_error: bool) -> None:
@@ -80,5 +80,5 @@ class StreamEnd:
             raise ProtocolError("the client keeps sending, and does not read what it is sent")
 
     def close(self) -> None:
-        self.pipe.close()
+        self.driver.close()
         self.sharing.close()

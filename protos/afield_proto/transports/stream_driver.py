@@ -23,7 +23,7 @@ _LONGEST_PAUSE_S = 0.2
 _LONGEST_FRAME_S = 45.0
 
 
-class Pipe:
+class StreamDriver:
     """A running stream: it joins an Outbox and an Inbox, through a Link, to the current gRPC call.
 
     It starts no thread. A frame is written by whichever thread calls `flush`, or learns that the
