@@ -100,7 +100,7 @@ def resolves(link, page):
 def test_the_links_in_the_manual_resolve():
     links = [
         (link, page)
-        for page in [*PAGES, ROOT / "CHANGELOG.md"]
+        for page in [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"]
         for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose_of(page))
     ]
     assert links

@@ -51,7 +51,7 @@ class Link:
     """One end of a stream, which delivers each frame once and in order over any reconnections.
 
     Each connection is an epoch, and a later epoch fences the earlier ones. It does no I/O and has
-    no lock: its driver changes it only under the driver's `_lock`, and reads its properties without.
+    no lock: its driver changes it under the driver's `_lock`, and reads its properties without.
     """
 
     def __init__(self, window_bytes: int = limits.UNACKNOWLEDGED_BYTES) -> None:

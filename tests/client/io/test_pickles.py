@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import afield as af
+from afield_core import errors
 
 
 def test_a_stored_pickle_loads(ctx):
@@ -24,6 +25,13 @@ def test_a_pickle_names_only_public_paths_of_afields(ctx):
         "afield.pickling load_tensor",
         "afield.pickling load_variable",
     }
+
+
+@pytest.mark.parametrize("name", errors.BY_NAME)
+def test_an_error_pickles_by_its_public_name_and_a_stored_one_loads(name):
+    stored = pickle.loads(f"cafield_core.errors\n{name}\n(Vwhy\ntR.".encode())
+    assert (type(stored), stored.args) == (getattr(af, name), ("why",))
+    assert pickle.dumps(stored, 0).startswith(f"cafield\n{name}\n".encode())
 
 
 def test_with_no_context_a_thread_gets_an_error():

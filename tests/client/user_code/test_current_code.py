@@ -425,6 +425,16 @@ def test_a_client_on_another_host_does_not_choose_the_folder(ctx, tmp_path, monk
     assert not af.py_function(lambda: os.path.samefile(".", tmp_path))().item()
 
 
+@pytest.mark.parametrize(("first", "second"), [(af.special.erf, af.special.erfc), (af.sin, af.cos)])
+def test_factories_that_differ_in_one_of_afields_functions_are_told_apart(ctx, first, second):
+    def look_up(function):
+        return af.resource(f"uses {first.__name__}", lambda: function.__name__)
+
+    assert look_up(first) == look_up(first)
+    with pytest.raises(ValueError, match="replace=True"):
+        look_up(second)
+
+
 def test_an_edited_factory_does_not_give_the_old_object(ctx, load):
     own, size = load("own_factory", "def make(size): return [1] * size"), 2
     total = af.py_function(sum)

@@ -1,0 +1,46 @@
+"""What CONTRIBUTING.md asks of the source's shape, where import-linter cannot check it."""
+
+import ast
+import re
+from collections import Counter
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PACKAGES = [ROOT / folder for folder in ("client", "core", "protos", "service")]
+MODULES = [
+    path for package in PACKAGES for path in package.rglob("*.py") if "_pb2" not in path.name
+]
+FOLDERS = Counter(path.parent for path in MODULES if path.name != "__init__.py")
+MAP = (ROOT / "docs/architecture.md").read_text()
+
+
+def test_every_module_and_class_says_what_it_is():
+    assert not [
+        f"{path.relative_to(ROOT)}: {getattr(node, 'name', 'the module')}"
+        for path in MODULES
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Module | ast.ClassDef) and not ast.get_docstring(node)
+    ]
+
+
+def test_no_folder_has_more_than_twenty_modules():
+    assert not {folder: count for folder, count in FOLDERS.items() if count > 20}
+
+
+def test_the_map_has_every_folder():
+    assert not [folder for folder in FOLDERS if f"{folder.name}/" not in MAP]
+
+
+def test_the_files_that_the_map_and_the_guide_name_exist():
+    text = MAP + (ROOT / "CONTRIBUTING.md").read_text()
+    paths = [path.as_posix() for path in [*MODULES, *(ROOT / "tests").rglob("*.py")]]
+    named = re.findall(r"`([\w/]+\.py)`", text)
+    assert named
+    assert not [name for name in named if not any(path.endswith(f"/{name}") for path in paths)]
+
+
+def test_the_map_has_every_thread():
+    source = "".join(path.read_text() for path in MODULES)
+    threads = set(re.findall(r'(?:name=|_THREADS, )"(afield-[a-z-]+)"', source))
+    assert threads
+    assert not {name for name in threads if f"`{name}`" not in MAP}
