@@ -72,7 +72,7 @@ test-page: setup
 
 test-lower-bounds: .venv-lowest/ready
 	.venv-lowest/bin/pytest tests/client/connect tests/client/runtime/test_failures.py \
-	tests/client/runtime/test_managers.py tests/client/dispatch/test_t[er]*.py \
+	tests/client/runtime/test_managers.py tests/client/dispatch/test_t*.py \
 	tests/protos/stream/test_protocol.py tests/service/test_commands.py \
 	tests/service/worker/test_failed_writes.py tests/service/worker/test_memory.py
 
@@ -104,8 +104,8 @@ test-torch: .venv-torch/ready
 	tests/client/array tests/client/dispatch/test_scalars.py tests/client/dispatch/test_traffic.py \
 	tests/client/namespace/test_bad_input.py tests/client/namespace/test_random_programs.py \
 	tests/client/namespace/test_standard_answers.py tests/client/variable tests/client/tracing \
-	tests/client/autodiff/test_escapes.py tests/client/autodiff/test_tape.py \
-	tests/client/autodiff/test_rules.py tests/client/nn/test_layers.py
+	tests/client/namespace/test_completeness.py tests/client/autodiff/test_escapes.py \
+	tests/client/autodiff/test_tape.py tests/client/autodiff/test_rules.py tests/client/nn/test_layers.py
 
 .venv-torch/published: .venv-torch/ready requirements/published.txt
 	.venv-torch/bin/python $(INSTALL) -r requirements/published.txt

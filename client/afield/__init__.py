@@ -35,7 +35,6 @@ from afield._user_code.py_function import is_cancelled, py_function
 from afield._user_code.resources import Resource, resource
 from afield._variable.variable import Variable
 from afield.linalg import matmul, tensordot, vecdot
-from afield_core import errors as _errors
 from afield_core.errors import (
     AfieldError,
     AuthenticationError,
@@ -54,10 +53,6 @@ from afield_core.errors import (
     WorkerLostError,
     WrongContextError,
 )
-
-# So that pickles and tracebacks give the errors' public names.
-for _error in _errors.BY_NAME.values():
-    _error.__module__ = __name__
 
 __version__ = "0.1.0"
 __all__ = [
@@ -126,3 +121,10 @@ __all__ = [
 ]
 __all__ += _standard.__all__  # type: ignore[attr-defined]
 __all__ += _beyond.__all__  # type: ignore[attr-defined]
+
+# So that pickles name public paths, and go on loading when a module moves. The other classes keep
+# their modules, since `inspect` finds a class's source by that.
+for _value in map(globals().get, __all__):
+    _is_error = isinstance(_value, type) and issubclass(_value, Exception)
+    if _is_error or _value is Stats or type(_value) is type(connect):
+        _value.__module__ = __name__

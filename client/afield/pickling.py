@@ -21,7 +21,7 @@ from afield_core.spec import Array
 
 __all__ = ["LocalTensor", "load_tensor", "load_variable"]
 
-# How the names end of the modules that unpickle what a pipe brings, and of the pools that ask them.
+# The endings of module names: of those that unpickle from a pipe, and of the pools that call them.
 _PIPES = (".connection", ".queues")
 _POOLS = (
     *("multiprocessing.pool", "multiprocess.pool", "joblib.pool"),

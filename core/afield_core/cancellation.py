@@ -1,4 +1,4 @@
-"""The tree of cancellable nodes that the client's managers and the worker's scopes build on."""
+"""The tree of cancellable nodes that the client's and the worker's cancel scopes build on."""
 
 import itertools
 import logging

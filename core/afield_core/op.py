@@ -117,6 +117,7 @@ class Op:
     Attributes are None, bools, numbers, strings, dtypes, slices, Ellipsis and tuples of these.
     """
 
+    # Unique among the built-in ops. Errors and profiles show it.
     name: str
     # infer(*operands, **attributes) sees a Spec for each tensor, and raises what NumPy would. It
     # gives a list for several results, and an empty one for a write. It is cached, so of a scalar
@@ -128,6 +129,7 @@ class Op:
     family: Family = Family.OTHER
     # The caller waits for it, so that a `try` around the call catches its failure.
     checked: bool = False
+    # A `GradientRule`, or the reason why there is none.
     gradient: Gradient | None = None
     # Its effects can outlive the context, so `close` waits for it.
     outlives: bool = False

@@ -50,6 +50,19 @@ def test_a_worker_killed_within_a_copy_fails_it_and_its_successor_reads_nothing_
                 use()
 
 
+def test_a_traced_function_sees_that_the_workers_have_changed(rig):
+    with rig.connect() as context:
+        x = af.zeros(())
+        count = af.function(lambda x: x + len(context.workers))
+        assert count(x).item() == 2
+        rig.workers["b"].process.kill()
+        until(lambda: names(context) == ["a"])
+        assert count(x).item() == 1
+        rig.add_workers("b")
+        until(lambda: names(context) == ["a", "b"])
+        assert count(x).item() == 2
+
+
 @pytest.mark.parametrize(("fault", "direct"), [("frozen", True), ("cut off", False)])
 @pytest.mark.script
 def test_a_silent_worker_is_given_up_and_returns_as_a_new_incarnation(rig, fault, direct):

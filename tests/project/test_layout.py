@@ -5,6 +5,8 @@ import re
 from collections import Counter
 from pathlib import Path
 
+import grimp
+
 ROOT = Path(__file__).parents[2]
 PACKAGES = [ROOT / folder for folder in ("client", "core", "protos", "service")]
 MODULES = [
@@ -20,6 +22,18 @@ def test_every_module_and_class_says_what_it_is():
         for path in MODULES
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Module | ast.ClassDef) and not ast.get_docstring(node)
+    ]
+
+
+def test_no_module_imports_a_package_that_it_is_in():
+    """import-linter misses such a circle."""
+    packages = ["afield", "afield_core", "afield_proto", "afield_service"]
+    graph = grimp.build_graph(*packages, exclude_type_checking_imports=True, cache_dir=None)
+    assert not [
+        (module, imported)
+        for module in graph.modules
+        for imported in graph.find_modules_directly_imported_by(module)
+        if module.startswith(f"{imported}.")
     ]
 
 

@@ -18,7 +18,7 @@ from afield._array import lost_writes, methods, numpy_functions, operators, prin
 from afield._array.methods import Order
 from afield._array.operators import ACCEPTED, arithmetic, equality, forward
 from afield._array.ufuncs import store
-from afield._dispatch import escapes, subscripts, transfer
+from afield._dispatch import lost_gradients, subscripts, transfer
 from afield._dispatch.arguments import Axes, Integers, integer, integers
 from afield._dispatch.handle import Handle
 from afield._dispatch.late_bound import namespace
@@ -32,7 +32,10 @@ _DLPACK_CPU = (1, 0)
 
 
 class Tensor(Handle):
-    """An array that lives on a worker. Make one with `afield.asarray` or another function."""
+    """An array that lives on a worker. Make one with `afield.asarray` or another function.
+
+    Threads may share one, with no lock. Their ops on it run in the order in which they are issued.
+    """
 
     __slots__ = ()
 
@@ -177,11 +180,11 @@ class Tensor(Handle):
         return math.ceil(self._as_number("int"))  # type: ignore[no-any-return]
 
     def __float__(self) -> float:
-        escapes.check_read(self, "float()")
+        lost_gradients.check_read(self, "float()")
         return float(self._as_number("float"))
 
     def __complex__(self) -> complex:
-        escapes.check_read(self, "complex()")
+        lost_gradients.check_read(self, "complex()")
         return complex(self._as_number("complex"))
 
     def __index__(self) -> int:

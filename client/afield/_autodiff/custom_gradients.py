@@ -9,10 +9,10 @@ import numpy as np
 from afield._array import trees
 from afield._array.stop_gradient import stop_gradient
 from afield._autodiff.graph import Node, registered_rules
-from afield._dispatch import escapes
+from afield._dispatch import lost_gradients
 from afield._dispatch.call_site import calling_site
 from afield._dispatch.handle import Handle
-from afield._dispatch.recording import WRITES, Event, pseudo_op, publish
+from afield._dispatch.recording import WRITES, Event, pseudo_op, tell_tapes
 from afield._runtime import ambient_state
 from afield._runtime.waiting import next_id
 from afield_core import ops
@@ -95,7 +95,7 @@ def custom_gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
         tapes, captured = ambient_state.current.get().tapes, _CapturedTensors()
         with (
             ambient_state.changed(tapes=(*tapes, captured) if tapes else ()),
-            escapes.allowing_reads(captured.note),
+            lost_gradients.allowing_reads(captured.note),
         ):
             returned = fn(*nesting.unflatten(leaves), **kwargs)
         if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
@@ -109,7 +109,7 @@ def custom_gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
         arguments = [leaves[place] for place in places]
         others = [x for x in captured.used.values() if not any(x is each for each in arguments)]
         rule = functools.partial(_call_rule, returned[1], captured.saved(), places, len(leaves))
-        publish(pseudo_op(name, rule), arguments + others, {}, results, calling_site())
+        tell_tapes(pseudo_op(name, rule), arguments + others, {}, results, calling_site())
         return result_nesting.unflatten(results)
 
     return wrapped

@@ -18,8 +18,9 @@ _NONE: frozenset[Value] = frozenset()
 
 
 class OtherThreads:
-    """Refuses other threads' ops on a tape's own tensors, and tracks those on shared ones.
+    """Keeps other threads from silently losing one tape's gradients.
 
+    It refuses their ops on the tape's own tensors, and tracks those on shared ones.
     Anyone may use a variable, and a thread with tapes of its own may use a watched tensor. What
     comes of that matters only if it comes back to this tape, which then passes no gradient. All of
     the user's threads come here, with no lock: each change is one step on a set or a dict.

@@ -12,7 +12,7 @@ from afield._array import trees
 from afield._array.tensor import Tensor
 from afield._autodiff.graph import Graph, Node, Value, leading_from
 from afield._autodiff.precision import Gradients, rule_arguments
-from afield._dispatch import as_tensor, escapes
+from afield._dispatch import as_tensor, lost_gradients
 from afield._dispatch.call_site import calling_site
 from afield._dispatch.late_bound import namespace
 from afield._runtime import ambient_state
@@ -26,7 +26,8 @@ from afield_core.ops.rules.widening import total, working_dtype
 class GradientTape:
     """Records the ops in its block that depend on watched tensors. Variables are watched unasked.
 
-    It gives gradients once, and frees what it saved as it goes, unless it is `persistent`.
+    It gives gradients once, and frees what it saved as it goes, unless it is `persistent`. It
+    records only the thread that entered it, and takes no lock.
     """
 
     def __init__(self, persistent: bool = False) -> None:
@@ -42,18 +43,18 @@ class GradientTape:
             raise GradientError("the tape is already recording. Make another for a nested block.")
         self._usable_graph()
         ambient_state.change(tapes=(*tapes, self))
-        escapes.enter(self)
+        lost_gradients.enter(self)
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        escapes.leave(self)
+        lost_gradients.leave(self)
         ambient_state.change(
             tapes=tuple(t for t in ambient_state.current.get().tapes if t is not self)
         )
         if isinstance(error, Exception) and trace:
-            escapes.restore_refusal(self, error, trace)
+            lost_gradients.restore_refusal(self, error, trace)
 
     def record(self, event: Any) -> None:
         """Called for each op in the block."""

@@ -1,4 +1,4 @@
-"""Comparison with a tolerance, interpolation and convolution."""
+"""NumPy's other numerical functions, such as `isclose`, `interp` and `convolve`."""
 
 from typing import Literal, TypeAlias
 

@@ -50,7 +50,8 @@ class _ContextId(int):
 class Context:
     """An open connection to a cluster, which owns the tensors that are made through it.
 
-    `connect` returns it. It is the default one after that, and inside its `with` block.
+    `connect` returns it. It is the default one after that, and inside its `with` block. Any thread
+    may use it, and only connecting and closing take a lock.
     """
 
     def __init__(self, session: Session, cluster: PrivateCluster | None) -> None:

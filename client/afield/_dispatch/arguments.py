@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex, TypeAlias
 
 from numpy.typing import DTypeLike
 
-from afield._dispatch import escapes
+from afield._dispatch import lost_gradients
 from afield._dispatch.handle import Handle
 from afield_core.dtypes import DType, canonical
 
@@ -46,7 +46,7 @@ def axes(axis: Axes) -> int | tuple[int, ...] | None:
 def number(value: Any) -> Any:
     """No gradient passes through an attribute."""
     if isinstance(value, Handle):
-        escapes.check_read(value, "an argument that must be a plain number")
+        lost_gradients.check_read(value, "an argument that must be a plain number")
     return value.item() if hasattr(value, "item") else value
 
 

@@ -1,4 +1,4 @@
-"""Reads the user's bytecode: does a statement rebind its input, and how does a handler end?"""
+"""Inspects the user's bytecode, for statements like `w = w - step` and for `except` blocks."""
 
 import dis
 import functools

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Final, Self
 
-from afield._dispatch import escapes
+from afield._dispatch import lost_gradients
 from afield._dispatch.late_bound import namespace
 from afield._runtime import ambient_state, awaiting, waiting
 from afield._runtime.device import Device
@@ -126,7 +126,7 @@ class Handle:
                 f"({format_size(self.nbytes)}) inside forbid_downloads(). "
                 "Use afield's own function, or call .numpy() if the download is meant."
             )
-        escapes.check_read(self, what)
+        lost_gradients.check_read(self, what)
         return self.numpy()
 
 

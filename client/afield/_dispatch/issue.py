@@ -17,11 +17,11 @@ import numpy as np
 
 from afield._dispatch import placement, planning, scalars, transfer
 from afield._dispatch.call_site import is_own_package
-from afield._dispatch.escapes import check_op, open_tapes
 from afield._dispatch.handle import Handle, new_tensor
 from afield._dispatch.late_bound import namespace
+from afield._dispatch.lost_gradients import check_op, open_tapes
 from afield._dispatch.planning import Plan, attribute_key, plans, scalar_key
-from afield._dispatch.recording import publish, share_storage, storage_of
+from afield._dispatch.recording import share_storage, storage_of, tell_tapes
 from afield._dispatch.subscripts import holds_tensors
 from afield._runtime import ambient_state, exiting
 from afield._runtime.cancel_scope import CancelScope
@@ -101,7 +101,7 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
     if plan.is_urgent:
         stream.flush()
     if ambient.tapes:
-        publish(op, operands, attributes, (result,), plan.site)
+        tell_tapes(op, operands, attributes, (result,), plan.site)
     elif plan.is_view:
         share_storage(result, storage_of(operands[0]))
     return result
@@ -207,9 +207,9 @@ def _issue_general(
             block([done], (), None)
     if is_unknown:
         for result in results:
-            result._set_spec(scalars.flagged(result._ask(pb.DESCRIBE), op, (), {}))
+            result._set_spec(scalars.with_scalar_flag(result._ask(pb.DESCRIBE), op, (), {}))
         check_op(op, operands, results, plan.site)
     elif op.checked:
         results[0].wait()
-    publish(op, operands, attributes, results, plan.site)
+    tell_tapes(op, operands, attributes, results, plan.site)
     return results if plan.inference.is_several else results[0]

@@ -1,8 +1,8 @@
-"""The `afield` namespace, for the layers that it is built on. This is their one way up to it.
+"""Lets lower layers use the `afield` namespace without importing it, which would be a circle.
 
 Dispatch makes `Tensor`s, `Tensor`'s methods call the functions that return tensors, and gradient
-rules are given the whole namespace. It is still empty while those modules are imported, so use its
-names inside functions only.
+rules are given the whole namespace. It is incomplete while those modules are imported, so use its
+names only inside functions.
 """
 
 import sys

@@ -212,7 +212,7 @@ def _infer_anew(op: Op, operands: list[Spec | Scalar], attributes: dict[str, Any
         specs = [
             s._replace(shape=tuple(map(int, s.shape)), dtype=canonical(s.dtype)) for s in specs
         ]
-        specs = [scalars.flagged(spec, op, operands, attributes) for spec in specs]
+        specs = [scalars.with_scalar_flag(spec, op, operands, attributes) for spec in specs]
         results, is_several = len(specs), isinstance(inferred, list)
     definition = pb.Definition(
         role=pb.Definition.ASSIGNS if op.assigns else _ROLES[op.effect],

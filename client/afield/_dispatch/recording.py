@@ -79,7 +79,7 @@ def share_storage(view: Handle, storage: Storage) -> None:
     view._storage, storage.has_views = storage, True
 
 
-def publish(
+def tell_tapes(
     op: Op,
     operands: Sequence[Any],
     attributes: Mapping[str, Any],

@@ -7,7 +7,7 @@ from afield_core.op import Effect, Op, ZeroD
 from afield_core.spec import Scalar, Spec
 
 
-def flagged(
+def with_scalar_flag(
     result: Spec, op: Op, operands: Sequence[Spec | Scalar], attributes: Mapping[str, Any]
 ) -> Spec:
     """The result's spec, with `is_scalar` as NumPy would have it."""

@@ -8,10 +8,10 @@ from collections.abc import Hashable
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, cast
 
-from afield._dispatch import escapes, placement, planning
+from afield._dispatch import lost_gradients, placement, planning
 from afield._dispatch.call_site import calling_frame, calling_site, site_of
 from afield._dispatch.handle import Handle, new_tensor, placed_spec
-from afield._dispatch.recording import pseudo_op, publish
+from afield._dispatch.recording import pseudo_op, tell_tapes
 from afield._runtime import ambient_state
 from afield._runtime.cancel_scope import CancelScope
 from afield._runtime.device import Device, require_device
@@ -102,8 +102,8 @@ def _send_in_place(
 def to_device(x: Handle, device: Device) -> Tensor:
     """Like `copy`, and the tapes of other threads are told of it."""
     moved = copy(x, device)
-    if escapes.open_tapes and moved is not x:
-        escapes.check_op(COPY, [x], [moved], calling_site())
+    if lost_gradients.open_tapes and moved is not x:
+        lost_gradients.check_op(COPY, [x], [moved], calling_site())
     return moved
 
 
@@ -125,7 +125,7 @@ def copy(x: Handle, device: Device) -> Tensor:
     else:
         _copy_between_workers(x, tensor, scope)
     if ambient.tapes:
-        publish(_TO_DEVICE, (x,), {}, (tensor,), calling_site())
+        tell_tapes(_TO_DEVICE, (x,), {}, (tensor,), calling_site())
     return tensor
 
 

@@ -161,7 +161,7 @@ class CancelScope(Cancellable):
 
 
 class ContextScopes:
-    """The cancel scopes that have issued ops in one context, and the context's own two.
+    """A context's cancel scopes, including its root scope and its uncancellable one.
 
     The user's threads add scopes and replace the root. Receiving threads and afield-watch look
     scopes up. It needs no lock: each change is one assignment, and readers walk a copy.

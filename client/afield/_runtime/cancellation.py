@@ -18,7 +18,7 @@ class CancellationManager(Cancellable):
 
     `timeout` counts from now, in seconds or as text such as "500ms". `parent` is by default the
     manager in force; a context as the parent escapes it. With `fail_fast`, the first op that
-    fails cancels the rest.
+    fails cancels the rest. Any thread may use or cancel it, with no lock of its own.
     """
 
     __slots__ = ("_scope",)
@@ -32,7 +32,12 @@ class CancellationManager(Cancellable):
         self._scope = CancelScope(_scope_of(parent), waiting.checked_timeout(timeout), fail_fast)
         # The two share `Cancellable`'s state, which the scope may hold for longer. A property would
         # not do for `reason`: the guards of a traced function see only plain attributes change.
-        self.__dict__ = self._scope.__dict__
+        shared = vars(self._scope)
+        shared |= vars(self) | shared
+        self.__dict__ = shared
+
+    def __copy__(self) -> Self:
+        return self
 
     def __enter__(self) -> Self:
         ambient = ambient_state.current.get()

@@ -16,7 +16,7 @@ _LAST_PRIORITY = -1000
 
 
 class _FailingAtExit:
-    """A stream whose last flush fails, which makes Python exit with status 120.
+    """An output file whose last flush fails, which makes Python exit with status 120.
 
     An exit handler has no other way to set the status but `os._exit`, which would skip the other
     handlers and lose what the program's open files have buffered.

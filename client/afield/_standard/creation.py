@@ -9,7 +9,7 @@ from afield._array.stop_gradient import stop_gradient
 from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply, as_tensor, transfer
 from afield._dispatch.arguments import Integers, integer, integers, number, optional_dtype
-from afield._dispatch.escapes import open_tapes
+from afield._dispatch.lost_gradients import open_tapes
 from afield._dispatch.subscripts import holds_tensors
 from afield._runtime import ambient_state
 from afield._runtime.device import Device

@@ -57,7 +57,8 @@ class _CachedTrace(NamedTuple):
 class Function:
     """A function that `af.function` has wrapped, with its cache of traced programs.
 
-    The user's threads may call it at once, and finalizers drop its programs. It needs no lock.
+    The user's threads may call it at once, and finalizers drop its programs. It needs no lock,
+    since each change to its cache is one assignment.
     """
 
     def __init__(self, fn: Callable[..., Any]) -> None:

@@ -11,7 +11,7 @@ from afield._array.tensor import Tensor
 from afield._dispatch import apply_many, transfer
 from afield._dispatch.call_site import calling_site
 from afield._dispatch.handle import Handle
-from afield._dispatch.recording import Storage, publish, share_storage, storage_of
+from afield._dispatch.recording import Storage, share_storage, storage_of, tell_tapes
 from afield._runtime import ambient_state
 from afield._runtime.waiting import next_id
 from afield._tracing.trace import Step, Trace, Traced
@@ -24,7 +24,7 @@ from afield_proto.v1 import stream_pb2 as pb
 
 
 class _Registered:
-    """A program's encoded steps on the worker, and the op that calls them for some results."""
+    """A trace that has been uploaded to its worker, and the op that runs it."""
 
     def __init__(
         self, trace: Trace, steps: list[Step], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
@@ -48,7 +48,10 @@ class _Registered:
 
 
 class Program:
-    """A finished trace that can be called on real tensors."""
+    """A finished trace that can be called on real tensors.
+
+    The user's threads share it with no lock. If two find it unregistered, each uploads a copy.
+    """
 
     def __init__(self, trace: Trace, parameters: list[Traced], returned: list[Any]) -> None:
         """Made while the trace is still in force. `returned` has the leaves of the result."""
@@ -146,7 +149,7 @@ class Program:
                 ]
                 results = [bindings[result._id] for result in event.results]
                 site = f"{event.site}, called at {called_at}"
-                publish(event.op, operands, event.attributes, results, site, bindings)
+                tell_tapes(event.op, operands, event.attributes, results, site, bindings)
 
     def _propagate_storage(self, traced: Sequence[Tensor], bindings: dict[int, Tensor]) -> None:
         """Note the writes, and the results that may be views, for tapes that are still to ask."""

@@ -13,7 +13,7 @@ from afield._array.tensor import Tensor
 from afield._dispatch import planning, transfer
 from afield._dispatch.call_site import site_of
 from afield._dispatch.handle import Handle
-from afield._dispatch.recording import WRITES, Event, Storage, publish, storage_of
+from afield._dispatch.recording import WRITES, Event, Storage, storage_of, tell_tapes
 from afield._runtime import ambient_state
 from afield._runtime.device import Device
 from afield._runtime.waiting import next_id
@@ -144,7 +144,7 @@ class Trace:
         definition = pb.Definition(site=site)
         definition.MergeFrom(inference.definition)
         self.steps.append(Step(definition, results, operands))
-        publish(op, operands, attributes, results, site)
+        tell_tapes(op, operands, attributes, results, site)
         return results if inference.is_several else results[0]
 
     def request_device(self, device: Device | None) -> None:

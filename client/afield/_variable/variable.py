@@ -12,7 +12,7 @@ from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply, placement, planning, subscripts
 from afield._dispatch.call_site import calling_site
 from afield._dispatch.late_bound import namespace
-from afield._dispatch.recording import ASSIGNMENT, publish
+from afield._dispatch.recording import ASSIGNMENT, tell_tapes
 from afield._runtime import ambient_state
 from afield._runtime.device import Device
 from afield._variable import augmented, containers, updates
@@ -204,7 +204,7 @@ class Variable(Tensor):
         # Its derivative by the old value is not 1, so the tape must not go back through it.
         causes = () if update.replaces_all or update.adds_to_all else (self._stub,)
         for cause in (update.value, *causes):
-            publish(ASSIGNMENT, (self._stub, cause), {"mode": mode}, (), calling_site())
+            tell_tapes(ASSIGNMENT, (self._stub, cause), {"mode": mode}, (), calling_site())
 
     def _require_fit(self, value: Any) -> None:
         if np.shape(value) not in ((), self.shape):

@@ -30,9 +30,15 @@ def is_built_in(op: Op) -> bool:
     return table().get(op.name) is op
 
 
+def _users_built_in(name: str) -> Op | None:
+    """Nothing goes by a stateful op's name, so a plugin may have one such as "read"."""
+    op = table().get(name)
+    return None if op and op.is_stateful else op
+
+
 def find(name: str) -> Op | None:
     """The op that a user means by a name: a built-in one, or else an installed plugin's."""
-    if (built_in := table().get(name)) and not built_in.is_stateful:
+    if built_in := _users_built_in(name):
         return built_in
     named = {op: key for op, key in _plugins().items() if op.name == name}
     if len(named) > 1:
@@ -93,7 +99,7 @@ def _runnable() -> Mapping[str, Op]:
     package_keys = [_package_key(op) for op in _plugins()]
     for (op, key), package_key in zip(_plugins().items(), package_keys, strict=True):
         # Backends and blockwise kernels know built-in ops by name, and a ufunc replaces the kernel.
-        name = key if table().get(op.name) else op.name
+        name = key if _users_built_in(op.name) else op.name
         found[key] = dataclasses.replace(op, name=name, ufunc=None)
         loaded_version(found[key])
         if package_keys.count(package_key) == 1:

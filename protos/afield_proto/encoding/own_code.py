@@ -44,7 +44,7 @@ class Source(NamedTuple):
 
 
 class Folder(NamedTuple):
-    """A process's current folder, with what it takes to know it again from another process."""
+    """A process's working folder, with an identity that another process can check."""
 
     boot: str
     mounts: str

@@ -8,7 +8,7 @@ from afield_proto import limits
 
 @functools.cache
 def keep_freed_chunks() -> None:
-    """Else each chunk of a transfer has to fault its pages in anew.
+    """Have malloc reuse freed chunks, or each chunk of a transfer would fault its pages in anew.
 
     Once malloc has freed a large block, it takes smaller ones from its heap, and keeps up to twice
     that size at the heap's end: see mallopt(3).

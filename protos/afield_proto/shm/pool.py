@@ -129,7 +129,7 @@ def storage_in(memory: Any, dtype: DType, size: int) -> Array:
 _occupied: dict[str, Segment] = {}
 
 
-def settle_in(segment: Segment, pool: Pool[Segment], dtype: DType, size: int) -> Array:
+def adopt_segment(segment: Segment, pool: Pool[Segment], dtype: DType, size: int) -> Array:
     """A flat array that takes over a segment of the pool's."""
 
     def leave() -> None:

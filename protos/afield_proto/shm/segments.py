@@ -50,7 +50,10 @@ def memory_file(name: str, nbytes: int, seals: int) -> int:
 
 
 class Segment:
-    """A block of shared memory that is mapped into this process, with its file descriptor."""
+    """A block of shared memory that is mapped into this process, with its file descriptor.
+
+    It passes between threads and has no lock: whoever takes it from a pool or a loan owns it.
+    """
 
     def __init__(self, descriptor: int, name: str) -> None:
         self._close = weakref.finalize(self, os.close, descriptor)

@@ -21,13 +21,16 @@ Revise: TypeAlias = Callable[[bytes], bytes]
 
 
 class BulkTransfer:
-    """A large array that leaves chunk by chunk, straight from its own memory."""
+    """A large array that leaves chunk by chunk, straight from its own memory.
+
+    Once it is in the outbox, only the thread that holds the driver's `_lock` uses it.
+    """
 
     def __init__(self, data: memoryview) -> None:
         heap.keep_freed_chunks()
         self.unsent, self.nbytes = data, len(data)
         # Asked between chunks. Once it has given a failure, the receiver drops what it has.
-        self.obstacle: Callable[[], Failure | None] = lambda: None
+        self.cancel_check: Callable[[], Failure | None] = lambda: None
         self.on_finished: Callable[[], object] = lambda: None
 
 
@@ -103,7 +106,7 @@ class Outbox:
             self._leaving_bytes = 0
             self._on_taken()
         if bulk := self._bulk:
-            failure = bulk.obstacle()
+            failure = bulk.cancel_check()
             if bulk.unsent and not failure:
                 chunk, bulk.unsent = bulk.unsent[:frame_bytes], bulk.unsent[frame_bytes:]
                 return pb.CHUNK, chunk

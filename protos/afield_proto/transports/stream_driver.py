@@ -121,7 +121,7 @@ class StreamDriver:
         return None
 
     def close(self) -> None:
-        """Also frees what was on its way, since a closed pipe may be referred to for long."""
+        """Also frees what was on its way, since a closed driver may be referred to for long."""
         self._closed.set()
         with self._lock:
             self._link.hang_up(self._link.epoch)

@@ -45,7 +45,7 @@ class WorkerContext:
         self.moving = streams.moving
         self.scopes = Scopes(streams.wake, streams.client.post)
         self._user_python = UserPython(runtime.containers, streams.client)
-        kernels = runtime.shared_resources.around(self._user_python.kernels) | runtime.kernels
+        kernels = runtime.shared_resources.wrap_kernels(self._user_python.kernels) | runtime.kernels
         counters, abandoned = runtime.counters.open(lease), self._batches.abandoned
         self._state = RunState(self.account, counters, streams, self.scopes, abandoned)
         self._executor = Executor(runtime, self._state, self._batches, kernels, lease.limits)

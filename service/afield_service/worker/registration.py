@@ -99,7 +99,7 @@ class Registration:
                 runtime.thread_share.divide_among(directive.sharers.get(worker.info.cores, 1))
                 runtime.memory.divide_among(directive.sharers)
                 worker.note_dormant(directive.dormant_contexts, self._report_evicted)
-                worker.names.hear(directive.names)
+                worker.names.apply_news(directive.names)
                 for context_id, why in directive.ended_contexts.items():
                     worker.drop(context_id, ContextLostError(why))
         except grpc.RpcError as failed:

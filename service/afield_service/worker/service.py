@@ -89,7 +89,7 @@ class Worker:
             self._endings[context_id] = why
             if len(self._endings) > _REMEMBERED_ENDINGS:
                 del self._endings[next(iter(self._endings))]
-            cores.pace_threads(len(self._contexts))
+            cores.set_switch_interval(len(self._contexts))
         if context:
             context.end(why)
 
@@ -201,7 +201,7 @@ class Worker:
         dial_peer = functools.partial(self._dial_peer, lease)
         self._contexts[lease.context_id] = WorkerContext(lease, self.runtime, dial_peer)
         self.runtime.warm_up()
-        cores.pace_threads(len(self._contexts))
+        cores.set_switch_interval(len(self._contexts))
 
     def _dial_peer(self, lease: pb.Lease, peer: int, driver: StreamDriver) -> AfieldError | None:
         deadline_s = self.settings.transport_deadline_s

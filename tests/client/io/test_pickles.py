@@ -1,5 +1,6 @@
 """Pickled tensors: stored, and on their way through a pool of processes."""
 
+import inspect
 import pickle
 import pickletools
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +33,13 @@ def test_an_error_pickles_by_its_public_name_and_a_stored_one_loads(name):
     stored = pickle.loads(f"cafield_core.errors\n{name}\n(Vwhy\ntR.".encode())
     assert (type(stored), stored.args) == (getattr(af, name), ("why",))
     assert pickle.dumps(stored, 0).startswith(f"cafield\n{name}\n".encode())
+
+
+def test_a_pickle_of_a_function_or_of_stats_names_a_public_path(ctx):
+    functions = [each for each in map(vars(af).get, af.__all__) if inspect.isfunction(each)]
+    for each in [*functions, ctx.stats(), af.RetracingWarning]:
+        assert b"afield._" not in (pickled := pickle.dumps(each))
+        assert pickle.loads(pickled) == each
 
 
 def test_with_no_context_a_thread_gets_an_error():

@@ -1,5 +1,6 @@
 """CancellationManager."""
 
+import copy
 import gc
 import threading
 import time
@@ -350,9 +351,21 @@ def test_a_timeouts_callback_may_use_the_context(client):
     assert isinstance(manager.reason, af.DeadlineExceededError)
 
 
-def test_a_traced_function_sees_that_a_manager_has_been_cancelled(client):
+def test_a_subclass_keeps_its_attributes_and_a_copy_is_the_same_manager(client):
+    class Named(af.CancellationManager):
+        def __init__(self, name):
+            self.name = name
+            super().__init__()
+
+    manager = Named("mine")
+    copy.copy(manager).cancel()
+    assert (manager.name, manager.is_cancelled) == ("mine", True)
+
+
+@pytest.mark.parametrize("asks", [lambda m: m.reason is not None, lambda m: m.is_cancelled])
+def test_a_traced_function_sees_that_a_manager_has_been_cancelled(client, asks):
     manager, x = af.CancellationManager(), af.zeros(())
-    step = af.function(lambda x: x + (manager.reason is not None))
+    step = af.function(lambda x: x + asks(manager))
     assert step(x).item() == 0
     manager.cancel()
     assert step(x).item() == 1

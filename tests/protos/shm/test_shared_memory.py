@@ -16,7 +16,7 @@ import pytest
 import afield as af
 from afield_core import blocks
 from afield_proto import limits
-from afield_proto.shm.pool import Pool, settle_in
+from afield_proto.shm.pool import Pool, adopt_segment
 from afield_proto.shm.segments import REUSABLE_SEGMENTS, SEAL_SHRINK, Segment, memory_file
 from afield_proto.v1 import stream_pb2 as pb
 from daemons import until
@@ -134,7 +134,7 @@ def test_descriptors_do_not_grow_with_the_large_tensors_that_are_held(daemons):
 
 def test_only_the_newest_results_of_kernels_keep_their_descriptors():
     segments, pool = [Segment.create(8) for _ in range(2 * REUSABLE_SEGMENTS)], Pool(Segment.create)
-    arrays = [settle_in(each, pool, np.dtype(np.int64), 1) for each in segments]
+    arrays = [adopt_segment(each, pool, np.dtype(np.int64), 1) for each in segments]
     for n, array in enumerate(arrays):
         array[0] = n
     assert np.concatenate(arrays).tolist() == list(range(len(arrays)))

@@ -189,7 +189,7 @@ class Packer:
             builder.inline_bytes += upload.nbytes
             builder.uploads.owners[upload.words[1]] = scope
             return
-        builder.bulk.obstacle = lambda: Failure.of(scope.reason) if scope.reason else None
+        builder.bulk.cancel_check = lambda: Failure.of(scope.reason) if scope.reason else None
         if upload.on_sent:
             builder.bulk.on_finished = upload.on_sent
 

@@ -35,7 +35,7 @@ class Guards(NamedTuple):
 
 
 class SideEffect:
-    """The value that tracing last left in a place that it reads and changes, such as a counter.
+    """The last value of something that a traced function both reads and changes, like a counter.
 
     Traces that follow each other share one, or each would make the others trace again for ever. So
     do the threads that make and check them, with no lock: the value is only ever replaced whole.

@@ -13,7 +13,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from afield._connect.context import Context
 from afield._dispatch.handle import Handle
+from afield._runtime.cancellation import CancellationManager
 from afield._tracing.guards import values, volatile
 from afield._tracing.guards.origins import Origin, is_followed, is_users_class, origin_of
 from afield._tracing.guards.values import MISSING, UNKNOWN, Category, category_of
@@ -151,6 +153,8 @@ class Reads:
             inner = values.contents(value) if category_of(kind) is Category.CONTAINER else ()
         elif volatile.is_generator(kind):
             self.read(value, volatile.state)
+        elif issubclass(kind, CancellationManager | Context):
+            self.read(value, values.live_state)
         elif value is getattr or value is vars:
             self.loose_names.add(UNKNOWN)
         elif kind in values.METHODS:

@@ -12,7 +12,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from afield._connect.context import Context
 from afield._dispatch.handle import Handle
+from afield._runtime.cancellation import CancellationManager
 from afield._tracing.guards.origins import is_users_class
 
 
@@ -168,6 +170,13 @@ def length(owner: Any, _: None = None) -> int:
 
 def truth(owner: Any, _: None = None) -> bool:
     return length(owner) > 0
+
+
+def live_state(owner: CancellationManager | Context, _: None = None) -> tuple[Any, ...]:
+    """What the properties of these two depend on. It changes with no assignment by the user."""
+    if isinstance(owner, Context):
+        return tuple(stream.info.incarnation for stream in owner._session.workers.live)
+    return owner.is_cancelling, owner.is_cancelled
 
 
 def contents(owner: Any, _: None = None) -> list[Any]:

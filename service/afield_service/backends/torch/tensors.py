@@ -26,8 +26,8 @@ def summing_type(dtype: DType) -> DType:
     return SINGLE if dtype == HALF else dtype
 
 
-class Forward(NamedTuple):
-    """A resident as a PyTorch view, with the axes that this sees from the other end.
+class FlippedView(NamedTuple):
+    """A PyTorch view of a tensor, and which of its axes are reversed.
 
     PyTorch has no negative strides.
     """
@@ -37,15 +37,15 @@ class Forward(NamedTuple):
     reversed_axes: list[int]
 
 
-def forward(x: Resident) -> Forward:
+def forward(x: Resident) -> FlippedView:
     if x.native is None:
         plain, reversed_axes = x.forward() if min(x.strides, default=1) <= 0 else (x, [])
         size = x.itemsize
         view = x.base.buffer.view(TYPES[x.dtype]).as_strided(
             plain.shape, [step // size for step in plain.strides], offset_of(plain.layout) // size
         )
-        x.native = Forward(view, reversed_axes)
-    known: Forward = x.native
+        x.native = FlippedView(view, reversed_axes)
+    known: FlippedView = x.native
     return known
 
 

@@ -15,7 +15,7 @@ from afield_service.worker.state.store import storage_of
 
 
 class CancelCost:
-    """Judges a snapshot of a context's unfinished instructions and tensors.
+    """Decides whether cancelling a context's queued ops would lose a tensor.
 
     A storage goes by its oldest tensor's id.
     """

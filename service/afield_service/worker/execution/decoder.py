@@ -31,7 +31,7 @@ class Instruction(NamedTuple):
     # The worker that a SEND goes to, or that a RECEIVE waits for.
     peer: int = 0
     released: int = 0
-    # Its manager, if that is another than the one in force now.
+    # Its scope, if that is another than the one in force now.
     scope_id: int | None = None
 
 

@@ -110,7 +110,7 @@ class Executor:
                 timeline.add_idle()
             with self._lock:
                 if batch is None:
-                    self._flush()
+                    self._run_chain()
                 else:
                     self._run(batch)
                     batches.finish(self._definitions)
@@ -194,7 +194,7 @@ class Executor:
     ) -> None:
         outer, self._definitions = self._definitions, definitions
         self._run_words(words, constants)
-        self._flush()
+        self._run_chain()
         self._definitions = outer
 
     def _run_words(self, words: list[int], constants: list[Any]) -> None:
@@ -274,7 +274,7 @@ class Executor:
             self._run_op(definition, arguments, constants)
         else:
             if chain and word != pb.DEFINE:
-                self._flush()
+                self._run_chain()
             self._controls[word](*arguments)
         return following
 
@@ -292,7 +292,7 @@ class Executor:
             if chain.add(definition, arguments, constants):
                 return
             if not chain.lets_pass(definition, arguments):
-                self._flush()
+                self._run_chain()
         if definition.is_call:
             self._calls.run(definition, arguments)
             return
@@ -307,7 +307,7 @@ class Executor:
         if self._timeline.is_on:
             self._timeline.add_op(definition, arguments)
 
-    def _flush(self) -> None:
+    def _run_chain(self) -> None:
         if chain := self._chain:
             self._running_chain, self._chain = chain, None
             ops = len(chain.steps)

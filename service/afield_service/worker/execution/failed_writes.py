@@ -91,15 +91,15 @@ class FailedWrites:
                 store.mark(changed, skipped)
 
     def _skipped_for(self, failure: Failure) -> SkippedWrites:
-        store, managers = self._store, []
+        store, scopes = self._store, []
         if failure.is_cancel:
             # A cancel may have hit any number of tensors, so each tells of its own lost writes.
             failure = failure._replace(id=random_id())
-            managers = [each.id for each in self._state.scope.lineage if each.reason]
+            scopes = [each.id for each in self._state.scope.lineage if each.reason]
         elif failure.id in store.raised:
             # The program has seen the operand's failure, but not that this write was lost by it.
             self._reporter.report(failure := failure._replace(id=random_id()), is_new=True)
-        return store.skipped.setdefault(failure.id, SkippedWrites(failure, {failure.id, *managers}))
+        return store.skipped.setdefault(failure.id, SkippedWrites(failure, {failure.id, *scopes}))
 
 
 def _stubs(operands: Iterable[Any]) -> list[Array]:

@@ -39,7 +39,7 @@ class RunState:
         self.store, self.account, self.streams = account.store, account, streams
         self.counters, self.timeline = counters, Timeline(account.store)
         self.scopes, self._abandoned = scopes, abandoned
-        # The manager of the instructions that are running.
+        # The scope of the instructions that are running.
         self.scope = scopes[0]
         self.call: RunningCall | None = None
 

@@ -36,7 +36,9 @@ class Transfers:
         self._site = site
 
     def send(self, transfer_id: int, tensor_id: int, peer: int) -> None:
-        self.send_outcome(transfer_id, self._store.counted(self._store.get(tensor_id)), peer)
+        self.send_outcome(
+            transfer_id, self._store.with_skipped_count(self._store.get(tensor_id)), peer
+        )
 
     def send_outcome(self, transfer_id: int, outcome: Outcome, peer: int) -> None:
         scope, site = self._state.scope, "" if peer == CLIENT else self._site

@@ -10,7 +10,10 @@ from afield_service.worker.state.memory import Account
 
 @dataclass(frozen=True)
 class KernelEnv:
-    """A kernel's check for a cancel, its memory account, and its share of threads and time."""
+    """A kernel's check for a cancel, its memory account, and its share of threads and time.
+
+    afield-executor makes it, and any thread of the kernel may use it. It never changes.
+    """
 
     check: blocks.Check
     memory: Account

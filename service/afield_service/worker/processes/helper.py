@@ -15,7 +15,7 @@ from afield_core.errors import AfieldError, CancelledError, RemoteError, Resourc
 from afield_core.failure import Failure, FailureError
 from afield_core.spec import Array
 from afield_proto import limits
-from afield_proto.shm.pool import Pool, settle_in
+from afield_proto.shm.pool import Pool, adopt_segment
 from afield_proto.shm.segments import Segment
 from afield_service.worker.ops.kernel_env import KernelEnv
 from afield_service.worker.processes import channel, helper_main
@@ -176,7 +176,7 @@ class Helper:
             and answer.nbytes >= max(limits.ADOPTED_BYTES, 0.8 * segment.nbytes)
             and first.shape == first.stored_shape
         ):
-            flat = settle_in(held.pop(), self._segments, first.dtype, math.prod(first.shape))
+            flat = adopt_segment(held.pop(), self._segments, first.dtype, math.prod(first.shape))
             return [blocks.laid_out(flat, first.shape, first.order)]
         return [
             env.copy(x.stored_in(segment.memory), x.order, x.shape) if type(x) is InSegment else x

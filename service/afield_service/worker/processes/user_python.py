@@ -29,9 +29,10 @@ _MOST_CONTAINERS = 256
 
 
 class PendingResults(np.ndarray[Any, Any]):
-    """The count of a function's results, which carries them until the client has read it.
+    """Holds a `py_function`'s results until the client has learnt how many there are.
 
-    It is an array because the client holds it as a tensor: releasing that frees the results too.
+    It is an array because the client holds it as a tensor of that count, and releasing the tensor
+    frees the results too.
     """
 
     results: list[Array]
@@ -127,7 +128,10 @@ class Containers:
 
 
 class UserPython:
-    """One context's kernels for `af.py_function` and `af.resource`, which run on afield-kernel."""
+    """One context's kernels for `af.py_function` and `af.resource`, which run on afield-kernel.
+
+    afield-executor closes it. Each `_UserProcess` has the lock that orders the two.
+    """
 
     def __init__(self, containers: Containers, printer: Printer) -> None:
         self._containers, self._printer = containers, printer

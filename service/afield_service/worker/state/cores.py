@@ -23,7 +23,7 @@ def fingerprint() -> str:
     return hashlib.sha256(f"{identity.machine()}{_allowed()}".encode()).hexdigest()[:16]
 
 
-def pace_threads(contexts: int) -> None:
+def set_switch_interval(contexts: int) -> None:
     """Set how often the GIL changes hands.
 
     A cancel passes through several threads, and each would wait 5 ms behind a busy executor. But

@@ -95,7 +95,7 @@ class HeldNames:
                 heard=[each for each in self._heard.values() if each.instance not in self._held],
             )
 
-    def hear(self, news: NameNews) -> None:
+    def apply_news(self, news: NameNews) -> None:
         with self._lock:
             for instance in self._held.keys() & news.refused:
                 name = self._held[instance][0]

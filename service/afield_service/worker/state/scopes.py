@@ -1,4 +1,4 @@
-"""A context's cancellation managers, which a worker calls scopes. A cancel lands here."""
+"""A context's cancel scopes on a worker. A cancel lands here, in `Scopes.update`."""
 
 import math
 import threading
@@ -13,7 +13,7 @@ from afield_proto.v1 import stream_pb2 as pb
 
 
 class Scope(Cancellable):
-    """This worker's copy of one of the client's cancellation managers.
+    """This worker's copy of one of the client's cancel scopes.
 
     gRPC's threads, afield-alarms (a timeout), afield-executor (`fail_fast`) and whichever thread
     ends the context cancel it, under the lock of `afield_core.cancellation`. `reason` is read
@@ -56,7 +56,7 @@ class Scopes:
         self._wake, self._tell_client = wake, tell_client
         self._by_id: dict[int, Scope] = {}
         self._lock = threading.Lock()
-        # In force until the client names a manager. Only the end of the context cancels it.
+        # In force until the client names a scope. Only the end of the context cancels it.
         self._by_id[0] = Scope(0, lambda _: wake())
         self._by_id[0].is_defined = True
 
@@ -64,10 +64,10 @@ class Scopes:
         try:
             return self._by_id[scope_id]
         except KeyError:
-            raise ProtocolError(f"there is no manager {scope_id}") from None
+            raise ProtocolError(f"there is no scope {scope_id}") from None
 
     def update(self, message: pb.Scope) -> None:
-        """Define a manager or cancel it. A cancel may come first, and is remembered."""
+        """Define a scope or cancel it. A cancel may come first, and is remembered."""
         with self._lock:
             scope = self._by_id.get(message.id)
             if scope is None:
@@ -78,7 +78,7 @@ class Scopes:
         elif not scope.is_defined:
             parent = self[message.parent] if message.parent else None
             if (parent and not parent.is_defined) or math.isnan(message.timeout_s):
-                raise ProtocolError(f"manager {message.id} is malformed")
+                raise ProtocolError(f"scope {message.id} is malformed")
             scope.is_defined, scope.fail_fast = True, message.fail_fast
             scope._link(parent, message.timeout_s if message.HasField("timeout_s") else None)
 

@@ -26,10 +26,10 @@ def storage_of(array: Array) -> Array:
 
 @dataclass
 class SkippedWrites:
-    """The writes that one failure has kept from beginning, until the program is given it."""
+    """The writes that were skipped because of one failure, until the client raises that failure."""
 
     failure: Failure
-    # Its own id, and for a cancel those of the managers that may raise it.
+    # Its own id, and for a cancel those of the scopes that may raise it.
     raised_as: set[int]
     count: int = 0
     later_failures: list[int] = field(default_factory=list)
@@ -98,9 +98,9 @@ class Store:
         outcome = self.get(tensor_id)
         if not isinstance(outcome, Failure) and (skipped := self.skipped_on(outcome)):
             outcome = skipped.failure
-        return self.counted(outcome)
+        return self.with_skipped_count(outcome)
 
-    def counted(self, outcome: Outcome) -> Outcome:
+    def with_skipped_count(self, outcome: Outcome) -> Outcome:
         """A failure, with the writes that it has made be skipped so far."""
         if isinstance(outcome, Failure) and (skipped := self.skipped.get(outcome.id)):
             covers = tuple(skipped.later_failures)

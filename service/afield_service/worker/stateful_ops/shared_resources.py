@@ -55,7 +55,7 @@ class SharedResources:
         self._lock = threading.Lock()
         self._sweeper = threading.Thread(target=self._sweep, name="afield-sweep", daemon=True)
 
-    def around(self, kernels: Mapping[Op, Kernel]) -> dict[Op, Kernel]:
+    def wrap_kernels(self, kernels: Mapping[Op, Kernel]) -> dict[Op, Kernel]:
         """The kernels of users' Python, with names claimed and released round them."""
         create, delete = stateful.CREATE_RESOURCE, stateful.DELETE_RESOURCE
         return {

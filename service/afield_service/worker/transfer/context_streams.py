@@ -201,7 +201,7 @@ class ContextStreams:
             finished.set()
             self.wake()
 
-        bulk.obstacle = lambda: Failure.of(scope.reason) if scope.reason else None
+        bulk.cancel_check = lambda: Failure.of(scope.reason) if scope.reason else None
         bulk.on_finished = finish
         stream.post(envelope, bulk)
         self.wait(lambda: finished.is_set() or peer in self._lost or scope.reason)
