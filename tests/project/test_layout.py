@@ -2,10 +2,13 @@
 
 import ast
 import re
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
 import grimp
+import pytest
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = [ROOT / folder for folder in ("client", "core", "protos", "service")]
@@ -35,6 +38,19 @@ def test_no_module_imports_a_package_that_it_is_in():
         for imported in graph.find_modules_directly_imported_by(module)
         if module.startswith(f"{imported}.")
     ]
+
+
+@pytest.mark.parametrize(
+    ("module", "unneeded"),
+    [
+        ("cli", "numpy"),
+        ("launch.cluster", "numpy"),
+        ("worker.processes.fork_server_main", "grpc"),
+    ],
+)
+def test_a_process_starts_without_the_large_library_that_it_does_not_use(module, unneeded):
+    code = f"import sys, afield_service.{module}; sys.exit({unneeded!r} in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_no_folder_has_more_than_twenty_modules():

@@ -4,7 +4,7 @@ import array as words_array
 import functools
 import struct
 from collections.abc import Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from afield_proto import limits
 from afield_proto.encoding import codec
 from afield_proto.v1 import stream_pb2 as pb
 
-Body: TypeAlias = bytes | memoryview
 _ARRAY_HEADER = struct.Struct("<qH")
 _LENGTH_BYTES = 4
 _REMEMBERED_SPECS = 256
@@ -26,7 +25,7 @@ class Batch:
 
     __slots__ = ("_rest", "nbytes", "packed")
 
-    def __init__(self, packed: Body, rest: pb.Batch | None, nbytes: int) -> None:
+    def __init__(self, packed: bytes | memoryview, rest: pb.Batch | None, nbytes: int) -> None:
         if len(packed) % 8:
             raise ProtocolError("a batch must hold whole 64-bit words")
         self.packed, self._rest, self.nbytes = memoryview(packed).cast("q"), rest, nbytes

@@ -12,10 +12,10 @@ from afield_core.failure import Failure
 from afield_core.spec import Array, Spec
 from afield_proto import limits
 from afield_proto.encoding import bodies, codec
-from afield_proto.encoding.bodies import Body
 from afield_proto.encoding.codec import Outcome
 from afield_proto.shm import heap
 from afield_proto.shm.sharing import Sharing
+from afield_proto.stream.link import Body
 from afield_proto.v1 import stream_pb2 as pb
 
 

@@ -9,11 +9,11 @@ from google.protobuf.message import DecodeError
 
 from afield_core.errors import ProtocolError
 from afield_proto import limits
-from afield_proto.encoding.bodies import Body
 from afield_proto.stream.congestion_window import CongestionWindow
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.stream_pb2 import ACK, HELLO, MOVING, PART, TIMED, Hello
 
+Body: TypeAlias = bytes | memoryview
 # Gives the kind and the body of what is to leave next, of about this size.
 Source: TypeAlias = Callable[[int], tuple[int, Body] | None]
 

@@ -8,10 +8,10 @@ from afield_core import blocks, dtypes
 from afield_core.failure import Failure
 from afield_proto import limits
 from afield_proto.encoding import codec
-from afield_proto.encoding.bodies import Body
 from afield_proto.encoding.codec import Outcome
 from afield_proto.shm import heap
 from afield_proto.stream.congestion_window import FIRST_FRAME_BYTES
+from afield_proto.stream.link import Body
 from afield_proto.v1 import stream_pb2 as pb
 
 # What keeping an envelope costs beside its bytes, so that tiny ones are bounded too.
