@@ -128,12 +128,12 @@ def break_something(rig, draw):
 def run(daemons, duration_s, seed):
     print(f"a soak of {duration_s:g} s, seed {seed}")
     rig, draw = Rig(daemons, workers=3, seed=seed), random.Random(seed)
-    is_over, counted = threading.Event(), [collections.Counter() for _ in range(3)]
+    is_over, tallies = threading.Event(), [collections.Counter() for _ in range(3)]
     memory, stop_at = collections.defaultdict(list), time.monotonic() + duration_s
     with ThreadPoolExecutor(2) as pool:
         clients = [
             pool.submit(compute, rig, random.Random(draw.random()), is_over, tally)
-            for tally in counted[1:]
+            for tally in tallies[1:]
         ]
         try:
             while time.monotonic() < stop_at and not any(each.done() for each in clients):
@@ -144,13 +144,13 @@ def run(daemons, duration_s, seed):
                     memory[name].append(psutil.Process(pid).memory_info().rss / MiB)
                 if allocated := allocated_mib():
                     memory["the client's blocks in use"].append(allocated)
-                counted[0][break_something(rig, draw)] += 1
+                tallies[0][break_something(rig, draw)] += 1
         finally:
             is_over.set()
         for client in clients:
             client.result()
     print(
-        *(f"  {count} {what}" for what, count in sum(counted, collections.Counter()).items()),
+        *(f"  {count} {what}" for what, count in sum(tallies, collections.Counter()).items()),
         sep="\n",
     )
     # A close that a fault swallowed is made up for by the lease.

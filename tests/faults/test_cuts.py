@@ -77,12 +77,12 @@ def test_copies_between_workers_that_are_cut_each_take_the_value_of_their_moment
 
 def test_a_worker_whose_registration_is_cut_again_and_again_stays_a_member(rig):
     proxy = rig.workers["a"].outward
-    with rig.connect() as supervisor, proxy.cutting(HANDSHAKE, HANDSHAKE + 5000):
-        x, view_id, enough = af.arange(3).wait(), supervisor.view_id, proxy.cuts + 8
+    with rig.connect() as keeper, proxy.cutting(HANDSHAKE, HANDSHAKE + 5000):
+        x, view_id, enough = af.arange(3).wait(), keeper.view_id, proxy.cuts + 8
         while proxy.cuts < enough:
             with rig.connect():
                 assert int(af.sum(af.arange(4))) == 6
-        assert (x.tolist(), supervisor.view_id) == ([0, 1, 2], view_id)
+        assert (x.tolist(), keeper.view_id) == ([0, 1, 2], view_id)
 
 
 def test_connecting_gets_past_cuts_within_the_handshake(rig):
