@@ -69,7 +69,11 @@ class AfieldWorker:
         if not settings.listen.is_loopback:
             listen = Address(ray.util.get_node_ip_address(), 0)
             settings = dataclasses.replace(settings, listen=listen)
-        daemon.RunningWorker(settings).wait()
+        try:
+            daemon.RunningWorker(settings).wait()
+        except SystemExit:
+            # Ray's answer to SIGTERM. Python's own exit would wait for ever for the open streams.
+            os._exit(1)
 
 
 class RayWorkers:

@@ -17,6 +17,7 @@ import threadpoolctl
 
 import afield as af
 from daemons import Daemons, afield, free_address, is_running, until
+from rig import frozen
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(300)]
 EVERY_PROTOCOL = 3
@@ -105,6 +106,19 @@ def test_an_actor_that_asked_for_no_gpu_sees_none_and_has_a_thread_for_its_cpu(u
 
     with af.connect(ray=users_ray):
         assert af.py_function(look)().tolist() == [True, True]
+
+
+def test_actors_that_stream_to_each_other_end_at_sigterm(users_ray):
+    """Ray sends it as it shuts down, and is then no longer there to kill one that lingers."""
+    with af.connect(workers=2, ray=users_ray) as ctx:
+        actors = [psutil.Process(worker.pid) for worker in ctx.workers]
+        af.all_reduce(af.shard(np.arange(4.0), ctx.devices))
+        ctx.sync()
+        with frozen(actors[0].ppid()):
+            for actor in actors:
+                actor.terminate()
+            until(lambda: not any(is_running(actor.pid) for actor in actors), 20)
+    until(lambda: free_cpus(users_ray) == 4, 120)
 
 
 def test_a_killed_actor_comes_back_as_a_new_incarnation(users_ray):
