@@ -90,6 +90,7 @@ def check_read(tensor: Handle, what: str) -> None:
 
 
 def _refuse_read(tape: GradientTape, what: str) -> None:
+    # Unlike `calling_frame`, this stops at NumPy's frames, where `restore_refusal` may look.
     caller: FrameType = sys._getframe()
     while f"{caller.f_globals.get('__package__')}.".startswith("afield.") and caller.f_back:
         caller = caller.f_back

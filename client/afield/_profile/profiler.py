@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import NamedTuple
 
-from afield._dispatch.call_site import site_of
+from afield._dispatch.call_site import is_own_package, site_of
 from afield._runtime import waiting
 from afield._runtime.session import Session
 from afield._runtime.stream.entries import Instruction
@@ -146,11 +146,6 @@ def _fetch(stream: WorkerStream, track: Track, timeout_s: float | None) -> None:
 def _origin() -> tuple[str, str]:
     """The outermost function of afield's on this stack, and the line that called it."""
     inner: FrameType = sys._getframe()
-    while (outer := inner.f_back) and _is_library(outer):
+    while (outer := inner.f_back) and is_own_package[outer.f_globals.get("__package__")]:
         inner = outer
     return inner.f_code.co_name, site_of(outer or inner)
-
-
-def _is_library(frame: FrameType) -> bool:
-    package = frame.f_globals.get("__package__") or ""
-    return package.partition(".")[0] == "afield" or package == "numpy._core"

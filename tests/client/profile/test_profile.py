@@ -76,6 +76,17 @@ def test_kernels_transfers_and_waits_are_tied_to_their_lines(ctx, path):
     assert end(only(first, "matmul")) <= send["ts"] <= end(receive) <= answer["ts"] <= end(wait)
 
 
+def test_a_wait_inside_a_gradient_rule_is_tied_to_the_users_line(ctx, path):
+    x = af.eye(3)
+    with af.GradientTape() as tape:
+        tape.watch(x)
+        total = af.sum(af.linalg.solve(x, x))
+    with af.profile(path):
+        tape.gradient(total, x)
+    waits = [event for event in read(path)["client"] if event["name"] == "wait in gradient"]
+    assert {source(wait) for wait in waits} == {"tape.gradient(total, x)"}
+
+
 def test_a_worker_that_waits_for_another_shows_it(ctx, path):
     def nap():
         __import__("time").sleep(0.3)
