@@ -47,20 +47,17 @@ class Cancellable:
         self._callbacks: dict[int, Callback] = {}
         self._callbacks_done: threading.Event | None = None
         # Woken before any callback runs, so that a slow callback holds up no waiting thread.
-        self._sleepers: set[Callable[[], object]] = set()
+        self.waiters: set[Callable[[], object]] = set()
 
     @property
     def is_cancelling(self) -> bool:
-        """Whether it has been cancelled and its callbacks are still running."""
         return self._callbacks_done is not None and not self._callbacks_done.is_set()
 
     @property
     def is_cancelled(self) -> bool:
-        """Whether it has been cancelled and its callbacks have all returned."""
         return self.reason is not None and not self.is_cancelling
 
     def register_callback(self, fn: Callback) -> int | None:
-        """Have `fn(reason)` called on a cancel. Returns a token, or None if it is too late."""
         if not callable(fn):
             raise TypeError(f"a callback must be callable, not {type(fn).__name__}")
         with _tree_lock:
@@ -71,14 +68,12 @@ class Cancellable:
             return token
 
     def try_deregister_callback(self, token: int | None) -> bool:
-        """Remove a callback without waiting. True means that it will never be called."""
         with _tree_lock:
             if self.reason is not None or token is None:
                 return False
             return self._callbacks.pop(token, None) is not None
 
     def deregister_callback(self, token: int | None) -> bool:
-        """Remove a callback, or else wait for the running ones, unless called from a callback."""
         removed = self.try_deregister_callback(token)
         if not removed and self._callbacks_done and not _callback_depth.value:
             self._callbacks_done.wait()
@@ -92,7 +87,7 @@ class Cancellable:
                     parent._children = weakref.WeakSet()
                 parent._children.add(self)
             if parent.reason is not None:
-                self._cancel(parent.reason)
+                self.cancel(parent.reason)
         if timeout_s is not None:
             self._deadline = time.monotonic() + timeout_s
             if timeout_s <= 0:
@@ -100,7 +95,8 @@ class Cancellable:
             else:
                 alarms.call_at(self._deadline, self._expire)
 
-    def _lineage(self) -> Iterator[Self]:
+    def lineage(self) -> Iterator[Self]:
+        """Itself, and then each of its ancestors."""
         node: Self | None = self
         while node is not None:
             yield node
@@ -108,9 +104,9 @@ class Cancellable:
 
     def _expire(self) -> None:
         reason = DeadlineExceededError("the manager's timeout has passed")
-        self._cancel(reason, borrow_thread=False)
+        self.cancel(reason, borrow_thread=False)
 
-    def _cancel(self, reason: CancelledError, *, borrow_thread: bool = True) -> None:
+    def cancel(self, reason: CancelledError, *, borrow_thread: bool = True) -> None:
         """Cancel the subtree. Callbacks get a thread of their own unless they may have this one."""
         with _tree_lock:
             reached, frontier = [], [self]
@@ -140,7 +136,7 @@ class Cancellable:
 def _announce(nodes: Sequence[Cancellable]) -> None:
     for node in nodes:
         node._on_cancel()
-        for wake in list(node._sleepers):
+        for wake in list(node.waiters):
             wake()
 
 

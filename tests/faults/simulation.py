@@ -226,7 +226,7 @@ class Hosted(End):
         self.arrived += 1
         assert op.request == self.arrived, "an op arrived twice, out of order, or not at all"
         scope = self.scopes[op.spec.shape[0]]
-        is_doomed = any(each.id in self.told for each in scope.lineage)
+        is_doomed = any(each.id in self.told for each in scope.lineage())
         assert bool(scope.reason) == is_doomed, "a cancel was forgotten, or reached the wrong op"
         answer = pb.Answer(request=op.request, failure=REASON)
         if not scope.reason:

@@ -1,4 +1,4 @@
-"""The tree of scopes that every op belongs to. A cancel starts here, in `cancel_with`."""
+"""The tree of scopes that every op belongs to. A cancel goes to the workers from here."""
 
 from __future__ import annotations
 
@@ -35,9 +35,6 @@ class CancelScope(Cancellable):
     `reason` take a lock, `Cancellable`'s. Each other change is one step on a set, a list or a dict.
     """
 
-    # Kept out of `__dict__`, which its manager shares and shows to the user.
-    __slots__ = ("id", "open_streams", "root_of", "waiters")
-
     def __init__(
         self,
         parent: CancelScope | None = None,
@@ -53,17 +50,12 @@ class CancelScope(Cancellable):
         self._streams: dict[WorkerStream, _RetireOnDrop] = {}
         # Where it may issue one without calling `attach`. This is all that an op checks.
         self.open_streams: set[WorkerStream] = set()
-        # What a cancel calls to wake those who wait.
-        self.waiters = self._sleepers
         # Answered once its last op on that stream is done.
         self._syncs: dict[WorkerStream, waiting.Request] = {}
         self._first_failure: tuple[Failure, ContextFailures] | None = None
         # One for each `with` block that is open on it or on a descendant.
         self._open_blocks: list[None] = []
         self._link(parent, timeout_s)
-
-    # Itself, and then each of its ancestors.
-    lineage = Cancellable._lineage
 
     def enter_block(self) -> None:
         for scope in self.lineage():
@@ -96,10 +88,6 @@ class CancelScope(Cancellable):
         out.id, out.parent, out.fail_fast = self.id, parent_id, self._fail_fast
         if self._deadline is not None:
             out.timeout_s = self._deadline - time.monotonic()
-
-    def cancel_with(self, reason: CancelledError, *, borrow_thread: bool = True) -> None:
-        """Set the reason here and below. `_on_cancel` then tells each scope's workers."""
-        self._cancel(reason, borrow_thread=borrow_thread)
 
     def _on_cancel(self) -> None:
         self.open_streams.clear()
@@ -136,7 +124,7 @@ class CancelScope(Cancellable):
                 reason = CancelledError(failure.as_reason)
                 reason.__cause__ = failure.to_exception()
                 failures.see(failure)
-                self.cancel_with(reason, borrow_thread=False)
+                self.cancel(reason, borrow_thread=False)
 
     def may_have_ops_on(self, stream: WorkerStream) -> bool:
         sync = self._syncs.get(stream)
@@ -200,7 +188,7 @@ class ContextScopes:
         self.replace_root(root)
         for scope in [root, *self.known()]:
             if scope is not self.root:
-                scope.cancel_with(reason)
+                scope.cancel(reason)
 
     def require_live(self, scope: CancelScope) -> None:
         """Raise if it is cancelled. The end of the context goes before its reason."""

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Self
 
 from afield._runtime import ambient_state, open_contexts, waiting
 from afield._runtime.cancel_scope import CancelScope
-from afield_core.cancellation import Cancellable
+from afield_core.cancellation import Callback
 from afield_core.errors import CancelledError
 
 if TYPE_CHECKING:
     from afield._connect.context import Context
 
 
-class CancellationManager(Cancellable):
+class CancellationManager:
     """Owns the ops that are issued inside `with manager:`, and can stop them.
 
     `timeout` counts from now, in seconds or as text such as "500ms". `parent` is by default the
@@ -21,23 +21,14 @@ class CancellationManager(Cancellable):
     fails cancels the rest. Any thread may use or cancel it, with no lock of its own.
     """
 
-    __slots__ = ("_scope",)
-
     def __init__(
         self,
         timeout: float | str | None = None,
         parent: CancellationManager | Context | None = None,
         fail_fast: bool = False,
     ) -> None:
+        # The scope outlives this object for as long as it has ops queued, or a child.
         self._scope = CancelScope(_scope_of(parent), waiting.checked_timeout(timeout), fail_fast)
-        # The two share `Cancellable`'s state, which the scope may hold for longer. A property would
-        # not do for `reason`: the guards of a traced function see only plain attributes change.
-        shared = vars(self._scope)
-        shared |= vars(self) | shared
-        self.__dict__ = shared
-
-    def __copy__(self) -> Self:
-        return self
 
     def __enter__(self) -> Self:
         ambient = ambient_state.current.get()
@@ -54,6 +45,21 @@ class CancellationManager(Cancellable):
         state = "live" if self.reason is None else f"cancelled: {self.reason}"
         return f"<CancellationManager, {state}>"
 
+    @property
+    def reason(self) -> CancelledError | None:
+        """Why it was cancelled, or None."""
+        return self._scope.reason
+
+    @property
+    def is_cancelling(self) -> bool:
+        """Whether it has been cancelled and its callbacks are still running."""
+        return self._scope.is_cancelling
+
+    @property
+    def is_cancelled(self) -> bool:
+        """Whether it has been cancelled and its callbacks have all returned."""
+        return self._scope.is_cancelled
+
     def cancel(self, reason: str | BaseException | None = None) -> None:
         """Stop its ops and its descendants'. It runs the callbacks, and waits for no worker."""
         if isinstance(reason, CancelledError):
@@ -61,11 +67,23 @@ class CancellationManager(Cancellable):
         else:
             error = CancelledError("the work was cancelled" if reason is None else str(reason))
             error.__cause__ = reason if isinstance(reason, BaseException) else None
-        self._scope.cancel_with(error)
+        self._scope.cancel(error)
 
     def wait(self, timeout: float | str | None = None) -> None:
         """Wait for its ops and its descendants'. Raises their first failure, or else the reason."""
         self._scope.wait_for_ops(waiting.checked_timeout(timeout))
+
+    def register_callback(self, fn: Callback) -> int | None:
+        """Have `fn(reason)` called on a cancel. Returns a token, or None if it is too late."""
+        return self._scope.register_callback(fn)
+
+    def try_deregister_callback(self, token: int | None) -> bool:
+        """Remove a callback without waiting. True means that it will never be called."""
+        return self._scope.try_deregister_callback(token)
+
+    def deregister_callback(self, token: int | None) -> bool:
+        """Remove a callback, or else wait for the running ones, unless called from a callback."""
+        return self._scope.deregister_callback(token)
 
 
 def _scope_of(parent: CancellationManager | Context | None) -> CancelScope | None:

@@ -20,7 +20,7 @@ def handle(envelope: pb.Envelope, stream: WorkerStream, workers: WorkerTable) ->
             scope.note_failure(failure, stream.failures)
     for told in envelope.scopes:
         if cancelled := stream.scopes.by_id.get(told.id):
-            cancelled.cancel_with(codec.read_reason(told.reason), borrow_thread=False)
+            cancelled.cancel(codec.read_reason(told.reason), borrow_thread=False)
     for abandoned in envelope.abandoned:
         if peer := workers.find(abandoned.worker):
             peer.abandon(abandoned.tensor)

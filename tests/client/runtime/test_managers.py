@@ -362,6 +362,20 @@ def test_a_subclass_keeps_its_attributes_and_a_copy_is_the_same_manager(client):
     assert (manager.name, manager.is_cancelled) == ("mine", True)
 
 
+def test_a_users_attributes_on_a_manager_do_not_reach_its_work(client):
+    manager = af.CancellationManager()
+    names = {name for name in dir(manager._scope) if not hasattr(manager, name)}
+    assert {"describe", "lineage", "id"} <= names
+    vars(manager).update(dict.fromkeys(names, "mine"))
+    with manager:
+        done, endless = af.ones(1).wait(), minutes_of_work(client.devices[0])
+    manager.cancel("enough")
+    with pytest.raises(af.CancelledError, match="enough"):
+        endless.wait()
+    assert done.tolist() == [1]
+    assert {getattr(manager, name) for name in names} == {"mine"}
+
+
 @pytest.mark.parametrize("asks", [lambda m: m.reason is not None, lambda m: m.is_cancelled])
 def test_a_traced_function_sees_that_a_manager_has_been_cancelled(client, asks):
     manager, x = af.CancellationManager(), af.zeros(())

@@ -126,7 +126,7 @@ try:
     until_told("never").wait(timeout=0.8)
 except TimeoutError:
     print("<tqdm>", "tqdm" in sys.modules, flush=True)
-    ctx._session.scopes.root.cancel_with(af.CancelledError("the work was cancelled"))
+    ctx._session.scopes.root.cancel(af.CancelledError("the work was cancelled"))
 """
 
 

@@ -95,7 +95,7 @@ class FailedWrites:
         if failure.is_cancel:
             # A cancel may have hit any number of tensors, so each tells of its own lost writes.
             failure = failure._replace(id=random_id())
-            scopes = [each.id for each in self._state.scope.lineage if each.reason]
+            scopes = [each.id for each in self._state.scope.lineage() if each.reason]
         elif failure.id in store.raised:
             # The program has seen the operand's failure, but not that this write was lost by it.
             self._reporter.report(failure := failure._replace(id=random_id()), is_new=True)

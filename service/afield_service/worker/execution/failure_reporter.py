@@ -34,7 +34,7 @@ class FailureReporter:
         scope.has_reported_failure = True
         if is_new:
             self._state.counters.add_failure(failure)
-        lineage = scope.lineage
+        lineage = list(scope.lineage())
         incident = pb.Incident(
             failure=codec.write_failure(failure),
             scopes=[ancestor.id for ancestor in lineage],

@@ -28,13 +28,6 @@ class Scope(Cancellable):
         self.has_reported_failure = False
         self._tell = on_cancel
 
-    @property
-    def lineage(self) -> list["Scope"]:
-        return list(self._lineage())
-
-    def cancel(self, reason: CancelledError) -> None:
-        self._cancel(reason)
-
     def check(self) -> None:
         if self.reason:
             raise self.reason.anew()
