@@ -223,8 +223,11 @@ def impostors(module_daemons, certificate, empty_messages):
 
 
 @contextlib.contextmanager
-def diverted(proxies, address, tries):
-    """Their connections go to `address`, until each has carried the bytes of some tries."""
+def diverted(proxies, address, tries=0):
+    """Their connections go to `address`, until each has carried the bytes of so many more tries.
+
+    Ask for tries only of a caller that still retries: a lost context need send nothing more.
+    """
     targets = [proxy.target for proxy in proxies]
     for proxy in proxies:
         proxy.target = address
@@ -232,7 +235,7 @@ def diverted(proxies, address, tries):
     try:
         yield
         enough = [proxy.carried_bytes + tries * 300 for proxy in proxies]
-        until(lambda: all(p.carried_bytes > n for p, n in zip(proxies, enough, strict=True)))
+        until(lambda: all(p.carried_bytes >= n for p, n in zip(proxies, enough, strict=True)))
     finally:
         for proxy, target in zip(proxies, targets, strict=True):
             proxy.target = target
@@ -282,7 +285,7 @@ def test_an_error_that_lasts_ends_the_context_at_its_deadline_and_is_named(
     with plain_rig.connect(tls=False, cluster_deadline=1):
         x = af.arange(3).wait()
         lost = pytest.raises(af.ContextLostError, match=r"deadline of 1 s: .* 404 Not Found")
-        with diverted([plain_rig.front], impostors[answer], tries=0), lost:
+        with diverted([plain_rig.front], impostors[answer]), lost:
             x.wait(timeout=30)
 
 
