@@ -27,6 +27,8 @@ PROOF_KEY = "afield-proof-bin"
 _LONGEST_CALL_S = 1e7
 _RETRY_S = 0.1
 _REOPEN_AFTER_S = 0.5
+# How long a proxy's answer is named with the failures that follow it.
+_ANSWER_HOLDS_S = 5.0
 
 COORDINATOR: ServiceDescriptor = cluster_pb2.DESCRIPTOR.services_by_name["Coordinator"]
 WORKER: ServiceDescriptor = cluster_pb2.DESCRIPTOR.services_by_name["Worker"]
@@ -123,6 +125,8 @@ class Stub:
         self._metadata = ((VERSION_KEY, str(PROTOCOL_VERSION)), (PROOF_KEY, access.proof))
         self._api: Any = grpc.aio if aio else grpc
         self._lock = threading.Lock()
+        # What a proxy has last answered, and when. One assignment sets both, so it needs no lock.
+        self._proxy_answer = "", -math.inf
         self._open(group)
 
     def __str__(self) -> str:
@@ -161,7 +165,7 @@ class Stub:
                 metadata=self._metadata,
             )
         except ValueError as closed:
-            raise errors.ClusterUnreachableError(str(closed)) from None
+            raise self.unreachable(str(closed)) from None
 
     def stream_answers(self, method: str, requests: Iterator[Any]) -> Iterator[Any]:
         """A streaming call's answers, but for the empty ones that a proxy's error page can give."""
@@ -198,11 +202,24 @@ class Stub:
         # The coordinator has reached each worker that it lists, if perhaps by another name.
         is_listed = self._service is WORKER and not Cause.UNTRUSTED_CERTIFICATE.found_in(details)
         kind = errors.ClusterUnreachableError if self.was_reached or is_listed else type(error)
-        if kind is errors.ClusterUnreachableError and Cause.NOT_GRPC.found_in(details):
-            self._reopen()
         if answer := proxies.answer_in(details):
-            return kind(f"in place of {self}, {answer}")
-        return kind(str(error))
+            answer = f"in place of {self}, {answer}"
+            self._proxy_answer = answer, time.monotonic()
+        if kind is not errors.ClusterUnreachableError:
+            return kind(answer or str(error))
+        if Cause.NOT_GRPC.found_in(details):
+            self._reopen()
+        return kind(answer) if answer else self.unreachable(str(error))
+
+    def unreachable(self, message: str) -> errors.ClusterUnreachableError:
+        """The error for a try that has failed, with what a proxy has just answered to another.
+
+        gRPC now and then drops a proxy's status, and `_reopen` ends the other calls without one.
+        """
+        answer, answered_at = self._proxy_answer
+        if time.monotonic() - answered_at < _ANSWER_HOLDS_S:
+            message = f"{answer}. The last try: {message}"
+        return errors.ClusterUnreachableError(message)
 
     def _at_face_value(self, failed: Any) -> errors.AfieldError:
         code, details = failed.code(), failed.details() or ""

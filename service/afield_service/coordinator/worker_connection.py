@@ -29,7 +29,7 @@ def explaining_errors(worker: rpc.Stub) -> Iterator[None]:
         # gRPC raises a cancel in whoever awaits a call whose channel is closed.
         if (task := asyncio.current_task()) and task.cancelling():
             raise
-        raise ClusterUnreachableError(f"the line to {worker.address} was closed") from None
+        raise worker.unreachable(f"the line to {worker.address} was closed") from None
 
 
 class WorkerConnection:
