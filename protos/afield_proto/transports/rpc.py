@@ -203,13 +203,13 @@ class Stub:
         is_listed = self._service is WORKER and not Cause.UNTRUSTED_CERTIFICATE.found_in(details)
         kind = errors.ClusterUnreachableError if self.was_reached or is_listed else type(error)
         if answer := proxies.answer_in(details):
-            answer = f"in place of {self}, {answer}"
-            self._proxy_answer = answer, time.monotonic()
-        if kind is not errors.ClusterUnreachableError:
-            return kind(answer or str(error))
-        if Cause.NOT_GRPC.found_in(details):
+            error = kind(f"in place of {self}, {answer}")
+            self._proxy_answer = str(error), time.monotonic()
+        elif kind is errors.ClusterUnreachableError:
+            error = self.unreachable(str(error))
+        if kind is errors.ClusterUnreachableError and Cause.NOT_GRPC.found_in(details):
             self._reopen()
-        return kind(answer) if answer else self.unreachable(str(error))
+        return error
 
     def unreachable(self, message: str) -> errors.ClusterUnreachableError:
         """The error for a try that has failed, with what a proxy has just answered to another.
