@@ -9,7 +9,9 @@ import subprocess
 import sys
 import textwrap
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import psutil
 
 import afield as af
@@ -29,6 +31,19 @@ def until(condition, timeout_s=30):
 def free_address():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+@contextlib.contextmanager
+def serving(handler):
+    """The address of a gRPC server in this process, at which `handler` answers every call."""
+    with ThreadPoolExecutor(8) as threads:
+        server = grpc.server(threads, [handler])
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        try:
+            yield f"127.0.0.1:{port}"
+        finally:
+            server.stop(None).wait()
 
 
 def is_running(pid):

@@ -4,7 +4,6 @@ import contextlib
 import re
 import shutil
 import socket
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
@@ -17,7 +16,7 @@ from afield_proto.endpoint.access import Access
 from afield_proto.endpoint.address import Address
 from afield_proto.transports.rpc import COORDINATOR, Stub
 from afield_proto.v1.cluster_pb2 import Empty
-from daemons import free_address, until
+from daemons import free_address, serving, until
 from rig import TOKEN, Rig, frozen
 from scenes import in_thread, minutes_of_work
 
@@ -193,12 +192,8 @@ class EmptyMessages(grpc.GenericRpcHandler):
 
 @pytest.fixture(scope="module")
 def empty_messages():
-    with ThreadPoolExecutor(8) as threads:
-        server = grpc.server(threads, [EmptyMessages()])
-        port = server.add_insecure_port("127.0.0.1:0")
-        server.start()
-        yield f"127.0.0.1:{port}"
-        server.stop(None).wait()
+    with serving(EmptyMessages()) as address:
+        yield address
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -14,7 +13,7 @@ from afield_proto.endpoint.address import Address
 from afield_proto.transports import rpc
 from afield_proto.v1.cluster_pb2 import CancelRequest, Empty, WorkerInfo
 from afield_service.coordinator.worker_connection import WorkerConnection
-from daemons import until
+from daemons import serving, until
 from rig import TOKEN
 from scenes import in_thread
 
@@ -47,12 +46,8 @@ class Impostor(grpc.GenericRpcHandler):
 @pytest.fixture
 def impostor():
     handler = Impostor()
-    with ThreadPoolExecutor(4) as threads:
-        server = grpc.server(threads, [handler])
-        handler.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-        server.start()
+    with serving(handler) as handler.address:
         yield handler
-        server.stop(None).wait()
 
 
 @pytest.fixture
