@@ -34,6 +34,23 @@ def test_the_round_trip_is_held_against_each_kind_of_echo(daemons, pytestconfig)
         assert 0 < float(low) <= float(ratio) <= float(high)
 
 
+@pytest.mark.script
+@pytest.mark.parametrize(
+    ("flags", "count"),
+    [(["--sizes", "small"], 23), (["--sizes", "large", "--kernels", "jacobi_2d", "mandelbrot"], 2)],
+)
+def test_whole_programs_agree_with_numpy_and_state_ratios(daemons, pytestconfig, flags, count):
+    script = pytestconfig.rootpath / "benchmarks/programs.py"
+    programs = daemons.start([sys.executable, script, "--rounds", 1, "--settle", 0, *flags])
+    assert programs.wait() == 0
+    rows = [line.replace(",", "").split("|")[2:-1] for line in programs.log.splitlines()]
+    figures = [[float(cell) for cell in row] for row in [r for r in rows if len(r) == 4][2:]]
+    assert len(figures) == count
+    for local_ms, remote_ms, ratio, _ in figures:
+        assert ratio == pytest.approx(remote_ms / local_ms, rel=0.02)
+    assert "geometric mean" in programs.log and "the worst" in programs.log
+
+
 MEDIANS = {
     "chain_us_per_op": {"afield": 5, "afield-direct": 6, "monarch": 50, "dask": 6000, "numpy": 0.5},
     "roundtrip_us": {"afield": 260, "afield-direct": 120, "torch": 200, "grpc-relay-asyncio": 200},
