@@ -151,6 +151,9 @@ class Op:
     # It works on variables, which lie in the worker's own process. So at any size it runs whole on
     # the executor's thread, where a cancel cannot split it.
     on_variables: bool = False
+    # bind(**attributes) gives a function of the operands that does what `kernel` does with NumPy,
+    # in fewer calls, or None for attributes that it does not serve.
+    bind: Callable[..., Callable[..., Any] | None] | None = None
 
     @property
     def is_stateful(self) -> bool:

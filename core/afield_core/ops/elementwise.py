@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from afield_core.dtypes import DType
 from afield_core.op import CONSTANT, Effect, Family, Gradient, Op, Recorded, ZeroD
 from afield_core.ops.rules.chain_rule import (
@@ -60,6 +62,10 @@ def in_place(op: Op, own_kernel: Callable[..., Any] | None = None) -> Op:
     name = op.name
     kernel = own_kernel or (lambda xp, target, other: getattr(xp, name)(target, other, out=target))
 
+    def bind() -> Callable[..., Any]:
+        ufunc = getattr(np, name)
+        return lambda target, other: ufunc(target, other, out=target)
+
     def infer(target: Spec, other: Spec | Scalar) -> list[Spec]:
         require_writable(target)
         if isinstance(other, Spec):
@@ -80,6 +86,7 @@ def in_place(op: Op, own_kernel: Callable[..., Any] | None = None) -> Op:
         gradient=WRITES,
         cost=op.cost,
         out_of_place=op,
+        bind=None if own_kernel else bind,
     )
 
 

@@ -4,9 +4,10 @@ An index is a `pattern` attribute, with one entry for each of its parts, and ope
 changes from one turn of a loop to the next, so that the loop's ops all have one signature.
 """
 
+import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import EllipsisType
 from typing import Any, TypeAlias
 
@@ -33,12 +34,25 @@ WHOLE = ":"
 POSITION = "i"
 # The next operand: a tensor of integers or a mask.
 ARRAY = "a"
+# The next three operands: the start, stop and step of a slice. Their values decide the shape, which
+# inference may not see. So only a client that has worked the shape out by itself sends this.
+SPAN = "s"
 # A pair is the length and the step of a slice, and the next operand is its start. None, Ellipsis
 # and the bools mean what they do to NumPy.
 Entry: TypeAlias = str | tuple[int, int] | bool | EllipsisType | None
 Pattern: TypeAlias = tuple[Entry, ...]
 
 _EVERYTHING = slice(None)
+_LONGEST_COMPILED = 16
+# Each entry as Python, with a gap for each operand.
+_SOURCES: dict[Entry, str] = {
+    WHOLE: "whole",
+    POSITION: "index({})",
+    SPAN: "slice({}, {}, {})",
+    ARRAY: "{}",
+    None: "None",
+    Ellipsis: "...",
+}
 
 
 def _key(pattern: Pattern, operands: Sequence[Any]) -> tuple[Any, ...]:
@@ -49,6 +63,8 @@ def _key(pattern: Pattern, operands: Sequence[Any]) -> tuple[Any, ...]:
             key.append(operator.index(next(remaining)))
         elif entry == WHOLE:
             key.append(_EVERYTHING)
+        elif entry == SPAN:
+            key.append(slice(next(remaining), next(remaining), next(remaining)))
         elif isinstance(entry, tuple):
             length, step = entry
             start = next(remaining)
@@ -57,6 +73,23 @@ def _key(pattern: Pattern, operands: Sequence[Any]) -> tuple[Any, ...]:
         else:
             key.append(next(remaining) if entry == ARRAY else entry)
     return tuple(key)
+
+
+@functools.lru_cache(1024)
+def _compiled(template: str, *, pattern: Pattern) -> Callable[..., Any] | None:
+    """A kernel that builds its key without a loop. All of its source comes from this module."""
+    if len(pattern) > _LONGEST_COMPILED or not all(entry in _SOURCES for entry in pattern):
+        return None
+    key = "".join(f"{_SOURCES[entry]}, " for entry in pattern)
+    operands = [f"operand{n}" for n in range(key.count("{}"))]
+    source = template.format(operands=", ".join(operands), key=f"({key.format(*operands)})")
+    names = {"whole": _EVERYTHING, "index": operator.index, "assign": operator.setitem}
+    kernel: Callable[..., Any] = eval(source, names)
+    return kernel
+
+
+_bind_select = functools.partial(_compiled, "lambda x, {operands}: x[{key}]")
+_bind_setitem = functools.partial(_compiled, "lambda x, value, {operands}: assign(x, {key}, value)")
 
 
 def _is_mask(operand: Spec | Scalar) -> bool:
@@ -71,11 +104,12 @@ def require_mask_fits(mask: Shape, indexed: Shape) -> None:
 
 def _selected_shape(shape: Shape, pattern: Pattern, operands: Sequence[Spec | Scalar]) -> Shape:
     """The shape of what the index selects, if each mask picks a single element."""
-    indexed = len(operands) + pattern.count(WHOLE)
+    indexed = len(operands) + pattern.count(WHOLE) - 2 * pattern.count(SPAN)
     indexed += sum(len(shape_of(operand)) - 1 for operand in operands if _is_mask(operand))
     if indexed > len(shape):
         raise IndexError(f"too many indices: {indexed} for a tensor of shape {shape}")
-    remaining, axes = iter(operands), iter(shape)
+    remaining: Iterator[Any] = iter(operands)
+    axes = iter(shape)
     lengths: list[int] = []
     # Positions, arrays and bools broadcast together. These are their shapes and their places.
     picks: list[Shape] = []
@@ -88,6 +122,9 @@ def _selected_shape(shape: Shape, pattern: Pattern, operands: Sequence[Spec | Sc
             lengths.extend(next(axes) for _ in range(len(shape) - indexed))
         elif entry == WHOLE:
             lengths.append(next(axes))
+        elif entry == SPAN:
+            span = slice(next(remaining), next(remaining), next(remaining))
+            lengths.append(len(range(next(axes))[span]))
         elif isinstance(entry, tuple):
             next(remaining), next(axes)
             lengths.append(entry[0])
@@ -265,10 +302,23 @@ def untaken_along(xp: Any, at: Recorded, g: Any, positions: Any, axis: int | Non
 
 
 SLICE = Op(
-    "slice", _infer_slice, _select, Effect.VIEW, gradient=_select_gradient, zero_d=ZeroD.ARRAY
+    "slice",
+    _infer_slice,
+    _select,
+    Effect.VIEW,
+    gradient=_select_gradient,
+    zero_d=ZeroD.ARRAY,
+    bind=_bind_select,
 )
 # An index with arrays or bools, or one that names a single element: NumPy copies these.
-GATHER = Op("getitem", _infer_gather, _select, cost=_indexing_cost, gradient=_select_gradient)
+GATHER = Op(
+    "getitem",
+    _infer_gather,
+    _select,
+    cost=_indexing_cost,
+    gradient=_select_gradient,
+    bind=_bind_select,
+)
 SETITEM = Op(
     "setitem",
     _infer_setitem,
@@ -279,6 +329,7 @@ SETITEM = Op(
     ),
     gradient=WRITES,
     early_errors=(IndexError, ValueError),
+    bind=_bind_setitem,
 )
 TAKE = Op(
     "take",

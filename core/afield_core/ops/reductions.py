@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from afield_core.dtypes import DType
@@ -31,6 +32,15 @@ from afield_core.spec import Array, Scalar, Shape, Spec
 Axes: TypeAlias = int | tuple[int, ...] | None
 
 
+# The ufunc that NumPy's method of this name reduces with, after some Python of its own.
+_UFUNCS: dict[str, np.ufunc] = {
+    "max": np.maximum,
+    "min": np.minimum,
+    "prod": np.multiply,
+    "sum": np.add,
+}
+
+
 def reduced_shape(shape: Shape, axis: Axes, keepdims: bool) -> Shape:
     axes = (
         range(len(shape)) if axis is None or not shape else normalize_axis_tuple(axis, len(shape))
@@ -47,7 +57,20 @@ def reduction(name: str, kernel: Callable[..., Any], gradient: Gradient, cost: f
         dtype = probe_dtype(kernel, x, axis=axis, keepdims=keepdims, **options)
         return Spec(reduced_shape(spec_of(x).shape, axis, keepdims), dtype)
 
-    return Op(name, infer, kernel, family=Family.REDUCTION, gradient=gradient, cost=cost)
+    def bind(*, axis: Axes, keepdims: bool, dtype: DType | None = None) -> Callable[..., Any]:
+        reduce: Callable[..., Any] = _UFUNCS[name].reduce
+        # A reduction in blocks overrides `keepdims`.
+        return lambda x, *, keepdims=keepdims: reduce(x, axis, dtype, None, keepdims)
+
+    return Op(
+        name,
+        infer,
+        kernel,
+        family=Family.REDUCTION,
+        gradient=gradient,
+        cost=cost,
+        bind=bind if name in _UFUNCS else None,
+    )
 
 
 def _plain(name: str, gradient: Gradient) -> Op:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from afield_core import dtypes
 from afield_core.errors import ProtocolError
@@ -18,6 +19,7 @@ from afield_proto.v1 import stream_pb2 as pb
 _ARRAY_HEADER = struct.Struct("<qH")
 _LENGTH_BYTES = 4
 _REMEMBERED_SPECS = 256
+_SCALARS = (int, float, complex, np.generic)
 
 
 class Batch:
@@ -45,15 +47,25 @@ class Batch:
     def constants(self) -> list[Any]:
         if self._rest is None:
             return []
-        constants = [codec.read_value(constant) for constant in self._rest.constants[:]]
-        if not all(isinstance(each, int | float | complex | np.generic) for each in constants):
-            raise ProtocolError("an operand must be a tensor or a scalar")
-        return constants
+        return list(map(_read_constant, self._rest.constants[:]))
+
+
+def _read_constant(value: pb.Value) -> Any:
+    if value.HasField("array"):
+        try:
+            spec = _unpacked_spec(value.array.spec)
+            return np.frombuffer(value.array.data, spec.dtype).reshape(spec.shape)
+        except (DecodeError, ValueError):
+            raise ProtocolError("an array among the constants does not match its spec") from None
+    scalar = codec.read_value(value)
+    if not isinstance(scalar, _SCALARS):
+        raise ProtocolError("an operand must be a tensor, a scalar or a small array")
+    return scalar
 
 
 def write_array(array_id: int, array: Array) -> bytes:
     """Its part of an ARRAYS frame."""
-    spec = _packed_spec(array.shape, array.dtype)
+    spec = packed_spec(array.shape, array.dtype)
     return _ARRAY_HEADER.pack(array_id, len(spec)) + spec + array.tobytes()
 
 
@@ -84,7 +96,7 @@ def read_batch(body: memoryview) -> Batch:
 
 
 @functools.lru_cache(_REMEMBERED_SPECS)
-def _packed_spec(shape: tuple[int, ...], dtype: dtypes.DType) -> bytes:
+def packed_spec(shape: tuple[int, ...], dtype: dtypes.DType) -> bytes:
     codec.write_spec(shape, dtype, message := pb.Spec())
     return message.SerializeToString()
 

@@ -140,7 +140,7 @@ class Batch(_message.Message):
     def __init__(self, words: _Optional[bytes] = ..., definitions: _Optional[_Iterable[_Union[Definition, _Mapping]]] = ..., constants: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., sites: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Definition(_message.Message):
-    __slots__ = ("op", "attributes", "operands", "results", "site", "cost_ns", "result_bytes", "package", "plugin_version", "device", "role", "shared_assignments", "rebinds")
+    __slots__ = ("op", "attributes", "operands", "results", "integers", "site", "cost_ns", "result_bytes", "serves_many_shapes", "package", "plugin_version", "device", "role", "shared_assignments", "rebinds")
     class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         COMPUTES: _ClassVar[Definition.Role]
@@ -162,9 +162,11 @@ class Definition(_message.Message):
     ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     OPERANDS_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
+    INTEGERS_FIELD_NUMBER: _ClassVar[int]
     SITE_FIELD_NUMBER: _ClassVar[int]
     COST_NS_FIELD_NUMBER: _ClassVar[int]
     RESULT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SERVES_MANY_SHAPES_FIELD_NUMBER: _ClassVar[int]
     PACKAGE_FIELD_NUMBER: _ClassVar[int]
     PLUGIN_VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -175,19 +177,21 @@ class Definition(_message.Message):
     attributes: _containers.MessageMap[str, Value]
     operands: int
     results: int
+    integers: int
     site: str
     cost_ns: float
     result_bytes: float
+    serves_many_shapes: bool
     package: str
     plugin_version: int
     device: int
     role: Definition.Role
     shared_assignments: int
     rebinds: bool
-    def __init__(self, op: _Optional[str] = ..., attributes: _Optional[_Mapping[str, Value]] = ..., operands: _Optional[int] = ..., results: _Optional[int] = ..., site: _Optional[str] = ..., cost_ns: _Optional[float] = ..., result_bytes: _Optional[float] = ..., package: _Optional[str] = ..., plugin_version: _Optional[int] = ..., device: _Optional[int] = ..., role: _Optional[_Union[Definition.Role, str]] = ..., shared_assignments: _Optional[int] = ..., rebinds: bool = ...) -> None: ...
+    def __init__(self, op: _Optional[str] = ..., attributes: _Optional[_Mapping[str, Value]] = ..., operands: _Optional[int] = ..., results: _Optional[int] = ..., integers: _Optional[int] = ..., site: _Optional[str] = ..., cost_ns: _Optional[float] = ..., result_bytes: _Optional[float] = ..., serves_many_shapes: bool = ..., package: _Optional[str] = ..., plugin_version: _Optional[int] = ..., device: _Optional[int] = ..., role: _Optional[_Union[Definition.Role, str]] = ..., shared_assignments: _Optional[int] = ..., rebinds: bool = ...) -> None: ...
 
 class Value(_message.Message):
-    __slots__ = ("boolean", "integer", "big_integer", "real", "complex", "typed_scalar", "text", "dtype", "tuple", "slice", "ellipsis")
+    __slots__ = ("boolean", "integer", "big_integer", "real", "complex", "typed_scalar", "text", "dtype", "tuple", "slice", "ellipsis", "array")
     class Values(_message.Message):
         __slots__ = ("items",)
         ITEMS_FIELD_NUMBER: _ClassVar[int]
@@ -207,6 +211,13 @@ class Value(_message.Message):
         dtype: str
         data: bytes
         def __init__(self, dtype: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
+    class SmallArray(_message.Message):
+        __slots__ = ("spec", "data")
+        SPEC_FIELD_NUMBER: _ClassVar[int]
+        DATA_FIELD_NUMBER: _ClassVar[int]
+        spec: bytes
+        data: bytes
+        def __init__(self, spec: _Optional[bytes] = ..., data: _Optional[bytes] = ...) -> None: ...
     BOOLEAN_FIELD_NUMBER: _ClassVar[int]
     INTEGER_FIELD_NUMBER: _ClassVar[int]
     BIG_INTEGER_FIELD_NUMBER: _ClassVar[int]
@@ -218,6 +229,7 @@ class Value(_message.Message):
     TUPLE_FIELD_NUMBER: _ClassVar[int]
     SLICE_FIELD_NUMBER: _ClassVar[int]
     ELLIPSIS_FIELD_NUMBER: _ClassVar[int]
+    ARRAY_FIELD_NUMBER: _ClassVar[int]
     boolean: bool
     integer: int
     big_integer: bytes
@@ -229,7 +241,8 @@ class Value(_message.Message):
     tuple: Value.Values
     slice: Value.Values
     ellipsis: bool
-    def __init__(self, boolean: bool = ..., integer: _Optional[int] = ..., big_integer: _Optional[bytes] = ..., real: _Optional[float] = ..., complex: _Optional[_Union[Value.Complex, _Mapping]] = ..., typed_scalar: _Optional[_Union[Value.TypedScalar, _Mapping]] = ..., text: _Optional[str] = ..., dtype: _Optional[str] = ..., tuple: _Optional[_Union[Value.Values, _Mapping]] = ..., slice: _Optional[_Union[Value.Values, _Mapping]] = ..., ellipsis: bool = ...) -> None: ...
+    array: Value.SmallArray
+    def __init__(self, boolean: bool = ..., integer: _Optional[int] = ..., big_integer: _Optional[bytes] = ..., real: _Optional[float] = ..., complex: _Optional[_Union[Value.Complex, _Mapping]] = ..., typed_scalar: _Optional[_Union[Value.TypedScalar, _Mapping]] = ..., text: _Optional[str] = ..., dtype: _Optional[str] = ..., tuple: _Optional[_Union[Value.Values, _Mapping]] = ..., slice: _Optional[_Union[Value.Values, _Mapping]] = ..., ellipsis: bool = ..., array: _Optional[_Union[Value.SmallArray, _Mapping]] = ...) -> None: ...
 
 class Scope(_message.Message):
     __slots__ = ("id", "parent", "timeout_s", "fail_fast", "reason")

@@ -1,5 +1,6 @@
 """The base class of devices, which is also the NumPy backend's one device."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,6 +18,10 @@ class Device:
 
     def kernel(self, op: Op, attributes: Mapping[str, Any]) -> Callable[..., Any]:
         """A function of the operands."""
+        # Attributes that the op does not take are left to fail in the kernel, as that op's failure.
+        with contextlib.suppress(TypeError):
+            if op.bind and (bound := op.bind(**attributes)):
+                return bound
         return functools.partial(op.kernel, np, **attributes)
 
     def place(self, array: Array) -> Any:

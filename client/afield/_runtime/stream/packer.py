@@ -5,9 +5,9 @@ from __future__ import annotations
 import array
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from afield._runtime.stream.counters import Counters
 from afield._runtime.stream.entries import Entry, Instruction
 from afield._runtime.stream.small_uploads import SmallUploads
 from afield._runtime.waiting import Request
@@ -22,23 +22,6 @@ if TYPE_CHECKING:
     from afield._runtime.cancel_scope import CancelScope
 
 _BATCH_WORDS = 32_768
-
-
-@dataclass
-class Counters:
-    """One stream's traffic so far. Bytes are those of arrays.
-
-    The receiving thread writes `reads` and `bytes_received`, and afield-sender the rest. With one
-    writer each, they need no lock.
-    """
-
-    ops: int = 0
-    reads: int = 0
-    bytes_sent: int = 0
-    bytes_received: int = 0
-    bytes_copied: int = 0
-    # A worker that has received this many words has every op that has been packed.
-    words_through_ops: int = 0
 
 
 class BatchBuilder:

@@ -81,7 +81,7 @@ class CancelCost:
                 latest = each.summary if self._of(each.results) & self._held else None
             elif latest and latest.role != Definition.VIEWS and each.released < self._last_wait:
                 old = self._arrays.get(each.released)
-                is_alike = old is not None and old.ndim and old.nbytes == latest.result_bytes
+                is_alike = old is not None and old.ndim and _may_give(latest, old.nbytes)
                 if is_alike and not self._of([each.released]) & self._held:
                     return True
         return False
@@ -101,3 +101,7 @@ class CancelCost:
 
 def _role(each: Instruction) -> int:
     return each.summary.role if each.summary else Definition.COMPUTES
+
+
+def _may_give(op: OpSummary, nbytes: int) -> bool:
+    return nbytes <= op.result_bytes if op.serves_many_shapes else nbytes == op.result_bytes

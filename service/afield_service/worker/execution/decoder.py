@@ -5,7 +5,7 @@ An instruction starts with a released tensor's id, negated, or an opcode, or a d
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from afield_core.errors import ProtocolError
 from afield_proto.encoding.bodies import Batch
@@ -46,6 +46,21 @@ def end_of(words: list[int], at: int, op: OpSummary | None) -> int:
     return end
 
 
+def with_constants(
+    op: OpSummary, arguments: list[int], constants: list[Any]
+) -> tuple[list[int], list[Any]]:
+    """An op's arguments, with its integers moved to a list of constants of its own."""
+    first = len(arguments) - op.integers
+    words, own = arguments[:first], arguments[first:]
+    for place in range(op.results, first):
+        if words[place] <= 0:
+            if -words[place] >= len(constants):
+                raise ProtocolError("an operand names a constant that the batch lacks")
+            own.append(constants[-words[place]])
+            words[place] = 1 - len(own)
+    return [*words, *range(0, -op.integers, -1)], own
+
+
 def op_instruction(op: OpSummary, arguments: list[int], scope_id: int | None = None) -> Instruction:
     return Instruction(arguments[: op.results], arguments[op.results :], op, scope_id=scope_id)
 
@@ -68,7 +83,7 @@ def decode(
                 elif at <= done:
                     continue
                 elif op:
-                    yield op_instruction(op, arguments, scope_id)
+                    yield op_instruction(op, arguments[: len(arguments) - op.integers], scope_id)
                 elif word < 0:
                     yield Instruction(released=-word)
                 elif word == pb.ENTER:

@@ -2,7 +2,6 @@
 
 import contextvars
 import itertools
-import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -22,12 +21,13 @@ from afield_service.worker.execution.chain import Chain
 from afield_service.worker.execution.failed_writes import FailedWrites
 from afield_service.worker.execution.failure_reporter import FailureReporter
 from afield_service.worker.execution.function_calls import FunctionCalls
-from afield_service.worker.execution.op_runner import OpRunner, as_results
+from afield_service.worker.execution.op_runner import OpRunner
+from afield_service.worker.execution.quick import QuickOps
 from afield_service.worker.execution.requests import Requests
 from afield_service.worker.execution.run_state import RunState
 from afield_service.worker.execution.transfers import Transfers
 from afield_service.worker.execution.worker_runtime import WorkerRuntime
-from afield_service.worker.ops.definition import UNCHECKED_BYTES, Definition
+from afield_service.worker.ops.definition import Definition
 
 # How long a held-back chain waits for the releases and ops that may follow it.
 _CHAIN_LINGER_S = 0.001
@@ -59,6 +59,7 @@ class Executor:
         reporter = FailureReporter(state, runtime.name)
         failed_writes = FailedWrites(state, reporter)
         self._runner = OpRunner(runtime, state, reporter, failed_writes, stateful_kernels)
+        self._quick = QuickOps(state, batches.abandoned, self._runner.kernel_thread)
         self._calls = FunctionCalls(state, failed_writes, runtime.define, self._run_function)
         self._transfers = Transfers(runtime, state, reporter, limits.rank)
         self._requests = Requests(state, self._transfers)
@@ -67,8 +68,6 @@ class Executor:
         self._batch = Batch(b"", None, 0)
         # The running batch, and a word before which all of its instructions have been taken up.
         self._position = self._batch, 0
-        # The last op to begin. It gives a run of small ops a line.
-        self._latest: Definition | None = None
         self._lock = threading.Lock()
         self._is_on_host = runtime.devices == [HOST]
         # A short op might have to wait for one of these, inside BLAS.
@@ -76,8 +75,6 @@ class Executor:
         self._chain: Chain | None = None
         self._running_chain: Chain | None = None
         self.arrived_words = 0
-        # What quick ops may still make before the memory limit is looked at again.
-        self._allowance = self._granted = 0
         # NumPy keeps its error settings in a context, and the polling thread's are not ours.
         self._quietly = contextvars.Context().run
         self._quietly(np.seterr, all="ignore")
@@ -140,13 +137,13 @@ class Executor:
         self._batches.add(batch)
 
     def _run_short(self, words: list[int], constants: list[Any]) -> int:
-        at, end = self._run_quick(words, 0, constants, _SHORT_OP_NS), len(words)
+        at, end = self._quick.run(words, 0, self._definitions, constants, _SHORT_OP_NS), len(words)
         while at + _READ_WORDS <= end and words[at] == pb.READ:
             if not self._requests.read_at_once(words[at + 1], words[at + 2]):
                 break
             at += _READ_WORDS
             if at < end:
-                at = self._run_quick(words, at, constants, _SHORT_OP_NS)
+                at = self._quick.run(words, at, self._definitions, constants, _SHORT_OP_NS)
         return at
 
     def activity(self) -> pb.Activity:
@@ -159,8 +156,8 @@ class Executor:
         elif transfer := self._transfers.running:
             activity.op, activity.site = transfer[0], transfer[1][:_SITE_LIMIT]
             activity.running_s = time.monotonic() - transfer[2]
-        elif activity.busy and self._latest:
-            activity.site = self._latest.site[:_SITE_LIMIT]
+        elif activity.busy and self._quick.latest:
+            activity.site = self._quick.latest.site[:_SITE_LIMIT]
         return activity
 
     @property
@@ -201,63 +198,12 @@ class Executor:
         at = 0
         while at < len(words):
             if not (self._chain or self._timeline.is_on):
-                at = self._run_quick(words, at, constants)
+                loop = self._quick.skip if self._state.scope.reason else self._quick.run
+                at = loop(words, at, self._definitions, constants)
             if at < len(words):
                 if not self._state.call:
                     self._position = self._batch, at
                 at = self._run_one(words, at, constants)
-
-    def _run_quick(
-        self, words: list[int], at: int, constants: list[Any], below_ns: float = math.inf
-    ) -> int:
-        """The hot loop. It stops at the first instruction that is not a quick op or a release."""
-        arrays, failures, poisoned = self._store.arrays, self._store.failures, self._store.poisoned
-        definitions, scope, ndarray = self._definitions, self._state.scope, np.ndarray
-        abandoned, allowance, end = self._batches.abandoned, self._allowance, len(words)
-        counters = self._counters
-        while at < end:
-            word = words[at]
-            if word < 0:
-                if arrays.pop(-word, None) is None:
-                    failures.pop(-word, None)
-                at += 1
-                continue
-            definition = definitions.get(word)
-            if definition is None or definition.quick_ns >= below_ns:
-                break
-            following = at + definition.words
-            allowance -= definition.footprint
-            if allowance < 0 or following > end or scope.reason or poisoned or abandoned:
-                break
-            self._latest = definition
-            try:
-                if following == at + 4:
-                    first, second = words[at + 2], words[at + 3]
-                    result = definition.kernel(
-                        arrays[first] if first > 0 else constants[-first],
-                        arrays[second] if second > 0 else constants[-second],
-                    )
-                elif following == at + 3 and words[at + 2] > 0:
-                    result = definition.kernel(arrays[words[at + 2]])
-                else:
-                    result = definition.kernel(
-                        *[arrays[n] if n > 0 else constants[-n] for n in words[at + 2 : following]]
-                    )
-                if type(result) is not ndarray:
-                    is_scalar = isinstance(result, np.generic)
-                    result = np.asarray(result) if is_scalar else as_results(result, 1)[0]
-            except Exception:
-                # Whatever went wrong does so again in the runner, where it is given its name.
-                break
-            arrays[words[at + 1]] = result
-            del result
-            counters.ops += 1
-            at = following
-        if allowance < 0:
-            room = self._state.account.note(self._granted)
-            allowance = self._granted = max(0, min(UNCHECKED_BYTES, int(room)))
-        self._allowance = allowance
-        return at
 
     def _run_one(self, words: list[int], at: int, constants: list[Any]) -> int:
         word, chain = words[at], self._chain
@@ -281,13 +227,19 @@ class Executor:
     def _run_recorded(self, definition: Definition, words: list[int], constants: list[Any]) -> None:
         """A quick op stays quick, or its span would show mostly the runner's checks."""
         self._timeline.begin()
-        if self._run_quick(words, 0, constants):
+        if self._quick.run(words, 0, self._definitions, constants):
             self._timeline.add_op(definition, words[1:])
         else:
             self._run_op(definition, words[1:], constants)
 
     def _run_op(self, definition: Definition, arguments: list[int], constants: list[Any]) -> None:
-        self._latest = definition
+        self._quick.latest = definition
+        if definition.integers:
+            arguments, constants = decoder.with_constants(definition, arguments, constants)
+        if error := self._quick.take_error():
+            self._runner.fail_write(definition, arguments, error)
+            self._counters.ops += 1
+            return
         if chain := self._chain:
             if chain.add(definition, arguments, constants):
                 return

@@ -1,4 +1,4 @@
-"""Runs the ops that the executor's hot loop leaves: large, failing, cancelled or writing ones."""
+"""Runs the ops that the executor's hot loop leaves: large, failing or cancelled ones."""
 
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -86,6 +86,14 @@ class OpRunner:
                 failed_writes.propagate(definition, operands, outcome)
         self._account.settle()
 
+    def fail_write(self, definition: Definition, operand_ids: list[int], error: Exception) -> None:
+        """For a write that raised in the hot loop. It may be half done, and so is not run again."""
+        failure = self._reporter.failure_of(error, definition.op.name, definition.site)
+        failure = self._reporter.report_op(failure, operand_ids[-1])
+        self._state.note_failure(failure)
+        has_begun = not isinstance(error, definition.op.early_errors)
+        self._failed_writes.note_failure(definition, operand_ids, failure, has_begun)
+
     def run_chain(self, chain: Chain) -> None:
         remaining: Collection[Any] = chain.released
         kept, env = chain.results.difference(remaining), self._env(chain.results)
@@ -108,13 +116,14 @@ class OpRunner:
         self, definition: Definition, operands: list[Any], result_ids: list[int], words: list[int]
     ) -> list[Array] | Failure:
         op, reporter = definition.op, self._reporter
+        reason = None if op.effect is Effect.VIEW else self._state.stop_reason(result_ids)
+        if reason and not (definition.skipped and definition.skipped[0] is reason):
+            definition.skipped = reason, reporter.failure_of(reason, op.name, definition.site)
         for operand in operands:
             if type(operand) is Failure:
                 reporter.report(operand, is_new=False)
                 return operand
-        if op.effect is not Effect.VIEW and (reason := self._state.stop_reason(result_ids)):
-            if not definition.skipped or definition.skipped[0] is not reason:
-                definition.skipped = reason, reporter.failure_of(reason, op.name, definition.site)
+        if reason and definition.skipped:
             return definition.skipped[1]
         try:
             return self._compute(definition, operands, result_ids)

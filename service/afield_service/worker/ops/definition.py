@@ -28,10 +28,12 @@ class OpSummary:
     """As much of a definition as it takes to decode queued instructions and to weigh a cancel."""
 
     def __init__(self, message: pb.Definition) -> None:
-        self.results, self.words = message.results, 1 + message.results + message.operands
+        self.results, self.integers = message.results, message.integers
+        self.words = 1 + message.results + message.operands + message.integers
         self.role, self.rebinds = message.role, message.rebinds
         self.shared_assignments = message.shared_assignments
         self.result_bytes = message.result_bytes
+        self.serves_many_shapes = message.serves_many_shapes
 
 
 class Definition(OpSummary):
@@ -43,7 +45,7 @@ class Definition(OpSummary):
     def __init__(
         self, message: pb.Definition, settings: WorkerSettings, device: Device = HOST
     ) -> None:
-        if max(message.operands, message.results) > limits.OPERANDS:
+        if max(message.operands + message.integers, message.results) > limits.OPERANDS:
             raise ProtocolError(f"an op has at most {limits.OPERANDS} operands and results")
         if message.ByteSize() > limits.ATTRIBUTE_BYTES:
             raise ProtocolError(f"an op's attributes take at most {limits.ATTRIBUTE_BYTES} bytes")
@@ -62,7 +64,7 @@ class Definition(OpSummary):
             raise ProtocolError("the attribute dtype must be one of afield's dtypes")
         ufunc = getattr(np, op.ufunc) if op.ufunc and device is HOST else None
         # With one operand too many, a ufunc would write to it.
-        is_bare = ufunc and ufunc.nin == message.operands and not self.attributes
+        is_bare = ufunc and ufunc.nin == message.operands and not (self.attributes or self.integers)
         self._ufunc = ufunc if is_bare else None
         self.kernel: Callable[..., Any] = self._ufunc or device.kernel(op, self.attributes)
         self.device = device
@@ -86,18 +88,20 @@ class Definition(OpSummary):
             # That order depends on the whole operand's flags, which no block has.
             and self.attributes.get("order") != "A"
         )
-        self.is_quick = (
-            self.results == 1
-            and 0 < message.result_bytes < UNCHECKED_BYTES
-            and self.cost_ns < settings.step_s * 1e9 / 5
+        is_brief = (
+            self.cost_ns < settings.step_s * 1e9 / 5
             and not (self.is_fusable or op.is_stateful)
             # The hot loop does not say how far it has got, and these are counted if dropped.
             and not message.shared_assignments
         )
+        self.is_quick = is_brief and self.results == 1 and 0 < self.result_bytes < UNCHECKED_BYTES
+        is_quick_write = is_brief and self.is_write and not (self.is_large or op.on_variables)
         # Its cost if the executor's hot loop may run it, and otherwise infinite.
         self.quick_ns = math.inf
-        if self.is_quick:
+        if self.is_quick or is_quick_write:
             self.quick_ns = self.cost_ns if ops.is_built_in(op) else _PLUGIN_NS
+        # Skipping it does nothing but fail its one result.
+        self.only_computes = self.role == pb.Definition.COMPUTES and self.results == 1
         # The last cancel that skipped it, since a queue may hold it thousands of times.
         self.skipped: tuple[CancelledError, Failure] | None = None
 
