@@ -7,7 +7,7 @@ LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hash
 .PHONY: setup demo check lint reference protos check-protos check-deploy lock cluster cluster-down
 .PHONY: test test-scripts test-deploy test-slow test-page test-ray test-torch test-published
 .PHONY: test-conda test-lower-bounds test-containers
-.PHONY: bench chart bench-load bench-distance bench-scaling
+.PHONY: bench chart bench-load bench-distance bench-scaling bench-programs bench-statements
 
 # Where Python is told not to keep bytecode, each of the many processes would compile it anew.
 setup: .venv/ready
@@ -132,7 +132,8 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 --follow-imports silent \
-	--exclude '/(private_cluster|segments|warm)\.py' client/afield core/afield_core protos/afield_proto
+	--exclude '/(local|private_cluster|segments|unix_socket|warm)\.py' \
+	client/afield core/afield_core protos/afield_proto
 	$(BIN)/lint-imports
 
 protos: .venv-protoc/ready
@@ -151,6 +152,12 @@ bench: setup
 
 chart: setup
 	$(BIN)/python benchmarks/chart.py $(FIGURES) docs/performance.svg
+
+bench-programs: setup
+	$(BIN)/python benchmarks/programs.py $(ARGS)
+
+bench-statements: setup
+	$(BIN)/python benchmarks/statements.py $(ARGS)
 
 # These two use the tests' proxy and daemons.
 bench-load: setup

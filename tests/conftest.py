@@ -8,6 +8,9 @@ os.environ["SCIPY_ARRAY_API"] = "1"
 for name in [name for name in os.environ if name.startswith("AFIELD_")]:
     if not name.startswith("AFIELD_TEST_"):
         del os.environ[name]
+# `make test-grpc`: no worker has a socket, so the same tests run with every stream on gRPC.
+if os.environ.get("AFIELD_TEST_TRANSPORT") == "grpc":
+    os.environ["AFIELD_NO_LOCAL_SOCKET"] = "true"
 
 import psutil  # noqa: E402
 import pytest  # noqa: E402
@@ -17,6 +20,7 @@ from afield_proto import warm  # noqa: E402
 from afield_service.launch import warm as warm_cluster  # noqa: E402
 from contexts import as_default, out_of_sight  # noqa: E402
 from daemons import Daemons  # noqa: E402
+from routes import ROUTES  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -80,10 +84,10 @@ def client(cluster):
         yield context
 
 
-@pytest.fixture(params=["relayed", "direct"])
+@pytest.fixture(params=ROUTES)
 def routed(request, cluster):
     """The same, once by each route."""
-    with af.connect(cluster.address, workers=2, direct=request.param == "direct") as context:
+    with af.connect(cluster.address, workers=2, **ROUTES[request.param]) as context:
         yield context
 
 

@@ -31,9 +31,11 @@ class RiggedWorker:
 
 
 class Rig:
-    def __init__(self, daemons, *flags, workers=2, worker_flags=(), seed=0):
+    """A stream on a worker's socket would pass no proxy, so workers have one only if `is_local`."""
+
+    def __init__(self, daemons, *flags, workers=2, worker_flags=(), seed=0, is_local=False):
         self._daemons, self._flags, self._seed = daemons, flags, seed
-        self._worker_flags = worker_flags
+        self._worker_flags = worker_flags if is_local else (*worker_flags, "--no-local-socket")
         self.coordinator = daemons.coordinator(*flags, env=ENV)
         self.address = self.coordinator.address
         # Between the clients and the coordinator.

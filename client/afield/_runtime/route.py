@@ -33,11 +33,15 @@ class Route:
         hello = Hello(
             context_id=lease.context_id, context_key=lease.context_key, worker=worker.incarnation
         )
+        nearby, deadline_s = (
+            worker.socket if lease.shared_memory else None,
+            self.transport_deadline_s,
+        )
         try:
             with contextlib.closing(self._stub_to(worker, name)) as stub:
                 stub.was_reached = not self.direct
                 while True:
-                    error = stream.driver.keep_dialling(stub, hello, self.transport_deadline_s)
+                    error = stream.driver.keep_dialling(stub, nearby, hello, deadline_s)
                     # A coordinator's silence must not be blamed on a worker.
                     if not isinstance(error, ClusterUnreachableError) or may_blame(worker):
                         return error

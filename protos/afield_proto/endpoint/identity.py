@@ -1,4 +1,4 @@
-"""Identifies a host and a process, so that a daemon can tell that a local client has exited."""
+"""Identifies a host and a process, and tells whether a local process has exited or stopped."""
 
 import contextlib
 import functools
@@ -39,6 +39,13 @@ def has_exited(process: Process) -> bool:
         # /proc may hide other users' processes, so a missing file proves nothing.
         return isinstance(error, ProcessLookupError)
     return stat[_STATE] == b"Z" or int(stat[_START_TICKS]) != process.start_ticks
+
+
+def is_stopped(pid: int) -> bool:
+    """Whether a signal or a debugger holds a process of this host still."""
+    with contextlib.suppress(OSError):
+        return _stat(str(pid))[_STATE] in (b"T", b"t")
+    return False
 
 
 def _namespace() -> str:

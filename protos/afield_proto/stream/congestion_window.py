@@ -90,3 +90,18 @@ class CongestionWindow:
         self._window_bytes = min(max(nbytes, _LEAST_WINDOW_BYTES), limits.UNACKNOWLEDGED_BYTES)
         self._time_after_bytes = min(self._window_bytes // _FRAMES_IN_A_WINDOW, _MOST_UNTIMED_BYTES)
         self._frame_bytes = min(self._time_after_bytes, limits.FRAME_BYTES)
+
+
+class OpenWindow:
+    """Takes a CongestionWindow's place on a local socket, whose own buffer holds a sender back."""
+
+    flight_bytes, delay_s = 0, 0.0
+
+    def allowance(self, now: float) -> int:
+        return limits.FRAME_BYTES
+
+    def note_sent(self, nbytes: int, now: float) -> bool:
+        return False
+
+    def note_acknowledged(self, now: float) -> None:
+        pass

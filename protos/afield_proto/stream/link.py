@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from afield_core.errors import ProtocolError
 from afield_proto import limits
-from afield_proto.stream.congestion_window import CongestionWindow
+from afield_proto.stream.congestion_window import CongestionWindow, OpenWindow
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.stream_pb2 import ACK, HELLO, MOVING, PART, TIMED, Hello
 
@@ -61,7 +61,9 @@ class Link:
         self._ack_after_bytes = min(_ACK_AFTER_BYTES, window_bytes // 2)
         self._connected = False
         self._may_send = False
-        self._congestion = CongestionWindow()
+        # With no network to fill, it times no frame and never counts as moving data.
+        self._is_local = False
+        self._congestion: CongestionWindow | OpenWindow = CongestionWindow()
         # Sent in this epoch and not acknowledged, and then what is to leave before anything new.
         self._kept: deque[bytes] = deque()
         self._unsent: deque[tuple[int, Body]] = deque()
@@ -76,19 +78,21 @@ class Link:
         self._moving = self._other_moving = 0
         self._has_moved = False
 
-    def dial(self, hello: Hello) -> bytes:
+    def dial(self, hello: Hello, *, is_local: bool = False) -> bytes:
         """Begin a new epoch, and give its first frame."""
         # After a break, wait to hear what arrived, or a bad line might only ever carry repeats.
-        self._begin(self.epoch + 1, may_send=self.epoch == 0)
+        self._begin(self.epoch + 1, is_local)
+        if self.epoch == 1:
+            self._resume(0)
         hello.epoch, hello.resume = self.epoch, self.was_answered
         return _HEADER.pack(HELLO, 0, self._received) + hello.SerializeToString()
 
-    def answer(self, hello_frame: bytes) -> bool:
+    def answer(self, hello_frame: bytes, *, is_local: bool = False) -> bool:
         """Take up the dialler's epoch. False if a later one has fenced it."""
         epoch = read_hello(hello_frame).epoch
         if epoch <= self.epoch:
             return False
-        self._begin(epoch, may_send=False)
+        self._begin(epoch, is_local)
         self._resume(_split(hello_frame)[2])
         self._must_greet = True
         return True
@@ -145,7 +149,7 @@ class Link:
                 body = memoryview(body)
                 self._unsent.appendleft((kind, body[most:]))
                 kind, body = PART, body[:most]
-            if self._moving or len(body) < _MOVING_BYTES:
+            if self._is_local or self._moving or len(body) < _MOVING_BYTES:
                 return self._number(kind, body, now)
             # The flag goes ahead, since a large frame may be long in arriving.
             self._unsent.appendleft((kind, body))
@@ -204,8 +208,8 @@ class Link:
         whole, self._parts = self._parts, bytearray()
         return kind, memoryview(whole)
 
-    def _begin(self, epoch: int, *, may_send: bool) -> None:
-        self.epoch, self._connected, self._may_send = epoch, True, may_send
+    def _begin(self, epoch: int, is_local: bool) -> None:
+        self.epoch, self._connected, self._may_send, self._is_local = epoch, True, False, is_local
 
     def _resume(self, ack: int) -> None:
         """Nothing after `ack` can arrive any more, so it is cut anew for a line yet to be timed."""
@@ -215,7 +219,9 @@ class Link:
             self._unsent.appendleft((flags & KIND_BITS, body))
         self._kept_bytes, self._may_send = 0, True
         is_after_break = self._acknowledged > 0 or bool(self._unsent)
-        self._congestion = CongestionWindow(is_after_break=is_after_break)
+        self._congestion = (
+            OpenWindow() if self._is_local else CongestionWindow(is_after_break=is_after_break)
+        )
 
     def _forget_through(self, ack: int) -> int:
         """Gives the number of frames that are newly acknowledged."""

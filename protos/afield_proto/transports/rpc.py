@@ -17,10 +17,9 @@ from afield_proto.endpoint.access import Access
 from afield_proto.endpoint.address import Address
 from afield_proto.transports import proxies
 from afield_proto.transports.error_text import Cause
-from afield_proto.transports.transport import ClientTransport
 from afield_proto.v1 import cluster_pb2
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 VERSION_KEY = "afield-protocol"
 PROOF_KEY = "afield-proof-bin"
 # gRPC takes a deadline that is too far off for one that has passed.
@@ -114,10 +113,10 @@ class Stub:
         # Set once the daemon has been found here. An error from anyone else is then worth a retry.
         self.was_reached = False
         connect_s = min(max(patience_s / 3, 1.0), 10.0)
-        self._ping_interval_s = min(connect_s / 2, limits.PING_INTERVAL_S)
+        self.ping_interval_s = min(connect_s / 2, limits.PING_INTERVAL_S)
         self._options = [
             *_CHANNEL_OPTIONS,
-            *transport_options(self._ping_interval_s),
+            *transport_options(self.ping_interval_s),
             # Despite its name, this is how long one try to connect may take.
             ("grpc.min_reconnect_backoff_ms", round(1000 * connect_s)),
         ]
@@ -170,11 +169,6 @@ class Stub:
     def stream_answers(self, method: str, requests: Iterator[Any]) -> Iterator[Any]:
         """A streaming call's answers, but for the empty ones that a proxy's error page can give."""
         return (answer for answer in self.start(method, requests) if answer.ListFields())
-
-    def dial(self, on_written: Callable[[], object]) -> ClientTransport:
-        """Open a stream. A stub that does so makes one call at a time."""
-        method = f"/{self._service.full_name}/Stream"
-        return ClientTransport(self._channel, method, self._metadata, on_written)
 
     def call(self, method: str, request: Any, timeout_s: float) -> Any:
         """A blocking call that raises afield's errors."""
@@ -245,7 +239,7 @@ class Stub:
 
     def silence_before(self, error: errors.AfieldError) -> float:
         """The seconds for which the daemon may have been gone when a call ended with `error`."""
-        return 2 * self._ping_interval_s if Cause.UNANSWERED_PING.found_in(error) else 0.0
+        return 2 * self.ping_interval_s if Cause.UNANSWERED_PING.found_in(error) else 0.0
 
     def close(self) -> Any:
         with self._lock:

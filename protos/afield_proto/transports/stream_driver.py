@@ -1,10 +1,9 @@
-"""Runs a stream over gRPC, and reconnects it when its call breaks."""
+"""Runs a stream over a Unix socket or gRPC, and reconnects it when its connection breaks."""
 
 import functools
 import math
 import threading
 import time
-from typing import Any
 
 import grpc
 
@@ -12,10 +11,13 @@ from afield_core import alarms, awake
 from afield_core.errors import AfieldError, ClusterUnreachableError
 from afield_proto import limits
 from afield_proto.stream.inbox import Inbox
-from afield_proto.stream.link import KIND_BITS, Link
+from afield_proto.stream.link import Link
 from afield_proto.stream.outbox import Outbox
+from afield_proto.transports import local
+from afield_proto.transports.grpc_calls import CallingEnd
 from afield_proto.transports.rpc import Stub
-from afield_proto.transports.transport import ServerTransport, Transport
+from afield_proto.transports.transport import Transport
+from afield_proto.v1.cluster_pb2 import LocalSocket
 from afield_proto.v1.stream_pb2 import ENVELOPE, Hello
 
 _LONGEST_PAUSE_S = 0.2
@@ -24,11 +26,11 @@ _LONGEST_FRAME_S = 45.0
 
 
 class StreamDriver:
-    """A running stream: it joins an Outbox and an Inbox, through a Link, to the current gRPC call.
+    """A running stream: it joins an Outbox and an Inbox, through a Link, to the current Transport.
 
     It starts no thread. A frame is written by whichever thread calls `flush`, or learns that the
-    last write has ended. Frames are received on the thread in `keep_dialling` or `answer`, and in a
-    server also on gRPC's polling thread. The alarm thread sends heartbeats.
+    last write has ended. Frames are received on the thread in `keep_dialling` or `answer`. The
+    alarm thread sends heartbeats.
 
     `_lock` guards the link, the transport and taking from the outbox. `_delivering` lets one thread
     at a time into the inbox.
@@ -79,14 +81,15 @@ class StreamDriver:
                     alarms.call_at(time.monotonic() + limits.BEAT_S, self._beat)
             finally:
                 self._lock.release()
-            if transport and frame:
-                transport.write(frame)
+            if transport and frame and transport.write(frame):
+                transport.is_busy, self._needs_flush = False, True
 
-    def answer(self, hello_frame: bytes, call: Any) -> None:
-        """Carry the stream on a call that has come in, until that ends or a later one fences it."""
-        transport = ServerTransport(call, self.flush)
+    def answer(self, hello_frame: bytes, transport: Transport) -> None:
+        """Carry the stream on a connection that has come in, until it ends or is fenced."""
         with self._lock:
-            is_wanted = not self._closed.is_set() and self._link.answer(hello_frame)
+            is_wanted = not self._closed.is_set() and self._link.answer(
+                hello_frame, is_local=transport.is_local
+            )
             if is_wanted:
                 self._replace_transport(transport)
             epoch = self._link.epoch
@@ -94,19 +97,24 @@ class StreamDriver:
         if is_wanted:
             self._listen(transport, epoch)
 
-    def keep_dialling(self, stub: Stub, hello: Hello, deadline_s: float) -> AfieldError | None:
-        """Carry the stream until it is closed, refused, or stuck for `deadline_s`."""
+    def keep_dialling(
+        self, stub: Stub, nearby: LocalSocket | None, hello: Hello, deadline_s: float
+    ) -> AfieldError | None:
+        """Carry the stream until it is closed, refused, or stuck for `deadline_s`.
+
+        Each try goes to the worker's socket if this process can use that, and else through `stub`.
+        """
         down_since, pause_s = awake.now(), 0.0
         while not self._closed.wait(pause_s):
-            progress = self._link.progress
+            progress, epoch = self._link.progress, self._link.epoch
             error: AfieldError = ClusterUnreachableError(f"{stub.address} ended the stream")
             try:
-                self._dial(stub, hello)
+                self._dial(stub, nearby, hello)
             except grpc.RpcError as failed:
                 error = stub.explain(failed)
             except AfieldError as failed:
                 error = failed
-            is_heard = self._heard_epoch == hello.epoch
+            is_heard = self._heard_epoch > epoch
             stub.was_reached |= is_heard
             if is_heard and (self._link.progress > progress or not self._link.is_behind):
                 down_since, pause_s = awake.now() - stub.silence_before(error), 0.0
@@ -136,21 +144,34 @@ class StreamDriver:
             self._inbox.clear()
             self._delivering.release()
 
-    def _dial(self, stub: Stub, hello: Hello) -> None:
-        transport = stub.dial(self.flush)
+    def _dial(self, stub: Stub, nearby: LocalSocket | None, hello: Hello) -> None:
+        end = nearby and local.dial(nearby, stub.access, stub.ping_interval_s, self._closed.is_set)
+        if not end:
+            self._greet_and_listen(CallingEnd(stub), hello)
+            return
+        try:
+            self._greet_and_listen(end, hello)
+        finally:
+            end.release()
+
+    def _greet_and_listen(self, transport: Transport, hello: Hello) -> None:
         transport.is_busy = True
         with self._lock:
-            greeting = self._link.dial(hello)
+            greeting = self._link.dial(hello, is_local=transport.is_local)
             self._replace_transport(transport)
         if self._closed.is_set():
             self.close()
-        transport.write(greeting)
+        if transport.write(greeting):
+            transport.is_busy = False
+            self.flush()
         self._listen(transport, hello.epoch)
 
     def _replace_transport(self, transport: Transport | None) -> None:
         if self._transport:
             self._transport.close()
         self._transport = transport
+        if transport:
+            transport.on_written = self.flush
 
     def _listen(self, transport: Transport, epoch: int) -> None:
         try:
@@ -162,26 +183,21 @@ class StreamDriver:
                     self._transport = None
             self.flush()
 
-    def _deliver(self, epoch: int, frame: bytes, may_wait: bool) -> bool:
-        # An envelope may bring an array that has to wait for room, or to be copied.
-        is_slow = bool(frame) and frame[0] & KIND_BITS == ENVELOPE
-        if (is_slow and not may_wait) or not self._delivering.acquire(may_wait):
-            return False
+    def _deliver(self, epoch: int, frame: bytes) -> None:
         try:
-            now = self._heard_at = time.monotonic()
-            with self._lock:
-                fresh = self._link.is_current(epoch) and self._link.accept(frame, now)
-            self._heard_epoch = epoch
-            # The inbox may wait, and what the frame has made room for must not.
-            if is_slow or self._needs_flush:
-                self.flush()
-            if fresh:
-                self._inbox(*fresh)
+            with self._delivering:
+                now = self._heard_at = time.monotonic()
+                with self._lock:
+                    fresh = self._link.is_current(epoch) and self._link.accept(frame, now)
+                self._heard_epoch = epoch
+                # An envelope's array may wait for room, and what the frame has let go must not.
+                if self._needs_flush or (fresh and fresh[0] == ENVELOPE):
+                    self.flush()
+                if fresh:
+                    self._inbox(*fresh)
         finally:
-            self._delivering.release()
             self._clear_inbox_if_closed()
         self.flush()
-        return True
 
     def _beat(self) -> None:
         """gRPC pings a silent connection, and ends it if the answer is stuck behind data."""

@@ -12,7 +12,7 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("name", "incarnation", "address", "host", "pid", "devices", "cores", "memories", "is_held_up")
+    __slots__ = ("name", "incarnation", "address", "host", "pid", "devices", "cores", "memories", "socket", "is_held_up")
     NAME_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,7 @@ class WorkerInfo(_message.Message):
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     CORES_FIELD_NUMBER: _ClassVar[int]
     MEMORIES_FIELD_NUMBER: _ClassVar[int]
+    SOCKET_FIELD_NUMBER: _ClassVar[int]
     IS_HELD_UP_FIELD_NUMBER: _ClassVar[int]
     name: str
     incarnation: int
@@ -30,8 +31,19 @@ class WorkerInfo(_message.Message):
     devices: _containers.RepeatedScalarFieldContainer[str]
     cores: str
     memories: _containers.RepeatedScalarFieldContainer[str]
+    socket: LocalSocket
     is_held_up: bool
-    def __init__(self, name: _Optional[str] = ..., incarnation: _Optional[int] = ..., address: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., cores: _Optional[str] = ..., memories: _Optional[_Iterable[str]] = ..., is_held_up: bool = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., incarnation: _Optional[int] = ..., address: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., cores: _Optional[str] = ..., memories: _Optional[_Iterable[str]] = ..., socket: _Optional[_Union[LocalSocket, _Mapping]] = ..., is_held_up: bool = ...) -> None: ...
+
+class LocalSocket(_message.Message):
+    __slots__ = ("pid", "descriptor", "name")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTOR_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    descriptor: int
+    name: str
+    def __init__(self, pid: _Optional[int] = ..., descriptor: _Optional[int] = ..., name: _Optional[str] = ...) -> None: ...
 
 class View(_message.Message):
     __slots__ = ("id", "workers", "losses", "complete", "coordinator")

@@ -130,6 +130,12 @@ class WorkerSettings(DaemonSettings):
         None,
         "Where the coordinator and other workers reach it, if that is not where it listens.",
     )
+    no_local_socket: bool = _setting(
+        "--no-local-socket",
+        SWITCH,
+        "false",
+        "Take streams over gRPC alone, also from its own user's processes on its host.",
+    )
     name: str | None = _setting("--name", NAME, None, "By default the host's, with the process ID.")
     threads: int | None = _setting(
         "--threads",

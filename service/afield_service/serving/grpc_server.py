@@ -6,7 +6,7 @@ import inspect
 import logging
 import resource
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import grpc
@@ -148,4 +148,12 @@ def _with_status_codes(method: Callable[..., Any]) -> Callable[..., Any]:
         except AfieldError as error:
             _abort(call, error)
 
+    def generator(request: Any, call: Any) -> Iterator[Any]:
+        try:
+            yield from method(request, call)
+        except AfieldError as error:
+            _abort(call, error)
+
+    if inspect.isgeneratorfunction(method):
+        return generator
     return coroutine if inspect.iscoroutinefunction(method) else function

@@ -2,12 +2,12 @@
 
 import logging
 import threading
-from typing import Any
 
 import numpy as np
 
 from afield_core.errors import AfieldError, CancelledError, ContextLostError, ProtocolError
 from afield_proto.encoding.bodies import Batch
+from afield_proto.transports.transport import Transport
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import Lease, QueuedWork, SurveyRequest
 from afield_service.config.logs import ContextLog
@@ -29,8 +29,8 @@ _FREEING_S = 5.0
 class WorkerContext:
     """One client's context on this worker: its tensors, streams, scopes and executor thread.
 
-    It starts afield-executor. gRPC's threads and afield-registration call the rest, and `_lock`
-    only lets the first `end` win.
+    It starts afield-executor. afield-stream, afield-call and afield-registration call the rest, and
+    `_lock` only lets the first `end` win.
     """
 
     def __init__(self, lease: Lease, runtime: WorkerRuntime, dial_peer: DialPeer) -> None:
@@ -54,13 +54,15 @@ class WorkerContext:
         self._thread = threading.Thread(target=self._execute, name="afield-executor", daemon=True)
         self._thread.start()
 
-    def serve(self, hello: pb.Hello, hello_frame: bytes, call: Any) -> None:
+    def serve(self, hello: pb.Hello, hello_frame: bytes, transport: Transport) -> None:
         """Carry one epoch of the stream from the client or from a peer."""
         driver = self._streams.stream_from(hello.peer).driver
         try:
-            driver.answer(hello_frame, call)
+            driver.answer(hello_frame, transport)
         except Exception as error:
             self._fail(error)
+
+    def require_open(self) -> None:
         if self.ending:
             raise self.ending.anew()
 

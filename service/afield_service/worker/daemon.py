@@ -20,6 +20,7 @@ from afield_core.errors import AfieldError
 from afield_proto import limits
 from afield_proto.shm import heap
 from afield_proto.transports import rpc
+from afield_proto.transports.local import LocalListener
 from afield_service.config.settings import SettingsError, WorkerSettings
 from afield_service.serving import grpc_server
 from afield_service.worker.registration import Registration
@@ -58,6 +59,8 @@ class RunningWorker:
         advertised = settings.advertise or settings.listen
         worker.info.address = str(advertised._replace(port=advertised.port or address.port))
         server.start()
+        if not settings.no_local_socket:
+            _listen_locally(worker)
         _log.info("worker %r listening on %s", worker.info.name, address)
         gc.freeze()
 
@@ -96,6 +99,15 @@ class RunningWorker:
             self._registration.maintain()
         except Exception as error:
             self._stops.put(error)
+
+
+def _listen_locally(worker: Worker) -> None:
+    settings = worker.settings
+    try:
+        listener = LocalListener(settings.access, settings.message_bytes, worker.serve_socket)
+        worker.info.socket.CopyFrom(listener.reference)
+    except OSError as error:
+        _log.debug("all streams go over gRPC, since there can be no local socket: %s", error)
 
 
 def serve(settings: WorkerSettings) -> NoReturn:

@@ -22,7 +22,10 @@ from afield_proto.encoding import codec
 from afield_proto.endpoint.address import Address
 from afield_proto.stream.link import read_hello
 from afield_proto.transports import rpc
+from afield_proto.transports.grpc_calls import ServingEnd
 from afield_proto.transports.stream_driver import StreamDriver
+from afield_proto.transports.transport import Transport
+from afield_proto.transports.unix_socket import SocketEnd
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_proto.v1.stream_pb2 import Hello
 from afield_service.config.settings import WorkerSettings
@@ -38,8 +41,8 @@ _REMEMBERED_ENDINGS = 10_000
 class Worker:
     """Answers the worker's gRPC calls (the capitalized methods), and admits and drops contexts.
 
-    afield-call threads, afield-registration and any thread that evicts a context change its tables
-    under `_lock`. Reading them needs no lock.
+    afield-call, afield-stream, afield-registration and any thread that evicts a context change its
+    tables under `_lock`. Reading them needs no lock.
     """
 
     def __init__(self, settings: WorkerSettings) -> None:
@@ -121,15 +124,17 @@ class Worker:
         for lease in self.report_leases():
             self.drop(lease.context_id, WorkerLostError(reason))
 
+    def serve_socket(self, end: SocketEnd) -> None:
+        """Carry a stream on a connection to the local socket. It raises why that was refused."""
+        if (first := end.read()) is not None:
+            with self._admitted(first) as carry:
+                carry(end)
+
     def Stream(self, frames: Iterator[bytes], call: Any) -> Iterator[bytes]:
-        """After the first frame, the context's driver reads and writes the call itself."""
         if (first := next(frames, None)) is not None:
-            hello = read_hello(first)
-            self._require_meant(hello)
-            # A stream that resumes fences its last epoch. Refusing it would lose its tensors.
-            with contextlib.nullcontext() if hello.resume else self._slots.one():
-                self._admit(hello).serve(hello, first, call)
-        return iter(())
+            with self._admitted(first) as carry:
+                end = ServingEnd(frames, call)
+                yield from end.responses(functools.partial(carry, end))
 
     def Cancel(self, request: pb.CancelRequest, _: Any) -> pb.CancelReply:
         if context := self._contexts.get(request.context_id):
@@ -169,6 +174,17 @@ class Worker:
     def _ask_about_name(self, request: pb.NameRequest, timeout_s: float) -> pb.NameReply:
         reply: pb.NameReply = self.coordinator.call("Name", request, timeout_s)
         return reply
+
+    @contextlib.contextmanager
+    def _admitted(self, hello_frame: bytes) -> Iterator[Callable[[Transport], None]]:
+        """Gives what carries the stream that begins so, and afterwards raises its context's end."""
+        hello = read_hello(hello_frame)
+        self._require_meant(hello)
+        # A stream that resumes fences its last epoch. Refusing it would lose its tensors.
+        with contextlib.nullcontext() if hello.resume else self._slots.one():
+            context = self._admit(hello)
+            yield functools.partial(context.serve, hello, hello_frame)
+        context.require_open()
 
     def _require_meant(self, hello: Hello) -> None:
         if hello.worker != self.info.incarnation:
@@ -212,12 +228,13 @@ class Worker:
             peer=self.info.incarnation,
         )
         try:
-            address = Address.parse(self._locate(peer, deadline_s).address)
-            address = address.seen_through(self.settings.coordinator)
+            found = self._locate(peer, deadline_s)
+            nearby = found.socket if lease.shared_memory else None
+            address = Address.parse(found.address).seen_through(self.settings.coordinator)
             stub = rpc.Stub(rpc.WORKER, address, self.settings.access, patience_s=deadline_s)
             with contextlib.closing(stub):
                 while True:
-                    error = driver.keep_dialling(stub, hello, deadline_s)
+                    error = driver.keep_dialling(stub, nearby, hello, deadline_s)
                     if not (isinstance(error, ClusterUnreachableError) and self._is_held_up(peer)):
                         return error
         except AfieldError as failed:
