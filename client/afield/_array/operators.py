@@ -1,4 +1,4 @@
-"""Makes the binary operators of `Tensor` from ops."""
+"""Makes the operators of `Tensor` from ops."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from afield import _dispatch
+from afield._dispatch import shortcuts
 from afield._dispatch.handle import Handle
 from afield._dispatch.late_bound import namespace
 from afield_core.op import Op
@@ -28,18 +29,25 @@ def arithmetic(in_place: Op) -> tuple[Operator, Operator, Operator]:
     return forward(in_place.out_of_place), reflected(in_place.out_of_place), augmented(in_place)
 
 
+def unary(op: Op) -> Callable[[Tensor], Tensor]:
+    def method(self: Tensor, /) -> Tensor:
+        return _dispatch.apply(op, self)
+
+    return shortcuts.unary(op, method)
+
+
 def forward(op: Op) -> Operator:
     def method(self: Tensor, other: Operand, /) -> Any:
         return _dispatch.apply(op, self, other) if isinstance(other, ACCEPTED) else NotImplemented
 
-    return method
+    return shortcuts.binary(op, method)
 
 
 def reflected(op: Op) -> Operator:
     def method(self: Tensor, other: Operand, /) -> Any:
         return _dispatch.apply(op, other, self) if isinstance(other, ACCEPTED) else NotImplemented
 
-    return method
+    return shortcuts.binary(op, method, is_reflected=True)
 
 
 def multiplying(op: Op, *, is_reflected: bool) -> Operator:
@@ -53,7 +61,7 @@ def multiplying(op: Op, *, is_reflected: bool) -> Operator:
             _dispatch.apply(op, other, self) if is_reflected else _dispatch.apply(op, self, other)
         )
 
-    return method
+    return shortcuts.binary(op, method, is_reflected=is_reflected)
 
 
 def equality(op: Op, *, if_not_numeric: bool) -> Operator:
@@ -65,7 +73,7 @@ def equality(op: Op, *, if_not_numeric: bool) -> Operator:
             return namespace.full_like(self, if_not_numeric, bool)
         return NotImplemented
 
-    return method
+    return shortcuts.binary(op, method)
 
 
 def augmented(op: Op) -> Operator:
@@ -76,4 +84,4 @@ def augmented(op: Op) -> Operator:
         _dispatch.apply_write(op, self, other)
         return self
 
-    return method
+    return shortcuts.binary(op, method)

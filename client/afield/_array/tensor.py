@@ -18,17 +18,19 @@ from afield._array import lost_writes, methods, numpy_functions, operators, prin
 from afield._array.methods import Order
 from afield._array.operators import ACCEPTED, arithmetic, equality, forward
 from afield._array.ufuncs import store
-from afield._dispatch import lost_gradients, subscripts, transfer
+from afield._dispatch import basic_indexing, lost_gradients, shortcuts, subscripts, transfer
 from afield._dispatch.arguments import Axes, Integers, integer, integers
 from afield._dispatch.handle import Handle
 from afield._dispatch.late_bound import namespace
 from afield._runtime.device import Device
-from afield_core.ops import elementwise, indexing, views
+from afield_core.ops import elementwise, indexing, reductions, views
 from afield_core.ops.linalg import products
 from afield_core.spec import Array, Scalar
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _DLPACK_CPU = (1, 0)
+_WHOLE = {"axis": None, "keepdims": False}
+_ASSIGNED_AS_IT_IS = (Handle, int, float, complex, np.number, np.bool, np.ndarray)
 
 
 class Tensor(Handle):
@@ -72,17 +74,10 @@ class Tensor(Handle):
     def __rdivmod__(self, other: Operand, /) -> tuple[Tensor, Tensor]:
         return namespace.floor_divide(other, self), namespace.remainder(other, self)
 
-    def __abs__(self) -> Tensor:
-        return _dispatch.apply(elementwise.ABS, self)
-
-    def __invert__(self) -> Tensor:
-        return _dispatch.apply(elementwise.BITWISE_INVERT, self)
-
-    def __neg__(self) -> Tensor:
-        return _dispatch.apply(elementwise.NEGATIVE, self)
-
-    def __pos__(self) -> Tensor:
-        return _dispatch.apply(elementwise.POSITIVE, self)
+    __abs__ = operators.unary(elementwise.ABS)
+    __invert__ = operators.unary(elementwise.BITWISE_INVERT)
+    __neg__ = operators.unary(elementwise.NEGATIVE)
+    __pos__ = operators.unary(elementwise.POSITIVE)
 
     @property
     def itemsize(self) -> int:
@@ -120,6 +115,8 @@ class Tensor(Handle):
         self.imag[...] = value
 
     def __getitem__(self, key: Any, /) -> Tensor:
+        if type(self) is Tensor and (selected := basic_indexing.select(self, key)) is not None:
+            return selected
         pattern, operands, is_view = subscripts.parse(key, self.shape)
         op = indexing.SLICE if is_view else indexing.GATHER
         # Nothing may write to a scalar through a view.
@@ -127,14 +124,16 @@ class Tensor(Handle):
         return _dispatch.apply(op, source, *operands, pattern=pattern)
 
     def __setitem__(self, key: Any, value: Operand, /) -> None:
-        pattern, operands, _ = subscripts.parse(key, self.shape)
         if type(value) is Tensor:
             if type(key) is int and value.shape and value._storage is self._storage is not None:
                 lost_writes.refuse_shuffle(sys._getframe(1))
         elif isinstance(value, float):
             # Whether an integer can hold it depends on the value, which inference does not see.
-            value = int(value) if self.dtype.kind in "iu" else value
-        elif not isinstance(value, Handle | int | complex | np.number | np.bool | np.ndarray):
+            value = int(value) if self._placed.dtype.kind in "iu" else value
+        if type(self) is Tensor and basic_indexing.assign(self, key, value):
+            return
+        pattern, operands, _ = subscripts.parse(key, self.shape)
+        if not isinstance(value, _ASSIGNED_AS_IT_IS):
             value = namespace.asarray(value, dtype=self.dtype, device=self.device)
         _dispatch.apply_write(indexing.SETITEM, self, value, *operands, pattern=pattern)
 
@@ -285,16 +284,39 @@ class Tensor(Handle):
 
     # NumPy's functions, such as `numpy.sum`, call the method of the same name on a foreign array,
     # and pass `out`. So these take NumPy's arguments, and their work stays on the worker.
-    all = methods.calling("all", "axis", "out", "keepdims")
-    any = methods.calling("any", "axis", "out", "keepdims")
+    all = shortcuts.unary(
+        reductions.ALL, methods.calling("all", "axis", "out", "keepdims"), **_WHOLE
+    )
+    any = shortcuts.unary(
+        reductions.ANY, methods.calling("any", "axis", "out", "keepdims"), **_WHOLE
+    )
     argmax = methods.calling("argmax", "axis", "out")
     argmin = methods.calling("argmin", "axis", "out")
-    max = methods.calling("max", "axis", "out", "keepdims")
-    mean = methods.calling("mean", "axis", "dtype", "out", "keepdims")
-    min = methods.calling("min", "axis", "out", "keepdims")
-    prod = methods.calling("prod", "axis", "dtype", "out", "keepdims")
+    max = shortcuts.unary(
+        reductions.MAX, methods.calling("max", "axis", "out", "keepdims"), **_WHOLE
+    )
+    mean = shortcuts.unary(
+        reductions.MEAN,
+        methods.calling("mean", "axis", "dtype", "out", "keepdims"),
+        **_WHOLE,
+        dtype=None,
+    )
+    min = shortcuts.unary(
+        reductions.MIN, methods.calling("min", "axis", "out", "keepdims"), **_WHOLE
+    )
+    prod = shortcuts.unary(
+        reductions.PROD,
+        methods.calling("prod", "axis", "dtype", "out", "keepdims"),
+        **_WHOLE,
+        dtype=None,
+    )
     std = methods.calling("std", "axis", "dtype", "out", "ddof", "keepdims")
-    sum = methods.calling("sum", "axis", "dtype", "out", "keepdims")
+    sum = shortcuts.unary(
+        reductions.SUM,
+        methods.calling("sum", "axis", "dtype", "out", "keepdims"),
+        **_WHOLE,
+        dtype=None,
+    )
     var = methods.calling("var", "axis", "dtype", "out", "ddof", "keepdims")
     clip = methods.calling("clip", "min", "max", "out", broadcasts=True)
     round = methods.calling("round", "decimals", "out")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import operator
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Hashable
+from types import MethodType
 from typing import TYPE_CHECKING, Any, Final, Self
 
 from afield._dispatch import lost_gradients
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from afield._array.tensor import Tensor
     from afield._dispatch.recording import Storage
 
-_REMEMBERED_SPECS = 8192
+_REMEMBERED_SHAPES = 8192
 
 
 class PlacedSpec:
@@ -30,14 +30,46 @@ class PlacedSpec:
     Equal ones are mostly one object, which makes a cheap key for the cache of plans.
     """
 
-    __slots__ = ("device", "dtype", "is_scalar", "shape", "spec", "stream")
+    __slots__ = ("device", "dtype", "is_scalar", "reshaped", "shape", "spec", "stream")
 
-    def __init__(self, spec: Spec, device: Device) -> None:
-        self.spec, self.shape, self.dtype = spec, spec.shape, spec.dtype
-        self.device, self.stream, self.is_scalar = device, device._stream, spec.is_scalar
+    def __init__(self, shape: Shape, reshaped: SpecsByShape) -> None:
+        self.shape, self.reshaped = shape, reshaped
+        self.device, self.stream, self.dtype, self.is_scalar, rest = reshaped.shared
+        # A loop may need one of these at each step, and `Spec(...)` takes twice as long.
+        self.spec: Spec = tuple.__new__(Spec, (shape, *rest))
 
 
-placed_spec = functools.lru_cache(_REMEMBERED_SPECS)(PlacedSpec)
+class SpecsByShape(dict[Shape, PlacedSpec]):
+    """The placed specs that differ in their shape alone. It makes them as they are asked for."""
+
+    __slots__ = ("identity", "shared")
+
+    def __init__(self, like: Spec, device: Device) -> None:
+        self.shared = device, device._stream, like.dtype, like.is_scalar, like[1:]
+        # Stands for it in a key.
+        self.identity = object()
+
+    def __missing__(self, shape: Shape) -> PlacedSpec:
+        if len(self) >= _REMEMBERED_SHAPES:
+            self.clear()
+        placed = self[shape] = PlacedSpec(shape, self)
+        return placed
+
+
+_specs: dict[Hashable, SpecsByShape] = {}
+
+
+def placed_spec(spec: Spec, device: Device) -> PlacedSpec:
+    by_shape = _specs.get(key := (spec[1:], device))
+    if by_shape is None:
+        by_shape = _specs[key] = SpecsByShape(spec, device)
+    return by_shape[spec.shape]
+
+
+def forget_specs() -> None:
+    for key in list(_specs):
+        if by_shape := _specs.pop(key, None):
+            by_shape.clear()
 
 
 def _forwarded(name: str, doc: str | None = None) -> Any:
@@ -135,5 +167,5 @@ def new_tensor(placed: PlacedSpec) -> Tensor:
     tensor = object.__new__(namespace.Tensor)
     tensor._placed, tensor._storage = placed, None
     tensor._id = tensor_id = waiting.next_id()
-    tensor.__del__ = functools.partial(placed.stream.put, -tensor_id)
+    tensor.__del__ = MethodType(placed.stream.put, -tensor_id)
     return tensor

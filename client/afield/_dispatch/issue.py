@@ -1,27 +1,34 @@
 """Issues an op: `apply` finds its plan, and puts one entry in a worker's queue.
 
-There are two ways into the queue. `_issue` is the measured hot path, and queues an op with one
-plain result itself. Every other op goes through `Plan.enqueue`: writes, ops with several results,
-ops that the caller waits for, and `transfer`'s copy between a worker's own devices.
+`_issue` takes any op, and queues one with a single plain result itself. Every other op goes through
+`Plan.enqueue`: writes, ops with several results, ops that the caller waits for, and `transfer`'s
+copy between a worker's own devices. `shortcuts.py` has a quicker way for the commonest calls.
 """
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from functools import partial
-from types import FrameType
+from types import FrameType, MethodType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from afield._dispatch import placement, planning, scalars, transfer
+from afield._dispatch import (
+    any_length,
+    mask_counts,
+    placement,
+    planning,
+    scalars,
+    small_arrays,
+    transfer,
+)
 from afield._dispatch.call_site import is_own_package
 from afield._dispatch.handle import Handle, new_tensor
 from afield._dispatch.late_bound import namespace
 from afield._dispatch.lost_gradients import check_op, open_tapes
-from afield._dispatch.planning import Plan, attribute_key, plans, scalar_key
-from afield._dispatch.recording import share_storage, storage_of, tell_tapes
+from afield._dispatch.planning import Plan, Planned, Signature, attribute_key, plans, scalar_key
+from afield._dispatch.recording import WRITES, share_storage, storage_of, tell_tapes
 from afield._dispatch.subscripts import holds_tensors
 from afield._runtime import ambient_state, exiting
 from afield._runtime.cancel_scope import CancelScope
@@ -62,7 +69,7 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
 
     result_id = next_id()
     entry: list[Any] = [None, result_id]
-    key = [op, id(caller.f_code), caller.f_lasti, device]
+    key = [op, id(caller.f_code), caller.f_lasti, device, None]
     for operand in operands:
         if type(operand) is tensor_type:
             key.append(operand._placed)
@@ -70,18 +77,27 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
         elif (scalar := scalar_key(operand)) is not None:
             key.append(scalar)
             entry.append(operand)
+        elif (
+            type(operand) is np.ndarray
+            # A tape keeps its operands, and the program may change this one.
+            and not (ambient.tapes or open_tapes)
+            and (array := small_arrays.array_key(operand))
+        ):
+            key.append(array)
+            entry.append((array, operand.tobytes()))
         else:
             return _issue_converted(op, operands, device, attributes)
     if attributes:
-        key += attributes
-        key += map(attribute_key, attributes.values())
-    plan = plans.get(signature := tuple(key))
-    if plan is None:
-        plan = _new_plan(op, operands, device, attributes, caller)
-        if plan is None:
-            return _issue_converted(op, operands, device, attributes)
-        planning.remember(plans, signature, plan)
+        key[4] = (*attributes, *map(attribute_key, attributes.values()))
+    planned = (
+        plans.get(signature := tuple(key))
+        or any_length.adapt(signature)
+        or _plan(signature, operands, device, attributes, caller)
+    )
+    if planned is None:
+        return _issue_converted(op, operands, device, attributes)
 
+    plan, placed = planned
     stream = plan.stream
     scope = ambient.scope or stream.scopes.root
     if stream.queue_length() > stream.queue_limit or stream not in scope.open_streams:
@@ -91,10 +107,10 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
     entry[0] = plan
     entry.append(scope)
     result = _new(tensor_type)
-    result._placed = plan.result_specs[0]
+    result._placed = placed  # type: ignore[assignment]
     result._id = result_id
     result._storage = None
-    result.__del__ = partial(stream.put, -result_id)
+    result.__del__ = MethodType(stream.put, -result_id)
     if open_tapes:
         check_op(op, operands, (result,), plan.site)
     stream.put(entry)
@@ -120,23 +136,28 @@ else:
     apply = apply_many = apply_write = _issue
 
 
-def _new_plan(
-    op: Op,
+def _plan(
+    signature: Signature,
     operands: Sequence[Any],
     named: Device | None,
     attributes: dict[str, Any],
     caller: FrameType,
-) -> Plan | None:
+) -> Planned | None:
     """None if operands must move first, or if it would rest on which context is the default."""
+    op = signature[0]
     devices = {operand.device for operand in operands if isinstance(operand, Handle)}
-    if not devices and named is None:
+    if (not devices and named is None) or not small_arrays.can_travel(op, operands):
         return None
     device = placement.for_op(op, operands, named)
     if devices - {device} or (
         op.effect is not Effect.FRESH and not isinstance(operands[0], Handle)
     ):
         return None
-    return Plan(op, operands, attributes, device, caller)
+
+    def make(given: Sequence[Any]) -> Plan:
+        return Plan(op, planning.infer(op, given, attributes), given, device, caller)
+
+    return any_length.remember(signature, operands, make)
 
 
 def _issue_converted(
@@ -200,16 +221,30 @@ def _issue_general(
     results = list(map(new_tensor, plan.result_specs))
     if open_tapes and not is_unknown:
         check_op(op, operands, results, plan.site)
+    if op.effect in WRITES or op.assigns:
+        mask_counts.before_write(operands if op.assigns else operands[:1])
     plan.enqueue(results, sent, scope)
     if op.outlives:
         plan.stream.outliving_work = done = plan.stream.ask(pb.SYNC)
         if plan.definition.shared_assignments and exiting.is_pool_worker():
             block([done], (), None)
     if is_unknown:
-        for result in results:
-            result._set_spec(scalars.with_scalar_flag(result._ask(pb.DESCRIBE), op, (), {}))
+        _learn_shapes(op, operands, attributes, results)
         check_op(op, operands, results, plan.site)
     elif op.checked:
         results[0].wait()
     tell_tapes(op, operands, attributes, results, plan.site)
     return results if plan.inference.is_several else results[0]
+
+
+def _learn_shapes(
+    op: Op, operands: Sequence[Any], attributes: dict[str, Any], results: list[Tensor]
+) -> None:
+    mask = mask_counts.mask_of(op, operands, attributes)
+    if mask is not None and (spec := mask_counts.selected(operands[0], mask)):
+        results[0]._set_spec(spec)
+        return
+    for result in results:
+        result._set_spec(scalars.with_scalar_flag(result._ask(pb.DESCRIBE), op, (), {}))
+    if mask is not None:
+        mask_counts.note(mask, results[0])

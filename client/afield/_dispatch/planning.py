@@ -5,13 +5,13 @@ from __future__ import annotations
 import operator
 from collections.abc import Hashable, Mapping, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from afield._dispatch import bytecode, scalars
 from afield._dispatch.call_site import site_of
-from afield._dispatch.handle import Handle, placed_spec
+from afield._dispatch.handle import Handle, PlacedSpec, forget_specs, placed_spec
 from afield._runtime.cancel_scope import CancelScope
 from afield._runtime.device import Device
 from afield_core import ops
@@ -38,7 +38,16 @@ _ROLES = {
     Effect.ASSIGN: pb.Definition.WRITES,
 }
 
-plans: dict[Hashable, Plan] = {}
+# A signature is an op, the id of the calling code and its instruction, the named device, a key for
+# the attributes, and from here on a key for each operand.
+FIRST_OPERAND = 5
+Signature: TypeAlias = tuple[Any, ...]
+# A plan, and the spec of its first result, if it has one.
+Planned: TypeAlias = "tuple[Plan, PlacedSpec | None]"
+
+plans: dict[Signature, Planned] = {}
+# The plans that serve many shapes, which `any_length.py` keeps.
+shared_plans: dict[Hashable, Any] = {}
 _inferences: dict[Hashable, Inference] = {}
 
 
@@ -60,6 +69,7 @@ class Plan:
 
     __slots__ = (
         "code",
+        "constants",
         "definition",
         "inference",
         "is_plain",
@@ -67,7 +77,6 @@ class Plan:
         "is_view",
         "op",
         "result_specs",
-        "scalars",
         "site",
         "slot",
         "stream",
@@ -76,13 +85,12 @@ class Plan:
     def __init__(
         self,
         op: Op,
-        operands: Sequence[Handle | Scalar],
-        attributes: Mapping[str, Any],
+        inference: Inference,
+        operands: Sequence[Any],
         device: Device,
         caller: FrameType,
     ) -> None:
-        self.op, self.stream = op, device._stream
-        self.inference = inference = infer(op, operands, attributes)
+        self.op, self.stream, self.inference = op, device._stream, inference
         _require_within(self.stream.limits, inference)
         # Where the values decide the shapes, the results start with a placeholder.
         specs = inference.specs or [_PLACEHOLDER] * inference.definition.results
@@ -95,10 +103,11 @@ class Plan:
         # The cache knows the caller by the id of its code, which this keeps from being reused.
         self.code = caller.f_code
         first_operand = 1 + self.definition.results
-        self.scalars = [
+        # The places in a queued op of the operands that are no tensors.
+        self.constants = [
             place
             for place, operand in enumerate(operands, first_operand)
-            if not isinstance(operand, Handle)
+            if not isinstance(operand, Handle | Spec)
         ]
         self.is_view = op.effect is Effect.VIEW
         self.is_urgent = self.definition.cost_ns > _URGENT_NS
@@ -107,8 +116,12 @@ class Plan:
         # Where the worker keeps its definition, or 0. Only the stream's packer touches it.
         self.slot = 0
 
+    @property
+    def planned(self) -> Planned:
+        return self, next(iter(self.result_specs), None)
+
     def enqueue(self, results: Sequence[Handle], operands: list[Any], scope: CancelScope) -> None:
-        """Queue the op on a prepared stream. Each operand is a tensor's id or a scalar."""
+        """Queue the op on a prepared stream. Each operand is a tensor's id or a constant."""
         self.stream.put([self, *map(_id_of, results), *operands, scope])
         if self.is_urgent:
             self.stream.flush()
@@ -125,7 +138,7 @@ def _require_within(allowed: Limits, inference: Inference) -> None:
         )
 
 
-def remember(cache: dict[Hashable, Any], key: Hashable, value: object) -> None:
+def remember(cache: dict[Any, Any], key: Hashable, value: object) -> None:
     if len(cache) >= _REMEMBERED:
         cache.clear()
     cache[key] = value
@@ -133,7 +146,8 @@ def remember(cache: dict[Hashable, Any], key: Hashable, value: object) -> None:
 
 def forget_all() -> None:
     plans.clear()
-    placed_spec.cache_clear()
+    shared_plans.clear()
+    forget_specs()
 
 
 def scalar_key(value: Any) -> object:
@@ -146,6 +160,10 @@ def scalar_key(value: Any) -> object:
     if isinstance(value, np.integer):
         return kind, scalar_key(int(value))
     return kind if isinstance(value, np.inexact | np.bool) else None
+
+
+def attributes_key(attributes: Mapping[str, Any]) -> object:
+    return (*attributes, *map(attribute_key, attributes.values())) if attributes else None
 
 
 def attribute_key(value: Any) -> object:
@@ -167,13 +185,12 @@ def attribute_key(value: Any) -> object:
 
 
 def infer(op: Op, operands: Sequence[Any], attributes: Mapping[str, Any]) -> Inference:
-    """Raises what NumPy would. An operand is a tensor, a scalar or a NumPy array."""
+    """Raises what NumPy would. An operand is a tensor, a spec, a scalar or a NumPy array."""
     abstract = [_abstract(operand) for operand in operands]
     key = (
         op,
         *[each if type(each) is Spec else scalar_key(each) for each in abstract],
-        *attributes,
-        *map(attribute_key, attributes.values()),
+        attributes_key(attributes),
     )
     inference = _inferences.get(key)
     if inference is None:

@@ -147,10 +147,12 @@ def _copy_within_worker(x: Handle, result: Handle, scope: CancelScope) -> None:
     """It is the one op whose operand lies on another device than its own."""
     caller = calling_frame()
     key = _TO_DEVICE, id(caller.f_code), caller.f_lasti, result._placed
-    plan = planning.plans.get(key)
-    if plan is None:
-        plan = planning.Plan(COPY, [x], {"order": "K"}, result.device, caller)
-        planning.remember(planning.plans, key, plan)
+    planned = planning.plans.get(key)
+    if planned is None:
+        inference = planning.infer(COPY, [x], {"order": "K"})
+        planned = planning.Plan(COPY, inference, [x], result.device, caller).planned
+        planning.remember(planning.plans, key, planned)
+    plan = planned[0]
     plan.enqueue([result], [x._id], scope)
     # It has no words, and only counts the bytes.
     plan.stream.put(Instruction((), nbytes=x.nbytes))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from afield._array.tensor import Operand, Tensor
-from afield._dispatch import apply
+from afield._dispatch import apply, shortcuts
 from afield_core.op import Op
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -17,7 +17,8 @@ def unary(op: Op, doc: str) -> Callable[[Operand], Tensor]:
     def function(x: Operand, /) -> Tensor:
         return apply(op, x)
 
-    return named(function, sys._getframe(1).f_globals["__name__"], op.name, doc)
+    naming = sys._getframe(1).f_globals["__name__"], op.name, doc
+    return named(shortcuts.unary(op, named(function, *naming)), *naming)
 
 
 def binary(op: Op, doc: str) -> Callable[[Operand, Operand], Tensor]:
@@ -26,7 +27,8 @@ def binary(op: Op, doc: str) -> Callable[[Operand, Operand], Tensor]:
     def function(x1: Operand, x2: Operand, /) -> Tensor:
         return apply(op, x1, x2)
 
-    return named(function, sys._getframe(1).f_globals["__name__"], op.name, doc)
+    naming = sys._getframe(1).f_globals["__name__"], op.name, doc
+    return named(shortcuts.binary(op, named(function, *naming)), *naming)
 
 
 def named(function: _Function, module: str, name: str, doc: str) -> _Function:

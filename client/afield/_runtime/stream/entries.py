@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from afield._runtime.waiting import Request
-from afield_core.spec import Array
+from afield_core.dtypes import DType
+from afield_core.spec import Array, Shape
 from afield_proto.v1.stream_pb2 import Envelope
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ class Instruction(NamedTuple):
     site: str = ""
 
 
+# An operand that travels with its op: its shape and dtype, and its bytes in C order.
+SmallArray: TypeAlias = tuple[tuple[Shape, DType], bytes]
 # A negative number is a release. A list is an op: its plan, results, operands and scope. A plain
 # tuple is a question: its words and scope. A request is answered here, once all before it has
 # been packed. None only wakes the sender.

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import array
 import functools
+import itertools
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from afield._runtime.stream.counters import Counters
-from afield._runtime.stream.entries import Entry, Instruction
+from afield._runtime.stream.entries import Entry, Instruction, SmallArray
 from afield._runtime.stream.small_uploads import SmallUploads
 from afield._runtime.waiting import Request
 from afield_core.failure import Failure
@@ -36,8 +38,10 @@ class BatchBuilder:
     def __init__(self, most_bytes: int) -> None:
         self.most_bytes = most_bytes
         self.words: list[int] = []
-        # By identity, since `1 == 1.0` and `0.0 == -0.0`. Holding a value keeps its id its own.
-        self._constants: dict[int, tuple[int, Any]] = {}
+        # The operand word of each constant. A scalar goes by its identity, since `1 == 1.0` and
+        # `0.0 == -0.0`, and holding it keeps that its own.
+        self.constants: dict[object, int] = {}
+        self._held: list[Any] = []
 
     # These are made when first needed, which in a round trip they are not.
     @functools.cached_property
@@ -52,12 +56,25 @@ class BatchBuilder:
     def uploads(self) -> SmallUploads:
         return SmallUploads()
 
-    def constant(self, value: Any) -> int:
-        known = self._constants.get(id(value))
-        if known is None:
-            known = self._constants[id(value)] = -len(self._constants), value
-            codec.write_value(value, self.batch.constants.add())
-        return known[0]
+    @property
+    def is_full(self) -> bool:
+        return self.inline_bytes > self.most_bytes or self.bulk is not None
+
+    def add_scalar(self, value: Any) -> int:
+        codec.write_value(value, self.batch.constants.add())
+        self._held.append(value)
+        word = self.constants[id(value)] = -len(self.constants)
+        return word
+
+    def add_array(self, array: SmallArray) -> int:
+        word = self.constants.get(array)
+        if word is None:
+            (shape, dtype), data = array
+            message = self.batch.constants.add().array
+            message.spec, message.data = bodies.packed_spec(shape, dtype), data
+            self.inline_bytes += len(data)
+            word = self.constants[array] = -len(self.constants)
+        return word
 
     def seal(self, outbox: Outbox) -> int:
         """Gives its weight among the queued work."""
@@ -106,38 +123,51 @@ class Packer:
         self, builder: BatchBuilder, entry: Entry, take: Callable[[], Entry], waiting: int
     ) -> bool:
         """Pack `entry` and up to `waiting` more. False if the builder was full before that."""
-        words, scope, ops = builder.words, None, 0
-        while True:
-            if type(entry) is list:
-                if entry[-1] is not scope:
-                    self._enter(scope := entry[-1], builder)
-                del entry[-1]
-                plan = entry[0]
-                entry[0] = plan.slot or self._define(plan, builder)
-                for place in plan.scalars:
-                    entry[place] = builder.constant(entry[place])
-                words += entry
+        words, constants, counters = builder.words, builder.constants, self.counters
+        scope, ops, is_full = None, 0, False
+        # A release is one word, so this bounds a batch of them.
+        turns = itertools.repeat((), min(waiting, _BATCH_WORDS))
+        for each in itertools.chain((entry,), itertools.starmap(take, turns)):
+            if type(each) is int:
+                words.append(each)
+                continue
+            if type(each) is list:
+                if (its_scope := each.pop()) is not scope:
+                    self._enter(scope := its_scope, builder)
+                plan = each[0]
+                if not plan.slot:
+                    self._define(plan, builder)
+                    is_full = builder.is_full
+                each[0] = plan.slot
+                for place in plan.constants:
+                    word = constants.get(id(each[place]))
+                    if word is None:
+                        word = self._add_constant(each[place], builder)
+                        is_full = builder.is_full
+                    each[place] = word
+                words += each
                 ops += 1
-                is_full = len(words) > _BATCH_WORDS or builder.inline_bytes > builder.most_bytes
-            elif type(entry) is int:
-                words.append(entry)
-                is_full = len(words) > _BATCH_WORDS
-            elif type(entry) is tuple:
-                if entry[1] is not scope and entry[1] is not None:
-                    self._enter(scope := entry[1], builder)
-                words += entry[0]
-                if self._ops_asked_after != (packed := self.counters.ops + ops):
-                    self.confirmation_id, self._ops_asked_after = entry[0][1], packed
-                is_full = len(words) > _BATCH_WORDS
+            elif type(each) is tuple:
+                if each[1] is not scope and each[1] is not None:
+                    self._enter(scope := each[1], builder)
+                words += each[0]
+                if self._ops_asked_after != (packed := counters.ops + ops):
+                    self.confirmation_id, self._ops_asked_after = each[0][1], packed
             else:
-                is_full, scope = self._add_other(entry, builder), None
-            if is_full or not waiting:
-                self.counters.ops += ops
-                return not waiting
-            entry = take()
-            waiting -= 1
+                self._add_other(each, builder)
+                is_full, scope = builder.is_full, None
+            if is_full or len(words) > _BATCH_WORDS:
+                break
+        counters.ops += ops
+        return waiting <= _BATCH_WORDS and not operator.length_hint(turns)
 
-    def _add_other(self, entry: Entry, builder: BatchBuilder) -> bool:
+    def _add_constant(self, value: Any, builder: BatchBuilder) -> int:
+        if type(value) is not tuple:
+            return builder.add_scalar(value)
+        self.counters.bytes_sent += len(value[1])
+        return builder.add_array(value)
+
+    def _add_other(self, entry: Entry, builder: BatchBuilder) -> None:
         if isinstance(entry, Request):
             builder.awaited_by += (entry,)
         elif isinstance(entry, Instruction):
@@ -161,8 +191,6 @@ class Packer:
                 builder.envelope.MergeFrom(entry.envelope)
             if entry.array is not None:
                 self._attach(entry, builder)
-        is_full = len(builder.words) > _BATCH_WORDS or builder.inline_bytes > builder.most_bytes
-        return is_full or builder.bulk is not None
 
     def _attach(self, upload: Instruction, builder: BatchBuilder) -> None:
         scope = upload.scope
@@ -189,7 +217,7 @@ class Packer:
         self._scope_id = scope.id
         builder.words += (pb.ENTER, scope.id)
 
-    def _define(self, plan: Plan, builder: BatchBuilder) -> int:
+    def _define(self, plan: Plan, builder: BatchBuilder) -> None:
         index = self._defined % self._most_definitions
         self._defined += 1
         if evicted := self._slots.get(index):
@@ -199,4 +227,3 @@ class Packer:
         builder.words += (pb.DEFINE, plan.slot, len(builder.batch.definitions))
         builder.batch.definitions.append(plan.definition)
         builder.inline_bytes += plan.definition.ByteSize()
-        return plan.slot

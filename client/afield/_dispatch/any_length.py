@@ -1,0 +1,145 @@
+"""Lets one plan serve a line whose operands have new lengths at each step, as in `x[:i] @ y[:i]`.
+
+Some ops only compare their operands' lengths, and copy them to the result. For those, a plan holds
+wherever the same axes are equally long, and the same ones have a length of 0 or 1. Its definition
+has the estimates for the longest axes that it may serve, so only small ops share one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from operator import le
+from typing import Any, NamedTuple
+
+from afield._dispatch import planning
+from afield._dispatch.handle import Handle, PlacedSpec, SpecsByShape
+from afield._dispatch.planning import FIRST_OPERAND, Plan, Planned, Signature, plans, shared_plans
+from afield_core import ops
+from afield_core.op import Family, Op
+from afield_core.ops import indexing, views
+from afield_core.ops.linalg import products
+from afield_core.spec import Shape, Spec
+
+# Beside the ops of the families that can be cut into blocks.
+_ALSO_COPYING = frozenset(
+    {
+        indexing.SETITEM,
+        products.TENSORDOT,
+        products.VECDOT,
+        views.EXPAND_DIMS,
+        views.FLIP,
+        views.MATRIX_TRANSPOSE,
+        views.MOVEAXIS,
+        views.PERMUTE_DIMS,
+    }
+)
+# Beyond these, a kernel takes longer than making its plan does.
+_MOST_BYTES = 2**20
+_MOST_NS = 1e6
+# Lengths up to this one are planned for together.
+_SHORT = 63
+# A loop that never repeats a length must not push other plans out of the cache.
+_MOST_ADAPTED = 4096
+
+_adapted: list[Signature] = []
+
+
+class _Shared(NamedTuple):
+    """A plan, the longest axes that it serves, and which of them make up its result."""
+
+    plan: Plan
+    ceilings: Shape
+    results: SpecsByShape | None
+    picks: list[int]
+
+
+def copies_lengths(op: Op) -> bool:
+    return op in _ALSO_COPYING or (op.family is not Family.OTHER and ops.is_built_in(op))
+
+
+def _split(signature: Signature) -> tuple[Hashable, Shape]:
+    """All that a shared plan rests on, and the lengths of all the tensors after a 0 and a 1."""
+    key, lengths = [*signature], (0, 1)
+    for place in range(FIRST_OPERAND, len(key)):
+        operand = key[place]
+        if type(operand) is PlacedSpec:
+            lengths += operand.shape  # type: ignore[assignment]
+            key[place] = operand.reshaped.identity, len(lengths)
+    return (*key, *map(lengths.index, lengths), (max(lengths) | _SHORT).bit_length()), lengths
+
+
+def adapt(signature: Signature) -> Planned | None:
+    """The shared plan that serves this signature, if there is one."""
+    key, lengths = _split(signature)
+    shared = shared_plans.get(key)
+    if not shared:
+        return None
+    plan, ceilings, results, picks = shared
+    if not all(map(le, lengths, ceilings)):
+        return None
+    planned = plan, None if results is None else results[tuple([lengths[n] for n in picks])]
+    if len(_adapted) >= _MOST_ADAPTED:
+        stale = _adapted.copy()
+        _adapted.clear()
+        for each in stale:
+            plans.pop(each, None)
+    _adapted.append(signature)
+    plans[signature] = planned
+    return planned
+
+
+def remember(
+    signature: Signature, operands: Sequence[Any], make: Callable[[Sequence[Any]], Plan]
+) -> Planned:
+    """Plan for the operands. If the line has had other lengths before, plan for more of them too.
+
+    `make` gives the plan for some operands, in which a spec may stand for a tensor.
+    """
+    plan = make(operands)
+    planning.remember(plans, signature, plan.planned)
+    if copies_lengths(plan.op) and _is_small(plan):
+        key, lengths = _split(signature)
+        # The size class is left out, so that a growing length is shared as it enters the next.
+        if (line := key[:-1]) not in shared_plans:  # type: ignore[index]
+            planning.remember(shared_plans, line, None)
+        elif shared := _share(plan, lengths, operands, make):
+            planning.remember(shared_plans, key, shared)
+    return plan.planned
+
+
+def _is_small(plan: Plan) -> bool:
+    definition = plan.definition
+    is_known = plan.is_plain or not plan.result_specs
+    return is_known and definition.result_bytes < _MOST_BYTES and definition.cost_ns < _MOST_NS
+
+
+def _to_power_of_two(length: int) -> int:
+    return length if length < 2 else (1 << (length | _SHORT).bit_length()) - 1
+
+
+def _by_an_eighth(length: int) -> int:
+    return length + length // 8
+
+
+def _share(
+    exact: Plan, lengths: Shape, operands: Sequence[Any], make: Callable[[Sequence[Any]], Plan]
+) -> _Shared | None:
+    result = exact.planned[1]
+    for grow in (_to_power_of_two, _by_an_eighth):
+        try:
+            plan = make([_grown(operand, grow) for operand in operands])
+        except ValueError:
+            # No array can be that large.
+            continue
+        if _is_small(plan):
+            plan.definition.serves_many_shapes = True
+            picks = list(map(lengths.index, result.shape)) if result else []
+            return _Shared(
+                plan, tuple(map(grow, lengths)), result.reshaped if result else None, picks
+            )
+    return None
+
+
+def _grown(operand: Any, grow: Callable[[int], int]) -> Any:
+    spec = operand._spec if isinstance(operand, Handle) else operand
+    return spec._replace(shape=tuple(map(grow, spec.shape))) if type(spec) is Spec else operand

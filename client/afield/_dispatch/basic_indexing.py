@@ -1,0 +1,212 @@
+"""Quick ways to read and write through an index of integers, slices, None and an ellipsis.
+
+The bounds travel as plain integers, and the shape is worked out here. So a line has one plan,
+whatever it selects. Any other index is left to `subscripts.py`, and so is any mistake, and any
+op that a tape or a trace records.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from afield._dispatch import any_length, planning
+from afield._dispatch.call_site import calling_frame, is_own_package
+from afield._dispatch.handle import PlacedSpec
+from afield._dispatch.late_bound import namespace
+from afield._dispatch.lost_gradients import open_tapes
+from afield._dispatch.planning import Plan, Planned, Signature, plans
+from afield._dispatch.recording import storage_of
+from afield._dispatch.shortcuts import constant, queue_op, queue_write
+from afield._dispatch.small_arrays import can_travel
+from afield._runtime import ambient_state
+from afield_core.op import Op
+from afield_core.ops.indexing import GATHER, POSITION, SETITEM, SLICE, SPAN, Entry
+from afield_core.spec import Shape, Spec
+from afield_proto.encoding import codec
+from afield_proto.v1 import stream_pb2 as pb
+
+if TYPE_CHECKING:
+    from afield._array.tensor import Tensor
+
+# Here a pattern is a string, with a letter for each entry.
+_NEW_AXIS, _ELLIPSIS = "n", "."
+_ENTRIES: dict[str, Entry] = {POSITION: POSITION, SPAN: SPAN, _NEW_AXIS: None, _ELLIPSIS: ...}
+_INTEGERS = {POSITION: 1, SPAN: 3}
+
+_current_ambient = ambient_state.current.get
+_frame_at = sys._getframe
+
+
+def locate(key: Any, shape: Shape, integers: list[Any]) -> tuple[str, Shape] | None:
+    """The pattern and the shape that it selects. Its bounds are appended to `integers`."""
+    parts = key if type(key) is tuple else (key,)
+    pattern, selected, axis = "", (), 0
+    try:
+        for part in parts:
+            if type(part) is slice:
+                start, stop, step = span = part.indices(shape[axis])
+                if step == 1:
+                    length = stop - start if stop > start else 0
+                else:
+                    length, span = _stepped(range(start, stop, step), shape[axis])
+                integers += span
+                selected += (length,)  # type: ignore[assignment]
+                pattern += SPAN
+                axis += 1
+            elif type(part) is int or isinstance(part, np.integer):
+                if not -shape[axis] <= (position := int(part)) < shape[axis]:
+                    return None
+                integers.append(position)
+                pattern += POSITION
+                axis += 1
+            elif part is None:
+                selected += (1,)  # type: ignore[assignment]
+                pattern += _NEW_AXIS
+            elif part is Ellipsis and _ELLIPSIS not in pattern:
+                spare = len(shape) - sum(each is not None for each in parts) + 1
+                if spare < 0:
+                    return None
+                selected += shape[axis : axis + spare]  # type: ignore[assignment]
+                pattern += _ELLIPSIS
+                axis += spare
+            else:
+                return None
+    except IndexError:
+        # There are more indices than axes.
+        return None
+    return pattern, selected + shape[axis:]
+
+
+def _stepped(positions: range, axis_length: int) -> tuple[int, tuple[int, int, int]]:
+    """The length, and bounds that mean the same as a slice and that fit in 64 bits."""
+    if len(positions) < 2:
+        start = positions[0] if positions else 0
+        return len(positions), (start, start + len(positions), 1)
+    stop = positions.stop if positions.stop >= 0 else -axis_length - 1
+    return len(positions), (positions.start, stop, positions.step)
+
+
+def select(x: Tensor, key: Any) -> Tensor | None:
+    """`x[key]`, or None if it is left to the general way. Only `__getitem__` calls it."""
+    ambient, placed = _current_ambient(), x._placed
+    if open_tapes or ambient.tapes or ambient.trace or placed.is_scalar:
+        return None
+    entry: list[Any] = [None, 0, x._id]
+    shape = placed.shape
+    if type(key) is int and shape and 0 <= key < shape[0]:
+        pattern, shape = POSITION, shape[1:]
+        entry.append(key)
+    elif located := locate(key, shape, entry):
+        pattern, shape = located
+    else:
+        return None
+    try:
+        caller, reshaped = _frame_at(2), placed.reshaped
+    except ValueError:
+        return None
+    signature = (
+        id(caller.f_code),
+        caller.f_lasti,
+        ambient.device,
+        pattern,
+        reshaped.identity,
+        len(shape),
+    )
+    planned = plans.get(signature) or _plan_selection(signature, placed, caller)
+    if planned is None:
+        return None
+    entry[0], element = planned
+    entry.append(None)
+    if element:
+        return queue_op(entry, element, ambient.scope)
+    view = queue_op(entry, reshaped[shape], ambient.scope)
+    view._storage = storage = x._storage or storage_of(x)
+    storage.has_views = True
+    return view
+
+
+def _plan_selection(signature: Signature, x: PlacedSpec, caller: FrameType) -> Planned | None:
+    """For a view, it has no spec, since that changes from call to call."""
+    if is_own_package[caller.f_globals.get("__package__")]:
+        caller = calling_frame()
+        signature = id(caller.f_code), caller.f_lasti, *signature[2:]
+        if planned := plans.get(signature):
+            return planned
+    _, _, named, pattern, _, rank = signature
+    is_element = not rank and _ELLIPSIS not in pattern
+    if is_element and named not in (None, x.device):
+        return None
+    like = x.spec._replace(shape=(1,) * rank)
+    plan = _plan(GATHER if is_element else SLICE, pattern, [like], x, caller)
+    planned = plan.planned if is_element else (plan, None)
+    planning.remember(plans, signature, planned)
+    return planned
+
+
+def assign(x: Tensor, key: Any, value: Any) -> bool:
+    """`x[key] = value`, or False if it is left to the general way. Only `__setitem__` calls it."""
+    ambient, placed = _current_ambient(), x._placed
+    if open_tapes or ambient.tapes or ambient.trace or placed.is_scalar:
+        return False
+    kind: object
+    sent: Any
+    if type(value) is namespace.Tensor:
+        kind, sent = value._placed, value._id
+    elif type(value) is float:
+        kind, sent = float, value
+    else:
+        kind, sent = constant(value)
+    entry: list[Any] = [None, x._id, sent]
+    if kind is None or not (located := locate(key, placed.shape, entry)):
+        return False
+    pattern, shape = located
+    try:
+        caller, window = _frame_at(2), placed.reshaped[shape]
+    except ValueError:
+        return False
+    # It is planned as a write to the whole of what is selected. No op has a string for attributes.
+    signature = SETITEM, id(caller.f_code), caller.f_lasti, None, pattern, window, kind
+    planned = plans.get(signature) or _plan_assignment(signature, x, value, caller)
+    if planned is None:
+        return False
+    entry[0] = planned[0]
+    entry.append(None)
+    queue_write(entry, x, ambient.scope)
+    return True
+
+
+def _plan_assignment(
+    signature: Signature, x: Tensor, value: Any, caller: FrameType
+) -> Planned | None:
+    if is_own_package[caller.f_globals.get("__package__")]:
+        caller = calling_frame()
+        signature = SETITEM, id(caller.f_code), caller.f_lasti, *signature[3:]
+    if planned := plans.get(signature) or any_length.adapt(signature):
+        return planned
+    *_, pattern, window, kind = signature
+    is_elsewhere = type(kind) is PlacedSpec and kind.device is not window.device
+    if is_elsewhere or not can_travel(SETITEM, (x, value)):
+        return None
+    return any_length.remember(
+        signature,
+        [window.spec, value],
+        lambda given: _plan(SETITEM, pattern, given, window, caller),
+    )
+
+
+def _plan(op: Op, pattern: str, operands: Sequence[Any], x: PlacedSpec, caller: FrameType) -> Plan:
+    """The plan of the op on all of its first operand, with the pattern put in afterwards."""
+    first: Spec = operands[0]
+    whole = (...,) if first.shape or _ELLIPSIS in pattern else ()
+    inference = planning.infer(op, operands, {"pattern": whole})
+    definition = pb.Definition()
+    definition.CopyFrom(inference.definition)
+    definition.integers = sum(_INTEGERS.get(letter, 0) for letter in pattern)
+    del definition.attributes["pattern"]
+    codec.write_value(tuple(map(_ENTRIES.get, pattern)), definition.attributes["pattern"])
+    return Plan(op, inference._replace(definition=definition), operands, x.device, caller)

@@ -1,0 +1,153 @@
+"""Quick ways to issue the commonest ops: operators, and functions of one or two operands.
+
+Each takes the function that serves every case, and gives one that first looks for the plan that
+`_issue` has made for the same call. It leaves all else to that function: tapes, traces, first
+calls, mistakes, and calls from afield's own code, which are planned under the user's line.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from types import MethodType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from afield._dispatch.any_length import adapt
+from afield._dispatch.call_site import is_own_package
+from afield._dispatch.late_bound import namespace
+from afield._dispatch.lost_gradients import open_tapes
+from afield._dispatch.planning import Plan, Planned, Signature, attributes_key, plans, scalar_key
+from afield._dispatch.recording import share_storage, storage_of
+from afield._dispatch.small_arrays import array_key
+from afield._runtime import ambient_state
+from afield._runtime.cancel_scope import CancelScope
+from afield._runtime.waiting import next_id
+from afield_core.op import Effect, Op
+
+if TYPE_CHECKING:
+    from types import FrameType
+
+    from afield._array.tensor import Tensor
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_current_ambient = ambient_state.current.get
+_frame_at = sys._getframe
+_new = object.__new__
+
+
+def queue_op(entry: list[Any], placed: Any, scope: CancelScope | None) -> Tensor:
+    """Queue an op with one result. `entry` is its plan, a gap, its operands and another gap."""
+    plan: Plan = entry[0]
+    stream = plan.stream
+    scope = scope or stream.scopes.root
+    if stream.queue_length() > stream.queue_limit or stream not in scope.open_streams:
+        scope = stream.prepare()
+    entry[-1] = scope
+    result = _new(namespace.Tensor)
+    result._placed = placed
+    result._id = entry[1] = result_id = next_id()
+    result._storage = None
+    put = stream.put
+    result.__del__ = MethodType(put, -result_id)
+    put(entry)
+    if plan.is_urgent:
+        stream.flush()
+    return result
+
+
+def queue_write(entry: list[Any], target: Tensor, scope: CancelScope | None) -> None:
+    """Queue a write. `entry` is its plan, its operands and a gap."""
+    plan: Plan = entry[0]
+    stream = plan.stream
+    scope = scope or stream.scopes.root
+    if stream.queue_length() > stream.queue_limit or stream not in scope.open_streams:
+        scope = stream.prepare()
+    entry[-1] = scope
+    storage = target._storage or storage_of(target)
+    # Both before and after: an interrupt may follow the write, and another thread precede it.
+    storage.written_at = next_id()
+    storage.written_by = plan.site
+    stream.put(entry)
+    storage.written_at = next_id()
+    if plan.is_urgent:
+        stream.flush()
+
+
+def constant(value: Any) -> tuple[object, Any]:
+    """Its key in a signature, or None if it is no constant, and what stands for it in the queue."""
+    if type(value) is not np.ndarray:
+        return scalar_key(value), value
+    key = array_key(value)
+    return key, key and (key, value.tobytes())
+
+
+def _adapted(signature: Signature, caller: FrameType) -> Planned | None:
+    return None if is_own_package[caller.f_globals.get("__package__")] else adapt(signature)
+
+
+def unary(op: Op, general: _Function, **attributes: Any) -> _Function:
+    """Where `general(x)` issues the op on `x`, with these attributes in this order."""
+    options, is_view = attributes_key(attributes), op.effect is Effect.VIEW
+
+    @functools.wraps(general)
+    def function(x: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        ambient = _current_ambient()
+        if type(x) is not namespace.Tensor or arguments or keywords or open_tapes or ambient.tapes:
+            return general(x, *arguments, **keywords)
+        try:
+            caller = _frame_at(1)
+        except ValueError:
+            return general(x)
+        signature = op, id(caller.f_code), caller.f_lasti, ambient.device, options, x._placed
+        planned = plans.get(signature) or _adapted(signature, caller)
+        if planned is None or ambient.trace:
+            return general(x)
+        result = queue_op([planned[0], 0, x._id, None], planned[1], ambient.scope)
+        if is_view:
+            share_storage(result, storage_of(x))
+        return result
+
+    return function  # type: ignore[return-value]
+
+
+def binary(op: Op, general: _Function, *, is_reflected: bool = False) -> _Function:
+    """Where `general(x, y)` issues the op on the two, and gives `x` if the op is a write."""
+    is_write = op.effect is not Effect.FRESH
+
+    @functools.wraps(general)
+    def function(x: Any, y: Any, /) -> Any:
+        ambient, tensor_type = _current_ambient(), namespace.Tensor
+        if type(x) is not tensor_type or open_tapes or ambient.tapes or ambient.trace:
+            return general(x, y)
+        key: object
+        sent: Any
+        if type(y) is tensor_type:
+            key, sent = y._placed, y._id
+        elif type(y) is float:
+            key, sent = float, y
+        else:
+            key, sent = constant(y)
+        try:
+            caller = _frame_at(1)
+        except ValueError:
+            return general(x, y)
+        signature: Signature
+        if is_reflected:
+            signature = op, id(caller.f_code), caller.f_lasti, ambient.device, None, key, x._placed
+        else:
+            signature = op, id(caller.f_code), caller.f_lasti, ambient.device, None, x._placed, key
+        planned = plans.get(signature) or _adapted(signature, caller)
+        if planned is None:
+            return general(x, y)
+        plan, placed = planned
+        if is_write:
+            queue_write([plan, x._id, sent, None], x, ambient.scope)
+            return x
+        entry = [plan, 0, sent, x._id, None] if is_reflected else [plan, 0, x._id, sent, None]
+        return queue_op(entry, placed, ambient.scope)
+
+    return function  # type: ignore[return-value]
