@@ -64,6 +64,17 @@ def multiplying(op: Op, *, is_reflected: bool) -> Operator:
     return shortcuts.binary(op, method, is_reflected=is_reflected)
 
 
+def power(op: Op, square: Op) -> Operator:
+    raised, squared = forward(op), unary(square)
+
+    def method(self: Tensor, other: Operand, /) -> Any:
+        # NumPy's operator does the same, and for complex numbers it is several times as fast.
+        is_square = type(other) is int and other == 2 and self.dtype.kind in "fc"
+        return squared(self) if is_square and self.shape else raised(self, other)
+
+    return method
+
+
 def equality(op: Op, *, if_not_numeric: bool) -> Operator:
     def method(self: Tensor, other: Operand, /) -> Any:
         if isinstance(other, ACCEPTED):

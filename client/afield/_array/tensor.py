@@ -46,7 +46,6 @@ class Tensor(Handle):
     __truediv__, __rtruediv__, __itruediv__ = arithmetic(elementwise.DIVIDE_IN_PLACE)
     __floordiv__, __rfloordiv__, __ifloordiv__ = arithmetic(elementwise.FLOOR_DIVIDE_IN_PLACE)
     __mod__, __rmod__, __imod__ = arithmetic(elementwise.REMAINDER_IN_PLACE)
-    __pow__, __rpow__, __ipow__ = arithmetic(elementwise.POW_IN_PLACE)
     __and__, __rand__, __iand__ = arithmetic(elementwise.BITWISE_AND_IN_PLACE)
     __or__, __ror__, __ior__ = arithmetic(elementwise.BITWISE_OR_IN_PLACE)
     __xor__, __rxor__, __ixor__ = arithmetic(elementwise.BITWISE_XOR_IN_PLACE)
@@ -55,6 +54,9 @@ class Tensor(Handle):
     __mul__ = operators.multiplying(elementwise.MULTIPLY, is_reflected=False)
     __rmul__ = operators.multiplying(elementwise.MULTIPLY, is_reflected=True)
     __imul__ = operators.augmented(elementwise.MULTIPLY_IN_PLACE)
+    __pow__ = operators.power(elementwise.POW, elementwise.SQUARE)
+    __rpow__ = operators.reflected(elementwise.POW)
+    __ipow__ = operators.augmented(elementwise.POW_IN_PLACE)
     __matmul__ = forward(products.MATMUL)
     __rmatmul__ = operators.reflected(products.MATMUL)
 

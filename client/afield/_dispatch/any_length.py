@@ -34,8 +34,9 @@ _ALSO_COPYING = frozenset(
     }
 )
 # Beyond these, a kernel takes longer than making its plan does.
-_MOST_BYTES = 2**20
-_MOST_NS = 1e6
+_MOST_BYTES, _MOST_NS = 8 * 2**20, 4e6
+# Below these, a worker runs all ops alike, so an estimate can be loose.
+_LOOSE_BYTES, _LOOSE_NS = 2**16, 5e4
 # Lengths up to this one are planned for together.
 _SHORT = 63
 # A loop that never repeats a length must not push other plans out of the cache.
@@ -107,10 +108,10 @@ def remember(
     return plan.planned
 
 
-def _is_small(plan: Plan) -> bool:
+def _is_small(plan: Plan, most_bytes: float = _MOST_BYTES, most_ns: float = _MOST_NS) -> bool:
     definition = plan.definition
     is_known = plan.is_plain or not plan.result_specs
-    return is_known and definition.result_bytes < _MOST_BYTES and definition.cost_ns < _MOST_NS
+    return is_known and definition.result_bytes < most_bytes and definition.cost_ns < most_ns
 
 
 def _to_power_of_two(length: int) -> int:
@@ -125,13 +126,13 @@ def _share(
     exact: Plan, lengths: Shape, operands: Sequence[Any], make: Callable[[Sequence[Any]], Plan]
 ) -> _Shared | None:
     result = exact.planned[1]
-    for grow in (_to_power_of_two, _by_an_eighth):
+    for grow, *most in ((_to_power_of_two, _LOOSE_BYTES, _LOOSE_NS), (_by_an_eighth,)):
         try:
             plan = make([_grown(operand, grow) for operand in operands])
         except ValueError:
             # No array can be that large.
             continue
-        if _is_small(plan):
+        if _is_small(plan, *most):
             plan.definition.serves_many_shapes = True
             picks = list(map(lengths.index, result.shape)) if result else []
             return _Shared(

@@ -15,13 +15,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from afield._dispatch import any_length, planning
-from afield._dispatch.call_site import calling_frame, is_own_package
 from afield._dispatch.handle import PlacedSpec
 from afield._dispatch.late_bound import namespace
 from afield._dispatch.lost_gradients import open_tapes
 from afield._dispatch.planning import Plan, Planned, Signature, plans
 from afield._dispatch.recording import storage_of
-from afield._dispatch.shortcuts import constant, queue_op, queue_write
+from afield._dispatch.shortcuts import at_users_line, constant, queue_op, queue_write
 from afield._dispatch.small_arrays import can_travel
 from afield._runtime import ambient_state
 from afield_core.op import Op
@@ -36,6 +35,7 @@ if TYPE_CHECKING:
 # Here a pattern is a string, with a letter for each entry.
 _NEW_AXIS, _ELLIPSIS = "n", "."
 _ENTRIES: dict[str, Entry] = {POSITION: POSITION, SPAN: SPAN, _NEW_AXIS: None, _ELLIPSIS: ...}
+_ELEMENT_OF_MATRIX = 2 * POSITION
 _INTEGERS = {POSITION: 1, SPAN: 3}
 
 _current_ambient = ambient_state.current.get
@@ -44,38 +44,50 @@ _frame_at = sys._getframe
 
 def locate(key: Any, shape: Shape, integers: list[Any]) -> tuple[str, Shape] | None:
     """The pattern and the shape that it selects. Its bounds are appended to `integers`."""
+    # A row, and an element of a matrix, take half as long like this.
+    if type(key) is int:
+        if shape and 0 <= key < shape[0]:
+            integers.append(key)
+            return POSITION, shape[1:]
+    elif type(key) is tuple and len(key) == 2 == len(shape):
+        row, column = key
+        if type(row) is type(column) is int and 0 <= row < shape[0] and 0 <= column < shape[1]:
+            integers += key
+            return _ELEMENT_OF_MATRIX, ()
     parts = key if type(key) is tuple else (key,)
-    pattern, selected, axis = "", (), 0
+    selected: Shape = ()
+    pattern, axis = "", 0
     try:
         for part in parts:
             if type(part) is slice:
                 start, stop, step = span = part.indices(shape[axis])
                 if step == 1:
-                    length = stop - start if stop > start else 0
+                    selected += (stop - start if stop > start else 0,)
                 else:
                     length, span = _stepped(range(start, stop, step), shape[axis])
+                    selected += (length,)
                 integers += span
-                selected += (length,)  # type: ignore[assignment]
                 pattern += SPAN
-                axis += 1
             elif type(part) is int or isinstance(part, np.integer):
-                if not -shape[axis] <= (position := int(part)) < shape[axis]:
+                if not -shape[axis] <= (position := part.__index__()) < shape[axis]:
                     return None
                 integers.append(position)
                 pattern += POSITION
-                axis += 1
             elif part is None:
-                selected += (1,)  # type: ignore[assignment]
+                selected += (1,)
                 pattern += _NEW_AXIS
+                continue
             elif part is Ellipsis and _ELLIPSIS not in pattern:
                 spare = len(shape) - sum(each is not None for each in parts) + 1
                 if spare < 0:
                     return None
-                selected += shape[axis : axis + spare]  # type: ignore[assignment]
+                selected += shape[axis : axis + spare]
                 pattern += _ELLIPSIS
                 axis += spare
+                continue
             else:
                 return None
+            axis += 1
     except IndexError:
         # There are more indices than axes.
         return None
@@ -97,31 +109,19 @@ def select(x: Tensor, key: Any) -> Tensor | None:
     if open_tapes or ambient.tapes or ambient.trace or placed.is_scalar:
         return None
     entry: list[Any] = [None, 0, x._id]
-    shape = placed.shape
-    if type(key) is int and shape and 0 <= key < shape[0]:
-        pattern, shape = POSITION, shape[1:]
-        entry.append(key)
-    elif located := locate(key, shape, entry):
-        pattern, shape = located
-    else:
+    if not (located := locate(key, placed.shape, entry)):
         return None
+    pattern, shape = located
     try:
         caller, reshaped = _frame_at(2), placed.reshaped
     except ValueError:
         return None
-    signature = (
-        id(caller.f_code),
-        caller.f_lasti,
-        ambient.device,
-        pattern,
-        reshaped.identity,
-        len(shape),
-    )
+    device, kind = ambient.device, reshaped.identity
+    signature = SLICE, id(caller.f_code), caller.f_lasti, device, pattern, kind, len(shape)
     planned = plans.get(signature) or _plan_selection(signature, placed, caller)
     if planned is None:
         return None
     entry[0], element = planned
-    entry.append(None)
     if element:
         return queue_op(entry, element, ambient.scope)
     view = queue_op(entry, reshaped[shape], ambient.scope)
@@ -132,12 +132,10 @@ def select(x: Tensor, key: Any) -> Tensor | None:
 
 def _plan_selection(signature: Signature, x: PlacedSpec, caller: FrameType) -> Planned | None:
     """For a view, it has no spec, since that changes from call to call."""
-    if is_own_package[caller.f_globals.get("__package__")]:
-        caller = calling_frame()
-        signature = id(caller.f_code), caller.f_lasti, *signature[2:]
-        if planned := plans.get(signature):
-            return planned
-    _, _, named, pattern, _, rank = signature
+    signature, caller = at_users_line(signature, caller)
+    if planned := plans.get(signature):
+        return planned
+    *_, named, pattern, _, rank = signature
     is_element = not rank and _ELLIPSIS not in pattern
     if is_element and named not in (None, x.device):
         return None
@@ -175,7 +173,6 @@ def assign(x: Tensor, key: Any, value: Any) -> bool:
     if planned is None:
         return False
     entry[0] = planned[0]
-    entry.append(None)
     queue_write(entry, x, ambient.scope)
     return True
 
@@ -183,9 +180,7 @@ def assign(x: Tensor, key: Any, value: Any) -> bool:
 def _plan_assignment(
     signature: Signature, x: Tensor, value: Any, caller: FrameType
 ) -> Planned | None:
-    if is_own_package[caller.f_globals.get("__package__")]:
-        caller = calling_frame()
-        signature = SETITEM, id(caller.f_code), caller.f_lasti, *signature[3:]
+    signature, caller = at_users_line(signature, caller)
     if planned := plans.get(signature) or any_length.adapt(signature):
         return planned
     *_, pattern, window, kind = signature

@@ -21,7 +21,10 @@ is_own_package = _OwnPackages()
 
 
 def calling_frame() -> FrameType:
-    caller = sys._getframe(1)
+    return users_frame(sys._getframe(1))
+
+
+def users_frame(caller: FrameType) -> FrameType:
     while is_own_package[caller.f_globals.get("__package__")] and caller.f_back:
         caller = caller.f_back
     return caller

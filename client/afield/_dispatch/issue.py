@@ -74,6 +74,10 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
         if type(operand) is tensor_type:
             key.append(operand._placed)
             entry.append(operand._id)
+        elif issubclass(type(operand), Handle):
+            # A variable, which is read first.
+            plain = [x._as_operand() if issubclass(type(x), Handle) else x for x in operands]
+            return _issue(op, *plain, device=device, **attributes)
         elif (scalar := scalar_key(operand)) is not None:
             key.append(scalar)
             entry.append(operand)

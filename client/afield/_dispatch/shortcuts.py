@@ -2,7 +2,7 @@
 
 Each takes the function that serves every case, and gives one that first looks for the plan that
 `_issue` has made for the same call. It leaves all else to that function: tapes, traces, first
-calls, mistakes, and calls from afield's own code, which are planned under the user's line.
+calls and mistakes.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from afield._dispatch.any_length import adapt
-from afield._dispatch.call_site import is_own_package
+from afield._dispatch.call_site import is_own_package, users_frame
 from afield._dispatch.late_bound import namespace
 from afield._dispatch.lost_gradients import open_tapes
 from afield._dispatch.planning import Plan, Planned, Signature, attributes_key, plans, scalar_key
@@ -40,13 +40,13 @@ _new = object.__new__
 
 
 def queue_op(entry: list[Any], placed: Any, scope: CancelScope | None) -> Tensor:
-    """Queue an op with one result. `entry` is its plan, a gap, its operands and another gap."""
+    """Queue an op with one result. `entry` is its plan, a gap and its operands."""
     plan: Plan = entry[0]
     stream = plan.stream
     scope = scope or stream.scopes.root
     if stream.queue_length() > stream.queue_limit or stream not in scope.open_streams:
         scope = stream.prepare()
-    entry[-1] = scope
+    entry.append(scope)
     result = _new(namespace.Tensor)
     result._placed = placed
     result._id = entry[1] = result_id = next_id()
@@ -60,13 +60,13 @@ def queue_op(entry: list[Any], placed: Any, scope: CancelScope | None) -> Tensor
 
 
 def queue_write(entry: list[Any], target: Tensor, scope: CancelScope | None) -> None:
-    """Queue a write. `entry` is its plan, its operands and a gap."""
+    """Queue a write. `entry` is its plan and its operands."""
     plan: Plan = entry[0]
     stream = plan.stream
     scope = scope or stream.scopes.root
     if stream.queue_length() > stream.queue_limit or stream not in scope.open_streams:
         scope = stream.prepare()
-    entry[-1] = scope
+    entry.append(scope)
     storage = target._storage or storage_of(target)
     # Both before and after: an interrupt may follow the write, and another thread precede it.
     storage.written_at = next_id()
@@ -85,8 +85,19 @@ def constant(value: Any) -> tuple[object, Any]:
     return key, key and (key, value.tobytes())
 
 
-def _adapted(signature: Signature, caller: FrameType) -> Planned | None:
-    return None if is_own_package[caller.f_globals.get("__package__")] else adapt(signature)
+def at_users_line(signature: Signature, caller: FrameType) -> tuple[Signature, FrameType]:
+    """A call from afield's own code is planned under the user's line that has led to it."""
+    user = users_frame(caller)
+    if user is caller:
+        return signature, caller
+    return (signature[0], id(user.f_code), user.f_lasti, *signature[3:]), user
+
+
+def _find(signature: Signature, caller: FrameType) -> Planned | None:
+    if not is_own_package[caller.f_globals.get("__package__")]:
+        return adapt(signature)
+    signature = at_users_line(signature, caller)[0]
+    return plans.get(signature) or adapt(signature)
 
 
 def unary(op: Op, general: _Function, **attributes: Any) -> _Function:
@@ -103,10 +114,10 @@ def unary(op: Op, general: _Function, **attributes: Any) -> _Function:
         except ValueError:
             return general(x)
         signature = op, id(caller.f_code), caller.f_lasti, ambient.device, options, x._placed
-        planned = plans.get(signature) or _adapted(signature, caller)
+        planned = plans.get(signature) or _find(signature, caller)
         if planned is None or ambient.trace:
             return general(x)
-        result = queue_op([planned[0], 0, x._id, None], planned[1], ambient.scope)
+        result = queue_op([planned[0], 0, x._id], planned[1], ambient.scope)
         if is_view:
             share_storage(result, storage_of(x))
         return result
@@ -140,14 +151,14 @@ def binary(op: Op, general: _Function, *, is_reflected: bool = False) -> _Functi
             signature = op, id(caller.f_code), caller.f_lasti, ambient.device, None, key, x._placed
         else:
             signature = op, id(caller.f_code), caller.f_lasti, ambient.device, None, x._placed, key
-        planned = plans.get(signature) or _adapted(signature, caller)
+        planned = plans.get(signature) or _find(signature, caller)
         if planned is None:
             return general(x, y)
         plan, placed = planned
         if is_write:
-            queue_write([plan, x._id, sent, None], x, ambient.scope)
+            queue_write([plan, x._id, sent], x, ambient.scope)
             return x
-        entry = [plan, 0, sent, x._id, None] if is_reflected else [plan, 0, x._id, sent, None]
+        entry = [plan, 0, sent, x._id] if is_reflected else [plan, 0, x._id, sent]
         return queue_op(entry, placed, ambient.scope)
 
     return function  # type: ignore[return-value]

@@ -46,9 +46,9 @@ _EVERYTHING = slice(None)
 _LONGEST_COMPILED = 16
 # Each entry as Python, with a gap for each operand.
 _SOURCES: dict[Entry, str] = {
-    WHOLE: "whole",
+    WHOLE: ":",
     POSITION: "index({})",
-    SPAN: "slice({}, {}, {})",
+    SPAN: "{}:{}:{}",
     ARRAY: "{}",
     None: "None",
     Ellipsis: "...",
@@ -78,18 +78,17 @@ def _key(pattern: Pattern, operands: Sequence[Any]) -> tuple[Any, ...]:
 @functools.lru_cache(1024)
 def _compiled(template: str, *, pattern: Pattern) -> Callable[..., Any] | None:
     """A kernel that builds its key without a loop. All of its source comes from this module."""
-    if len(pattern) > _LONGEST_COMPILED or not all(entry in _SOURCES for entry in pattern):
+    if not 0 < len(pattern) <= _LONGEST_COMPILED or not all(entry in _SOURCES for entry in pattern):
         return None
-    key = "".join(f"{_SOURCES[entry]}, " for entry in pattern)
+    key = ", ".join(_SOURCES[entry] for entry in pattern)
     operands = [f"operand{n}" for n in range(key.count("{}"))]
-    source = template.format(operands=", ".join(operands), key=f"({key.format(*operands)})")
-    names = {"whole": _EVERYTHING, "index": operator.index, "assign": operator.setitem}
-    kernel: Callable[..., Any] = eval(source, names)
-    return kernel
+    names: dict[str, Callable[..., Any]] = {"index": operator.index}
+    exec(template.format(operands=", ".join(operands), key=key.format(*operands)), names)
+    return names["kernel"]
 
 
-_bind_select = functools.partial(_compiled, "lambda x, {operands}: x[{key}]")
-_bind_setitem = functools.partial(_compiled, "lambda x, value, {operands}: assign(x, {key}, value)")
+_bind_select = functools.partial(_compiled, "def kernel(x, {operands}): return x[{key}]")
+_bind_setitem = functools.partial(_compiled, "def kernel(x, value, {operands}): x[{key}] = value")
 
 
 def _is_mask(operand: Spec | Scalar) -> bool:

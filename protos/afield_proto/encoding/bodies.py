@@ -1,6 +1,5 @@
 """Writes and reads the bodies of BATCH and ARRAYS frames, without protobuf, which is slower."""
 
-import array as words_array
 import functools
 import struct
 from collections.abc import Sequence
@@ -81,9 +80,13 @@ def read_array(body: memoryview) -> tuple[int, Array, memoryview]:
     return array_id, array, body[start + array.nbytes :]
 
 
+def write_words(words: list[int]) -> bytes:
+    return struct.Struct(f"<{len(words)}q").pack(*words)
+
+
 def write_batch(words: list[int], rest: pb.Batch | None) -> bytes:
     """The body of a BATCH frame."""
-    packed = (8 * len(words)).to_bytes(_LENGTH_BYTES, "little") + words_array.array("q", words)
+    packed = (8 * len(words)).to_bytes(_LENGTH_BYTES, "little") + write_words(words)
     return packed if rest is None else packed + rest.SerializeToString()
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 import functools
 import itertools
 import operator
@@ -80,7 +79,7 @@ class BatchBuilder:
         """Gives its weight among the queued work."""
         made = vars(self)
         if "envelope" in made:
-            self.batch.words = array.array("q", self.words).tobytes()
+            self.batch.words = bodies.write_words(self.words)
             self.envelope.batches.append(self.batch)
             outbox.add(
                 pb.ENVELOPE, self.envelope.SerializeToString(), self.bulk, made.get("uploads")
