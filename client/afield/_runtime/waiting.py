@@ -81,10 +81,12 @@ def block(
                 for scope in scopes:
                     if scope.reason is not None:
                         return False
-                sleep_s = min(max(wake_at - time.perf_counter(), 0), _LONGEST_SLEEP_S)
+                sleep_s = wake_at - time.perf_counter()
+                if not 0 <= sleep_s <= _LONGEST_SLEEP_S:
+                    sleep_s = min(max(sleep_s, 0), _LONGEST_SLEEP_S)
                 try:
                     flush()
-                    wakeups.get(timeout=sleep_s)
+                    wakeups.get(True, sleep_s)
                 except queue.Empty:
                     if time.perf_counter() < wake_at:
                         continue

@@ -117,6 +117,11 @@ class Link:
         return bool(self._moving or self._other_moving)
 
     @property
+    def has_more(self) -> bool:
+        """Whether `pull` may have a frame of its own to give, or its heartbeats must go on."""
+        return bool(self._unsent or self._must_ack or self._must_greet or self._other_moving)
+
+    @property
     def delay_s(self) -> float:
         """How long this end's data waits on the line, while it is moving any."""
         return self._congestion.delay_s if self._moving else 0.0
@@ -164,12 +169,11 @@ class Link:
         flags, number, ack, body = _split(frame)
         if (kind := flags & KIND_BITS) not in _KINDS:
             raise ProtocolError(f"unexpected frame of kind {kind}")
-        if self._may_send:
-            for _ in range(self._forget_through(ack)):
-                self._congestion.note_acknowledged(now)
-        else:
+        if not self._may_send:
             self._resume(ack)
             self._due = self._last_number + number
+        elif ack != self._acknowledged:
+            self._forget_through(ack, now)
         self.was_answered, self._other_moving = True, flags & MOVING
         if kind == ACK or number <= self._received:
             return None
@@ -213,7 +217,7 @@ class Link:
 
     def _resume(self, ack: int) -> None:
         """Nothing after `ack` can arrive any more, so it is cut anew for a line yet to be timed."""
-        self._forget_through(ack)
+        self._forget_through(ack, None)
         while self._kept:
             flags, _, _, body = _split(self._kept.pop())
             self._unsent.appendleft((flags & KIND_BITS, body))
@@ -223,11 +227,12 @@ class Link:
             OpenWindow() if self._is_local else CongestionWindow(is_after_break=is_after_break)
         )
 
-    def _forget_through(self, ack: int) -> int:
-        """Gives the number of frames that are newly acknowledged."""
-        if (count := ack - self._acknowledged) > len(self._kept):
+    def _forget_through(self, ack: int, now: float | None) -> None:
+        """`now` times the frames, unless they were sent on an earlier connection."""
+        if ack - self._acknowledged > len(self._kept):
             raise ProtocolError(f"frame {ack} was acknowledged but never sent")
-        for _ in range(count):
+        while self._acknowledged < ack:
             self._kept_bytes -= len(self._kept.popleft()) + _FRAME_OVERHEAD_BYTES
             self._acknowledged += 1
-        return count
+            if now is not None:
+                self._congestion.note_acknowledged(now)

@@ -87,6 +87,11 @@ class Outbox:
     def is_empty(self) -> bool:
         return not (self._waiting or self._bulk)
 
+    @property
+    def has_more(self) -> bool:
+        """Whether `poll` has anything to do."""
+        return bool(self._waiting or self._bulk or self._leaving_bytes)
+
     def add(
         self, kind: int, body: bytes, bulk: BulkTransfer | None = None, revise: Revise | None = None
     ) -> None:

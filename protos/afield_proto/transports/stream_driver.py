@@ -76,13 +76,15 @@ class StreamDriver:
                 if transport and not transport.is_busy:
                     frame = self._link.pull(self._outbox.poll, time.monotonic())
                     transport.is_busy = frame is not None
-                if not self._is_beating and transport and self._link.is_moving:
+                if self._link.is_moving and transport and not self._is_beating:
                     self._is_beating = True
                     alarms.call_at(time.monotonic() + limits.BEAT_S, self._beat)
             finally:
                 self._lock.release()
             if transport and frame and transport.write(frame):
-                transport.is_busy, self._needs_flush = False, True
+                transport.is_busy = False
+                if self._link.has_more or self._outbox.has_more:
+                    self._needs_flush = True
 
     def answer(self, hello_frame: bytes, transport: Transport) -> None:
         """Carry the stream on a connection that has come in, until it ends or is fenced."""
@@ -136,11 +138,11 @@ class StreamDriver:
             self._replace_transport(None)
             self._link.forget_frames()
             self._outbox.clear()
-        self._clear_inbox_if_closed()
+        self._clear_inbox()
 
-    def _clear_inbox_if_closed(self) -> None:
+    def _clear_inbox(self) -> None:
         # A thread that is at work in the inbox comes here when it is done.
-        if self._closed.is_set() and self._delivering.acquire(blocking=False):
+        if self._delivering.acquire(blocking=False):
             self._inbox.clear()
             self._delivering.release()
 
@@ -196,8 +198,10 @@ class StreamDriver:
                 if fresh:
                     self._inbox(*fresh)
         finally:
-            self._clear_inbox_if_closed()
-        self.flush()
+            if self._closed.is_set():
+                self._clear_inbox()
+        if self._link.has_more or self._outbox.has_more:
+            self.flush()
 
     def _beat(self) -> None:
         """gRPC pings a silent connection, and ends it if the answer is stuck behind data."""
