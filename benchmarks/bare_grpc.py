@@ -3,7 +3,7 @@
 Usage: python bare_grpc.py direct|threads|asyncio WORKLOAD...   (the last two are kinds of relay)
 
 The server and the relay are processes of their own, and end when their standard input does.
-They serve on Unix sockets, as a private cluster does.
+They serve TCP on loopback, without TLS.
 Whoever receives an array allocates a fresh one before the first chunk, and fills it in place.
 """
 
@@ -14,7 +14,6 @@ import json
 import queue
 import subprocess
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -42,50 +41,48 @@ def array_of(chunks):
     return array
 
 
-def dial(path, api=grpc):
-    channel = api.insecure_channel(f"unix:{path}")
+def dial(address, api=grpc):
+    channel = api.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
     return {name: channel.stream_stream(f"/Bare/{name}") for name in METHODS}
 
 
-def listen(server, path, methods):
+def listen(server, methods):
     handlers = {name: grpc.stream_stream_rpc_method_handler(call) for name, call in methods.items()}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Bare", handlers)])
-    server.add_insecure_port(f"unix:{path}")
-    print(path, flush=True)
+    print(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}", flush=True)
 
 
-def serve(path, methods):
+def serve(methods):
     server = grpc.server(ThreadPoolExecutor(4))
-    listen(server, path, methods)
+    listen(server, methods)
     server.start()
     sys.stdin.read()
     server.stop(0).wait()
 
 
-def endpoint(path):
+def endpoint():
     held = bulk()
     serve(
-        path,
         {
             "echo": lambda messages, _: messages,
             "put": lambda chunks, _: iter([array_of(chunks)[-1].tobytes()]),
             "get": lambda *_: chunks_of(held),
-        },
+        }
     )
 
 
-def relay_on_threads(path, target):
+def relay_on_threads(target):
     upstream = dial(target)
-    serve(path, {name: lambda messages, _, name=name: upstream[name](messages) for name in METHODS})
+    serve({name: lambda messages, _, name=name: upstream[name](messages) for name in METHODS})
 
 
-async def relay_on_asyncio(path, target):
+async def relay_on_asyncio(target):
     async def forward(method, messages, call):
         async for reply in method(messages):
             await call.write(reply)
 
     server, upstream = grpc.aio.server(), dial(target, grpc.aio)
-    listen(server, path, {name: functools.partial(forward, upstream[name]) for name in METHODS})
+    listen(server, {name: functools.partial(forward, upstream[name]) for name in METHODS})
     await server.start()
     await asyncio.to_thread(sys.stdin.read)
     await server.stop(0)
@@ -129,13 +126,13 @@ def get_gb_s(methods):
 
 @contextlib.contextmanager
 def served(route):
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as servers:
-        path = ""
+    with contextlib.ExitStack() as servers:
+        address = ""
         for role in ["direct"] if route == "direct" else ["direct", route]:
-            command = [sys.executable, __file__, "serve", role, f"{folder}/{role}", path]
+            command = [sys.executable, __file__, "serve", role, address]
             server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-            path = servers.enter_context(server).stdout.readline().decode().strip()
-        yield dial(path)
+            address = servers.enter_context(server).stdout.readline().decode().strip()
+        yield dial(address)
 
 
 def main(route, *wanted):
@@ -152,11 +149,11 @@ if __name__ == "__main__":
     # afield's own remedy for malloc's page faults, or this would be no floor.
     heap.keep_freed_chunks()
     match sys.argv[1:]:
-        case ["serve", "direct", path, _]:
-            endpoint(path)
-        case ["serve", "threads", path, target]:
-            relay_on_threads(path, target)
-        case ["serve", "asyncio", path, target]:
-            asyncio.run(relay_on_asyncio(path, target))
+        case ["serve", "direct", _]:
+            endpoint()
+        case ["serve", "threads", target]:
+            relay_on_threads(target)
+        case ["serve", "asyncio", target]:
+            asyncio.run(relay_on_asyncio(target))
         case arguments:
             main(*arguments)

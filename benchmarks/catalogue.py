@@ -30,19 +30,23 @@ def _bare(label, route, workloads):
     return System(label, route, workloads, script="bare_grpc.py")
 
 
-_OVER_GRPC = ("roundtrip_us", "put_gb_s", "get_gb_s")
+def _over_grpc(label, workloads, *switches):
+    return _afield(f"afield, {label}", workloads, "GRPC", *switches)
+
+
+_BARE = ("roundtrip_us", "put_gb_s", "get_gb_s")
+_WITH_TLS, _WITHOUT_TLS = (*SMALL, *BULK), ("roundtrip_us", *BULK)
 # In the order of running. The machine's speed drifts, so close rivals are neighbours.
 SYSTEMS = {
-    "afield-tcp": _afield("afield, gRPC", (*_OVER_GRPC, "copy_gb_s"), "TCP"),
-    "grpc-relay-asyncio": _bare("grpcio, asyncio relay", "asyncio", _OVER_GRPC),
-    "grpc-relay-threads": _bare("grpcio, threaded relay", "threads", _OVER_GRPC),
-    "afield": _afield("afield", WORKLOADS),
+    "grpc-relay-threads": _bare("grpcio, threaded relay", "threads", _BARE),
+    "grpc-relay-asyncio": _bare("grpcio, asyncio relay", "asyncio", _BARE),
+    "afield-relayed-plain": _over_grpc("relayed, no TLS", _WITHOUT_TLS, "NO_TLS"),
+    "afield-relayed-tls": _over_grpc("relayed, TLS", _WITH_TLS),
+    "grpc-direct": _bare("grpcio, direct", "direct", _BARE),
+    "afield-direct-plain": _over_grpc("direct, no TLS", _WITHOUT_TLS, "DIRECT", "NO_TLS"),
+    "afield-direct-tls": _over_grpc("direct, TLS", _WITH_TLS, "DIRECT"),
     "numpy": System("local NumPy", "numpy_local", WORKLOADS),
-    "afield-direct": _afield("afield, direct", (*CONTESTED, "six_ops_ms"), "DIRECT"),
-    "grpc-direct": _bare("grpcio, direct", "direct", _OVER_GRPC),
-    "afield-direct-tcp": _afield(
-        "afield, direct gRPC", (*_OVER_GRPC, "copy_gb_s"), "DIRECT", "TCP"
-    ),
+    "afield": _afield("afield", WORKLOADS),
     "afield-on-ray": _afield("afield on Ray", CONTESTED, "ON_RAY", package="ray"),
     "monarch": System("Monarch", "monarch_actors", CONTESTED, package="monarch"),
     "torch": System("torch RPC", "torch_rpc", CONTESTED, package="torch"),
@@ -57,3 +61,4 @@ SYSTEMS = {
 OURS = [name for name in SYSTEMS if name.startswith("afield")]
 PEERS = [name for name, system in SYSTEMS.items() if system.package and name not in OURS]
 RELAYS = [name for name in SYSTEMS if name.startswith("grpc-relay")]
+OVER_GRPC = [name for name in OURS if "GRPC" in SYSTEMS[name].switches]

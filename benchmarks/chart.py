@@ -11,22 +11,22 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 import report
-from catalogue import OURS, PEERS, RELAYS, SYSTEMS
-from targets import ROUTES
+from catalogue import OURS, OVER_GRPC, PEERS, RELAYS, SYSTEMS
 
-ON_ONE_HOST = [*ROUTES, *PEERS, "numpy"]
-OVER_SOCKETS = ["afield-tcp", "afield-direct-tcp", "torch-tcp", "grpc-direct", *RELAYS]
+ON_ONE_HOST = ["afield", *PEERS, "numpy"]
+WITH_TLS = ["afield-direct-tls", "afield-relayed-tls"]
+OVER_TCP = [*OVER_GRPC, "torch-tcp", "grpc-direct", *RELAYS]
 PANELS = [
-    ("An op in a chain, µs", "chain_us_per_op", ON_ONE_HOST),
-    ("A training step, op by op, µs", "train_step_us", ON_ONE_HOST),
-    ("One op and a read, µs", "roundtrip_us", [*ROUTES, *PEERS, "grpc-direct", *RELAYS]),
+    ("An op in a chain, µs", "chain_us_per_op", [*ON_ONE_HOST, *WITH_TLS]),
+    ("A training step, op by op, µs", "train_step_us", [*ON_ONE_HOST, *WITH_TLS]),
+    ("One op and a read, µs", "roundtrip_us", ["afield", *WITH_TLS, *PEERS, "grpc-direct"]),
     ("Put on one host, GB/s", "put_gb_s", ON_ONE_HOST),
     ("Get on one host, GB/s", "get_gb_s", ON_ONE_HOST),
     ("Copy between workers, GB/s", "copy_gb_s", ON_ONE_HOST),
-    ("Put over a socket, GB/s", "put_gb_s", OVER_SOCKETS),
-    ("Get over a socket, GB/s", "get_gb_s", OVER_SOCKETS),
+    ("Put over TCP, GB/s", "put_gb_s", OVER_TCP),
+    ("Get over TCP, GB/s", "get_gb_s", OVER_TCP),
     ("Six large arithmetic ops, ms", "six_ops_ms", ON_ONE_HOST),
-    ("Start to first result, s", "start_s", [*ROUTES, *PEERS]),
+    ("Start to first result, s", "start_s", ["afield", *PEERS]),
 ]
 COLOURS = {"afield": "#0b6bcb", "peers": "#9aa0a6", "floors: bare grpcio, local NumPy": "#e69f00"}
 STYLE = {

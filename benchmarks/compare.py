@@ -18,16 +18,20 @@ from pathlib import Path
 
 import report
 import targets
-from catalogue import OURS, PEERS, RELAYS, SYSTEMS, WORKLOADS
+from catalogue import OURS, OVER_GRPC, PEERS, RELAYS, SYSTEMS, WORKLOADS
 
 HERE = Path(__file__).resolve().parent
 RUN_TIMEOUT_S = 900
 RIVALS = {
     "the best peer": dict.fromkeys(OURS, PEERS),
     "bare grpcio over the same hops": {
-        name: ["grpc-direct"] if "direct" in name else RELAYS for name in OURS
+        "afield-direct-plain": ["grpc-direct"],
+        "afield-relayed-plain": RELAYS,
     },
-    "torch RPC over TCP": {name: ["torch-tcp"] for name in OURS if name.endswith("tcp")},
+    "torch RPC over TCP": {name: ["torch-tcp"] for name in OVER_GRPC},
+    "the same route without TLS": {
+        f"afield-{route}-tls": [f"afield-{route}-plain"] for route in ("direct", "relayed")
+    },
     "Ray": {name: ["ray"] for name in OURS},
     "process workers": {"afield-on-ray": ["afield"]},
     "local NumPy": {name: ["numpy"] for name in OURS},

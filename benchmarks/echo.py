@@ -1,6 +1,7 @@
-"""The comparison's round trip against a bare grpcio echo, in turns of about a tenth of a second.
+"""The comparison's round trip over gRPC against a bare grpcio echo, in turns of 250 round trips.
 
-The two differ by less than a noisy machine drifts between one process and the next.
+Neither has TLS. The two differ by less than a noisy machine drifts between one process and
+the next.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ TURNS = 40
 
 
 def against_echo(route):
-    os.environ["DIRECT"] = str(int(route == "direct"))
+    os.environ.update(GRPC="1", NO_TLS="1", DIRECT=str(int(route == "direct")))
     with (
         bare_grpc.served(route) as methods,
         bare_grpc.echo(methods) as echo,

@@ -103,7 +103,8 @@ def time_a_cancel(context):
 
 def many_clients(daemons, count):
     print(f"{count} clients on two workers, for {WORK_S} s")
-    address, cancels = daemons.up(workers=2, env=ENV).address, []
+    # So that they come in over TLS and the relay, as from other hosts.
+    address, cancels = daemons.up("--no-local-socket", workers=2, env=ENV).address, []
     shares = [len(range(first, count, CLIENT_PROCESSES)) for first in range(CLIENT_PROCESSES)]
     with (
         af.connect(address, token=TOKEN) as context,

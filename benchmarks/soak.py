@@ -127,7 +127,7 @@ def break_something(rig, draw):
 
 def run(daemons, duration_s, seed):
     print(f"a soak of {duration_s:g} s, seed {seed}")
-    rig, draw = Rig(daemons, workers=3, seed=seed), random.Random(seed)
+    rig, draw = Rig(daemons, workers=3, seed=seed, is_local=True), random.Random(seed)
     is_over, tallies = threading.Event(), [collections.Counter() for _ in range(3)]
     memory, stop_at = collections.defaultdict(list), time.monotonic() + duration_s
     with ThreadPoolExecutor(2) as pool:

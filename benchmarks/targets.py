@@ -20,19 +20,25 @@ class Target(NamedTuple):
     most_time: float | None = None
 
 
-ROUTES = ("afield", "afield-direct")
+# The least speed over the best peer: of a private cluster, and over gRPC with TLS, direct.
+_LEAST_SPEEDS = {"roundtrip_us": (4, 1), "train_step_us": (8, 3), "chain_us_per_op": (20, 15)}
 TARGETS = [
-    *(Target("chain_us_per_op", route, PEERS, least_speed=10) for route in ROUTES),
-    Target("train_step_us", "afield", PEERS, least_speed=2.5),
-    Target("train_step_us", "afield-direct", PEERS, least_speed=4),
-    Target("roundtrip_us", "afield-direct", PEERS, most_time=0.75),
-    Target("roundtrip_us", "afield", RELAYS, most_time=1.25),
-    Target("roundtrip_us", "afield-direct", ["grpc-direct"], most_time=1.25),
-    *(Target(line, route, PEERS, least_speed=1) for line in BULK for route in ROUTES),
-    *(Target(line, "afield-direct-tcp", ["grpc-direct"], least_speed=0.85) for line in BULK[:2]),
-    *(Target(line, "afield-direct-tcp", ["torch-tcp"]) for line in BULK),
-    *(Target("six_ops_ms", route, ["numpy"], least_speed=2.5) for route in ROUTES),
-    *(Target("start_s", route, PEERS, most_time=2) for route in ROUTES),
+    *(
+        Target(line, route, PEERS, least_speed=least)
+        for line, (private, direct) in _LEAST_SPEEDS.items()
+        for route, least in [
+            ("afield", private),
+            ("afield-direct-tls", direct),
+            ("afield-relayed-tls", None),
+        ]
+    ),
+    Target("roundtrip_us", "afield-direct-plain", ["grpc-direct"]),
+    Target("roundtrip_us", "afield-relayed-plain", RELAYS),
+    *(Target(line, "afield", PEERS, least_speed=1) for line in BULK),
+    *(Target(line, "afield-direct-plain", ["grpc-direct"], least_speed=0.85) for line in BULK[:2]),
+    *(Target(line, "afield-direct-plain", ["torch-tcp"]) for line in BULK),
+    Target("six_ops_ms", "afield", ["numpy"], least_speed=2.5),
+    Target("start_s", "afield", PEERS, most_time=2),
 ]
 
 

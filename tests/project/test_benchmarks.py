@@ -1,9 +1,13 @@
+import contextlib
 import importlib
 import json
 import sys
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
+
+from routes import is_on_socket
 
 
 @pytest.mark.script
@@ -21,6 +25,20 @@ def test_the_comparison_runs_every_workload_and_states_ratios(daemons, pytestcon
     assert "Speed over local NumPy" in compare.log
     verdicts = {row["verdict"] for name, row in results["targets"].items() if "peer" in name}
     assert verdicts == {"not measured"} and "Must reach" in compare.log
+
+
+@pytest.mark.script
+@pytest.mark.parametrize("route", ["direct", "relayed"])
+@pytest.mark.parametrize("security", ["tls", "plain"])
+def test_each_route_over_grpc_is_what_its_name_says(benchmarks, monkeypatch, route, security):
+    for switch in benchmarks("catalogue").SYSTEMS[f"afield-{route}-{security}"].switches:
+        monkeypatch.setenv(switch, "1")
+    with contextlib.closing(benchmarks("systems.afield_cluster").System()) as system:
+        x = system.put(np.ones(3), 0).wait()
+        taken = system.context._session.route
+        assert not is_on_socket(x.device) and not x.device._stream.sharing.can_lend
+        assert taken.direct == (route == "direct")
+        assert taken.access.uses_tls(taken.address) == (security == "tls")
 
 
 @pytest.mark.script
@@ -52,9 +70,23 @@ def test_whole_programs_agree_with_numpy_and_state_ratios(daemons, pytestconfig,
 
 
 MEDIANS = {
-    "chain_us_per_op": {"afield": 5, "afield-direct": 6, "monarch": 50, "dask": 6000, "numpy": 0.5},
-    "roundtrip_us": {"afield": 260, "afield-direct": 120, "torch": 200, "grpc-relay-asyncio": 200},
-    "put_gb_s": {"afield": 9, "afield-direct-tcp": 1, "ray": 10, "torch-tcp": 2, "grpc-direct": 1},
+    "chain_us_per_op": {
+        "afield": 2.5,
+        "afield-direct-tls": 4,
+        "afield-relayed-tls": 5,
+        "monarch": 50,
+        "dask": 6000,
+        "numpy": 0.5,
+    },
+    "roundtrip_us": {"afield": 60, "afield-direct-tls": 160, "torch": 200},
+    "put_gb_s": {
+        "afield": 9,
+        "afield-direct-plain": 1,
+        "ray": 10,
+        "torch-tcp": 2,
+        "grpc-direct": 1,
+    },
+    "start_s": {"afield": 1.2, "monarch": 1},
     "peak_mib six_ops 1st other": {"afield": 244},
 }
 
@@ -68,13 +100,15 @@ def benchmarks(monkeypatch, pytestconfig):
 def test_a_target_is_held_against_the_best_rival_in_the_direction_of_its_unit(benchmarks):
     rows = benchmarks("targets").verdicts(MEDIANS, scale=1).values()
     assert [list(row.values()) for row in rows if row["measured"]] == [
-        ["monarch", "10.0x the speed", "at least 10", "met"],
-        ["monarch", "8.33x the speed", "at least 10", "MISSED"],
-        ["torch", "0.600x the time", "at most 0.75", "met"],
-        ["grpc-relay-asyncio", "1.30x the time", "at most 1.25", "MISSED"],
+        ["torch", "3.33x the speed", "at least 4", "MISSED"],
+        ["torch", "1.25x the speed", "at least 1", "met"],
+        ["monarch", "20.0x the speed", "at least 20", "met"],
+        ["monarch", "12.5x the speed", "at least 15", "MISSED"],
+        ["monarch", "10.0x the speed", "", ""],
         ["ray", "0.900x the speed", "at least 1", "MISSED"],
         ["grpc-direct", "1.00x the speed", "at least 0.85", "met"],
         ["torch-tcp", "0.500x the speed", "", ""],
+        ["monarch", "1.20x the time", "at most 2", "met"],
         ["the result", "2.00x the size", "at most 1.5", "MISSED"],
     ]
 
@@ -87,7 +121,7 @@ def test_the_chart_has_each_figure_and_is_the_same_each_time(benchmarks, tmp_pat
     assert first.read_bytes() == second.read_bytes()
     texts = {each.text for each in ElementTree.parse(first).iterfind(".//{*}text")}
     assert {"Dask", "6,000", "0.500", "An op in a chain, µs (lower is better)"} <= texts
-    assert "Put over a socket, GB/s (higher is better)" in texts
+    assert "Put over TCP, GB/s (higher is better)" in texts
     assert not any("training" in text for text in texts)
 
 
