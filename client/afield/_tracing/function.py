@@ -83,17 +83,16 @@ class Function:
         # In a traced call's gradient rule, a program would keep that one call's tensors for good.
         if ambient.trace or ambient.bindings:
             return self._fn(*args, **kwargs)
-        leaves, nesting, orders = trees.flatten_in_order((args, kwargs))
+        leaves, key = _flattened(args, kwargs)
         tensors: dict[int, Tensor] = {}
-        key: list[Any] = [nesting, *orders]
         uploaded: list[int] = []
         for place, leaf in enumerate(leaves):
             if type(leaf) is not Tensor:
-                if isinstance(leaf, np.ndarray):
+                if isinstance(leaf, Tensor) and not isinstance(leaf, Variable):
+                    leaf = leaves[place] = leaf._as_operand()
+                elif type(leaf) is not Variable and isinstance(leaf, np.ndarray):
                     leaf = leaves[place] = transfer.upload(leaf, None)
                     uploaded.append(len(tensors))
-                elif isinstance(leaf, Tensor) and not isinstance(leaf, Variable):
-                    leaf = leaves[place] = leaf._as_operand()
                 else:
                     key.append(_static_key(leaf))
                     continue
@@ -117,6 +116,7 @@ class Function:
             self._traces_in_a_row = 0
             return cached.nesting.unflatten(cached.program.call(arguments, uploaded))
         self._count_trace(device, changed)
+        nesting = trees.flatten((args, kwargs))[1]
         program, out_nesting = self._trace(signature, leaves, nesting, tensors, device)
         return out_nesting.unflatten(program.call(arguments, uploaded))
 
@@ -231,6 +231,19 @@ def _forget_trace(function: weakref.ref[Function], number: int, name: str, _: ob
     if alive := function():
         alive._last_gone = name
         alive._drop(lambda cached: cached.number == number)
+
+
+def _flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+    """The leaves of a call's arguments, and the part of its signature that says how they nest."""
+    if not kwargs:
+        for each in args:
+            if type(each) is not Tensor and not trees.is_leaf(each):
+                break
+        else:
+            # Flattening them would take as long as the rest of the call.
+            return list(args), [None]
+    leaves, nesting, orders = trees.flatten_in_order((args, kwargs))
+    return leaves, [nesting, *orders]
 
 
 def _static_key(leaf: Any) -> object:

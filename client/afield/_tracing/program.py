@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from afield._array.tensor import Tensor
-from afield._dispatch import apply_many, transfer
+from afield._dispatch import apply, apply_many, transfer
 from afield._dispatch.call_site import calling_site
 from afield._dispatch.handle import Handle
 from afield._dispatch.recording import Storage, share_storage, storage_of, tell_tapes
@@ -29,7 +29,7 @@ class _Registered:
     def __init__(
         self, trace: Trace, steps: list[Step], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> None:
-        self.outputs = outputs
+        self.outputs, self.device = outputs, trace.device
         message = _encode(steps, bool(trace.assignments), inputs, outputs)
         for definition in message.batch.definitions:
             definition.device = trace.device._index
@@ -39,12 +39,18 @@ class _Registered:
         cost_ns = sum(step.definition.cost_ns for step in steps)
         self.op = replace(
             stateful.CALL_FUNCTION,
-            infer=lambda *operands: specs,
+            # One result that is not in a list takes the quickest way into the queue.
+            infer=lambda *operands: specs[0] if len(specs) == 1 else specs,
             cost=lambda *operands: cost_ns,
             outlives=trace.outlives,
             assigns=bool(trace.assignments) or any(x._storage in trace.written for x in inputs),
             shared_assignments=sum(bool(x.variable.container) for x in trace.assignments.values()),
         )
+
+    def issue(self, inputs: list[Tensor]) -> list[Tensor]:
+        if len(self.outputs) == 1:
+            return [apply(self.op, self.code, *inputs, device=self.device)]
+        return apply_many(self.op, self.code, *inputs, device=self.device)
 
 
 class Program:
@@ -58,8 +64,12 @@ class Program:
         commit = trace.commit()
         self._trace, self._parameters, self._returned = trace, parameters, returned
         self._steps = _without_spare_copies(trace, [*trace.steps, *filter(None, [commit])])
+        self._device = trace.device
         self._captured = list(trace.captured.values())
         self._made = {x._id: x for step in self._steps for x in step.results}
+        self._outputs = {x._id: x for x in returned if type(x) is Traced and x._id in self._made}
+        # Each leaf of the result is a tensor that it has made, and comes just once.
+        self._returns_outputs = len(self._outputs) == len(returned)
         # By whether a tape is open.
         self._registered: dict[bool, _Registered] = {}
         self._shares_storage = bool(trace.written) or any(
@@ -78,22 +88,18 @@ class Program:
         if trace.written_under_tape:
             self._refuse_hidden_writes(arguments)
         originals: dict[int, Tensor] = {}
-        for place, parameter in enumerate(self._parameters):
-            if arguments[place].device is not trace.device:
-                if parameter._storage in trace.written:
-                    raise TracingError(
-                        f"the function runs on {trace.device}, and cannot write in place to an "
-                        f"argument on {arguments[place].device}"
-                    )
-                originals[parameter._id] = arguments[place]
-                arguments[place] = arguments[place].to_device(trace.device)
+        for argument in arguments:
+            if argument._placed.device is not self._device:
+                originals = self._bring_over(arguments)
+                break
         registered = self._registered.get(bool(tapes)) or self._register(bool(tapes))
-        inputs = [registered.code, *arguments, *self._captured]
         if tapes:
             with ambient_state.changed(tapes=()):
-                results = apply_many(registered.op, *inputs, device=trace.device)
+                results = registered.issue(arguments + self._captured)
         else:
-            results = apply_many(registered.op, *inputs, device=trace.device)
+            results = registered.issue(arguments + self._captured)
+            if self._returns_outputs and not self._shares_storage:
+                return results
         traced = (*self._parameters, *registered.outputs)
         bindings = {x._id: real for x, real in zip(traced, arguments + results, strict=True)}
         if tapes:
@@ -104,6 +110,20 @@ class Program:
             self._protect_views_of_copies(originals, bindings)
             bindings = bindings | originals
         return [bindings[x._id] if type(x) is Traced else x for x in self._returned]
+
+    def _bring_over(self, arguments: list[Tensor]) -> dict[int, Tensor]:
+        """Put copies in the place of those on other devices. Gives those by their parameter."""
+        originals = {}
+        for place, parameter in enumerate(self._parameters):
+            if arguments[place].device is not self._device:
+                if parameter._storage in self._trace.written:
+                    raise TracingError(
+                        f"the function runs on {self._device}, and cannot write in place to an "
+                        f"argument on {arguments[place].device}"
+                    )
+                originals[parameter._id] = arguments[place]
+                arguments[place] = arguments[place].to_device(self._device)
+        return originals
 
     def _protect_views_of_copies(
         self, originals: dict[int, Tensor], bindings: dict[int, Tensor]
@@ -133,8 +153,7 @@ class Program:
 
     def _register(self, for_tapes: bool) -> _Registered:
         """A backward pass may need any of the tensors, so for tapes it returns them all."""
-        returned = {x._id: x for x in self._returned if type(x) is Traced and x._id in self._made}
-        outputs = list((self._made if for_tapes else returned).values())
+        outputs = list((self._made if for_tapes else self._outputs).values())
         inputs = [*self._parameters, *self._captured]
         self._registered[for_tapes] = _Registered(self._trace, self._steps, inputs, outputs)
         return self._registered[for_tapes]

@@ -273,3 +273,20 @@ def test_a_traced_gradient_function_sees_the_tensors_of_each_call(ctx):
 
     slope_at = af.grad(af.function(double_square))
     assert [slope_at(x).item() for x in (1.0, 2.0)] == [4, 8]
+
+
+def test_arguments_that_are_nested_differently_get_their_own_traces(ctx):
+    x = af.ones(2)
+    described = af.function(lambda *args, **kwargs: (x + 1, repr(type(args[0])), len(kwargs)))
+    calls = [((x,), {}), (([x],), {}), ((None, x), {}), ((x,), {"extra": None})]
+    for args, kwargs in 2 * calls:
+        _, kind, count = described(*args, **kwargs)
+        assert count == len(kwargs)
+        assert ("Traced" in kind) if args[0] is x else (kind == repr(type(args[0])))
+
+
+def test_a_tensor_that_is_returned_twice_is_one_tensor(ctx):
+    twice = af.function(lambda x: (y := x + 1, y, x * 3))
+    for _ in range(2):
+        first, second, third = twice(af.ones(2))
+        assert first is second and (first.tolist(), third.tolist()) == ([2, 2], [3, 3])
