@@ -5,6 +5,7 @@ a gradient must not pass from the one to the other unnoticed.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 from weakref import proxy
 
@@ -38,10 +39,13 @@ class Node:
     __slots__ = ("event", "inputs", "memo", "outputs", "rule")
 
     def __init__(
-        self, event: Event, rule: GradientRule | NotDifferentiable, inputs: list[Value | None]
+        self,
+        event: Event,
+        rule: GradientRule | NotDifferentiable,
+        inputs: list[Value | None],
+        outputs: list[Value | None],
     ) -> None:
-        self.event, self.rule, self.inputs = event, rule, inputs
-        self.outputs: list[Value | None] = []
+        self.event, self.rule, self.inputs, self.outputs = event, rule, inputs, outputs
         # For a rule that works out all of its operands' gradients at once.
         self.memo: Any = None
 
@@ -139,9 +143,8 @@ class Graph:
             f"it involves the tensor from {causes[0].site}, and the tape cannot follow it. "
             + way_out
         )
-        stand_in = Node(event, refusal, [*causes])
-        stand_in.outputs = [value := Value(next_id(), causes[0].site, _are_constant(causes))]
-        self.nodes.append(stand_in)
+        value = Value(next_id(), causes[0].site, all(each.is_constant for each in causes))
+        self.nodes.append(Node(event, refusal, [*causes], [value]))
         return value
 
     def record(self, event: Event) -> None:
@@ -154,7 +157,7 @@ class Graph:
             self.other_threads.variables.add(stub._id)
             self.watch(stub, event.site)
             if assigned := self._assigned.get(stub._id):
-                both = event._replace(operands=[stub, stub])
+                both = replace(event, operands=[stub, stub])
                 self._add(both, unchanged, [self.values[stub._id], assigned])
                 return
         rule = registered_rules.get(op) or op.gradient
@@ -165,7 +168,7 @@ class Graph:
                 self.values[event.results[0]._id] = Value(event.when, event.site, True)
                 self.other_threads.note_constant(event.results[0])
             return
-        inputs = [self.value_of(operand) for operand in event.operands]
+        inputs = list(map(self.value_of, event.operands))
         if not any(inputs):
             return
         if op.effect in WRITES:
@@ -179,20 +182,22 @@ class Graph:
         rule: GradientRule | NotDifferentiable | None,
         inputs: list[Value | None],
     ) -> None:
-        kinds = [result.dtype.kind for result in event.results]
-        if "f" not in kinds and "c" not in kinds:
-            return
-        followed = [x.dtype.kind for x, value in zip(event.operands, inputs, strict=True) if value]
-        if "c" in kinds or "c" in followed:
-            rule = NotDifferentiable("it involves complex tensors, and gradients are for real ones")
-        node = Node(event, rule or _NO_RULE, inputs)
-        is_constant = _are_constant(inputs)
-        for result, kind in zip(event.results, kinds, strict=True):
-            value = Value(event.when, event.site, is_constant) if kind in "fc" else None
-            node.outputs.append(value)
+        is_constant, is_complex = True, False
+        for operand, value in zip(event.operands, inputs, strict=False):
             if value:
-                self.values[result._id] = value
-        self.nodes.append(node)
+                is_constant &= value.is_constant
+                is_complex |= operand._placed.dtype.kind == "c"
+        outputs: list[Value | None] = []
+        for result in event.results:
+            kind, value = result._placed.dtype.kind, None
+            if kind in "fc":
+                value = self.values[result._id] = Value(event.when, event.site, is_constant)
+                is_complex |= kind == "c"
+            outputs.append(value)
+        if any(outputs):
+            self.nodes.append(
+                Node(event, _COMPLEX if is_complex else rule or _NO_RULE, inputs, outputs)
+            )
 
     def _record_write(self, event: Event, inputs: list[Value | None]) -> None:
         """`total += x` is followed as `total = total + x`, if nothing else can see the write."""
@@ -203,7 +208,7 @@ class Graph:
             self._untracked_writes.setdefault(storage, []).extend(filter(None, inputs[1:]))
             return
         rule = registered_rules.get(plain) or plain.gradient
-        self._add(event._replace(op=plain, results=[target]), rule, inputs)
+        self._add(replace(event, op=plain, results=[target]), rule, inputs)
 
     def _record_assignment(self, event: Event) -> None:
         stub, given = event.operands
@@ -211,7 +216,7 @@ class Graph:
         kept = None if event.attributes["mode"] == variables.SET else earlier
         if cause := self.value_of(given):
             kept = self._barrier(
-                event._replace(operands=()),
+                replace(event, operands=()),
                 [cause, *filter(None, [kept])],
                 "Use that tensor in place of the variable, or assign af.stop_gradient of it",
             )
@@ -222,15 +227,9 @@ class Graph:
 _NO_RULE = NotDifferentiable(
     "it has no gradient rule. Give it one with af.custom_gradient or af.register_gradient"
 )
+_COMPLEX = NotDifferentiable("it involves complex tensors, and gradients are for real ones")
 _IN_PLACE = pseudo_op("the write in place", None)
 _OTHER_THREADS = pseudo_op("the work of another thread or task that is used", None)
-
-
-def _are_constant(values: Sequence[Value | None]) -> bool:
-    for value in values:  # noqa: SIM110 (a generator would slow every recorded op)
-        if value and not value.is_constant:
-            return False
-    return True
 
 
 def leading_from(nodes: Sequence[Node], sources: set[Value]) -> set[Value]:

@@ -39,7 +39,7 @@ class Gradients(dict[Value, Tensor]):
             additions = self._additions[value] = self._additions.get(value, 0) + 1
             if additions == MOST_SINGLE_TERMS:
                 earlier = as_tensor(earlier, DOUBLE)
-            elif earlier.dtype is HALF:
+            elif earlier._placed.dtype is HALF:
                 earlier = as_tensor(earlier, SINGLE)
             gradient = earlier + gradient
         self[value] = gradient
@@ -49,8 +49,8 @@ def rule_arguments(node: Node, upstream: list[Tensor | None]) -> tuple[Any, Any]
     """The `at` and the `gradient` for the node's rule."""
     event, first = node.event, upstream[0]
     if len(upstream) == 1 and first is not None:
-        dtype = first.dtype
-        if dtype is event.results[0].dtype and dtype is not HALF and not _reads_half(node):
+        dtype = first._placed.dtype
+        if dtype is event.results[0]._placed.dtype and dtype is not HALF and not _reads_half(node):
             return node, first
     is_own = _is_own(node.rule, event.op)
     gradients = [

@@ -1,5 +1,6 @@
 """`GradientTape`, `grad` and `value_and_grad`, whose backward pass issues ordinary ops."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from types import CodeType, TracebackType
@@ -12,7 +13,7 @@ from afield._array import trees
 from afield._array.tensor import Tensor
 from afield._autodiff.graph import Graph, Node, Value, leading_from
 from afield._autodiff.precision import Gradients, rule_arguments
-from afield._dispatch import as_tensor, lost_gradients
+from afield._dispatch import apply, as_tensor, lost_gradients
 from afield._dispatch.call_site import calling_site
 from afield._dispatch.late_bound import namespace
 from afield._runtime import ambient_state
@@ -20,7 +21,10 @@ from afield._runtime.waiting import next_id
 from afield._variable import Variable
 from afield_core.errors import GradientError
 from afield_core.op import NotDifferentiable
-from afield_core.ops.rules.widening import total, working_dtype
+from afield_core.ops.creation import FULL
+from afield_core.ops.rules.widening import HALF, total, working_dtype
+
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class GradientTape:
@@ -50,9 +54,8 @@ class GradientTape:
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         lost_gradients.leave(self)
-        ambient_state.change(
-            tapes=tuple(t for t in ambient_state.current.get().tapes if t is not self)
-        )
+        tapes = ambient_state.current.get().tapes
+        ambient_state.change(tapes=tuple([each for each in tapes if each is not self]))
         if isinstance(error, Exception) and trace:
             lost_gradients.restore_refusal(self, error, trace)
 
@@ -95,7 +98,9 @@ class GradientTape:
         leaves, nesting = trees.flatten(sources)
         wanted = [graph.values.get(_require_real(leaf, "a source")._id) for leaf in leaves]
         gradients = Gradients()
-        with ambient_state.changed(device=None):
+        # Each gradient is computed where its tensor is.
+        is_placed = ambient_state.current.get().device is not None
+        with ambient_state.changed(device=None) if is_placed else _AS_IT_IS:
             for tensor, seed in _seeds(target, output_gradients):
                 if value := graph.value_of(tensor):
                     gradients.add(value, seed)
@@ -146,17 +151,19 @@ def _require_real(tensor: Any, role: str) -> Tensor:
 
 
 def _seeds(target: Any, output_gradients: Any) -> list[tuple[Tensor, Tensor]]:
-    targets, nesting = trees.flatten(target)
-    weights = [None] * len(targets)
-    if output_gradients is not None:
-        weights = nesting.flatten_up_to(output_gradients)
+    targets, weights = [target], [output_gradients]
+    if type(target) is not Tensor:
+        targets, nesting = trees.flatten(target)
+        weights = [None] * len(targets)
+        if output_gradients is not None:
+            weights = nesting.flatten_up_to(output_gradients)
     seeds = []
     for each, weight in zip(targets, weights, strict=True):
         tensor = _require_real(each, "a target")
-        if not isinstance(tensor, Variable):
+        if type(tensor) is not Tensor and not isinstance(tensor, Variable):
             tensor = tensor._as_operand()
         if weight is None:
-            seed = xp.ones(tensor.shape, tensor.dtype, device=tensor.device)
+            seed = apply(FULL, 1.0, shape=tensor.shape, dtype=tensor.dtype, device=tensor.device)
         else:
             dtype = working_dtype(tensor.dtype)
             seed = xp.asarray(weight, dtype, device=tensor.device)._as_operand()
@@ -170,11 +177,12 @@ def _backward(nodes: list[Node], gradients: Gradients, sources: set[Value]) -> N
     needed = leading_from(nodes, sources)
     while nodes:
         node = nodes.pop()
-        upstream = [
-            gradients.get(value) if value in sources else gradients.pop(value, None)  # type: ignore[arg-type]
-            for value in node.outputs
-        ]
-        if all(each is None for each in upstream) or needed.isdisjoint(node.inputs):
+        upstream, is_reached = [], False
+        for value in node.outputs:
+            gradient = gradients.get(value) if value in sources else gradients.pop(value, None)  # type: ignore[arg-type]
+            upstream.append(gradient)
+            is_reached |= gradient is not None
+        if not is_reached or needed.isdisjoint(node.inputs):
             continue
         event, rule = node.event, node.rule
         if isinstance(rule, NotDifferentiable):
@@ -203,8 +211,12 @@ def _refusal(node: Node, why: NotDifferentiable) -> GradientError:
 def _fitted(given: Any, node: Node, index: int) -> Tensor:
     """Undo the operand's broadcasting, and give the gradient its working dtype and device."""
     operand = node.event.operands[index]
-    if type(given) is Tensor and given._placed is operand._placed:
-        return given
+    if type(given) is Tensor:
+        has, due = given._placed, operand._placed
+        # A variable's value is read-only, and its gradient is not.
+        is_alike = has.shape == due.shape and has.device is due.device and has.dtype is due.dtype
+        if has is due or (is_alike and has.dtype is not HALF):
+            return given
     gradient, shape = as_tensor(given)._as_operand(), operand.shape
     if gradient.shape != shape:
         try:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Protocol
 
 from afield._runtime import ambient_state
 from afield._runtime.waiting import next_id
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from afield._dispatch.handle import Handle
 
 WRITES = (Effect.UPDATE, Effect.ASSIGN)
+# An enum's member is slow to look up, and each op asks for this one.
+_VIEW = Effect.VIEW
 
 
 class Storage:
@@ -39,7 +41,8 @@ class Storage:
         self.written_at, self.written_by = when, site
 
 
-class Event(NamedTuple):
+@dataclass(slots=True)
+class Event:
     """One issued op, as a tape is told of it."""
 
     op: Op
@@ -89,7 +92,7 @@ def tell_tapes(
 ) -> None:
     """Tell the tapes in force of an op that was just issued, and note its views and its write."""
     effect, when = op.effect, next_id()
-    if effect is Effect.VIEW:
+    if effect is _VIEW:
         for result in results:
             share_storage(result, storage_of(operands[0]))
         # No other op turns a variable into a tensor.

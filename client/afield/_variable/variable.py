@@ -178,9 +178,8 @@ class Variable(Tensor):
         return xp.asarray(value, dtype, device=self.device)
 
     def _update(self, mode: str, value: Any) -> Self:
-        value = self._taken(value)
-        if type(value) is not Tensor or value._spec[:2] != self._spec[:2]:
-            self._require_fit(value)
+        if type(value) is not Tensor or value._placed.spec[:2] != self._placed.spec[:2]:
+            self._require_fit(value := self._taken(value))
         return self._apply(Update(mode, value))
 
     def _apply(self, update: Update) -> Self:

@@ -14,6 +14,7 @@ from afield_core.ops.rules.chain_rule import (
     by_operands,
     by_result,
     floating,
+    is_operand,
     one_for_zero,
     operand_or,
     over,
@@ -144,7 +145,9 @@ def _round(xp: Any, x: Array | Scalar, *, decimals: int) -> Any:
 def _through_tanh(xp: Any, g: Array | Scalar, x: Array | Scalar) -> Any:
     """`g / cosh(x)**2`. From the result, `1 - y * y` would cancel for a large `x`."""
     cosh = xp.cosh(x)
-    return g / cosh / cosh
+    quotient = g / cosh
+    quotient /= cosh
+    return quotient
 
 
 def _tanh_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
@@ -175,6 +178,14 @@ def _atan_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
 def _atan2_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     own, other = _both(xp, at, g, index)
     return (-g if index else g) * cosine(xp, other, own) / xp.hypot(own, other)
+
+
+def _multiply_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    other = at.operand(1 - index)
+    if not is_operand(at, index, other):
+        return g * other
+    # The two gradients of `x * x` are equal, so one product serves.
+    return None if index else (half := g * other) + half
 
 
 def _divide_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
@@ -249,7 +260,7 @@ HYPOT = binary("hypot", lambda xp, at, g, index: g * cosine(xp, *_both(xp, at, g
 LOGADDEXP = binary("logaddexp", _logaddexp_gradient, cost=30)
 MAXIMUM = binary("maximum", _winner_gradient)
 MINIMUM = binary("minimum", _winner_gradient)
-MULTIPLY = binary("multiply", lambda xp, at, g, index: g * at.operand(1 - index))
+MULTIPLY = binary("multiply", _multiply_gradient)
 NEXTAFTER = binary("nextafter", lambda xp, at, g, index: None if index else g, cost=8)
 POW = binary("pow", _pow_gradient, cost=15)
 REMAINDER = binary(

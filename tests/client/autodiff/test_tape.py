@@ -287,3 +287,24 @@ def test_a_custom_gradient_of_a_crossed_shape_is_refused(ctx):
 def test_a_custom_gradient_that_returns_a_tensor_it_was_not_given_is_refused(ctx):
     with pytest.raises(af.GradientError, match="not among its positional arguments"):
         af.grad(lambda x: af.custom_gradient(lambda: (x, lambda gradient: ()))())(1.0)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_tensor_times_itself_has_both_halves_of_its_gradient(ctx, dtype):
+    x = af.asarray([1, -2, 3], dtype)
+    first = af.grad(lambda x: af.sum(x * x * x + x))
+    assert first(x).tolist() == [4, 13, 28]
+    assert af.grad(lambda x: af.sum(first(x)))(x).tolist() == [6, -12, 18]
+
+
+def test_a_tensor_times_itself_takes_one_product_less_than_two_tensors_do(ctx):
+    def ops_for(other):
+        x = af.ones(3)
+        with af.GradientTape() as tape:
+            tape.watch(x)
+            product = x * other(x)
+        before = ctx.stats().ops
+        assert tape.gradient(product, x).tolist() == [2, 2, 2]
+        return ctx.stats().ops - before
+
+    assert ops_for(lambda x: x) == ops_for(lambda x: +x) - 1

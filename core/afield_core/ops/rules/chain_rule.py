@@ -49,6 +49,14 @@ def operand_or(at: Recorded, inverse: Callable[[Any], Any]) -> Any:
         return inverse(at.result())
 
 
+def is_operand(at: Recorded, index: int, tensor: Any) -> bool:
+    """Unlike `at.operand`, this does not mind if that operand has been overwritten."""
+    try:
+        return at.operand(index) is tensor
+    except GradientError:
+        return False
+
+
 def _by_slopes(slopes: tuple[Slope, ...], *, with_result: bool) -> GradientRule:
     def rule(xp: Any, at: Recorded, g: Any, index: int) -> Any:
         slope = slopes[index]
