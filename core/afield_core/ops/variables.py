@@ -28,6 +28,12 @@ LOCATION = Spec((3 + 64,), BY_NAME["int64"])
 
 _DTYPES = list(BY_NAME.values())
 _committing = threading.Lock()
+# By mode: what takes the old value, the operand, and the array to write the new value to.
+_WHOLE_UPDATES: dict[str, Callable[[Array, Any, Array], Any]] = {
+    SET: lambda old, value, fresh: fresh.__setitem__(..., value),
+    ADD: np.add,
+    SUBTRACT: np.subtract,
+}
 
 
 class Operator(NamedTuple):
@@ -126,6 +132,10 @@ def _cell_of(stub: Array) -> Cell:
     return cell
 
 
+def _read(stub: Array, assigned: Array | None = None) -> Array:
+    return _cell_of(stub).value if assigned is None else assigned[...]
+
+
 def _index_count(pattern: Pattern) -> int:
     return sum(entry in (POSITION, ARRAY) or type(entry) is tuple for entry in pattern)
 
@@ -162,7 +172,7 @@ def _updated(xp: Any, old: Array, updates: list[tuple[str, Pattern, Any, list[An
         fresh = xp.empty_like(old)
     elif pattern == EVERYTHING and mode in (ADD, SUBTRACT) and xp is np:
         fresh, updates = np.empty_like(old), updates[1:]
-        (np.add if mode == ADD else np.subtract)(old, value, fresh)
+        _WHOLE_UPDATES[mode](old, value, fresh)
     else:
         fresh = xp.copy(old, order="K")
     for mode, pattern, value, index in updates:
@@ -190,9 +200,32 @@ def _commit(xp: Any, *operands: Any, modes: str, patterns: tuple[Pattern, ...] =
         for stub, updates in _grouped(operands, modes, patterns):
             cell = _cell_of(stub)
             changes.append((cell, _updated(xp, cell.value, updates)))
-        for cell, fresh in changes:
-            fresh.setflags(write=False)
-            cell.value = fresh
+        return _replace_values(changes)
+
+
+def _bind_commit(*, modes: str, patterns: tuple[Pattern, ...] = ()) -> Callable[..., Any] | None:
+    """For a training step's commit, in which each variable has one update, of all of it."""
+    updates: list[Any] = [_WHOLE_UPDATES.get(group) for group in str.split(modes, ",")]
+    if patterns or None in updates:
+        return None
+    places = list(enumerate(updates))
+
+    def commit(*operands: Any) -> Array:
+        changes = []
+        with _committing:
+            for place, update in places:
+                cell = _cell_of(operands[2 * place])
+                update(cell.value, operands[2 * place + 1], fresh := np.empty_like(cell.value))
+                changes.append((cell, fresh))
+            return _replace_values(changes)
+
+    return commit
+
+
+def _replace_values(changes: list[tuple[Cell, Array]]) -> Array:
+    for cell, fresh in changes:
+        fresh.setflags(write=False)
+        cell.value = fresh
     return np.asarray(True)
 
 
@@ -221,10 +254,11 @@ CREATE = _op(
 READ = _op(
     "read",
     lambda stub, *assigned: Spec(stub.shape, stub.dtype, readonly=True),
-    lambda xp, stub, *assigned: assigned[0][...] if assigned else _cell_of(stub).value,
+    lambda xp, *operands: _read(*operands),
+    bind=lambda: _read,
     effect=Effect.VIEW,
     gradient=lambda xp, at, gradient, index: None if index else gradient,
 )
-COMMIT = _op("commit", _infer_commit, _commit, assigns=True)
+COMMIT = _op("commit", _infer_commit, _commit, assigns=True, bind=_bind_commit)
 # What a commit would make of a tensor's value.
 PREVIEW = _op("preview", lambda old, *_, **__: Spec(old.shape, old.dtype), _preview)

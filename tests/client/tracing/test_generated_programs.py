@@ -1,5 +1,7 @@
 """Seeded programs of ops, views, writes and assignments, run in ways that have to agree."""
 
+import contextlib
+import gc
 import os
 import random
 
@@ -44,6 +46,12 @@ STATEFUL = [
     "{new} = v.value",
 ]
 DRAWS = ["{new} = rng.normal({a})"]
+# `rows` and `columns` may be out of range.
+FALLIBLE = ["{new} = {a}[rows]", "{new} = {a}[:, columns]", "{a}[rows] = {b}", "v[columns] += {a}"]
+CONSTANTS = [
+    "{new} = {a} * (xp.ones(()) / 4)",
+    "{new} = xp.broadcast_to(xp.ones(()), (2, 2)) + {a}",
+]
 
 
 class LocalVariable(np.ndarray):
@@ -101,6 +109,38 @@ def test_a_program_does_the_same_eagerly_and_traced(ctx, seed):
     np.testing.assert_allclose(
         history(af.function), history(lambda fn: fn), 1e-9, 1e-12, err_msg=source
     )
+
+
+def outcome_of(tensor):
+    try:
+        return tensor.tolist()
+    except IndexError as error:
+        return str(error).splitlines()[0]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_program_does_the_same_compiled_and_op_by_op_also_when_it_fails(client, seed, tmp_path):
+    source = source_of(seed, WRITERS + STATEFUL + DRAWS + CONSTANTS + 4 * FALLIBLE)
+    start = np.random.default_rng(seed).uniform(-1, 1, (4, 2, 2))
+
+    def history(block):
+        rows, columns, rng = af.arange(2), af.arange(2), af.random.default_rng(seed)
+        program, x, y, outer, v = remote(source, start, rng=rng, rows=rows, columns=columns)
+        program, seen = af.function(program), []
+        with block:
+            for rows[0], columns[0] in [(0, 0), (9, 0), (1, 1), (0, 9), (9, 9), (0, 1)]:
+                results = program(x, y)
+                # A second read shows what is left once the failure has been raised.
+                seen += map(outcome_of, 2 * [x, y, outer, v, *results])
+        return seen
+
+    # A profile has a span for each op, so the worker interprets them.
+    compiled, interpreted = map(
+        history, [contextlib.nullcontext(), af.profile(tmp_path / "p.json")]
+    )
+    assert compiled == interpreted, source
+    gc.collect()
+    assert client.stats().live_tensors == 0
 
 
 @pytest.mark.parametrize("way", ["eager", "call on a tape", "tape in a call"])

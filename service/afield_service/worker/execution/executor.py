@@ -60,7 +60,9 @@ class Executor:
         failed_writes = FailedWrites(state, reporter)
         self._runner = OpRunner(runtime, state, reporter, failed_writes, stateful_kernels)
         self._quick = QuickOps(state, batches.abandoned, self._runner.kernel_thread)
-        self._calls = FunctionCalls(state, failed_writes, runtime.define, self._run_function)
+        self._calls = FunctionCalls(
+            state, failed_writes, runtime.define, self._run_function, self._runner, self._quick
+        )
         self._transfers = Transfers(runtime, state, reporter, limits.rank)
         self._requests = Requests(state, self._transfers)
 
