@@ -126,7 +126,10 @@ def unary(op: Op, general: _Function, **attributes: Any) -> _Function:
 
 
 def binary(op: Op, general: _Function, *, is_reflected: bool = False) -> _Function:
-    """Where `general(x, y)` issues the op on the two, and gives `x` if the op is a write."""
+    """Where `general(x, y)` issues the op on the two, and gives `x` if the op is a write.
+
+    A scalar cannot be written to, so Python is then told to try the plain operator.
+    """
     is_write = op.effect is not Effect.FRESH
 
     @functools.wraps(general)
@@ -134,12 +137,16 @@ def binary(op: Op, general: _Function, *, is_reflected: bool = False) -> _Functi
         ambient, tensor_type = _current_ambient(), namespace.Tensor
         if type(x) is not tensor_type or open_tapes or ambient.tapes or ambient.trace:
             return general(x, y)
+        if is_write and x._placed.is_scalar:
+            return NotImplemented
         key: object
         sent: Any
         if type(y) is tensor_type:
             key, sent = y._placed, y._id
         elif type(y) is float:
             key, sent = float, y
+        elif type(y) is int and y >= 0:
+            key, sent = y.bit_length(), y
         else:
             key, sent = constant(y)
         try:

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 # A producer that has queued this many entries waits for them to be packed. That also hands the
 # GIL to the sender, which would otherwise get it only every 5 ms.
 _QUEUED_ENTRIES = 2048
+# After a question the worker is idle, so the limit starts from this, and doubles with each batch.
+_FIRST_ENTRIES = 128
 
 
 class StreamOwner(Protocol):
@@ -130,6 +132,7 @@ class WorkerStream:
         if self.queue_limit < 0:
             self.queue_limit = _QUEUED_ENTRIES
         else:
+            self._set_queue_limit(min(2 * self.queue_limit, _QUEUED_ENTRIES))
             packed = self.new_request()
             self.put(packed)
             self.flush()
@@ -138,6 +141,11 @@ class WorkerStream:
             finally:
                 self._pending.pop(packed.id, None)
         self.require_usable()
+
+    def _set_queue_limit(self, entries: int) -> None:
+        self.queue_limit = entries
+        if self.failure:
+            self.queue_limit = -1
 
     def require_usable(self) -> None:
         if self.failure:
@@ -166,6 +174,8 @@ class WorkerStream:
         request = self.new_request()
         if not request.is_done:
             self.put(((opcode, request.id, *arguments), scope))
+            if self.queue_limit > _FIRST_ENTRIES:
+                self._set_queue_limit(_FIRST_ENTRIES)
             if flush:
                 self.flush()
         return request
