@@ -66,8 +66,8 @@ def main():
                 remote_s, learned = timed(fit, remote, ctx.sync)
                 np.testing.assert_allclose(learned, expected, atol=1e-6)
                 pairs.append((local_s, remote_s))
-            # One read fetched the result.
-            reads = ctx.stats().reads - reads_before - 1
+            # Fetching the result and the sync after it are two more.
+            reads = ctx.stats().reads - reads_before - 2
             local_s, remote_s = map(statistics.median, zip(*pairs[1:], strict=True))
             ratios = [afield_s / numpy_s for numpy_s, afield_s in pairs[1:]]
             spread = f"{min(ratios):.2f}-{max(ratios):.2f}"

@@ -87,11 +87,11 @@ DOWNLOADING = re.compile(
 READS = {
     "PCA full": 1,
     "PCA covariance": 7,
-    "Ridge": 4,
+    "Ridge": 5,
     "RidgeCV": 6,
-    "LinearDiscriminantAnalysis": 6,
-    "GaussianNB": 8,
-    "StandardScaler": 3,
+    "LinearDiscriminantAnalysis": 19,
+    "GaussianNB": 16,
+    "StandardScaler": 4,
     "MinMaxScaler": 3,
 }
 

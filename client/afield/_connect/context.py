@@ -30,6 +30,7 @@ class Stats:
     # Storage that views share counts once.
     live_bytes: int
     ops: int
+    # The waits for a worker's answer: for values, for a shape or an error, or for the work's end.
     reads: int
     bytes_sent: int
     bytes_received: int
@@ -89,7 +90,7 @@ class Context:
         return [device for worker in self.workers for device in worker.devices]
 
     def stats(self) -> Stats:
-        """Counted after the queued work and releases."""
+        """Counted after the queued work and releases. That wait is not among the `reads`."""
         outcomes = self._ask_every_worker(pb.MEASURE)
         usages = [outcome for outcome in outcomes if isinstance(outcome, pb.Usage)]
         streams = self._session.workers.streams
@@ -107,6 +108,8 @@ class Context:
 
     def sync(self) -> None:
         """Wait for all queued work. Raises, once, the first failure that nobody has seen."""
+        if running := self._session.workers.running:
+            running[0].counters.reads += 1
         self._ask_every_worker(pb.WAIT)
         if unseen := self._session.failures.unseen:
             self._session.failures.raise_(unseen[0])

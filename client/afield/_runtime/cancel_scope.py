@@ -99,6 +99,8 @@ class CancelScope(Cancellable):
         streams = list(self._streams)
         watched = list(filter(None, (self, ambient_state.current.get().scope)))
         syncs = [self._syncs.get(stream) or stream.ask(pb.SYNC) for stream in streams]
+        for stream in {stream.scopes: stream for stream in streams}.values():
+            stream.counters.reads += 1
         try:
             is_done = waiting.block(syncs, watched, timeout_s)
         except KeyboardInterrupt:

@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 _QUEUED_ENTRIES = 2048
 # After a question the worker is idle, so the limit starts from this, and doubles with each batch.
 _FIRST_ENTRIES = 128
+# The questions about one tensor, whose answer the program waits for.
+_AWAITED = frozenset({pb.READ, pb.DESCRIBE})
 
 
 class StreamOwner(Protocol):
@@ -172,6 +174,8 @@ class WorkerStream:
         flush: bool = True,
     ) -> Request:
         request = self.new_request()
+        if opcode in _AWAITED:
+            self.counters.reads += 1
         if not request.is_done:
             self.put(((opcode, request.id, *arguments), scope))
             if self.queue_limit > _FIRST_ENTRIES:
@@ -269,6 +273,5 @@ class WorkerStream:
 
     def _on_payload(self, request_id: int, outcome: Outcome) -> None:
         if not isinstance(outcome, Failure):
-            self.counters.reads += 1
             self.counters.bytes_received += outcome.nbytes
         self.resolve(request_id, outcome)
