@@ -241,6 +241,46 @@ def measure(name, repeats):
     system.close()
 
 
+def product(x, u):
+    return x @ x
+
+
+def stencil(x, u):
+    u[1:-1] = (x[:-2] + x[2:]) @ x / 2
+
+
+# A step, and how many of them are issued. The last of each are more than a stream lets wait.
+QUEUES = [
+    (product, 15_000),
+    (product, 30_000),
+    (product, 60_000),
+    (stencil, 3_000),
+    (stencil, 8_000),
+]
+
+
+def behind_a_queue(repeats):
+    """From the cancel of many queued steps on 200 x 200 matrices to the result of the next op."""
+    import afield as af
+
+    figures = {}
+    with af.connect():
+        x = af.asarray(np.random.default_rng(0).random((200, 200)))
+        for step, count in QUEUES:
+            times_ms = []
+            for _ in range(repeats):
+                u = af.zeros_like(x).wait()
+                with af.CancellationManager() as manager:
+                    for _ in range(count):
+                        step(x, u)
+                start = time.perf_counter()
+                manager.cancel()
+                assert float(x[0, 0] + 1) > 1
+                times_ms.append(1e3 * (time.perf_counter() - start))
+            figures[f"{count:,} of {step.__name__}"] = {"free": statistics.median(times_ms)}
+    return figures
+
+
 UNCANCELLED = {
     "matmul 4096², float32": ((4096, 4096), "float32", lambda xp, x: x @ x),
     "svd 1500²": ((1500, 1500), "float64", lambda xp, x: xp.linalg.svd(x)[1]),
@@ -312,7 +352,7 @@ def compare_cancels(options):
 
 
 def main():
-    parts = ["cancels", "overhead", "memory"]
+    parts = ["cancels", "queues", "overhead", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--systems", nargs="*", choices=list(SYSTEMS), default=list(SYSTEMS))
@@ -322,6 +362,9 @@ def main():
     if options.repeats < 1:
         parser.error("--repeats is at least 1")
     failed = compare_cancels(options) if "cancels" in options.parts else []
+    if "queues" in options.parts:
+        title = "Milliseconds from the cancel of a queue (target 50)"
+        print(report.table(title, behind_a_queue(options.repeats), report.number))
     if "overhead" in options.parts:
         print(report.table("Not cancelled, in ms", overhead(options.repeats), report.number))
     if "memory" in options.parts:

@@ -231,6 +231,7 @@ def _issue_general(
     if op.outlives:
         plan.stream.outliving_work = done = plan.stream.ask(pb.SYNC)
         if plan.definition.shared_assignments and exiting.is_pool_worker():
+            plan.stream.counters.reads += 1
             block([done], (), None)
     if is_unknown:
         _learn_shapes(op, operands, attributes, results)

@@ -59,7 +59,7 @@ class Executor:
         reporter = FailureReporter(state, runtime.name)
         failed_writes = FailedWrites(state, reporter)
         self._runner = OpRunner(runtime, state, reporter, failed_writes, stateful_kernels)
-        self._quick = QuickOps(state, batches.abandoned, self._runner.kernel_thread)
+        self._quick = QuickOps(state, batches.abandoned, self._runner.kernel_thread, failed_writes)
         self._calls = FunctionCalls(
             state, failed_writes, runtime.define, self._run_function, self._runner, self._quick
         )

@@ -48,11 +48,25 @@ class FailedWrites:
                 self._skip_write(operand_ids, failure)
 
     def _skip_write(self, operand_ids: Sequence[int], failure: Failure) -> None:
-        store, (target_id, *other_ids) = self._store, operand_ids
-        target = store.arrays[target_id]
+        store = self._store
+        target = store.arrays[operand_ids[0]]
         is_poisoned = store.poison_of(target)
         skipped = store.skipped_on(target) if is_poisoned else self._skipped_for(failure)
         store.poison(target, skipped.failure if skipped else failure, skipped)
+        self._count(operand_ids, skipped)
+
+    def skip_again(self, operand_ids: Sequence[int]) -> bool:
+        """Skip a write, if an earlier one has poisoned its target. Its own cause is then moot."""
+        store, target = self._store, self._store.arrays.get(operand_ids[0])
+        poison = None if target is None else store.poisoned.get(id(storage_of(target)))
+        if poison is None or poison.is_usable:
+            return False
+        poison.written = None
+        self._count(operand_ids, poison.skipped)
+        return True
+
+    def _count(self, operand_ids: Sequence[int], skipped: SkippedWrites | None) -> None:
+        target_id, *other_ids = operand_ids
         # `x[1:] += 1` is one write to its user: an update of a view, which is then assigned back.
         is_second_half = other_ids[:1] == [self._last_target_id] and target_id < other_ids[0]
         if skipped and not is_second_half:

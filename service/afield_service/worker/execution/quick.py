@@ -6,10 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from afield_core.ops.indexing import SLICE
+from afield_proto.v1 import stream_pb2 as pb
+from afield_service.worker.execution.failed_writes import FailedWrites
 from afield_service.worker.execution.kernel_thread import KernelThread
 from afield_service.worker.execution.op_runner import as_results
 from afield_service.worker.execution.run_state import RunState
 from afield_service.worker.ops.definition import UNCHECKED_BYTES, Definition
+
+_WRITES = pb.Definition.WRITES
 
 
 class QuickOps:
@@ -22,8 +27,13 @@ class QuickOps:
     """
 
     def __init__(
-        self, state: RunState, abandoned: Mapping[int, str], kernel_thread: KernelThread
+        self,
+        state: RunState,
+        abandoned: Mapping[int, str],
+        kernel_thread: KernelThread,
+        failed_writes: FailedWrites,
     ) -> None:
+        self._failed_writes = failed_writes
         self._state, self._abandoned, self._kernel_thread = state, abandoned, kernel_thread
         # The last op to begin. It gives a run of small ops a line.
         self.latest: Definition | None = None
@@ -64,7 +74,10 @@ class QuickOps:
             length = definition.words
             following = at + length
             allowance -= definition.footprint
-            if allowance < 0 or following > end or scope.reason or poisoned or abandoned:
+            if allowance < 0 and (allowance := self._renew() - definition.footprint) < 0:
+                allowance = self._granted
+                break
+            if following > end or scope.reason or poisoned or abandoned:
                 break
             self.latest = definition
             if definition.is_write:
@@ -103,11 +116,14 @@ class QuickOps:
                 del result
             counters.ops += 1
             at = following
-        if allowance < 0:
-            room = state.account.note(self._granted)
-            allowance = self._granted = max(0, min(UNCHECKED_BYTES, int(room)))
         self._allowance = allowance
         return at
+
+    def _renew(self) -> int:
+        """Count the last allowance as spent, and grant the next."""
+        room = self._state.account.note(self._granted)
+        self._granted = max(0, min(UNCHECKED_BYTES, int(room)))
+        return self._granted
 
     def _write(self, definition: Definition, operands: list[Any], constants: list[Any]) -> bool:
         """False if an operand is missing, or if the kernel raised."""
@@ -133,7 +149,7 @@ class QuickOps:
         definitions: Mapping[int, Definition],
         constants: list[Any],
     ) -> int:
-        """Fail the results of a cancelled scope's ops. The runner has met each definition first."""
+        """Pass over a cancelled scope's ops, once the runner has met one of each definition."""
         state, store = self._state, self._state.store
         arrays, failures, poisoned = store.arrays, store.failures, store.poisoned
         reason, end, ops = state.scope.reason, len(words), 0
@@ -149,19 +165,32 @@ class QuickOps:
             definition = definitions.get(word)
             if definition is None or (following := at + definition.words) > end:
                 break
-            skipped = definition.skipped
-            if not skipped or skipped[0] is not reason or not definition.only_computes:
+            skipped, last = definition.skipped, following - definition.integers
+            if definition.op is SLICE and last == at + 3:
+                # A view is made in any scope, and shares its operand's poison.
+                try:
+                    arrays[words[at + 1]] = definition.kernel(
+                        arrays[words[at + 2]], *words[last:following]
+                    )
+                except Exception:
+                    break
+            elif not skipped or skipped[0] is not reason:
                 break
-            failure = skipped[1]
-            # An operand's own failure comes first.
-            for n in words[at + 2 : following - definition.integers]:
-                if n in failures:
-                    failure = failures[n]
-                    break
-                if poisoned and n in arrays and (poison := store.poison_of(arrays[n])):
-                    failure = poison
-                    break
-            failures[words[at + 1]] = failure
+            elif definition.only_computes:
+                failure = skipped[1]
+                # An operand's own failure comes first.
+                for n in words[at + 2 : last]:
+                    if n in failures:
+                        failure = failures[n]
+                        break
+                    if poisoned and n in arrays and (poison := store.poison_of(arrays[n])):
+                        failure = poison
+                        break
+                failures[words[at + 1]] = failure
+            elif not (
+                definition.role == _WRITES and self._failed_writes.skip_again(words[at + 1 : last])
+            ):
+                break
             ops += 1
             at = following
         state.counters.ops += ops
