@@ -8,6 +8,7 @@ import zlib
 import numpy as np
 import pytest
 
+from afield._dispatch.any_length import copies_lengths
 from afield_core.op import DataDependent, Effect
 from afield_core.ops import table
 from afield_core.spec import Spec
@@ -34,6 +35,21 @@ def outcome(function, *arguments, **attributes):
 
 def depends_on_values(op, error):
     return op.checked or "negative integer powers" in str(error)
+
+
+def check_other_lengths(op, specs, attributes, inferred):
+    """Such an op has one plan for many lengths."""
+
+    def stretched(x):
+        if not isinstance(x, Spec):
+            return x
+        return x._replace(shape=tuple(n if n < 2 else 3 * n + 1 for n in x.shape))
+
+    longer = list(map(stretched, specs))
+    with warnings.catch_warnings(action="ignore", category=np.exceptions.ComplexWarning):
+        assert op.infer(*longer, **attributes) == stretched(inferred)
+    longer_ns = op.estimate_ns(longer, attributes, stretched(inferred))
+    assert longer_ns >= op.estimate_ns(specs, attributes, inferred)
 
 
 def check(op, operands, attributes):
@@ -68,6 +84,11 @@ def check(op, operands, attributes):
         expected = inferred if several else [inferred]
         assert [(r.shape, r.dtype) for r in results] == [(s.shape, s.dtype) for s in expected]
         assert all(r.flags.writeable or s.readonly for r, s in zip(results, expected, strict=True))
+    if op.bind and (bound := op.bind(**attributes)):
+        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            np.testing.assert_array_equal(bound(*operands), computed, strict=True)
+    if copies_lengths(op) and not waits:
+        check_other_lengths(op, specs, attributes, inferred)
     if op.effect is Effect.FRESH:
         inputs = [x for x in operands if isinstance(x, np.ndarray)]
         pairs = [*itertools.product(results, inputs), *itertools.combinations(results, 2)]

@@ -131,3 +131,16 @@ def test_a_file_without_figures_gives_no_chart(benchmarks, tmp_path, capsys, con
     with pytest.raises(SystemExit):
         benchmarks("chart").main([str(figures), str(tmp_path / "chart.svg")])
     assert "compare.py --json" in capsys.readouterr().err and not (tmp_path / "chart.svg").exists()
+
+
+@pytest.mark.script
+def test_small_statements_agree_with_numpy_and_state_ratios(daemons, pytestconfig):
+    script = pytestconfig.rootpath / "benchmarks/statements.py"
+    flags = ["--rounds", 1, "--steps", 100, "--lengths", 100]
+    statements = daemons.start([sys.executable, script, *flags])
+    assert statements.wait() == 0
+    lines = statements.log.replace(",", "").splitlines()
+    rows = [line.split("|")[2:-1] for line in lines if "= " in line]
+    assert len(rows) == 14
+    for ours, theirs, ratio in rows:
+        assert float(ratio) == pytest.approx(float(ours) / float(theirs), rel=0.02)

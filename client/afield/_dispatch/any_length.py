@@ -7,9 +7,11 @@ has the estimates for the longest axes that it may serve, so only small ops shar
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from operator import le
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from afield._dispatch import planning
 from afield._dispatch.handle import Handle, PlacedSpec, SpecsByShape
@@ -58,14 +60,19 @@ def copies_lengths(op: Op) -> bool:
     return op in _ALSO_COPYING or (op.family is not Family.OTHER and ops.is_built_in(op))
 
 
-def _split(signature: Signature) -> tuple[Hashable, Shape]:
-    """All that a shared plan rests on, and the lengths of all the tensors after a 0 and a 1."""
-    key, lengths = [*signature], (0, 1)
+def _split(signature: Signature) -> tuple[Signature, Shape]:
+    """All that a shared plan rests on, and the lengths of all the operands after a 0 and a 1."""
+    key = [*signature]
+    lengths: Shape = (0, 1)
     for place in range(FIRST_OPERAND, len(key)):
         operand = key[place]
         if type(operand) is PlacedSpec:
-            lengths += operand.shape  # type: ignore[assignment]
+            lengths += operand.shape
             key[place] = operand.reshaped.identity, len(lengths)
+        elif type(operand) is tuple and type(operand[0]) is tuple:
+            # The shape and dtype of a NumPy array.
+            lengths += operand[0]
+            key[place] = None, operand[1], len(lengths)
     return (*key, *map(lengths.index, lengths), (max(lengths) | _SHORT).bit_length()), lengths
 
 
@@ -101,7 +108,7 @@ def remember(
     if copies_lengths(plan.op) and _is_small(plan):
         key, lengths = _split(signature)
         # The size class is left out, so that a growing length is shared as it enters the next.
-        if (line := key[:-1]) not in shared_plans:  # type: ignore[index]
+        if (line := key[:-1]) not in shared_plans:
             planning.remember(shared_plans, line, None)
         elif shared := _share(plan, lengths, operands, make):
             planning.remember(shared_plans, key, shared)
@@ -143,4 +150,8 @@ def _share(
 
 def _grown(operand: Any, grow: Callable[[int], int]) -> Any:
     spec = operand._spec if isinstance(operand, Handle) else operand
-    return spec._replace(shape=tuple(map(grow, spec.shape))) if type(spec) is Spec else operand
+    if type(spec) is Spec:
+        return spec._replace(shape=tuple(map(grow, spec.shape)))
+    if type(operand) is np.ndarray:
+        return Spec(tuple(map(grow, operand.shape)), operand.dtype).stand_in()
+    return operand

@@ -88,8 +88,8 @@ def locate(key: Any, shape: Shape, integers: list[Any]) -> tuple[str, Shape] | N
             else:
                 return None
             axis += 1
-    except IndexError:
-        # There are more indices than axes.
+    except (IndexError, TypeError, ValueError):
+        # There are more indices than axes, or a slice is malformed.
         return None
     return pattern, selected + shape[axis:]
 

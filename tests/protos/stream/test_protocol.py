@@ -15,6 +15,8 @@ from daemons import status
 from raw import SLOT, RawClient, batch, envelope, frame
 
 ADD = pb.Definition(op="add", operands=2, results=1)
+INDEXED = pb.Definition(op="getitem", operands=1, integers=1, results=1)
+NINE_BYTES = pb.Spec(dtype="int8", shape=[9]).SerializeToString()
 
 
 @pytest.fixture
@@ -70,6 +72,12 @@ MALFORMED = {
     "missing tensor": batch(pb.READ, 1, 12345),
     "missing manager": batch(pb.ENTER, 12345),
     "text operand": batch(constants=[pb.Value(text="x")]),
+    "short array operand": batch(constants=[pb.Value(array={"spec": NINE_BYTES, "data": b"1"})]),
+    "array operand with no spec": batch(constants=[pb.Value(array={"spec": b"\xff"})]),
+    "missing integer": batch(pb.DEFINE, SLOT, 0, SLOT, 1, 2, definitions=[INDEXED]),
+    "missing constant beside an integer": batch(
+        pb.DEFINE, SLOT, 0, SLOT, 1, -3, 7, definitions=[INDEXED]
+    ),
     "object dtype": envelope(payloads=[pb.Payload(id=1, spec={"dtype": "object"}, data=bytes(8))]),
     "too little data": envelope(
         payloads=[pb.Payload(id=1, spec={"dtype": "int8", "shape": [9]}, data=b"1")]

@@ -153,3 +153,37 @@ def test_a_cancelled_assignment_is_no_failure(client):
     assert float(v) == 1
     with warnings.catch_warnings(action="error"):
         client.close()
+
+
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_a_small_write_that_fails_halfway_leaves_no_readable_target(client, is_alone):
+    q, other = af.asarray([2, 2, 2]), af.arange(3)
+    for powers in ([1, 1, 1], [2, -1, 2]):
+        exponents = af.asarray(powers).wait()
+        for _ in range(0 if is_alone else 500):
+            other += 0
+        q **= exponents
+    for _ in range(2):
+        with pytest.raises(ValueError, match="negative integer powers"):
+            q.numpy()
+    q[...] = 5
+    assert (q.tolist(), other.tolist()) == ([5, 5, 5], [0, 1, 2])
+
+
+def test_a_cancel_counts_each_write_of_a_long_queue_and_leaves_its_views(client):
+    q, bad = af.arange(5.0).wait(), failing()
+    with af.CancellationManager() as manager:
+        blocker, made = minutes_of_work(), []
+        for _ in range(300):
+            q[1:] += q[:-1] * 2
+            made.append((q[2:], q + 1, bad + 1))
+    manager.cancel()
+    with pytest.raises(af.CancelledError, match="300 writes were skipped"):
+        q.numpy()
+    for view, skipped, failed in made[::60]:
+        assert view.tolist() == [2, 3, 4]
+        with pytest.raises(af.CancelledError):
+            skipped.numpy()
+        with pytest.raises(IndexError):
+            failed.numpy()
+    del blocker
