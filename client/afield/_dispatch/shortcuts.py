@@ -2,7 +2,7 @@
 
 Each takes the function that serves every case, and gives one that first looks for the plan that
 `_issue` has made for the same call. It leaves all else to that function: tapes, traces, first
-calls and mistakes.
+calls, mistakes, and ops that the caller waits for.
 """
 
 from __future__ import annotations
@@ -115,7 +115,7 @@ def unary(op: Op, general: _Function, **attributes: Any) -> _Function:
             return general(x)
         signature = op, id(caller.f_code), caller.f_lasti, ambient.device, options, x._placed
         planned = plans.get(signature) or _find(signature, caller)
-        if planned is None or ambient.trace:
+        if planned is None or ambient.trace or not planned[0].is_plain:
             return general(x)
         result = queue_op([planned[0], 0, x._id], planned[1], ambient.scope)
         if is_view:
@@ -165,6 +165,8 @@ def binary(op: Op, general: _Function, *, is_reflected: bool = False) -> _Functi
         if is_write:
             queue_write([plan, x._id, sent], x, ambient.scope)
             return x
+        if not plan.is_plain:
+            return general(x, y)
         entry = [plan, 0, sent, x._id] if is_reflected else [plan, 0, x._id, sent]
         return queue_op(entry, placed, ambient.scope)
 

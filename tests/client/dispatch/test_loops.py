@@ -177,6 +177,12 @@ def test_one_line_runs_on_the_device_that_is_named(ctx):
         assert view.device is x.device
 
 
+def test_a_line_that_waits_does_so_each_time(ctx):
+    for solve in (af.linalg.inv, lambda m: af.linalg.solve(m, m)):
+        raised = [type(outcome(solve, af.eye(2) * scale)) for scale in (1, 0, 1, 0)]
+        assert raised == [af.Tensor, np.linalg.LinAlgError] * 2
+
+
 def test_an_op_needs_no_python_caller(ctx):
     x, results = af.arange(3.0), queue.SimpleQueue()
     for call in [(operator.neg, [x]), (operator.add, [x], [x]), (operator.getitem, [x], [2])]:
