@@ -14,23 +14,22 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from afield import _dispatch
-from afield._array import lost_writes, methods, numpy_functions, operators, printing, ufuncs
+from afield._array import items, lost_writes, methods, numpy_functions, operators, printing, ufuncs
 from afield._array.methods import Order
 from afield._array.operators import ACCEPTED, arithmetic, equality, forward
 from afield._array.ufuncs import store
-from afield._dispatch import basic_indexing, lost_gradients, shortcuts, subscripts, transfer
+from afield._dispatch import lost_gradients, shortcuts, transfer
 from afield._dispatch.arguments import Axes, Integers, integer, integers
 from afield._dispatch.handle import Handle
 from afield._dispatch.late_bound import namespace
 from afield._runtime.device import Device
-from afield_core.ops import elementwise, indexing, reductions, views
+from afield_core.ops import elementwise, reductions, views
 from afield_core.ops.linalg import products
 from afield_core.spec import Array, Scalar
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _DLPACK_CPU = (1, 0)
 _WHOLE = {"axis": None, "keepdims": False}
-_ASSIGNED_AS_IT_IS = (Handle, int, float, complex, np.number, np.bool, np.ndarray)
 
 
 class Tensor(Handle):
@@ -116,28 +115,8 @@ class Tensor(Handle):
             raise TypeError(f"a tensor of {self.dtype} has no imaginary part to set")
         self.imag[...] = value
 
-    def __getitem__(self, key: Any, /) -> Tensor:
-        if type(self) is Tensor and (selected := basic_indexing.select(self, key)) is not None:
-            return selected
-        pattern, operands, is_view = subscripts.parse(key, self.shape)
-        op = indexing.SLICE if is_view else indexing.GATHER
-        # Nothing may write to a scalar through a view.
-        source = self.copy() if is_view and self._placed.is_scalar else self
-        return _dispatch.apply(op, source, *operands, pattern=pattern)
-
-    def __setitem__(self, key: Any, value: Operand, /) -> None:
-        if type(value) is Tensor:
-            if type(key) is int and value.shape and value._storage is self._storage is not None:
-                lost_writes.refuse_shuffle(sys._getframe(1))
-        elif isinstance(value, float):
-            # Whether an integer can hold it depends on the value, which inference does not see.
-            value = int(value) if self._placed.dtype.kind in "iu" else value
-        if type(self) is Tensor and basic_indexing.assign(self, key, value):
-            return
-        pattern, operands, _ = subscripts.parse(key, self.shape)
-        if not isinstance(value, _ASSIGNED_AS_IT_IS):
-            value = namespace.asarray(value, dtype=self.dtype, device=self.device)
-        _dispatch.apply_write(indexing.SETITEM, self, value, *operands, pattern=pattern)
+    __getitem__ = items.get_item
+    __setitem__ = items.set_item
 
     def __delitem__(self, key: Any, /) -> None:
         raise ValueError("a tensor's elements cannot be deleted")

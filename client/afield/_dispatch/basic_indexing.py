@@ -1,13 +1,11 @@
-"""Quick ways to read and write through an index of integers, slices, None and an ellipsis.
+"""Plans for reads and writes through an index of integers, slices, None and an ellipsis.
 
 The bounds travel as plain integers, and the shape is worked out here. So a line has one plan,
-whatever it selects. Any other index is left to `subscripts.py`, and so is any mistake, and any
-op that a tape or a trace records.
+whatever it selects. Any other index is left to `subscripts.py`, and so is any mistake.
 """
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -16,13 +14,9 @@ import numpy as np
 
 from afield._dispatch import any_length, planning
 from afield._dispatch.handle import PlacedSpec
-from afield._dispatch.late_bound import namespace
-from afield._dispatch.lost_gradients import open_tapes
 from afield._dispatch.planning import Plan, Planned, Signature, plans
-from afield._dispatch.recording import storage_of
-from afield._dispatch.shortcuts import at_users_line, constant, queue_op, queue_write
+from afield._dispatch.shortcuts import at_users_line
 from afield._dispatch.small_arrays import can_travel
-from afield._runtime import ambient_state
 from afield_core.op import Op
 from afield_core.ops.indexing import GATHER, POSITION, SETITEM, SLICE, SPAN, Entry
 from afield_core.spec import Shape, Spec
@@ -35,25 +29,11 @@ if TYPE_CHECKING:
 # Here a pattern is a string, with a letter for each entry.
 _NEW_AXIS, _ELLIPSIS = "n", "."
 _ENTRIES: dict[str, Entry] = {POSITION: POSITION, SPAN: SPAN, _NEW_AXIS: None, _ELLIPSIS: ...}
-_ELEMENT_OF_MATRIX = 2 * POSITION
 _INTEGERS = {POSITION: 1, SPAN: 3}
-
-_current_ambient = ambient_state.current.get
-_frame_at = sys._getframe
 
 
 def locate(key: Any, shape: Shape, integers: list[Any]) -> tuple[str, Shape] | None:
     """The pattern and the shape that it selects. Its bounds are appended to `integers`."""
-    # A row, and an element of a matrix, take half as long like this.
-    if type(key) is int:
-        if shape and 0 <= key < shape[0]:
-            integers.append(key)
-            return POSITION, shape[1:]
-    elif type(key) is tuple and len(key) == 2 == len(shape):
-        row, column = key
-        if type(row) is type(column) is int and 0 <= row < shape[0] and 0 <= column < shape[1]:
-            integers += key
-            return _ELEMENT_OF_MATRIX, ()
     parts = key if type(key) is tuple else (key,)
     selected: Shape = ()
     pattern, axis = "", 0
@@ -103,34 +83,7 @@ def _stepped(positions: range, axis_length: int) -> tuple[int, tuple[int, int, i
     return len(positions), (positions.start, stop, positions.step)
 
 
-def select(x: Tensor, key: Any) -> Tensor | None:
-    """`x[key]`, or None if it is left to the general way. Only `__getitem__` calls it."""
-    ambient, placed = _current_ambient(), x._placed
-    if open_tapes or ambient.tapes or ambient.trace or placed.is_scalar:
-        return None
-    entry: list[Any] = [None, 0, x._id]
-    if not (located := locate(key, placed.shape, entry)):
-        return None
-    pattern, shape = located
-    try:
-        caller, reshaped = _frame_at(2), placed.reshaped
-    except ValueError:
-        return None
-    device, kind = ambient.device, reshaped.identity
-    signature = SLICE, id(caller.f_code), caller.f_lasti, device, pattern, kind, len(shape)
-    planned = plans.get(signature) or _plan_selection(signature, placed, caller)
-    if planned is None:
-        return None
-    entry[0], element = planned
-    if element:
-        return queue_op(entry, element, ambient.scope)
-    view = queue_op(entry, reshaped[shape], ambient.scope)
-    view._storage = storage = x._storage or storage_of(x)
-    storage.has_views = True
-    return view
-
-
-def _plan_selection(signature: Signature, x: PlacedSpec, caller: FrameType) -> Planned | None:
+def plan_selection(signature: Signature, x: PlacedSpec, caller: FrameType) -> Planned | None:
     """For a view, it has no spec, since that changes from call to call."""
     signature, caller = at_users_line(signature, caller)
     if planned := plans.get(signature):
@@ -146,38 +99,7 @@ def _plan_selection(signature: Signature, x: PlacedSpec, caller: FrameType) -> P
     return planned
 
 
-def assign(x: Tensor, key: Any, value: Any) -> bool:
-    """`x[key] = value`, or False if it is left to the general way. Only `__setitem__` calls it."""
-    ambient, placed = _current_ambient(), x._placed
-    if open_tapes or ambient.tapes or ambient.trace or placed.is_scalar:
-        return False
-    kind: object
-    sent: Any
-    if type(value) is namespace.Tensor:
-        kind, sent = value._placed, value._id
-    elif type(value) is float:
-        kind, sent = float, value
-    else:
-        kind, sent = constant(value)
-    entry: list[Any] = [None, x._id, sent]
-    if kind is None or not (located := locate(key, placed.shape, entry)):
-        return False
-    pattern, shape = located
-    try:
-        caller, window = _frame_at(2), placed.reshaped[shape]
-    except ValueError:
-        return False
-    # It is planned as a write to the whole of what is selected. No op has a string for attributes.
-    signature = SETITEM, id(caller.f_code), caller.f_lasti, None, pattern, window, kind
-    planned = plans.get(signature) or _plan_assignment(signature, x, value, caller)
-    if planned is None:
-        return False
-    entry[0] = planned[0]
-    queue_write(entry, x, ambient.scope)
-    return True
-
-
-def _plan_assignment(
+def plan_assignment(
     signature: Signature, x: Tensor, value: Any, caller: FrameType
 ) -> Planned | None:
     signature, caller = at_users_line(signature, caller)

@@ -36,6 +36,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _current_ambient = ambient_state.current.get
 _frame_at = sys._getframe
+_planned = plans.get
 _new = object.__new__
 
 
@@ -97,7 +98,7 @@ def _find(signature: Signature, caller: FrameType) -> Planned | None:
     if not is_own_package[caller.f_globals.get("__package__")]:
         return adapt(signature)
     signature = at_users_line(signature, caller)[0]
-    return plans.get(signature) or adapt(signature)
+    return _planned(signature) or adapt(signature)
 
 
 def unary(op: Op, general: _Function, **attributes: Any) -> _Function:
@@ -114,7 +115,7 @@ def unary(op: Op, general: _Function, **attributes: Any) -> _Function:
         except ValueError:
             return general(x)
         signature = op, id(caller.f_code), caller.f_lasti, ambient.device, options, x._placed
-        planned = plans.get(signature) or _find(signature, caller)
+        planned = _planned(signature) or _find(signature, caller)
         if planned is None or ambient.trace or not planned[0].is_plain:
             return general(x)
         result = queue_op([planned[0], 0, x._id], planned[1], ambient.scope)
@@ -158,7 +159,7 @@ def binary(op: Op, general: _Function, *, is_reflected: bool = False) -> _Functi
             signature = op, id(caller.f_code), caller.f_lasti, ambient.device, None, key, x._placed
         else:
             signature = op, id(caller.f_code), caller.f_lasti, ambient.device, None, x._placed, key
-        planned = plans.get(signature) or _find(signature, caller)
+        planned = _planned(signature) or _find(signature, caller)
         if planned is None:
             return general(x, y)
         plan, placed = planned
