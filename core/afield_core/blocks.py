@@ -45,6 +45,15 @@ def cut(shape: Shape, most: int) -> Iterator[Block]:
         start = stop
 
 
+def cut_evenly(shape: Shape, most: int, threads: int) -> Iterator[Block]:
+    """As `cut`, into blocks of about one size, and about as many for each thread."""
+    size, row = math.prod(shape), math.prod(shape[1:])
+    count = math.ceil(size / most / threads) * threads
+    even = math.ceil(shape[0] / count) * row if shape[0] >= count else math.ceil(size / count)
+    # With fewer than three, `cut` could not avoid a lone element.
+    return cut(shape, min(max(even, 3), most))
+
+
 def aligned(nbytes: int) -> Array:
     """Empty bytes that start on a cache line. In NumPy's own, each wide store would split two."""
     memory = np.empty(nbytes + _CACHE_LINE_BYTES, np.uint8)

@@ -1,4 +1,4 @@
-"""Ops that count values. The values decide the shapes, so the caller waits."""
+"""Ops that count values. Where the values decide the shapes, the caller waits."""
 
 from types import ModuleType
 from typing import Any
@@ -7,6 +7,8 @@ from afield_core.op import DataDependent, NotDifferentiable, Op, Recorded, ZeroD
 from afield_core.ops.rules.inference import probe, spec_of
 from afield_core.ops.sorting import MERGES
 from afield_core.spec import Array, Scalar, Spec
+
+_MOST_BINS_TRIED = 2**16
 
 
 def _bincount(xp: ModuleType, x: Array, weights: Array | None = None, *, minlength: int) -> Any:
@@ -36,9 +38,20 @@ def _histogram(
     return [counts, xp.copy(found)]
 
 
-def _infer_histogram(x: Spec | Scalar, *rest: Spec, **_: object) -> DataDependent:
-    """The caller waits, so the kernel's own checks reach it."""
-    return DataDependent(2)
+def _infer_histogram(
+    x: Spec | Scalar, *rest: Spec, bins: int | str | None, range: Any, density: bool
+) -> list[Spec] | DataDependent:
+    """With a count of bins and their range, no value can make it fail.
+
+    Otherwise the caller waits, so the kernel's own checks reach it.
+    """
+    is_plain = all(isinstance(each, Spec) and each.shape == spec_of(x).shape for each in (x, *rest))
+    if range is None or type(bins) is not int or bins > _MOST_BINS_TRIED or not is_plain:
+        return DataDependent(2)
+    if spec_of(x).dtype.kind not in "iuf":
+        return DataDependent(2)
+    tried = probe(_histogram, x, *rest, bins=bins, range=range, density=density)
+    return [Spec(each.shape, each.dtype) for each in tried]
 
 
 def _histogram_ns(*operands: Spec | Scalar, bins: int | str | None, **_: object) -> float:

@@ -18,7 +18,7 @@ from afield_proto.shm.segments import REUSABLE_SEGMENTS, Segment
 _Buffer = TypeVar("_Buffer", Segment, Array)
 # Arranges for an action once an array has been freed.
 WhenFreed: TypeAlias = Callable[[Array, Callable[[], object]], None]
-_POOLED_BYTES = 4 * 2**20
+POOLED_BYTES = 4 * 2**20
 _IDLE_S = 3.0
 _MOST_IDLE_BUFFERS = 32
 
@@ -155,7 +155,7 @@ class ArrayPool(Pool[Array]):
         super().__init__(blocks.aligned)
 
     def empty(self, spec: Spec) -> Array:
-        if spec.nbytes < _POOLED_BYTES:
+        if spec.nbytes < POOLED_BYTES:
             return np.empty(spec.shape, spec.dtype)
         buffer = self.take(spec.nbytes)
         storage = storage_in(buffer, spec.dtype, spec.size)

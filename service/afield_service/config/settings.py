@@ -174,7 +174,7 @@ class WorkerSettings(DaemonSettings):
         "--kernel-step", WAIT, "25ms", "A longer kernel runs in steps of this, or in a helper."
     )
     fuse_above_bytes: int = _setting(
-        "--fuse-above", SIZE, "4MiB", "Elementwise ops of this size run fused, in blocks."
+        "--fuse-above", SIZE, "128KiB", "Elementwise ops of this size run fused, in blocks."
     )
     # Where a private cluster's client finds its modules, for the functions that it sends.
     python_path: tuple[str, ...] = ()

@@ -10,6 +10,7 @@ from afield._dispatch import planning
 from afield_core.ops import table
 from afield_service.config.settings import WorkerSettings
 from afield_service.worker.kernels import fusion, strategy
+from afield_service.worker.kernels.fused_program import program_for
 from afield_service.worker.ops.definition import Definition
 from afield_service.worker.ops.kernel_env import KernelEnv
 
@@ -60,10 +61,12 @@ def test_a_costly_chain_looks_for_its_cancel_more_often_than_a_cheap_one():
 
     def checks(name):
         definition = Definition(planning.infer(table()[name], [x], {}).definition, settings)
-        steps = [fusion.Step(definition, n, [fusion.Pending(n - 1) if n else x]) for n in range(6)]
-        counted = []
+        steps = [(definition.block_kernel, n + 1, (n,)) for n in range(6)]
+        registers, counted = [x, *[None] * 6], []
         env = KernelEnv(lambda: counted.append(None), memory, 1, 1, settings.step_s * 1e9, x.size)
-        fusion.run(steps, x.shape, {5}, env)
+        program = program_for(steps, registers, x.shape, [6])
+        fusion.allocate(program, registers, x.shape, env)
+        fusion.run(program, registers, x.shape, 6 * definition.cost_ns, env, env.check)
         return len(counted)
 
     assert checks("special.riemann_zeta") > 3 * checks("negative")

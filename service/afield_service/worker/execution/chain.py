@@ -1,82 +1,223 @@
-"""Holds back large elementwise ops, so that they can run fused."""
+"""Holds back elementwise ops on large arrays, so that they can run fused."""
 
-from typing import Any
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from afield_core.op import Effect
+from afield_core.ops import indexing
 from afield_core.ops.rules.inference import broadcast
 from afield_core.spec import Shape
-from afield_service.worker.execution.decoder import Instruction, op_instruction
-from afield_service.worker.kernels.fusion import Pending, Step
+from afield_service.worker.execution import decoder
+from afield_service.worker.execution.decoder import Instruction
+from afield_service.worker.execution.run_state import RunState
+from afield_service.worker.kernels import fusion
+from afield_service.worker.kernels.fused_program import Step, program_for
+from afield_service.worker.kernels.fused_write import BrokenWrite, FusedWrite
+from afield_service.worker.ops.block_kernel import ASSIGNMENT
 from afield_service.worker.ops.definition import Definition
-from afield_service.worker.state.store import Store
+from afield_service.worker.ops.kernel_env import KernelEnv
+from afield_service.worker.state.memory import TENSOR_OVERHEAD_BYTES
+
+# An op with its arguments and its batch's constants, or the id of a released tensor.
+Op: TypeAlias = tuple[Definition, list[int], list[Any]]
+Held: TypeAlias = Op | int
 
 _MOST_STEPS = 48
 # Or a steady stream of small ops would hold a chain back for as long as it lasted.
 _MOST_PASSED = 256
 
+_broadcast = functools.lru_cache(1024)(broadcast)
+
 
 class Chain:
     """Elementwise ops of one shape that wait until it is known which results anyone keeps.
 
+    Its last op may be a write to a tensor from outside. It then waits only for releases.
+
     It belongs to afield-executor. gRPC's threads call only `instructions`, which reads a copy.
     """
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self.shape: Shape = ()
-        self.steps: list[Step] = []
-        self.results: set[int] = set()
+    # The last op that was added.
+    latest: Definition
+
+    def __init__(self, state: RunState) -> None:
+        self._state, self._store = state, state.store
         # The instructions as they came, releases too, in case they have to run one by one.
-        self.held: list[tuple[Definition, list[int], list[Any]] | int] = []
-        self._inputs: set[int] = set()
-        self._passed = 0
+        self.held: list[Held] = []
+        self.released: list[int] = []
+        # By tensor id: the registers of its results, and those of its inputs as well.
+        self.results: dict[int, int] = {}
+        self._registers: dict[int, int] = {}
+        # By register: an input, or None for a result.
+        self._values: list[Any] = []
+        self.steps: list[Step] = []
+        self.write: Op | None = None
+        self._shape: Shape = ()
+        self._cost_ns, self._passed = 0.0, 0
 
     @property
-    def released(self) -> list[int]:
-        return [held for held in self.held if isinstance(held, int)]
+    def definitions(self) -> list[Definition]:
+        return [held[0] for held in self.held if not isinstance(held, int)]
 
     def instructions(self) -> list[Instruction]:
         return [
-            Instruction(released=held) if isinstance(held, int) else op_instruction(*held[:2])
+            Instruction(released=held)
+            if isinstance(held, int)
+            else decoder.op_instruction(*held[:2])
             for held in self.held.copy()
         ]
 
-    def add(self, definition: Definition, arguments: list[int], constants: list[Any]) -> bool:
-        """False if the op cannot join. It writes only to results, which nothing else can see."""
-        if not definition.is_fusable or len(self.steps) == _MOST_STEPS or self._store.poisoned:
-            return False
-        if definition.is_write and arguments[0] not in self.results:
-            return False
-        numbers = arguments[definition.results :]
-        try:
-            operands = [self._operand(n) if n > 0 else constants[-n] for n in numbers]
-            shape = broadcast(
-                *[self.shape if type(x) is Pending else np.shape(x) for x in operands]
-            )
-        except (LookupError, ValueError):
-            return False
-        if not (shape and all(shape)) or (self.steps and shape != self.shape):
-            return False
-        self.shape = shape
-        self.steps.append(Step(definition, arguments[0], operands))
-        self.results.add(arguments[0])
-        self._inputs.update(numbers)
-        self.held.append((definition, arguments, constants))
-        return True
+    def take(
+        self, words: list[int], at: int, definitions: Mapping[int, Definition], constants: list[Any]
+    ) -> int:
+        """Take instructions up to the first that cannot join, and give that one's place.
 
-    def holds_back(self, released_id: int) -> bool:
-        if released_id in self.results or released_id in self._inputs:
-            self.held.append(released_id)
-            return True
-        return False
+        A statement on arrays of a megabyte takes as long as a few hundred calls. So this decodes
+        for itself, and takes the slices between the ops as the hot loop would.
+        """
+        state, store, end = self._state, self._store, len(words)
+        while at < end:
+            word = words[at]
+            if word < 0:
+                if -word in self._registers or self.write:
+                    self.held.append(-word)
+                    self.released.append(-word)
+                else:
+                    store.release(-word)
+                at += 1
+                continue
+            definition = definitions.get(word)
+            if definition is None or self.write or store.poisoned:
+                break
+            if (following := at + definition.words) > end:
+                break
+            try:
+                if definition.block_kernel:
+                    if not self._add(definition, words[at + 1 : following], constants):
+                        break
+                elif definition.op is indexing.SETITEM:
+                    if not self._add_assignment(definition, words[at + 1 : following], constants):
+                        break
+                elif definition.op is indexing.SLICE and definition.has_plain_index:
+                    if self._passed >= _MOST_PASSED or state.timeline.is_on:
+                        break
+                    index = words[at + 3 : following]
+                    view = definition.kernel(store.arrays[words[at + 2]], *index)
+                    store.arrays[words[at + 1]] = np.asarray(view)
+                    self._passed += 1
+                    state.counters.ops += 1
+                else:
+                    break
+            except Exception:
+                # Whatever went wrong does so again in the runner, where it is given its name.
+                break
+            at = following
+        return at
 
     def lets_pass(self, definition: Definition, arguments: list[int]) -> bool:
         """Whether an op runs ahead of the chain."""
         self._passed += 1
-        is_light = definition.is_quick or definition.op.effect is Effect.VIEW
-        return is_light and self._passed <= _MOST_PASSED and self.results.isdisjoint(arguments)
+        is_view = definition.op.effect is Effect.VIEW
+        is_light = is_view or (definition.is_brief and definition.only_computes)
+        if not is_light or self.write or self._passed > _MOST_PASSED:
+            return False
+        return self.results.keys().isdisjoint(arguments[: len(arguments) - definition.integers])
 
-    def _operand(self, tensor_id: int) -> Any:
-        return Pending(tensor_id) if tensor_id in self.results else self._store.arrays[tensor_id]
+    def run(self, env: KernelEnv, *, may_write: bool) -> Sequence[Held]:
+        """Put its results in the store. Gives the instructions that are left to run one by one."""
+        if self._passed:
+            env.memory.note(self._passed * TENSOR_OVERHEAD_BYTES)
+        try:
+            env.check()
+            return self._run(env, may_write)
+        except BrokenWrite:
+            raise
+        except Exception:
+            # One by one, the ops meet it again, and the failure gets its own op's line.
+            return self.held
+        finally:
+            self._values.clear()
+
+    def _add(self, definition: Definition, arguments: list[int], constants: list[Any]) -> bool:
+        if len(self.steps) == _MOST_STEPS or definition.integers:
+            return False
+        registers, values, shape = self._registers, self._values, self._shape
+        operands, shapes = [], []
+        for number in arguments[definition.results :]:
+            register = registers.get(number)
+            if register is None:
+                # If the op does not join after all, this is an input that no step uses.
+                register = len(values)
+                if number > 0:
+                    values.append(self._store.arrays[number])
+                    registers[number] = register
+                else:
+                    values.append(constants[-number])
+            operands.append(register)
+            value = values[register]
+            shapes.append(shape if value is None else getattr(value, "shape", ()))
+        shape = _broadcast(*shapes)
+        if not shape or (shape != self._shape and (self.steps or 0 in shape)):
+            return False
+        held = definition, arguments, constants
+        if not definition.is_write:
+            result = self.results[arguments[0]] = registers[arguments[0]] = len(values)
+            values.append(None)
+        elif shapes[0] != shape:
+            return False
+        elif values[result := operands[0]] is not None:
+            self.write = held
+        assert definition.block_kernel
+        self.steps.append((definition.block_kernel, result, tuple(operands)))
+        self.held.append(held)
+        self._shape, self.latest = shape, definition
+        self._cost_ns += definition.cost_ns
+        return True
+
+    def _add_assignment(
+        self, definition: Definition, arguments: list[int], constants: list[Any]
+    ) -> bool:
+        """Of one of the chain's results, to a slice of the same shape."""
+        if arguments[1] not in self.results or not (select := definition.select_target):
+            return False
+        arrays = self._store.arrays
+        if definition.has_plain_index:
+            index: list[Any] = arguments[2:]
+        else:
+            numbers = arguments[2 : len(arguments) - definition.integers]
+            index = [arrays[n] if n > 0 else constants[-n] for n in numbers]
+            index += arguments[2 + len(numbers) :]
+        view = select(arrays[arguments[0]], *index)
+        if type(view) is not np.ndarray or view.shape != self._shape:
+            return False
+        target = len(self._values)
+        self._values.append(view)
+        self.steps.append((ASSIGNMENT, target, (target, self.results[arguments[1]])))
+        self.write = definition, arguments, constants
+        self.held.append(self.write)
+        self.latest = definition
+        self._cost_ns += definition.cost_ns
+        return True
+
+    def _run(self, env: KernelEnv, may_write: bool) -> Sequence[Held]:
+        steps, values, shape, cost_ns = self.steps, self._values, self._shape, self._cost_ns
+        kept = self.results.copy()
+        for tensor_id in self.released:
+            kept.pop(tensor_id, None)
+        write = self.write and FusedWrite(steps, values, [*kept.values()])
+        program = write.program if write else program_for(steps, values, shape, [*kept.values()])
+        if not (program.is_faithful or any(each.is_large for each in self.definitions)):
+            return self.held
+        left: list[Any] = self.released
+        if not write:
+            fusion.allocate(program, values, shape, env)
+            fusion.run(program, values, shape, cost_ns, env, env.check)
+        elif not write.run(cost_ns, env, may_write=may_write):
+            kept = {n: at for n, at in self.results.items() if values[at] is not None}
+            left = [self.write, *left]
+        for tensor_id, at in kept.items():
+            self._store.arrays[tensor_id] = values[at]
+        return left

@@ -32,7 +32,7 @@ from afield_service.worker.ops.definition import Definition
 # How long a held-back chain waits for the releases and ops that may follow it.
 _CHAIN_LINGER_S = 0.001
 _SITE_LIMIT = 400
-# These two bound how long a batch may keep the thread that polls for every call.
+# These two bound how long a batch may keep the thread that takes its stream's frames.
 _SHORT_BATCH_BYTES = 2048
 _SHORT_OP_NS = 100_000
 _READ_WORDS = decoder.WORDS[pb.READ]
@@ -41,7 +41,7 @@ _READ_WORDS = decoder.WORDS[pb.READ]
 class Executor:
     """Takes one context's batches, and hands each instruction to the part that runs it.
 
-    afield-executor runs them in `serve`, and gRPC's threads run short ones in `take`, each under
+    afield-executor runs them in `serve`, and afield-stream runs short ones in `take`, each under
     `_lock`. `activity` and `unfinished` take no lock, so they answer while a kernel runs.
     """
 
@@ -77,7 +77,7 @@ class Executor:
         self._chain: Chain | None = None
         self._running_chain: Chain | None = None
         self.arrived_words = 0
-        # NumPy keeps its error settings in a context, and the polling thread's are not ours.
+        # NumPy keeps its error settings in a context, and afield-stream's are not ours.
         self._quietly = contextvars.Context().run
         self._quietly(np.seterr, all="ignore")
         self._controls: dict[int, Callable[..., None]] = {
@@ -199,7 +199,9 @@ class Executor:
     def _run_words(self, words: list[int], constants: list[Any]) -> None:
         at = 0
         while at < len(words):
-            if not (self._chain or self._timeline.is_on):
+            if self._chain:
+                at = self._chain.take(words, at, self._definitions, constants)
+            elif not self._timeline.is_on:
                 loop = self._quick.skip if self._state.scope.reason else self._quick.run
                 at = loop(words, at, self._definitions, constants)
             if at < len(words):
@@ -210,51 +212,50 @@ class Executor:
     def _run_one(self, words: list[int], at: int, constants: list[Any]) -> int:
         word, chain = words[at], self._chain
         if word < 0:
-            if not (chain and chain.holds_back(-word)):
-                self._store.release(-word)
+            self._store.release(-word)
             return at + 1
         definition = self._definitions.get(word)
+        if definition and definition.is_fusable and not (chain or self._state.scope.reason):
+            begun = Chain(self._state)
+            following = begun.take(words, at, self._definitions, constants)
+            if begun.steps:
+                self._chain = begun
+                return following
         following = decoder.end_of(words, at, definition)
         arguments = words[at + 1 : following]
-        if definition and self._timeline.is_on and not chain:
-            self._run_recorded(definition, words[at:following], constants)
-        elif definition:
-            self._run_op(definition, arguments, constants)
-        else:
-            if chain and word != pb.DEFINE:
-                self._run_chain()
+        if (
+            chain
+            and word != pb.DEFINE
+            and not (definition and chain.lets_pass(definition, arguments))
+        ):
+            self._run_chain()
+            return at
+        if not definition:
             self._controls[word](*arguments)
+        elif chain or self._timeline.is_on or definition.is_quick:
+            self._run_alone(definition, words[at:following], constants)
+        else:
+            self._run_op(definition, arguments, constants)
         return following
 
-    def _run_recorded(self, definition: Definition, words: list[int], constants: list[Any]) -> None:
-        """A quick op stays quick, or its span would show mostly the runner's checks."""
+    def _run_alone(self, definition: Definition, words: list[int], constants: list[Any]) -> None:
+        """Offer an op to the hot loop: the runner's checks would be most of a quick one's time."""
         self._timeline.begin()
-        if self._quick.run(words, 0, self._definitions, constants):
-            self._timeline.add_op(definition, words[1:])
-        else:
+        if not self._quick.run(words, 0, self._definitions, constants):
             self._run_op(definition, words[1:], constants)
+        elif self._timeline.is_on:
+            self._timeline.add_op(definition, words[1:])
 
     def _run_op(self, definition: Definition, arguments: list[int], constants: list[Any]) -> None:
         self._quick.latest = definition
-        if definition.integers:
-            arguments, constants = decoder.with_constants(definition, arguments, constants)
         if error := self._quick.take_error():
+            arguments, _ = decoder.with_constants(definition, arguments, constants)
             self._runner.fail_write(definition, arguments, error)
             self._counters.ops += 1
             return
-        if chain := self._chain:
-            if chain.add(definition, arguments, constants):
-                return
-            if not chain.lets_pass(definition, arguments):
-                self._run_chain()
         if definition.is_call:
             self._calls.run(definition, arguments)
             return
-        if definition.is_fusable and not self._chain and not self._state.scope.reason:
-            chain = Chain(self._store)
-            if chain.add(definition, arguments, constants):
-                self._chain = chain
-                return
         self._timeline.begin()
         self._runner.run(definition, arguments, constants)
         self._counters.ops += 1
@@ -264,13 +265,13 @@ class Executor:
     def _run_chain(self) -> None:
         if chain := self._chain:
             self._running_chain, self._chain = chain, None
-            ops = len(chain.steps)
+            self._quick.latest = chain.latest
             self._timeline.begin()
             self._runner.run_chain(chain)
             self._running_chain = None
-            self._counters.ops += ops
+            self._counters.ops += len(chain.steps)
             if self._timeline.is_on:
-                self._timeline.add_chain(chain)
+                self._timeline.add_chain(chain.definitions, chain.results.keys() - chain.released)
 
     def _define(self, slot: int, index: int) -> None:
         if not 0 <= slot - pb.FIRST_SLOT < self._limits.definitions:

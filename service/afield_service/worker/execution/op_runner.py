@@ -12,15 +12,18 @@ from afield_core.op import Effect, Op
 from afield_core.spec import Array
 from afield_service.backends.device import HOST, Device
 from afield_service.backends.resident import Resident
+from afield_service.worker.execution import decoder
 from afield_service.worker.execution.chain import Chain
 from afield_service.worker.execution.failed_writes import TENSOR, FailedWrites
 from afield_service.worker.execution.failure_reporter import FailureReporter
 from afield_service.worker.execution.kernel_thread import KernelThread
 from afield_service.worker.execution.run_state import RunState
 from afield_service.worker.execution.worker_runtime import WorkerRuntime
-from afield_service.worker.kernels import fusion, strategy
+from afield_service.worker.kernels import strategy
+from afield_service.worker.kernels.fused_write import BrokenWrite
 from afield_service.worker.ops.allocation import predict_bytes
-from afield_service.worker.ops.definition import UNCHECKED_BYTES, Definition
+from afield_service.worker.ops.crew import Crew
+from afield_service.worker.ops.definition import UNCHECKED_BYTES, Definition, large_bytes
 from afield_service.worker.ops.kernel_env import KernelEnv
 from afield_service.worker.state.store import held_bytes, storage_of
 
@@ -48,6 +51,8 @@ class OpRunner:
         self._reporter, self._failed_writes = reporter, failed_writes
         self._stateful_kernels = stateful_kernels
         self.kernel_thread = KernelThread(state, reporter)
+        self._crew = Crew()
+        self._block_size = max(1, min(_BLOCK_SIZE, int(large_bytes(runtime.settings)) // 8))
         # Whether the running op may have changed its target.
         self._has_begun = False
 
@@ -59,6 +64,8 @@ class OpRunner:
     def run(self, definition: Definition, arguments: list[int], constants: list[Any]) -> None:
         if self._streams.is_closed:
             raise ContextLostError("the context has ended")
+        if definition.integers:
+            arguments, constants = decoder.with_constants(definition, arguments, constants)
         store, failed_writes, effect = self._store, self._failed_writes, definition.op.effect
         result_ids, operand_ids = arguments[: definition.results], arguments[definition.results :]
         # A view of a poisoned storage stays an alias of it, and an assignment may overwrite it.
@@ -95,22 +102,30 @@ class OpRunner:
         self._failed_writes.note_failure(definition, operand_ids, failure, has_begun)
 
     def run_chain(self, chain: Chain) -> None:
-        remaining: Collection[Any] = chain.released
-        kept, env = chain.results.difference(remaining), self._env(chain.results)
-        self._runtime.running[self] = chain.steps[-1].definition, time.monotonic()
+        self._runtime.running[self] = chain.latest, time.monotonic()
         try:
-            self._store.arrays.update(fusion.run(chain.steps, chain.shape, kept, env))
-        except Exception:
-            # One by one, the ops meet it again, and the failure gets its own op's line.
-            remaining = chain.held
+            # A cancelled kernel may still be reading a write's target.
+            left = chain.run(self._env(chain.results), may_write=not self.kernel_thread.is_running)
+        except BrokenWrite as broken:
+            self._fail_chain(chain, broken.error)
+            left = chain.released
         del self._runtime.running[self]
         self._account.settle()
-        chain.steps.clear()
-        for held in remaining:
+        for held in left:
             if isinstance(held, int):
                 self._store.release(held)
             else:
                 self.run(*held)
+
+    def _fail_chain(self, chain: Chain, error: Exception) -> None:
+        """Its inputs may be overwritten, so its ops cannot run again."""
+        assert chain.write
+        write, (target_id, *_), _ = chain.write
+        failure = self._reporter.failure_of(error, write.op.name, write.site)
+        failure = self._reporter.report_op(failure, target_id)
+        self._state.note_failure(failure)
+        self._store.failures.update(dict.fromkeys(chain.results, failure))
+        self._failed_writes.note_failure(write, [target_id], failure, has_begun=True)
 
     def _attempt(
         self, definition: Definition, operands: list[Any], result_ids: list[int], words: list[int]
@@ -169,11 +184,16 @@ class OpRunner:
         return results
 
     def _env(self, result_ids: Collection[int], device: Device = HOST) -> KernelEnv:
-        settings, share = self._runtime.settings, self._runtime.thread_share
-        check, step_ns = self._state.cancel_check(result_ids), settings.step_s * 1e9
-        block_size = max(1, min(_BLOCK_SIZE, settings.fuse_above_bytes // 8))
+        share = self._runtime.thread_share
         return KernelEnv(
-            check, self._account, share.threads, share.block_threads, step_ns, block_size, device
+            self._state.cancel_check(result_ids),
+            self._account,
+            share.threads,
+            share.block_threads,
+            self._runtime.settings.step_s * 1e9,
+            self._block_size,
+            device,
+            self._crew,
         )
 
 

@@ -8,7 +8,6 @@ from afield_core.failure import Failure
 from afield_proto import limits
 from afield_proto.encoding.codec import Outcome
 from afield_proto.v1 import stream_pb2 as pb
-from afield_service.worker.execution.chain import Chain
 from afield_service.worker.ops.definition import Definition
 from afield_service.worker.state.store import Store
 
@@ -53,13 +52,12 @@ class Timeline:
         results = arguments[: definition.results]
         self._add(end_ns, span, map(self._store.get, results))
 
-    def add_chain(self, chain: Chain) -> None:
+    def add_chain(self, steps: list[Definition], kept_ids: Iterable[int]) -> None:
         end_ns = time.perf_counter_ns()
-        steps = [held[0] for held in chain.held if not isinstance(held, int)]
         span = pb.Span(op=steps[-1].op.name, site=steps[-1].site[:_SITE_LIMIT])
         if len(steps) > 1:
             span.fused = "\n".join(f"{step.op.name} {step.site[:_SITE_LIMIT]}" for step in steps)
-        self._add(end_ns, span, map(self._store.get, chain.results.difference(chain.released)))
+        self._add(end_ns, span, map(self._store.get, kept_ids))
 
     def add_transfer(
         self, kind: "pb.Span.Kind", transfer_id: int, peer: int, outcome: Outcome

@@ -1,158 +1,171 @@
 """Elementwise ops of one shape, run together block by block, so that temporaries stay in cache."""
 
+import contextvars
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from afield_core import blocks
 from afield_core.blocks import Block
 from afield_core.spec import Array, Shape, Spec
-from afield_service.worker.ops.definition import Definition
+from afield_service.worker.kernels.fused_program import Call, Program, program_for
+from afield_service.worker.ops.block_kernel import BlockKernel
 from afield_service.worker.ops.kernel_env import KernelEnv
 
+# A few blocks of this size stay within a core's own cache. With smaller ones, threads would spend
+# their time handing the GIL to each other.
+_BLOCK_BYTES = 512 * 2**10
 # Costly steps get smaller blocks, since a cancel waits for one and their estimates are rough.
 _BLOCKS_IN_A_KERNEL_STEP = 5
 _LEAST_BLOCK_SIZE = 1024
+# For ops that take less than this, a second thread costs more in turns at the GIL than it saves.
+_SHARED_FROM_NS = 90_000
+# NumPy copies the rows of a strided or broadcast operand into a buffer, if two of them fit. At its
+# default of 8192 elements, the copying takes longer than an add.
+_BUFFER_SIZE = 512
+_SCRATCH_BLOCKS_KEPT = 8
+_MOST_BLOCKS_REMEMBERED = 64
+_WHOLE = slice(None)
 
 
-class Pending(NamedTuple):
-    """An operand that is the result of an earlier step."""
-
-    tensor_id: int
+# A block, and its shape.
+_Part: TypeAlias = tuple[Block, Shape]
 
 
-class Step(NamedTuple):
-    """One op of a fused chain."""
+class _Workbench(threading.local):
+    """One thread's memory for blocks of temporaries, and its settings for NumPy."""
 
-    definition: Definition
-    # The tensor that it gives, or else the earlier result that it updates in place.
-    tensor_id: int
-    operands: Sequence[Any]
-
-
-def run(steps: Sequence[Step], shape: Shape, kept: set[int], env: KernelEnv) -> dict[int, Array]:
-    """The results in `kept`. No other is ever built at full size."""
-    # A trial on the operands' corners gives the dtypes and memory orders that NumPy would.
-    samples: dict[int, Array] = {}
-    for definition, tensor_id, operands in steps:
-        sample = definition.kernel(*[_sampled(operand, samples) for operand in operands])
-        samples.setdefault(tensor_id, np.asarray(sample))
-    specs = {tensor_id: Spec(shape, samples[tensor_id].dtype) for tensor_id in kept}
-    env.memory.reserve(sum(spec.nbytes for spec in specs.values()))
-    results = {
-        tensor_id: env.memory.empty(spec, blocks.order_of(samples[tensor_id]))
-        for tensor_id, spec in specs.items()
-    }
-    order = blocks.order_of(samples[steps[-1].tensor_id])
-    _run_blocks(_Program(steps, samples, results, shape, order), env)
-    return results
+    def __init__(self) -> None:
+        self.buffers = [blocks.aligned(_BLOCK_BYTES) for _ in range(_SCRATCH_BLOCKS_KEPT)]
+        self.for_any, self.for_exact = contextvars.Context(), contextvars.Context()
+        for context in (self.for_any, self.for_exact):
+            context.run(np.seterr, all="ignore")
+        self.for_exact.run(np.setbufsize, _BUFFER_SIZE)
 
 
-def update(definition: Definition, target: Array, others: Sequence[Any], env: KernelEnv) -> None:
+_workbench = _Workbench()
+
+
+def allocate(program: Program, registers: list[Any], shape: Shape, env: KernelEnv) -> None:
+    """Give each result of the program an array. No other is ever built at full size."""
+    if program.results:
+        itemsize = sum([dtype.itemsize for _, dtype, _ in program.results])
+        env.memory.reserve(itemsize * math.prod(shape))
+        for at, dtype, order in program.results:
+            registers[at] = env.memory.empty(Spec(shape, dtype), order)
+
+
+def run(
+    program: Program,
+    registers: list[Any],
+    shape: Shape,
+    cost_ns: float,
+    env: KernelEnv,
+    check: blocks.Check | None,
+    calls: Sequence[Call] | None = None,
+) -> None:
+    """Fill the program's results, and make its write. `calls` stand in for its own."""
+    if order := program.order:
+        registers = registers.copy()
+        for at in program.whole + program.broadcast:
+            registers[at] = registers[at][(None,) * (len(shape) - registers[at].ndim)]
+            registers[at] = registers[at].transpose(order)
+        shape = tuple([shape[axis] for axis in order])
+    size = math.prod(shape)
+    most, calls = block_size(program, size, cost_ns, env), calls or program.calls
+    is_shared = cost_ns >= min(_SHARED_FROM_NS * len(calls), env.step_ns)
+    threads = env.block_threads if is_shared else 1
+    if size > _MOST_BLOCKS_REMEMBERED * most:
+        parts: Iterable[_Part] = _parts(shape, most, threads)
+    else:
+        parts = _few_parts(shape, most, threads)
+    work = functools.partial(_work, program, calls, registers, check)
+    if threads == 1:
+        work(parts)
+    else:
+        env.crew.share(parts, work, threads)
+
+
+def block_size(program: Program, size: int, cost_ns: float, env: KernelEnv) -> int:
+    """The most elements in a block, for a program that takes `cost_ns` for `size` of them."""
+    # With fewer than three, a block could be a lone element.
+    most = max(3, min(_BLOCK_BYTES, 8 * env.block_size) // program.itemsize)
+    if cost_ns * _BLOCKS_IN_A_KERNEL_STEP <= env.step_ns:
+        return most
+    in_time = size * env.step_ns / _BLOCKS_IN_A_KERNEL_STEP / cost_ns
+    return min(most, max(_LEAST_BLOCK_SIZE, int(in_time)))
+
+
+def _parts(shape: Shape, most: int, threads: int) -> Iterator[_Part]:
+    for block in blocks.cut_evenly(shape, most, threads):
+        yield block, tuple([part.stop - part.start for part in block])
+
+
+@functools.lru_cache(256)
+def _few_parts(shape: Shape, most: int, threads: int) -> list[_Part]:
+    parts = list(_parts(shape, most, threads))
+    return parts if len(parts) > 1 else [((), shape)]
+
+
+def _work(
+    program: Program,
+    calls: Sequence[Call],
+    given: list[Any],
+    check: blocks.Check | None,
+    parts: Iterable[_Part],
+) -> None:
+    settings = _workbench.for_exact if program.is_exact else _workbench.for_any
+    settings.run(_run_blocks, program, calls, given, check, parts)
+
+
+def _run_blocks(
+    program: Program,
+    calls: Sequence[Call],
+    given: list[Any],
+    check: blocks.Check | None,
+    parts: Iterable[_Part],
+) -> None:
+    registers, buffers, laid_out = given.copy(), _workbench.buffers, None
+    if (missing := len(program.scratch) - len(buffers)) > 0:
+        buffers = buffers + [blocks.aligned(_BLOCK_BYTES) for _ in range(missing)]
+    for block, shape in parts:
+        if check:
+            check()
+        if shape != laid_out:
+            laid_out = shape
+            for index, (at, dtype) in enumerate(program.scratch.items()):
+                registers[at] = np.ndarray(shape, dtype, buffers[index])
+        if block:
+            for at in program.whole:
+                registers[at] = given[at][block]
+            for at in program.broadcast:
+                axes = zip(block[-given[at].ndim :], given[at].shape, strict=True)
+                registers[at] = given[at][tuple([cut if n > 1 else _WHOLE for cut, n in axes])]
+        for call, arguments in calls:
+            call(*arguments(registers))
+
+
+def update(
+    kernel: BlockKernel, target: Array, others: Sequence[Any], cost_ns: float, env: KernelEnv
+) -> None:
     """An in-place op on an array that no operand overlaps."""
-    step = Step(definition, 0, [Pending(0), *others])
-    _run_blocks(_Program([step], {}, {0: target}, target.shape, blocks.order_of(target)), env)
+    values = [target, *others]
+    program = program_for([(kernel, 0, tuple(range(len(values))))], values, target.shape, ())
+    run(program, values, target.shape, cost_ns, env, env.check)
 
 
-def _sampled(operand: Any, samples: dict[int, Array]) -> Any:
-    if isinstance(operand, Pending):
-        return samples[operand.tensor_id]
-    if not isinstance(operand, np.ndarray):
-        return operand
-    # Some kernels give Fortran order only for an operand that has no gaps.
-    return blocks.corner(operand).copy("K") if operand.flags.fnc else blocks.corner(operand)
+def overlaps(target: Array, value: Any) -> bool:
+    """Whether one block's write could change what another block reads."""
+    if value is target or type(value) is not np.ndarray:
+        return False
+    return np.may_share_memory(target, value) and not is_same_view(target, value)
 
 
-class _Program:
-    """A chain's steps as calls on registers, each of which holds a scalar or a block of an array.
-
-    The threads that work on blocks only read it: each has a copy of the registers.
-    """
-
-    def __init__(
-        self,
-        steps: Sequence[Step],
-        samples: dict[int, Array],
-        results: dict[int, Array],
-        shape: Shape,
-        order: blocks.Order,
-    ) -> None:
-        self.shape = tuple(shape[axis] for axis in order)
-        self.element_ns = sum(step.definition.cost_ns for step in steps) / max(math.prod(shape), 1)
-        self.registers: list[Any] = []
-        self.whole: dict[int, Array] = {}
-        self.scratch: dict[int, np.dtype[Any]] = {}
-        self.calls: list[tuple[Callable[..., Any], list[int]]] = []
-        self._full_shape, self._order = shape, order
-
-        places = {tensor_id: self._place_whole(array) for tensor_id, array in results.items()}
-        last_use = {step.tensor_id: index for index, step in enumerate(steps)}
-        for index, step in enumerate(steps):
-            for operand in step.operands:
-                if isinstance(operand, Pending):
-                    last_use[operand.tensor_id] = max(index, last_use.get(operand.tensor_id, 0))
-        free: list[int] = []
-        for index, (definition, tensor_id, operands) in enumerate(steps):
-            inputs = [self._place(operand, places) for operand in operands]
-            # Freed first, so that a result overwrites its operand and the blocks stay in cache.
-            done = [used for used, last in last_use.items() if last == index]
-            free += [places[used] for used in done if places.get(used) in self.scratch]
-            if definition.is_write:
-                self.calls.append((definition.kernel, inputs))
-            else:
-                if tensor_id not in places:
-                    places[tensor_id] = self._place_scratch(samples[tensor_id].dtype, free)
-                    if tensor_id in done:
-                        free.append(places[tensor_id])
-                self.calls.append((definition.kernel_into, [*inputs, places[tensor_id]]))
-
-    def _add(self, value: Any = None) -> int:
-        self.registers.append(value)
-        return len(self.registers) - 1
-
-    def _place(self, operand: Any, places: dict[int, int]) -> int:
-        if isinstance(operand, Pending):
-            return places[operand.tensor_id]
-        if isinstance(operand, np.ndarray) and operand.ndim:
-            return self._place_whole(np.broadcast_to(operand, self._full_shape))
-        return self._add(operand)
-
-    def _place_whole(self, array: Array) -> int:
-        register = self._add()
-        self.whole[register] = array.transpose(self._order)
-        return register
-
-    def _place_scratch(self, dtype: np.dtype[Any], free: list[int]) -> int:
-        for register in reversed(free):
-            if self.scratch[register] == dtype:
-                free.remove(register)
-                return register
-        register = self._add()
-        self.scratch[register] = dtype
-        return register
-
-
-def _run_blocks(program: _Program, env: KernelEnv) -> None:
-    whole, calls = list(program.whole.items()), program.calls
-    in_time = env.step_ns / _BLOCKS_IN_A_KERNEL_STEP / max(program.element_ns, 1)
-    size = min(env.block_size, max(_LEAST_BLOCK_SIZE, int(in_time)))
-
-    def work(share: Iterator[Block]) -> None:
-        registers = program.registers.copy()
-        scratch = {
-            at: blocks.aligned(size * dtype.itemsize).view(dtype)
-            for at, dtype in program.scratch.items()
-        }
-        shape = None
-        for block in share:
-            if shape != (shape := [part.stop - part.start for part in block]):
-                for at, buffer in scratch.items():
-                    registers[at] = np.ndarray(shape, buffer.dtype, buffer)
-            for at, array in whole:
-                registers[at] = array[block]
-            for call, arguments in calls:
-                call(*[registers[at] for at in arguments])
-
-    blocks.work_through(blocks.cut(program.shape, size), work, env.block_threads, env.check)
+def is_same_view(target: Array, value: Array) -> bool:
+    if (target.shape, target.strides, target.dtype) != (value.shape, value.strides, value.dtype):
+        return False
+    return target.ctypes.data == value.ctypes.data

@@ -30,14 +30,44 @@ _COMBINED_BY: dict[str, np.ufunc] = {
 }
 # A reduction builds little, so its blocks can be larger than elementwise ones.
 _BLOCKS_IN_ONE = 2
-# Threads are started anew for each round.
 _BLOCKS_IN_A_ROUND = 256
+# So that a thread which starts late leaves little for the others to wait for.
+_PARTS_FOR_A_THREAD = 2
+
+
+def by_rows(definition: Definition, x: Array, env: KernelEnv) -> Callable[[], Array] | None:
+    """How to share out a reduction of the last axes. Each row is reduced whole, as NumPy does."""
+    axis, threads = definition.attributes["axis"], env.block_threads
+    if axis is None or threads == 1 or x.ndim < 2 or not (x.size and x.flags.c_contiguous):
+        return None
+    # Other dtypes go through NumPy's buffers, whose ends decide how a sum is rounded.
+    if x.dtype.char not in "fdFD" or definition.attributes.get("dtype") is not None:
+        return None
+    axes = sorted(normalize_axis_tuple(axis, x.ndim))
+    if not axes or not axes[0] or axes != list(range(axes[0], x.ndim)):
+        return None
+    # NumPy drops an axis of one element, and may then choose another loop.
+    count = min(_PARTS_FOR_A_THREAD * threads, len(x) // 2)
+    if count < 2:
+        return None
+    parts = np.array_split(x, count)
+
+    def work(share: Iterator[int]) -> None:
+        for number in share:
+            env.check()
+            parts[number] = definition.kernel(parts[number])
+
+    def run() -> Array:
+        env.crew.share(range(count), work, threads)
+        return np.concat(parts)
+
+    return run
 
 
 class Reduction:
     """One reduction of one array, cut into blocks.
 
-    It runs on afield-kernel. The threads that it starts for blocks each write keys of their own, so
+    It runs on afield-kernel. The threads that work on its blocks each write keys of their own, so
     there is no lock.
     """
 
@@ -116,14 +146,14 @@ class Reduction:
 
         def work(share: Iterator[tuple[int, tuple[Block, Block, bool]]]) -> None:
             for number, (block, place, is_first) in share:
+                env.check()
                 found[number] = place, is_first, partial(block)
 
         # A round's partial results together are no larger than a block.
         per_round = min(max(self._most // size, 1), _BLOCKS_IN_A_ROUND)
         remaining = self._blocks(blocks.order_of(self._x), self._most)
         while taken := list(itertools.islice(remaining, per_round)):
-            threads = min(env.block_threads, len(taken))
-            blocks.work_through(enumerate(taken), work, threads, env.check)
+            env.crew.share(enumerate(taken), work, env.block_threads)
             yield from map(found.pop, range(len(taken)))
 
     def _each_whole(self, out: Array) -> None:

@@ -1,6 +1,7 @@
 """Assignment through index arrays or a mask, in blocks.
 
-The blocks run on one thread and in order, so that of two writes to one place the later one stays.
+Those of index arrays run on one thread and in order, so that of two writes to one place the later
+one stays.
 """
 
 import math
@@ -12,6 +13,7 @@ import numpy as np
 from afield_core import blocks
 from afield_core.ops import indexing
 from afield_core.spec import Array, Shape
+from afield_service.worker.kernels import masks
 from afield_service.worker.ops.kernel_env import KernelEnv
 
 Assignment: TypeAlias = Callable[[], None]
@@ -30,8 +32,8 @@ def in_blocks(
         return None
     if all(index.dtype.kind in "iu" for index in indices):
         return _through_positions(target, value, list(np.broadcast_arrays(*indices)), env)
-    if count == 1 and indices[0].shape == target.shape[: indices[0].ndim]:
-        return _through_mask(target, value, indices[0], env)
+    if count == 1 and indices[0].size and indices[0].shape == target.shape[: indices[0].ndim]:
+        return masks.write(target, value, indices[0], env)
     return None
 
 
@@ -53,29 +55,6 @@ def _through_positions(
         for block in _checked_blocks(shape, rest, env):
             part = value[block] if np.ndim(value) else value
             target[tuple(index[block] for index in indices)] = part
-
-    return assign
-
-
-def _through_mask(target: Array, value: Any, mask: Array, env: KernelEnv) -> Assignment | None:
-    rest = target.shape[mask.ndim :]
-    if np.ndim(value) > 1 + len(rest):
-        return None
-    has_a_row_each = np.ndim(value) > len(rest) and len(value) != 1
-    if has_a_row_each:
-        counts = (np.count_nonzero(mask[block]) for block in _checked_blocks(mask.shape, (), env))
-        if sum(counts) != len(value):
-            # NumPy words the refusal.
-            return None
-
-    def assign() -> None:
-        stop = 0
-        for block in _checked_blocks(mask.shape, rest, env):
-            part, picks = value, mask[block]
-            if has_a_row_each:
-                start, stop = stop, stop + int(np.count_nonzero(picks))
-                part = value[start:stop]
-            target[block][picks] = part
 
     return assign
 

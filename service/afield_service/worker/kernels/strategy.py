@@ -12,14 +12,14 @@ import numpy as np
 from afield_core import blocks, ops
 from afield_core.dtypes import DType
 from afield_core.op import Effect, Family
-from afield_core.ops import creation, indexing, manipulation, views
+from afield_core.ops import counting, creation, indexing, manipulation, views
 from afield_core.ops.linalg import products
 from afield_core.ops.rules.inference import with_length
 from afield_core.ops.variables import Cell
 from afield_core.spec import Array, Shape, Spec
 from afield_service.backends.device import HOST
 from afield_service.backends.resident import fetched
-from afield_service.worker.kernels import fusion, reduction, scatter, tiles
+from afield_service.worker.kernels import fusion, histogram, masks, reduction, scatter, tiles
 from afield_service.worker.ops.allocation import predict_bytes
 from afield_service.worker.ops.definition import Definition
 from afield_service.worker.ops.kernel_env import KernelEnv
@@ -52,6 +52,18 @@ def choose(
         return _write(definition, operands, env) or plain
     if op in (views.RESHAPE, views.RAVEL):
         return _reshape(definition, operands[0], env) or plain
+    if op is counting.HISTOGRAM and (
+        count := histogram.in_blocks(operands, env, **definition.attributes)
+    ):
+        return Strategy(count)
+    if op is indexing.GATHER and definition.is_large and _is_masked(definition, operands):
+        return Strategy(lambda: masks.read(operands[0], operands[1], env))
+    # Nothing says how a plugin's blocks combine, nor that its kernel takes a part of its operand.
+    is_reduction = op.family is Family.REDUCTION and ops.is_built_in(op) and len(operands) == 1
+    is_reduction = is_reduction and isinstance(operands[0], np.ndarray)
+    is_shared = is_reduction and definition.is_large and cost_ns < env.step_ns
+    if is_shared and (reduce := reduction.by_rows(definition, operands[0], env)):
+        return Strategy(reduce, needs_thread=cost_ns >= env.step_ns / 5)
     if op is manipulation.REPEAT_EACH:
         # The counts decide the work, and the client has not seen them.
         cost_ns += predict_bytes(definition, operands) / 2
@@ -73,8 +85,7 @@ def choose(
     if op is products.MATMUL:
         x1, x2 = operands
         return Strategy(lambda: tiles.matmul(x1, x2, env), needs_thread=True)
-    # Nothing says how a plugin's blocks combine, nor that its kernel takes a part of its operand.
-    if op.family is Family.REDUCTION and ops.is_built_in(op) and len(arrays) == len(operands) == 1:
+    if is_reduction:
         in_blocks = reduction.Reduction(definition, arrays[0], env)
         if in_blocks.filler:
             return Strategy(in_blocks.run, needs_thread=True)
@@ -111,19 +122,29 @@ def _accelerated(
     )
 
 
+def _is_masked(definition: Definition, operands: list[Any]) -> bool:
+    """Whether the index is one mask, over all axes."""
+    if definition.attributes["pattern"] != (indexing.ARRAY,):
+        return False
+    x, mask = operands
+    return bool(mask.dtype.kind == "b" and mask.shape == x.shape and mask.ndim and mask.size)
+
+
 def _write(definition: Definition, operands: list[Any], env: KernelEnv) -> Strategy | None:
     if definition.op is indexing.SETITEM:
         return _assign(definition.attributes["pattern"], operands, env)
     target, *others = operands
-    if definition.op.family is not Family.ELEMENTWISE or not _can_be_cut(target, *others):
+    if not (kernel := definition.block_kernel) or not _can_be_cut(target, *others):
         return None
     # Here, so that a cancel during a copy finds the write not yet begun.
     others = [_apart(target, x, env) for x in others]
-    return Strategy(lambda: fusion.update(definition, target, others, env))
+    return Strategy(lambda: fusion.update(kernel, target, others, definition.cost_ns, env))
 
 
 def _can_be_cut(target: Array, *values: Any) -> bool:
-    return bool(target.ndim) and all(np.ndim(value) <= target.ndim for value in values)
+    return bool(target.ndim and target.size) and all(
+        np.ndim(value) <= target.ndim for value in values
+    )
 
 
 def _assign(pattern: indexing.Pattern, operands: list[Any], env: KernelEnv) -> Strategy | None:
@@ -134,6 +155,9 @@ def _assign(pattern: indexing.Pattern, operands: list[Any], env: KernelEnv) -> S
     target = indexing.SLICE.kernel(np, target, *rest, pattern=pattern)
     if not _can_be_cut(target, value):
         return None
+    if isinstance(value, np.ndarray) and fusion.is_same_view(target, value):
+        # The second half of `x[1:] += y`.
+        return Strategy(lambda: None)
     value = _apart(target, value, env)
     if not isinstance(value, np.ndarray):
         scalar, value = value, np.empty((), target.dtype)
@@ -153,14 +177,7 @@ def _reshape(definition: Definition, x: Array, env: KernelEnv) -> Strategy | Non
 
 
 def _apart(target: Array, value: Any, env: KernelEnv) -> Any:
-    return env.copy(value, blocks.order_of(value)) if _overlap(target, value) else value
-
-
-def _overlap(target: Array, value: Any) -> bool:
-    """Whether one block's write could change what another block reads."""
-    if not isinstance(value, np.ndarray) or not np.may_share_memory(target, value):
-        return False
-    return value.__array_interface__ != target.__array_interface__
+    return env.copy(value, blocks.order_of(value)) if fusion.overlaps(target, value) else value
 
 
 def _fill(definition: Definition, operands: list[Any], env: KernelEnv) -> Array:

@@ -10,16 +10,18 @@ from afield_core import ops
 from afield_core.errors import CancelledError, ProtocolError
 from afield_core.failure import Failure
 from afield_core.op import Effect, Family, Op
-from afield_core.ops import stateful
+from afield_core.ops import indexing, stateful
 from afield_proto import limits
 from afield_proto.encoding import codec
 from afield_proto.v1 import stream_pb2 as pb
 from afield_service.backends.device import HOST, Device
 from afield_service.config.settings import WorkerSettings
+from afield_service.worker.ops.block_kernel import BlockKernel, block_kernel
 from afield_service.worker.state.memory import TENSOR_OVERHEAD_BYTES
 
 # Results below this are counted against the memory limit in lots, after they are made.
 UNCHECKED_BYTES = 2**20
+_LARGE_BYTES = 4 * 2**20
 # Nothing is known of how long a plugin's kernel may block, so it never counts as short.
 _PLUGIN_NS = 1e9
 
@@ -65,8 +67,7 @@ class Definition(OpSummary):
         ufunc = getattr(np, op.ufunc) if op.ufunc and device is HOST else None
         # With one operand too many, a ufunc would write to it.
         is_bare = ufunc and ufunc.nin == message.operands and not (self.attributes or self.integers)
-        self._ufunc = ufunc if is_bare else None
-        self.kernel: Callable[..., Any] = self._ufunc or device.kernel(op, self.attributes)
+        self.kernel: Callable[..., Any] = (is_bare and ufunc) or device.kernel(op, self.attributes)
         self.device = device
         if device is not HOST:
             # For operands that the device leaves to NumPy.
@@ -78,24 +79,41 @@ class Definition(OpSummary):
         self.cost_ns = message.cost_ns if found and not op.is_stateful else 0.0
         self.footprint = int(message.result_bytes) + TENSOR_OVERHEAD_BYTES * message.results
         # An op's cost is about a nanosecond for each element.
-        self.is_large = max(self.result_bytes, 4 * self.cost_ns) >= settings.fuse_above_bytes
-        self.is_fusable = (
+        self.is_large = max(self.result_bytes, 4 * self.cost_ns) >= large_bytes(settings)
+        # Set if it can be a step of a chain.
+        self.block_kernel: BlockKernel | None = None
+        if (
             op.family is Family.ELEMENTWISE
             and op.effect is not Effect.VIEW
             and device is HOST
-            and self.is_large
             and (self.is_write or self.results == 1)
             # That order depends on the whole operand's flags, which no block has.
             and self.attributes.get("order") != "A"
+        ):
+            is_binary = message.operands == 2 and not (self.attributes or self.integers)
+            self.block_kernel = block_kernel(op, self.kernel, is_binary=is_binary)
+        # For a slice or an assignment: whether all that follows its tensors is integers.
+        self.has_plain_index = device is HOST and message.operands == 1 + self.is_write
+        # For an assignment to a slice: what gives that slice, from the target and the index.
+        self.select_target: Callable[..., Any] | None = None
+        if op is indexing.SETITEM and device is HOST and _is_basic(self.attributes.get("pattern")):
+            self.select_target = device.kernel(indexing.SLICE, self.attributes)
+        # Whether it starts a chain. A write has no temporary to save, and gains only by threads.
+        worth_bytes = self.cost_ns if self.is_write else self.result_bytes
+        self.is_fusable = bool(self.block_kernel) and (
+            self.is_large or worth_bytes >= settings.fuse_above_bytes
         )
-        is_brief = (
+        self.is_brief = (
             self.cost_ns < settings.step_s * 1e9 / 5
             and not (self.is_fusable or op.is_stateful)
             # The hot loop does not say how far it has got, and these are counted if dropped.
             and not message.shared_assignments
         )
-        self.is_quick = is_brief and self.results == 1 and 0 < self.result_bytes < UNCHECKED_BYTES
-        is_quick_write = is_brief and self.is_write and not (self.is_large or op.on_variables)
+        is_small = self.results == 1 and 0 < self.result_bytes < UNCHECKED_BYTES
+        # The rows of a large reduction are shared out among threads.
+        is_shared = self.is_large and op.family is Family.REDUCTION
+        self.is_quick = self.is_brief and is_small and not is_shared
+        is_quick_write = self.is_brief and self.is_write and not (self.is_large or op.on_variables)
         # Its cost if the executor's hot loop may run it, and otherwise infinite.
         self.quick_ns = math.inf
         if self.is_quick or is_quick_write:
@@ -105,10 +123,17 @@ class Definition(OpSummary):
         # The last cancel that skipped it, since a queue may hold it thousands of times.
         self.skipped: tuple[CancelledError, Failure] | None = None
 
-    @property
-    def kernel_into(self) -> Callable[..., Any]:
-        """The kernel, with the array to write its result to as one more operand."""
-        return self._ufunc or (lambda *arrays: np.copyto(arrays[-1], self.kernel(*arrays[:-1])))
+
+def _is_basic(pattern: Any) -> bool:
+    """Whether NumPy gives a view for it."""
+    return isinstance(pattern, tuple) and not any(
+        entry == indexing.ARRAY or isinstance(entry, bool) for entry in pattern
+    )
+
+
+def large_bytes(settings: WorkerSettings) -> float:
+    """From this size an op takes so much of a kernel step that it must look for a cancel."""
+    return max(settings.fuse_above_bytes, min(_LARGE_BYTES, settings.step_s * 1e9 / 5))
 
 
 def _missing(message: pb.Definition) -> Op:

@@ -1,15 +1,15 @@
 """What a large or stateful kernel is given beside its operands."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from afield_core import blocks
 from afield_core.spec import Array, Shape, Spec
 from afield_service.backends.device import HOST, Device
+from afield_service.worker.ops.crew import Crew
 from afield_service.worker.state.memory import Account
 
 
-@dataclass(frozen=True)
-class KernelEnv:
+class KernelEnv(NamedTuple):
     """A kernel's check for a cancel, its memory account, and its share of threads and time.
 
     afield-executor makes it, and any thread of the kernel may use it. It never changes.
@@ -24,6 +24,7 @@ class KernelEnv:
     # The elements in a block of elementwise work.
     block_size: int
     device: Device = HOST
+    crew: Crew = Crew()
 
     def copy(self, x: Array, order: blocks.Order | None, shape: Shape | None = None) -> Array:
         """A new array in that memory order, broadcast to `shape`. A cancel stops the copying."""

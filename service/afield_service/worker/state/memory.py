@@ -20,6 +20,8 @@ from afield_service.worker.state.store import Store
 TENSOR_OVERHEAD_BYTES = 192
 # From this size, a tensor may get pages of its own while freed ones lie in malloc's heap.
 _MAPPED_BYTES = 8 * 2**20
+# From this size, filling an array that starts on a cache line saves more than aligning it costs.
+_ALIGNED_BYTES = 64 * 2**10
 
 
 class Memory:
@@ -115,7 +117,11 @@ class Account:
             raise ResourceExhaustedError(refusal)
 
     def empty(self, spec: Spec, order: blocks.Order | None = None) -> Array:
-        array = self._buffers.empty(spec)
+        if _ALIGNED_BYTES <= spec.nbytes < pool.POOLED_BYTES:
+            flat = pool.storage_in(blocks.aligned(spec.nbytes), spec.dtype, spec.size)
+            array = flat.reshape(spec.shape)
+        else:
+            array = self._buffers.empty(spec)
         return blocks.laid_out(array.reshape(-1), spec.shape, order) if order else array
 
     def close(self) -> None:

@@ -1,0 +1,248 @@
+"""Chains that end in a write, on a few blocks, give NumPy's bits and keep every promise."""
+
+import contextlib
+import operator
+import time
+
+import numpy as np
+import pytest
+
+import afield as af
+from differential.draws import chance, integer, pick
+from differential.programs import run_program
+from scenes import failing, minutes_of_work
+
+DTYPES = ["float64", "float64", "float32", "float16", "int64", "uint8", "complex128"]
+# Each is cut into several blocks, and the last has rows that are longer than one.
+SHAPES = [(150_000,), (410, 330), (3000, 50), (90, 40, 40), (2, 70_000)]
+
+
+def assert_identical(tensor, expected):
+    got = tensor.numpy()
+    np.testing.assert_array_equal(got, expected, strict=True)
+    if expected.base is None:
+        assert (got.flags.c_contiguous, got.flags.f_contiguous) == (
+            expected.flags.c_contiguous,
+            expected.flags.f_contiguous,
+        )
+
+
+def grid(rng, shape, dtype):
+    values = rng.uniform(1, 9, shape)
+    if dtype == "complex128":
+        values = values + 1j * rng.normal(size=shape)
+    return values.astype(dtype, order=pick(rng, "CCF"))
+
+
+def window(rng, shape, margin):
+    """The key of a view of `shape`, in an array that is `margin` longer on each axis."""
+    starts = [integer(rng, 0, margin) for _ in shape]
+    key = [slice(start, start + length) for start, length in zip(starts, shape, strict=True)]
+    return tuple(key)
+
+
+def term(rng, shape, margin):
+    """A function of the two grids, which gives a view that broadcasts to `shape`."""
+    source, key = integer(rng, 0, 1), window(rng, shape, margin)
+    if chance(rng, 0.15):
+        axis = integer(rng, 0, len(shape) - 1)
+        key = (*key[:axis], slice(1, 2), *key[axis + 1 :])
+    elif chance(rng, 0.1):
+        key = (1, *key[1:-1], key[-1] if len(key) > 1 else None)
+    if chance(rng, 0.1):
+        return lambda grids: grids[source][key][::-1]
+    return lambda grids: grids[source][key]
+
+
+def statement(rng, shape, margin):
+    first, *terms = (term(rng, shape, margin) for _ in range(integer(rng, 1, 4)))
+    joins = [pick(rng, [operator.add, operator.add, operator.sub, operator.mul]) for _ in terms]
+    last = pick(
+        rng,
+        [
+            lambda xp, x: x * 3,
+            lambda xp, x: x / 4,
+            lambda xp, x: x / 4,
+            lambda xp, x: x,
+            lambda xp, x: xp.sin(x),
+            lambda xp, x: xp.where(x.real > 5, x, 1),
+            lambda xp, x: xp.abs(x).astype(xp.float32),
+        ],
+    )
+    key, keeps = window(rng, shape, margin), chance(rng, 0.3)
+    update = pick(rng, [None, None, operator.iadd, operator.isub, operator.imul])
+
+    def run(xp, grids):
+        value = first(grids)
+        for join, other in zip(joins, terms, strict=True):
+            # With a name for it, NumPy does not reuse the temporary, nor so its memory order.
+            operand = other(grids)
+            value = join(value, operand)
+        value = last(xp, value)
+        if not np.can_cast(value.dtype, grids[0].dtype, "same_kind"):
+            value = (value.real > 4) * xp.ones((), dtype=grids[0].dtype)
+        grids[0][key] = update(grids[0][key], value) if update else value
+        return value if keeps else None
+
+    return run
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_stencils_give_numpys_bits(ctx, seed):
+    rng = np.random.default_rng(seed)
+    shape, margin = SHAPES[seed % len(SHAPES)], pick(rng, [1, 2, 2, 5])
+    dtype = pick(rng, DTYPES)
+    local = [grid(rng, [n + margin for n in shape], d) for d in (dtype, pick(rng, [dtype, "int8"]))]
+    remote = [af.asarray(x) for x in local]
+    for _ in range(3):
+        statements = [statement(rng, shape, margin) for _ in range(2)]
+        with np.errstate(all="ignore"):
+            expected = [run(np, local) for run in statements]
+        kept = [run(af, remote) for run in statements]
+        for got, wanted in zip([*kept, *remote], [*expected, *local], strict=True):
+            if wanted is not None:
+                assert_identical(got, wanted)
+
+
+@pytest.mark.parametrize("shift", [1, 3, 700, 40_000, 100_000])
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_stencil_in_place_reads_only_old_values(ctx, shift, step):
+    values = np.random.default_rng(0).random(500_000)
+    x = af.asarray(values)
+    for u in (values[::step], x[::step]):
+        u[shift:-shift] = u[: -2 * shift] - u[2 * shift :] * 0.5
+        u[shift:] += u[:-shift] * 2
+        u[:-shift] -= u[shift:]
+    assert_identical(x, values)
+
+
+def test_a_write_whose_target_is_its_only_input_gives_numpys_values(ctx):
+    values = np.random.default_rng(0).random((500, 500))
+    x = af.asarray(values)
+    for a in (values, x):
+        a[...] = a * a + a
+        a[...] = a.T * 2 + a
+        a[1:, 1:] -= a[1:, :1] * a[:1, 1:]
+        a /= a[0, 0, ...]
+    assert_identical(x, values)
+
+
+def test_one_line_gives_each_dtype_and_order_its_own_result(ctx):
+    rng = np.random.default_rng(0)
+    for _ in range(40):
+        shape = pick(rng, [(300, 500), (500, 300), (150_000, 1), (1, 150_000)])
+        a, b = (grid(rng, shape, pick(rng, DTYPES)) for _ in range(2))
+        b, scale = pick(rng, [b, b[:1], b[:, :1], b[0]]), pick(rng, [2, 2.5, 1j, np.float32(3)])
+        product = a * scale
+        assert_identical(af.asarray(a) * scale + af.asarray(b), product + b)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
+def test_operands_for_which_numpy_has_loops_of_their_own_give_its_bits(ctx, dtype):
+    rng = np.random.default_rng(0)
+    for rows, columns in [(9, 4001), (41, 1000), (4000, 9)]:
+        a, powers = grid(rng, (rows, columns), dtype), np.resize([0.5, 2, -1], (rows, 1))
+        x, powers = af.asarray(a), powers.astype(dtype)
+        assert_identical(af.exp(x[:, ::-1]) * x[::-1], np.exp(a[:, ::-1]) * a[::-1])
+        assert_identical(x ** af.asarray(powers), a**powers)
+
+
+def test_a_stencil_in_place_builds_no_temporary(tmp_path):
+    go = tmp_path / "go"
+
+    @af.py_function(shape=[], dtype=[])
+    def hold_the_worker():
+        while not go.exists():
+            time.sleep(0.001)
+
+    with af.connect(memory_limit="60MiB"):
+        u = af.ones(5 * 2**20)
+        hold_the_worker()
+        u[1:-1] = u[:-2] + u[2:]
+        total = u.sum()
+        with pytest.raises(TimeoutError):
+            total.wait(0.1)
+        go.touch()
+        assert total.item() == 2 * u.size - 2
+
+
+def test_a_failure_before_the_write_leaves_the_target_its_old_values(client):
+    u, exponents = af.arange(200_000), af.ones(200_000, dtype=af.int64)
+    exponents[-1] = -1
+    before = u + 1
+    u[...] = before**exponents * 2
+    with pytest.raises(ValueError, match=r"(?s)op pow.*1 write was skipped|1 write was.*op pow"):
+        u.numpy()
+    assert_identical(u, np.arange(200_000))
+    assert_identical(before, np.arange(200_000) + 1)
+
+
+def test_a_failed_operand_skips_the_write_and_spares_the_chain(client):
+    u = af.ones(200_000)
+    doubled = u * 2
+    u += doubled * failing()[0]
+    with pytest.raises(IndexError, match="skipped"):
+        u.numpy()
+    assert (u.sum().item(), doubled.sum().item()) == (200_000, 400_000)
+
+
+def test_a_write_that_fails_half_way_poisons_its_target(client):
+    u, exponents = af.full(200_000, 2), af.ones(200_000, dtype=af.int64)
+    exponents[-1] = -2
+    u **= exponents + 1
+    for _ in range(2):
+        with pytest.raises(ValueError, match="negative integer powers"):
+            u.numpy()
+    u[...] = exponents * 0 + 7
+    assert u.sum().item() == 7 * u.size
+
+
+def test_a_cancel_skips_a_queued_stencil(client):
+    u = af.ones(200_000).wait()
+    with af.CancellationManager() as manager:
+        blocker = minutes_of_work()
+        u[1:-1] = u[:-2] + u[2:]
+    manager.cancel()
+    with pytest.raises(af.CancelledError):
+        manager.wait()
+    assert u.sum().item() == u.size
+    del blocker
+
+
+@pytest.mark.parametrize("timeout_s", [0.01, 0.023, 0.04])
+def test_a_cancel_lands_between_two_stencils_and_never_inside_one(client, timeout_s):
+    u = af.zeros(10**6).wait()
+    with (
+        pytest.raises(af.DeadlineExceededError),
+        af.CancellationManager(timeout=timeout_s) as manager,
+    ):
+        for _ in range(3000):
+            u[...] = (u + 2) * 1 - 1
+        manager.wait()
+    client.stats()
+    with contextlib.suppress(af.DeadlineExceededError):
+        u.wait()
+    assert u.min().item() == u.max().item() < 3000
+
+
+def test_a_cancel_during_a_long_chain_leaves_its_target_whole(client):
+    u = (af.arange(4 * 10**6) * 1j).wait()
+    with af.CancellationManager(timeout=0.05) as manager:
+        u[...] = af.tan(u**u) ** af.acosh(u) ** u
+    with pytest.raises(af.DeadlineExceededError):
+        manager.wait()
+    assert_identical(u, np.arange(4 * 10**6) * 1j)
+
+
+@pytest.fixture(scope="module")
+def every_op_fused():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AFIELD_FUSE_ABOVE", "1")
+        context = af.connect(workers=2, threads=2)
+    with context:
+        yield context
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_a_random_program_matches_numpy_with_its_writes_fused(every_op_fused, seed):
+    run_program(every_op_fused, 2000 + seed)
