@@ -8,12 +8,17 @@ import numpy as np
 
 import afield as af
 import report
+import targets
 from catalogue import PEERS, SYSTEMS
 from compare import commands_for, run_once
 from workloads import median_seconds
 
 RATE = np.float32(1e-4)
 STEPS_BETWEEN_READS = 100
+EAGER, TRACED = "tape, eager", "tape, af.function"
+NUMPY, MONARCH = "NumPy, by hand", "monarch, by hand"
+MOST_TRACED_TIME = 1.5
+LEAST_EAGER_SPEED = 3
 
 
 def arrays():
@@ -45,8 +50,8 @@ def microseconds(step, steps_between_reads, repeats):
     return 1e6 * seconds / steps_between_reads
 
 
-def on_afield(*, is_traced, direct=False):
-    with af.connect(workers=2, direct=direct):
+def on_afield(*, is_traced):
+    with af.connect(workers=2):
         x, y, w1, w2 = map(af.asarray, arrays())
         w1, w2 = af.Variable(w1), af.Variable(w2)
         if is_traced:
@@ -70,6 +75,16 @@ def on_numpy():
     return microseconds(step, STEPS_BETWEEN_READS, 40)
 
 
+def verdicts(medians):
+    """A row for each target, from each way's microseconds."""
+    speed = medians[MONARCH] / medians[EAGER] if MONARCH in medians else None
+    time = medians[TRACED] / medians[NUMPY]
+    return {
+        TRACED: targets._row(NUMPY, time, "the time", most=MOST_TRACED_TIME),
+        EAGER: targets._row(MONARCH, speed, "the speed", least=LEAST_EAGER_SPEED),
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--systems", nargs="*", choices=PEERS, default=["monarch", "torch", "ray"])
@@ -81,10 +96,9 @@ def main():
     for name, reason in skipped.items():
         print(f"skipped {name}: {reason}")
     ways = {
-        "tape, eager": lambda: on_afield(is_traced=False),
-        "tape, eager, direct": lambda: on_afield(is_traced=False, direct=True),
-        "tape, af.function": lambda: on_afield(is_traced=True),
-        "NumPy, by hand": on_numpy,
+        EAGER: lambda: on_afield(is_traced=False),
+        TRACED: lambda: on_afield(is_traced=True),
+        NUMPY: on_numpy,
     } | {
         f"{name}, by hand": lambda name=name: run_once(commands[name], SYSTEMS[name].switches)[
             "train_step_us"
@@ -92,8 +106,10 @@ def main():
         for name in commands
     }
     rounds = [{name: way() for name, way in ways.items()} for _ in range(options.rounds)]
-    medians = {name: {"µs": statistics.median(each[name] for each in rounds)} for name in ways}
-    print(report.table(f"A step, median of {options.rounds} round(s)", medians, report.number))
+    medians = {name: statistics.median(each[name] for each in rounds) for name in ways}
+    times = {name: {"µs": median} for name, median in medians.items()}
+    print(report.table(f"A step, median of {options.rounds} round(s)", times, report.number))
+    print(report.table("Targets", verdicts(medians), str))
 
 
 if __name__ == "__main__":

@@ -144,3 +144,11 @@ def test_small_statements_agree_with_numpy_and_state_ratios(daemons, pytestconfi
     assert len(rows) == 14
     for ours, theirs, ratio in rows:
         assert float(ratio) == pytest.approx(float(ours) / float(theirs), rel=0.02)
+
+
+def test_a_traced_step_is_held_against_numpy_and_an_eager_one_against_monarch(benchmarks):
+    training = benchmarks("training")
+    medians = {training.EAGER: 500, training.TRACED: 80, training.NUMPY: 50}
+    for monarch, verdict in [({}, "not measured"), ({training.MONARCH: 2000}, "met")]:
+        rows = training.verdicts(medians | monarch).values()
+        assert [row["verdict"] for row in rows] == ["MISSED", verdict]
