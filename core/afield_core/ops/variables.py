@@ -208,14 +208,14 @@ def _bind_commit(*, modes: str, patterns: tuple[Pattern, ...] = ()) -> Callable[
     updates: list[Any] = [_WHOLE_UPDATES.get(group) for group in str.split(modes, ",")]
     if patterns or None in updates:
         return None
-    places = list(enumerate(updates))
+    places = list(zip(itertools.count(0, 2), updates))
 
     def commit(*operands: Any) -> Array:
         changes = []
         with _committing:
             for place, update in places:
-                cell = _cell_of(operands[2 * place])
-                update(cell.value, operands[2 * place + 1], fresh := np.empty_like(cell.value))
+                old = (cell := _cell_of(operands[place])).value
+                update(old, operands[place + 1], fresh := np.empty_like(old))
                 changes.append((cell, fresh))
             return _replace_values(changes)
 

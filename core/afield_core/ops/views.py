@@ -1,6 +1,7 @@
 """Ops whose results share memory with their operand wherever NumPy's do."""
 
 from collections.abc import Callable
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import numpy as np
@@ -87,13 +88,23 @@ IMAG = Op(
     Effect.VIEW,
     gradient=lambda xp, at, g, index: None,
 )
-MATRIX_TRANSPOSE = view("matrix_transpose", lambda xp, x: x.mT, lambda xp, at, g, index: g.mT)
+MATRIX_TRANSPOSE = view(
+    "matrix_transpose",
+    lambda xp, x: x.mT,
+    lambda xp, at, g, index: g.mT,
+    bind=lambda: attrgetter("mT"),
+)
 MOVEAXIS = view(
     "moveaxis",
     lambda xp, x, *, source, destination: xp.moveaxis(x, source, destination),
     _moved_back,
 )
-PERMUTE_DIMS = view("permute_dims", lambda xp, x, *, axes: x.transpose(axes), _permuted_back)
+PERMUTE_DIMS = view(
+    "permute_dims",
+    lambda xp, x, *, axes: x.transpose(axes),
+    _permuted_back,
+    bind=lambda *, axes: methodcaller("transpose", axes),
+)
 RAVEL = Op(
     "ravel",
     # Unlike a reshape, it copies whatever is not contiguous.
@@ -103,7 +114,12 @@ RAVEL = Op(
     gradient=_ravel_gradient,
 )
 REAL = view("real", lambda xp, x: xp.real(x), unchanged)
-RESHAPE = view("reshape", lambda xp, x, *, shape: x.reshape(shape), _reshaped_back)
+RESHAPE = view(
+    "reshape",
+    lambda xp, x, *, shape: x.reshape(shape),
+    _reshaped_back,
+    bind=lambda *, shape: methodcaller("reshape", shape),
+)
 # Only the worker knows the strides, which decide whether a view is possible.
 RESHAPE_WITHOUT_COPY = view(
     "reshape_without_copy", _reshape_without_copy, _reshaped_back, checked=True
