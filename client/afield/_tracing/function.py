@@ -43,7 +43,8 @@ class _CachedTrace(NamedTuple):
     """A traced program, with the guards that say whether it is still right for a call."""
 
     program: Program
-    nesting: Any
+    # Makes the result from its leaves.
+    nest: Callable[[list[Any]], Any]
     device: Device
     guards: Guards
     # Later traces have larger ones.
@@ -114,11 +115,11 @@ class Function:
             if self._unsettled:
                 self._unsettled.discard(signature)
             self._traces_in_a_row = 0
-            return cached.nesting.unflatten(cached.program.call(arguments, uploaded))
+            return cached.nest(cached.program.call(arguments, uploaded))
         self._count_trace(device, changed)
         nesting = trees.flatten((args, kwargs))[1]
-        program, out_nesting = self._trace(signature, leaves, nesting, tensors, device)
-        return out_nesting.unflatten(program.call(arguments, uploaded))
+        program, nest = self._trace(signature, leaves, nesting, tensors, device)
+        return nest(program.call(arguments, uploaded))
 
     def forget(self, session: object) -> None:
         self._drop(lambda cached: cached.device._session is session)
@@ -157,7 +158,7 @@ class Function:
         nesting: Any,
         tensors: dict[int, Tensor],
         device: Device,
-    ) -> tuple[Program, Any]:
+    ) -> tuple[Program, Callable[[list[Any]], Any]]:
         static = {
             place: leaf
             for place, leaf in enumerate(leaves)
@@ -190,6 +191,7 @@ class Function:
                 if isinstance(leaf, Tensor) and not isinstance(leaf, Variable):
                     leaf._as_operand()
             program = Program(trace, list(parameters.values()), returned)
+        nest = operator.itemgetter(0) if trees.is_leaf(result) else out_nesting.unflatten
         reads.pin(returned)
         reads.operands.update(trace.captured)
         number = next_id()
@@ -204,9 +206,9 @@ class Function:
                     "a new tensor, where NumPy has a scalar.)"
                 )
             variables = [leaf for leaf in static.values() if isinstance(leaf, Variable)]
-            kept = _CachedTrace(program, out_nesting, device, guards, number, static_ids, variables)
+            kept = _CachedTrace(program, nest, device, guards, number, static_ids, variables)
             self._keep(signature, kept)
-        return program, out_nesting
+        return program, nest
 
     def _keep(self, signature: Hashable, cached: _CachedTrace) -> None:
         if cached.guards.used_up:

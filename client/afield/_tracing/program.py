@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from afield._array.tensor import Tensor
-from afield._dispatch import apply, apply_many, transfer
+from afield._dispatch import apply, transfer
 from afield._dispatch.call_site import calling_site
 from afield._dispatch.handle import Handle
 from afield._dispatch.recording import Storage, share_storage, storage_of, tell_tapes
@@ -29,7 +29,7 @@ class _Registered:
     def __init__(
         self, trace: Trace, steps: list[Step], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> None:
-        self.outputs, self.device = outputs, trace.device
+        self.outputs = outputs
         message = _encode(steps, bool(trace.assignments), inputs, outputs)
         for definition in message.batch.definitions:
             definition.device = trace.device._index
@@ -46,11 +46,6 @@ class _Registered:
             assigns=bool(trace.assignments) or any(x._storage in trace.written for x in inputs),
             shared_assignments=sum(bool(x.variable.container) for x in trace.assignments.values()),
         )
-
-    def issue(self, inputs: list[Tensor]) -> list[Tensor]:
-        if len(self.outputs) == 1:
-            return [apply(self.op, self.code, *inputs, device=self.device)]
-        return apply_many(self.op, self.code, *inputs, device=self.device)
 
 
 class Program:
@@ -93,13 +88,16 @@ class Program:
                 originals = self._bring_over(arguments)
                 break
         registered = self._registered.get(bool(tapes)) or self._register(bool(tapes))
+        given: Any
+        inputs = registered.code, *arguments, *self._captured
         if tapes:
             with ambient_state.changed(tapes=()):
-                results = registered.issue(arguments + self._captured)
+                given = apply(registered.op, *inputs, device=self._device)
         else:
-            results = registered.issue(arguments + self._captured)
-            if self._returns_outputs and not self._shares_storage:
-                return results
+            given = apply(registered.op, *inputs, device=self._device)
+        results: list[Tensor] = given if type(given) is list else [given]
+        if self._returns_outputs and not (tapes or self._shares_storage):
+            return results
         traced = (*self._parameters, *registered.outputs)
         bindings = {x._id: real for x, real in zip(traced, arguments + results, strict=True)}
         if tapes:

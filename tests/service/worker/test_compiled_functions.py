@@ -1,7 +1,10 @@
 """A traced function's quick ops run as compiled Python, and behave as they do one by one."""
 
+import contextlib
 import functools
 import gc
+import itertools
+import json
 import operator
 import weakref
 
@@ -9,13 +12,14 @@ import numpy as np
 import pytest
 
 import afield as af
+from afield_core.ops.variables import COMMIT, Cell
 from afield_proto.v1 import stream_pb2 as pb
 from afield_service.config.settings import WorkerSettings
 from afield_service.worker.execution.compiling import Step, stretches
 from afield_service.worker.ops.definition import UNCHECKED_BYTES, Definition
 from afield_service.worker.state.store import Store
 from daemons import status
-from scenes import failing
+from scenes import failing, minutes_of_work
 
 
 def op(name, result, *operands, result_bytes=64, **fields):
@@ -33,8 +37,8 @@ def stretches_of(*instructions, constants=()):
     return stretches([Step(at, at + 1, *each) for at, each in enumerate(instructions)], constants)
 
 
-def additions(count, **fields):
-    return [op("add", n + 2, n + 1, 1, **fields) for n in range(count)]
+def additions(count):
+    return [op("add", n + 2, n + 1, 1) for n in range(count)]
 
 
 def test_the_source_is_the_same_whatever_the_client_has_named_and_numbered():
@@ -62,13 +66,27 @@ def test_the_source_is_the_same_whatever_the_client_has_named_and_numbered():
     ],
 )
 def test_a_stretch_is_bounded_in_time_and_in_memory(fields, lengths):
-    assert [len(each.definitions) for each in stretches_of(*additions(10, **fields))] == lengths
+    products = [op("matmul", n + 2, n + 1, 1, **fields) for n in range(10)]
+    assert [len(each.definitions) for each in stretches_of(*products)] == lengths
 
 
 @pytest.mark.parametrize("left", [op("add", 9, 1, -3), op("add", 0, 1, 1)])
 def test_a_malformed_op_is_left_to_the_runner(left):
     found = stretches_of(*additions(2), left, *additions(2), constants=[1.0])
     assert [(each.start, each.end) for each in found] == [(0, 2), (3, 5)]
+
+
+def test_no_stretch_comes_between_the_ops_of_a_chain():
+    large = {"result_bytes": 2**26}
+    found = stretches_of(
+        *additions(2),
+        op("add", 11, 10, 10, **large),
+        *additions(2),
+        op("add", 12, 11, 3, **large),
+        op("sum", 13, 12, cost_ns=1e7),
+        *additions(2),
+    )
+    assert [(each.start, each.end) for each in found] == [(0, 2), (7, 9)]
 
 
 def test_after_an_error_the_store_is_as_if_the_ops_had_run_one_by_one():
@@ -127,6 +145,66 @@ def test_a_failed_argument_fails_the_call_only_if_it_is_used(client):
     with pytest.raises(IndexError):
         step(failed, af.ones(1)).numpy()
     assert total.item() == 1
+
+
+def test_each_result_of_a_call_goes_to_its_place(client):
+    @af.function
+    def step(x, y):
+        first, second, third = y + 1, x + 2, y - x
+        return third, first, second
+
+    for x, y in [(1, 10), (2, 30), (5, 50)]:
+        assert [z.item() for z in step(af.asarray(x), af.asarray(y))] == [y - x, y + 1, x + 2]
+
+
+def test_a_brief_call_is_skipped_in_a_cancelled_scope(client):
+    steps, x = af.Variable(0.0), af.ones(())
+    step = af.function(lambda x: steps.assign_add(x + 1) + 0)
+    with af.CancellationManager() as manager:
+        assert step(x).item() == 2
+        blocker, result = minutes_of_work(), step(x)
+    manager.cancel()
+    for each in (blocker, result):
+        with pytest.raises(af.CancelledError):
+            each.wait()
+    assert steps.item() == 2
+
+
+def test_a_brief_call_does_not_read_a_target_whose_write_has_failed(client):
+    step, x = af.function(lambda x: x * 2 + 1), af.zeros(2)
+    step(x)
+    x[af.asarray([9])] = 1
+    with pytest.raises(IndexError):
+        step(x).wait()
+    assert step(x).tolist() == [1, 1]
+
+
+def test_a_profile_has_each_op_of_a_function_that_is_compiled(client, tmp_path):
+    step, x = af.function(lambda x: af.tanh(af.exp(x))), af.zeros(2)
+    step(x).wait()
+    with af.profile(tmp_path / "profile.json"):
+        step(x)
+    events = json.loads((tmp_path / "profile.json").read_text())["traceEvents"]
+    assert {"exp", "tanh"} <= {event["name"] for event in events}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_quick_commit_does_what_the_general_one_does(seed):
+    rng = np.random.default_rng(seed)
+    modes = rng.choice(["=", "+", "-"], rng.integers(1, 4))
+    olds = [rng.normal(size=(2, 3)).astype(rng.choice(["f2", "f4", "f8"])).T for _ in modes]
+    choices = [0.5, np.float64(3), rng.normal(size=(3, 2)), np.ones(5)]
+    values = [choices[n] for n in rng.choice(4, len(modes), p=[0.3, 0.3, 0.3, 0.1])]
+
+    def outcome(commit):
+        cells = [Cell.holding(old) for old in olds]
+        with contextlib.suppress(ValueError):
+            commit(*itertools.chain(*zip(map(np.asarray, cells), values, strict=True)))
+        held = [cell.value for cell in cells]
+        return [(x.tolist(), x.dtype, x.strides, x.flags.writeable) for x in held]
+
+    general = functools.partial(COMMIT.kernel, np, modes=",".join(modes))
+    assert outcome(COMMIT.bind(modes=",".join(modes))) == outcome(general)
 
 
 def _returns_a_number(x):

@@ -23,8 +23,8 @@ _MOST_NS = 1_000_000
 # What the call of any kernel takes. This also bounds the source's length.
 _CALL_NS = 2_000
 _FEWEST_OPS = 2
-# The values that a stretch keeps are not charged to the memory limit, so they are single numbers.
-_KNOWN_BYTES = 16
+# The size of the widest dtype.
+_NUMBER_BYTES = 16
 _FILENAME = "<traced function>"
 
 
@@ -44,13 +44,14 @@ class Stretch:
     """Consecutive quick ops and releases, whose temporaries never enter the store.
 
     It is brief and makes little, so the checks that come before a quick op can come before it all.
-    Only afield-executor uses it.
+    It is used under the executor's lock.
     """
 
     def __init__(self, steps: list[Step], constants: Sequence[Any]) -> None:
         self._steps, self._constants = steps, constants
         self.start, self.end = steps[0].start, steps[-1].end
         self.definitions = [step.definition for step in steps if step.definition]
+        self.ns = sum(definition.quick_ns + _CALL_NS for definition in self.definitions)
         self.footprint = sum(definition.footprint for definition in self.definitions)
         self.writes = any(definition.is_write for definition in self.definitions)
         made = [x for step in steps for x in step.results]
@@ -103,19 +104,19 @@ class Stretch:
         return sum(step.start < at for step in self._steps if step.definition)
 
     def _line(self, step: Step, known: dict[int, Array], name_of: Callable[[object], str]) -> str:
-        if step.definition is None:
-            return (
-                f"del {self._listed(step.released)}" if step.released[0] in self._names else "pass"
-            )
+        definition, names = step.definition, self._names
+        if definition is None:
+            return f"del {names[step.released[0]]}" if step.released[0] in names else "pass"
         result = self._listed(step.results)
         if result and step.results[0] in known:
             return f"{result} = {name_of(known[step.results[0]])}"
-        operands = [
-            self._names[x] if x > 0 else name_of(self._constants[-x]) for x in step.operands
-        ]
-        call = f"{name_of(step.definition.kernel)}({', '.join(operands)})"
-        if step.definition.is_write:
+        operands = [names[x] if x > 0 else name_of(self._constants[-x]) for x in step.operands]
+        call = f"{name_of(definition.kernel)}({', '.join(operands)})"
+        if definition.is_write:
             return call
+        # A ufunc gives a NumPy scalar only for a single number.
+        if type(definition.kernel) is np.ufunc and definition.result_bytes > _NUMBER_BYTES:
+            return f"{result} = {call}"
         return f"{result} = made if type(made := {call}) is ndarray else as_array(made)"
 
     def _listed(self, tensor_ids: Sequence[int]) -> str:
@@ -124,14 +125,17 @@ class Stretch:
 
 def stretches(steps: Sequence[Step], constants: Sequence[Any]) -> list[Stretch]:
     """Those that are worth compiling. The executor interprets what lies between them."""
-    # A stretch would end a chain that its small ops can pass, which costs more than it saves.
-    if any(step.definition and step.definition.is_fusable for step in steps):
-        return []
     runs: list[list[Step]] = [[]]
     ns = footprint = 0.0
+    # The results of a chain that may still be open. A stretch would end it before its time.
+    chained: set[int] = set()
     for step in steps:
         if definition := step.definition:
-            if not _is_compilable(definition, step, len(constants)):
+            if definition.is_fusable:
+                chained.update(step.results or step.operands[:1])
+            elif not chained.isdisjoint(step.operands):
+                chained.clear()
+            if chained or not _is_compilable(definition, step, len(constants)):
                 runs.append([])
                 continue
             ns += definition.quick_ns + _CALL_NS
@@ -146,7 +150,7 @@ def stretches(steps: Sequence[Step], constants: Sequence[Any]) -> list[Stretch]:
 
 
 def _is_compilable(definition: Definition, step: Step, constants: int) -> bool:
-    if definition.quick_ns > _MOST_NS or definition.integers:
+    if definition.quick_ns > _MOST_NS or definition.integers or definition.serves_many_shapes:
         return False
     # The runner refuses a constant that is missing, or that stands for a result or a target.
     arguments = [*step.results, *step.operands]
@@ -159,18 +163,19 @@ def _known_values(
     """The numbers that are the same in every call, and their views, as a backward pass starts with.
 
     All calls share them. So there are none if one could be written to, or outlive the stretch.
+    They are not charged to the memory limit, which is why larger values are computed each time.
     """
     known: dict[int, Array] = {}
     for _, _, definition, results, operands, _ in steps:
         if definition is None:
             continue
         effect = definition.op.effect
-        is_number = effect is Effect.FRESH and definition.result_bytes <= _KNOWN_BYTES
+        is_number = effect is Effect.FRESH and definition.result_bytes <= _NUMBER_BYTES
         if (is_number or effect is Effect.VIEW) and all(x <= 0 or x in known for x in operands):
             # An op that fails is left to do so in its turn.
             with contextlib.suppress(Exception):
                 given = [known[x] if x > 0 else constants[-x] for x in operands]
-                if held_bytes([value := _as_array(definition.kernel(*given))]) <= _KNOWN_BYTES:
+                if held_bytes([value := _as_array(definition.kernel(*given))]) <= _NUMBER_BYTES:
                     known[results[0]] = value
                     continue
         exposed = operands if effect is Effect.VIEW else operands[: definition.is_write]

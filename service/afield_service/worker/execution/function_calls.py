@@ -31,7 +31,9 @@ class _Whole:
     """A stretch that is all of a function, and so can work on the caller's own tensors."""
 
     stretch: Stretch
-    # Where a call's arguments have the tensors that it takes, and those that it gives.
+    # How many results a call has, and how many arguments with those.
+    arity: tuple[int, int]
+    # Where the arguments have the tensors that it takes, and from the last those that it gives.
     operand_places: list[int]
     result_places: list[int]
 
@@ -52,7 +54,10 @@ class _Program:
 
 
 class FunctionCalls:
-    """Runs a context's calls of traced functions, on afield-executor, and keeps their programs."""
+    """Runs a context's calls of traced functions, and keeps their programs.
+
+    It runs under the executor's lock: `run` on afield-executor, and `run_whole` in the hot loop.
+    """
 
     def __init__(
         self,
@@ -68,44 +73,48 @@ class FunctionCalls:
         self._runner, self._quick = runner, quick
         # By the identity of the tensor that holds it, for as long as that lives.
         self._programs: dict[int, _Program] = {}
+        # What has stopped `run_whole` part of the way, for `run` to go on from.
+        self._error: Exception | None = None
+        quick.run_call = self.run_whole
+
+    def run_whole(self, call: Definition, arguments: list[int], below_ns: float) -> bool:
+        """For the hot loop, which looks for cancels and poison. False leaves the call to `run`."""
+        state, arrays = self._state, self._state.store.arrays
+        try:
+            whole = self._programs[id(arrays[arguments[call.results]])].whole
+        except LookupError:
+            return False
+        if whole is None or whole.arity != (call.results, len(arguments)) or self._error:
+            return False
+        stretch = whole.stretch
+        if stretch.ns >= below_ns or not self._admits(stretch):
+            return False
+        self._quick.latest = stretch.definitions[0]
+        operands = []
+        try:
+            for place in whole.operand_places:
+                operands.append(arrays[arguments[place]])
+            made = stretch.run(*operands)
+        except Exception as error:
+            self._error = error
+            return False
+        for place in whole.result_places:
+            arrays[arguments[place]] = made.pop()
+        state.counters.ops += len(stretch.definitions)
+        return True
 
     def run(self, call: Definition, arguments: list[int]) -> None:
-        store, results = self._state.store, call.results
-        code = store.get(arguments[results] if len(arguments) > results else 0)
+        state, store = self._state, self._state.store
+        error, self._error = self._error, None
+        result_ids, operand_ids = arguments[: call.results], arguments[call.results :]
+        code = store.get(operand_ids[0] if operand_ids else 0)
         if isinstance(code, Failure):
-            store.failures.update(dict.fromkeys(arguments[:results], code))
+            store.failures.update(dict.fromkeys(result_ids, code))
             return
         program = self._programs.get(id(code)) or self._load(code)
-        if len(program.outputs) != results or len(program.inputs) != len(arguments) - results - 1:
+        if (len(program.inputs), len(program.outputs)) != (len(operand_ids) - 1, call.results):
             raise ProtocolError("a call does not match its function's inputs and outputs")
-        if not ((whole := program.whole) and self._admits(whole.stretch, arguments[:results])):
-            self._run_in_store(call, program, arguments)
-        elif error := self._run_whole(whole, arguments):
-            self._run_in_store(call, program, arguments, error)
-
-    def _run_whole(self, whole: _Whole, arguments: list[int]) -> Exception | None:
-        arrays, stretch = self._state.store.arrays, whole.stretch
-        self._quick.latest = stretch.definitions[0]
-        try:
-            made = stretch.run(*[arrays[arguments[place]] for place in whole.operand_places])
-        except Exception as error:
-            return error
-        for place in reversed(whole.result_places):
-            arrays[arguments[place]] = made.pop()
-        self._state.counters.ops += len(stretch.definitions)
-        return None
-
-    def _run_in_store(
-        self,
-        call: Definition,
-        program: _Program,
-        arguments: list[int],
-        error: Exception | None = None,
-    ) -> None:
-        """With an error, it goes on from where that has stopped the whole function."""
-        state, store = self._state, self._state.store
-        result_ids, operand_ids = arguments[: call.results], arguments[call.results + 1 :]
-        for local_id, given in zip(program.inputs, operand_ids, strict=True):
+        for local_id, given in zip(program.inputs, operand_ids[1:], strict=True):
             store.put(local_id, store.get(given, even_if_poisoned=True))
 
         state.set_call(running := RunningCall(call.site, result_ids))
@@ -118,7 +127,7 @@ class FunctionCalls:
                 break
             if error:
                 at = self._recover(stretch, error)
-            elif self._admits(stretch, result_ids):
+            elif not (store.poisoned or state.stop_reason(result_ids)) and self._admits(stretch):
                 at = self._run_stretch(stretch)
         self._finish(program, at, running)
         state.set_call(None)
@@ -144,16 +153,13 @@ class FunctionCalls:
     def _interpret(self, program: _Program, start: int, end: int) -> None:
         self._run_words(program.words[start:end], program.definitions, program.constants)
 
-    def _admits(self, stretch: Stretch, result_ids: list[int]) -> bool:
-        """Whether nothing is out of the ordinary. It also counts the stretch's memory."""
-        state = self._state
+    def _admits(self, stretch: Stretch) -> bool:
+        """Whether its ops may run unwatched. It also counts their memory."""
         return not (
-            state.store.poisoned
-            or state.timeline.is_on
-            or state.stop_reason(result_ids)
+            self._state.timeline.is_on
             # A cancelled kernel may still be reading a write's target.
             or (stretch.writes and self._runner.kernel_thread.is_running)
-            or state.account.note(stretch.footprint) < 0
+            or self._state.account.note(stretch.footprint) < 0
         )
 
     def _run_stretch(self, stretch: Stretch) -> int:
@@ -222,7 +228,8 @@ def _as_whole(
         return None
     # A call's arguments are its results, the function's code, and its inputs.
     operand_places = [len(outputs) + 1 + inputs.index(x) for x in stretch.takes]
-    return _Whole(stretch, operand_places, [outputs.index(x) for x in stretch.gives])
+    arity = len(outputs), len(outputs) + 1 + len(inputs)
+    return _Whole(stretch, arity, operand_places, [outputs.index(x) for x in stretch.gives[::-1]])
 
 
 def _steps_of(words: list[int], definitions: dict[int, Definition]) -> list[Step]:

@@ -1,7 +1,7 @@
 """The executor's hot loops: one runs small ops, and one passes over those of a cancelled scope."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,8 @@ class QuickOps:
         self._allowance = self._granted = 0
         # Raised by the write that `run` has stopped at.
         self._error: Exception | None = None
+        # Set by `FunctionCalls`: runs a traced function that is as brief as a quick op, or says no.
+        self.run_call: Callable[[Definition, list[int], float], bool] = lambda *_: False
 
     def take_error(self) -> Exception | None:
         error, self._error = self._error, None
@@ -69,8 +71,22 @@ class QuickOps:
                 at += 1
                 continue
             definition = definitions.get(word)
-            if definition is None or definition.quick_ns >= below_ns:
+            if definition is None:
                 break
+            if definition.quick_ns >= below_ns:
+                following = at + definition.words
+                if (
+                    not definition.is_call
+                    or following > end
+                    or scope.reason
+                    or poisoned
+                    or abandoned
+                ):
+                    break
+                if not self.run_call(definition, words[at + 1 : following], below_ns):
+                    break
+                at = following
+                continue
             length = definition.words
             following = at + length
             allowance -= definition.footprint
