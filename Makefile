@@ -6,7 +6,7 @@ LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hash
 
 .PHONY: setup demo check lint reference protos check-protos check-deploy lock cluster cluster-down
 .PHONY: test test-scripts test-deploy test-slow test-page test-ray test-torch test-published
-.PHONY: test-conda test-lower-bounds test-containers
+.PHONY: test-grpc test-conda test-lower-bounds test-newest-grpcio test-containers
 .PHONY: bench chart bench-load bench-distance bench-scaling bench-programs bench-statements
 
 # Where Python is told not to keep bytecode, each of the many processes would compile it anew.
@@ -49,6 +49,15 @@ check: lint
 test: setup
 	$(BIN)/pytest --ignore tests/deploy
 
+# `make test` has its streams on local sockets. These tests of ops, cancels and faults run again
+# with workers that have none.
+test-grpc: setup
+	AFIELD_TEST_TRANSPORT=grpc $(BIN)/pytest tests/client/array tests/client/connect \
+	tests/client/dispatch tests/client/distributed tests/client/runtime tests/client/variable \
+	tests/client/namespace/test_against_numpy.py tests/client/user_code/test_py_function.py \
+	tests/faults tests/protos/transports tests/service/coordinator tests/service/worker \
+	tests/service/status/test_closing.py --ignore tests/faults/test_simulation.py
+
 test-scripts: setup
 	$(BIN)/pytest -m script
 
@@ -70,11 +79,27 @@ test-page: setup
 	.venv-lowest/bin/python $(INSTALL) -r .venv-lowest/pins.txt --editable . psutil pytest pytest-timeout
 	touch $@
 
-test-lower-bounds: .venv-lowest/ready
-	.venv-lowest/bin/pytest tests/client/connect tests/client/runtime/test_failures.py \
+# These take each route, and so meet all that afield asks of its dependencies.
+ON_OTHER_RELEASES := tests/client/connect tests/client/runtime/test_failures.py \
 	tests/client/runtime/test_managers.py tests/client/dispatch/test_t*.py \
-	tests/protos/stream/test_protocol.py tests/service/test_commands.py \
+	tests/protos/stream/test_protocol.py tests/protos/transports tests/service/test_commands.py \
 	tests/service/worker/test_failed_writes.py tests/service/worker/test_memory.py
+
+test-lower-bounds: .venv-lowest/ready
+	.venv-lowest/bin/pytest $(ON_OTHER_RELEASES)
+
+.venv-newest/ready: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-newest
+	.venv-newest/bin/python $(INSTALL) --editable . psutil pytest pytest-timeout
+	touch $@
+
+# A fresh install picks the newest grpcio, so each run looks for a newer one. The further tests are
+# of causes that gRPC tells only in the text of its errors.
+test-newest-grpcio: .venv-newest/ready
+	.venv-newest/bin/python $(INSTALL) --upgrade grpcio grpcio-health-checking protobuf
+	@.venv-newest/bin/python -c 'import grpc; print("grpcio", grpc.__version__)'
+	AFIELD_TEST_TRANSPORT=grpc .venv-newest/bin/pytest $(ON_OTHER_RELEASES) \
+	tests/faults/test_cuts.py tests/protos/endpoint/test_tls.py tests/protos/endpoint/test_tokens.py
 
 # conda-forge builds its Python for old systems, so it lacks some of Linux's calls. This one has
 # the version of the one in .venv, and borrows its packages.

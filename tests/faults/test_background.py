@@ -12,6 +12,7 @@ from afield_proto.shm.sharing import Sharing
 from daemons import status, until
 from patching import start_coordinator, start_worker
 from rig import frozen
+from routes import ROUTES
 from scenes import in_thread
 
 FAIL_ONCE = """
@@ -113,7 +114,7 @@ def test_a_client_goes_on_following_the_cluster_and_tells_of_a_stream_that_canno
 def test_a_coordinator_goes_on_relaying_renewing_leases_and_letting_them_expire(daemons):
     coordinator = start_coordinator(daemons, FAULTY_COORDINATOR)
     daemons.worker(coordinator.address, "a")
-    live = daemons.connect(coordinator.address, lease=2)
+    live = daemons.connect(coordinator.address, lease=2, **ROUTES["relayed"])
     kept = af.arange(3)
     silent = daemons.script(HOLDER, coordinator.address)
     silent.expect("connected")

@@ -6,6 +6,7 @@ import afield as af
 import usage
 from daemons import until
 from rig import ENV, Rig, frozen
+from routes import ROUTES
 
 CLIENT = """
     import sys
@@ -29,7 +30,7 @@ CLIENT = """
 
 @pytest.fixture(scope="module")
 def rig(module_daemons):
-    return Rig(module_daemons, "--liveness-timeout", "4s", workers=1)
+    return Rig(module_daemons, "--liveness-timeout", "4s", workers=1, is_local=True)
 
 
 @pytest.fixture
@@ -74,7 +75,7 @@ def test_a_client_that_returns_after_its_lease_is_told_so_and_can_connect_again(
 
 
 def test_a_client_that_is_cut_off_within_its_lease_loses_nothing(rig):
-    with rig.connect():
+    with rig.connect(**ROUTES["relayed"]):
         x = af.arange(3).wait()
         with rig.front.stalled():
             y = x + 1

@@ -5,17 +5,18 @@ import pytest
 import afield as af
 from daemons import until
 from rig import Rig, frozen
+from routes import ROUTES
 from scenes import in_thread, minutes_of_work
 
 
 @pytest.fixture(scope="module")
 def rig(module_daemons):
-    return Rig(module_daemons)
+    return Rig(module_daemons, is_local=True)
 
 
-@pytest.mark.parametrize("direct", [False, True])
-def test_a_restart_loses_no_tensor_and_no_op_and_the_view_id_rises(rig, direct):
-    with rig.connect(direct=direct) as context:
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_restart_loses_no_tensor_and_no_op_and_the_view_id_rises(rig, route):
+    with rig.connect(**ROUTES[route]) as context:
         first, second = context.devices
         counter, other = af.zeros((), dtype=af.int64).wait(), af.arange(3, device=second).wait()
         view_id = context.view_id
@@ -50,7 +51,7 @@ def test_the_view_id_rises_across_a_restart_that_no_client_saw(rig):
 
 @pytest.mark.script
 def test_a_frozen_coordinator_is_named_and_no_worker_is_blamed(rig):
-    with rig.connect(cluster_deadline="4s", transport_deadline="1s"):
+    with rig.connect(**ROUTES["relayed"], cluster_deadline="4s", transport_deadline="1s"):
         x = af.arange(3).wait()
         lost = pytest.raises(af.ContextLostError, match=r"coordinator .* cluster deadline of 4 s")
         with frozen(rig.coordinator.pid), lost:
@@ -60,7 +61,7 @@ def test_a_frozen_coordinator_is_named_and_no_worker_is_blamed(rig):
 
 @pytest.mark.script
 def test_a_coordinator_gone_for_good_fails_waiting_calls_and_workers_free_the_memory(daemons):
-    rig = Rig(daemons, "--lease", "3s", workers=1)
+    rig = Rig(daemons, "--lease", "3s", workers=1, is_local=True)
     rig.connect(cluster_deadline="1s")
     af.arange(3).wait()
     waiting = in_thread(minutes_of_work().wait)
@@ -71,7 +72,7 @@ def test_a_coordinator_gone_for_good_fails_waiting_calls_and_workers_free_the_me
 
 
 def test_sigterm_exits_cleanly_and_the_clients_hear_why(daemons):
-    rig = Rig(daemons, workers=1)
+    rig = Rig(daemons, workers=1, is_local=True)
     rig.connect(cluster_deadline="1s")
     af.arange(3).wait()
     waiting = in_thread(minutes_of_work().wait)

@@ -23,7 +23,8 @@ MiB = 2**20
 def rig(module_daemons):
     flags = "--max-rank", "4", "--max-definitions", "2", "--max-queued", "1 MiB"
     memory = "--memory-limit", "96MiB", "--context-memory-limit", "64 MiB"
-    return Rig(module_daemons, *flags, "--max-message-size", "4mib", worker_flags=memory)
+    flags += "--max-message-size", "4mib"
+    return Rig(module_daemons, *flags, worker_flags=memory, is_local=True)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import afield as af
 from afield_proto.v1.cluster_pb2 import WorkerReport
 from daemons import until
 from rig import Rig, frozen
+from routes import ROUTES
 from scenes import in_thread, minutes_of_work
 
 MiB = 2**20
@@ -16,7 +17,7 @@ MiB = 2**20
 
 @pytest.fixture(scope="module")
 def rig(module_daemons):
-    return Rig(module_daemons, "--liveness-timeout", "4s")
+    return Rig(module_daemons, "--liveness-timeout", "4s", is_local=True)
 
 
 def names(context):
@@ -63,11 +64,13 @@ def test_a_traced_function_sees_that_the_workers_have_changed(rig):
         assert count(x).item() == 2
 
 
-@pytest.mark.parametrize(("fault", "direct"), [("frozen", True), ("cut off", False)])
+@pytest.mark.parametrize(
+    ("fault", "route"), [("frozen", "local"), ("frozen", "direct"), ("cut off", "relayed")]
+)
 @pytest.mark.script
-def test_a_silent_worker_is_given_up_and_returns_as_a_new_incarnation(rig, fault, direct):
+def test_a_silent_worker_is_given_up_and_returns_as_a_new_incarnation(rig, fault, route):
     worker = rig.workers["b"]
-    with rig.connect(direct=direct) as context:
+    with rig.connect(**ROUTES[route]) as context:
         a, b = context.devices
         kept, old = af.arange(3, device=a).wait(), af.arange(3, device=b).wait()
         with frozen(worker.process.pid) if fault == "frozen" else cut_off(worker):
@@ -100,9 +103,9 @@ def test_an_open_context_uses_a_late_joiner_and_sigterm_takes_it_away_cleanly(ri
 
 
 def test_a_worker_that_a_direct_client_cannot_reach_is_lost_to_that_context_alone(rig):
-    with rig.connect(direct=True) as patient:
+    with rig.connect(**ROUTES["direct"]) as patient:
         spared = af.arange(3, device=patient.devices[1]).wait()
-        with rig.connect(direct=True, transport_deadline="2s") as hasty:
+        with rig.connect(**ROUTES["direct"], transport_deadline="2s") as hasty:
             x = af.arange(3, device=hasty.devices[1]).wait()
             lost = pytest.raises(af.WorkerLostError, match=r"worker b .* nothing got through for 2")
             with rig.workers["b"].inward.stalled(), lost:
@@ -138,6 +141,23 @@ def test_word_of_a_contexts_end_is_not_lost_on_a_stale_registration(daemons):
         rig.until_empty()
 
 
+@pytest.mark.parametrize("route", ["local", pytest.param("direct", marks=pytest.mark.script)])
+def test_a_stopped_worker_is_lost_at_the_transport_deadline_though_it_is_still_a_member(
+    daemons, route
+):
+    address = daemons.up("--liveness-timeout", "10m").address
+    patient, hasty, late = (
+        daemons.connect(address, **ROUTES[route], transport_deadline=deadline)
+        for deadline in ("10m", "1s", "1s")
+    )
+    spared, x = (af.arange(3, device=each.devices[0]).wait() for each in (patient, hasty))
+    with frozen(patient.workers[0].pid):
+        for unanswered in (x, af.arange(3, device=late.devices[0])):
+            with pytest.raises(af.WorkerLostError, match="nothing got through for 1 s"):
+                unanswered.wait(timeout=30)
+    assert spared.tolist() == [0, 1, 2]
+
+
 # A worker that holds the GIL for as many seconds as it reads on its standard input.
 GIL_HOLDER = """
     import ctypes, sys, threading
@@ -166,15 +186,15 @@ def test_a_worker_that_holds_the_gil_keeps_its_tensors_and_its_name(daemons, liv
     address = daemons.coordinator("--liveness-timeout", liveness).address
     worker = daemons.script(GIL_HOLDER, "worker", "--coordinator", address, "--name", "busy")
     contexts = [
-        daemons.connect(address, direct=direct, transport_deadline=liveness, timeout=60)
-        for direct in (False, True, False, True)
+        daemons.connect(address, **options, transport_deadline=liveness, timeout=60)
+        for options in [*ROUTES.values()] * 2
     ]
-    early = [af.arange(3, device=context.devices[0]).wait() for context in contexts[:2]]
+    early = [af.arange(3, device=context.devices[0]).wait() for context in contexts[:3]]
     worker.tell(busy_s)
     worker.expect("holding")
     namesake = daemons.worker(address, "busy")
-    late = [af.arange(3, device=context.devices[0]) for context in contexts[2:]]
-    assert [(x + 1).tolist() for x in early + late] == [[1, 2, 3]] * 4
+    late = [af.arange(3, device=context.devices[0]) for context in contexts[3:]]
+    assert [(x + 1).tolist() for x in early + late] == [[1, 2, 3]] * 6
     worker.expect("let go")
     assert namesake.wait(60) != 0
     assert "taken by a live worker" in namesake.log

@@ -74,3 +74,12 @@ def test_the_map_has_every_thread():
     threads = set(re.findall(r'(?:name=|_THREADS, )"(afield-[a-z-]+)"', source))
     assert threads
     assert not {name for name in threads if f"`{name}`" not in MAP}
+
+
+def test_grpcio_is_used_through_its_public_api_alone():
+    """Its private parts change in any release, and are hidden by a channel that is wrapped."""
+    private = r"cygrpc|\bgrpc(\.aio)?\._|from grpc(\.aio)? import _|grpc\.experimental|_rpc_event"
+    # What the code calls gRPC's own objects.
+    private += r"|\b(channel|call|server|frames)\._[a-z]"
+    sources = {path: path.read_text() for path in [*MODULES, *ROOT.glob("benchmarks/**/*.py")]}
+    assert not {path: found[0] for path in sources if (found := re.search(private, sources[path]))}

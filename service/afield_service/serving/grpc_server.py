@@ -6,7 +6,7 @@ import inspect
 import logging
 import resource
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 import grpc
@@ -96,8 +96,9 @@ class _AuthenticatingHandler:
             )
             served = getattr(servicer, method.name)
             self._is_async = inspect.iscoroutinefunction(served)
+            served = _with_status_codes(served)
             self._handlers[f"/{service.full_name}/{method.name}"] = make(
-                _with_status_codes(served),
+                _as_generator(served) if self._is_async and method.server_streaming else served,
                 rpc.codec_of(method.input_type)[1],
                 rpc.codec_of(method.output_type)[0],
             )
@@ -123,7 +124,7 @@ class _AuthenticatingHandler:
         async def refuse_in_a_task(_: Any, call: Any) -> None:
             await _abort(call, error)
 
-        way: Any = refuse_in_a_task if self._is_async else refuse
+        way: Any = _as_generator(refuse_in_a_task) if self._is_async else refuse
         return grpc.stream_stream_rpc_method_handler(way)
 
 
@@ -131,6 +132,17 @@ def _abort(call: Any, error: AfieldError) -> Any:
     status = rpc.STATUS_OF.get(type(error), grpc.StatusCode.INTERNAL)
     call.set_trailing_metadata(((rpc.VERSION_KEY, str(rpc.PROTOCOL_VERSION)),))
     return call.abort(status, str(error)[:_DETAILS_LIMIT])
+
+
+def _as_generator(method: Callable[..., Awaitable[None]]) -> Callable[..., AsyncIterator[Any]]:
+    """The method writes its answers itself, but tracing libraries iterate over any that streams."""
+
+    async def generator(requests: Any, call: Any) -> AsyncIterator[Any]:
+        await method(requests, call)
+        return
+        yield
+
+    return generator
 
 
 def _with_status_codes(method: Callable[..., Any]) -> Callable[..., Any]:

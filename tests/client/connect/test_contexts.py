@@ -8,6 +8,7 @@ import pytest
 
 import afield as af
 from daemons import free_address, status, until
+from routes import ROUTES
 from scenes import in_thread
 
 
@@ -122,7 +123,7 @@ def test_clients_with_the_same_tensor_ids_see_only_their_own(cluster, daemons):
     source = """
         import sys
         import afield as af
-        context = af.connect(sys.argv[1], direct=sys.argv[2] == "2")
+        context = af.connect(sys.argv[1], direct=True, shared_memory=sys.argv[2] == "1")
         x = af.full(2, int(sys.argv[2])).to_device(context.devices[1]).wait()
         print("ready")
         input()
@@ -138,7 +139,7 @@ def test_clients_with_the_same_tensor_ids_see_only_their_own(cluster, daemons):
 
 def test_many_contexts_open_work_and_close_at_once(cluster):
     def visit(value):
-        with af.connect(cluster.address, direct=value % 2 == 0) as context:
+        with af.connect(cluster.address, **[*ROUTES.values()][value % 3]) as context:
             x = af.full(2, value, device=context.devices[0]).to_device(context.devices[1])
             return context.id, int(x.sum())
 

@@ -33,7 +33,7 @@ def test_stats_count_uploads_ops_views_copies_and_reads(ctx):
 
 
 async def awaited(x):
-    return await x
+    await x
 
 
 def wait_for_two_workers(ctx):

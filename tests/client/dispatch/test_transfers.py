@@ -38,7 +38,7 @@ FORMS = {
 @pytest.fixture(
     scope="module",
     params=[{}, {"direct": True, "shared_memory": False}],
-    ids=["relayed", "direct over gRPC"],
+    ids=["shared memory", "direct over gRPC"],
 )
 def options(request):
     return request.param

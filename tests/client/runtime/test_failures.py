@@ -11,6 +11,7 @@ import pytest
 import afield as af
 import usage
 from daemons import until
+from routes import ROUTES
 from scenes import failing, in_thread, minutes_of_work
 
 
@@ -178,9 +179,9 @@ def test_a_dropped_poisoned_storage_does_not_haunt_new_tensors(client):
         assert af.zeros((2, 3)).tolist() == [[0] * 3] * 2
 
 
-@pytest.mark.parametrize("direct", [False, True])
-def test_a_killed_worker_fails_all_that_waits_on_it_and_spares_the_other(direct):
-    with af.connect(workers=2, direct=direct) as context:
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_killed_worker_fails_all_that_waits_on_it_and_spares_the_other(route):
+    with af.connect(workers=2, **ROUTES[route]) as context:
         survivor, victim = context.workers
         view_id = context.view_id
         kept, held = af.ones(2), af.ones(2, device=victim.devices[0]).wait()

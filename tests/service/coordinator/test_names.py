@@ -20,7 +20,9 @@ def value_of(resource):
 
 @pytest.mark.script
 def test_names_are_found_after_a_join_and_a_restart_and_a_loss_is_told(daemons):
-    rig = Rig(daemons, "--liveness-timeout", "3s", workers=0, worker_flags=["--allow-code"])
+    rig = Rig(
+        daemons, "--liveness-timeout", "3s", workers=0, worker_flags=["--allow-code"], is_local=True
+    )
     rig.add_workers("m")
     early = rig.connect()
     first = af.Variable(42, "w", "c")
@@ -71,7 +73,7 @@ def test_names_are_found_after_a_join_and_a_restart_and_a_loss_is_told(daemons):
 
 
 def test_a_worker_that_was_given_up_brings_back_what_nobody_has_discarded(daemons):
-    rig = Rig(daemons, "--liveness-timeout", "2s")
+    rig = Rig(daemons, "--liveness-timeout", "2s", is_local=True)
     context = rig.connect()
     _, discarded = (af.Variable(42, name, "c", device=device(context, "b")) for name in "xy")
     with frozen(rig.workers["b"].process.pid):

@@ -37,7 +37,9 @@ CLIENT = """
 @pytest.fixture(scope="module")
 def rig(module_daemons):
     flags = "--liveness-timeout", "4s", "--silent-after", "2s"
-    return Rig(module_daemons, *flags, workers=1, worker_flags=("--memory-limit", "64MiB"))
+    return Rig(
+        module_daemons, *flags, workers=1, worker_flags=("--memory-limit", "64MiB"), is_local=True
+    )
 
 
 @pytest.fixture

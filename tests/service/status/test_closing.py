@@ -14,6 +14,7 @@ import afield as af
 from daemons import afield, until
 from proxy import Bottleneck
 from rig import ENV, TOKEN, Rig, frozen
+from routes import ROUTES
 from watchers import status_now
 
 pytestmark = pytest.mark.script
@@ -23,7 +24,10 @@ HOLDER = """
     import sys
     import afield as af
 
-    context = af.connect(sys.argv[1], workers=2, direct=sys.argv[2] == "direct")
+    route = sys.argv[2]
+    context = af.connect(
+        sys.argv[1], workers=2, direct=route == "direct", shared_memory=route == "local"
+    )
     held = [af.ones(2**24, device=device).wait() for device in context.devices]
     print("context", context.id)
     input()
@@ -37,7 +41,7 @@ HOLDER = """
 @pytest.fixture(scope="module")
 def rig(module_daemons):
     flags = "--silent-after", "2s", "--liveness-timeout", "10min"
-    return Rig(module_daemons, *flags, worker_flags=("--memory-limit", "200MiB"))
+    return Rig(module_daemons, *flags, worker_flags=("--memory-limit", "200MiB"), is_local=True)
 
 
 @pytest.fixture
@@ -50,7 +54,7 @@ def close(rig, *arguments):
     return afield("close", *arguments, "--address", rig.address, env=ENV)
 
 
-@pytest.mark.parametrize("route", ["relayed", "direct"])
+@pytest.mark.parametrize("route", ROUTES)
 def test_closing_a_frozen_client_frees_every_worker_and_tells_it_why(rig, daemons, client, route):
     holder, mine = daemons.script(HOLDER, rig.address, route, env=ENV), af.ones(1).wait()
     context_id = holder.expect(r"context (\w+)")[1]
@@ -72,7 +76,7 @@ def test_closing_a_frozen_client_frees_every_worker_and_tells_it_why(rig, daemon
 
 
 def test_a_client_that_only_a_worker_can_tell_also_hears_of_the_operator(rig, daemons):
-    context = daemons.connect(rig.front.address, workers=2, token=TOKEN, direct=True)
+    context = daemons.connect(rig.front.address, workers=2, token=TOKEN, **ROUTES["direct"])
     x, inward = af.ones(1).wait(), rig.workers["a"].inward
     with rig.front.stalled():
         with inward.stalled():
