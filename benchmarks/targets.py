@@ -42,7 +42,7 @@ TARGETS = [
 ]
 
 
-def _row(against, ratio, unit, least=None, most=None):
+def row(against, ratio, unit, least=None, most=None):
     bound = f"at least {least:g}" if least else f"at most {most:g}" if most else ""
     if ratio is None:
         return {"against": "", "measured": "", "target": bound, "verdict": "not measured"}
@@ -62,9 +62,9 @@ def verdicts(medians, scale):
         rival, speed = report.over_best(line, medians.get(line, {}), system, rivals)
         ratio, unit = (speed and 1 / speed, "the time") if most_time else (speed, "the speed")
         kind = "the best peer" if rivals is PEERS else "a relay" if rivals is RELAYS else rivals[0]
-        rows[f"{line}: {system} to {kind}"] = _row(rival, ratio, unit, least_speed, most_time)
+        rows[f"{line}: {system} to {kind}"] = row(rival, ratio, unit, least_speed, most_time)
     grown_mib = medians.get("peak_mib six_ops 1st other", {}).get("afield")
-    rows["six ops: the worker's peak growth"] = _row(
+    rows["six ops: the worker's peak growth"] = row(
         "the result",
         grown_mib and grown_mib / (RESULT_MIB * scale),
         "the size",

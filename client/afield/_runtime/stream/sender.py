@@ -19,7 +19,7 @@ class Sender:
     """Turns the queue into batches in the outbox, and holds back what the worker has no room for.
 
     afield-sender calls `step` in a loop. Any thread may put into `entries`, and call `flush`,
-    `force_flush` or `wake`. Those go through C queues, and need no lock.
+    `force_flush`, `give_turn` or `wake`. Those go through C queues, and need no lock.
     """
 
     def __init__(self, packer: Packer, window: int, new_request: Callable[[], Request]) -> None:
@@ -36,12 +36,18 @@ class Sender:
         # Until this is answered, the queue leaves whether the worker has room or not.
         self._forced: Request | None = None
         self._packed_words = 0
+        self._turns: deque[Request] = deque()
 
     def force_flush(self) -> Request:
         self._forced = packed = Request()
         self.entries.put(packed)
         self.flush()
         return packed
+
+    def give_turn(self, taken: Request) -> None:
+        """The request is answered once the sender has packed a batch, or found that it may not."""
+        self._turns.append(taken)
+        self.wake()
 
     def wake(self) -> None:
         if self.entries.empty():
@@ -57,9 +63,16 @@ class Sender:
         if is_forced or (self.outbox.is_empty and self.weight < self._window):
             self._awaits_outbox = False
             self._pack()
+            if self._turns:
+                self._end_turns()
         else:
+            self._end_turns()
             self._wakeups.get()
             self._awaits_outbox, self._is_behind = False, True
+
+    def _end_turns(self) -> None:
+        while self._turns:
+            self._turns.popleft().resolve()
 
     def _on_taken(self) -> None:
         if self._awaits_outbox:

@@ -118,13 +118,13 @@ class WorkerStream:
         is_ahead = self._unpaced_bytes > self._window // 2
         self._unpaced_bytes += array_bytes
         if is_ahead or self.queue_length() > self.queue_limit:
-            self._wait_for_room(scope)
+            self._wait_for_room(scope, is_ahead)
             self._unpaced_bytes = array_bytes
         if self not in scope.open_streams:
             scope.attach(self)
         return scope
 
-    def _wait_for_room(self, scope: CancelScope) -> None:
+    def _wait_for_room(self, scope: CancelScope, is_ahead: bool) -> None:
         self.require_usable()
         if not self.is_started:
             # Unlike `Thread.start`, this is one step, which an interrupt cannot split.
@@ -136,8 +136,12 @@ class WorkerStream:
         else:
             self._set_queue_limit(min(2 * self.queue_limit, _QUEUED_ENTRIES))
             packed = self.new_request()
-            self.put(packed)
-            self.flush()
+            if is_ahead or self.queue_length() > _QUEUED_ENTRIES:
+                self.put(packed)
+                self.flush()
+            else:
+                # There is room, so a stalled line must not hold the program up yet.
+                self._sender.give_turn(packed)
             try:
                 self.scopes.wait((packed,), scope)
             finally:
