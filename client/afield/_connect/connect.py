@@ -66,10 +66,12 @@ def connect(
     With `reuse`, the warm cluster takes the private one's place, and is started if need be.
     `token` is the cluster's, by default the one in your state folder. Connections are encrypted
     with it, unless `tls_ca` names an authority of the cluster's own, or `tls` is False.
-    `direct` sends ops straight to the workers. With `lease`, the context ends once the client has
-    been silent for that long; otherwise its tensors stay for hours. It outlives an unreachable
-    coordinator by `cluster_deadline`. A worker is given up when nothing has reached it for
-    `transport_deadline`. Durations are seconds, or text such as "500ms".
+    Your own workers on this host are reached by a Unix socket and shared memory, unless
+    `shared_memory` is False. Others are reached by gRPC, through the coordinator unless `direct`.
+    With `lease`, the context ends once the client has been silent for that long; otherwise its
+    tensors stay for hours. It outlives an unreachable coordinator by `cluster_deadline`. A worker
+    is given up when nothing has reached it for `transport_deadline`. Durations are seconds, or
+    text such as "500ms".
     """
     _refuse_after_fork()
     count = _worker_count(workers)

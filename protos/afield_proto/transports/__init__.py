@@ -1,1 +1,1 @@
-"""gRPC: channels, calls, and the threads that carry a stream's frames."""
+"""What carries calls and streams between processes: gRPC, and Unix sockets on one host."""

@@ -35,9 +35,9 @@ _CHECKS_BETWEEN_TRIMS = 5
 
 
 class RunningWorker:
-    """A worker's gRPC server and registration, which take over a daemon's or Ray actor's process.
+    """A worker's servers and registration, which take over a daemon's or Ray actor's process.
 
-    The server has one thread that polls for all calls, and an afield-call thread for each open
+    gRPC's server has one thread that polls for all calls, and an afield-call thread for each open
     call. A signal handler or afield-registration ends `wait` through a queue, so there is no lock.
     """
 

@@ -16,7 +16,7 @@ _COUNTS_IN_AN_ANSWER = 100
 class Requests:
     """Answers a context's client: with a value, a shape, its memory use or its timeline.
 
-    It runs under the executor's lock. gRPC's threads read `last_wait` without it.
+    It runs under the executor's lock. Other threads read `last_wait` without it.
     """
 
     def __init__(self, state: RunState, transfers: Transfers) -> None:

@@ -36,7 +36,7 @@ _ARRIVAL_OVERHEAD_BYTES = 512
 class ContextStreams:
     """A context's streams to its client and to other workers, and the arrays that have arrived.
 
-    gRPC's threads and afield-peer threads bring arrays and losses, under `_lock`. afield-executor
+    afield-stream and afield-peer threads bring arrays and losses, under `_lock`. afield-executor
     sends and receives, and is the only thread that calls `wait`. Any thread may `wake` it.
     """
 
