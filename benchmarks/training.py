@@ -80,8 +80,8 @@ def verdicts(medians):
     speed = medians[MONARCH] / medians[EAGER] if MONARCH in medians else None
     time = medians[TRACED] / medians[NUMPY]
     return {
-        TRACED: targets._row(NUMPY, time, "the time", most=MOST_TRACED_TIME),
-        EAGER: targets._row(MONARCH, speed, "the speed", least=LEAST_EAGER_SPEED),
+        TRACED: targets.row(NUMPY, time, "the time", most=MOST_TRACED_TIME),
+        EAGER: targets.row(MONARCH, speed, "the speed", least=LEAST_EAGER_SPEED),
     }
 
 

@@ -1,4 +1,4 @@
-"""The wire protocol: messages, their codec, resumable streams and gRPC plumbing."""
+"""The wire protocol: messages, their codec, resumable streams and what carries them."""
 
 import os
 

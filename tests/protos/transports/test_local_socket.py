@@ -358,11 +358,10 @@ def test_frames_of_any_size_arrive_whole_through_a_socket_with_little_room():
         while unsent:
             if not writer.write(unsent.pop()):
                 return
-        writer.release(af.ContextLostError("that was all"))
+        writer.release()
 
     writer.on_written = write_on
     write_on()
-    with pytest.raises(af.ContextLostError, match="that was all"):
-        reader.listen(heard.append)
+    reader.listen(heard.append)
     reader.release()
     assert heard == frames
