@@ -21,6 +21,7 @@ def test_it_traces_once_for_each_signature_and_a_call_is_one_instruction(ctx):
 
     x, parts = af.ones(3), {"w": af.ones((3, 2))}
     affine(x, parts)
+    gc.collect()
     before = ctx.stats()
     result = affine(x, parts)
     after = ctx.stats()
@@ -104,8 +105,9 @@ def test_a_failure_names_both_lines_and_no_assignment_takes_effect(ctx):
         return picked
 
     step(af.asarray([0]))
+    gc.collect()
     live = ctx.stats().live_tensors
-    with pytest.raises(IndexError, match=f"{here(-6)}.*called at .*{here(1)}"):
+    with pytest.raises(IndexError, match=f"{here(-7)}.*called at .*{here(1)}"):
         step(af.asarray([7])).numpy()
     assert (first.item(), second.item(), ctx.stats().live_tensors) == (1, 2, live)
 

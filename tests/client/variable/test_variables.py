@@ -1,4 +1,5 @@
 import copy
+import gc
 import threading
 
 import numpy as np
@@ -54,6 +55,8 @@ def test_an_assignment_that_does_not_fit_is_refused_at_the_call(ctx):
 
 
 def test_a_variable_counts_toward_the_contexts_memory_until_it_is_dropped(ctx):
+    # What earlier tests have left in cycles could otherwise be freed meanwhile.
+    gc.collect()
     before = ctx.stats().live_bytes
     v = af.Variable(af.zeros(1000)).assign_add(1)
     assert ctx.stats().live_bytes == before + v.nbytes

@@ -218,7 +218,7 @@ def _returns_a_view_of_a_number(x):
 def _writes_to_a_number(x):
     total = af.ones(())
     total[None][...] += x
-    return total + 0, x + 1
+    return total + x, x + 1
 
 
 def _views_a_number_at_a_place(x):
