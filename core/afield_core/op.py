@@ -55,6 +55,8 @@ class DataDependent:
     """Inferred in place of specs when the values decide the shapes: the caller then waits."""
 
     results: int = 1
+    # What the results take at most, if that is known. A small op is then run as any other.
+    most_bytes: int = 0
 
 
 Inferred: TypeAlias = Spec | list[Spec] | DataDependent

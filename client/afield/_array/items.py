@@ -1,7 +1,7 @@
 """`x[key]` and `x[key] = value`.
 
 A basic index takes a short way, unless a tape or a trace records the op. That is a measured hot
-path, so it spells out the two commonest indices: one integer, and an element of a matrix.
+path, so it spells out the commonest index, which is one integer.
 """
 
 from __future__ import annotations
@@ -23,13 +23,11 @@ from afield._dispatch.recording import storage_of
 from afield._dispatch.shortcuts import constant, queue_op, queue_write
 from afield._runtime import ambient_state
 from afield_core.ops.indexing import GATHER, POSITION, SETITEM, SLICE
-from afield_core.spec import Shape
 
 if TYPE_CHECKING:
     from afield._array.tensor import Operand, Tensor
 
 _ASSIGNED_AS_IT_IS = (Handle, int, float, complex, np.number, np.bool, np.ndarray)
-_TWO_POSITIONS = 2 * POSITION
 
 _current_ambient = ambient_state.current.get
 _frame_at = sys._getframe
@@ -44,10 +42,9 @@ def get_item(x: Tensor, key: Any, /) -> Tensor:
     entry: list[Any]
     if type(key) is int and shape and 0 <= key < shape[0]:
         entry, pattern, shape = [None, 0, x._id, key], POSITION, shape[1:]
-    elif type(key) is tuple and _is_element(key, shape):
-        entry, pattern, shape = [None, 0, x._id, key[0], key[1]], _TWO_POSITIONS, ()
-    elif not placed.is_scalar and (located := locate(key, shape, entry := [None, 0, x._id])):
-        pattern, shape = located
+    elif not placed.is_scalar and (located := locate(key, shape)):
+        pattern, shape, integers = located
+        entry = [None, 0, x._id, *integers]
     else:
         return _get_any(x, key)
     try:
@@ -93,10 +90,9 @@ def set_item(x: Tensor, key: Any, value: Any, /) -> None:
     entry: list[Any]
     if type(key) is int and shape and 0 <= key < shape[0]:
         entry, pattern, shape = [None, x._id, sent, key], POSITION, shape[1:]
-    elif type(key) is tuple and _is_element(key, shape):
-        entry, pattern, shape = [None, x._id, sent, key[0], key[1]], _TWO_POSITIONS, ()
-    elif not placed.is_scalar and (located := locate(key, shape, entry := [None, x._id, sent])):
-        pattern, shape = located
+    elif not placed.is_scalar and (located := locate(key, shape)):
+        pattern, shape, integers = located
+        entry = [None, x._id, sent, *integers]
     else:
         return _set_any(x, key, value)
     # It is planned as a write to all that is selected, with the pattern for its attributes.
@@ -107,14 +103,6 @@ def set_item(x: Tensor, key: Any, value: Any, /) -> None:
         return _set_any(x, key, value)
     entry[0] = planned[0]
     return queue_write(entry, x, ambient.scope)
-
-
-def _is_element(key: tuple[Any, ...], shape: Shape) -> bool:
-    """Whether the key names an element of a matrix, counting from the start."""
-    if len(key) != 2 or len(shape) != 2:
-        return False
-    row, column = key
-    return type(row) is type(column) is int and 0 <= row < shape[0] and 0 <= column < shape[1]
 
 
 def _get_any(x: Tensor, key: Any) -> Tensor:

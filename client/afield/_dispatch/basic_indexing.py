@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -30,48 +30,81 @@ if TYPE_CHECKING:
 _NEW_AXIS, _ELLIPSIS = "n", "."
 _ENTRIES: dict[str, Entry] = {POSITION: POSITION, SPAN: SPAN, _NEW_AXIS: None, _ELLIPSIS: ...}
 _INTEGERS = {POSITION: 1, SPAN: 3}
+_ELEMENT, _ROW, _COLUMN, _BLOCK = 2 * POSITION, POSITION + SPAN, SPAN + POSITION, 2 * SPAN
+
+# An index's pattern, the shape that it selects, and its integers.
+Located: TypeAlias = tuple[str, Shape, Sequence[int]]
 
 
-def locate(key: Any, shape: Shape, integers: list[Any]) -> tuple[str, Shape] | None:
-    """The pattern and the shape that it selects. Its bounds are appended to `integers`."""
-    parts = key if type(key) is tuple else (key,)
-    selected: Shape = ()
-    pattern, axis = "", 0
+def locate(key: Any, shape: Shape) -> Located | None:
+    """None for another kind of index, or a mistake.
+
+    A plain slice, and an index of both axes of a matrix, take half as long without the loop.
+    """
     try:
-        for part in parts:
-            if type(part) is slice:
-                start, stop, step = span = part.indices(shape[axis])
-                if step == 1:
-                    selected += (stop - start if stop > start else 0,)
-                else:
-                    length, span = _stepped(range(start, stop, step), shape[axis])
-                    selected += (length,)
-                integers += span
-                pattern += SPAN
-            elif type(part) is int or isinstance(part, np.integer):
-                if not -shape[axis] <= (position := part.__index__()) < shape[axis]:
-                    return None
-                integers.append(position)
-                pattern += POSITION
-            elif part is None:
-                selected += (1,)
-                pattern += _NEW_AXIS
-                continue
-            elif part is Ellipsis and _ELLIPSIS not in pattern:
-                spare = len(shape) - sum(each is not None for each in parts) + 1
-                if spare < 0:
-                    return None
-                selected += shape[axis : axis + spare]
-                pattern += _ELLIPSIS
-                axis += spare
-                continue
-            else:
-                return None
-            axis += 1
+        if type(key) is slice:
+            start, stop, step = span = key.indices(shape[0])
+            if step == 1 and start <= stop:
+                return SPAN, (stop - start, *shape[1:]), span
+        elif type(key) is tuple and len(key) == 2 == len(shape):
+            (row, column), (rows, columns) = key, shape
+            if type(row) is slice:
+                start, stop, step = span = row.indices(rows)
+                if step == 1 and start <= stop:
+                    if type(column) is slice:
+                        left, right, step = other = column.indices(columns)
+                        if step == 1 and left <= right:
+                            return _BLOCK, (stop - start, right - left), span + other
+                    elif type(column) is int and 0 <= column < columns:
+                        return _COLUMN, (stop - start,), (start, stop, 1, column)
+            elif type(row) is int and 0 <= row < rows:
+                if type(column) is int and 0 <= column < columns:
+                    return _ELEMENT, (), key
+                if type(column) is slice:
+                    left, right, step = column.indices(columns)
+                    if step == 1 and left <= right:
+                        return _ROW, (right - left,), (row, left, right, 1)
+        return _locate_any(key if type(key) is tuple else (key,), shape)
     except (IndexError, TypeError, ValueError):
         # There are more indices than axes, or a slice is malformed.
         return None
-    return pattern, selected + shape[axis:]
+
+
+def _locate_any(parts: tuple[Any, ...], shape: Shape) -> Located | None:
+    integers: list[int] = []
+    selected: Shape = ()
+    pattern, axis = "", 0
+    for part in parts:
+        if type(part) is slice:
+            start, stop, step = span = part.indices(shape[axis])
+            if step == 1:
+                selected += (stop - start if stop > start else 0,)
+            else:
+                length, span = _stepped(range(start, stop, step), shape[axis])
+                selected += (length,)
+            integers += span
+            pattern += SPAN
+        elif type(part) is int or isinstance(part, np.integer):
+            if not -shape[axis] <= (position := part.__index__()) < shape[axis]:
+                return None
+            integers.append(position)
+            pattern += POSITION
+        elif part is None:
+            selected += (1,)
+            pattern += _NEW_AXIS
+            continue
+        elif part is Ellipsis and _ELLIPSIS not in pattern:
+            spare = len(shape) - sum(each is not None for each in parts) + 1
+            if spare < 0:
+                return None
+            selected += shape[axis : axis + spare]
+            pattern += _ELLIPSIS
+            axis += spare
+            continue
+        else:
+            return None
+        axis += 1
+    return pattern, selected + shape[axis:], integers
 
 
 def _stepped(positions: range, axis_length: int) -> tuple[int, tuple[int, int, int]]:

@@ -27,6 +27,8 @@ from afield_proto.v1.cluster_pb2 import Limits
 _REMEMBERED = 8192
 # Work that takes longer than this leaves at once, since the worker would idle while it lingered.
 _URGENT_NS = 200_000
+# From this size, a worker does better to measure a result than to set its bound aside.
+_BOUNDED_BYTES = limits.MiB
 _SHARED_MESSAGE_BYTES = 7 * limits.MiB // 2
 _OPERAND_BYTES = 24
 _PLACEHOLDER = Spec((), BY_NAME["bool"])
@@ -242,6 +244,8 @@ def _infer_anew(op: Op, operands: list[Spec | Scalar], attributes: dict[str, Any
         result_bytes=sum(spec.nbytes for spec in specs or ()),
         package=str(getattr(op.kernel, "__module__", "")).partition(".")[0],
     )
+    if isinstance(inferred, DataDependent) and 0 < inferred.most_bytes < _BOUNDED_BYTES:
+        definition.result_bytes, definition.serves_many_shapes = inferred.most_bytes, True
     for name, value in attributes.items():
         codec.write_value(value, definition.attributes[name])
     if definition.ByteSize() > limits.ATTRIBUTE_BYTES // 2 or results > limits.OPERANDS:

@@ -11,7 +11,7 @@ from afield_core.masks import unmasked
 from afield_core.ops.indexing import ARRAY, POSITION, WHOLE, Entry, Pattern, require_mask_fits
 from afield_core.spec import Array, Shape
 
-_ONE_POSITION = (POSITION,)
+_ONE_POSITION, _ONE_ARRAY = (POSITION,), (ARRAY,)
 
 
 def parse(key: Any, shape: Shape) -> tuple[Pattern, list[Any], bool]:
@@ -21,6 +21,8 @@ def parse(key: Any, shape: Shape) -> tuple[Pattern, list[Any], bool]:
     """
     if type(key) is int and shape and -shape[0] <= key < shape[0]:
         return _ONE_POSITION, [key], len(shape) > 1
+    if issubclass(type(key), Handle) and 0 < key.ndim <= len(shape) and key.dtype.kind in "biu":
+        return _ONE_ARRAY, [key], False
     parts = [_classified(part) for part in (key if isinstance(key, tuple) else (key,))]
     spare = len(shape) - sum(map(_axes_indexed, parts))
     if spare < 0:

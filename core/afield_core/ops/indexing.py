@@ -159,7 +159,9 @@ def _infer_slice(x: Spec, *operands: Spec | Scalar, pattern: Pattern) -> Spec:
 
 def _infer_gather(x: Spec, *operands: Spec | Scalar, pattern: Pattern) -> Spec | DataDependent:
     shape = _selected_shape(x.shape, pattern, operands)
-    return DataDependent() if any(map(_is_mask, operands)) else allocatable(shape, x.dtype)
+    if not any(map(_is_mask, operands)):
+        return allocatable(shape, x.dtype)
+    return DataDependent(most_bytes=x.nbytes if len(operands) == 1 else 0)
 
 
 def _select(xp: Any, x: Array, *operands: Any, pattern: Pattern) -> Any:

@@ -133,6 +133,15 @@ def test_one_line_tells_scalars_apart(ctx, op):
             agree(lambda x, y: op(x, y), (array.copy(), scalar), (af.asarray(array), scalar))
 
 
+def test_equal_scalars_of_one_batch_keep_their_type_and_sign(ctx):
+    x, scalars = (
+        af.ones(1, "int8"),
+        [float(text) for text in ["1", "0", "-0", "1", "nan"]] + [1, True],
+    )
+    products = [x * scalar for scalar in scalars * 2]
+    assert [repr(each.item()) for each in products] == [repr(1 * each) for each in scalars * 2]
+
+
 def test_a_complex_square_has_numpys_bits(ctx):
     z = np.random.default_rng(4).normal(size=(500, 2)) @ [1, 1j]
     np.testing.assert_array_equal((af.asarray(z) ** 2).numpy(), z**2, strict=True)

@@ -41,6 +41,7 @@ class BatchBuilder:
         # `0.0 == -0.0`, and holding it keeps that its own.
         self.constants: dict[object, int] = {}
         self._held: list[Any] = []
+        self._reals: dict[float, int] = {}
 
     # These are made when first needed, which in a round trip they are not.
     @functools.cached_property
@@ -60,19 +61,26 @@ class BatchBuilder:
         return self.inline_bytes > self.most_bytes or self.bulk is not None
 
     def add_scalar(self, value: Any) -> int:
-        codec.write_value(value, self.batch.constants.add())
+        # A loop often works out the same float anew at each step.
+        word = self._reals.get(value) if type(value) is float else None
+        if word is None:
+            constants = self.batch.constants
+            word = -len(constants)
+            codec.write_value(value, constants.add())
+            if type(value) is float and value:
+                self._reals[value] = word
         self._held.append(value)
-        word = self.constants[id(value)] = -len(self.constants)
+        self.constants[id(value)] = word
         return word
 
     def add_array(self, array: SmallArray) -> int:
         word = self.constants.get(array)
         if word is None:
             (shape, dtype), data = array
+            word = self.constants[array] = -len(self.batch.constants)
             message = self.batch.constants.add().array
             message.spec, message.data = bodies.packed_spec(shape, dtype), data
             self.inline_bytes += len(data)
-            word = self.constants[array] = -len(self.constants)
         return word
 
     def seal(self, outbox: Outbox) -> int:
@@ -139,10 +147,14 @@ class Packer:
                     is_full = builder.is_full
                 each[0] = plan.slot
                 for place in plan.constants:
-                    word = constants.get(id(each[place]))
+                    word = constants.get(id(value := each[place]))
                     if word is None:
-                        word = self._add_constant(each[place], builder)
-                        is_full = builder.is_full
+                        if type(value) is tuple:
+                            counters.bytes_sent += len(value[1])
+                            word = builder.add_array(value)
+                            is_full = builder.is_full
+                        else:
+                            word = builder.add_scalar(value)
                     each[place] = word
                 words += each
                 ops += 1
@@ -159,12 +171,6 @@ class Packer:
                 break
         counters.ops += ops
         return waiting <= _BATCH_WORDS and not operator.length_hint(turns)
-
-    def _add_constant(self, value: Any, builder: BatchBuilder) -> int:
-        if type(value) is not tuple:
-            return builder.add_scalar(value)
-        self.counters.bytes_sent += len(value[1])
-        return builder.add_array(value)
 
     def _add_other(self, entry: Entry, builder: BatchBuilder) -> None:
         if isinstance(entry, Request):
