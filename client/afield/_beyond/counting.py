@@ -31,9 +31,14 @@ def histogram(
         rule = arguments.number(bins)
     else:
         operands.insert(1, bins)
-    bounds = None if range is None else tuple(map(arguments.number, range))
+    bounds = None if range is None else tuple(map(_bound, range))
     counts, edges = apply_many(HISTOGRAM, *operands, bins=rule, range=bounds, density=bool(density))
     return counts, edges
+
+
+def _bound(given: Any) -> Any:
+    """A NumPy float keeps its type, which has a say in that of the edges."""
+    return given if isinstance(given, np.floating) else arguments.number(given)
 
 
 def unique(

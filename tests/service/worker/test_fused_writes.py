@@ -147,23 +147,86 @@ def test_operands_for_which_numpy_has_loops_of_their_own_give_its_bits(ctx, dtyp
         assert_identical(x ** af.asarray(powers), a**powers)
 
 
-def test_a_stencil_in_place_builds_no_temporary(tmp_path):
-    go = tmp_path / "go"
+@contextlib.contextmanager
+def worker_held(folder):
+    """So that the ops in the block, and their releases, reach the worker before it runs any."""
+    go = folder / "go"
+    go.unlink(missing_ok=True)
 
-    @af.py_function(shape=[], dtype=[])
-    def hold_the_worker():
+    @af.py_function(shape=(), dtype="int64")
+    def hold():
         while not go.exists():
             time.sleep(0.001)
+        return 0
 
+    hold()
+    yield
+    with pytest.raises(TimeoutError):
+        af.zeros(1).wait(0.1)
+    go.touch()
+
+
+def test_a_stencil_in_place_builds_no_temporary(tmp_path):
     with af.connect(memory_limit="60MiB"):
         u = af.ones(5 * 2**20)
-        hold_the_worker()
-        u[1:-1] = u[:-2] + u[2:]
-        total = u.sum()
-        with pytest.raises(TimeoutError):
-            total.wait(0.1)
-        go.touch()
-        assert total.item() == 2 * u.size - 2
+        with worker_held(tmp_path):
+            u[1:-1] = u[:-2] + u[2:]
+        assert u.sum().item() == 2 * u.size - 2
+
+
+HOLDERS = {
+    "a name": lambda x: x,
+    "a view": lambda x: x[:],
+    "a row": lambda x: x[3],
+    "a reshape": lambda x: x.reshape(-1),
+    "a variable": lambda x: af.Variable(x),
+}
+
+
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+@pytest.mark.parametrize("side", [400, 1000])
+def test_a_result_takes_over_no_memory_that_something_else_holds(ctx, hold, side):
+    values = np.random.default_rng(0).random((side, side))
+    x, expected = (af.asarray(values) + 0).wait(), values
+    held = hold(x)
+    before = held.numpy()
+    for _ in range(2):
+        expected = expected * 0.9 + expected[:, 2:3] - expected[1]
+        x = x * 0.9 + x[:, 2:3] - x[1]
+        x.wait()
+    assert_identical(x, expected)
+    np.testing.assert_array_equal(held.numpy(), before)
+
+
+def test_a_result_takes_over_no_input_that_a_later_op_reads(ctx):
+    def step(x, y):
+        return x + y, x * y, x - 1, y.T + 1
+
+    local = list(np.random.default_rng(0).random((2, 500, 500)))
+    remote = [(af.asarray(x) + 0).wait() for x in local]
+    for _ in range(3):
+        local, remote = step(*local[-2:]), step(*remote[-2:])
+        for got, expected in zip(remote, local, strict=True):
+            np.testing.assert_array_equal(got.numpy(), expected)
+
+
+def test_a_loop_on_one_array_needs_room_for_no_second_one(tmp_path):
+    with af.connect(memory_limit="60MiB"):
+        x = af.ones(5 * 2**20)
+        with worker_held(tmp_path):
+            x = x * 3 - 1
+        assert x.sum().item() == 2 * x.size
+
+
+def test_a_line_whose_chains_are_too_cheap_to_pay_goes_back_to_the_hot_loop(ctx, tmp_path):
+    def chains_in_ten_turns(size):
+        x = af.ones(size)
+        with af.profile(tmp_path / "trace.json"), worker_held(tmp_path):
+            totals = [(x * 2 + 1).sum() for _ in range(10)]
+        assert [total.item() for total in totals] == [3 * size] * 10
+        return (tmp_path / "trace.json").read_text().count("2 fused ops")
+
+    assert (chains_in_ten_turns(20_000), chains_in_ten_turns(500_000)) == (2, 10)
 
 
 def test_a_failure_before_the_write_leaves_the_target_its_old_values(client):

@@ -29,6 +29,29 @@ def test_a_large_histogram_matches_numpy(ctx, dtype, bounds):
                 assert_identical(tensor, array)
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("seed", range(20))
+def test_values_at_and_beside_the_edges_fall_into_numpys_bins(ctx, dtype, seed):
+    rng = np.random.default_rng(seed)
+    scale, bins = 10.0 ** rng.integers(-30, 30), int(2 ** rng.uniform(0, 12))
+    first = scale * rng.normal() * 10 ** rng.uniform(-2, 2)
+    kind = [float, np.float32, np.float64][seed % 3]
+    bounds = kind(first), kind(first + scale * rng.uniform(1, 9))
+    values = rng.uniform(first - scale, bounds[1] + scale, 150_000).astype(dtype)
+    edges = np.histogram_bin_edges(values, bins, bounds)
+    odd = [
+        edges,
+        np.nextafter(edges, np.inf),
+        np.nextafter(edges, -np.inf),
+        [np.nan, np.inf, -np.inf],
+    ]
+    odd = np.concat(odd)
+    values[rng.choice(values.size, odd.size, replace=False)] = odd
+    for weights in (None, rng.normal(size=values.size)):
+        counts, _ = af.histogram(values, bins, bounds, weights=weights)
+        assert_identical(counts, np.histogram(values, bins, bounds, weights=weights)[0])
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_histogram_finds_no_range_for_values_that_are_not_finite(ctx, bad):
     values = np.arange(200_000.0)
@@ -49,7 +72,7 @@ def test_a_histogram_with_a_range_waits_for_nothing_and_still_raises_at_the_call
 
 
 @pytest.mark.parametrize("share", [0, 0.01, 0.5, 1])
-@pytest.mark.parametrize("shape", [(700_001,), (901, 800), (3, 200_000)])
+@pytest.mark.parametrize("shape", [(1_100_001,), (901, 800), (3, 200_000)])
 def test_reads_and_writes_through_a_large_mask_match_numpy(ctx, shape, share):
     rng = np.random.default_rng(0)
     for order in "CF":

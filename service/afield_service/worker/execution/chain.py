@@ -1,6 +1,7 @@
 """Holds back elementwise ops on large arrays, so that they can run fused."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -13,13 +14,12 @@ from afield_core.spec import Shape
 from afield_service.worker.execution import decoder
 from afield_service.worker.execution.decoder import Instruction
 from afield_service.worker.execution.run_state import RunState
-from afield_service.worker.kernels import fusion
-from afield_service.worker.kernels.fused_program import Step, program_for
-from afield_service.worker.kernels.fused_write import BrokenWrite, FusedWrite
+from afield_service.worker.kernels import fusion, reuse
+from afield_service.worker.kernels.fused_program import Program, Step, program_for
+from afield_service.worker.kernels.fused_write import FusedWrite
 from afield_service.worker.ops.block_kernel import ASSIGNMENT
 from afield_service.worker.ops.definition import Definition
 from afield_service.worker.ops.kernel_env import KernelEnv
-from afield_service.worker.state.memory import TENSOR_OVERHEAD_BYTES
 
 # An op with its arguments and its batch's constants, or the id of a released tensor.
 Op: TypeAlias = tuple[Definition, list[int], list[Any]]
@@ -40,10 +40,8 @@ class Chain:
     It belongs to afield-executor. gRPC's threads call only `instructions`, which reads a copy.
     """
 
-    # The last op that was added.
-    latest: Definition
-
-    def __init__(self, state: RunState) -> None:
+    def __init__(self, state: RunState, first: Definition) -> None:
+        self.first = self.latest = first
         self._state, self._store = state, state.store
         # The instructions as they came, releases too, in case they have to run one by one.
         self.held: list[Held] = []
@@ -56,7 +54,9 @@ class Chain:
         self.steps: list[Step] = []
         self.write: Op | None = None
         self._shape: Shape = ()
-        self._cost_ns, self._passed = 0.0, 0
+        self.cost_ns = 0.0
+        # How many ops have run ahead of it.
+        self.passed = 0
 
     @property
     def definitions(self) -> list[Definition]:
@@ -102,12 +102,12 @@ class Chain:
                     if not self._add_assignment(definition, words[at + 1 : following], constants):
                         break
                 elif definition.op is indexing.SLICE and definition.has_plain_index:
-                    if self._passed >= _MOST_PASSED or state.timeline.is_on:
+                    if self.passed >= _MOST_PASSED or state.timeline.is_on:
                         break
                     index = words[at + 3 : following]
                     view = definition.kernel(store.arrays[words[at + 2]], *index)
                     store.arrays[words[at + 1]] = np.asarray(view)
-                    self._passed += 1
+                    self.passed += 1
                     state.counters.ops += 1
                 else:
                     break
@@ -119,21 +119,19 @@ class Chain:
 
     def lets_pass(self, definition: Definition, arguments: list[int]) -> bool:
         """Whether an op runs ahead of the chain."""
-        self._passed += 1
+        self.passed += 1
         is_view = definition.op.effect is Effect.VIEW
         is_light = is_view or (definition.is_brief and definition.only_computes)
-        if not is_light or self.write or self._passed > _MOST_PASSED:
+        if not is_light or self.write or self.passed > _MOST_PASSED:
             return False
         return self.results.keys().isdisjoint(arguments[: len(arguments) - definition.integers])
 
     def run(self, env: KernelEnv, *, may_write: bool) -> Sequence[Held]:
         """Put its results in the store. Gives the instructions that are left to run one by one."""
-        if self._passed:
-            env.memory.note(self._passed * TENSOR_OVERHEAD_BYTES)
         try:
             env.check()
             return self._run(env, may_write)
-        except BrokenWrite:
+        except fusion.HalfDone:
             raise
         except Exception:
             # One by one, the ops meet it again, and the failure gets its own op's line.
@@ -174,7 +172,8 @@ class Chain:
         self.steps.append((definition.block_kernel, result, tuple(operands)))
         self.held.append(held)
         self._shape, self.latest = shape, definition
-        self._cost_ns += definition.cost_ns
+        # A definition may serve larger shapes too.
+        self.cost_ns += min(definition.cost_ns, definition.element_ns * math.prod(shape))
         return True
 
     def _add_assignment(
@@ -199,11 +198,11 @@ class Chain:
         self.write = definition, arguments, constants
         self.held.append(self.write)
         self.latest = definition
-        self._cost_ns += definition.cost_ns
+        self.cost_ns += view.size
         return True
 
     def _run(self, env: KernelEnv, may_write: bool) -> Sequence[Held]:
-        steps, values, shape, cost_ns = self.steps, self._values, self._shape, self._cost_ns
+        steps, values, shape, cost_ns = self.steps, self._values, self._shape, self.cost_ns
         kept = self.results.copy()
         for tensor_id in self.released:
             kept.pop(tensor_id, None)
@@ -213,11 +212,21 @@ class Chain:
             return self.held
         left: list[Any] = self.released
         if not write:
-            fusion.allocate(program, values, shape, env)
-            fusion.run(program, values, shape, cost_ns, env, env.check)
+            self._compute(program, env)
         elif not write.run(cost_ns, env, may_write=may_write):
             kept = {n: at for n, at in self.results.items() if values[at] is not None}
             left = [self.write, *left]
         for tensor_id, at in kept.items():
             self._store.arrays[tensor_id] = values[at]
         return left
+
+    def _compute(self, program: Program, env: KernelEnv) -> None:
+        values, shape, overwrites = self._values, self._shape, False
+        if program.heirs and program.is_brief(self.cost_ns, env.step_ns):
+            released = {self._registers[n]: n for n in self.released}
+            overwrites = reuse.take_over(program, values, shape, released, self._store.arrays)
+        fusion.allocate(program, values, shape, env)
+        if overwrites:
+            fusion.finish(program, values, shape, self.cost_ns, env)
+        else:
+            fusion.run(program, values, shape, self.cost_ns, env, env.check)

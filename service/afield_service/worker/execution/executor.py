@@ -216,7 +216,7 @@ class Executor:
             return at + 1
         definition = self._definitions.get(word)
         if definition and definition.is_fusable and not (chain or self._state.scope.reason):
-            begun = Chain(self._state)
+            begun = Chain(self._state, definition)
             following = begun.take(words, at, self._definitions, constants)
             if begun.steps:
                 self._chain = begun
@@ -270,6 +270,7 @@ class Executor:
             self._runner.run_chain(chain)
             self._running_chain = None
             self._counters.ops += len(chain.steps)
+            chain.first.note_chain(chain.cost_ns)
             if self._timeline.is_on:
                 self._timeline.add_chain(chain.definitions, chain.results.keys() - chain.released)
 

@@ -20,11 +20,12 @@ from afield_service.worker.execution.kernel_thread import KernelThread
 from afield_service.worker.execution.run_state import RunState
 from afield_service.worker.execution.worker_runtime import WorkerRuntime
 from afield_service.worker.kernels import strategy
-from afield_service.worker.kernels.fused_write import BrokenWrite
+from afield_service.worker.kernels.fusion import HalfDone
 from afield_service.worker.ops.allocation import predict_bytes
 from afield_service.worker.ops.crew import Crew
 from afield_service.worker.ops.definition import UNCHECKED_BYTES, Definition, large_bytes
 from afield_service.worker.ops.kernel_env import KernelEnv
+from afield_service.worker.state.memory import TENSOR_OVERHEAD_BYTES
 from afield_service.worker.state.store import held_bytes, storage_of
 
 # A temporary of this many float32 stays within a core's own cache. With fewer, threads would
@@ -52,6 +53,8 @@ class OpRunner:
         self._stateful_kernels = stateful_kernels
         self.kernel_thread = KernelThread(state, reporter)
         self._crew = Crew()
+        # Of the views that chains have taken.
+        self._uncounted_bytes = 0
         self._block_size = max(1, min(_BLOCK_SIZE, int(large_bytes(runtime.settings)) // 8))
         # Whether the running op may have changed its target.
         self._has_begun = False
@@ -102,11 +105,15 @@ class OpRunner:
         self._failed_writes.note_failure(definition, operand_ids, failure, has_begun)
 
     def run_chain(self, chain: Chain) -> None:
+        self._uncounted_bytes += chain.passed * TENSOR_OVERHEAD_BYTES
+        if self._uncounted_bytes >= UNCHECKED_BYTES:
+            self._account.note(self._uncounted_bytes)
+            self._uncounted_bytes = 0
         self._runtime.running[self] = chain.latest, time.monotonic()
         try:
             # A cancelled kernel may still be reading a write's target.
             left = chain.run(self._env(chain.results), may_write=not self.kernel_thread.is_running)
-        except BrokenWrite as broken:
+        except HalfDone as broken:
             self._fail_chain(chain, broken.error)
             left = chain.released
         del self._runtime.running[self]
@@ -118,14 +125,13 @@ class OpRunner:
                 self.run(*held)
 
     def _fail_chain(self, chain: Chain, error: Exception) -> None:
-        """Its inputs may be overwritten, so its ops cannot run again."""
-        assert chain.write
-        write, (target_id, *_), _ = chain.write
-        failure = self._reporter.failure_of(error, write.op.name, write.site)
-        failure = self._reporter.report_op(failure, target_id)
+        last = chain.latest
+        failure = self._reporter.failure_of(error, last.op.name, last.site)
+        failure = self._reporter.report_op(failure, 0)
         self._state.note_failure(failure)
         self._store.failures.update(dict.fromkeys(chain.results, failure))
-        self._failed_writes.note_failure(write, [target_id], failure, has_begun=True)
+        if chain.write:
+            self._failed_writes.note_failure(last, chain.write[1], failure, has_begun=True)
 
     def _attempt(
         self, definition: Definition, operands: list[Any], result_ids: list[int], words: list[int]

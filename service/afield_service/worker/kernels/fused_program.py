@@ -12,6 +12,9 @@ from afield_core.spec import Array, Shape
 from afield_service.worker.ops.block_kernel import ASSIGNMENT, BlockKernel
 
 _REMEMBERED = 512
+# The most that a chain takes of its estimate. That is generous for plain arithmetic, but other ops
+# cost several times as much for complex numbers.
+_EXACT_SHARE, _ROUGH_SHARE = 0.5, 5
 
 
 # One op on numbered registers: its kernel, the register that it fills or updates, and its operands.
@@ -56,11 +59,22 @@ class Program:
         self.whole = [at for at in inputs if values[at].shape == shape] + list(kept)
         self.broadcast = [at for at in inputs if values[at].shape != shape]
 
-        self.may_raise = any(step[0].may_raise(samples[step[1]].dtype) for step in steps)
+        self._may_raise = any(step[0].may_raise(samples[step[1]].dtype) for step in steps)
         inexact = [step for step in steps if not _is_exact(step, samples)]
         self.is_exact = not inexact
         # Whether it gives the bits that NumPy does for the whole arrays.
         self.is_faithful = not any(_depends_on_blocks(step, values, shape) for step in inexact)
+
+        # Pairs of a result and an input which it could overwrite, since no later step reads that.
+        last_read = {at: index for index, step in enumerate(steps) for at in step[2]}
+        self.heirs = [
+            (result, at)
+            for index, (kernel, result, _) in enumerate(steps)
+            if result in kept and not (kernel.is_write or _order_of(samples[result]))
+            for at in inputs
+            if values[at].shape == shape and values[at].dtype == samples[result].dtype
+            if last_read[at] < index or (last_read[at] == index and steps[index] not in inexact)
+        ]
 
         # The registers that hold a block of a temporary, each of which serves several in turn.
         self.scratch: dict[int, DType] = {}
@@ -70,6 +84,11 @@ class Program:
             _without_last_copy(steps, samples, kept) if is_direct else steps, places, samples
         )
         self._halves: tuple[Program | None, Program] | None = None
+
+    def is_brief(self, cost_ns: float, step_ns: float) -> bool:
+        """Whether it surely runs to its end within a kernel step, and so need not be stopped."""
+        share = _EXACT_SHARE if self.is_exact else _ROUGH_SHARE
+        return cost_ns * share <= step_ns and not self._may_raise
 
     def halves(
         self, steps: Sequence[Step], values: Sequence[Any], shape: Shape

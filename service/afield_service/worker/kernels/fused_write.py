@@ -15,22 +15,12 @@ from afield_service.worker.kernels import fusion
 from afield_service.worker.kernels.fused_program import Program, Step, program_for
 from afield_service.worker.ops.kernel_env import KernelEnv
 
-# The most that a chain takes of its estimate. That is generous for plain arithmetic, but other ops
-# cost several times as much for complex numbers.
-_EXACT_SHARE, _ROUGH_SHARE = 0.5, 5
 # An input that overlaps the target is copied if the target is this many times its size.
 _COPIED_BELOW = 4
 # A block's edges are set aside only if it is this many times as long as one of them.
 _EDGES_IN_A_BLOCK = 16
 # The most that the edges take of the target. Each block has two, and may be of half the full size.
 _EDGES_SHARE = 4 / _EDGES_IN_A_BLOCK
-
-
-class BrokenWrite(Exception):
-    """A chain has failed after it began to write to a tensor."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
 
 
 class FusedWrite:
@@ -59,9 +49,7 @@ class FusedWrite:
     def run(self, cost_ns: float, env: KernelEnv, *, may_write: bool) -> bool:
         """False if it has run all steps but the write, and built the write's operands."""
         program, values, target = self.program, self._values, self._target
-        share = _EXACT_SHARE if program.is_exact else _ROUGH_SHARE
-        may_write &= cost_ns * share <= env.step_ns and target.flags.writeable
-        may_write &= not program.may_raise
+        may_write = may_write and target.flags.writeable and program.is_brief(cost_ns, env.step_ns)
         if may_write and not self._shift:
             self._finish(program, cost_ns, env)
             return True
@@ -104,12 +92,12 @@ class FusedWrite:
         if reach:
             env.memory.require(self._target.nbytes * _EDGES_SHARE)
             calls = [*calls[:-1], (_sparing_edges(write, reach, edges), calls[-1][1])]
+        fusion.finish(program, values, shape, cost_ns, env, calls)
         try:
-            fusion.run(program, values, shape, cost_ns, env, None, calls)
             for part, value in edges:
                 write(part, value, part)
         except Exception as error:
-            raise BrokenWrite(error) from None
+            raise fusion.HalfDone(error) from None
 
 
 def _sparing_edges(

@@ -36,6 +36,13 @@ _WHOLE = slice(None)
 _Part: TypeAlias = tuple[Block, Shape]
 
 
+class HalfDone(Exception):
+    """A chain has failed after it began to overwrite an array, and so cannot run again."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
 class _Workbench(threading.local):
     """One thread's memory for blocks of temporaries, and its settings for NumPy."""
 
@@ -51,12 +58,12 @@ _workbench = _Workbench()
 
 
 def allocate(program: Program, registers: list[Any], shape: Shape, env: KernelEnv) -> None:
-    """Give each result of the program an array. No other is ever built at full size."""
-    if program.results:
-        itemsize = sum([dtype.itemsize for _, dtype, _ in program.results])
-        env.memory.reserve(itemsize * math.prod(shape))
-        for at, dtype, order in program.results:
-            registers[at] = env.memory.empty(Spec(shape, dtype), order)
+    """Give each result of the program an array, unless it has one. No other is ever built whole."""
+    for at, dtype, order in program.results:
+        if registers[at] is None:
+            spec = Spec(shape, dtype)
+            env.memory.reserve(spec.nbytes)
+            registers[at] = env.memory.empty(spec, order)
 
 
 def run(
@@ -88,6 +95,21 @@ def run(
         work(parts)
     else:
         env.crew.share(parts, work, threads)
+
+
+def finish(
+    program: Program,
+    registers: list[Any],
+    shape: Shape,
+    cost_ns: float,
+    env: KernelEnv,
+    calls: Sequence[Call] | None = None,
+) -> None:
+    """Run a program that overwrites an input, and so must not be stopped."""
+    try:
+        run(program, registers, shape, cost_ns, env, None, calls)
+    except Exception as error:
+        raise HalfDone(error) from None
 
 
 def block_size(program: Program, size: int, cost_ns: float, env: KernelEnv) -> int:

@@ -14,6 +14,19 @@ from afield_service.worker.ops.kernel_env import KernelEnv
 # A block of the mask, and where the elements that it picks lie among all that are picked.
 _Part: TypeAlias = tuple[Block, slice]
 
+# A prime, so that the sample meets every column.
+_SAMPLED_ONE_IN = 251
+_SHORT_RUN = 16
+
+
+def is_ragged(mask: Array) -> bool:
+    """Whether it changes often. NumPy copies runs of elements, and is slow if they are short."""
+    if not mask.flags.c_contiguous:
+        return True
+    flat = mask.reshape(-1)
+    changes = flat[:-1:_SAMPLED_ONE_IN] != flat[1::_SAMPLED_ONE_IN]
+    return bool(np.count_nonzero(changes) * _SHORT_RUN > changes.size)
+
 
 def read(x: Array, mask: Array, env: KernelEnv) -> Array:
     """`x[mask]`, for a mask of the same shape."""
@@ -25,7 +38,12 @@ def read(x: Array, mask: Array, env: KernelEnv) -> Array:
     def work(share: Iterator[_Part]) -> None:
         for block, place in share:
             env.check()
-            picked[place] = x[block][mask[block]]
+            part, picks = x[block], mask[block]
+            if part.flags.c_contiguous and is_ragged(picks):
+                # The other modes fill a buffer first.
+                part.take(np.flatnonzero(picks), out=picked[place], mode="clip")
+            else:
+                picked[place] = part[picks]
 
     env.crew.share(parts, work, env.block_threads)
     return picked

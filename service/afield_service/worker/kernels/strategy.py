@@ -56,7 +56,7 @@ def choose(
         count := histogram.in_blocks(operands, env, **definition.attributes)
     ):
         return Strategy(count)
-    if op is indexing.GATHER and definition.is_large and _is_masked(definition, operands):
+    if op is indexing.GATHER and definition.is_large and _is_masked(definition, operands, env):
         return Strategy(lambda: masks.read(operands[0], operands[1], env))
     # Nothing says how a plugin's blocks combine, nor that its kernel takes a part of its operand.
     is_reduction = op.family is Family.REDUCTION and ops.is_built_in(op) and len(operands) == 1
@@ -122,17 +122,27 @@ def _accelerated(
     )
 
 
-def _is_masked(definition: Definition, operands: list[Any]) -> bool:
-    """Whether the index is one mask, over all axes."""
+def _is_masked(definition: Definition, operands: list[Any], env: KernelEnv) -> bool:
+    """Whether the index is one mask over all axes, which is better taken in blocks."""
     if definition.attributes["pattern"] != (indexing.ARRAY,):
         return False
     x, mask = operands
-    return bool(mask.dtype.kind == "b" and mask.shape == x.shape and mask.ndim and mask.size)
+    is_mask = mask.dtype.kind == "b" and mask.shape == x.shape and mask.ndim and mask.size
+    return bool(is_mask) and not _is_done_at_once(definition, mask, env)
+
+
+def _is_done_at_once(definition: Definition, mask: Array, env: KernelEnv) -> bool:
+    """A brief op through a mask with long runs is little but a copy, which threads do not help."""
+    return definition.cost_ns < env.step_ns / 5 and not masks.is_ragged(mask)
 
 
 def _write(definition: Definition, operands: list[Any], env: KernelEnv) -> Strategy | None:
     if definition.op is indexing.SETITEM:
-        return _assign(definition.attributes["pattern"], operands, env)
+        pattern, index = definition.attributes["pattern"], operands[-1]
+        is_masked = pattern == (indexing.ARRAY,) and index.dtype.kind == "b"
+        if is_masked and _is_done_at_once(definition, index, env):
+            return None
+        return _assign(pattern, operands, env)
     target, *others = operands
     if not (kernel := definition.block_kernel) or not _can_be_cut(target, *others):
         return None

@@ -22,6 +22,10 @@ from afield_service.worker.state.memory import TENSOR_OVERHEAD_BYTES
 # Results below this are counted against the memory limit in lots, after they are made.
 UNCHECKED_BYTES = 2**20
 _LARGE_BYTES = 4 * 2**20
+# Setting up a chain takes tens of microseconds. At the least size that is fused, it takes a
+# dozen ops or more to win that back.
+_WORTHWHILE_NS_PER_BYTE = 3
+_CHEAP_CHAINS_TRIED = 2
 # Nothing is known of how long a plugin's kernel may block, so it never counts as short.
 _PLUGIN_NS = 1e9
 
@@ -41,7 +45,7 @@ class OpSummary:
 class Definition(OpSummary):
     """An op, its attributes and its issuing line, with its kernel and what it costs to run.
 
-    Any thread may read it. Only `skipped` ever changes, and afield-executor alone uses that.
+    Any thread may read it. Only `skipped` and `note_chain` change it, on afield-executor.
     """
 
     def __init__(
@@ -98,16 +102,38 @@ class Definition(OpSummary):
         self.select_target: Callable[..., Any] | None = None
         if op is indexing.SETITEM and device is HOST and _is_basic(self.attributes.get("pattern")):
             self.select_target = device.kernel(indexing.SLICE, self.attributes)
-        # Whether it starts a chain. A write has no temporary to save, and gains only by threads.
-        worth_bytes = self.cost_ns if self.is_write else self.result_bytes
-        self.is_fusable = bool(self.block_kernel) and (
-            self.is_large or worth_bytes >= settings.fuse_above_bytes
+        self.element_ns = math.inf if callable(op.cost) else op.cost
+        # Skipping it does nothing but fail its one result.
+        self.only_computes = self.role == pb.Definition.COMPUTES and self.results == 1
+        # The last cancel that skipped it, since a queue may hold it thousands of times.
+        self.skipped: tuple[CancelledError, Failure] | None = None
+
+        self._brief_ns, self._cheap_chains = settings.step_s * 1e9 / 5, 0
+        self._worthwhile_ns = _WORTHWHILE_NS_PER_BYTE * settings.fuse_above_bytes
+        # No op can follow a write in its chain.
+        is_worth_a_try = (
+            self.cost_ns >= self._worthwhile_ns
+            if self.is_write
+            else self.result_bytes >= settings.fuse_above_bytes
         )
+        self._choose_way(is_fusable=bool(self.block_kernel) and (self.is_large or is_worth_a_try))
+
+    def note_chain(self, cost_ns: float) -> None:
+        """After a chain that it has started. The hot loop takes over if they keep being cheap."""
+        self._cheap_chains = self._cheap_chains + 1 if cost_ns < self._worthwhile_ns else 0
+        can_be_quick = not self.is_large and self.result_bytes < UNCHECKED_BYTES
+        if self._cheap_chains == _CHEAP_CHAINS_TRIED and can_be_quick:
+            self._choose_way(is_fusable=False)
+
+    def _choose_way(self, *, is_fusable: bool) -> None:
+        op = self.op
+        # Whether it starts a chain.
+        self.is_fusable = is_fusable
         self.is_brief = (
-            self.cost_ns < settings.step_s * 1e9 / 5
-            and not (self.is_fusable or op.is_stateful)
+            self.cost_ns < self._brief_ns
+            and not (is_fusable or op.is_stateful)
             # The hot loop does not say how far it has got, and these are counted if dropped.
-            and not message.shared_assignments
+            and not self.shared_assignments
         )
         is_small = self.results == 1 and 0 < self.result_bytes < UNCHECKED_BYTES
         # The rows of a large reduction are shared out among threads.
@@ -118,10 +144,6 @@ class Definition(OpSummary):
         self.quick_ns = math.inf
         if self.is_quick or is_quick_write:
             self.quick_ns = self.cost_ns if ops.is_built_in(op) else _PLUGIN_NS
-        # Skipping it does nothing but fail its one result.
-        self.only_computes = self.role == pb.Definition.COMPUTES and self.results == 1
-        # The last cancel that skipped it, since a queue may hold it thousands of times.
-        self.skipped: tuple[CancelledError, Failure] | None = None
 
 
 def _is_basic(pattern: Any) -> bool:
