@@ -133,6 +133,8 @@ def test_ops_stay_right_when_only_two_fit_the_table(context):
 
 
 def test_a_producer_waits_for_a_worker_that_lags(context):
+    # Over gRPC, a line that has carried little would hold the ops back before the window does.
+    af.asarray(np.ones(2**14)).wait()
     x, issued = af.zeros(()).wait(), itertools.count()
 
     def produce(counter):
