@@ -90,7 +90,7 @@ test-lower-bounds: .venv-lowest/ready
 
 .venv-newest/ready: pyproject.toml
 	$(PYTHON) -m venv --clear .venv-newest
-	.venv-newest/bin/python $(INSTALL) --editable . psutil pytest pytest-timeout
+	.venv-newest/bin/python $(INSTALL) --editable . psutil pytest pytest-timeout trustme
 	touch $@
 
 # A fresh install picks the newest grpcio, so each run looks for a newer one. The further tests are
