@@ -321,28 +321,21 @@ class TestWithSockets:
         own = {int(fields[6]) for fields in table if fields[-1].endswith(reference.name)}
         assert len(own) >= 2 and not inodes & {*own, os.stat(path_of(reference)).st_ino}
 
-    def test_a_program_that_sigpipe_would_end_outlives_its_worker(self, daemons):
-        source = """
-            import os, signal, socket
-            import numpy as np
-            import afield as af
 
-            with af.connect() as context:
-                socket.setdefaulttimeout(0.001)
-                signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-                x = af.ones(1).wait()
-                os.kill(context.workers[0].pid, signal.SIGSTOP)
-                held = [af.asarray(np.ones(2**15)) for _ in range(40)]
-                while not x.device._stream.driver._transport.is_busy:
-                    pass
-                os.kill(context.workers[0].pid, signal.SIGKILL)
-                try:
-                    x.wait()
-                except af.WorkerLostError:
-                    print("lost")
-        """
-        client = daemons.script(source)
-        assert (client.wait(60), client.log) == (0, "lost\n")
+def test_a_programs_own_sigpipe_and_default_timeout_do_not_touch_a_socket(daemons):
+    source = """
+        import signal, socket
+        from afield_proto.transports.unix_socket import SocketEnd
+
+        socket.setdefaulttimeout(0.001)
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        near, far = socket.socketpair()
+        end = SocketEnd(near, 100)
+        far.close()
+        print(near.gettimeout(), end.write(b"too late"), end.read())
+    """
+    program = daemons.script(source)
+    assert (program.wait(60), program.log) == (0, "None False None\n")
 
 
 def test_frames_of_any_size_arrive_whole_through_a_socket_with_little_room():
