@@ -41,12 +41,10 @@ def _histogram(
 def _infer_histogram(
     x: Spec | Scalar, *rest: Spec, bins: int | str | None, range: Any, density: bool
 ) -> list[Spec] | DataDependent:
-    """With a count of bins and their range, no value can make it fail.
-
-    Otherwise the caller waits, so the kernel's own checks reach it.
-    """
+    """A count of bins decides the shapes. For a rule or for edges the caller waits."""
+    # Of any other operands, the kernel's own checks are to reach the caller.
     is_plain = all(isinstance(each, Spec) and each.shape == spec_of(x).shape for each in (x, *rest))
-    if range is None or type(bins) is not int or bins > _MOST_BINS_TRIED or not is_plain:
+    if type(bins) is not int or bins > _MOST_BINS_TRIED or not is_plain:
         return DataDependent(2)
     if spec_of(x).dtype.kind not in "iuf":
         return DataDependent(2)

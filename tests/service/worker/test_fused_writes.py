@@ -137,14 +137,39 @@ def test_one_line_gives_each_dtype_and_order_its_own_result(ctx):
         assert_identical(af.asarray(a) * scale + af.asarray(b), product + b)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
-def test_operands_for_which_numpy_has_loops_of_their_own_give_its_bits(ctx, dtype):
-    rng = np.random.default_rng(0)
-    for rows, columns in [(9, 4001), (41, 1000), (4000, 9)]:
-        a, powers = grid(rng, (rows, columns), dtype), np.resize([0.5, 2, -1], (rows, 1))
-        x, powers = af.asarray(a), powers.astype(dtype)
-        assert_identical(af.exp(x[:, ::-1]) * x[::-1], np.exp(a[:, ::-1]) * a[::-1])
+def test_operands_for_which_numpy_has_loops_of_their_own_give_its_bits():
+    """Four threads cut five rows so that one is alone, and NumPy would not buffer that one."""
+    a = np.random.default_rng(0).random((5, 4000))
+    powers = np.array([[2], [-1], [0.5], [2], [-1]])
+    with af.connect(threads=4):
+        x = af.asarray(a)
+        assert_identical(af.acos(x[:, ::-1]), np.acos(a[:, ::-1]))
         assert_identical(x ** af.asarray(powers), a**powers)
+
+
+ROUNDED_OR_SIGNED = {
+    **dict.fromkeys(["maximum", "minimum", "multiply", "divide", "copysign", "atan2", "pow"], 2),
+    **dict.fromkeys(["sqrt", "sign", "abs", "square", "exp", "log", "sin", "acos"], 1),
+    "clip": 3,
+}
+
+
+@pytest.mark.parametrize("name", ROUNDED_OR_SIGNED)
+def test_an_op_in_blocks_gives_numpys_bits_and_zeros_for_any_strides(ctx, name):
+    rng = np.random.default_rng(0)
+    views = [np.s_[1:, 1:], np.s_[1:, :0:-1], np.s_[1:, :1], np.s_[:1, 1:], np.s_[:0:-1, 1:]]
+    for _ in range(12):
+        shape, dtype = pick(rng, [(200, 701), (34, 4100), (14_000, 10)]), pick(rng, DTYPES[1:3])
+        pool = [0.0, -0.0, 0.5, 2, -1, np.inf, *rng.normal(size=6)]
+        arrays = [rng.choice(pool, shape).astype(dtype) for _ in range(ROUNDED_OR_SIGNED[name])]
+        keys = [pick(rng, views[:2]), pick(rng, views), pick(rng, views)]
+        with np.errstate(all="ignore"):
+            expected, got = (
+                np.asarray(getattr(xp, name)(*map(operator.getitem, map(xp.asarray, arrays), keys)))
+                for xp in (np, af)
+            )
+        is_number = ~np.isnan(expected)
+        assert got[is_number].tobytes() == expected[is_number].tobytes()
 
 
 @contextlib.contextmanager

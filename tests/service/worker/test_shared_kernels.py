@@ -66,6 +66,8 @@ def test_a_histogram_with_a_range_waits_for_nothing_and_still_raises_at_the_call
     before = ctx.stats().reads
     counts, edges = af.histogram(x, 4, (0, 8))
     assert (counts.shape, edges.shape, ctx.stats().reads) == ((4,), (5,), before)
+    af.histogram(x, 4)
+    assert ctx.stats().reads == before + 1
     for bins, bounds, weights in [(0, (0, 1), None), (4, (1, 0), None), (4, (0, 1), x[1:])]:
         with pytest.raises(ValueError):
             af.histogram(x, bins, bounds, weights=weights)

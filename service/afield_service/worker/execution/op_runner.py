@@ -28,8 +28,8 @@ from afield_service.worker.ops.kernel_env import KernelEnv
 from afield_service.worker.state.memory import TENSOR_OVERHEAD_BYTES
 from afield_service.worker.state.store import held_bytes, storage_of
 
-# A temporary of this many float32 stays within a core's own cache. With fewer, threads would
-# spend their time handing the GIL to each other.
+# The elements in a block of a reduction or of an index. With fewer, threads would spend their time
+# handing the GIL to each other.
 _BLOCK_SIZE = 2**17
 
 

@@ -26,7 +26,8 @@ Call: TypeAlias = tuple[Callable[..., Any], Callable[[list[Any]], Any]]
 class Program:
     """A chain's steps as calls on registers, each of which holds a scalar or a block of an array.
 
-    It depends on the inputs' dtypes and strides, and not on their lengths. It never changes.
+    It depends on the inputs' dtypes and strides, and not on their lengths. Threads only read it,
+    but for `halves`, which two of them may each work out.
     """
 
     def __init__(
@@ -42,14 +43,8 @@ class Program:
         With `is_direct`, a value that is assigned may be computed in its target.
         """
         samples = _trial(steps, values)
-        used = sorted(
-            {
-                at
-                for _, result, operands in steps
-                for at in (result, *operands)
-                if np.ndim(samples[at])
-            }
-        )
+        named = {at for _, result, operands in steps for at in (result, *operands)}
+        used = [at for at in sorted(named) if np.ndim(samples[at])]
         self.results = [(at, samples[at].dtype, _order_of(samples[at])) for at in kept]
         # The order of the axes in which blocks are cut.
         self.order = _order_of(samples[steps[-1][1]])
@@ -150,7 +145,7 @@ def program_for(
     # All that the dtypes and memory orders of results may depend on.
     kinds: list[Any] = [
         (x.dtype, x.strides, x.shape == shape or _long_axes(x.shape), x.flags.fnc)
-        if type(x) is np.ndarray
+        if isinstance(x, np.ndarray)
         else (x if type(x) is int and x.bit_length() > 63 else type(x))
         for x in values
     ]
@@ -195,16 +190,16 @@ def _is_exact(step: Step, samples: dict[int, Any]) -> bool:
 
 
 def _depends_on_blocks(step: Step, values: Sequence[Any], shape: Shape) -> bool:
-    """NumPy has other loops for a reversed operand, and for an exponent that stays the same.
+    """NumPy has other loops for a reversed operand, and for a constant exponent or bound.
 
     Whether it uses them, or copies the operand into a buffer first, depends on the shape.
     """
     if any(np.ndim(values[at]) and min(values[at].strides) < 0 for at in step[2]):
         return True
-    exponent = values[step[2][-1]]
-    if step[0].name != "pow" or not np.ndim(exponent):
+    if step[0].name not in ("pow", "clip"):
         return False
-    return 0 in exponent.strides or exponent.shape != shape
+    others = [values[at] for at in step[2][1:] if np.ndim(values[at])]
+    return any(0 in x.strides or x.shape != shape for x in others)
 
 
 def _without_last_copy(

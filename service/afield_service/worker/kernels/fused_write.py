@@ -36,7 +36,7 @@ class FusedWrite:
         self._shift = 0.0
         layout, start = (target.shape, target.strides, target.dtype), 0
         for at, x in enumerate(values):
-            if type(x) is np.ndarray and x is not target and np.may_share_memory(target, x):
+            if isinstance(x, np.ndarray) and x is not target and np.may_share_memory(target, x):
                 if (x.shape, x.strides, x.dtype) == layout:
                     start = start or target.ctypes.data
                     self._shift = max(self._shift, abs(x.ctypes.data - start))

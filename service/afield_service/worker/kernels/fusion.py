@@ -90,7 +90,7 @@ def run(
         parts: Iterable[_Part] = _parts(shape, most, threads)
     else:
         parts = _few_parts(shape, most, threads)
-    work = functools.partial(_work, program, calls, registers, check)
+    work = functools.partial(_with_settings, program, calls, registers, check)
     if threads == 1:
         work(parts)
     else:
@@ -133,15 +133,9 @@ def _few_parts(shape: Shape, most: int, threads: int) -> list[_Part]:
     return parts if len(parts) > 1 else [((), shape)]
 
 
-def _work(
-    program: Program,
-    calls: Sequence[Call],
-    given: list[Any],
-    check: blocks.Check | None,
-    parts: Iterable[_Part],
-) -> None:
+def _with_settings(program: Program, *arguments: Any) -> None:
     settings = _workbench.for_exact if program.is_exact else _workbench.for_any
-    settings.run(_run_blocks, program, calls, given, check, parts)
+    settings.run(_run_blocks, program, *arguments)
 
 
 def _run_blocks(
@@ -182,7 +176,7 @@ def update(
 
 def overlaps(target: Array, value: Any) -> bool:
     """Whether one block's write could change what another block reads."""
-    if value is target or type(value) is not np.ndarray:
+    if value is target or not isinstance(value, np.ndarray):
         return False
     return np.may_share_memory(target, value) and not is_same_view(target, value)
 

@@ -15,7 +15,8 @@ _Found = TypeVar("_Found")
 _BLOCK_SIZE = 2**16
 # With more, the blocks' counts would take much memory, and long to add up.
 _MOST_BINS = 4096
-_LEAST_SIZE = 2**13
+# For fewer values, NumPy is done before this is set up.
+_LEAST_SIZE = 2**15
 _WIDEST_MARGIN = 0.01
 _NEAR_AT_MOST_ONE_IN = 8
 

@@ -15,7 +15,7 @@ from afield_core.spec import Array
 _EXACT = frozenset(
     """
     abs add astype bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift
-    bitwise_xor ceil clip copy copysign divide equal floor greater greater_equal isfinite isinf
+    bitwise_xor ceil copy copysign divide equal floor greater greater_equal isfinite isinf
     isnan less less_equal logical_and logical_not logical_or logical_xor maximum minimum multiply
     negative nn.relu not_equal positive reciprocal setitem sign signbit sqrt square subtract trunc
     where
@@ -59,7 +59,7 @@ ASSIGNMENT = BlockKernel("setitem", True, _assign, _assign)
 
 
 @functools.cache
-def of_ufunc(ufunc: np.ufunc, name: str, *, is_write: bool) -> BlockKernel:
+def _of_ufunc(ufunc: np.ufunc, name: str, *, is_write: bool) -> BlockKernel:
     return BlockKernel(name, is_write, ufunc, ufunc)
 
 
@@ -68,9 +68,9 @@ def block_kernel(op: Op, kernel: Callable[..., Any], *, is_binary: bool) -> Bloc
     plain, is_write = op.out_of_place or op, op.effect is not Effect.FRESH
     name = plain.name if ops.is_built_in(op) else ""
     if isinstance(kernel, np.ufunc):
-        return of_ufunc(kernel, name, is_write=False)
+        return _of_ufunc(kernel, name, is_write=False)
     if is_write and name and plain.ufunc and is_binary:
-        return of_ufunc(getattr(np, plain.ufunc), name, is_write=True)
+        return _of_ufunc(getattr(np, plain.ufunc), name, is_write=True)
     if is_write:
         return BlockKernel(name, True, kernel, lambda *arrays: kernel(*arrays[:-1]))
     if name in ("astype", "copy"):

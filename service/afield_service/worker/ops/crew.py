@@ -45,8 +45,10 @@ class Crew:
             seats = []
             for number in range(1, min(threads, len(left))):
                 if number not in self._helpers:
-                    _thread.start_new_thread(self._help, (number,))
-                    self._helpers.add(number)
+                    # If the system has no thread to give, this one does all of the work.
+                    with contextlib.suppress(RuntimeError):
+                        _thread.start_new_thread(self._help, (number,))
+                        self._helpers.add(number)
                 take = left.pop if number % 2 else left.popleft
                 seats.append(seat := (threading.Lock(), [(work, left, take, errors)]))
                 self._seats.put(seat)

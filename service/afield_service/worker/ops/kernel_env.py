@@ -21,7 +21,7 @@ class KernelEnv(NamedTuple):
     block_threads: int
     # How long one step between checks should take, on one core.
     step_ns: float
-    # The elements in a block of elementwise work.
+    # The elements in a block.
     block_size: int
     device: Device = HOST
     crew: Crew = Crew()
