@@ -2,7 +2,7 @@
 
 Which thread runs a kernel:
 
-- A short batch for an idle context: the gRPC thread that brought it (`Executor.take`).
+- A short batch for an idle context: the afield-stream thread that brought it (`Executor.take`).
 - Any other small op: the context's afield-executor, in the hot loop (`QuickOps.run`).
 - All else goes through `OpRunner`, also on afield-executor. `kernels/strategy.py` keeps the kernel
   there, or gives it to an afield-kernel thread (`KernelThread`), which may call a helper process.

@@ -21,8 +21,8 @@ _PAUSE_S = 0.1
 class BatchQueue:
     """A context's queued batches, and the tensors of theirs that nobody waits for any more.
 
-    The gRPC thread that delivers the client's frames adds, one at a time, and afield-executor
-    takes. There is no lock: each count has one writer, and other threads read copies.
+    The thread that delivers the client's frames adds, one at a time, and afield-executor takes.
+    There is no lock: each count has one writer, and other threads read copies.
     """
 
     def __init__(self, allowed: Limits) -> None:

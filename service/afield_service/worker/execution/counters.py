@@ -15,7 +15,7 @@ _COUNTS = ("ops", "failures", "sent_bytes", "received_bytes")
 class ContextCounters:
     """One context's counts of ops, failures and bytes.
 
-    Only the thread that holds the executor's lock writes them. gRPC's threads read them without it.
+    Only the thread that holds the executor's lock writes them. Other threads read them without it.
     """
 
     __slots__ = (*_COUNTS, "_lease", "_recent_failures")

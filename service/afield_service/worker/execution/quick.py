@@ -23,7 +23,7 @@ class QuickOps:
     Each loop gives the place of the first instruction that it leaves to the runner. They decode for
     themselves and spell out what they could call, since a call takes as long as a small kernel.
 
-    It runs under the executor's lock. gRPC's threads read `latest` without it.
+    It runs under the executor's lock. Other threads read `latest` without it.
     """
 
     def __init__(

@@ -18,7 +18,7 @@ from afield_service.worker.transfer.context_streams import CLIENT
 class Transfers:
     """Runs a context's SEND and RECEIVE instructions, and sends what a READ asks for.
 
-    It runs on afield-executor. gRPC's threads read `running`, which is replaced whole.
+    It runs on afield-executor. Other threads read `running`, which is replaced whole.
     """
 
     def __init__(
