@@ -57,6 +57,7 @@ test-grpc: setup
 	tests/client/namespace/test_against_numpy.py tests/client/user_code/test_py_function.py \
 	tests/faults tests/protos/transports tests/service/coordinator tests/service/worker \
 	tests/service/status/test_closing.py --ignore tests/faults/test_simulation.py
+	AFIELD_TEST_TRANSPORT=grpc $(BIN)/pytest -m script tests/client/runtime/test_interrupts.py
 
 test-scripts: setup
 	$(BIN)/pytest -m script

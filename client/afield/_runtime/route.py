@@ -33,10 +33,8 @@ class Route:
         hello = Hello(
             context_id=lease.context_id, context_key=lease.context_key, worker=worker.incarnation
         )
-        nearby, deadline_s = (
-            worker.socket if lease.shared_memory else None,
-            self.transport_deadline_s,
-        )
+        nearby = worker.socket if lease.shared_memory else None
+        deadline_s = self.transport_deadline_s
         try:
             with contextlib.closing(self._stub_to(worker, name)) as stub:
                 stub.was_reached = not self.direct

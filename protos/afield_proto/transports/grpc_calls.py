@@ -1,5 +1,6 @@
 """Carries a stream's frames on a streaming gRPC call."""
 
+import _thread
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -7,6 +8,7 @@ from typing import Any
 
 import grpc
 
+from afield_core.errors import ClusterUnreachableError
 from afield_proto.transports.rpc import Stub
 from afield_proto.transports.transport import Listener, Transport
 
@@ -40,6 +42,13 @@ class CallingEnd(_CallEnd):
 
     def __init__(self, stub: Stub) -> None:
         super().__init__()
+        try:
+            # A call whose threads cannot start is left half made, and its channel never closes.
+            _thread.start_new_thread(tuple, ())
+        except RuntimeError as error:
+            raise ClusterUnreachableError(
+                f"a call to {stub.address} needs a thread: {error}"
+            ) from None
         self._call = stub.start("Stream", self._written_frames())
 
     def listen(self, listener: Listener) -> None:

@@ -122,8 +122,8 @@ def dial(
 ) -> SocketEnd | None:
     """A connection to the worker that has this socket, or None if it has to go over gRPC.
 
-    A busy worker is waited for. After each `silence_s` without a byte, here or in `listen`, one
-    that has been stopped raises ClusterUnreachableError, as an unanswered ping would.
+    After each `silence_s` without a byte, here or in `listen`, a worker that
+    has been stopped raises ClusterUnreachableError, as an unanswered ping would.
     """
 
     def check() -> None:
@@ -158,12 +158,16 @@ def dial(
 
 def _give_proof(connection: socket.socket, access: Access, on_silence: Callable[[], None]) -> bool:
     connection.sendall(own := secrets.token_bytes(_NONCE_BYTES), socket.MSG_NOSIGNAL)
+    give_up_at = time.monotonic() + _PROOF_TIMEOUT_S
     while True:
         try:
             answer = _exactly(connection, _NONCE_BYTES + _PROOF_BYTES)
             break
         except BlockingIOError:
             on_silence()
+            # A worker that is out of descriptors accepts nobody, and may still be reached by gRPC.
+            if time.monotonic() > give_up_at:
+                return False
     nonces, given = own + answer[:_NONCE_BYTES], answer[_NONCE_BYTES:]
     if is_proved := hmac.compare_digest(given, _proof(access, "worker", nonces)):
         connection.sendall(_proof(access, "dialler", nonces), socket.MSG_NOSIGNAL)

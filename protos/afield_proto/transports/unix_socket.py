@@ -77,11 +77,13 @@ class SocketEnd(Transport):
             self._writing.release()
         if sent == len(data):
             return True
+        rest = memoryview(data)[sent:]
         try:
             # Unlike `Thread.start`, this takes no lock, and a finalizer may be the writer.
-            _thread.start_new_thread(self._write_rest, (memoryview(data)[sent:],))
+            _thread.start_new_thread(self._finish, (rest,))
         except RuntimeError:
-            self.close()
+            # Early releases of Python 3.12 start no thread while the program exits.
+            return self._write_rest(rest)
         return False
 
     def listen(self, listener: Listener) -> None:
@@ -143,11 +145,15 @@ class SocketEnd(Transport):
             except OSError:
                 return b""
 
-    def _write_rest(self, rest: memoryview) -> None:
+    def _finish(self, rest: memoryview) -> None:
+        if self._write_rest(rest):
+            self._note_written()
+
+    def _write_rest(self, rest: memoryview) -> bool:
         try:
             with self._writing:
                 self._socket.sendall(rest, socket.MSG_NOSIGNAL)
         except OSError:
             self.close()
-        else:
-            self._note_written()
+            return False
+        return True

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import shutil
 import socket
 import struct
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -17,7 +19,7 @@ import pytest
 import afield as af
 from afield_proto import limits
 from afield_proto.endpoint.access import Access
-from afield_proto.transports import local, rpc
+from afield_proto.transports import grpc_calls, local, rpc, unix_socket
 from afield_proto.transports.unix_socket import SocketEnd
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import LocalSocket
@@ -338,7 +340,16 @@ def test_a_programs_own_sigpipe_and_default_timeout_do_not_touch_a_socket(daemon
     assert (program.wait(60), program.log) == (0, "None False None\n")
 
 
-def test_frames_of_any_size_arrive_whole_through_a_socket_with_little_room():
+def no_thread(*arguments):
+    raise RuntimeError("can't create new thread at interpreter shutdown")
+
+
+@pytest.mark.parametrize("has_threads", [True, False])
+def test_frames_of_any_size_arrive_whole_through_a_socket_with_little_room(
+    monkeypatch, has_threads
+):
+    if not has_threads:
+        monkeypatch.setattr(unix_socket, "_thread", SimpleNamespace(start_new_thread=no_thread))
     near, far = socket.socketpair()
     writer, reader = SocketEnd(near, MiB), SocketEnd(far, MiB)
     near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
@@ -354,7 +365,28 @@ def test_frames_of_any_size_arrive_whole_through_a_socket_with_little_room():
         writer.release()
 
     writer.on_written = write_on
-    write_on()
+    in_thread(write_on)
     reader.listen(heard.append)
     reader.release()
     assert heard == frames
+
+
+def test_a_dial_over_grpc_that_can_start_no_thread_fails_and_says_so(cluster, monkeypatch):
+    monkeypatch.setattr(grpc_calls, "_thread", SimpleNamespace(start_new_thread=no_thread))
+    context = af.connect(cluster.address, shared_memory=False, transport_deadline="1s")
+    with context, pytest.raises(af.WorkerLostError, match="needs a thread"):
+        af.ones(1).wait(30)
+
+
+@needs_sockets
+def test_a_worker_that_is_out_of_descriptors_is_reached_over_grpc(daemons, monkeypatch):
+    monkeypatch.setattr(local, "_PROOF_TIMEOUT_S", 0)
+    address = daemons.up(workers=1).address
+    with af.connect(address, shared_memory=False) as first:
+        af.ones(1).wait()
+        resource.prlimit(first.workers[0].pid, resource.RLIMIT_NOFILE, (3, 3))
+        # The listener has set a descriptor aside for the next connection.
+        with af.connect(address) as second, af.connect(address) as third:
+            for context in (second, third):
+                assert af.ones(1, device=context.devices[0]).wait(60).tolist() == [1]
+            assert not is_on_socket(third.devices[0])

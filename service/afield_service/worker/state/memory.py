@@ -66,7 +66,7 @@ class Memory:
 class Account:
     """The memory that one context holds, or that the shared variables do.
 
-    afield-executor, afield-kernel and the gRPC threads that bring arrays use it, under
+    afield-executor, afield-kernel and the threads that bring arrays use it, under
     `Memory.lock`. `settle` is a single store, and takes no lock.
     """
 

@@ -15,7 +15,7 @@ from afield_proto.v1 import stream_pb2 as pb
 class Scope(Cancellable):
     """This worker's copy of one of the client's cancel scopes.
 
-    gRPC's threads, afield-alarms (a timeout), afield-executor (`fail_fast`) and whichever thread
+    Receiving threads, afield-alarms (a timeout), afield-executor (`fail_fast`) and whichever thread
     ends the context cancel it, under the lock of `afield_core.cancellation`. `reason` is read
     without it.
     """
@@ -39,8 +39,8 @@ class Scope(Cancellable):
 class Scopes:
     """A context's scopes by id. A cancel of one tells the client, and wakes the executor.
 
-    gRPC's threads add scopes under `_lock`. afield-executor looks them up and retires them without
-    it, each by one step on a dict.
+    Receiving threads add scopes under `_lock`. afield-executor looks them up and retires them
+    without it, each by one step on a dict.
     """
 
     def __init__(
