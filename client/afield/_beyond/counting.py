@@ -40,8 +40,12 @@ def histogram(
 
 
 def _bound(given: Any) -> Any:
-    """A NumPy float keeps its type, which has a say in that of the edges."""
-    return given if isinstance(given, np.floating) else arguments.number(given)
+    """A NumPy number has a say in the dtype of the edges, and so does a 0-d tensor."""
+    if not hasattr(given, "dtype"):
+        return given
+    typed = given.dtype.type(arguments.number(given))
+    # An attribute's integer loses its type, so a wide one goes as the float that it promotes to.
+    return np.float64(typed) if typed.dtype.kind in "iu" and typed.itemsize > 2 else typed
 
 
 def unique(

@@ -51,6 +51,7 @@ def read_a_failure():
 WAITS = {
     "a mask": lambda ctx, x: x[x > 0],
     "nonzero": lambda ctx, x: af.nonzero(x[0]),
+    "several shapes": lambda ctx, x: af.unique_all(x),
     "a checked op": lambda ctx, x: af.linalg.inv(x),
     "wait": lambda ctx, x: x.wait(),
     "await": lambda ctx, x: asyncio.run(awaited(x)),

@@ -35,7 +35,7 @@ _SITE_LIMIT = 400
 # These two bound how long a batch may keep the thread that takes its stream's frames.
 _SHORT_BATCH_BYTES = 2048
 _SHORT_OP_NS = 100_000
-_READ_WORDS = decoder.WORDS[pb.READ]
+_QUESTION_WORDS: dict[int, int] = {n: decoder.WORDS[n] for n in (pb.READ, pb.DESCRIBE, pb.WAIT)}
 
 
 class Executor:
@@ -139,13 +139,13 @@ class Executor:
         self._batches.add(batch)
 
     def _run_short(self, words: list[int], constants: list[Any]) -> int:
-        at, end = self._quick.run(words, 0, self._definitions, constants, _SHORT_OP_NS), len(words)
-        while at + _READ_WORDS <= end and words[at] == pb.READ:
-            if not self._requests.read_at_once(words[at + 1], words[at + 2]):
+        at, end = 0, len(words)
+        while (at := self._quick.run(words, at, self._definitions, constants, _SHORT_OP_NS)) < end:
+            following = at + _QUESTION_WORDS.get(words[at], end + 1)
+            if following > end or not self._requests.answer_at_once(*words[at:following]):
                 break
-            at += _READ_WORDS
-            if at < end:
-                at = self._quick.run(words, at, self._definitions, constants, _SHORT_OP_NS)
+            if (at := following) == end:
+                break
         return at
 
     def activity(self) -> pb.Activity:

@@ -25,11 +25,18 @@ class Requests:
         # The latest request that the program has waited for. Ids only rise, so it is a time too.
         self.last_wait = 0
 
-    def read_at_once(self, request: int, tensor_id: int) -> bool:
-        """False if the read might fail or wait, and so is left to `read`."""
-        array = self._store.arrays.get(tensor_id)
-        if array is None or self._store.poisoned or self._state.scope.reason:
+    def answer_at_once(self, opcode: int, request: int, tensor_id: int = 0) -> bool:
+        """For a READ, a DESCRIBE or a WAIT. False if it might fail or wait, and so is left."""
+        if self._store.poisoned or self._state.scope.reason or not self._streams.client.has_room:
             return False
+        if opcode == pb.WAIT:
+            self.wait(request)
+            return True
+        if (array := self._store.arrays.get(tensor_id)) is None:
+            return False
+        if opcode == pb.DESCRIBE:
+            self.describe(request, tensor_id)
+            return True
         if is_sent := self._streams.client.post_if_small(request, array):
             self._counters.sent_bytes += array.nbytes
             self.last_wait = request
