@@ -71,6 +71,8 @@ def check(op, operands, attributes):
         return False
     assert not isinstance(inferred, Exception), f"only inference raised {inferred!r}"
     assert op.estimate_ns(specs, attributes, inferred) >= 0
+    if copies_lengths(op, attributes):
+        check_other_lengths(op, specs, attributes, inferred)
     if op.effect in (Effect.UPDATE, Effect.ASSIGN):
         assert inferred == []
         return True
@@ -87,8 +89,6 @@ def check(op, operands, attributes):
     if op.bind and (bound := op.bind(**attributes)):
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
             np.testing.assert_array_equal(bound(*operands), computed, strict=True)
-    if copies_lengths(op) and not waits:
-        check_other_lengths(op, specs, attributes, inferred)
     if op.effect is Effect.FRESH:
         inputs = [x for x in operands if isinstance(x, np.ndarray)]
         pairs = [*itertools.product(results, inputs), *itertools.combinations(results, 2)]

@@ -12,6 +12,7 @@ from afield import _dispatch
 from afield._dispatch import shortcuts
 from afield._dispatch.handle import Handle
 from afield._dispatch.late_bound import namespace
+from afield._runtime import ambient_state
 from afield_core.op import Op
 
 if TYPE_CHECKING:
@@ -68,9 +69,13 @@ def power(op: Op, square: Op) -> Operator:
     raised, squared = forward(op), unary(square)
 
     def method(self: Tensor, other: Operand, /) -> Any:
-        # NumPy's operator does the same, and for complex numbers it is several times as fast.
-        is_square = type(other) is int and other == 2 and self.dtype.kind in "fc"
-        return squared(self) if is_square and self.shape else raised(self, other)
+        # NumPy's operator squares too. For complex numbers that gives other bits, and for real ones
+        # it is only faster, so there a tape is left the op whose rule the user may have replaced.
+        if type(other) is int and other == 2 and self.shape:
+            ambient, kind = ambient_state.current.get(), self.dtype.kind
+            if kind == "c" or (kind == "f" and not (ambient.tapes or ambient.trace)):
+                return squared(self)
+        return raised(self, other)
 
     return method
 

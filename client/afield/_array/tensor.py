@@ -6,7 +6,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypeAlias
 
 import numpy as np
@@ -18,7 +18,7 @@ from afield._array import items, lost_writes, methods, numpy_functions, operator
 from afield._array.methods import Order
 from afield._array.operators import ACCEPTED, arithmetic, equality, forward
 from afield._array.ufuncs import store
-from afield._dispatch import lost_gradients, shortcuts, transfer
+from afield._dispatch import basic_indexing, lost_gradients, shortcuts, transfer
 from afield._dispatch.arguments import Axes, Integers, integer, integers
 from afield._dispatch.handle import Handle
 from afield._dispatch.late_bound import namespace
@@ -168,6 +168,7 @@ class Tensor(Handle):
         return complex(self._as_number("complex"))
 
     def __index__(self) -> int:
+        basic_indexing.refuse_read(sys._getframe().f_back)
         if self.dtype.kind not in "iu":
             raise TypeError(f"a tensor of {self.dtype} cannot serve as an integer")
         return operator.index(self._as_number("int"))
@@ -474,5 +475,15 @@ class Tensor(Handle):
         """`afield.permute_dims` of this tensor. The axes may be separate arguments."""
         return namespace.permute_dims(self, axes[0] if len(axes) == 1 else axes or None)
 
+
+def _name_methods() -> None:
+    """Those that were made elsewhere need their names here, for `help` and for pickle."""
+    for name, method in vars(Tensor).items():
+        if isinstance(method, FunctionType) and name.startswith("__") and name != "__trunc__":
+            method.__module__, method.__name__ = __name__, name
+            method.__qualname__ = f"Tensor.{name}"
+
+
+_name_methods()
 
 Operand: TypeAlias = Tensor | Scalar | Array | Sequence[Any]

@@ -7,7 +7,7 @@ has the estimates for the longest axes that it may serve, so only small ops shar
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import le
 from typing import Any, NamedTuple
 
@@ -15,7 +15,15 @@ import numpy as np
 
 from afield._dispatch import planning
 from afield._dispatch.handle import Handle, PlacedSpec, SpecsByShape
-from afield._dispatch.planning import FIRST_OPERAND, Plan, Planned, Signature, plans, shared_plans
+from afield._dispatch.planning import (
+    FIRST_OPERAND,
+    Plan,
+    Planned,
+    Signature,
+    adapted,
+    plans,
+    shared_plans,
+)
 from afield_core import ops
 from afield_core.op import Family, Op
 from afield_core.ops import indexing, views
@@ -44,8 +52,6 @@ _SHORT = 63
 # A loop that never repeats a length must not push other plans out of the cache.
 _MOST_ADAPTED = 4096
 
-_adapted: list[Signature] = []
-
 
 class _Shared(NamedTuple):
     """A plan, the longest axes that it serves, and which of them make up its result."""
@@ -56,7 +62,10 @@ class _Shared(NamedTuple):
     picks: list[int]
 
 
-def copies_lengths(op: Op) -> bool:
+def copies_lengths(op: Op, attributes: Mapping[str, Any]) -> bool:
+    # A pattern may hold the length of a slice, which the value's must match.
+    if op is indexing.SETITEM and tuple in map(type, attributes.get("pattern", ())):
+        return False
     return op in _ALSO_COPYING or (op.family is not Family.OTHER and ops.is_built_in(op))
 
 
@@ -86,18 +95,21 @@ def adapt(signature: Signature) -> Planned | None:
     if not all(map(le, lengths, ceilings)):
         return None
     planned = plan, None if results is None else results[tuple([lengths[n] for n in picks])]
-    if len(_adapted) >= _MOST_ADAPTED:
-        stale = _adapted.copy()
-        _adapted.clear()
+    if len(adapted) >= _MOST_ADAPTED:
+        stale = adapted.copy()
+        adapted.clear()
         for each in stale:
             plans.pop(each, None)
-    _adapted.append(signature)
+    adapted.append(signature)
     plans[signature] = planned
     return planned
 
 
 def remember(
-    signature: Signature, operands: Sequence[Any], make: Callable[[Sequence[Any]], Plan]
+    signature: Signature,
+    operands: Sequence[Any],
+    attributes: Mapping[str, Any],
+    make: Callable[[Sequence[Any]], Plan],
 ) -> Planned:
     """Plan for the operands. If the line has had other lengths before, plan for more of them too.
 
@@ -105,7 +117,7 @@ def remember(
     """
     plan = make(operands)
     planning.remember(plans, signature, plan.planned)
-    if copies_lengths(plan.op) and _is_small(plan):
+    if copies_lengths(plan.op, attributes) and _is_small(plan):
         key, lengths = _split(signature)
         # The size class is left out, so that a growing length is shared as it enters the next.
         if (line := key[:-1]) not in shared_plans:

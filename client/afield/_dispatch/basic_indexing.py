@@ -66,7 +66,7 @@ def locate(key: Any, shape: Shape) -> Located | None:
                         return _ROW, (right - left,), (row, left, right, 1)
         return _locate_any(key if type(key) is tuple else (key,), shape)
     except (IndexError, TypeError, ValueError):
-        # There are more indices than axes, or a slice is malformed.
+        # There are more indices than axes, or a slice is malformed or holds a tensor.
         return None
 
 
@@ -84,7 +84,7 @@ def _locate_any(parts: tuple[Any, ...], shape: Shape) -> Located | None:
                 selected += (length,)
             integers += span
             pattern += SPAN
-        elif type(part) is int or isinstance(part, np.integer):
+        elif type(part) is int or (isinstance(part, np.integer) and part.dtype.kind != "m"):
             if not -shape[axis] <= (position := part.__index__()) < shape[axis]:
                 return None
             integers.append(position)
@@ -105,6 +105,12 @@ def _locate_any(parts: tuple[Any, ...], shape: Shape) -> Located | None:
             return None
         axis += 1
     return pattern, selected + shape[axis:], integers
+
+
+def refuse_read(reader: FrameType | None) -> None:
+    """Makes `locate` give up at a tensor in a slice, which the general way then reads just once."""
+    if reader and reader.f_globals is globals():
+        raise TypeError("a slice's bound is a tensor")
 
 
 def _stepped(positions: range, axis_length: int) -> tuple[int, tuple[int, int, int]]:
@@ -145,6 +151,7 @@ def plan_assignment(
     return any_length.remember(
         signature,
         [window.spec, value],
+        {},
         lambda given: _plan(SETITEM, pattern, given, window, caller),
     )
 

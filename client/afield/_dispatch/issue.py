@@ -161,7 +161,7 @@ def _plan(
     def make(given: Sequence[Any]) -> Plan:
         return Plan(op, planning.infer(op, given, attributes), given, device, caller)
 
-    return any_length.remember(signature, operands, make)
+    return any_length.remember(signature, operands, attributes, make)
 
 
 def _issue_converted(
@@ -225,8 +225,8 @@ def _issue_general(
     results = list(map(new_tensor, plan.result_specs))
     if open_tapes and not is_unknown:
         check_op(op, operands, results, plan.site)
-    if op.effect in WRITES or op.assigns:
-        mask_counts.before_write(operands if op.assigns else operands[:1])
+    if op.effect in WRITES:
+        mask_counts.before_write(operands[:1])
     plan.enqueue(results, sent, scope)
     if op.outlives:
         plan.stream.outliving_work = done = plan.stream.ask(pb.SYNC)
@@ -249,7 +249,11 @@ def _learn_shapes(
     if mask is not None and (spec := mask_counts.selected(operands[0], mask)):
         results[0]._set_spec(spec)
         return
-    for result in results:
-        result._set_spec(scalars.with_scalar_flag(result._ask(pb.DESCRIBE), op, (), {}))
+    # The others' answers come before the last one's, so that there is one wait for all.
+    stream, (*others, last) = results[0]._placed.stream, results
+    checks = [stream.ask(pb.CHECK, result._id, flush=False) for result in others]
+    last_spec = last._ask(pb.DESCRIBE)
+    for result, spec in zip(results, [*map(stream.outcome_of, checks), last_spec], strict=True):
+        result._set_spec(scalars.with_scalar_flag(spec, op, (), {}))
     if mask is not None:
         mask_counts.note(mask, results[0])

@@ -48,8 +48,9 @@ Signature: TypeAlias = tuple[Any, ...]
 Planned: TypeAlias = "tuple[Plan, PlacedSpec | None]"
 
 plans: dict[Signature, Planned] = {}
-# The plans that serve many shapes, which `any_length.py` keeps.
+# For `any_length.py`: the plans that serve many shapes, and the signatures that it has given one.
 shared_plans: dict[Hashable, Any] = {}
+adapted: list[Signature] = []
 _inferences: dict[Hashable, Inference] = {}
 
 
@@ -149,6 +150,7 @@ def remember(cache: dict[Any, Any], key: Hashable, value: object) -> None:
 def forget_all() -> None:
     plans.clear()
     shared_plans.clear()
+    adapted.clear()
     forget_specs()
 
 

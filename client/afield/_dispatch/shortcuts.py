@@ -127,48 +127,48 @@ def unary(op: Op, general: _Function, **attributes: Any) -> _Function:
 
 
 def binary(op: Op, general: _Function, *, is_reflected: bool = False) -> _Function:
-    """Where `general(x, y)` issues the op on the two, and gives `x` if the op is a write.
+    """Where `general(x1, x2)` issues the op on the two, and gives `x1` if the op is a write.
 
     A scalar cannot be written to, so Python is then told to try the plain operator.
     """
     is_write = op.effect is not Effect.FRESH
 
     @functools.wraps(general)
-    def function(x: Any, y: Any, /) -> Any:
+    def function(x1: Any, x2: Any, /) -> Any:
         ambient, tensor_type = _current_ambient(), namespace.Tensor
-        if type(x) is not tensor_type or open_tapes or ambient.tapes or ambient.trace:
-            return general(x, y)
-        if is_write and x._placed.is_scalar:
+        if type(x1) is not tensor_type or open_tapes or ambient.tapes or ambient.trace:
+            return general(x1, x2)
+        if is_write and x1._placed.is_scalar:
             return NotImplemented
         key: object
         sent: Any
-        if type(y) is tensor_type:
-            key, sent = y._placed, y._id
-        elif type(y) is float:
-            key, sent = float, y
-        elif type(y) is int and y >= 0:
-            key, sent = y.bit_length(), y
+        if type(x2) is tensor_type:
+            key, sent = x2._placed, x2._id
+        elif type(x2) is float:
+            key, sent = float, x2
+        elif type(x2) is int and x2 >= 0:
+            key, sent = x2.bit_length(), x2
         else:
-            key, sent = constant(y)
+            key, sent = constant(x2)
         try:
             caller = _frame_at(1)
         except ValueError:
-            return general(x, y)
+            return general(x1, x2)
         signature: Signature
         if is_reflected:
-            signature = op, id(caller.f_code), caller.f_lasti, ambient.device, None, key, x._placed
+            signature = op, id(caller.f_code), caller.f_lasti, ambient.device, None, key, x1._placed
         else:
-            signature = op, id(caller.f_code), caller.f_lasti, ambient.device, None, x._placed, key
+            signature = op, id(caller.f_code), caller.f_lasti, ambient.device, None, x1._placed, key
         planned = _planned(signature) or _find(signature, caller)
         if planned is None:
-            return general(x, y)
+            return general(x1, x2)
         plan, placed = planned
         if is_write:
-            queue_write([plan, x._id, sent], x, ambient.scope)
-            return x
+            queue_write([plan, x1._id, sent], x1, ambient.scope)
+            return x1
         if not plan.is_plain:
-            return general(x, y)
-        entry = [plan, 0, sent, x._id] if is_reflected else [plan, 0, x._id, sent]
+            return general(x1, x2)
+        entry = [plan, 0, sent, x1._id] if is_reflected else [plan, 0, x1._id, sent]
         return queue_op(entry, placed, ambient.scope)
 
     return function  # type: ignore[return-value]

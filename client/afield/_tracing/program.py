@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from afield._array.tensor import Tensor
-from afield._dispatch import apply, transfer
+from afield._dispatch import apply, mask_counts, transfer
 from afield._dispatch.call_site import calling_site
 from afield._dispatch.handle import Handle
 from afield._dispatch.recording import Storage, share_storage, storage_of, tell_tapes
@@ -90,6 +90,8 @@ class Program:
         registered = self._registered.get(bool(tapes)) or self._register(bool(tapes))
         given: Any
         inputs = registered.code, *arguments, *self._captured
+        if trace.written:
+            mask_counts.before_write(inputs)
         if tapes:
             with ambient_state.changed(tapes=()):
                 given = apply(registered.op, *inputs, device=self._device)

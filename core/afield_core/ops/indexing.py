@@ -35,7 +35,7 @@ POSITION = "i"
 # The next operand: a tensor of integers or a mask.
 ARRAY = "a"
 # The next three operands: the start, stop and step of a slice. Their values decide the shape, which
-# inference may not see. So only a client that has worked the shape out by itself sends this.
+# inference may not see. So a client works the shape out by itself, and only a device infers this.
 SPAN = "s"
 # A pair is the length and the step of a slice, and the next operand is its start. None, Ellipsis
 # and the bools mean what they do to NumPy.

@@ -197,6 +197,8 @@ def test_a_rule_can_be_registered_for_an_op(ctx):
         af.register_gradient(ruleless, lambda xp, at, gradient, index: gradient * 7)
         af.register_gradient("round")(lambda xp, at, gradient, index: gradient)
         assert af.grad(lambda x: af.round(tanh(x)))(0.0).item() == 7
+        af.register_gradient("pow", lambda xp, at, gradient, index: gradient * 9)
+        assert af.grad(lambda x: (x**2).sum())(af.ones(2)).tolist() == [9, 9]
     finally:
         graph.registered_rules.clear()
 

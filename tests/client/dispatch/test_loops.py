@@ -1,16 +1,22 @@
 """A line that runs again takes a shorter way, and still does what NumPy does with new input."""
 
 import _thread
+import gc
 import operator
+import pickle
 import queue
 import warnings
+import weakref
 
 import numpy as np
 import pytest
 
 import afield as af
+from afield_proto.v1.stream_pb2 import Definition
+from daemons import until
 from differential.agreement import assert_same, lines
 from differential.refusals import builtin_class
+from scenes import failing
 
 
 def outcome(function, *arguments):
@@ -105,6 +111,51 @@ def test_one_line_takes_operands_of_any_lengths(ctx, expression):
         lengths = [pick(rng, [0, 1, 2, 3, 4, 5, 9, 17, 70]) for _ in range(2)]
         x, y = (rng.random([pick(rng, lengths) for _ in range(rng.integers(1, 3))]) for _ in "xy")
         agree(function, (np, x, y), (af, af.asarray(x), pick(rng, [y, af.asarray(y)])))
+
+
+def test_one_line_checks_each_value_against_a_slice_beside_an_index_array(ctx):
+    def put(x, rows, value):
+        x[rows, 0:3] = value
+        return x
+
+    for n, length in [(10, 3), (11, 3), (11, 2), (12, 3), (12, 4)]:
+        local = np.zeros((n, n)), np.array([0]), np.ones(length)
+        agree(put, local, [af.asarray(each) for each in local])
+
+
+SLICED_BY_A_TENSOR = (
+    "m[k:]; m[k::2]; m[k:, -1]; m[0, :k]; m[:, k:]; m[k:, [0]]; m.__setitem__(s_[k:], 1)"
+)
+
+
+@pytest.mark.parametrize("expression", lines(SLICED_BY_A_TENSOR))
+def test_a_tensor_in_a_slice_is_read_once_and_its_failure_is_raised(client, expression):
+    function = eval(f"lambda m, k: {expression}", {"s_": np.s_})
+    m, k, reads = af.eye(4), af.asarray(2), client.stats().reads
+    result = function(m, k)
+    assert client.stats().reads == reads + 1
+    assert_same(result, function(np.eye(4), 2))
+    k[...] = failing()[0]
+    with pytest.raises(IndexError, match="1 write was skipped"):
+        function(m, k)
+
+
+def test_a_closed_context_is_not_kept_by_its_shared_plans(cluster):
+    def use_a_context():
+        with af.connect(cluster.address) as context:
+            x = af.ones(30)
+            assert [float((x[:i] + x[:i]).sum()) for i in range(30)] == list(range(0, 60, 2))
+            return weakref.ref(context.devices[0]._stream)
+
+    # The latest one is remembered, for the error that its use would raise.
+    stream, _ = use_a_context(), use_a_context()
+    until(lambda: gc.collect() >= 0 and stream() is None)
+
+
+@pytest.mark.parametrize("name", ["__getitem__", "__setitem__", "__neg__", "__add__", "sum"])
+def test_a_bound_method_keeps_its_name_and_can_be_pickled(ctx, name):
+    method = pickle.loads(pickle.dumps(getattr(af.arange(3), name)))
+    assert (method.__name__, method.__self__.tolist()) == (name, [0, 1, 2])
 
 
 def test_a_loop_of_new_lengths_needs_few_definitions(client):
@@ -228,6 +279,24 @@ def test_a_mask_is_counted_again_after_a_write(ctx, change):
         m = x > 2
         assert x[m].tolist() == [3]
         change(m)
+        assert x[m].tolist() == [0, 3]
+
+
+def test_an_interrupt_just_after_a_write_is_queued_leaves_no_old_count(client, monkeypatch):
+    def interrupted(entry):
+        role = type(entry) is list and entry[0].definition.role
+        put(entry)
+        if role in (Definition.WRITES, Definition.ASSIGNS):
+            raise KeyboardInterrupt
+
+    stream = client.devices[0]._stream
+    x, put = af.arange(4), stream.put
+    for change in [*CHANGES.values(), af.function(lambda m: through_a_view(m) or m.sum())] * 2:
+        m = x > 2
+        assert x[m].tolist() == [3]
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(stream, "put", interrupted)
+            change(m)
         assert x[m].tolist() == [0, 3]
 
 

@@ -37,7 +37,7 @@ class Chain:
 
     Its last op may be a write to a tensor from outside. It then waits only for releases.
 
-    It belongs to afield-executor. gRPC's threads call only `instructions`, which reads a copy.
+    It belongs to afield-executor. Other threads call only `instructions`, which reads a copy.
     """
 
     def __init__(self, state: RunState, first: Definition) -> None:

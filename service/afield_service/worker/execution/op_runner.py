@@ -36,7 +36,7 @@ _BLOCK_SIZE = 2**17
 class OpRunner:
     """Runs one op, or one fused chain, with the checks for failures, cancels and memory.
 
-    It runs on afield-executor. gRPC's threads read `running`, which is one look into a dict.
+    It runs on afield-executor. Other threads read `running`, which is one look into a dict.
     """
 
     def __init__(

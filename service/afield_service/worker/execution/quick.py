@@ -39,7 +39,7 @@ class QuickOps:
         self.latest: Definition | None = None
         # What quick ops may still make before the memory limit is looked at again.
         self._allowance = self._granted = 0
-        # Raised by the write that `run` has stopped at.
+        # Raised by the write that `run` has stopped at, which is the next instruction to be run.
         self._error: Exception | None = None
         # Set by `FunctionCalls`: runs a traced function that is as brief as a quick op, or says no.
         self.run_call: Callable[[Definition, list[int], float], bool] = lambda *_: False
