@@ -21,6 +21,7 @@ Order: TypeAlias = Sequence[int]
 _Part = TypeVar("_Part")
 
 _CACHE_LINE_BYTES = 64
+_VECTOR_LOOP_SIZE = 64
 _COPY_BLOCK_BYTES = 4 * 2**20
 # A block that outgrows the cache is copied past it, which is nearly a tenth faster.
 _LARGE_COPY_BLOCK_BYTES = 16 * 2**20
@@ -50,6 +51,8 @@ def cut_evenly(shape: Shape, most: int, threads: int) -> Iterator[Block]:
     size, row = math.prod(shape), math.prod(shape[1:])
     count = math.ceil(size / most / threads) * threads
     even = math.ceil(shape[0] / count) * row if shape[0] >= count else math.ceil(size / count)
+    # NumPy ends an array with a loop for single elements, which can give a NaN another sign.
+    even += -even % _VECTOR_LOOP_SIZE if row == 1 else 0
     # With fewer than three, `cut` could not avoid a lone element.
     return cut(shape, min(max(even, 3), most))
 

@@ -33,9 +33,6 @@ def histogram(
         operands.insert(1, bins)
     bounds = None if range is None else tuple(map(_bound, range))
     counts, edges = apply_many(HISTOGRAM, *operands, bins=rule, range=bounds, density=bool(density))
-    if bounds is None and type(rule) is int:
-        # Values that are not finite have no range, which NumPy raises at the call.
-        counts.wait()
     return counts, edges
 
 

@@ -41,12 +41,12 @@ def _histogram(
 def _infer_histogram(
     x: Spec | Scalar, *rest: Spec, bins: int | str | None, range: Any, density: bool
 ) -> list[Spec] | DataDependent:
-    """A count of bins decides the shapes. For a rule or for edges the caller waits."""
+    """A count of bins and a range decide the shapes and errors. Otherwise the caller waits."""
     # Of any other operands, the kernel's own checks are to reach the caller.
     is_plain = all(isinstance(each, Spec) and each.shape == spec_of(x).shape for each in (x, *rest))
     if type(bins) is not int or bins > _MOST_BINS_TRIED or not is_plain:
         return DataDependent(2)
-    if spec_of(x).dtype.kind not in "iuf":
+    if range is None or spec_of(x).dtype.kind not in "iuf":
         return DataDependent(2)
     tried = probe(_histogram, x, *rest, bins=bins, range=range, density=density)
     return [Spec(each.shape, each.dtype) for each in tried]

@@ -11,6 +11,7 @@ from afield_core.ops import table
 from afield_service.config.settings import WorkerSettings
 from afield_service.worker.kernels import fusion, strategy
 from afield_service.worker.kernels.fused_program import program_for
+from afield_service.worker.ops.crew import Crew
 from afield_service.worker.ops.definition import Definition
 from afield_service.worker.ops.kernel_env import KernelEnv
 
@@ -46,7 +47,7 @@ def test_a_large_copy_or_fill_meets_its_cancel(name, operands, attributes):
     settings = WorkerSettings()
     message = planning.infer(table()[name], operands, attributes).definition
     memory = SimpleNamespace(empty=lambda spec, order=None: np.empty(spec.shape, spec.dtype))
-    env = KernelEnv(cancelled, memory, 1, 1, settings.step_s * 1e9, 2**15)
+    env = KernelEnv(cancelled, memory, 1, 1, settings.step_s * 1e9, 2**15, Crew())
     helpers = SimpleNamespace(run=lambda definition, operands, env: env.check())
 
     chosen = strategy.choose(Definition(message, settings), operands, env, helpers)
@@ -63,7 +64,9 @@ def test_a_costly_chain_looks_for_its_cancel_more_often_than_a_cheap_one():
         definition = Definition(planning.infer(table()[name], [x], {}).definition, settings)
         steps = [(definition.block_kernel, n + 1, (n,)) for n in range(6)]
         registers, counted = [x, *[None] * 6], []
-        env = KernelEnv(lambda: counted.append(None), memory, 1, 1, settings.step_s * 1e9, x.size)
+        env = KernelEnv(
+            lambda: counted.append(None), memory, 1, 1, settings.step_s * 1e9, x.size, Crew()
+        )
         program = program_for(steps, registers, x.shape, [6])
         fusion.allocate(program, registers, x.shape, env)
         fusion.run(program, registers, x.shape, 6 * definition.cost_ns, env, env.check)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import afield as af
+from daemons import until
 from differential.draws import chance, integer, pick
 from differential.programs import run_program
 from scenes import failing, minutes_of_work
@@ -334,3 +335,37 @@ def every_op_fused():
 @pytest.mark.parametrize("seed", range(25))
 def test_a_random_program_matches_numpy_with_its_writes_fused(every_op_fused, seed):
     run_program(every_op_fused, 2000 + seed)
+
+
+def test_a_write_that_its_values_make_slow_is_stopped_and_never_read_half_done(monkeypatch):
+    monkeypatch.setenv("AFIELD_KERNEL_STEP", "1s")
+    with af.connect() as context:
+        u, stream = af.full(12_000_000, 1e300).wait(), context.devices[0]._stream
+
+        def is_running():
+            stream.ask_activity()
+            return stream.activity and stream.activity.op == "remainder_in_place"
+
+        with af.CancellationManager() as manager:
+            u %= 1e-300
+        until(lambda: is_running() and stream.activity.running_s > 0.05)
+        manager.cancel()
+        for _ in range(2):
+            with pytest.raises(af.CancelledError):
+                u[:1].numpy()
+        u[...] = 1
+        assert float(u.sum()) == u.size
+
+
+def test_no_large_op_runs_ahead_of_the_release_that_makes_room_for_it():
+    with af.connect(memory_limit="12MiB"):
+        x = af.ones(2**20).wait()
+        positive = x > 0
+        del x
+        assert float(af.zeros(2**20).sum()) == 0 and bool(positive.all())
+
+
+def test_the_blocks_of_a_long_vector_leave_no_mark_in_its_nans(ctx):
+    nans = np.full(1_000_003, np.nan)
+    x = af.asarray(nans)
+    assert (x + -x).tobytes() == (nans + -nans).tobytes()

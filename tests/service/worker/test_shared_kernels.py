@@ -64,6 +64,11 @@ def test_the_bounds_of_a_histogram_have_their_say_in_its_edges(ctx, dtype):
             assert_identical(*pair)
 
 
+def test_whether_a_histogram_has_too_many_bins_depends_on_the_datas_range(ctx):
+    values = (np.random.default_rng(0).random(1000) * 100).astype("float16")
+    assert_identical(af.histogram(af.asarray(values), 1100)[0], np.histogram(values, 1100)[0])
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_histogram_finds_no_range_for_values_that_are_not_finite(ctx, bad):
     values = np.arange(200_000.0)

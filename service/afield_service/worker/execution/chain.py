@@ -121,7 +121,9 @@ class Chain:
         """Whether an op runs ahead of the chain."""
         self.passed += 1
         is_view = definition.op.effect is Effect.VIEW
-        is_light = is_view or (definition.is_brief and definition.only_computes)
+        # A large result may need the memory that a held-back release would free.
+        has_room = definition.is_quick or not self.released
+        is_light = is_view or (definition.is_brief and definition.only_computes and has_room)
         if not is_light or self.write or self.passed > _MOST_PASSED:
             return False
         return self.results.keys().isdisjoint(arguments[: len(arguments) - definition.integers])

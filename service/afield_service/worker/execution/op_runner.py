@@ -198,8 +198,8 @@ class OpRunner:
             share.block_threads,
             self._runtime.settings.step_s * 1e9,
             self._block_size,
-            device,
             self._crew,
+            device,
         )
 
 

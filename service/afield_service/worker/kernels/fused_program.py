@@ -13,8 +13,9 @@ from afield_service.worker.ops.block_kernel import ASSIGNMENT, BlockKernel
 
 _REMEMBERED = 512
 # The most that a chain takes of its estimate. That is generous for plain arithmetic, but other ops
-# cost several times as much for complex numbers.
-_EXACT_SHARE, _ROUGH_SHARE = 0.5, 5
+# cost several times as much for complex numbers, and so does any op that reads across the grain.
+# NumPy computes float16 in software.
+_PLAIN_SHARE, _ROUGH_SHARE, _FLOAT16_SHARE = 0.5, 5, 50
 
 
 # One op on numbered registers: its kernel, the register that it fills or updates, and its operands.
@@ -57,6 +58,11 @@ class Program:
         self._may_raise = any(step[0].may_raise(samples[step[1]].dtype) for step in steps)
         inexact = [step for step in steps if not _is_exact(step, samples)]
         self.is_exact = not inexact
+        orders = [_order_of(samples[at]) for at in inputs if values[at].shape == shape]
+        is_plain = self.is_exact and all(order == self.order for order in orders)
+        self._share = _PLAIN_SHARE if is_plain else _ROUGH_SHARE
+        if any(samples[at].dtype == np.float16 for at in used):
+            self._share = _FLOAT16_SHARE
         # Whether it gives the bits that NumPy does for the whole arrays.
         self.is_faithful = not any(_depends_on_blocks(step, values, shape) for step in inexact)
 
@@ -81,9 +87,8 @@ class Program:
         self._halves: tuple[Program | None, Program] | None = None
 
     def is_brief(self, cost_ns: float, step_ns: float) -> bool:
-        """Whether it surely runs to its end within a kernel step, and so need not be stopped."""
-        share = _EXACT_SHARE if self.is_exact else _ROUGH_SHARE
-        return cost_ns * share <= step_ns and not self._may_raise
+        """Whether it should run to its end within a kernel step, and so need not be stopped."""
+        return cost_ns * self._share <= step_ns and not self._may_raise
 
     def halves(
         self, steps: Sequence[Step], values: Sequence[Any], shape: Shape

@@ -1,7 +1,7 @@
 """Runs a chain that ends in a write, such as `u[1:-1] = (u[:-2] + u[2:]) / 2`.
 
-A write that stops half-way ruins its target. So one is made here only if it can run to its end,
-with no look for a cancel: it is brief, and no value can make it fail.
+A write that stops half-way ruins its target. So one is made here only if it should run to its end
+before a cancel has to stop it: it is brief, and no value can make it fail.
 """
 
 import math

@@ -4,6 +4,7 @@ import contextvars
 import functools
 import math
 import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -37,7 +38,7 @@ _Part: TypeAlias = tuple[Block, Shape]
 
 
 class HalfDone(Exception):
-    """A chain has failed after it began to overwrite an array, and so cannot run again."""
+    """A chain has stopped after it began to overwrite an array, and so cannot run again."""
 
     def __init__(self, error: Exception) -> None:
         self.error = error
@@ -72,7 +73,7 @@ def run(
     shape: Shape,
     cost_ns: float,
     env: KernelEnv,
-    check: blocks.Check | None,
+    check: blocks.Check,
     calls: Sequence[Call] | None = None,
 ) -> None:
     """Fill the program's results, and make its write. `calls` stand in for its own."""
@@ -105,9 +106,18 @@ def finish(
     env: KernelEnv,
     calls: Sequence[Call] | None = None,
 ) -> None:
-    """Run a program that overwrites an input, and so must not be stopped."""
+    """Run a program that overwrites an input, and so is stopped only after a whole kernel step.
+
+    It was expected to be over by then, but values such as subnormal numbers can make an op slow.
+    """
+    stoppable_at = time.monotonic() + env.step_ns / 1e9
+
+    def check() -> None:
+        if time.monotonic() > stoppable_at:
+            env.check()
+
     try:
-        run(program, registers, shape, cost_ns, env, None, calls)
+        run(program, registers, shape, cost_ns, env, check, calls)
     except Exception as error:
         raise HalfDone(error) from None
 
@@ -142,15 +152,14 @@ def _run_blocks(
     program: Program,
     calls: Sequence[Call],
     given: list[Any],
-    check: blocks.Check | None,
+    check: blocks.Check,
     parts: Iterable[_Part],
 ) -> None:
     registers, buffers, laid_out = given.copy(), _workbench.buffers, None
     if (missing := len(program.scratch) - len(buffers)) > 0:
         buffers = buffers + [blocks.aligned(_BLOCK_BYTES) for _ in range(missing)]
     for block, shape in parts:
-        if check:
-            check()
+        check()
         if shape != laid_out:
             laid_out = shape
             for index, (at, dtype) in enumerate(program.scratch.items()):

@@ -23,8 +23,8 @@ class KernelEnv(NamedTuple):
     step_ns: float
     # The elements in a block.
     block_size: int
+    crew: Crew
     device: Device = HOST
-    crew: Crew = Crew()
 
     def copy(self, x: Array, order: blocks.Order | None, shape: Shape | None = None) -> Array:
         """A new array in that memory order, broadcast to `shape`. A cancel stops the copying."""
