@@ -20,7 +20,7 @@ from afield._dispatch.late_bound import namespace
 from afield._dispatch.lost_gradients import open_tapes
 from afield._dispatch.planning import plans
 from afield._dispatch.recording import storage_of
-from afield._dispatch.shortcuts import constant, queue_op, queue_write
+from afield._dispatch.shortcuts import constant, find, queue_op, queue_write
 from afield._runtime import ambient_state
 from afield_core.ops.indexing import GATHER, POSITION, SETITEM, SLICE
 
@@ -98,7 +98,11 @@ def set_item(x: Tensor, key: Any, value: Any, /) -> None:
     # It is planned as a write to all that is selected, with the pattern for its attributes.
     window = placed.reshaped[shape]
     signature = SETITEM, id(caller.f_code), caller.f_lasti, None, pattern, window, kind
-    planned = _planned(signature) or plan_assignment(signature, x, value, caller)
+    planned = (
+        _planned(signature)
+        or find(signature, caller)
+        or plan_assignment(signature, x, value, caller)
+    )
     if planned is None:
         return _set_any(x, key, value)
     entry[0] = planned[0]

@@ -8,7 +8,7 @@ has the estimates for the longest axes that it may serve, so only small ops shar
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from operator import le
+from operator import itemgetter, le
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,7 +50,7 @@ _LOOSE_BYTES, _LOOSE_NS = 2**16, 5e4
 # Lengths up to this one are planned for together.
 _SHORT = 63
 # A loop that never repeats a length must not push other plans out of the cache.
-_MOST_ADAPTED = 4096
+_MOST_ADAPTED = 1024
 
 
 class _Shared(NamedTuple):
@@ -59,7 +59,7 @@ class _Shared(NamedTuple):
     plan: Plan
     ceilings: Shape
     results: SpecsByShape | None
-    picks: list[int]
+    pick: Callable[[Shape], Shape]
 
 
 def copies_lengths(op: Op, attributes: Mapping[str, Any]) -> bool:
@@ -71,17 +71,18 @@ def copies_lengths(op: Op, attributes: Mapping[str, Any]) -> bool:
 
 def _split(signature: Signature) -> tuple[Signature, Shape]:
     """All that a shared plan rests on, and the lengths of all the operands after a 0 and a 1."""
-    key = [*signature]
+    key = [*signature[:FIRST_OPERAND]]
     lengths: Shape = (0, 1)
-    for place in range(FIRST_OPERAND, len(key)):
-        operand = key[place]
+    for operand in signature[FIRST_OPERAND:]:
         if type(operand) is PlacedSpec:
             lengths += operand.shape
-            key[place] = operand.reshaped.identity, len(lengths)
+            key += operand.reshaped.identity, len(lengths)
         elif type(operand) is tuple and type(operand[0]) is tuple:
             # The shape and dtype of a NumPy array.
             lengths += operand[0]
-            key[place] = None, operand[1], len(lengths)
+            key += (None, operand[1]), len(lengths)
+        else:
+            key += operand, None
     return (*key, *map(lengths.index, lengths), (max(lengths) | _SHORT).bit_length()), lengths
 
 
@@ -91,10 +92,10 @@ def adapt(signature: Signature) -> Planned | None:
     shared = shared_plans.get(key)
     if not shared:
         return None
-    plan, ceilings, results, picks = shared
+    plan, ceilings, results, pick = shared
     if not all(map(le, lengths, ceilings)):
         return None
-    planned = plan, None if results is None else results[tuple([lengths[n] for n in picks])]
+    planned = plan, None if results is None else results[pick(lengths)]
     if len(adapted) >= _MOST_ADAPTED:
         stale = adapted.copy()
         adapted.clear()
@@ -155,9 +156,16 @@ def _share(
             plan.definition.serves_many_shapes = True
             picks = list(map(lengths.index, result.shape)) if result else []
             return _Shared(
-                plan, tuple(map(grow, lengths)), result.reshaped if result else None, picks
+                plan, tuple(map(grow, lengths)), result.reshaped if result else None, _picker(picks)
             )
     return None
+
+
+def _picker(places: list[int]) -> Callable[[Shape], Shape]:
+    """It runs no Python. For fewer than two places, only a slice gives a tuple."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 def _grown(operand: Any, grow: Callable[[int], int]) -> Any:

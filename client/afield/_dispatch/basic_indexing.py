@@ -142,8 +142,6 @@ def plan_assignment(
     signature: Signature, x: Tensor, value: Any, caller: FrameType
 ) -> Planned | None:
     signature, caller = at_users_line(signature, caller)
-    if planned := plans.get(signature) or any_length.adapt(signature):
-        return planned
     *_, pattern, window, kind = signature
     is_elsewhere = type(kind) is PlacedSpec and kind.device is not window.device
     if is_elsewhere or not can_travel(SETITEM, (x, value)):

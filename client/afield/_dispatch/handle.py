@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Generator, Hashable
 from types import MethodType
@@ -30,22 +31,25 @@ class PlacedSpec:
     Equal ones are mostly one object, which makes a cheap key for the cache of plans.
     """
 
-    __slots__ = ("device", "dtype", "is_scalar", "reshaped", "shape", "spec", "stream")
+    __slots__ = ("device", "dtype", "is_scalar", "reshaped", "shape", "stream")
 
     def __init__(self, shape: Shape, reshaped: SpecsByShape) -> None:
         self.shape, self.reshaped = shape, reshaped
-        self.device, self.stream, self.dtype, self.is_scalar, rest = reshaped.shared
-        # A loop may need one of these at each step, and `Spec(...)` takes twice as long.
-        self.spec: Spec = tuple.__new__(Spec, (shape, *rest))
+        self.device, self.stream, self.dtype, self.is_scalar = reshaped.shared
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype, self.reshaped.is_readonly, self.is_scalar)
 
 
 class SpecsByShape(dict[Shape, PlacedSpec]):
     """The placed specs that differ in their shape alone. It makes them as they are asked for."""
 
-    __slots__ = ("identity", "shared")
+    __slots__ = ("identity", "is_readonly", "shared")
 
     def __init__(self, like: Spec, device: Device) -> None:
-        self.shared = device, device._stream, like.dtype, like.is_scalar, like[1:]
+        self.shared = device, device._stream, like.dtype, like.is_scalar
+        self.is_readonly = like.readonly
         # Stands for it in a key.
         self.identity = object()
 
@@ -105,12 +109,12 @@ class Handle:
     @property
     def size(self) -> int:
         """The number of elements."""
-        return self._spec.size
+        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
         """The bytes that its elements take."""
-        return self._spec.nbytes
+        return self.size * self.dtype.itemsize
 
     def numpy(self) -> Array:
         """Its values, in a new NumPy array."""

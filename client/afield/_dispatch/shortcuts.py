@@ -94,7 +94,8 @@ def at_users_line(signature: Signature, caller: FrameType) -> tuple[Signature, F
     return (signature[0], id(user.f_code), user.f_lasti, *signature[3:]), user
 
 
-def _find(signature: Signature, caller: FrameType) -> Planned | None:
+def find(signature: Signature, caller: FrameType) -> Planned | None:
+    """A plan that the signature has missed: one under the user's line, or a shared one."""
     if not is_own_package[caller.f_globals.get("__package__")]:
         return adapt(signature)
     signature = at_users_line(signature, caller)[0]
@@ -115,7 +116,7 @@ def unary(op: Op, general: _Function, **attributes: Any) -> _Function:
         except ValueError:
             return general(x)
         signature = op, id(caller.f_code), caller.f_lasti, ambient.device, options, x._placed
-        planned = _planned(signature) or _find(signature, caller)
+        planned = _planned(signature) or find(signature, caller)
         if planned is None or ambient.trace or not planned[0].is_plain:
             return general(x)
         result = queue_op([planned[0], 0, x._id], planned[1], ambient.scope)
@@ -159,7 +160,7 @@ def binary(op: Op, general: _Function, *, is_reflected: bool = False) -> _Functi
             signature = op, id(caller.f_code), caller.f_lasti, ambient.device, None, key, x1._placed
         else:
             signature = op, id(caller.f_code), caller.f_lasti, ambient.device, None, x1._placed, key
-        planned = _planned(signature) or _find(signature, caller)
+        planned = _planned(signature) or find(signature, caller)
         if planned is None:
             return general(x1, x2)
         plan, placed = planned

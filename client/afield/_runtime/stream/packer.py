@@ -74,13 +74,11 @@ class BatchBuilder:
         return word
 
     def add_array(self, array: SmallArray) -> int:
-        word = self.constants.get(array)
-        if word is None:
-            (shape, dtype), data = array
-            word = self.constants[array] = -len(self.batch.constants)
-            message = self.batch.constants.add().array
-            message.spec, message.data = bodies.packed_spec(shape, dtype), data
-            self.inline_bytes += len(data)
+        (shape, dtype), data = array
+        word = self.constants[array] = -len(self.batch.constants)
+        message = self.batch.constants.add().array
+        message.spec, message.data = bodies.packed_spec(shape, dtype), data
+        self.inline_bytes += len(data)
         return word
 
     def seal(self, outbox: Outbox) -> int:
@@ -151,8 +149,8 @@ class Packer:
                     if word is None:
                         if type(value) is tuple:
                             counters.bytes_sent += len(value[1])
-                            word = builder.add_array(value)
-                            is_full = builder.is_full
+                            if (word := constants.get(value)) is None:
+                                word, is_full = builder.add_array(value), builder.is_full
                         else:
                             word = builder.add_scalar(value)
                     each[place] = word

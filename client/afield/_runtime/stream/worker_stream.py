@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 # A producer that has queued this many entries waits for them to be packed. That also hands the
 # GIL to the sender, which would otherwise get it only every 5 ms.
-_QUEUED_ENTRIES = 2048
+_QUEUED_ENTRIES = 1024
 # After a question the worker is idle, so the limit starts from this, and doubles with each batch.
 _FIRST_ENTRIES = 128
 # The questions about one tensor, whose answer the program waits for.
