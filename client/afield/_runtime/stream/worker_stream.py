@@ -32,11 +32,11 @@ if TYPE_CHECKING:
     from afield._array.tensor import Tensor
     from afield._runtime.cancel_scope import CancelScope, ContextScopes
 
-# A producer that has queued this many entries waits for them to be packed. That also hands the
-# GIL to the sender, which would otherwise get it only every 5 ms.
-_QUEUED_ENTRIES = 1024
-# After a question the worker is idle, so the limit starts from this, and doubles with each batch.
-_FIRST_ENTRIES = 128
+# A producer that has queued this many entries waits for them to be packed.
+_QUEUED_ENTRIES = 2048
+# Before that, it hands the GIL to the sender, which would otherwise get it only every 5 ms. After a
+# question the worker is idle, so the first batch is small, and each next one twice as large.
+_FIRST_ENTRIES, _BATCH_ENTRIES = 128, 1024
 # The questions about one tensor, whose answer the program waits for.
 _AWAITED = frozenset({pb.READ, pb.DESCRIBE})
 
@@ -132,9 +132,9 @@ class WorkerStream:
             self.is_started = True
             self._owner.on_start(self)
         if self.queue_limit < 0:
-            self.queue_limit = _QUEUED_ENTRIES
+            self.queue_limit = _BATCH_ENTRIES
         else:
-            self._set_queue_limit(min(2 * self.queue_limit, _QUEUED_ENTRIES))
+            self._set_queue_limit(min(2 * self.queue_limit, _BATCH_ENTRIES))
             packed = self.new_request()
             if is_ahead or self.queue_length() > _QUEUED_ENTRIES:
                 self.put(packed)
