@@ -18,6 +18,7 @@ from afield_core.op import Op
 if TYPE_CHECKING:
     from afield._array.tensor import Operand, Tensor
 
+Unary: TypeAlias = Callable[["Tensor"], "Tensor"]
 Operator: TypeAlias = Callable[["Tensor", "Operand"], "Tensor"]
 
 ACCEPTED = (Handle, float, int, complex, np.ndarray, np.number, np.bool, list, tuple, range)
@@ -30,11 +31,16 @@ def arithmetic(in_place: Op) -> tuple[Operator, Operator, Operator]:
     return forward(in_place.out_of_place), reflected(in_place.out_of_place), augmented(in_place)
 
 
-def unary(op: Op) -> Callable[[Tensor], Tensor]:
+def unary(op: Op) -> Unary:
     def method(self: Tensor, /) -> Tensor:
         return _dispatch.apply(op, self)
 
     return shortcuts.unary(op, method)
+
+
+def issuing(op: Op, **attributes: Any) -> Callable[[Unary], Unary]:
+    """Gives the short way to a method that only issues this op, with these attributes."""
+    return lambda method: shortcuts.unary(op, method, **attributes)
 
 
 def forward(op: Op) -> Operator:

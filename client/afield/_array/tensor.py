@@ -86,11 +86,13 @@ class Tensor(Handle):
         return self.dtype.itemsize
 
     @property
+    @operators.issuing(views.PERMUTE_DIMS, axes=None)
     def T(self) -> Tensor:
         """A view with the axes in reverse order."""
         return _dispatch.apply(views.PERMUTE_DIMS, self, axes=None)
 
     @property
+    @operators.issuing(views.MATRIX_TRANSPOSE)
     def mT(self) -> Tensor:
         """A view with the last two axes swapped."""
         return _dispatch.apply(views.MATRIX_TRANSPOSE, self)

@@ -237,6 +237,14 @@ def test_one_line_runs_on_the_device_that_is_named(ctx):
         assert view.device is x.device
 
 
+def test_a_transpose_is_a_view_each_time(ctx):
+    x = af.ones((2, 3))
+    for step in range(3):
+        for view in (x.T, x.mT):
+            view[2, 0] = step
+            assert x[0, 2].item() == step and view._storage is x._storage
+
+
 def test_a_line_that_waits_does_so_each_time(ctx):
     for solve in (af.linalg.inv, lambda m: af.linalg.solve(m, m)):
         raised = [type(outcome(solve, af.eye(2) * scale)) for scale in (1, 0, 1, 0)]
