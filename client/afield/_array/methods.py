@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from afield._array.ufuncs import store
+from afield._dispatch import shortcuts
 from afield._dispatch.late_bound import namespace
+from afield_core.op import Op
 
 if TYPE_CHECKING:
     from afield._array.tensor import Tensor
@@ -28,3 +30,9 @@ def calling(name: str, *positional: str, broadcasts: bool = False) -> Callable[.
     method.__name__ = method.__qualname__ = name
     method.__doc__ = f"`afield.{name}` of this tensor. It takes {', '.join(positional)}."
     return method
+
+
+def reducing(op: Op, *positional: str) -> Callable[..., Tensor]:
+    """As `calling`, with a short way for a call that has no arguments."""
+    typed = {"dtype": None} if "dtype" in positional else {}
+    return shortcuts.unary(op, calling(op.name, *positional), axis=None, keepdims=False, **typed)

@@ -18,7 +18,7 @@ from afield._array import items, lost_writes, methods, numpy_functions, operator
 from afield._array.methods import Order
 from afield._array.operators import ACCEPTED, arithmetic, equality, forward
 from afield._array.ufuncs import store
-from afield._dispatch import basic_indexing, lost_gradients, shortcuts, transfer
+from afield._dispatch import basic_indexing, lost_gradients, transfer
 from afield._dispatch.arguments import Axes, Integers, integer, integers
 from afield._dispatch.handle import Handle
 from afield._dispatch.late_bound import namespace
@@ -29,7 +29,6 @@ from afield_core.spec import Array, Scalar
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _DLPACK_CPU = (1, 0)
-_WHOLE = {"axis": None, "keepdims": False}
 
 
 class Tensor(Handle):
@@ -268,39 +267,16 @@ class Tensor(Handle):
 
     # NumPy's functions, such as `numpy.sum`, call the method of the same name on a foreign array,
     # and pass `out`. So these take NumPy's arguments, and their work stays on the worker.
-    all = shortcuts.unary(
-        reductions.ALL, methods.calling("all", "axis", "out", "keepdims"), **_WHOLE
-    )
-    any = shortcuts.unary(
-        reductions.ANY, methods.calling("any", "axis", "out", "keepdims"), **_WHOLE
-    )
+    all = methods.reducing(reductions.ALL, "axis", "out", "keepdims")
+    any = methods.reducing(reductions.ANY, "axis", "out", "keepdims")
     argmax = methods.calling("argmax", "axis", "out")
     argmin = methods.calling("argmin", "axis", "out")
-    max = shortcuts.unary(
-        reductions.MAX, methods.calling("max", "axis", "out", "keepdims"), **_WHOLE
-    )
-    mean = shortcuts.unary(
-        reductions.MEAN,
-        methods.calling("mean", "axis", "dtype", "out", "keepdims"),
-        **_WHOLE,
-        dtype=None,
-    )
-    min = shortcuts.unary(
-        reductions.MIN, methods.calling("min", "axis", "out", "keepdims"), **_WHOLE
-    )
-    prod = shortcuts.unary(
-        reductions.PROD,
-        methods.calling("prod", "axis", "dtype", "out", "keepdims"),
-        **_WHOLE,
-        dtype=None,
-    )
+    max = methods.reducing(reductions.MAX, "axis", "out", "keepdims")
+    mean = methods.reducing(reductions.MEAN, "axis", "dtype", "out", "keepdims")
+    min = methods.reducing(reductions.MIN, "axis", "out", "keepdims")
+    prod = methods.reducing(reductions.PROD, "axis", "dtype", "out", "keepdims")
     std = methods.calling("std", "axis", "dtype", "out", "ddof", "keepdims")
-    sum = shortcuts.unary(
-        reductions.SUM,
-        methods.calling("sum", "axis", "dtype", "out", "keepdims"),
-        **_WHOLE,
-        dtype=None,
-    )
+    sum = methods.reducing(reductions.SUM, "axis", "dtype", "out", "keepdims")
     var = methods.calling("var", "axis", "dtype", "out", "ddof", "keepdims")
     clip = methods.calling("clip", "min", "max", "out", broadcasts=True)
     round = methods.calling("round", "decimals", "out")

@@ -27,7 +27,7 @@ from afield._dispatch.call_site import is_own_package
 from afield._dispatch.handle import Handle, new_tensor
 from afield._dispatch.late_bound import namespace
 from afield._dispatch.lost_gradients import check_op, open_tapes
-from afield._dispatch.planning import Plan, Planned, Signature, attribute_key, plans, scalar_key
+from afield._dispatch.planning import Plan, Planned, Signature, attributes_key, plans, scalar_key
 from afield._dispatch.recording import WRITES, share_storage, storage_of, tell_tapes
 from afield._dispatch.subscripts import holds_tensors
 from afield._runtime import ambient_state, exiting
@@ -92,7 +92,7 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
         else:
             return _issue_converted(op, operands, device, attributes)
     if attributes:
-        key[4] = (*attributes, *map(attribute_key, attributes.values()))
+        key[4] = attributes_key(attributes)
     planned = (
         plans.get(signature := tuple(key))
         or any_length.adapt(signature)
