@@ -136,7 +136,7 @@ def cancel_seconds(work):
 
 def measure_slow(direct, bits_per_s):
     """All of the client's connections share one queue of no bound, as in an SSH tunnel."""
-    values = np.ones(2**24, np.uint8)
+    values, rng = np.ones(2**24, np.uint8), np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder, Daemons(Path(folder)) as daemons:
         rig = Rig(daemons, workers=1)
         rig.front.bottleneck = Bottleneck(bits_per_s)
@@ -153,6 +153,7 @@ def measure_slow(direct, bits_per_s):
             "a get": held.numpy,
             "puts of 250 kB": lambda: af.asarray(values[:250_000]),
             "puts of 1 kB": lambda: af.asarray(values[:1000]),
+            "operands of 4 kB": lambda: held[:4000] + rng.integers(256, size=4000, dtype=np.uint8),
             "ops": lambda: held[:4] + 1,
         }
         return {

@@ -151,6 +151,28 @@ def test_a_producer_waits_for_a_worker_that_lags(context):
     assert float(x) == 50_000
 
 
+@pytest.mark.parametrize("operands", [1, 2, 4])
+def test_a_full_queue_of_numpy_operands_that_ctrl_c_sends_at_once_is_accepted(context, operands):
+    x, manager = af.zeros((2,) * operands).wait(), af.CancellationManager()
+    indices = np.random.default_rng(0).integers(2, size=(3000, operands, 512))
+    stream = context._session.workers.streams[0]
+
+    def produce():
+        with manager:
+            af.sum(af.broadcast_to(af.ones(10**5), (10**7, 10**5)))
+            for index in indices:
+                x[tuple(index)] = 1.0
+
+    producer = in_thread(produce)
+    until(lambda: stream._sender.weight >= MiB)
+    until(lambda: stream.queue_length() > 2048 or stream._unpaced_weight > MiB // 2)
+    packed = stream.force_flush()
+    until(lambda: packed.is_done and stream._sender.outbox.is_empty)
+    manager.cancel()
+    assert isinstance(producer.exception(60), af.CancelledError | None)
+    assert int(af.sum(af.arange(4))) == 6
+
+
 def test_a_message_past_the_limit_ends_its_stream(context, raw):
     with pytest.raises(grpc.RpcError, match="larger than max"):
         list(raw.dial(frame(pb.ENVELOPE, 1, bytes(5 * MiB))))

@@ -54,6 +54,7 @@ WORK = {
     "a read": lambda x: x.numpy(),
     "uploads of 250 kB": lambda x: [af.asarray(VALUES[:250_000]) for _ in range(40)],
     "uploads of 1 kB": lambda x: [af.asarray(VALUES[:1000]) for _ in range(10_000)],
+    "operands of 4 kB": lambda x: [x[:4000] + VALUES[n : n + 4000] for n in range(2000)],
     "reads of 100 kB": reads_at_once,
     "ops": chain,
 }
@@ -101,6 +102,52 @@ def test_a_cancel_takes_only_its_own_arrays_out_of_the_queue(rig):
         with pytest.raises(af.CancelledError, match="enough"):
             doomed[-1].numpy()
         context.sync()
+
+
+@pytest.mark.parametrize("is_packed", [False, True], ids=["queued", "packed for Ctrl-C"])
+def test_a_cancel_takes_only_its_own_numpy_operands_out_of_the_queue(rig, is_packed):
+    line = Bottleneck()
+    with behind(rig, line, direct=False) as context:
+        x, target = af.zeros(4000, af.uint8), af.zeros(4000, af.uint8).wait()
+        manager, doomed, spared, before = af.CancellationManager(), [], {}, line.passed_bytes
+        with rig.front.stalled():
+            for start in range(100):
+                operand = VALUES[start : start + 4000]
+                with manager:
+                    doomed.append(x + operand)
+                    target[:] = operand
+                if start % 50 == 49:
+                    spared[start] = x + operand
+            if is_packed:
+                packed = context._session.workers.streams[0].force_flush()
+                until(lambda: packed.is_done)
+            manager.cancel("enough")
+        for start, result in spared.items():
+            np.testing.assert_array_equal(result.numpy(), VALUES[start : start + 4000])
+        assert line.passed_bytes - before < 100_000
+        for lost in (doomed[-1], target):
+            with pytest.raises(af.CancelledError, match="enough"):
+                lost.numpy()
+        context.sync()
+
+
+def test_uploads_that_wait_for_a_stalled_line_take_at_most_half_a_window(rig):
+    with behind(rig, Bottleneck(), direct=False) as context:
+        af.zeros(1).wait()
+        manager, issued = af.CancellationManager(), []
+        stream = context._session.workers.streams[0]
+
+        def upload():
+            with manager:
+                for _ in range(1000):
+                    issued.append(af.asarray(VALUES[:250_000]).nbytes)
+
+        with rig.front.stalled():
+            uploading = in_thread(upload)
+            until(lambda: stream._unpaced_weight > 32 * MiB)
+            manager.cancel()
+            assert isinstance(uploading.exception(60), af.CancelledError)
+        assert sum(issued) < 34 * MiB
 
 
 @pytest.mark.script

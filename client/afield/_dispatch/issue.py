@@ -104,8 +104,12 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
     plan, placed = planned
     stream = plan.stream
     scope = ambient.scope or stream.scopes.root
-    if stream.queue_length() > stream.queue_limit or stream not in scope.open_streams:
-        scope = stream.prepare()
+    if (
+        plan.weight
+        or stream.queue_length() > stream.queue_limit
+        or stream not in scope.open_streams
+    ):
+        scope = stream.prepare(plan.weight)
     if not plan.is_plain:
         return _issue_general(plan, operands, attributes, entry[2:], scope)
     entry[0] = plan

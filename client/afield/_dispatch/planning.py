@@ -83,6 +83,7 @@ class Plan:
         "site",
         "slot",
         "stream",
+        "weight",
     )
 
     def __init__(
@@ -112,6 +113,10 @@ class Plan:
             for place, operand in enumerate(operands, first_operand)
             if not isinstance(operand, Handle | Spec)
         ]
+        # What the NumPy arrays among them count for in the queued work, as part of a batch.
+        self.weight = limits.BATCH_BYTE_WEIGHT * sum(
+            operand.nbytes for operand in operands if type(operand) is np.ndarray
+        )
         self.is_view = op.effect is Effect.VIEW
         self.is_urgent = self.definition.cost_ns > _URGENT_NS
         is_awaited = inference.specs is None or op.checked or op.outlives

@@ -45,8 +45,12 @@ def queue_op(entry: list[Any], placed: Any, scope: CancelScope | None) -> Tensor
     plan: Plan = entry[0]
     stream = plan.stream
     scope = scope or stream.scopes.root
-    if stream.queue_length() > stream.queue_limit or stream not in scope.open_streams:
-        scope = stream.prepare()
+    if (
+        plan.weight
+        or stream.queue_length() > stream.queue_limit
+        or stream not in scope.open_streams
+    ):
+        scope = stream.prepare(plan.weight)
     entry.append(scope)
     result = _new(namespace.Tensor)
     result._placed = placed
@@ -65,8 +69,12 @@ def queue_write(entry: list[Any], target: Tensor, scope: CancelScope | None) -> 
     plan: Plan = entry[0]
     stream = plan.stream
     scope = scope or stream.scopes.root
-    if stream.queue_length() > stream.queue_limit or stream not in scope.open_streams:
-        scope = stream.prepare()
+    if (
+        plan.weight
+        or stream.queue_length() > stream.queue_limit
+        or stream not in scope.open_streams
+    ):
+        scope = stream.prepare(plan.weight)
     entry.append(scope)
     storage = target._storage or storage_of(target)
     # Both before and after: an interrupt may follow the write, and another thread precede it.

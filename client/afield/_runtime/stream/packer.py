@@ -12,6 +12,7 @@ from afield._runtime.stream.counters import Counters
 from afield._runtime.stream.entries import Entry, Instruction, SmallArray
 from afield._runtime.stream.small_uploads import SmallUploads
 from afield._runtime.waiting import Request
+from afield_core.dtypes import BY_NAME
 from afield_core.failure import Failure
 from afield_proto import limits
 from afield_proto.encoding import bodies, codec
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from afield._runtime.cancel_scope import CancelScope
 
 _BATCH_WORDS = 32_768
+# Stands in for the operands of ops that are already cancelled, so that many fit in a batch.
+_NO_ARRAY: SmallArray = ((0,), BY_NAME["bool"]), b""
 
 
 class BatchBuilder:
@@ -73,18 +76,22 @@ class BatchBuilder:
         self.constants[id(value)] = word
         return word
 
-    def add_array(self, array: SmallArray) -> int:
-        (shape, dtype), data = array
-        word = self.constants[array] = -len(self.batch.constants)
-        message = self.batch.constants.add().array
-        message.spec, message.data = bodies.packed_spec(shape, dtype), data
-        self.inline_bytes += len(data)
+    def add_array(self, array: SmallArray, scope: CancelScope) -> int:
+        """A cancel takes it out again, so no other scope shares it."""
+        key = _NO_ARRAY if scope.reason else array, scope
+        if (word := self.constants.get(key)) is None:
+            (shape, dtype), data = key[0]
+            word = self.constants[key] = -len(self.batch.constants)
+            message = self.batch.constants.add().array
+            message.spec, message.data = bodies.packed_spec(shape, dtype), data
+            self.inline_bytes += len(data)
+            self.uploads.operand_owners[-word] = scope
         return word
 
     def seal(self, outbox: Outbox) -> int:
         """Gives its weight among the queued work."""
         made = vars(self)
-        if "envelope" in made:
+        if "envelope" in made or "uploads" in made:
             self.batch.words = bodies.write_words(self.words)
             self.envelope.batches.append(self.batch)
             outbox.add(
@@ -149,8 +156,7 @@ class Packer:
                     if word is None:
                         if type(value) is tuple:
                             counters.bytes_sent += len(value[1])
-                            if (word := constants.get(value)) is None:
-                                word, is_full = builder.add_array(value), builder.is_full
+                            word, is_full = builder.add_array(value, its_scope), builder.is_full
                         else:
                             word = builder.add_scalar(value)
                     each[place] = word

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from afield._runtime.cancel_scope import CancelScope
 
 _NOTHING = pb.Spec(dtype="bool", shape=[0])
+_NO_OPERAND = pb.Value(integer=0)
 
 
 class SmallUploads:
@@ -24,9 +25,12 @@ class SmallUploads:
     def __init__(self) -> None:
         # By the id of the payload.
         self.owners: dict[int, CancelScope] = {}
+        # By the operand's place among the batch's constants.
+        self.operand_owners: dict[int, CancelScope] = {}
 
     def __call__(self, body: bytes) -> bytes:
-        reasons = {owner.id: owner.reason for owner in self.owners.values() if owner.reason}
+        owners = {*self.owners.values(), *self.operand_owners.values()}
+        reasons = {owner.id: owner.reason for owner in owners if owner.reason}
         if not reasons:
             return body
         envelope = pb.Envelope.FromString(body)
@@ -34,6 +38,10 @@ class SmallUploads:
             if (owner := self.owners.get(payload.id)) and owner.id in reasons:
                 # Its RECEIVE gives the scope's reason, so any array will do in its place.
                 payload.CopyFrom(pb.Payload(id=payload.id, spec=_NOTHING, data=b""))
+        for place, owner in self.operand_owners.items():
+            if owner.id in reasons:
+                # The worker hears the reason first, and so skips the op.
+                envelope.batches[0].constants[place].CopyFrom(_NO_OPERAND)
         for scope_id, reason in reasons.items():
             envelope.scopes.add(id=scope_id, reason=codec.write_failure(Failure.of(reason)))
         return envelope.SerializeToString()

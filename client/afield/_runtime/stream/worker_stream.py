@@ -87,7 +87,8 @@ class WorkerStream:
         # A producer waits for room when the queue is longer than this. It is negative while the
         # stream is not running, so that one comparison covers both.
         self.queue_limit = -1
-        self._unpaced_bytes = 0
+        # Of the arrays that have been queued since the program last waited for all to be packed.
+        self._unpaced_weight = 0
 
         self._pending: dict[int, Request] = {}
         # Answered once it is known whether the worker can map this process's memory.
@@ -112,19 +113,22 @@ class WorkerStream:
         self.outliving_work: Request | None = None
         self._running = threading.Lock()
 
-    def prepare(self, array_bytes: int = 0) -> CancelScope:
-        """Wait for room, and give the scope that the next instruction belongs to."""
+    def prepare(self, weight: int = 0) -> CancelScope:
+        """Wait for room, and give the scope that the next instruction belongs to.
+
+        `weight` is what the arrays that it brings count for in the queued work.
+        """
         scope = self.scopes.in_force()
-        is_ahead = self._unpaced_bytes > self._window // 2
-        self._unpaced_bytes += array_bytes
-        if is_ahead or self.queue_length() > self.queue_limit:
-            self._wait_for_room(scope, is_ahead)
-            self._unpaced_bytes = array_bytes
+        if self._unpaced_weight > self._window // 2:
+            self._wait_for_room(scope, is_ahead=True)
+        elif self.queue_length() > self.queue_limit:
+            self._wait_for_room(scope, is_ahead=False)
+        self._unpaced_weight += weight
         if self not in scope.open_streams:
             scope.attach(self)
         return scope
 
-    def _wait_for_room(self, scope: CancelScope, is_ahead: bool) -> None:
+    def _wait_for_room(self, scope: CancelScope, *, is_ahead: bool) -> None:
         self.require_usable()
         if not self.is_started:
             # Unlike `Thread.start`, this is one step, which an interrupt cannot split.
@@ -136,7 +140,8 @@ class WorkerStream:
         else:
             self._set_queue_limit(min(2 * self.queue_limit, _BATCH_ENTRIES))
             packed = self.new_request()
-            if is_ahead or self.queue_length() > _QUEUED_ENTRIES:
+            is_full = is_ahead or self.queue_length() > _QUEUED_ENTRIES
+            if is_full:
                 self.put(packed)
                 self.flush()
             else:
@@ -146,6 +151,8 @@ class WorkerStream:
                 self.scopes.wait((packed,), scope)
             finally:
                 self._pending.pop(packed.id, None)
+            if is_full:
+                self._unpaced_weight = 0
         self.require_usable()
 
     def _set_queue_limit(self, entries: int) -> None:

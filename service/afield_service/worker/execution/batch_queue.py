@@ -26,9 +26,10 @@ class BatchQueue:
     """
 
     def __init__(self, allowed: Limits) -> None:
-        # A client stays within its window by itself, but for its last batch.
+        # A client stays within its window by itself, but for its last batch. At each of two
+        # Ctrl-Cs it also sends its own queue, which holds up to half a window.
         self._most_bytes = (
-            allowed.queued_bytes // limits.BATCH_BYTE_WEIGHT + 2 * allowed.message_bytes
+            2 * allowed.queued_bytes // limits.BATCH_BYTE_WEIGHT + 2 * allowed.message_bytes
         )
         self._waiting: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
         self._unfinished: deque[tuple[int, Batch, int]] = deque()
