@@ -110,7 +110,7 @@ def test_a_write_that_had_begun_fails_every_alias_for_good_but_no_earlier_copy(c
 
 
 def test_a_write_that_was_cancelled_half_way_is_mended_by_its_two_parts(client):
-    x = af.full(2**20, 1 + 0j).wait()
+    x = af.full(2**22, 1 + 0j).wait()
 
     def is_broken_off():
         nonlocal x

@@ -1,5 +1,6 @@
 """An op that mostly writes memory is priced by it, and so runs in a way that a cancel stops."""
 
+import functools
 from types import SimpleNamespace
 
 import numpy as np
@@ -47,7 +48,7 @@ def test_a_large_copy_or_fill_meets_its_cancel(name, operands, attributes):
     settings = WorkerSettings()
     message = planning.infer(table()[name], operands, attributes).definition
     memory = SimpleNamespace(empty=lambda spec, order=None: np.empty(spec.shape, spec.dtype))
-    env = KernelEnv(cancelled, memory, 1, 1, settings.step_s * 1e9, 2**15, Crew())
+    env = KernelEnv(cancelled, cancelled, memory, 1, 1, settings.step_s * 1e9, 2**15, Crew())
     helpers = SimpleNamespace(run=lambda definition, operands, env: env.check())
 
     chosen = strategy.choose(Definition(message, settings), operands, env, helpers)
@@ -64,9 +65,8 @@ def test_a_costly_chain_looks_for_its_cancel_more_often_than_a_cheap_one():
         definition = Definition(planning.infer(table()[name], [x], {}).definition, settings)
         steps = [(definition.block_kernel, n + 1, (n,)) for n in range(6)]
         registers, counted = [x, *[None] * 6], []
-        env = KernelEnv(
-            lambda: counted.append(None), memory, 1, 1, settings.step_s * 1e9, x.size, Crew()
-        )
+        check = functools.partial(counted.append, None)
+        env = KernelEnv(check, check, memory, 1, 1, settings.step_s * 1e9, x.size, Crew())
         program = program_for(steps, registers, x.shape, [6])
         fusion.allocate(program, registers, x.shape, env)
         fusion.run(program, registers, x.shape, 6 * definition.cost_ns, env, env.check)

@@ -1,5 +1,6 @@
 """Chains that end in a write, on a few blocks, give NumPy's bits and keep every promise."""
 
+import asyncio
 import contextlib
 import operator
 import time
@@ -8,9 +9,11 @@ import numpy as np
 import pytest
 
 import afield as af
+import usage
 from daemons import until
 from differential.draws import chance, integer, pick
 from differential.programs import run_program
+from rig import frozen
 from scenes import failing, minutes_of_work
 
 DTYPES = ["float64", "float64", "float32", "float16", "int64", "uint8", "complex128"]
@@ -298,20 +301,51 @@ def test_a_cancel_skips_a_queued_stencil(client):
     del blocker
 
 
-@pytest.mark.parametrize("timeout_s", [0.01, 0.023, 0.04])
-def test_a_cancel_lands_between_two_stencils_and_never_inside_one(client, timeout_s):
-    u = af.zeros(10**6).wait()
-    with (
-        pytest.raises(af.DeadlineExceededError),
-        af.CancellationManager(timeout=timeout_s) as manager,
-    ):
-        for _ in range(3000):
-            u[...] = (u + 2) * 1 - 1
-        manager.wait()
-    client.stats()
-    with contextlib.suppress(af.DeadlineExceededError):
+BRIEF_WRITES = {
+    "a chain": lambda u, n, index: u.__setitem__(..., (u + 2) * 1 - 1),
+    "an update": lambda u, n, index: u.__iadd__(1),
+    "a fill": lambda u, n, index: u.__setitem__(..., n),
+    "a mask": lambda u, n, index: u.__setitem__(index["mask"], n),
+    "an index": lambda u, n, index: u.__setitem__(index["places"], n),
+}
+
+
+@pytest.mark.parametrize("is_paused", [False, True], ids=["running", "kept from its core"])
+@pytest.mark.parametrize("write", BRIEF_WRITES.values(), ids=BRIEF_WRITES)
+def test_a_cancel_lands_between_two_brief_writes_and_never_inside_one(client, write, is_paused):
+    u, pid = af.full(600_000, 0.5), client.workers[0].pid
+    mask = af.arange(u.size) % 2 == 0
+    index = {"mask": mask, "places": af.nonzero(mask)[0]}
+    for _ in range(3):
+        with af.CancellationManager() as manager:
+            for n in range(5000):
+                write(u, n, index)
+        usage.until_busy(pid, 0.03)
+        with frozen(pid) if is_paused else contextlib.nullcontext():
+            manager.cancel()
+            with contextlib.suppress(TimeoutError):
+                af.zeros(1).wait(0.05)
+        client.stats()
+        with contextlib.suppress(af.CancelledError):
+            u.wait()
+        assert u[::2].min().item() == u[::2].max().item()
+
+
+@pytest.mark.parametrize("overwrites", ["its target", "a dying input"])
+def test_giving_up_on_one_result_of_a_slow_chain_spares_the_others(overwrites):
+    # The remainder of these takes a hundred times its estimate.
+    huge, tiny = np.full(200_000, 1.2345e308), np.full(200_000, 3.3e-308)
+    with af.connect(threads=1):
+        u, divisor = af.asarray(huge) + 0, af.asarray(tiny)
         u.wait()
-    assert u.min().item() == u.max().item() < 3000
+        side = divisor * 2
+        if overwrites == "its target":
+            u %= divisor + 0
+        else:
+            u = (u + 0) % divisor
+        with contextlib.suppress(TimeoutError):
+            asyncio.run(asyncio.wait_for(side, 0.01))
+        assert_identical(u, huge % tiny)
 
 
 def test_a_cancel_during_a_long_chain_leaves_its_target_whole(client):

@@ -193,6 +193,7 @@ class OpRunner:
         share = self._runtime.thread_share
         return KernelEnv(
             self._state.cancel_check(result_ids),
+            self._state.cancel_check(()),
             self._account,
             share.threads,
             share.block_threads,

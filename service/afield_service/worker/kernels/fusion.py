@@ -4,7 +4,6 @@ import contextvars
 import functools
 import math
 import threading
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -106,18 +105,9 @@ def finish(
     env: KernelEnv,
     calls: Sequence[Call] | None = None,
 ) -> None:
-    """Run a program that overwrites an input, and so is stopped only after a whole kernel step.
-
-    It was expected to be over by then, but values such as subnormal numbers can make an op slow.
-    """
-    stoppable_at = time.monotonic() + env.step_ns / 1e9
-
-    def check() -> None:
-        if time.monotonic() > stoppable_at:
-            env.check()
-
+    """Run a brief program that overwrites an input."""
     try:
-        run(program, registers, shape, cost_ns, env, check, calls)
+        run(program, registers, shape, cost_ns, env, env.for_brief_write().check, calls)
     except Exception as error:
         raise HalfDone(error) from None
 

@@ -49,6 +49,7 @@ def choose(
         return _accelerated(definition, operands, env, helpers)
     plain = Strategy(lambda: definition.kernel(*operands))
     if definition.is_write:
+        env = env.for_brief_write() if cost_ns <= env.step_ns else env
         return _write(definition, operands, env) or plain
     if op in (views.RESHAPE, views.RAVEL):
         return _reshape(definition, operands[0], env) or plain
