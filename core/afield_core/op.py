@@ -150,6 +150,8 @@ class Op:
     out_of_place: "Op | None" = None
     # For a write: the errors that its kernel raises only before it has changed anything.
     early_errors: tuple[type[Exception], ...] = ()
+    # Attributes in which a NumPy integer keeps its dtype. In others it becomes an `int`.
+    typed_attributes: tuple[str, ...] = ()
     # It works on variables, which lie in the worker's own process. So at any size it runs whole on
     # the executor's thread, where a cancel cannot split it.
     on_variables: bool = False

@@ -38,11 +38,7 @@ def histogram(
 
 def _bound(given: Any) -> Any:
     """A NumPy number has a say in the dtype of the edges, and so does a 0-d tensor."""
-    if not hasattr(given, "dtype"):
-        return given
-    typed = given.dtype.type(arguments.number(given))
-    # An attribute's integer loses its type, so a wide one goes as the float that it promotes to.
-    return np.float64(typed) if typed.dtype.kind in "iu" and typed.itemsize > 2 else typed
+    return given.dtype.type(arguments.number(given)) if hasattr(given, "dtype") else given
 
 
 def unique(

@@ -203,7 +203,8 @@ def infer(op: Op, operands: Sequence[Any], attributes: Mapping[str, Any]) -> Inf
     )
     inference = _inferences.get(key)
     if inference is None:
-        inference = _infer_anew(op, abstract, {k: _plain(v) for k, v in attributes.items()})
+        plain = {k: v if k in op.typed_attributes else _plain(v) for k, v in attributes.items()}
+        inference = _infer_anew(op, abstract, plain)
         remember(_inferences, key, inference)
     return inference
 

@@ -62,6 +62,7 @@ HISTOGRAM = Op(
     _infer_histogram,
     _histogram,
     cost=_histogram_ns,
+    typed_attributes=("range",),
     gradient=NotDifferentiable("it counts. For a weighted sum in each bin, use bincount"),
 )
 

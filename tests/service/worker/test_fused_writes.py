@@ -348,6 +348,18 @@ def test_giving_up_on_one_result_of_a_slow_chain_spares_the_others(overwrites):
         assert_identical(u, huge % tiny)
 
 
+@pytest.mark.parametrize("write", [operator.iadd, lambda u, value: u.__setitem__(..., value)])
+def test_a_cancel_while_values_slow_a_writes_operand_leaves_its_target_whole(write):
+    with af.connect(threads=1):
+        u, huge, tiny = (af.full(200_000, x).wait() for x in (1.0, 1.2345e308, 3.3e-308))
+        with contextlib.suppress(af.CancelledError), af.CancellationManager(timeout=0.02):
+            write(u, huge % tiny)
+            u.wait()
+        with contextlib.suppress(af.CancelledError):
+            u.wait()
+        assert u.min().item() == u.max().item()
+
+
 def test_a_cancel_during_a_long_chain_leaves_its_target_whole(client):
     u = (af.arange(4 * 10**6) * 1j).wait()
     with af.CancellationManager(timeout=0.05) as manager:

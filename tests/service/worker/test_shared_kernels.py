@@ -52,13 +52,13 @@ def test_values_at_and_beside_the_edges_fall_into_numpys_bins(ctx, dtype, seed):
         assert_identical(counts, np.histogram(values, bins, bounds, weights=weights)[0])
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int64"])
 def test_the_bounds_of_a_histogram_have_their_say_in_its_edges(ctx, dtype):
     values = (30 * np.random.default_rng(0).normal(size=500)).astype(dtype)
     x = af.asarray(values)
     pairs = [((values.min(), values.max()), (x.min(), x.max()))]
-    for kind in (int, np.int8, np.int32, np.int64, np.float32, np.array):
-        pairs.append([(kind(-7), kind(50))] * 2)
+    for kind in (int, np.int8, np.int16, np.int32, np.int64, np.float32, np.array):
+        pairs += [[(kind(-7), kind(50))] * 2, [(kind(0), kind(0))] * 2]
     for local, remote in pairs:
         for pair in zip(af.histogram(x, 37, remote), np.histogram(values, 37, local), strict=True):
             assert_identical(*pair)

@@ -56,6 +56,8 @@ class Program:
         self.broadcast = [at for at in inputs if values[at].shape != shape]
 
         self._may_raise = any(step[0].may_raise(samples[step[1]].dtype) for step in steps)
+        # Whether values could slow a step before the last so much that a cancel has to stop it.
+        self.may_lag = not all(kernel.is_steady for kernel, _, _ in steps[:-1])
         inexact = [step for step in steps if not _is_exact(step, samples)]
         self.is_exact = not inexact
         orders = [_order_of(samples[at]) for at in inputs if values[at].shape == shape]

@@ -50,10 +50,11 @@ class FusedWrite:
         """False if it has run all steps but the write, and built the write's operands."""
         program, values, target = self.program, self._values, self._target
         may_write = may_write and target.flags.writeable and program.is_brief(cost_ns, env.step_ns)
-        if may_write and not self._shift:
+        is_one_pass = may_write and not program.may_lag
+        if is_one_pass and not self._shift:
             self._finish(program, cost_ns, env)
             return True
-        if may_write and (reach := self._reach(cost_ns, env)):
+        if is_one_pass and (reach := self._reach(cost_ns, env)):
             self._finish(program, cost_ns, env, reach)
             return True
         first, last = program.halves(self._steps, values, target.shape)

@@ -35,6 +35,11 @@ class BlockKernel:
     # Takes the array to write to as one more operand.
     into: Callable[..., Any]
 
+    @property
+    def is_steady(self) -> bool:
+        """Whether it takes about as long for any values, which a remainder or a sine does not."""
+        return self.name in _EXACT
+
     def is_exact(self, dtypes: Sequence[np.dtype[Any]]) -> bool:
         """Whether its bits are the same for any strides, given its operands' dtypes."""
         return self.name in _EXACT and all(dtype.kind != "c" for dtype in dtypes)
