@@ -9,6 +9,7 @@ import pytest
 
 import afield as af
 from afield_proto import limits
+from afield_proto.encoding import bodies
 from afield_proto.v1 import stream_pb2 as pb
 from afield_service.worker.state.capacity import default_limit, memories
 from daemons import afield, until
@@ -120,7 +121,12 @@ def test_the_default_limit_follows_the_tightest_cgroup(tmp_path, line, file):
 
 
 def test_a_rank_past_the_limit_is_refused_at_the_call(context):
-    for make in (lambda: af.zeros((1,) * 5), lambda: af.asarray(np.zeros((1,) * 5))):
+    x, deep = af.zeros(1), np.zeros((1,) * 5)
+    for make in (
+        lambda: af.zeros(deep.shape),
+        lambda: af.asarray(deep),
+        lambda: x.__setitem__(..., deep),
+    ):
         with pytest.raises(af.ResourceExhaustedError, match=r"at most 4 axes .*--max-rank"):
             make()
 
@@ -165,12 +171,23 @@ def test_a_full_queue_of_numpy_operands_that_ctrl_c_sends_at_once_is_accepted(co
 
     producer = in_thread(produce)
     until(lambda: stream._sender.weight >= MiB)
-    until(lambda: stream.queue_length() > 2048 or stream._unpaced_weight > MiB // 2)
+    until(lambda: stream.queue_length() > 2048 or stream._unpaced_bytes > MiB // 2)
     packed = stream.force_flush()
     until(lambda: packed.is_done and stream._sender.outbox.is_empty)
     manager.cancel()
     assert isinstance(producer.exception(60), af.CancelledError | None)
     assert int(af.sum(af.arange(4))) == 6
+
+
+def test_numpy_operands_take_no_more_of_the_window_than_uploads(context):
+    """Or the program would wait for the long op, and never come to its cancel."""
+    x = af.ones(512).wait()
+    with af.CancellationManager(timeout=10) as manager:
+        af.sum(af.broadcast_to(af.ones(10**5), (10**7, 10**5)))
+        for step in range(100):
+            x + np.full(512, step)
+        manager.cancel("in time")
+    assert "in time" in str(manager.reason)
 
 
 def test_a_message_past_the_limit_ends_its_stream(context, raw):
@@ -185,10 +202,20 @@ def _payloads(number):
     return [pb.Payload(id=8 * number + n, spec=spec, data=data) for n in range(8)]
 
 
+def _operands():
+    spec = bodies.packed_spec((4096,), np.dtype("uint8"))
+    return [{"array": {"spec": spec, "data": bytes(4096)}}] * 256
+
+
 # A message that nothing answers, how often it takes to pass its bound, and what is said then.
 FLOODS = {
     "batches behind a wait": (
         lambda n: batch(pb.RECEIVE, 1, 0, *[-2] * 2**17, number=n),
+        12,
+        "queued more work",
+    ),
+    "operands behind a wait": (
+        lambda n: batch(pb.RECEIVE, 1, 0, number=n, constants=_operands()),
         12,
         "queued more work",
     ),

@@ -144,7 +144,7 @@ def test_uploads_that_wait_for_a_stalled_line_take_at_most_half_a_window(rig):
 
         with rig.front.stalled():
             uploading = in_thread(upload)
-            until(lambda: stream._unpaced_weight > 32 * MiB)
+            until(lambda: stream._unpaced_bytes > 32 * MiB)
             manager.cancel()
             assert isinstance(uploading.exception(60), af.CancelledError)
         assert sum(issued) < 34 * MiB

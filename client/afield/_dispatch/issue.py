@@ -105,11 +105,11 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
     stream = plan.stream
     scope = ambient.scope or stream.scopes.root
     if (
-        plan.weight
+        plan.array_bytes
         or stream.queue_length() > stream.queue_limit
         or stream not in scope.open_streams
     ):
-        scope = stream.prepare(plan.weight)
+        scope = stream.prepare(plan.array_bytes)
     if not plan.is_plain:
         return _issue_general(plan, operands, attributes, entry[2:], scope)
     entry[0] = plan

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from afield._dispatch import bytecode, scalars
+from afield._dispatch import bytecode, scalars, small_arrays
 from afield._dispatch.call_site import site_of
 from afield._dispatch.handle import Handle, PlacedSpec, forget_specs, placed_spec
 from afield._runtime.cancel_scope import CancelScope
@@ -18,7 +18,7 @@ from afield_core import ops
 from afield_core.dtypes import BY_NAME, canonical
 from afield_core.errors import ResourceExhaustedError
 from afield_core.op import DataDependent, Effect, Op
-from afield_core.spec import Scalar, Spec
+from afield_core.spec import Array, Scalar, Spec
 from afield_proto import limits
 from afield_proto.encoding import codec
 from afield_proto.v1 import stream_pb2 as pb
@@ -71,6 +71,7 @@ class Plan:
     """
 
     __slots__ = (
+        "array_bytes",
         "code",
         "constants",
         "definition",
@@ -83,7 +84,6 @@ class Plan:
         "site",
         "slot",
         "stream",
-        "weight",
     )
 
     def __init__(
@@ -95,7 +95,8 @@ class Plan:
         caller: FrameType,
     ) -> None:
         self.op, self.stream, self.inference = op, device._stream, inference
-        _require_within(self.stream.limits, inference)
+        arrays = [operand for operand in operands if type(operand) is np.ndarray]
+        _require_within(self.stream.limits, inference, arrays)
         # Where the values decide the shapes, the results start with a placeholder.
         specs = inference.specs or [_PLACEHOLDER] * inference.definition.results
         self.result_specs = [placed_spec(spec, device) for spec in specs]
@@ -113,10 +114,8 @@ class Plan:
             for place, operand in enumerate(operands, first_operand)
             if not isinstance(operand, Handle | Spec)
         ]
-        # What the NumPy arrays among them count for in the queued work, as part of a batch.
-        self.weight = limits.BATCH_BYTE_WEIGHT * sum(
-            operand.nbytes for operand in operands if type(operand) is np.ndarray
-        )
+        # The most that the NumPy arrays among them take, also if the plan serves many lengths.
+        self.array_bytes = sum(min(x.nbytes, small_arrays.MOST_BYTES) for x in arrays)
         self.is_view = op.effect is Effect.VIEW
         self.is_urgent = self.definition.cost_ns > _URGENT_NS
         is_awaited = inference.specs is None or op.checked or op.outlives
@@ -135,9 +134,9 @@ class Plan:
             self.stream.flush()
 
 
-def _require_within(allowed: Limits, inference: Inference) -> None:
-    for spec in inference.specs or ():
-        limits.require_rank(spec.ndim, allowed.rank)
+def _require_within(allowed: Limits, inference: Inference, arrays: list[Array]) -> None:
+    for ndim in [x.ndim for x in inference.specs or ()] + [x.ndim for x in arrays]:
+        limits.require_rank(ndim, allowed.rank)
     # The rest of a message may be taken by other ops and their arrays.
     most = (allowed.message_bytes - _SHARED_MESSAGE_BYTES) // _OPERAND_BYTES
     if inference.definition.operands + inference.definition.results > most:

@@ -46,11 +46,11 @@ def queue_op(entry: list[Any], placed: Any, scope: CancelScope | None) -> Tensor
     stream = plan.stream
     scope = scope or stream.scopes.root
     if (
-        plan.weight
+        plan.array_bytes
         or stream.queue_length() > stream.queue_limit
         or stream not in scope.open_streams
     ):
-        scope = stream.prepare(plan.weight)
+        scope = stream.prepare(plan.array_bytes)
     entry.append(scope)
     result = _new(namespace.Tensor)
     result._placed = placed
@@ -70,11 +70,11 @@ def queue_write(entry: list[Any], target: Tensor, scope: CancelScope | None) -> 
     stream = plan.stream
     scope = scope or stream.scopes.root
     if (
-        plan.weight
+        plan.array_bytes
         or stream.queue_length() > stream.queue_limit
         or stream not in scope.open_streams
     ):
-        scope = stream.prepare(plan.weight)
+        scope = stream.prepare(plan.array_bytes)
     entry.append(scope)
     storage = target._storage or storage_of(target)
     # Both before and after: an interrupt may follow the write, and another thread precede it.

@@ -12,13 +12,13 @@ from afield_core.op import Family, Op
 from afield_core.ops import indexing
 from afield_core.spec import Array
 
-_MOST_BYTES = 4096
+MOST_BYTES = 4096
 _INDEXING = (indexing.GATHER, indexing.SETITEM, indexing.TAKE)
 
 
 def array_key(array: Array) -> object:
     """All that inference may know of it. None if it is large, or if its memory order counts."""
-    if array.nbytes <= _MOST_BYTES and (array.ndim < 2 or array.flags.c_contiguous):
+    if array.nbytes <= MOST_BYTES and (array.ndim < 2 or array.flags.c_contiguous):
         return array.shape, array.dtype
     return None
 

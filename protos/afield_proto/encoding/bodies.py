@@ -24,16 +24,20 @@ _SCALARS = (int, float, complex, np.generic)
 class Batch:
     """A batch of instructions that has arrived, with its words still packed as bytes."""
 
-    __slots__ = ("_rest", "nbytes", "packed")
+    __slots__ = ("_rest", "array_bytes", "nbytes", "packed")
 
     def __init__(self, packed: bytes | memoryview, rest: pb.Batch | None, nbytes: int) -> None:
         if len(packed) % 8:
             raise ProtocolError("a batch must hold whole 64-bit words")
         self.packed, self._rest, self.nbytes = memoryview(packed).cast("q"), rest, nbytes
+        # The part of `nbytes` that is the elements of arrays, which decoding does not swell.
+        self.array_bytes = 0
 
     @classmethod
     def of(cls, message: pb.Batch) -> Self:
-        return cls(message.words, message, message.ByteSize())
+        batch = cls(message.words, message, message.ByteSize())
+        batch.array_bytes = sum([len(each.array.data) for each in message.constants])
+        return batch
 
     @property
     def definitions(self) -> Sequence[pb.Definition]:

@@ -98,9 +98,16 @@ class LocalListener:
         with contextlib.suppress(OSError):
             is_proved = self._take_proof(connection)
         self._forget(connection)
-        end, refusal = SocketEnd(connection, self._most_bytes), None
+
+        def check() -> None:
+            # As after an unanswered ping, it gives up its slot, and resumes when it runs again.
+            if identity.is_stopped(_peer_of(connection)[0]):
+                end.close()
+
+        end, refusal = SocketEnd(connection, self._most_bytes, check), None
         try:
             if is_proved:
+                _limit_reads(connection, 2 * limits.PING_INTERVAL_S)
                 self._serve(end)
         except AfieldError as error:
             refusal = error.anew()
@@ -147,13 +154,17 @@ def dial(
         if _peer_of(connection) != (reference.pid, os.geteuid()):
             return None
         end = SocketEnd(connection, limits.BODY_BYTES, check)
-        # Python's own timeout would add a `poll` to each read.
-        timeout = _TIMEVAL.pack(*divmod(round(silence_s * 10**6), 10**6))
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
+        _limit_reads(connection, silence_s)
         if _give_proof(connection, access, check):
             on_error.pop_all()
             return end
     return None
+
+
+def _limit_reads(connection: socket.socket, seconds: float) -> None:
+    """Python's own timeout would add a `poll` to each read."""
+    timeout = _TIMEVAL.pack(*divmod(round(seconds * 10**6), 10**6))
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
 
 
 def _give_proof(connection: socket.socket, access: Access, on_silence: Callable[[], None]) -> bool:

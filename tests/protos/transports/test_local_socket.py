@@ -266,6 +266,25 @@ class TestWithSockets:
         with pytest.raises(af.ResourceExhaustedError, match=r"slot.* a worker's streams"):
             af.ones(1, device=other.devices[0]).wait()
 
+    def test_a_stopped_client_gives_up_its_slot_and_keeps_its_tensors(self, daemons):
+        address = daemons.up("--max-requests", "1", "--queue-timeout", "30s").address
+        source = """
+            import sys
+            import afield as af
+
+            with af.connect(sys.argv[1]):
+                x = af.arange(3).wait()
+                print("ready")
+                input()
+                print("kept", (x + 1).tolist())
+        """
+        holder = daemons.script(source, address)
+        holder.expect("ready")
+        with frozen(holder.pid), daemons.connect(address):
+            assert is_on_socket(af.ones(1).wait().device)
+        holder.tell()
+        holder.expect(r"kept \[1, 2, 3\]")
+
     def test_contexts_that_end_leave_no_descriptor_or_thread_at_either_end(self, rig):
         def visit():
             with rig.connect() as context:

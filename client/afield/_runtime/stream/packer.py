@@ -36,6 +36,8 @@ class BatchBuilder:
     awaited_by: tuple[Request, ...] = ()
     array_bytes = 0
     inline_bytes = 0
+    # Those of `array_bytes` that lie among the batch's constants.
+    _operand_bytes = 0
 
     def __init__(self, most_bytes: int) -> None:
         self.most_bytes = most_bytes
@@ -85,6 +87,8 @@ class BatchBuilder:
             message = self.batch.constants.add().array
             message.spec, message.data = bodies.packed_spec(shape, dtype), data
             self.inline_bytes += len(data)
+            self.array_bytes += len(data)
+            self._operand_bytes += len(data)
             self.uploads.operand_owners[-word] = scope
         return word
 
@@ -97,7 +101,7 @@ class BatchBuilder:
             outbox.add(
                 pb.ENVELOPE, self.envelope.SerializeToString(), self.bulk, made.get("uploads")
             )
-            nbytes = self.batch.ByteSize()
+            nbytes = self.batch.ByteSize() - self._operand_bytes
         elif self.words:
             outbox.add(pb.BATCH, body := bodies.write_batch(self.words, made.get("batch")))
             nbytes = len(body)

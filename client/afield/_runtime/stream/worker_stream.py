@@ -88,7 +88,7 @@ class WorkerStream:
         # stream is not running, so that one comparison covers both.
         self.queue_limit = -1
         # Of the arrays that have been queued since the program last waited for all to be packed.
-        self._unpaced_weight = 0
+        self._unpaced_bytes = 0
 
         self._pending: dict[int, Request] = {}
         # Answered once it is known whether the worker can map this process's memory.
@@ -113,17 +113,14 @@ class WorkerStream:
         self.outliving_work: Request | None = None
         self._running = threading.Lock()
 
-    def prepare(self, weight: int = 0) -> CancelScope:
-        """Wait for room, and give the scope that the next instruction belongs to.
-
-        `weight` is what the arrays that it brings count for in the queued work.
-        """
+    def prepare(self, array_bytes: int = 0) -> CancelScope:
+        """Wait for room, and give the scope that the next instruction belongs to."""
         scope = self.scopes.in_force()
-        if self._unpaced_weight > self._window // 2:
+        if self._unpaced_bytes > self._window // 2:
             self._wait_for_room(scope, is_ahead=True)
         elif self.queue_length() > self.queue_limit:
             self._wait_for_room(scope, is_ahead=False)
-        self._unpaced_weight += weight
+        self._unpaced_bytes += array_bytes
         if self not in scope.open_streams:
             scope.attach(self)
         return scope
@@ -152,7 +149,7 @@ class WorkerStream:
             finally:
                 self._pending.pop(packed.id, None)
             if is_full:
-                self._unpaced_weight = 0
+                self._unpaced_bytes = 0
         self.require_usable()
 
     def _set_queue_limit(self, entries: int) -> None:

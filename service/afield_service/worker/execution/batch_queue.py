@@ -31,6 +31,8 @@ class BatchQueue:
         self._most_bytes = (
             2 * allowed.queued_bytes // limits.BATCH_BYTE_WEIGHT + 2 * allowed.message_bytes
         )
+        self._most_array_bytes = 2 * allowed.queued_bytes + 2 * allowed.message_bytes
+        self._arrived_array_bytes = self._finished_array_bytes = 0
         self._waiting: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
         self._unfinished: deque[tuple[int, Batch, int]] = deque()
         self._arrived, self._arrived_bytes, self._finished_bytes = 0, 0, 0
@@ -52,9 +54,13 @@ class BatchQueue:
         self._finished_at = time.monotonic()
 
     def add(self, batch: Batch) -> None:
-        size = batch.nbytes + limits.BATCH_OVERHEAD_BYTES
+        size = batch.nbytes - batch.array_bytes + limits.BATCH_OVERHEAD_BYTES
         self._arrived_bytes += size
-        if self._arrived_bytes - self._finished_bytes > self._most_bytes:
+        self._arrived_array_bytes += batch.array_bytes
+        if (
+            self._arrived_bytes - self._finished_bytes > self._most_bytes
+            or self._arrived_array_bytes - self._finished_array_bytes > self._most_array_bytes
+        ):
             raise ProtocolError("the client queued more work than a stream allows")
         self._unfinished.append((self._arrived, batch, size))
         self._arrived += 1
@@ -71,10 +77,11 @@ class BatchQueue:
             return None
 
     def finish(self, definitions: Mapping[int, Definition]) -> None:
-        number, _, size = self._unfinished[0]
+        number, batch, size = self._unfinished[0]
         self._start = number + 1, definitions
         self._unfinished.popleft()
         self._finished_bytes += size
+        self._finished_array_bytes += batch.array_bytes
         self.note_work()
 
     def forget_abandoned(self) -> None:
