@@ -44,9 +44,8 @@ def _infer_histogram(
     """A count of bins and a range decide the shapes and errors. Otherwise the caller waits."""
     # Of any other operands, the kernel's own checks are to reach the caller.
     is_plain = all(isinstance(each, Spec) and each.shape == spec_of(x).shape for each in (x, *rest))
-    if type(bins) is not int or bins > _MOST_BINS_TRIED or not is_plain:
-        return DataDependent(2)
-    if range is None or spec_of(x).dtype.kind not in "iuf":
+    has_fixed_bins = range is not None and type(bins) is int and bins <= _MOST_BINS_TRIED
+    if not (has_fixed_bins and is_plain and spec_of(x).dtype.kind in "iuf"):
         return DataDependent(2)
     tried = probe(_histogram, x, *rest, bins=bins, range=range, density=density)
     return [Spec(each.shape, each.dtype) for each in tried]

@@ -69,7 +69,7 @@ def test_a_costly_chain_looks_for_its_cancel_more_often_than_a_cheap_one():
         env = KernelEnv(check, check, memory, 1, 1, settings.step_s * 1e9, x.size, Crew())
         program = program_for(steps, registers, x.shape, [6])
         fusion.allocate(program, registers, x.shape, env)
-        fusion.run(program, registers, x.shape, 6 * definition.cost_ns, env, env.check)
+        fusion.run(program, registers, x.shape, 6 * definition.cost_ns, env)
         return len(counted)
 
     assert checks("special.riemann_zeta") > 3 * checks("negative")

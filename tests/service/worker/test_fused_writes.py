@@ -301,6 +301,22 @@ def test_a_cancel_skips_a_queued_stencil(client):
     del blocker
 
 
+@pytest.mark.parametrize("timeout_s", [0.01, 0.023, 0.04])
+def test_a_cancel_lands_between_two_stencils_and_never_inside_one(client, timeout_s):
+    u = af.zeros(10**6).wait()
+    with (
+        pytest.raises(af.DeadlineExceededError),
+        af.CancellationManager(timeout=timeout_s) as manager,
+    ):
+        for _ in range(3000):
+            u[...] = (u + 2) * 1 - 1
+        manager.wait()
+    client.stats()
+    with contextlib.suppress(af.DeadlineExceededError):
+        u.wait()
+    assert u.min().item() == u.max().item() < 3000
+
+
 BRIEF_WRITES = {
     "a chain": lambda u, n, index: u.__setitem__(..., (u + 2) * 1 - 1),
     "an update": lambda u, n, index: u.__iadd__(1),

@@ -231,4 +231,4 @@ class Chain:
         if overwrites:
             fusion.finish(program, values, shape, self.cost_ns, env)
         else:
-            fusion.run(program, values, shape, self.cost_ns, env, env.check)
+            fusion.run(program, values, shape, self.cost_ns, env)

@@ -60,7 +60,7 @@ class FusedWrite:
         first, last = program.halves(self._steps, values, target.shape)
         if first:
             fusion.allocate(first, values, target.shape, env)
-            fusion.run(first, values, target.shape, cost_ns, env, env.check)
+            fusion.run(first, values, target.shape, cost_ns, env)
         if not may_write or any(
             fusion.overlaps(target, values[at]) for at in self._steps[-1][2][1:]
         ):

@@ -72,7 +72,6 @@ def run(
     shape: Shape,
     cost_ns: float,
     env: KernelEnv,
-    check: blocks.Check,
     calls: Sequence[Call] | None = None,
 ) -> None:
     """Fill the program's results, and make its write. `calls` stand in for its own."""
@@ -90,7 +89,7 @@ def run(
         parts: Iterable[_Part] = _parts(shape, most, threads)
     else:
         parts = _few_parts(shape, most, threads)
-    work = functools.partial(_with_settings, program, calls, registers, check)
+    work = functools.partial(_with_settings, program, calls, registers, env.check)
     if threads == 1:
         work(parts)
     else:
@@ -107,7 +106,7 @@ def finish(
 ) -> None:
     """Run a brief program that overwrites an input."""
     try:
-        run(program, registers, shape, cost_ns, env, env.for_brief_write().check, calls)
+        run(program, registers, shape, cost_ns, env.for_brief_write(), calls)
     except Exception as error:
         raise HalfDone(error) from None
 
@@ -170,7 +169,7 @@ def update(
     """An in-place op on an array that no operand overlaps."""
     values = [target, *others]
     program = program_for([(kernel, 0, tuple(range(len(values))))], values, target.shape, ())
-    run(program, values, target.shape, cost_ns, env, env.check)
+    run(program, values, target.shape, cost_ns, env)
 
 
 def overlaps(target: Array, value: Any) -> bool:

@@ -44,12 +44,13 @@ def in_blocks(
                 # NumPy words the refusal.
                 np.histogram(ends, bins)
         edges = np.histogram_bin_edges(x[:1], bins, bounds)
-        margin = _margin(edges) if x.dtype == edges.dtype else math.inf
+        is_plain = x.dtype == edges.dtype and operands[-1].dtype.kind != "c"
+        margin = _margin(edges) if is_plain else math.inf
 
         def count_in(block: slice) -> Array:
             values, weight = x[block], weights[0][block] if weights else None
             places = _places(values, edges, margin) if margin < _WIDEST_MARGIN else None
-            if places is None or (weight is not None and weight.dtype.kind == "c"):
+            if places is None:
                 return np.histogram(values, bins, bounds, weights=weight)[0]
             found = np.bincount(places, weight, minlength=bins + 2)[1:-1]
             return found if weight is None else found.astype(weight.dtype)
