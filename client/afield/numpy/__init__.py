@@ -1,0 +1,1 @@
+"""NumPy's names and signatures, with arrays that live on a worker."""
