@@ -6,12 +6,26 @@ This is an Array API namespace whose tensors live on workers:
         print((afield.arange(4) ** 2).sum().item())
 """
 
-from afield import _beyond, _standard, fft, linalg, nn, pickling, plugins, random, special, testing
+from afield import (
+    _beyond,
+    _numpy,
+    _standard,
+    fft,
+    lib,
+    linalg,
+    nn,
+    pickling,
+    plugins,
+    random,
+    special,
+    testing,
+)
 from afield._array.stop_gradient import stop_gradient
 from afield._array.tensor import Tensor
 from afield._autodiff.custom_gradients import custom_gradient, register_gradient
 from afield._autodiff.tape import GradientTape, grad, value_and_grad
 from afield._beyond import *  # noqa: F403
+from afield._beyond.linalg import matmul, tensordot, vecdot
 from afield._connect.connect import connect
 from afield._connect.context import Context, Stats
 from afield._distributed.collectives import (
@@ -34,7 +48,6 @@ from afield._tracing.function import RetracingWarning, function
 from afield._user_code.py_function import is_cancelled, py_function
 from afield._user_code.resources import Resource, resource
 from afield._variable.variable import Variable
-from afield.linalg import matmul, tensordot, vecdot
 from afield_core.errors import (
     AfieldError,
     AuthenticationError,
@@ -96,6 +109,7 @@ __all__ = [
     "gather",
     "grad",
     "is_cancelled",
+    "lib",
     "linalg",
     "load",
     "matmul",
@@ -121,6 +135,7 @@ __all__ = [
 ]
 __all__ += _standard.__all__  # type: ignore[attr-defined]
 __all__ += _beyond.__all__  # type: ignore[attr-defined]
+_numpy.publish(globals())
 
 # So that pickles name public paths, and go on loading when a module moves. The other classes keep
 # their modules, since `inspect` finds a class's source by that.

@@ -3,6 +3,8 @@
 With `SCIPY_ARRAY_API=1`, `scipy.special` finds these by name when it is given a tensor.
 """
 
+from __future__ import annotations
+
 import math
 from typing import Protocol
 

@@ -17,12 +17,16 @@ NAME_OF: dict[DType, str] = {dtype: name for name, dtype in BY_NAME.items()}
 _CANONICAL = {form: dtype for dtype in NAME_OF for form in (dtype, dtype.newbyteorder())}
 
 
+class UnsupportedDTypeError(TypeError):
+    """No tensor can hold the data. NumPy's names then leave the call to NumPy."""
+
+
 def canonical(dtype: DTypeLike) -> DType:
     """The supported dtype that `dtype` names, in native byte order."""
     named = np.dtype(dtype)
     try:
         return _CANONICAL[named]
     except KeyError:
-        raise TypeError(
+        raise UnsupportedDTypeError(
             f"a tensor cannot hold dtype {named}. Convert the data to one of {', '.join(BY_NAME)}."
         ) from None

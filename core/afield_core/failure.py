@@ -147,8 +147,8 @@ def _class_named(kind: str) -> type[Exception]:
 def _kind_of(error_class: type[BaseException]) -> str:
     if error_class in errors.BY_NAME.values():
         return f"afield.{error_class.__name__}"
-    if error_class.__module__.partition(".")[0] == "numpy":
-        # NumPy raises private subclasses of the classes that it documents.
+    if error_class.__module__.partition(".")[0] in ("afield_core", "numpy"):
+        # These raise private subclasses of the classes that they document.
         names = {value: name for name, value in _carried_classes().items()}
         return next(names[base] for base in error_class.__mro__ if base in names)
     return f"{error_class.__module__}.{error_class.__qualname__}"

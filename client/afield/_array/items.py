@@ -7,6 +7,7 @@ path, so it spells out the commonest index, which is one integer.
 from __future__ import annotations
 
 import sys
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,6 +33,7 @@ _ASSIGNED_AS_IT_IS = (Handle, int, float, complex, np.number, np.bool, np.ndarra
 _current_ambient = ambient_state.current.get
 _frame_at = sys._getframe
 _planned = plans.get
+_weakly = weakref.ref
 
 
 def get_item(x: Tensor, key: Any, /) -> Tensor:
@@ -58,8 +60,12 @@ def get_item(x: Tensor, key: Any, /) -> Tensor:
         return _get_any(x, key)
     entry[0], element = planned
     if element:
-        return queue_op(entry, element, ambient.scope)
+        result = queue_op(entry, element, ambient.scope)
+        result._origin = x._origin or _weakly(x), key
+        return result
     view = queue_op(entry, reshaped[shape], ambient.scope)
+    if pattern is POSITION:
+        view._origin = x._origin or _weakly(x), key
     view._storage = storage = x._storage or storage_of(x)
     storage.has_views = True
     return view

@@ -9,8 +9,9 @@ import random
 import threading
 from types import FrameType
 
-_WRITTEN_FOR_NUMPY = frozenset({"matplotlib", "numpy", "pandas", "scipy", "sklearn"})
-# What those libraries convert their input with. Their compiled code may need a writable buffer.
+from afield._array.callers import library_of
+
+# What libraries convert their input with. Their compiled code may need a writable buffer.
 _CONVERSIONS = frozenset(
     {"asarray_chkfinite", "atleast_1d", "atleast_2d", "atleast_3d", "ravel", "require"}
 )
@@ -18,20 +19,10 @@ _ITERATORS = frozenset({"nditer", "nested_iters"})
 # Given a foreign array as one of these arguments, the package writes to a copy, ignores it, or
 # leaves half a result in it. It first converts the array, or asks whether it is NumPy's.
 _OUTPUTS: dict[str | None, tuple[str, ...]] = {
-    "numpy._core": ("out",),
     "scipy.ndimage": ("output", "distances", "indices"),
     "scipy.spatial": ("out",),
 }
 _measured = threading.local()
-
-
-def _library(caller: FrameType) -> str:
-    return str(caller.f_globals.get("__package__")).partition(".")[0]
-
-
-def wants_arrays(caller: FrameType) -> bool:
-    """Whether the caller takes `numpy.atleast_1d` and its kin for conversions to NumPy."""
-    return _library(caller) in _WRITTEN_FOR_NUMPY
 
 
 def would_alias(caller: FrameType, copy: bool | None) -> bool:
@@ -39,7 +30,7 @@ def would_alias(caller: FrameType, copy: bool | None) -> bool:
     name = caller.f_code.co_name
     if caller.f_globals.get("__package__") == "numpy.ma":
         return not copy or name == "filled"
-    if _library(caller) == "numpy":
+    if library_of(caller) == "numpy":
         return not copy and name not in _CONVERSIONS
     return not _ITERATORS.isdisjoint(caller.f_code.co_names) and _calls_iterator(caller)
 
@@ -58,14 +49,14 @@ def refuse_as_output(tensor: object, caller: FrameType) -> None:
     for name in _OUTPUTS.get(caller.f_globals.get("__package__"), ()):
         if caller.f_locals.get(name) is tensor:
             raise TypeError(
-                f"{_library(caller)} cannot write to a tensor as its `{name}` here. Leave that "
+                f"{library_of(caller)} cannot write to a tensor as its `{name}` here. Leave that "
                 "out, and assign the result: x[...] = result."
             )
 
 
 def refuse_download_of_output(tensor: object, caller: FrameType | None) -> None:
     """SciPy may convert an argument some calls below the function that was given it."""
-    while caller and _library(caller) in ("numpy", "scipy"):
+    while caller and library_of(caller) in ("numpy", "scipy"):
         refuse_as_output(tensor, caller)
         caller = caller.f_back
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from afield._array.ufuncs import store
+import numpy as np
+
 from afield._dispatch import shortcuts
+from afield._dispatch.handle import Handle
 from afield._dispatch.late_bound import namespace
 from afield_core.op import Op
 
@@ -16,23 +18,56 @@ if TYPE_CHECKING:
 Order: TypeAlias = Literal["C", "F", "A", "K"]
 
 
-def calling(name: str, *positional: str, broadcasts: bool = False) -> Callable[..., Tensor]:
-    """The method that calls the function `name`, with NumPy's order of arguments."""
-
+def calling(name: str) -> Callable[..., Tensor]:
     def method(x: Tensor, /, *arguments: Any, **options: Any) -> Tensor:
-        if arguments:
-            if len(arguments) > len(positional) or options.keys() & positional[: len(arguments)]:
-                raise TypeError(f"{name}() takes {', '.join(positional)}, each at most once")
-            options.update(zip(positional, arguments, strict=False))
-        out = options.pop("out", None)
-        return store(getattr(namespace, name)(x, **options), out, broadcasts=broadcasts)
+        return getattr(namespace, name)(x, *arguments, **options)  # type: ignore[no-any-return]
 
     method.__name__ = method.__qualname__ = name
-    method.__doc__ = f"`afield.{name}` of this tensor. It takes {', '.join(positional)}."
+    method.__doc__ = f"`afield.{name}` of this tensor, with the arguments of NumPy's method."
     return method
 
 
-def reducing(op: Op, *positional: str) -> Callable[..., Tensor]:
+def reducing(op: Op, **attributes: None) -> Callable[..., Tensor]:
     """As `calling`, with a short way for a call that has no arguments."""
-    typed = {"dtype": None} if "dtype" in positional else {}
-    return shortcuts.unary(op, calling(op.name, *positional), axis=None, keepdims=False, **typed)
+    return shortcuts.unary(op, calling(op.name), axis=None, keepdims=False, **attributes)
+
+
+def on_values(name: str) -> Callable[..., Any]:
+    """NumPy's own method, on a read of the tensor."""
+
+    def method(x: Tensor, /, *arguments: Any, **options: Any) -> Any:
+        return getattr(x.numpy(), name)(*arguments, **options)
+
+    method.__name__ = method.__qualname__ = name
+    method.__doc__ = f"Reads the tensor, and calls NumPy's `{name}`."
+    return method
+
+
+def of_scalar(name: str) -> property:
+    """An attribute that only some of NumPy's scalars have, such as `is_integer`."""
+
+    def get(x: Tensor) -> Any:
+        if not (x._placed.is_scalar and hasattr(x.dtype.type, name)):
+            raise AttributeError(f"only some scalars have {name!r}, and no array has")
+        return getattr(x.numpy()[()], name)
+
+    return property(get, doc=f"Reads a scalar, and gives NumPy's `{name}` of it.")
+
+
+def store(result: Tensor, out: Any, *, broadcasts: bool = False, casts: bool = False) -> Tensor:
+    """Honours an `out` argument, which may be None, a tensor or a NumPy array."""
+    if out is None:
+        return result
+    require_output(out)
+    if not (casts or np.can_cast(result.dtype, out.dtype, "same_kind")):
+        raise TypeError(f"a result of {result.dtype} cannot be stored as {out.dtype}")
+    if result.ndim > out.ndim or not (broadcasts or result.shape == out.shape):
+        raise ValueError(f"a result of shape {result.shape} does not fit in {out.shape}")
+    is_remote = isinstance(out, Handle)
+    out[...] = result if is_remote else result._download_implicitly("a write to a NumPy array")
+    return out  # type: ignore[no-any-return]
+
+
+def require_output(out: Any) -> None:
+    if out._placed.is_scalar if isinstance(out, Handle) else not isinstance(out, np.ndarray):
+        raise TypeError("only an array or a tensor can be written to, and not a scalar or a list")

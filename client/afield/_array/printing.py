@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from afield._array import callers
 from afield._dispatch.late_bound import namespace
 from afield._runtime.context_failures import only_shown
+from afield_core.spec import Array
 
 if TYPE_CHECKING:
     from afield._array.tensor import Tensor
@@ -17,17 +22,24 @@ _PREFIX = "Tensor("
 
 
 def describe(x: Tensor) -> str:
-    values = _text(x, separator=", ", prefix=_PREFIX)
+    if callers.is_numpy_program(callers.beyond_standard_library(sys._getframe().f_back)):
+        return _text(x, functools.partial(_as_in_numpy, x))
+    values = _text(x, functools.partial(np.array2string, separator=", ", prefix=_PREFIX))
     return f"{_PREFIX}{values}, shape={x.shape}, dtype={x.dtype}, device={x.device})"
 
 
 def show(x: Tensor) -> str:
-    return _text(x, separator=" ", prefix="")
+    return _text(x, str)
 
 
-def _text(x: Tensor, separator: str, prefix: str) -> str:
+def _as_in_numpy(x: Tensor, values: Array) -> str:
+    text = repr(values[()] if x._placed.is_scalar else values)
+    return text.replace(f"shape={values.shape}", f"shape={x.shape}")
+
+
+def _text(x: Tensor, format_values: Callable[[Array], str]) -> str:
     options = np.get_printoptions()
-    summarised = x.size > options["threshold"]
+    summarised = x.ndim and x.size > options["threshold"]
     try:
         with only_shown():
             values = (_edges(x, options["edgeitems"]) if summarised else x).numpy()
@@ -35,10 +47,8 @@ def _text(x: Tensor, separator: str, prefix: str) -> str:
         # Debuggers and tracebacks print tensors, and must get to show the failed ones too.
         headline = str(error).partition("\n")[0]
         return f"<{type(error).__name__}: {headline}>"
-    if not values.ndim and not prefix:
-        return str(values)
-    threshold = 0 if summarised else sys.maxsize
-    return np.array2string(values, separator=separator, prefix=prefix, threshold=threshold)
+    with np.printoptions(threshold=0) if summarised else contextlib.nullcontext():
+        return format_values(values)
 
 
 def _edges(x: Tensor, count: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 import sys
@@ -14,15 +15,25 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from afield import _dispatch
-from afield._array import items, lost_writes, methods, numpy_functions, operators, printing, ufuncs
-from afield._array.methods import Order
+from afield._array import (
+    callers,
+    items,
+    known_values,
+    lost_writes,
+    memory,
+    methods,
+    operators,
+    printing,
+)
+from afield._array.flat import Flat
+from afield._array.methods import Order, store
 from afield._array.operators import ACCEPTED, arithmetic, equality, forward
-from afield._array.ufuncs import store
 from afield._dispatch import basic_indexing, lost_gradients, transfer
-from afield._dispatch.arguments import Axes, Integers, integer, integers
+from afield._dispatch.arguments import Integers, integer, integers
 from afield._dispatch.handle import Handle
 from afield._dispatch.late_bound import namespace
 from afield._runtime.device import Device
+from afield_core.dtypes import NAME_OF
 from afield_core.ops import elementwise, reductions, views
 from afield_core.ops.linalg import products
 from afield_core.spec import Array, Scalar
@@ -52,9 +63,7 @@ class Tensor(Handle):
     __mul__ = operators.multiplying(elementwise.MULTIPLY, is_reflected=False)
     __rmul__ = operators.multiplying(elementwise.MULTIPLY, is_reflected=True)
     __imul__ = operators.augmented(elementwise.MULTIPLY_IN_PLACE)
-    __pow__ = operators.power(elementwise.POW, elementwise.SQUARE)
-    __rpow__ = operators.reflected(elementwise.POW)
-    __ipow__ = operators.augmented(elementwise.POW_IN_PLACE)
+    __pow__, __rpow__, __ipow__ = operators.power()
     __matmul__ = forward(products.MATMUL)
     __rmatmul__ = operators.reflected(products.MATMUL)
 
@@ -78,6 +87,26 @@ class Tensor(Handle):
     __invert__ = operators.unary(elementwise.BITWISE_INVERT)
     __neg__ = operators.unary(elementwise.NEGATIVE)
     __pos__ = operators.unary(elementwise.POSITIVE)
+
+    if not TYPE_CHECKING:
+        shape = Handle.shape.setter(memory.set_shape)
+
+    base = property(memory.base)
+    flags = property(memory.Flags, doc="NumPy's `flags`. Only `writeable` can be set.")
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The bytes from one element to the next, along each axis. It waits for the worker."""
+        return memory.layout_of(self).strides
+
+    @property
+    def flat(self) -> Flat:
+        """Its elements by their positions in C order, to iterate over, read and write."""
+        return Flat(self)
+
+    @flat.setter
+    def flat(self, values: Operand) -> None:
+        Flat(self)[:] = values
 
     @property
     def itemsize(self) -> int:
@@ -124,11 +153,15 @@ class Tensor(Handle):
 
     def __hash__(self) -> int:
         # asyncio's `gather` and `as_completed` hash their awaitables before they wrap them, and
-        # need identity. `set(labels)` needs the values, as of NumPy's scalars, and with identity
-        # would be silently wrong. Only the caller tells the two apart.
+        # need identity. `set(labels)` needs the values. Only the caller tells the two apart.
         if sys._getframe(1).f_globals.get("__name__") == "asyncio.tasks":
             return id(self)
-        raise TypeError("a tensor is unhashable. Use .item() or .tolist() for its values.")
+        if not self._placed.is_scalar or type(self) is not Tensor:
+            raise TypeError("only a scalar tensor is hashable. Use .tolist() or .tobytes().")
+        if not isinstance(self._origin, np.generic) or self._storage:
+            # A dict goes on to compare it, which then needs no read.
+            self._origin = self.numpy()[()]
+        return hash(self._origin)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -137,7 +170,15 @@ class Tensor(Handle):
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
-        return map(self.__getitem__, range(len(self)))
+        parts = map(self.__getitem__, places := range(len(self)))
+        if type(self) is not Tensor or self._origin or self.nbytes > known_values.BYTES_A_READ:
+            return parts
+        return map(known_values.keep, parts, itertools.repeat(self), places)
+
+    def numpy(self) -> Array:
+        """Its values, in a new NumPy array."""
+        known = None if self._origin is None else known_values.look_up(self)
+        return Handle.numpy(self) if known is None else known
 
     def __contains__(self, value: Any, /) -> bool:
         return isinstance(value, ACCEPTED) and bool(namespace.any(self == value))
@@ -233,18 +274,19 @@ class Tensor(Handle):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        return numpy_functions.call(function, types, args, kwargs)
+        return namespace._numpy.array_function(function, types, args, kwargs)
 
     if not TYPE_CHECKING:
 
         @property
         def __class__(self):
             # `isinstance` asks for this, and it is all that much of ndimage asks of an `output`.
-            lost_writes.refuse_as_output(self, sys._getframe(1))
-            return type(self)
+            lost_writes.refuse_as_output(self, caller := sys._getframe(1))
+            is_scalar = type(self) is Tensor and self._placed.is_scalar
+            return callers.class_shown(type(self), self.dtype.type if is_scalar else None, caller)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return ufuncs.call(ufunc, method, inputs, options)
+        return namespace._numpy.array_ufunc(ufunc, method, inputs, options)
 
     def __dlpack__(
         self,
@@ -265,21 +307,25 @@ class Tensor(Handle):
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CPU
 
-    # NumPy's functions, such as `numpy.sum`, call the method of the same name on a foreign array,
-    # and pass `out`. So these take NumPy's arguments, and their work stays on the worker.
-    all = methods.reducing(reductions.ALL, "axis", "out", "keepdims")
-    any = methods.reducing(reductions.ANY, "axis", "out", "keepdims")
-    argmax = methods.calling("argmax", "axis", "out")
-    argmin = methods.calling("argmin", "axis", "out")
-    max = methods.reducing(reductions.MAX, "axis", "out", "keepdims")
-    mean = methods.reducing(reductions.MEAN, "axis", "dtype", "out", "keepdims")
-    min = methods.reducing(reductions.MIN, "axis", "out", "keepdims")
-    prod = methods.reducing(reductions.PROD, "axis", "dtype", "out", "keepdims")
-    std = methods.calling("std", "axis", "dtype", "out", "ddof", "keepdims")
-    sum = methods.reducing(reductions.SUM, "axis", "dtype", "out", "keepdims")
-    var = methods.calling("var", "axis", "dtype", "out", "ddof", "keepdims")
-    clip = methods.calling("clip", "min", "max", "out", broadcasts=True)
-    round = methods.calling("round", "decimals", "out")
+    all = methods.reducing(reductions.ALL)
+    any = methods.reducing(reductions.ANY)
+    max = methods.reducing(reductions.MAX)
+    mean = methods.reducing(reductions.MEAN, dtype=None)
+    min = methods.reducing(reductions.MIN)
+    prod = methods.reducing(reductions.PROD, dtype=None)
+    sum = methods.reducing(reductions.SUM, dtype=None)
+
+    argmax, argmin, argpartition = map(methods.calling, ("argmax", "argmin", "argpartition"))
+    cumprod, cumsum, std, var = map(methods.calling, ("cumprod", "cumsum", "std", "var"))
+    clip, dot, round, trace = map(methods.calling, ("clip", "dot", "round", "trace"))
+    nonzero, repeat, squeeze = map(methods.calling, ("nonzero", "repeat", "squeeze"))
+    searchsorted, take = map(methods.calling, ("searchsorted", "take"))
+    dump, dumps, tobytes = map(methods.on_values, ("dump", "dumps", "tobytes"))
+    tofile, tolist = map(methods.on_values, ("tofile", "tolist"))
+    as_integer_ratio, is_integer = map(methods.of_scalar, ("as_integer_ratio", "is_integer"))
+    numerator, denominator = map(methods.of_scalar, ("numerator", "denominator"))
+    bit_count, hex = map(methods.of_scalar, ("bit_count", "hex"))
+    resize, setflags, view = memory.resize, memory.setflags, memory.view
 
     def argsort(
         self,
@@ -289,24 +335,43 @@ class Tensor(Handle):
         *,
         stable: bool | None = None,
     ) -> Tensor:
-        """The positions that sort the tensor. It is stable for any `kind`, unless told not to."""
-        if order is not None:
-            raise ValueError("a tensor has no fields to order by")
-        return namespace.argsort(self, axis, stable=stable is not False)
+        """The positions that sort the tensor. It is stable by default, except in `afield.numpy`."""
+        if kind is None and stable is None:
+            stable = not callers.is_numpy_program(sys._getframe().f_back)
+        return namespace.argsort(self, axis, kind, order, stable=stable)  # type: ignore[call-arg, arg-type, misc]
 
     def astype(
         self,
         dtype: DTypeLike,
-        *,
+        order: Order = "K",
         casting: Literal["no", "equiv", "safe", "same_kind", "unsafe"] = "unsafe",
+        subok: bool = True,
         copy: bool = True,
     ) -> Tensor:
-        """The tensor converted to `dtype`, if NumPy's `casting` rule allows."""
+        """The tensor converted to `dtype`. If no tensor can hold that, it is a download."""
+        if (dtype := np.dtype(dtype)) not in NAME_OF:
+            values = self._download_implicitly(f"a conversion to {dtype}")
+            converted: Any = values.astype(dtype, order, casting)
+            return converted[()] if self._placed.is_scalar else converted  # type: ignore[no-any-return]
         if casting != "unsafe" and not np.can_cast(self.dtype, dtype, casting):
-            raise TypeError(
-                f"the rule {casting!r} forbids a cast of {self.dtype} to {np.dtype(dtype)}"
-            )
-        return namespace.astype(self, dtype, copy=copy)
+            raise TypeError(f"the rule {casting!r} forbids a cast of {self.dtype} to {dtype}")
+        converted = namespace._standard.astype(self, dtype, copy=copy)
+        return converted if order == "K" else namespace.asarray(converted, order=order)  # type: ignore[call-arg, no-any-return]
+
+    def byteswap(self, inplace: bool = False) -> Tensor:
+        """The tensor with the bytes of each number in reverse order."""
+        width = self.real.itemsize
+        swapped = self.flatten().view(np.uint8).reshape(-1, width)[:, ::-1].flatten()
+        swapped = swapped.view(self.dtype).reshape(self.shape)
+        return store(swapped if self.shape else swapped[()], self if inplace else None)
+
+    def choose(self, *choices: Any, **options: Any) -> Tensor:
+        """`afield.choose` by this tensor. The choices may be separate arguments."""
+        return namespace.choose(self, choices[0] if len(choices) == 1 else choices, **options)  # type: ignore[attr-defined, no-any-return]
+
+    def compress(self, condition: Operand, axis: int | None = None, out: Any = None) -> Tensor:
+        """`afield.compress` of this tensor."""
+        return namespace.compress(condition, self, axis, out)  # type: ignore[attr-defined, no-any-return]
 
     def conj(self) -> Tensor:
         """The complex conjugate. A real tensor is its own."""
@@ -318,28 +383,10 @@ class Tensor(Handle):
         """A tensor with the same values and memory of its own."""
         return _dispatch.apply(elementwise.COPY, self, order=order)
 
-    def cumprod(
-        self, axis: SupportsIndex | None = None, dtype: DTypeLike | None = None, out: Any = None
-    ) -> Tensor:
-        """The running product along `axis`, or of the flattened tensor."""
-        along = self.reshape(-1) if axis is None else self
-        return store(namespace.cumulative_prod(along, axis=axis, dtype=dtype), out)
-
-    def cumsum(
-        self, axis: SupportsIndex | None = None, dtype: DTypeLike | None = None, out: Any = None
-    ) -> Tensor:
-        """The running sum along `axis`, or of the flattened tensor."""
-        along = self.reshape(-1) if axis is None else self
-        return store(namespace.cumulative_sum(along, axis=axis, dtype=dtype), out)
-
     def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
         """A read-only view of a diagonal of two axes, as the last axis."""
         matrices = namespace.moveaxis(self, (axis1, axis2), (-2, -1))
         return namespace.linalg.diagonal(matrices, offset=offset)
-
-    def dot(self, other: Operand, out: Any = None) -> Tensor:
-        """`afield.dot` of this tensor and another."""
-        return store(namespace.dot(self, other), out)
 
     def fill(self, value: Operand) -> None:
         """Sets every element to `value`."""
@@ -364,94 +411,57 @@ class Tensor(Handle):
             raise ValueError(f"{index} is not a position in a tensor of shape {self.shape}")
         return namespace.stop_gradient(self)[index].numpy().item()
 
-    def nonzero(self) -> tuple[Tensor, ...]:
-        """`afield.nonzero` of this tensor."""
-        return namespace.nonzero(self)
+    def getfield(self, dtype: DTypeLike, offset: int = 0) -> Tensor:
+        """A view of the bytes at `offset` in each element, as that dtype."""
+        width = np.dtype(dtype).itemsize
+        if not 0 <= offset <= self.itemsize - width:
+            raise ValueError(f"{width} bytes at {offset} do not fit in an element of {self.dtype}")
+        field = self[..., None].view(np.uint8)[..., offset : offset + width]
+        return field.view(dtype)[..., 0]  # type: ignore[no-any-return]
+
+    def setfield(self, val: Operand, dtype: DTypeLike, offset: int = 0) -> None:
+        """Writes to what `getfield` views."""
+        self.getfield(dtype, offset)[...] = val
+
+    def partition(self, kth: Any, axis: SupportsIndex = -1, *more: Any, **options: Any) -> None:
+        """`afield.partition`, in place."""
+        self[...] = namespace.partition(self, kth, integer(axis), *more, **options)  # type: ignore[attr-defined]
+
+    def put(self, indices: Operand, values: Operand, mode: str = "raise") -> None:
+        """`afield.put` into this tensor."""
+        namespace.put(self, indices, values, mode)  # type: ignore[attr-defined]
 
     def ravel(self, order: Order = "C") -> Tensor:
         """The elements along one axis: a view if they are contiguous in that order, else a copy."""
-        return _dispatch.apply(views.RAVEL, namespace.asarray(self), order=order)
-
-    def repeat(self, repeats: Operand, axis: SupportsIndex | None = None) -> Tensor:
-        """`afield.repeat` of this tensor."""
-        return namespace.repeat(self, repeats, axis)
+        return _dispatch.apply(views.RAVEL, namespace._standard.asarray(self), order=order)
 
     def reshape(
         self, shape: Integers, /, *more: SupportsIndex, order: str = "C", copy: bool | None = None
     ) -> Tensor:
         """`afield.reshape` of this tensor. The lengths may be separate arguments."""
         lengths = integers((shape, *more) if more else shape)
-        if order == "C":
-            return namespace.reshape(self, lengths, copy=copy)
-        if order == "F":
-            return namespace.reshape(self.T, lengths[::-1], copy=copy).T
-        raise ValueError(f"order must be 'C' or 'F', not {order!r}")
+        if order == "C" or order is None:
+            return namespace._standard.reshape(self, lengths, copy=copy)
+        if order in ("F", "f") or (order in ("A", "a") and self.flags.fnc):
+            return self.T.reshape(lengths[::-1], copy=copy).T
+        if order in ("c", "A", "a"):
+            return self.reshape(lengths, copy=copy)
+        raise ValueError(f"order must be 'C', 'F' or 'A', not {order!r}")
 
-    def searchsorted(
-        self, v: Operand, side: Literal["left", "right"] = "left", sorter: Operand | None = None
-    ) -> Tensor:
-        """`afield.searchsorted` in this tensor."""
-        return namespace.searchsorted(self, v, side, sorter)
-
-    def sort(
-        self, axis: SupportsIndex = -1, kind: str | None = None, *, stable: bool | None = None
-    ) -> None:
-        """Sorts the tensor in place. It is stable whatever the `kind`, unless told not to."""
-        self[...] = namespace.sort(self, integer(axis), stable=stable is not False)
-
-    def squeeze(self, axis: Axes = None) -> Tensor:
-        """`afield.squeeze` of this tensor."""
-        return namespace.squeeze(self, axis)
+    def sort(self, axis: SupportsIndex = -1, *arguments: Any, **options: Any) -> None:
+        """`afield.sort`, in place."""
+        self[...] = namespace.sort(self, integer(axis), *arguments, **options)
 
     def swapaxes(self, axis1: SupportsIndex, axis2: SupportsIndex, /) -> Tensor:
         """A view with two axes swapped."""
         first, second = (normalize_axis_index(integer(axis), self.ndim) for axis in (axis1, axis2))
         axes = list(range(self.ndim))
         axes[first], axes[second] = second, first
-        return namespace.permute_dims(self, axes)
-
-    def take(
-        self,
-        indices: Operand,
-        axis: SupportsIndex | None = None,
-        out: Any = None,
-        mode: Literal["raise", "wrap", "clip"] = "raise",
-    ) -> Tensor:
-        """`afield.take` from this tensor. `mode` says what becomes of an index out of range."""
-        if mode not in ("raise", "wrap", "clip"):
-            raise ValueError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
-        if mode != "raise":
-            length = (
-                self.size
-                if axis is None
-                else self.shape[normalize_axis_index(integer(axis), self.ndim)]
-            )
-            indices = namespace.asarray(indices, device=self.device)
-            indices = indices % length if mode == "wrap" else namespace.clip(indices, 0, length - 1)
-        return store(namespace.take(self, indices, axis), out)
-
-    def tobytes(self, order: Literal["C", "F"] = "C") -> bytes:
-        """Reads the elements as raw bytes."""
-        return self.numpy().tobytes(order)
-
-    def tolist(self) -> Any:
-        """Reads the elements as nested lists of Python numbers."""
-        return self.numpy().tolist()
-
-    def trace(
-        self,
-        offset: int = 0,
-        axis1: int = 0,
-        axis2: int = 1,
-        dtype: DTypeLike | None = None,
-        out: Any = None,
-    ) -> Tensor:
-        """The sum of a diagonal of two axes."""
-        return self.diagonal(offset, axis1, axis2).sum(-1, dtype, out)
+        return namespace._standard.permute_dims(self, axes)
 
     def transpose(self, *axes: Any) -> Tensor:
         """`afield.permute_dims` of this tensor. The axes may be separate arguments."""
-        return namespace.permute_dims(self, axes[0] if len(axes) == 1 else axes or None)
+        return namespace._standard.permute_dims(self, axes[0] if len(axes) == 1 else axes or None)
 
 
 def _name_methods() -> None:

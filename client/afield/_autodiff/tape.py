@@ -13,7 +13,7 @@ from afield._array import trees
 from afield._array.tensor import Tensor
 from afield._autodiff.graph import Graph, Node, Value, leading_from
 from afield._autodiff.precision import Gradients, rule_arguments
-from afield._dispatch import apply, as_tensor, lost_gradients
+from afield._dispatch import apply, as_tensor, float_errors, lost_gradients
 from afield._dispatch.call_site import calling_site
 from afield._dispatch.late_bound import namespace
 from afield._runtime import ambient_state
@@ -107,7 +107,9 @@ class GradientTape:
             nodes = graph.nodes.copy() if self._persistent else graph.nodes
             if not self._persistent:
                 self._graph = None
-            _backward(nodes, gradients, set(filter(None, wanted)))
+            # Rules pass through infinities on purpose.
+            with np.errstate(all="ignore") if float_errors.raised() else _AS_IT_IS:
+                _backward(nodes, gradients, set(filter(None, wanted)))
             found, handed_out = [], set[int]()
             for leaf, value in zip(leaves, wanted, strict=True):
                 gradient = gradients.get(value) if value else None

@@ -6,11 +6,11 @@ To add a function, define it in one of them and list it in that module's `__all_
 from afield import _standard
 from afield._beyond import counting, numerics, products, shapes, statistics
 from afield._beyond.counting import *  # noqa: F403
+from afield._beyond.linalg import cross as cross
 from afield._beyond.numerics import *  # noqa: F403
 from afield._beyond.products import *  # noqa: F403
 from afield._beyond.shapes import *  # noqa: F403
 from afield._beyond.statistics import *  # noqa: F403
-from afield.linalg import cross as cross
 
 # NumPy's names for functions of the standard.
 absolute = _standard.abs

@@ -1,5 +1,7 @@
 """Functions that count values. Where the data decide the shapes, these wait for the worker."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

@@ -1,5 +1,7 @@
 """NumPy's other numerical functions, such as `isclose`, `interp` and `convolve`."""
 
+from __future__ import annotations
+
 from typing import Literal, TypeAlias
 
 from afield import _standard as xp

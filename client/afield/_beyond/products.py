@@ -1,10 +1,12 @@
 """NumPy's products and diagonals."""
 
+from __future__ import annotations
+
 from numpy.typing import DTypeLike
 
 from afield import _standard as xp
-from afield import linalg
 from afield._array.tensor import Operand, Tensor
+from afield._beyond import linalg
 from afield._beyond.shapes import pad, ravel
 from afield._dispatch import apply
 from afield_core.ops.linalg.einsum import EINSUM, EINSUM_VIEW, only_rearranges
@@ -80,7 +82,7 @@ def trace(
     a: Operand, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None
 ) -> Tensor:
     """The sum of a diagonal of two axes."""
-    return xp.asarray(a).trace(offset, axis1, axis2, dtype)
+    return xp.sum(diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
 def diag(v: Operand, k: int = 0) -> Tensor:

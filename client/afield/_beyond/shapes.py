@@ -1,5 +1,7 @@
 """NumPy's ways to rearrange, join, split and pad."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -1,5 +1,7 @@
 """NumPy's statistics. The `nan*` functions treat NaN as missing."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
@@ -7,9 +9,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from afield import _standard as xp
-from afield import linalg
 from afield._array.tensor import Operand, Tensor
-from afield._beyond.shapes import atleast_2d
+from afield._beyond import linalg
+from afield._beyond.shapes import atleast_2d, ravel
 from afield._dispatch import apply, arguments
 from afield._dispatch.arguments import Axes
 from afield_core.op import Op
@@ -173,12 +175,12 @@ def ptp(a: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 
 def cumsum(a: Operand, axis: int | None = None, dtype: DTypeLike | None = None) -> Tensor:
     """Running sums along `axis`, or over the flattened `a`."""
-    return xp.asarray(a).cumsum(axis, dtype)
+    return xp.cumulative_sum(ravel(a) if axis is None else a, axis=axis, dtype=dtype)
 
 
 def cumprod(a: Operand, axis: int | None = None, dtype: DTypeLike | None = None) -> Tensor:
     """Running products along `axis`, or over the flattened `a`."""
-    return xp.asarray(a).cumprod(axis, dtype)
+    return xp.cumulative_prod(ravel(a) if axis is None else a, axis=axis, dtype=dtype)
 
 
 def average(

@@ -86,9 +86,11 @@ class Handle:
 
     # Each handle gets a `__del__` of its own that is C code alone. Ctrl-C could land in a Python
     # finalizer, where it would be swallowed along with the release.
-    __slots__ = ("__del__", "__weakref__", "_id", "_placed", "_storage")
+    __slots__ = ("__del__", "__weakref__", "_id", "_origin", "_placed", "_storage")
 
     _id: int
+    # How its values can be had without a read, if they can: see `known_values.py`.
+    _origin: Any
     _placed: PlacedSpec
     _storage: Storage | None
     __del__: Callable[[], None]
@@ -169,7 +171,7 @@ class Handle:
 def new_tensor(placed: PlacedSpec) -> Tensor:
     """It is made before its instruction is queued, so that no interrupt can leak the array."""
     tensor = object.__new__(namespace.Tensor)
-    tensor._placed, tensor._storage = placed, None
+    tensor._placed, tensor._storage, tensor._origin = placed, None, None
     tensor._id = tensor_id = waiting.next_id()
     tensor.__del__ = MethodType(placed.stream.put, -tensor_id)
     return tensor

@@ -16,6 +16,7 @@ import numpy as np
 
 from afield._dispatch import (
     any_length,
+    float_errors,
     mask_counts,
     placement,
     planning,
@@ -24,11 +25,12 @@ from afield._dispatch import (
     transfer,
 )
 from afield._dispatch.call_site import is_own_package
+from afield._dispatch.float_errors import error_state
 from afield._dispatch.handle import Handle, new_tensor
 from afield._dispatch.late_bound import namespace
 from afield._dispatch.lost_gradients import check_op, open_tapes
 from afield._dispatch.planning import Plan, Planned, Signature, attributes_key, plans, scalar_key
-from afield._dispatch.recording import WRITES, share_storage, storage_of, tell_tapes
+from afield._dispatch.recording import WRITES, before_write, share_storage, storage_of, tell_tapes
 from afield._dispatch.subscripts import holds_tensors
 from afield._runtime import ambient_state, exiting
 from afield._runtime.cancel_scope import CancelScope
@@ -36,6 +38,7 @@ from afield._runtime.device import Device, require_device
 from afield._runtime.waiting import block, next_id
 from afield_core.masks import unmasked
 from afield_core.op import Effect, Op
+from afield_core.ops.float_errors import is_checkable
 from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
@@ -66,6 +69,8 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
         require_device(device)
     if ambient.trace:
         return ambient.trace.issue(op, operands, device, attributes, caller)
+    if error_state(None) and float_errors.raised() and is_checkable(op):
+        return _issue_checked(op, operands, {"device": device, **attributes})
 
     result_id = next_id()
     entry: list[Any] = [None, result_id]
@@ -117,7 +122,7 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
     result = _new(tensor_type)
     result._placed = placed  # type: ignore[assignment]
     result._id = result_id
-    result._storage = None
+    result._storage = result._origin = None
     result.__del__ = MethodType(stream.put, -result_id)
     if open_tapes:
         check_op(op, operands, (result,), plan.site)
@@ -142,6 +147,10 @@ if TYPE_CHECKING:
     def apply_write(op: Op, /, *operands: Any, **attributes: Any) -> None: ...
 else:
     apply = apply_many = apply_write = _issue
+
+
+def _issue_checked(op: Op, given: Sequence[Any], options: dict[str, Any]) -> Any:
+    return float_errors.issue_checked(_issue, op, list(map(as_operand, given)), options)
 
 
 def _plan(
@@ -230,7 +239,7 @@ def _issue_general(
     if open_tapes and not is_unknown:
         check_op(op, operands, results, plan.site)
     if op.effect in WRITES:
-        mask_counts.before_write(operands[:1])
+        before_write(operands[:1])
     plan.enqueue(results, sent, scope)
     if op.outlives:
         plan.stream.outliving_work = done = plan.stream.ask(pb.SYNC)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from afield._dispatch.handle import Handle
+from afield._dispatch.recording import is_unchanged
 from afield_core.op import Op
 from afield_core.ops import indexing
 from afield_core.spec import Spec
@@ -26,8 +27,7 @@ def mask_of(op: Op, operands: Sequence[Any], attributes: Mapping[str, Any]) -> H
 def selected(x: Handle, mask: Handle) -> Spec | None:
     """The spec of `x[mask]`, if the mask has been counted and cannot have changed since."""
     count, counted_at = _counts.get(mask._id, (0, 0))
-    storage = mask._storage
-    if not counted_at or (storage and (storage.variable or storage.written_at > counted_at)):
+    if not (counted_at and is_unchanged(mask, counted_at)):
         return None
     return Spec((count, *x.shape[mask.ndim :]), x.dtype)
 
@@ -36,9 +36,3 @@ def note(mask: Handle, result: Handle) -> None:
     if len(_counts) >= _REMEMBERED:
         _counts.clear()
     _counts[mask._id] = result.shape[0], result._id
-
-
-def before_write(operands: Sequence[Any]) -> None:
-    """A storage notes a write once it is queued, and an interrupt could come between the two."""
-    if _counts and any(isinstance(x, Handle) and x.dtype.kind == "b" for x in operands):
-        _counts.clear()

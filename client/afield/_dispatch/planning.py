@@ -165,7 +165,7 @@ def scalar_key(value: Any) -> object:
         return kind
     if kind is int:
         return value.bit_length() if value >= 0 else ~(~value).bit_length()
-    if isinstance(value, np.integer):
+    if isinstance(value, np.integer) and kind is not np.timedelta64:
         return kind, scalar_key(int(value))
     return kind if isinstance(value, np.inexact | np.bool) else None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
@@ -27,14 +28,15 @@ class Storage:
     A tensor that was never viewed or written has none.
     """
 
-    __slots__ = ("has_views", "variable", "written_at", "written_by")
+    __slots__ = ("has_views", "owner", "touched_at", "variable", "written_at", "written_by")
 
-    def __init__(self) -> None:
+    def __init__(self, owner: Handle) -> None:
+        self.owner = weakref.ref(owner)
         self.has_views = False
         # The id of the variable whose reads share it, if a tape or a trace has seen one.
         self.variable = 0
         # Ids only rise, so they serve as the clock.
-        self.written_at = 0
+        self.written_at = self.touched_at = 0
         self.written_by = ""
 
     def note_write(self, when: int, site: str) -> None:
@@ -74,8 +76,21 @@ ASSIGNMENT = pseudo_op("the assignment", CONSTANT)
 
 def storage_of(tensor: Handle) -> Storage:
     if tensor._storage is None:
-        tensor._storage = Storage()
+        tensor._storage = Storage(tensor)
     return tensor._storage
+
+
+def before_write(targets: Sequence[Handle]) -> None:
+    """A storage notes a write once it is queued, and an interrupt could come between the two."""
+    for target in targets:
+        storage_of(target).touched_at = next_id()
+
+
+def is_unchanged(tensor: Handle, since: int) -> bool:
+    storage = tensor._storage
+    return not storage or not (
+        storage.variable or storage.written_at > since or storage.touched_at > since
+    )
 
 
 def share_storage(view: Handle, storage: Storage) -> None:

@@ -17,6 +17,7 @@ import numpy as np
 
 from afield._dispatch.any_length import adapt
 from afield._dispatch.call_site import is_own_package, users_frame
+from afield._dispatch.float_errors import error_state, raised
 from afield._dispatch.late_bound import namespace
 from afield._dispatch.lost_gradients import open_tapes
 from afield._dispatch.planning import Plan, Planned, Signature, attributes_key, plans, scalar_key
@@ -33,6 +34,9 @@ if TYPE_CHECKING:
     from afield._array.tensor import Tensor
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Their results are the same on any machine, so a client that knows both sides need not ask.
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 
 _current_ambient = ambient_state.current.get
 _frame_at = sys._getframe
@@ -55,7 +59,7 @@ def queue_op(entry: list[Any], placed: Any, scope: CancelScope | None) -> Tensor
     result = _new(namespace.Tensor)
     result._placed = placed
     result._id = entry[1] = result_id = next_id()
-    result._storage = None
+    result._storage = result._origin = None
     put = stream.put
     result.__del__ = MethodType(put, -result_id)
     put(entry)
@@ -127,6 +131,8 @@ def unary(op: Op, general: _Function, **attributes: Any) -> _Function:
         planned = _planned(signature) or find(signature, caller)
         if planned is None or ambient.trace or not planned[0].is_plain:
             return general(x)
+        if error_state(None) and raised():
+            return general(x)
         result = queue_op([planned[0], 0, x._id], planned[1], ambient.scope)
         if is_view:
             share_storage(result, storage_of(x))
@@ -140,11 +146,13 @@ def binary(op: Op, general: _Function, *, is_reflected: bool = False) -> _Functi
 
     A scalar cannot be written to, so Python is then told to try the plain operator.
     """
-    is_write = op.effect is not Effect.FRESH
+    is_write, compares = op.effect is not Effect.FRESH, op.name in _COMPARISONS
 
     @functools.wraps(general)
-    def function(x1: Any, x2: Any, /) -> Any:
+    def function(x1: Any, x2: Any, /, *arguments: Any, **keywords: Any) -> Any:
         ambient, tensor_type = _current_ambient(), namespace.Tensor
+        if arguments or keywords:
+            return general(x1, x2, *arguments, **keywords)
         if type(x1) is not tensor_type or open_tapes or ambient.tapes or ambient.trace:
             return general(x1, x2)
         if is_write and x1._placed.is_scalar:
@@ -169,7 +177,7 @@ def binary(op: Op, general: _Function, *, is_reflected: bool = False) -> _Functi
         else:
             signature = op, id(caller.f_code), caller.f_lasti, ambient.device, None, x1._placed, key
         planned = _planned(signature) or find(signature, caller)
-        if planned is None:
+        if planned is None or (error_state(None) and raised()):
             return general(x1, x2)
         plan, placed = planned
         if is_write:
@@ -178,6 +186,10 @@ def binary(op: Op, general: _Function, *, is_reflected: bool = False) -> _Functi
         if not plan.is_plain:
             return general(x1, x2)
         entry = [plan, 0, sent, x1._id] if is_reflected else [plan, 0, x1._id, sent]
+        if compares and x1._origin is not None and x1._placed.is_scalar and not placed.shape:  # type: ignore[union-attr]
+            result = queue_op(entry, placed, ambient.scope)
+            result._origin = op, x1, x2 if type(x2) is not np.ndarray else x2.copy()
+            return result
         return queue_op(entry, placed, ambient.scope)
 
     return function  # type: ignore[return-value]

@@ -1,5 +1,7 @@
 """Functions that make tensors. `device=None` means the enclosing `device`, else the default one."""
 
+from __future__ import annotations
+
 from typing import Any, Literal, SupportsIndex
 
 import numpy as np

@@ -1,5 +1,7 @@
 """The dtypes, which are NumPy's own, and the functions about them."""
 
+from __future__ import annotations
+
 import builtins
 from dataclasses import dataclass
 from typing import Any

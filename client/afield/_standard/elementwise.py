@@ -1,5 +1,7 @@
 """Elementwise functions. Operands broadcast, and Python scalars take the tensor's precision."""
 
+from __future__ import annotations
+
 from afield._array.tensor import Operand, Tensor
 from afield._dispatch import apply, as_tensor
 from afield._dispatch.arguments import integer

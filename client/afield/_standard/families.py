@@ -1,5 +1,7 @@
 """Constructors for the public functions that only hand their operands to one op."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar

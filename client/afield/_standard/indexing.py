@@ -1,5 +1,7 @@
 """Functions that pick elements by position."""
 
+from __future__ import annotations
+
 from typing import Any, SupportsIndex
 
 import numpy as np

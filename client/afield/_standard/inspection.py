@@ -1,5 +1,7 @@
 """The inspection API: what the namespace can do, and its devices and dtypes."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

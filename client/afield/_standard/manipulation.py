@@ -1,5 +1,7 @@
 """Functions that rearrange tensors. Each gives a view wherever NumPy's does."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from typing import Any, SupportsIndex
 

@@ -1,5 +1,7 @@
 """Functions that find elements."""
 
+from __future__ import annotations
+
 from typing import Literal, SupportsIndex, overload
 
 from afield._array.tensor import Operand, Tensor

@@ -1,5 +1,7 @@
 """Set functions. The `unique_*` ones wait, give sorted values, and keep every NaN apart."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 from afield._array.tensor import Operand, Tensor

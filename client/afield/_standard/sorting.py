@@ -1,5 +1,7 @@
 """Sorting. NaN counts as the largest value, and `axis=None` sorts the flattened tensor."""
 
+from __future__ import annotations
+
 from typing import SupportsIndex
 
 from afield._array.tensor import Operand, Tensor

@@ -1,5 +1,7 @@
 """Statistical functions. `axis=None` reduces every axis; `keepdims` leaves them at length 1."""
 
+from __future__ import annotations
+
 from typing import SupportsIndex
 
 from numpy.typing import DTypeLike

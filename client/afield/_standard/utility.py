@@ -1,5 +1,7 @@
 """The standard's chapter of utility functions: `all`, `any` and `diff`."""
 
+from __future__ import annotations
+
 from typing import SupportsIndex
 
 from numpy.lib.array_utils import normalize_axis_index

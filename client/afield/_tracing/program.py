@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from afield._array.tensor import Tensor
-from afield._dispatch import apply, mask_counts, transfer
+from afield._dispatch import apply, transfer
 from afield._dispatch.call_site import calling_site
 from afield._dispatch.handle import Handle
-from afield._dispatch.recording import Storage, share_storage, storage_of, tell_tapes
+from afield._dispatch.recording import Storage, before_write, share_storage, storage_of, tell_tapes
 from afield._runtime import ambient_state
 from afield._runtime.waiting import next_id
 from afield._tracing.trace import Step, Trace, Traced
@@ -91,7 +91,8 @@ class Program:
         given: Any
         inputs = registered.code, *arguments, *self._captured
         if trace.written:
-            mask_counts.before_write(inputs)
+            given = zip((*self._parameters, *self._captured), inputs[1:], strict=True)
+            before_write([real for x, real in given if x._storage in trace.written])
         if tapes:
             with ambient_state.changed(tapes=()):
                 given = apply(registered.op, *inputs, device=self._device)

@@ -98,7 +98,7 @@ class Trace:
     def new_tensor(self, spec: Spec, site: str) -> Traced:
         tensor = object.__new__(Traced)
         tensor.__del__ = tuple  # type: ignore[assignment]
-        tensor._id, tensor._storage = next_id(), None
+        tensor._id, tensor._storage, tensor._origin = next_id(), None, None
         tensor._set_spec(spec, self._usual_device)
         tensor._site, tensor._trace = site, self.identity
         return tensor

@@ -72,7 +72,8 @@ class Variable(Tensor):
             self._stub, self._instance = apply(variables.CREATE, initial, device=device), 0
         else:
             self._stub, self._instance = _shared(value, name, container, device)
-        self._placed, self._id, self._storage = self._stub._placed, self._stub._id, None
+        self._placed, self._id = self._stub._placed, self._stub._id
+        self._storage = self._origin = None
 
     @staticmethod
     def discard(name: str, container: str) -> None:

@@ -5,6 +5,8 @@ are one number, or a pair for down and across. `padding` is "valid" for none, "s
 per stride, a number, a pair for down and across, or `((top, bottom), (left, right))`.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 

@@ -1,5 +1,7 @@
 """Activations, normalization, embedding, dropout and the loss."""
 
+from __future__ import annotations
+
 import math
 
 from afield import _standard as xp

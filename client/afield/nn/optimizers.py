@@ -1,5 +1,7 @@
 """Optimizers. All that they learn is in variables, so they work inside `af.function`."""
 
+from __future__ import annotations
+
 import abc
 import math
 from collections.abc import Callable

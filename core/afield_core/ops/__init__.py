@@ -1,4 +1,4 @@
-"""The op table: every `Op` in this package's modules, a module for each family."""
+"""The op table: every `Op` in this package's modules, or in a module's dict `OPS`."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,8 @@ from_plugins: set[Op] = set()
 def table() -> Mapping[str, Op]:
     found: dict[str, Op] = {}
     for family in pkgutil.walk_packages(__path__, f"{__name__}."):
-        for value in vars(importlib.import_module(family.name)).values():
+        names = vars(importlib.import_module(family.name))
+        for value in (*names.values(), *names.get("OPS", {}).values()):
             if isinstance(value, Op) and found.setdefault(value.name, value) is not value:
                 raise ValueError(f"two ops are named {value.name!r}")
     return found

@@ -1,6 +1,7 @@
 """Ops that compute each element of the result from the same element of their operands."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -226,6 +227,23 @@ def _where_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     return xp.where(at.operand(0), g, 0) if index == 1 else xp.where(at.operand(0), 0, g)
 
 
+def _of_scalars(op: Op, operation: Callable[..., Any]) -> Op:
+    """NumPy's operators have code of their own for scalars, whose last bits are not the ufunc's."""
+
+    def kernel(xp: Any, *operands: Any) -> Any:
+        return operation(*(x[()] if isinstance(x, np.ndarray) else x for x in operands))
+
+    return elementwise(f"scalar_{op.name}", kernel, op.cost, gradient=op.gradient)  # type: ignore[arg-type]
+
+
+def _logaddexp2_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return g * xp.nn.sigmoid(difference(xp, *_both(xp, at, g, index)) * math.log(2))
+
+
+def _fmod_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return g * -xp.round((at.operand(0) - at.result()) / at.operand(1)) if index else g
+
+
 ABS = unary("abs", by_operands(lambda xp, x: xp.sign(x)))
 ACOS = unary("acos", by_operands(lambda xp, x: -1 / xp.sqrt((1 - x) * (1 + x))), cost=8)
 ACOSH = unary("acosh", by_result(lambda xp, y: 1 / xp.sinh(y)), cost=12)
@@ -233,17 +251,22 @@ ASIN = unary("asin", by_operands(lambda xp, x: 1 / xp.sqrt((1 - x) * (1 + x))), 
 ASINH = unary("asinh", over(lambda xp, x: xp.hypot(x, 1)), cost=12)
 ATAN = unary("atan", _atan_gradient, cost=8)
 ATANH = unary("atanh", by_operands(lambda xp, x: 1 / ((1 - x) * (1 + x))), cost=12)
+CBRT = unary("cbrt", by_result(lambda xp, y: 1 / (3 * y * y)), cost=12)
 CONJ = unary("conj", unchanged)
 COS = unary("cos", by_operands(lambda xp, x: -xp.sin(x)), cost=12)
 COSH = unary("cosh", by_operands(lambda xp, x: xp.sinh(x)), cost=8)
+DEG2RAD = unary("deg2rad", lambda xp, at, g, index: g * (math.pi / 180))
 EXP = unary("exp", by_result(lambda xp, y: y), cost=5)
+EXP2 = unary("exp2", by_result(lambda xp, y: y * math.log(2)), cost=5)
 EXPM1 = elementwise("expm1", _expm1, cost=8, gradient=by_operands(lambda xp, x: xp.exp(x)))
+FABS = unary("fabs", by_operands(lambda xp, x: xp.sign(x)))
 LOG = unary("log", over(lambda xp, x: x), cost=5)
 LOG1P = unary("log1p", over(lambda xp, x: 1 + x), cost=8)
 LOG2 = unary("log2", lambda xp, at, g, index: g / at.operand(0) / math.log(2), cost=5)
 LOG10 = unary("log10", lambda xp, at, g, index: g / math.log(10) / at.operand(0), cost=8)
 NEGATIVE = unary("negative", lambda xp, at, g, index: -g)
 POSITIVE = unary("positive", unchanged)
+RAD2DEG = unary("rad2deg", lambda xp, at, g, index: g * (180 / math.pi))
 RECIPROCAL = unary("reciprocal", lambda xp, at, g, index: -g * at.result() * at.result(), cost=2)
 SIN = unary("sin", by_operands(lambda xp, x: xp.cos(x)), cost=12)
 SINH = unary("sinh", by_operands(lambda xp, x: xp.cosh(x)), cost=8)
@@ -256,8 +279,17 @@ ADD = binary("add", unchanged)
 ATAN2 = binary("atan2", _atan2_gradient, cost=20)
 COPYSIGN = binary("copysign", by_both(lambda xp, y, x, _: xp.sign(x) * xp.sign(y), None), cost=2)
 DIVIDE = binary("divide", _divide_gradient, cost=2)
+FLOAT_POWER = binary("float_power", _pow_gradient, cost=20)
+FMAX = binary("fmax", _winner_gradient)
+FMIN = binary("fmin", _winner_gradient)
+FMOD = binary("fmod", _fmod_gradient, cost=15)
+HEAVISIDE = binary(
+    "heaviside", lambda xp, at, g, index: xp.where(at.operand(0) == 0, g, 0) if index else None
+)
 HYPOT = binary("hypot", lambda xp, at, g, index: g * cosine(xp, *_both(xp, at, g, index)), cost=15)
+LDEXP = binary("ldexp", lambda xp, at, g, index: xp.ldexp(g, at.operand(1)), cost=5)
 LOGADDEXP = binary("logaddexp", _logaddexp_gradient, cost=30)
+LOGADDEXP2 = binary("logaddexp2", _logaddexp2_gradient, cost=30)
 MAXIMUM = binary("maximum", _winner_gradient)
 MINIMUM = binary("minimum", _winner_gradient)
 MULTIPLY = binary("multiply", _multiply_gradient)
@@ -269,6 +301,7 @@ REMAINDER = binary(
 SUBTRACT = binary("subtract", lambda xp, at, g, index: -g if index else g)
 
 # These give booleans or integers, or change only in steps, so a tape passes them by.
+BITWISE_COUNT = unary("bitwise_count", CONSTANT)
 BITWISE_INVERT = unary("bitwise_invert", CONSTANT)
 CEIL = unary("ceil", CONSTANT)
 FLOOR = unary("floor", CONSTANT)
@@ -276,8 +309,10 @@ ISFINITE = unary("isfinite", CONSTANT)
 ISINF = unary("isinf", CONSTANT)
 ISNAN = unary("isnan", CONSTANT)
 LOGICAL_NOT = unary("logical_not", CONSTANT)
+RINT = unary("rint", CONSTANT)
 SIGN = unary("sign", CONSTANT, cost=2)
 SIGNBIT = unary("signbit", CONSTANT)
+SPACING = unary("spacing", CONSTANT, cost=8)
 TRUNC = unary("trunc", CONSTANT)
 
 BITWISE_AND = binary("bitwise_and", CONSTANT)
@@ -287,14 +322,20 @@ BITWISE_RIGHT_SHIFT = binary("bitwise_right_shift", CONSTANT)
 BITWISE_XOR = binary("bitwise_xor", CONSTANT)
 EQUAL = binary("equal", CONSTANT)
 FLOOR_DIVIDE = elementwise("floor_divide", _floor_divide, cost=15, gradient=CONSTANT)
+GCD = binary("gcd", CONSTANT, cost=60)
 GREATER = binary("greater", CONSTANT)
 GREATER_EQUAL = binary("greater_equal", CONSTANT)
+LCM = binary("lcm", CONSTANT, cost=60)
 LESS = binary("less", CONSTANT)
 LESS_EQUAL = binary("less_equal", CONSTANT)
 LOGICAL_AND = binary("logical_and", CONSTANT)
 LOGICAL_OR = binary("logical_or", CONSTANT)
 LOGICAL_XOR = binary("logical_xor", CONSTANT)
 NOT_EQUAL = binary("not_equal", CONSTANT)
+
+SCALAR_ABS = _of_scalars(ABS, operator.abs)
+SCALAR_MULTIPLY = _of_scalars(MULTIPLY, operator.mul)
+SCALAR_POW = _of_scalars(POW, operator.pow)
 
 ADD_IN_PLACE = in_place(ADD)
 SUBTRACT_IN_PLACE = in_place(SUBTRACT)

@@ -19,6 +19,7 @@ from afield_core.ops.rules.chain_rule import WRITES
 from afield_core.ops.rules.inference import (
     allocatable,
     broadcast,
+    probe,
     probe_dtype,
     require_assignable,
     require_writable,
@@ -247,6 +248,32 @@ def _scatter_add(xp: Any, values: Array, *operands: Any, pattern: Pattern, shape
     return total
 
 
+def _at(xp: Any, target: Array, *operands: Any, ufunc: str, pattern: Pattern) -> None:
+    """The operands are the ufunc's second, if it has one, and then the index."""
+    if not isinstance(found := vars(np).get(ufunc), np.ufunc):
+        raise ValueError(f"NumPy has no ufunc {ufunc!r:.40}")
+    found.at(target, _key(pattern, operands[found.nin - 1 :]), *operands[: found.nin - 1])
+
+
+def _infer_at(target: Spec, *operands: Spec | Scalar, ufunc: str, pattern: Pattern) -> list[Spec]:
+    require_writable(target)
+    found: np.ufunc = getattr(np, ufunc)
+    values, index = operands[: found.nin - 1], operands[found.nin - 1 :]
+    selected = _selected_shape(target.shape, pattern, index)
+    probe(lambda xp, *given: found.at(given[0], [0], *given[1:]), *_flat(target, *values))
+    for value in () if any(map(_is_mask, index)) else values:
+        require_assignable(shape_of(value), selected)
+    return []
+
+
+def _flat(*operands: Spec | Scalar) -> list[Spec | Scalar]:
+    return [Spec((1,), x.dtype) if isinstance(x, Spec) else x for x in operands]
+
+
+def _at_cost(target: Spec, *operands: Spec | Scalar, ufunc: str, pattern: Pattern) -> float:
+    return 10 * _indexing_cost(target, *operands[getattr(np, ufunc).nin - 1 :], pattern=pattern)
+
+
 def _index_of(at: Recorded) -> list[Any]:
     return [at.operand(each) for each in range(1, at.count)]
 
@@ -331,6 +358,16 @@ SETITEM = Op(
     gradient=WRITES,
     early_errors=(IndexError, ValueError),
     bind=_bind_setitem,
+)
+# `ufunc.at`. It runs whole, so a client issues it only where it is brief.
+UFUNC_AT = Op(
+    "ufunc_at",
+    _infer_at,
+    _at,
+    Effect.UPDATE,
+    cost=_at_cost,
+    gradient=WRITES,
+    early_errors=(IndexError,),
 )
 TAKE = Op(
     "take",

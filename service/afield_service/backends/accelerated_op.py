@@ -12,10 +12,11 @@ import numpy as np
 from afield_core import blocks, ops
 from afield_core.op import Effect, Op
 from afield_core.ops import elementwise, random, views
+from afield_core.ops.layout import ON_LAYOUTS
 from afield_core.spec import Spec
 from afield_service.backends.aliasing import ravels_in_place, reshapes_in_place
 from afield_service.backends.call import Call, Expected
-from afield_service.backends.resident import Resident, fetched, is_layout
+from afield_service.backends.resident import Resident, fetched, is_layout, offset_of
 
 if TYPE_CHECKING:
     from afield_service.backends.accelerator import Accelerator
@@ -51,6 +52,8 @@ class AcceleratedOp:
         if op.effect is not Effect.FRESH and type(operands[0]) is not Resident:
             # A variable's stub or a function's pending results, which stay on the host.
             return self._by_numpy(*map(fetched, operands))
+        if op in ON_LAYOUTS:
+            return self._on_layouts(*operands)
         if op.effect is Effect.VIEW:
             return self._view(*operands)
         if op is elementwise.COPY and type(operands[0]) is Resident:
@@ -93,6 +96,14 @@ class AcceleratedOp:
             order = "F" if x.layout.flags.fnc else "C"
         sample = np.copy(blocks.corner(x.layout), order)
         return self._device.copy_of(x, blocks.order_of(sample))
+
+    def _on_layouts(self, *operands: Any) -> Any:
+        found = self._by_numpy(*[x.in_storage() if type(x) is Resident else x for x in operands])
+        if self._op.effect is not Effect.VIEW:
+            return [self._device.place(np.asarray(found))]
+        if any(step % found.itemsize for step in (offset_of(found), *found.strides)):
+            raise NotImplementedError(f"{self._device.name} has no views of unaligned elements")
+        return operands[0].viewed(found)
 
     def _view(self, x: Resident, *others: Any) -> Any:
         op, device = self._op, self._device

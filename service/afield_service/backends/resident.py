@@ -88,6 +88,11 @@ class Resident:
     def viewed(self, layout: Array) -> Resident:
         return Resident(self.base, layout)
 
+    def in_storage(self) -> Array:
+        """Its layout, with its storage for a `base`, as an array on the host has."""
+        offset = offset_of(self.layout) if self.size else 0
+        return np.ndarray(self.shape, self.dtype, self.base, offset, self.strides)
+
     def __getitem__(self, basic_key: Any) -> Resident:
         key = basic_key if isinstance(basic_key, tuple) else (basic_key,)
         # Without an ellipsis, NumPy would read a single element.

@@ -41,7 +41,9 @@ def forward(x: Resident) -> FlippedView:
     if x.native is None:
         plain, reversed_axes = x.forward() if min(x.strides, default=1) <= 0 else (x, [])
         size = x.itemsize
-        view = x.base.buffer.view(TYPES[x.dtype]).as_strided(
+        # A view of a wider dtype may leave some bytes over.
+        whole = x.base.buffer[: x.base.nbytes // size * size]
+        view = whole.view(TYPES[x.dtype]).as_strided(
             plain.shape, [step // size for step in plain.strides], offset_of(plain.layout) // size
         )
         x.native = FlippedView(view, reversed_axes)

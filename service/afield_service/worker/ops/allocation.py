@@ -1,12 +1,13 @@
 """Predicts the bytes of results whose size depends on values or strides, which no client sees."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from afield_core.op import Effect, Op
-from afield_core.ops import counting, manipulation, views
+from afield_core.ops import by_name, counting, manipulation, views
 from afield_core.spec import Array
 from afield_service.backends.aliasing import ravels_in_place, reshapes_in_place
 from afield_service.backends.resident import fetched, layout_of
@@ -33,6 +34,11 @@ _PREDICTORS: dict[Op, Callable[..., float]] = {
     manipulation.REPEAT_EACH: _repeat_each,
     counting.BINCOUNT: _bincount,
     counting.HISTOGRAM: _histogram,
+    **{
+        by_name.OPS[name]: functools.partial(by_name.predict_bytes, name)
+        for name, row in by_name.ROWS.items()
+        if row.size
+    },
 }
 
 

@@ -1,5 +1,6 @@
 """A context's tensors on one worker, and the failures that stand in place of some."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -9,19 +10,13 @@ import numpy as np
 
 from afield_core.errors import ProtocolError
 from afield_core.failure import Failure
+from afield_core.ops.layout import storage_of as storage_of
 from afield_core.ops.variables import Cell
 from afield_core.spec import Array
 from afield_proto.encoding.codec import Outcome
 from afield_proto.v1.stream_pb2 import Usage
 
 _REMEMBERED = 1000
-
-
-def storage_of(array: Array) -> Array:
-    """The array that owns the memory which `array` views."""
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array
 
 
 @dataclass
@@ -50,7 +45,7 @@ class _Poison:
     skipped: SkippedWrites | None = None
     # Ops go on using it, and only a read by the client fails: a variable, and what comes of it.
     is_usable: bool = False
-    # A flag for each scalar of the storage that has been overwritten since.
+    # A flag for each part of the storage that has been overwritten since.
     written: Array | None = None
 
 
@@ -150,13 +145,16 @@ class Store:
         """Replay a write on flags laid out like the storage. Once all are set, the poison goes."""
         storage = storage_of(target)
         poison = self.poisoned[id(storage)]
-        # `real` and `imag` view half of an element each.
-        parts = 2 if storage.dtype.kind == "c" else 1
-        unit = storage.itemsize // parts
         if poison.written is None:
-            poison.written = np.zeros(storage.size * parts, bool)
+            poison.written = np.zeros(storage.size, bool)
         if target.size:
-            offset = (target.ctypes.data - storage.ctypes.data) // unit
+            # A view such as `real` may have narrower elements, and the flags are then split.
+            offset = target.ctypes.data - storage.ctypes.data
+            before = storage.nbytes // poison.written.size
+            unit = math.gcd(before, offset, target.itemsize, *target.strides)
+            if unit < before:
+                poison.written = poison.written.repeat(before // unit)
+            offset //= unit
             strides = [stride // unit for stride in target.strides]
             for part in range(target.itemsize // unit):
                 assign_true(np.ndarray(target.shape, bool, poison.written, offset + part, strides))

@@ -1,0 +1,70 @@
+"""Takes the calls of NumPy's own functions and ufuncs that have a tensor among their arguments."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from afield._array import callers
+from afield._dispatch.call_site import calling_frame
+from afield._dispatch.handle import Handle
+from afield._numpy import on_client, table, ufuncs
+from afield._numpy.function import WRITERS, Function, out_of
+from afield._numpy.on_client import FOREIGN, survey
+from afield_core.masks import unmasked
+
+# NumPy's own code for these would misuse a tensor. The comparisons would take a refused download
+# for a difference, `tile` would not copy one, and the others may use their input as scratch.
+_NEEDING_ARRAYS = frozenset({
+    np.array_equal, np.array_equiv, np.tile,
+    np.median, np.nanmedian, np.nanpercentile, np.nanquantile, np.percentile, np.quantile,
+})  # fmt: skip
+
+
+@functools.cache
+def _entry(function: Callable[..., Any]) -> Function | None:
+    name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+    return table.function(name) if name in table.NUMPYS else None
+
+
+def array_function(
+    function: Callable[..., Any], types: Collection[type], args: Any, kwargs: dict[str, Any]
+) -> Any:
+    if not all(map(_is_known, types)):
+        return NotImplemented
+    entry, out = _entry(function), out_of(function, args, kwargs)
+    if callers.wants_arrays(sys._getframe(2)) and not (
+        isinstance(out, Handle) or function.__name__ in WRITERS
+    ):
+        # A library's compiled code needs NumPy's own arrays. NumPy's code converts a tensor, or
+        # calls its method.
+        if function in _NEEDING_ARRAYS or not hasattr(function, "__wrapped__"):
+            return on_client.call(function, args, kwargs)
+        return function.__wrapped__(*args, **kwargs)
+    if entry is None:
+        return on_client.call(function, args, kwargs, [out])
+    return entry.run_or_download(args, kwargs, survey((*args, *kwargs.values())))
+
+
+def _is_known(kind: Any) -> bool:
+    return issubclass(kind, Handle) or kind.__array_function__ is np.ndarray.__array_function__
+
+
+def array_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, Any]) -> Any:
+    found = survey((*inputs, *options.values()) if options else inputs)
+    if found & FOREIGN:
+        if any(map(_wraps_tensors, inputs)):
+            return NotImplemented
+        if not callers.is_numpy_program(calling_frame()):
+            unmasked(inputs)
+    return ufuncs.run_or_download(ufunc, method, inputs, options, found)
+
+
+def _wraps_tensors(x: Any) -> bool:
+    """Whether its own `__array_ufunc__` takes a tensor, as xarray's does. That of pandas does not."""
+    is_array = isinstance(x, Handle | np.ndarray) or type(x).__module__.startswith("pandas")
+    return hasattr(x, "__array_ufunc__") and not is_array

@@ -1,0 +1,87 @@
+"""Makes the functions of `afield.numpy`, which leave a call with no tensor in it to NumPy."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from afield._array import callers
+from afield._numpy import on_client, table, ufuncs
+from afield._numpy.function import without_cpu
+from afield._numpy.on_client import FOREIGN, TENSOR, survey
+from afield.numpy._first_use import makes_tensors
+from afield_core.ops.by_name import UFUNCS
+
+
+def _function(name: str) -> Callable[..., Any]:
+    entry = table.function(name)
+    own = operator.attrgetter(name)(np)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        found = survey((*args, *kwargs.values()) if kwargs else args)
+        if name == "fromfunction":
+            found &= ~FOREIGN
+        if found & TENSOR:
+            return entry.run_or_download(args, kwargs, found)
+        if name in table.UPLOADING:
+            result = own(*args, **kwargs)
+            return on_client.uploaded(result) if makes_tensors() else result
+        if entry.creates and _is_for_worker(name, args, found) and makes_tensors():
+            try:
+                return entry.run(args, without_cpu(kwargs))
+            except (TypeError, ValueError, OverflowError):
+                # NumPy makes what no tensor can be, or gives its own error.
+                pass
+        return own(*args, **kwargs)
+
+    return function
+
+
+def _is_for_worker(name: str, args: Any, found: int) -> bool:
+    """A pandas object is converted to an array as any other data is, but a masked array is not."""
+    return not found or (
+        name in ("array", "asarray", "mask_indices")
+        and bool(args)
+        and not isinstance(args[0], np.ndarray | list | tuple)
+    )
+
+
+def _method(ufunc: np.ufunc, method: str) -> Callable[..., Any]:
+    own = ufunc if method == "__call__" else getattr(ufunc, method)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        found = survey((*args, *kwargs.values()) if kwargs else args)
+        if found != TENSOR:
+            return own(*args, **kwargs)
+        return ufuncs.run_or_download(ufunc, method, args, kwargs, found)
+
+    return functools.wraps(own, ("__name__", "__doc__"), ())(function)
+
+
+def _ufunc(ufunc: np.ufunc) -> Callable[..., Any]:
+    function = table.with_short_way(ufunc, _method(ufunc, "__call__"))
+    function.types = ufunc.types  # type: ignore[attr-defined]
+    described = ufuncs.described(function, ufunc, functools.partial(_method, ufunc))
+    return table.named(described, ufunc.__name__, "afield.numpy", ufunc)  # type: ignore[no-any-return]
+
+
+def publish(names: dict[str, Any], prefix: str, **own: Any) -> None:
+    """Fills a module with the names of NumPy's: a function of the table's, or else NumPy's own."""
+    module = names["__name__"]
+    source = operator.attrgetter(prefix.rstrip("."))(np) if prefix else np
+    for name, last in table.under(prefix):
+        own.setdefault(last, table.named(_function(name), name, module, getattr(source, last)))
+    if not prefix:
+        made = {ufunc: _ufunc(ufunc) for ufunc in set(UFUNCS.values())}
+        own |= {name: made[ufunc] for name, ufunc in UFUNCS.items()}
+    public = getattr(source, "__all__", [*own])
+    # NumPy imports some of its modules on first use, and so does `__getattr__`.
+    names |= {name: vars(source)[name] for name in public if name in vars(source)} | own
+    names |= {"__all__": public, "__dir__": lambda: sorted({*names, *public})}
+    names["__getattr__"] = functools.partial(getattr, source)
+    callers.numpy_names.update(map(id, (sys.modules[module], *own.values())))
