@@ -1,6 +1,8 @@
 """Seeded random numbers, drawn on the worker. They equal NumPy's for the same seed and calls."""
 
+import builtins
 import contextlib
+import inspect
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -23,6 +25,24 @@ __all__ = ["Generator", "default_rng"]
 
 Seed: TypeAlias = "int | Sequence[int] | np.random.SeedSequence | None"
 Size: TypeAlias = int | Sequence[int] | None
+_MOST_CHECKED_ITEMS = 10_000
+
+
+def _distribution(op: Op, names: str, summary: str) -> Callable[..., Tensor]:
+    """The method that takes these parameters, and then a size."""
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    required = [inspect.Parameter(name, kind) for name in ("self", *names.split())]
+    signature = inspect.Signature([*required, inspect.Parameter("size", kind, default=None)])
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        self, size = given.pop("self"), given.pop("size", None)
+        return self._sample(op, *given.values(), size=size)
+
+    method.__name__ = op.name.removeprefix("random.")
+    method.__qualname__, method.__doc__ = f"Generator.{method.__name__}", summary
+    vars(method)["__signature__"] = signature
+    return method
 
 
 class Generator:
@@ -58,7 +78,9 @@ class Generator:
 
     def _read_bits(self) -> "np.random.PCG64":
         """Where it stands after the draws that are queued, with its seed."""
-        return ops.unpack_state(self._state.numpy(), self._local.bit_generator.seed_seq)
+        seed: Any = self._local.bit_generator.seed_seq
+        ops.unpack_state(self._state.numpy(), bits := np.random.PCG64(seed))
+        return bits
 
     def _prepare_jump(self, bits: "np.random.PCG64") -> Callable[[], None]:
         """Send another state, and give the step that goes on from there."""
@@ -81,22 +103,72 @@ class Generator:
             apply(ops.ADVANCE, self._state, following)
         return sample
 
+    def _check(self, op: Op, *parameters: Any, **attributes: Any) -> None:
+        """Inference sees no values, but a negative scale should raise at the call."""
+        if not holds_tensors(parameters):
+            ops.sample(self._local, op.name.removeprefix("random."), *parameters, **attributes)
+
     def _sample(self, op: Op, *parameters: Operand, size: Size, **attributes: Any) -> Tensor:
         shape = arguments.optional_integers(size)
-        if not holds_tensors(parameters):
-            # Inference sees no values, but a negative scale should raise at the call.
-            # Each such op is named after the method of NumPy's generator that its kernel calls.
-            draw_here = getattr(self._local, op.name.removeprefix("random."))
-            draw_here(*parameters, size=shape if shape and 0 in shape else None, **attributes)
+        self._check(op, *parameters, size=shape if shape and 0 in shape else None, **attributes)
         return self._draw(op, *parameters, size=shape, **attributes)
 
-    def random(self, size: Size = None, dtype: DTypeLike = np.float64) -> Tensor:
-        """Uniform in [0, 1)."""
-        return self._sample(ops.RANDOM, size=size, dtype=canonical(dtype))
+    def _fill(
+        self, op: Op, *parameters: Operand, size: Size, dtype: DTypeLike, out: Any, **options: Any
+    ) -> Tensor:
+        options["dtype"] = canonical(dtype)
+        if out is None:
+            return self._sample(op, *parameters, size=size, **options)
+        target = _writable(out)
+        if target.dtype != options["dtype"]:
+            raise TypeError(f"out must have dtype {options['dtype']}, not {target.dtype}")
+        if size is not None and arguments.integers(size) != target.shape:
+            raise ValueError(f"size must be the shape of out, {target.shape}, not {size}")
+        if target.ndim < 2:
+            target[...] = self._sample(op, *parameters, size=target.shape, **options)
+        else:
+            # Only the worker knows the order of its memory.
+            self._check(op, *parameters, **options)
+            target[...] = self._draw(op, *parameters, target, size=None, has_out=True, **options)
+        return target
 
-    def standard_normal(self, size: Size = None, dtype: DTypeLike = np.float64) -> Tensor:
+    def random(
+        self, size: Size = None, dtype: DTypeLike = np.float64, out: Tensor | None = None
+    ) -> Tensor:
+        """Uniform in [0, 1)."""
+        return self._fill(ops.RANDOM, size=size, dtype=dtype, out=out)
+
+    def standard_normal(
+        self, size: Size = None, dtype: DTypeLike = np.float64, out: Tensor | None = None
+    ) -> Tensor:
         """Normal with mean 0 and variance 1."""
-        return self._sample(ops.STANDARD_NORMAL, size=size, dtype=canonical(dtype))
+        return self._fill(ops.STANDARD_NORMAL, size=size, dtype=dtype, out=out)
+
+    def standard_exponential(
+        self,
+        size: Size = None,
+        dtype: DTypeLike = np.float64,
+        method: str = "zig",
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Exponential with mean 1."""
+        return self._fill(ops.STANDARD_EXPONENTIAL, size=size, dtype=dtype, out=out, method=method)
+
+    def standard_gamma(
+        self,
+        shape: Operand,
+        size: Size = None,
+        dtype: DTypeLike = np.float64,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Gamma with scale 1."""
+        return self._fill(ops.STANDARD_GAMMA, shape, size=size, dtype=dtype, out=out)
+
+    def bytes(self, length: int) -> builtins.bytes:
+        """Random bytes. This alone waits for the worker, since they are no tensor."""
+        # NumPy rounds towards zero here, and so draws one word for no bytes.
+        words = self.integers(2**32, size=int((arguments.integer(length) - 1) / 4) + 1, dtype="u4")
+        return words.numpy().astype("<u4").tobytes()[:length]
 
     def integers(
         self,
@@ -172,6 +244,25 @@ class Generator:
         """The trials up to and including the first success."""
         return self._sample(ops.GEOMETRIC, p, size=size)
 
+    def rayleigh(self, scale: Operand = 1.0, size: Size = None) -> Tensor:
+        """Rayleigh with its mode at `scale`."""
+        return self._sample(ops.RAYLEIGH, scale, size=size)
+
+    f = _distribution(ops.F, "dfnum dfden", "Fisher's F.")
+    hypergeometric = _distribution(ops.HYPERGEOMETRIC, "ngood nbad nsample", "Good items drawn.")
+    logseries = _distribution(ops.LOGSERIES, "p", "Logarithmic series.")
+    negative_binomial = _distribution(ops.NEGATIVE_BINOMIAL, "n p", "Failures until `n` successes.")
+    noncentral_chisquare = _distribution(ops.NONCENTRAL_CHISQUARE, "df nonc", "Noncentral χ².")
+    noncentral_f = _distribution(ops.NONCENTRAL_F, "dfnum dfden nonc", "Noncentral F.")
+    pareto = _distribution(ops.PARETO, "a", "Pareto II, or Lomax.")
+    power = _distribution(ops.POWER, "a", "In [0, 1], with density `a * x ** (a - 1)`.")
+    standard_cauchy = _distribution(ops.STANDARD_CAUCHY, "", "Cauchy about 0.")
+    triangular = _distribution(ops.TRIANGULAR, "left mode right", "Triangular.")
+    vonmises = _distribution(ops.VONMISES, "mu kappa", "Von Mises angles about `mu`.")
+    wald = _distribution(ops.WALD, "mean scale", "Wald, or inverse Gaussian.")
+    weibull = _distribution(ops.WEIBULL, "a", "Weibull with scale 1.")
+    zipf = _distribution(ops.ZIPF, "a", "Zipf, or zeta.")
+
     def multinomial(self, n: Operand, pvals: Operand, size: Size = None) -> Tensor:
         """How often each outcome comes up in `n` trials, along a last axis."""
         return self._sample(ops.MULTINOMIAL, n, pvals, size=size)
@@ -180,11 +271,39 @@ class Generator:
         """Proportions that sum to one along a last axis."""
         return self._sample(ops.DIRICHLET, alpha, size=size)
 
-    def multivariate_normal(self, mean: Operand, cov: Operand, size: Size = None) -> Tensor:
+    def multivariate_normal(
+        self,
+        mean: Operand,
+        cov: Operand,
+        size: Size = None,
+        check_valid: str = "warn",
+        tol: float = 1e-8,
+        *,
+        method: str = "svd",
+    ) -> Tensor:
         """Normal vectors along a last axis."""
-        return self._draw(
-            ops.MULTIVARIATE_NORMAL, mean, cov, size=arguments.optional_integers(size)
-        )
+        options = {"check_valid": check_valid, "tol": arguments.number(tol), "method": method}
+        # The check factors the covariance.
+        if not holds_tensors(cov) and np.size(cov) <= _MOST_CHECKED_ITEMS:
+            self._check(ops.MULTIVARIATE_NORMAL, mean, cov, **options)
+        shape = arguments.optional_integers(size)
+        return self._draw(ops.MULTIVARIATE_NORMAL, mean, cov, size=shape, **options)
+
+    def multivariate_hypergeometric(
+        self, colors: Operand, nsample: Operand, size: Size = None, method: str = "marginals"
+    ) -> Tensor:
+        """How many of each color are among `nsample` items, along a last axis."""
+        op, shape = ops.MULTIVARIATE_HYPERGEOMETRIC, arguments.optional_integers(size)
+        self._check(op, colors, nsample, size=0, method=method)
+        return self._draw(op, colors, nsample, size=shape, method=method)
+
+    def permuted(self, x: Operand, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
+        """`x` with each slice along `axis` shuffled by itself, or with all its items shuffled."""
+        x, axis = xp.asarray(x), arguments.optional_integer(axis)
+        if out is None:
+            return self._draw(ops.PERMUTED, x, axis=axis)
+        out[...] = self._draw(ops.PERMUTED, x, _writable(out), axis=axis, has_out=True)
+        return out
 
     def permutation(self, x: Operand, axis: int = 0) -> Tensor:
         """A shuffled copy of `x`, or of `arange(x)` for an integer."""
@@ -200,7 +319,7 @@ class Generator:
         """Shuffles a tensor in place."""
         if not isinstance(x, Tensor) or not x.ndim:
             raise TypeError("shuffle needs a tensor with at least one axis. Use permutation().")
-        if x.size:
+        if _writable(x).size:
             x[...] = self.permutation(x, axis)
 
     def choice(
@@ -217,8 +336,8 @@ class Generator:
         n = arguments.number(a) if items is None else items.shape[axis]
         if not isinstance(n, int):
             raise ValueError(f"choice needs items or their number, not {n!r}")
-        if p is not None and not isinstance(p, Tensor):
-            self._local.choice(n, p=np.asarray(p))
+        if p is not None:
+            self._check(ops.CHOICE, p, n=n)
         chosen = self._draw(
             ops.CHOICE,
             *([] if p is None else [p]),
@@ -230,6 +349,15 @@ class Generator:
         if items is None:
             return chosen
         return items[(slice(None),) * (axis % items.ndim) + (chosen,)]
+
+
+def _writable(out: object) -> Tensor:
+    """Refuses before the draw what the write would refuse after it."""
+    if not isinstance(out, Tensor):
+        raise TypeError(f"out must be a tensor, not a {type(out).__name__}")
+    if out._spec.readonly:
+        raise ValueError("a draw cannot write to a read-only tensor. Copy it first.")
+    return out
 
 
 def default_rng(seed: "Seed | Generator" = None, *, device: Device | None = None) -> Generator:

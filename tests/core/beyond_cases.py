@@ -270,6 +270,23 @@ CASES = {
         f"random.{name}": draw(0.5)
         for name in ("exponential", "chisquare", "standard_t", "poisson", "geometric")
     },
+    **{f"random.{name}": draw(1.5) for name in ("pareto", "power", "rayleigh", "weibull", "zipf")},
+    **{f"random.{name}": draw(2, 3) for name in ("f", "noncentral_chisquare", "vonmises", "wald")},
+    **{f"random.{name}": draw(2, 3, 4) for name in ("noncentral_f", "triangular")},
+    "random.hypergeometric": draw(2, 3, 4),
+    "random.standard_cauchy": draw(),
+    "random.standard_exponential": draw(dtype=FLOATS),
+    "random.standard_gamma": draw(2, dtype=FLOATS),
+    "random.logseries": draw(0.5),
+    "random.negative_binomial": draw(5, 0.5),
+    "random.multivariate_hypergeometric": lambda rng: (
+        (state(rng), np.arange(4), 3),
+        {"size": pick(rng, [None, lengths(rng)]), "method": pick(rng, ["count", "marginals"])},
+    ),
+    "random.permuted": lambda rng: (
+        (state(rng), values(rng, lengths(rng, 1), ANY)),
+        {"axis": pick(rng, [None, 0, -1])},
+    ),
     "random.beta": draw(2, 3),
     "random.binomial": draw(5, 0.5),
     "random.multivariate_normal": vector_draw(np.zeros(3, np.float32), np.eye(3, dtype=np.float32)),

@@ -1,46 +1,101 @@
 """Random draws. Each is a pure op from a generator's state to a sample and the next state."""
 
+import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from afield_core.dtypes import DType
 from afield_core.op import CONSTANT, Effect, Gradient, NotDifferentiable, Op, Recorded
 from afield_core.ops.rules.inference import spec_of
 from afield_core.spec import Array, Scalar, Shape, Spec
 
-# PCG64's 128-bit position and increment as two words each, then its spare 32 bits and their flag.
-_STATE = Spec((6,), np.dtype(np.uint64))
+# A bit generator's name, and whether a legacy `RandomState` draws from it.
+Source: TypeAlias = tuple[str, bool]
+ALGORITHMS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+# The arguments of a `Generator` that the legacy methods lack, but for the dtype of `randint`.
+NOT_LEGACY = frozenset({"axis", "dtype", "endpoint", "method", "out", "shuffle"})
+_DEFAULT: Source = ("PCG64", False)
+# Enough for a helper process, which a cancel kills.
+_OPEN_ENDED_NS = 2e8
 _WORD = 1 << 64
 _NO_PATH = NotDifferentiable(
     "its sample is no shifted and scaled draw. Use stop_gradient on the parameters"
 )
 
 
-def pack_state(bits: "np.random.PCG64") -> Array:
-    state = bits.state
-    words = (*divmod(state["state"]["state"], _WORD), *divmod(state["state"]["inc"], _WORD))
-    return np.array([*words, state["uinteger"], state["has_uint32"]], _STATE.dtype)
+def state_of(holder: Any) -> Any:
+    """The state of a bit generator, or of a `RandomState`, which also has a spare normal."""
+    is_legacy = isinstance(holder, np.random.RandomState)
+    return holder.get_state(legacy=False) if is_legacy else holder.state
 
 
-def unpack_state(packed: Array, seed: Any = 0) -> "np.random.PCG64":
-    high, low, increment_high, increment_low, spare, has_spare = packed.tolist()
-    bits = np.random.PCG64(seed)
-    bits.state = {
-        "bit_generator": "PCG64",
-        # A real increment is odd. With a forged zero, rejection sampling would never end.
-        "state": {"state": high * _WORD + low, "inc": increment_high * _WORD + increment_low | 1},
-        "uinteger": spare,
-        "has_uint32": has_spare,
-    }
-    return bits
+def is_sound(state: dict[str, Any]) -> bool:
+    """NumPy checks none of this, so a forged state could harm a worker."""
+    inner = state["state"]
+    return bool(
+        # NumPy reads memory by these.
+        0 <= inner.get("pos", 0) <= 624
+        and 0 <= state.get("buffer_pos", 0) <= 4
+        # With a zero increment or key, rejection sampling would never end.
+        and inner.get("inc", 1) % 2
+        and ("pos" not in inner or inner["key"][0] >> 31 or np.any(inner["key"][1:]))
+    )
 
 
-def _check_state(state: Spec | Scalar) -> None:
-    if state != _STATE:
-        raise TypeError(f"a generator's state is {_STATE}, not {state}")
+def _fields(state: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
+    places = [(part, key) for part in (state["state"], state) for key in sorted(part)]
+    return [(part, key) for part, key in places if type(part[key]) not in (dict, str)]
+
+
+def pack_state(holder: Any) -> Array:
+    """As 64-bit words. An integer takes two, since those of PCG64 have 128 bits."""
+    words: list[int] = []
+    for part, key in _fields(state_of(holder)):
+        if type(value := part[key]) is float:
+            value = np.array([value]).view(np.uint64)
+        words += divmod(value, _WORD) if type(value) is int else value.tolist()
+    return np.array(words, np.uint64)
+
+
+def unpack_state(packed: Array, holder: Any) -> Any:
+    """Put the holder in that state, and give it back."""
+    state, words = state_of(holder), iter(packed.tolist())
+    for part, key in _fields(state):
+        if type(old := part[key]) is int:
+            part[key] = next(words) * _WORD + next(words)
+        elif type(old) is float:
+            part[key] = np.uint64(next(words)).view(np.float64)
+        else:
+            part[key] = np.fromiter(words, old.dtype, old.size)
+    if not is_sound(state):
+        raise ValueError("no generator has such a state")
+    if isinstance(holder, np.random.RandomState):
+        holder.set_state(state)
+    else:
+        holder.state = state
+    return holder
+
+
+def _new_holder(algorithm: str, is_legacy: bool) -> Any:
+    if algorithm not in ALGORITHMS:
+        raise ValueError(f"a bit generator is one of {ALGORITHMS}, not {algorithm!r}")
+    bits = getattr(np.random, algorithm)(0)
+    return np.random.RandomState(bits) if is_legacy else bits
+
+
+@functools.cache
+def _state_spec(algorithm: str, is_legacy: bool) -> Spec:
+    return Spec(pack_state(_new_holder(algorithm, is_legacy)).shape, np.dtype(np.uint64))
+
+
+def _checked_state(state: Spec | Scalar, source: Source = _DEFAULT) -> Spec:
+    if state != (spec := _state_spec(source[0], bool(source[1]))):
+        raise TypeError(f"a generator's state is {spec}, not {state}")
+    return spec
 
 
 def _advance(xp: ModuleType, state: Array, following: Array) -> Array:
@@ -49,9 +104,8 @@ def _advance(xp: ModuleType, state: Array, following: Array) -> Array:
 
 
 def _infer_advance(state: Spec, following: Spec) -> Spec:
-    _check_state(state)
-    _check_state(following)
-    return _STATE
+    _checked_state(state)
+    return _checked_state(following)
 
 
 # It writes, yet is declared a view, for the sake of two rules. A view runs even when cancelled, so
@@ -60,25 +114,53 @@ def _infer_advance(state: Spec, following: Spec) -> Spec:
 ADVANCE = Op("random.advance", _infer_advance, _advance, effect=Effect.VIEW, gradient=CONSTANT)
 
 
-def _draw(
-    name: str,
-    sample: Callable[..., Any],
-    infer: Callable[..., Spec],
-    cost: float,
-    gradient: Gradient,
-) -> Op:
-    """`sample` takes a NumPy generator and the parameters, and `infer` just the parameters."""
+def sample(generator: Any, name: str, /, *parameters: Any, **attributes: Any) -> Array:
+    """The draw of the op of that name, from NumPy's `Generator` or `RandomState`."""
+    dtype = attributes.get("dtype")
+    if attributes.pop("has_out", False):
+        # The last operand is left as it is. NumPy fills an `out` in the order of its memory.
+        attributes["out"] = np.empty_like(parameters[-1], order="A")
+        parameters = parameters[:-1]
+    if name == "choice" and parameters:
+        attributes["p"], parameters = parameters[0], ()
+    if name in ("choice", "permutation"):
+        parameters = (attributes.pop("n"),)
+    if isinstance(generator, np.random.RandomState):
+        if attributes.get("endpoint"):
+            parameters = parameters[0], int(parameters[1]) + 1
+        attributes = {key: value for key, value in attributes.items() if key not in NOT_LEGACY}
+        if name == "integers":
+            name, attributes["dtype"] = "randint", dtype
+    return np.asarray(getattr(generator, name)(*parameters, **attributes), dtype)
 
-    def infer_both(state: Spec, *parameters: Spec | Scalar, **attributes: Any) -> list[Spec]:
-        _check_state(state)
-        return [infer(*map(spec_of, parameters), **attributes), _STATE]
 
-    def kernel(xp: ModuleType, state: Array, *parameters: Any, **attributes: Any) -> list[Any]:
-        bits = unpack_state(state)
-        drawn = sample(np.random.Generator(bits), *parameters, **attributes)
-        return [xp.asarray(drawn), xp.asarray(pack_state(bits))]
+def _draw(name: str, infer: Callable[..., Spec], cost: float, gradient: Gradient) -> Op:
+    """The op of NumPy's method of that name. `infer` takes the parameters, without the state."""
 
-    return Op(f"random.{name}", infer_both, kernel, gradient=gradient, cost=cost)
+    def infer_both(
+        state: Spec, *parameters: Spec | Scalar, source: Source = _DEFAULT, **attributes: Any
+    ) -> list[Spec]:
+        following = _checked_state(state, source)
+        return [infer(*map(spec_of, parameters), **attributes), following]
+
+    def kernel(
+        xp: ModuleType, state: Array, *parameters: Any, source: Source = _DEFAULT, **attributes: Any
+    ) -> list[Any]:
+        holder = unpack_state(state, _new_holder(*source))
+        generator = holder if source[1] else np.random.Generator(holder)
+        drawn = sample(generator, name, *parameters, **attributes)
+        return [xp.asarray(drawn), xp.asarray(pack_state(holder))]
+
+    def open_ended_cost(*operands: Any, **attributes: Any) -> float:
+        """The values decide how long these take, and for some the legacy loops never end."""
+        is_legacy = attributes.get("source", _DEFAULT)[1]
+        is_open = (is_legacy and not attributes.get("replace")) or "count" in attributes.values()
+        specs = *map(spec_of, operands), *infer_both(*operands, **attributes)
+        return cost * max(spec.size for spec in specs) + is_open * _OPEN_ENDED_NS
+
+    can_be_open = name in ("choice", "multivariate_hypergeometric", "vonmises", "zipf")
+    estimate = open_ended_cost if can_be_open else cost
+    return Op(f"random.{name}", infer_both, kernel, gradient=gradient, cost=estimate)
 
 
 def _sample_shape(size: Shape | None, *parameter_shapes: Shape) -> Shape:
@@ -93,28 +175,29 @@ def _distribution(
 ) -> Op:
     """One whose parameters broadcast against each other and against the size."""
 
-    def sample(generator: "np.random.Generator", *parameters: Any, **attributes: Any) -> Any:
-        drawn = getattr(generator, name)(*parameters, **attributes)
-        return np.asarray(drawn, attributes.get("dtype", default_dtype))
-
-    def infer(*parameters: Spec, size: Shape | None, **attributes: Any) -> Spec:
+    def infer(
+        *parameters: Spec, size: Shape | None, has_out: bool = False, **attributes: Any
+    ) -> Spec:
+        if has_out:
+            parameters, size = parameters[:-1], parameters[-1].shape
         if any(parameter.dtype.kind == "c" for parameter in parameters):
             raise TypeError(f"the parameters of {name} must be real")
-        if not parameters:
-            sample(np.random.default_rng(0), size=0, **attributes)
+        if not parameters or name == "standard_gamma":
+            sample(np.random.default_rng(0), name, *[1] * len(parameters), size=0, **attributes)
         shape = _sample_shape(size, *(parameter.shape for parameter in parameters))
         dtype: DType = np.dtype(attributes.get("dtype", default_dtype))
         if default_dtype is np.int64 and dtype.kind not in "biu":
             raise TypeError(f"{name} cannot have dtype {dtype}")
         return Spec(shape, dtype)
 
-    return _draw(name, sample, infer, cost, gradient)
+    return _draw(name, infer, cost, gradient)
 
 
 # These rules hold the underlying draw fixed. The state is operand 0, and the sample result 0.
 def _standard(at: Recorded, g: Any, op: Op, *parameters: Any) -> Any:
     """The same draw with plain parameters. Undoing the shift and the scale would lose digits."""
-    return at.issue(op, at.operand(0), *parameters, size=g[0].shape)[0]
+    source = at.attributes.get("source", _DEFAULT)
+    return at.issue(op, at.operand(0), *parameters, size=g[0].shape, source=source)[0]
 
 
 def _shifted_and_scaled(name: str, cost: float) -> Op:
@@ -127,6 +210,10 @@ def _shifted_and_scaled(name: str, cost: float) -> Op:
 
 def _exponential_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     return g[0] * _standard(at, g, EXPONENTIAL, 1.0)
+
+
+def _rayleigh_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
+    return g[0] * _standard(at, g, RAYLEIGH, 1.0)
 
 
 def _gamma_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
@@ -156,6 +243,23 @@ GAMMA = _distribution("gamma", 20.0, _gamma_gradient)
 BETA = _distribution("beta", 45.0, _NO_PATH)
 CHISQUARE = _distribution("chisquare", 20.0, _NO_PATH)
 STANDARD_T = _distribution("standard_t", 35.0, _NO_PATH)
+STANDARD_CAUCHY = _distribution("standard_cauchy", 25.0, CONSTANT)
+STANDARD_EXPONENTIAL = _distribution("standard_exponential", 7.0, CONSTANT)
+STANDARD_GAMMA = _distribution("standard_gamma", 20.0, _NO_PATH)
+RAYLEIGH = _distribution("rayleigh", 10.0, _rayleigh_gradient)
+F = _distribution("f", 45.0, _NO_PATH)
+NONCENTRAL_CHISQUARE = _distribution("noncentral_chisquare", 45.0, _NO_PATH)
+NONCENTRAL_F = _distribution("noncentral_f", 65.0, _NO_PATH)
+PARETO = _distribution("pareto", 20.0, _NO_PATH)
+POWER = _distribution("power", 45.0, _NO_PATH)
+TRIANGULAR = _distribution("triangular", 15.0, _NO_PATH)
+VONMISES = _distribution("vonmises", 100.0, _NO_PATH)
+WALD = _distribution("wald", 30.0, _NO_PATH)
+WEIBULL = _distribution("weibull", 25.0, _NO_PATH)
+HYPERGEOMETRIC = _distribution("hypergeometric", 150.0, CONSTANT, np.int64)
+LOGSERIES = _distribution("logseries", 40.0, CONSTANT, np.int64)
+NEGATIVE_BINOMIAL = _distribution("negative_binomial", 80.0, CONSTANT, np.int64)
+ZIPF = _distribution("zipf", 80.0, CONSTANT, np.int64)
 BINOMIAL = _distribution("binomial", 50.0, CONSTANT, np.int64)
 POISSON = _distribution("poisson", 45.0, CONSTANT, np.int64)
 GEOMETRIC = _distribution("geometric", 20.0, CONSTANT, np.int64)
@@ -167,7 +271,7 @@ def _vector_length(name: str, vector: Spec) -> int:
     return vector.size
 
 
-def _infer_multivariate_normal(mean: Spec, cov: Spec, *, size: Shape | None) -> Spec:
+def _infer_multivariate_normal(mean: Spec, cov: Spec, *, size: Shape | None, **checks: Any) -> Spec:
     length = _vector_length("mean", mean)
     if cov.shape != (length, length):
         raise ValueError(f"a mean of length {length} cannot have a covariance of shape {cov.shape}")
@@ -185,31 +289,34 @@ def _infer_multinomial(n: Spec, pvals: Spec, *, size: Shape | None) -> Spec:
     return Spec((*stack, pvals.shape[-1]), np.dtype(np.int64))
 
 
-def _vectors(name: str, infer: Callable[..., Spec], cost: float, gradient: Gradient) -> Op:
-    """A distribution whose samples are vectors, along a last axis."""
-
-    def sample(generator: "np.random.Generator", *parameters: Any, size: Shape | None) -> Any:
-        return getattr(generator, name)(*parameters, size)
-
-    return _draw(name, sample, infer, cost, gradient)
+def _infer_colors(colors: Spec, nsample: Spec, *, size: Shape | None, method: str) -> Spec:
+    return Spec((*_sample_shape(size), _vector_length("colors", colors)), np.dtype(np.int64))
 
 
-MULTIVARIATE_NORMAL = _vectors("multivariate_normal", _infer_multivariate_normal, 100.0, _NO_PATH)
-DIRICHLET = _vectors("dirichlet", _infer_dirichlet, 25.0, _NO_PATH)
-MULTINOMIAL = _vectors("multinomial", _infer_multinomial, 50.0, CONSTANT)
+def _infer_permuted(x: Spec, *outs: Spec, axis: int | None, has_out: bool = False) -> Spec:
+    out = outs[0] if has_out else x
+    if out.shape != x.shape:
+        raise ValueError(f"out must have the shape of x, {x.shape}, not {out.shape}")
+    if not np.can_cast(x.dtype, out.dtype):
+        raise TypeError(f"an out of {out.dtype} cannot hold values of {x.dtype}")
+    if axis is not None:
+        normalize_axis_index(axis, x.ndim)
+    return Spec(x.shape, out.dtype)
+
+
+MULTIVARIATE_NORMAL = _draw("multivariate_normal", _infer_multivariate_normal, 100.0, _NO_PATH)
+DIRICHLET = _draw("dirichlet", _infer_dirichlet, 25.0, _NO_PATH)
+MULTINOMIAL = _draw("multinomial", _infer_multinomial, 50.0, CONSTANT)
+MULTIVARIATE_HYPERGEOMETRIC = _draw("multivariate_hypergeometric", _infer_colors, 150.0, CONSTANT)
 PERMUTATION = _draw(
-    "permutation",
-    lambda generator, *, n: generator.permutation(n),
-    lambda *, n: Spec((max(n, 0),), np.dtype(np.int64)),
-    20.0,
-    CONSTANT,
+    "permutation", lambda *, n: Spec((max(n, 0),), np.dtype(np.int64)), 20.0, CONSTANT
 )
-
-
-def _choice(
-    generator: "np.random.Generator", p: Array | None = None, *, n: int, **attributes: Any
-) -> Any:
-    return generator.choice(n, p=p, **attributes)
+PERMUTED = _draw(
+    "permuted",
+    _infer_permuted,
+    20.0,
+    NotDifferentiable("it does not keep its order. Use permutation, or permute indices"),
+)
 
 
 def _infer_choice(
@@ -223,4 +330,4 @@ def _infer_choice(
     return chosen
 
 
-CHOICE = _draw("choice", _choice, _infer_choice, 40.0, CONSTANT)
+CHOICE = _draw("choice", _infer_choice, 40.0, CONSTANT)

@@ -285,6 +285,7 @@ CASES = {
     },
     "random.uniform": draw("uniform", between(-1, 0), between(1, 2, 3)),
     "random.exponential": draw("exponential", between(0.5, 2)),
+    "random.rayleigh": draw("rayleigh", between(0.5, 2)),
     "random.gamma": draw("gamma", 2, between(0.5, 2)),
     **{f"special.{n}": [(getattr(special, n), normal(2, 3))] for n in words(_SPECIAL_EVERYWHERE)},
     **{

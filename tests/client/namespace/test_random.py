@@ -20,12 +20,25 @@ DRAWS = lines("""
     permutation(p.argmax() + 3)
     permutation(m, axis=1); shuffle(m); shuffle(m, axis=1); choice(5); choice(m, 2, False)
     choice(3, (2, 4), p=p); choice(m, 5, p=[0.1, 0.1, 0.8], axis=1); choice([4, 5, 6], 2)
+    choice(2, 3, p=[p[1], p[1]]); f(p, 2); hypergeometric(n, nbad=4, nsample=[2, 3]); logseries(p)
+    negative_binomial(n, p); noncentral_chisquare(2, p); noncentral_f(2, 3, p, (2, 3)); pareto(p)
+    power(a=2, size=3); rayleigh(); standard_cauchy(3); triangular(0, p, 1); vonmises(p, 2)
+    wald(p, 1); weibull(p); zipf(2, 4); standard_gamma(p, None, xp.float32)
+    standard_exponential(3, method="inv"); standard_gamma(p, out=m); random(out=m.T)
+    standard_normal(3, out=m[1]); standard_exponential(out=m); permuted(m); permuted(m.T)
+    permuted(m, axis=1, out=m); permuted(m.T, out=m.reshape(3, 4)); bytes(0).hex(); bytes(9).hex()
+    multivariate_hypergeometric([3, 4, 5], n, 2); multivariate_hypergeometric([3, 4], 5, 2, "count")
+    multivariate_normal(p, xp.eye(3) + 1, 2, "raise", 1e-6, method="cholesky")
 """)
 REFUSED = lines("""
     normal(0, -1); normal(p, 1, 2); random(-1); random(2.5); random(2, xp.int32); integers(0)
     integers(5, 2); integers(300, dtype=xp.int8); integers(3, dtype=float); binomial(3, 1.5)
     choice(3, 4, False); choice(3, p=[1, 1, 1]); choice(4, p=p); choice(0); dirichlet(m)
-    multivariate_normal(p, m); permutation(m, 2); poisson(-1)
+    multivariate_normal(p, m); permutation(m, 2); poisson(-1); zipf(1); wald(1); f(1, 2, a=3)
+    random(3, out=m); random(dtype=xp.float32, out=m); standard_gamma(-1, out=m); permuted(m, out=p)
+    standard_gamma(p, dtype=int); permuted(m, axis=2); random(out=xp.broadcast_to(p, (2, 3)))
+    multivariate_normal([0, 0], [[1, 2], [2, 1]], check_valid="raise"); triangular(1, 0, 2)
+    multivariate_hypergeometric([1, 2], 4); multivariate_hypergeometric([1, 2], 1, method="other")
 """)
 
 
@@ -40,6 +53,9 @@ def test_a_draw_and_the_stream_after_it_equal_numpys(ctx, draw):
 def test_every_distribution_is_compared():
     public = {name for name in vars(af.random.Generator) if not name.startswith("_")}
     assert public - {draw.partition("(")[0] for draw in DRAWS} == {"device", "spawn"}
+    assert {name for name in vars(np.random.Generator) if name[0] != "_"} - public == {
+        "bit_generator"
+    }
 
 
 @pytest.mark.parametrize("draw", REFUSED)

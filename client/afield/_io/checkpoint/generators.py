@@ -10,9 +10,8 @@ import numpy as np
 
 from afield._runtime.device import Device
 from afield.random import Generator
+from afield_core.ops.random import ALGORITHMS, is_sound
 
-# A file names one of these, and never a class to import.
-_ALGORITHMS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 _MOST_POOL_WORDS = 1024
 
 
@@ -35,11 +34,11 @@ class SavedGenerator(NamedTuple):
         bits: Any = (
             generator._read_bits() if isinstance(generator, Generator) else generator.bit_generator
         )
-        is_known = type(bits) in (getattr(np.random, name) for name in _ALGORITHMS)
+        is_known = type(bits) in (getattr(np.random, name) for name in ALGORITHMS)
         if not (is_known and isinstance(bits.seed_seq, np.random.SeedSequence)):
             raise TypeError(
                 f"a checkpoint cannot hold the generator at {where}. It holds those that "
-                f"default_rng makes from a seed, or from a seeded {', '.join(_ALGORITHMS)}."
+                f"default_rng makes from a seed, or from a seeded {', '.join(ALGORITHMS)}."
             )
         plain = json.dumps(
             [bits.state, bits.seed_seq.state], default=lambda x: np.array(x).tolist()
@@ -50,10 +49,10 @@ class SavedGenerator(NamedTuple):
         """A new bit generator in this state. It raises if the record is damaged."""
         state, algorithm = self.state, self.state["bit_generator"]
         if not (
-            algorithm in {"afield": ["PCG64"], "numpy": _ALGORITHMS}[self.library]
-            # NumPy reads and allocates by these without a check.
-            and 0 <= state["state"].get("pos", 0) <= 624
-            and 0 <= state.get("buffer_pos", 0) <= 4
+            # A file names one of these, and never a class to import.
+            algorithm in {"afield": ["PCG64"], "numpy": ALGORITHMS}[self.library]
+            and is_sound(state)
+            # NumPy allocates by this without a check.
             and self.seed["pool_size"] <= _MOST_POOL_WORDS
         ):
             raise ValueError("no generator has such a state")
