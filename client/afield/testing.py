@@ -1,5 +1,7 @@
 """Checks for code that uses afield."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 

@@ -65,6 +65,6 @@ def array_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, An
 
 
 def _wraps_tensors(x: Any) -> bool:
-    """Whether its own `__array_ufunc__` takes a tensor, as xarray's does. That of pandas does not."""
+    """Whether its own `__array_ufunc__` takes a tensor, as xarray's does and pandas' does not."""
     is_array = isinstance(x, Handle | np.ndarray) or type(x).__module__.startswith("pandas")
     return hasattr(x, "__array_ufunc__") and not is_array

@@ -1,7 +1,7 @@
 """The table of NumPy's functions, from which `afield`, `afield.numpy` and NumPy's protocols draw.
 
-A function's ways are the one of that name in `_standard` or `_beyond`, then one with more of NumPy's
-signature from a module beside this one, and last NumPy's own on the worker.
+A function's ways are the one of that name in `_standard` or `_beyond`, then one with more of
+NumPy's signature from a module beside this one, and last NumPy's own on the worker.
 """
 
 from __future__ import annotations

@@ -156,9 +156,9 @@ def reduce(
     """Combines the elements along the axes."""
     options |= dict(zip(("keepdims", "initial", "where"), more, strict=False))
     options |= _given(dtype=dtype, out=out)
-    if ufunc in _REDUCTIONS and (dtype is None or ufunc in _SCANS):
-        if "initial" not in options or ufunc not in (np.logical_and, np.logical_or):
-            return getattr(namespace, _REDUCTIONS[ufunc])(array, axis, **options)
+    # Of those functions, only `sum` and `prod` take every keyword.
+    if ufunc in _SCANS or (ufunc in _REDUCTIONS and not options.keys() & {"dtype", "initial"}):
+        return getattr(namespace, _REDUCTIONS[ufunc])(array, axis, **options)
     return on_worker.call("ufunc.reduce", ufunc.__name__, as_operand(array), axis=axis, **options)
 
 

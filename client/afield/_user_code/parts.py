@@ -95,7 +95,8 @@ class CallPickler(CodePickler):
 
     def reducer_override(self, value: Any) -> Any:
         kinds = np.random.Generator, np.random.RandomState, random.Random
-        if type(value) in kinds and self._sets_apart:
+        is_seeded = issubclass(type(value), kinds) and type(value) is not random.SystemRandom
+        if is_seeded and self._sets_apart:
             # Built anew for each call, it would give each call the same numbers.
             number, _ = _generators.pop(id(value), (next_id(), value))
             _generators[id(value)] = number, value

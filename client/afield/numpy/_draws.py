@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from afield._array.lost_writes import wants_arrays
+from afield._array.callers import wants_arrays
 from afield._array.tensor import Tensor
 from afield._dispatch import apply_many, arguments, as_operand, planning, transfer
 from afield._dispatch.subscripts import holds_tensors

@@ -7,14 +7,12 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_OWN = ("afield.numpy._", "afield.numpy.random")
-
 
 class NumPysModules:
-    """A finder and loader. It goes first, or a module in one of NumPy's packages would run twice."""
+    """A finder and loader. It goes first, or a module of NumPy's packages would run twice."""
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if not name.startswith("afield.numpy.") or name.startswith(_OWN):
+        if not name.startswith("afield.numpy."):
             return None
         return importlib.util.find_spec(_in_numpy(name)) and ModuleSpec(name, self)  # type: ignore[arg-type]
 

@@ -72,7 +72,7 @@ def category_of(kind: type) -> Category:
         return Category.IDENTITY
     if issubclass(kind, _CONTAINERS):
         return Category.CONTAINER
-    is_frame = kind.__module__.startswith("pandas") and hasattr(kind, "__array__")
+    is_frame = str(kind.__module__).startswith("pandas") and hasattr(kind, "__array__")
     if is_frame or issubclass(kind, _BUFFERS):
         return Category.ARRAY
     if issubclass(kind, (*SCALARS, np.generic, slice)):
