@@ -1,4 +1,4 @@
-"""The exceptions that afield raises."""
+"""The exceptions that afield raises, and its warning of costly habits."""
 
 from typing import Self
 
@@ -69,6 +69,10 @@ class ClusterUnreachableError(AfieldError, ConnectionError):
 
 class ProtocolError(AfieldError):
     """The other side speaks another protocol version, or sent something malformed."""
+
+
+class PerformanceWarning(RuntimeWarning):
+    """A line spends its time on round trips, or moves arrays that it need not move."""
 
 
 BY_NAME: dict[str, type[AfieldError]] = {

@@ -13,6 +13,7 @@ import numpy as np
 from afield._array import callers
 from afield._dispatch.late_bound import namespace
 from afield._runtime.context_failures import only_shown
+from afield_core.errors import PerformanceWarning
 from afield_core.spec import Array
 
 if TYPE_CHECKING:
@@ -43,6 +44,8 @@ def _text(x: Tensor, format_values: Callable[[Array], str]) -> str:
     try:
         with only_shown():
             values = (_edges(x, options["edgeitems"]) if summarised else x).numpy()
+    except PerformanceWarning:
+        raise
     except Exception as error:
         # Debuggers and tracebacks print tensors, and must get to show the failed ones too.
         headline = str(error).partition("\n")[0]

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Generator, Hashable
+from time import perf_counter
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Final, Self
 
 from afield._dispatch import lost_gradients
 from afield._dispatch.late_bound import namespace
-from afield._runtime import ambient_state, awaiting, waiting
+from afield._runtime import ambient_state, awaiting, habits, waiting
 from afield._runtime.device import Device
 from afield_core.dtypes import DType
 from afield_core.errors import DownloadForbiddenError, ProtocolError
@@ -153,8 +154,11 @@ class Handle:
         stream = self._placed.stream
         scope = stream.prepare()
         request = stream.ask(opcode, self._id, scope=scope, flush=False)
+        began_at = perf_counter()
         stream.scopes.wait((request,), scope, timeout_s, stream.flush)
-        return stream.outcome_of(request)
+        outcome = stream.outcome_of(request)
+        habits.note_read(stream, perf_counter() - began_at)
+        return outcome
 
     def _download_implicitly(self, what: str) -> Array:
         ambient = ambient_state.current.get()
@@ -165,6 +169,7 @@ class Handle:
                 "Use afield's own function, or call .numpy() if the download is meant."
             )
         lost_gradients.check_read(self, what)
+        habits.note_download(what, self.nbytes)
         return self.numpy()
 
 

@@ -12,7 +12,7 @@ from afield._dispatch import lost_gradients, placement, planning
 from afield._dispatch.call_site import calling_frame, calling_site, site_of
 from afield._dispatch.handle import Handle, new_tensor, placed_spec
 from afield._dispatch.recording import pseudo_op, tell_tapes
-from afield._runtime import ambient_state
+from afield._runtime import ambient_state, habits
 from afield._runtime.cancel_scope import CancelScope
 from afield._runtime.device import Device, require_device
 from afield._runtime.stream.entries import Instruction
@@ -63,6 +63,8 @@ def upload(array: Array, device: Device | None, *, is_uncancellable: bool = Fals
         _send_in_place(array, Instruction(words, owner, array.nbytes, site=site), stream, scope)
     if is_large:
         stream.flush()
+        if array.nbytes >= habits.WATCHED_UPLOAD_BYTES and not is_uncancellable:
+            habits.note_upload(array, site, device)
     return tensor
 
 

@@ -107,6 +107,7 @@ class WorkerStream:
         self.driver = StreamDriver(self._sender.outbox, self._inbox)
         # The worker's answer to the last inquiry.
         self.activity: pb.Activity | None = None
+        self._inquiry = Request()
         # Users' functions that the worker has, by digest.
         self.code: dict[str, Tensor] = {}
         # Answered once the last op whose effects outlive the context is done.
@@ -215,8 +216,11 @@ class WorkerStream:
         """The progress, each way, of the array that is moving in chunks."""
         return {"sending to": self._sender.outbox.progress, "reading from": self._inbox.progress}
 
-    def ask_activity(self) -> None:
+    def ask_activity(self) -> Request:
+        """The next activity answers the latest request alone, so wait with a timeout."""
+        self._inquiry = inquiry = Request()
         self.send_ahead(pb.Envelope(inquiries=[True]))
+        return inquiry
 
     def tell_loss(self, peer: WorkerStream, reason: str) -> None:
         loss = pb.Loss(incarnation=peer.info.incarnation, reason=reason)
@@ -266,6 +270,7 @@ class WorkerStream:
         self._owner.on_envelope(self, envelope)
         for activity in envelope.activities:
             self.activity = activity
+            self._inquiry.resolve()
         for answer in envelope.answers:
             match answer.WhichOneof("content"):
                 case "spec":
