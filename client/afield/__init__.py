@@ -39,6 +39,7 @@ from afield._distributed.collectives import (
 from afield._io.checkpoint import CheckpointReader, load, save
 from afield._io.read import read
 from afield._profile import profile
+from afield._runtime import ipython as _ipython
 from afield._runtime.ambient_state import device, forbid_downloads
 from afield._runtime.cancellation import CancellationManager
 from afield._runtime.device import Device, Worker
@@ -145,3 +146,5 @@ for _value in map(globals().get, __all__):
     _is_error = isinstance(_value, type) and issubclass(_value, Exception)
     if _is_error or _value is Stats or type(_value) is type(connect):
         _value.__module__ = __name__
+
+_ipython.hide_own_frames()

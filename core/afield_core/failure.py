@@ -55,7 +55,8 @@ class Failure(NamedTuple):
             f"({self.op} on {self.worker}, issued at {self.site})"
         )
 
-    def to_exception(self) -> Exception:
+    def to_exception(self, shown_traceback: str | None = None) -> Exception:
+        """`shown_traceback` takes the place of the worker's in the message alone."""
         lines = [self.message]
         if self.op:
             lines.append(f"  op {self.op} on {self.worker}")
@@ -67,8 +68,8 @@ class Failure(NamedTuple):
             lines.append(
                 f"  {count} writes were skipped (one, and {count - 1} later), and changed nothing"
             )
-        if self.traceback:
-            lines.append(f"On the worker:\n{self.traceback.rstrip()}")
+        if shown := self.traceback if shown_traceback is None else shown_traceback:
+            lines.append(f"On the worker:\n{shown.rstrip()}")
         text = _Verbatim("\n".join(lines))
         try:
             error = _class_named(self.kind)(text if self.kind == "builtins.KeyError" else str(text))

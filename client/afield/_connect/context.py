@@ -11,6 +11,7 @@ from afield._connect.private_cluster import PrivateCluster
 from afield._dispatch import bytecode, planning
 from afield._runtime import ambient_state, exiting, open_contexts, waiting
 from afield._runtime.device import Device, Worker
+from afield._runtime.ipython import exception_of
 from afield._runtime.session import Session
 from afield_core import awake
 from afield_core.errors import WorkerLostError
@@ -150,7 +151,7 @@ class Context:
             if self._cluster:
                 self._cluster.stop()
         if unseen := session.failures.unseen_of_ops:
-            first = unseen[0].to_exception()
+            first = exception_of(unseen[0])
             note = f"context {session.name} closed with {len(unseen)} failure(s) that nothing read"
             is_success = isinstance(error, SystemExit) and not error.code
             if error is None or is_caught or is_success:

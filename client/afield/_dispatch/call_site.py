@@ -3,6 +3,7 @@
 import sys
 from types import FrameType
 
+from afield._runtime.ipython import site_in_cell
 from afield_core.failure import printable
 
 # NumPy is among them since `numpy.take(x, ...)` and its kin only call the tensor's method.
@@ -35,4 +36,6 @@ def calling_site() -> str:
 
 
 def site_of(frame: FrameType) -> str:
-    return printable(f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}")
+    file, line, function = frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
+    in_cell = "IPython" in sys.modules and site_in_cell(file, line, function)
+    return printable(in_cell or f"{file}:{line} in {function}")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from afield._runtime import ambient_state, waiting
 from afield._runtime.context_failures import ContextFailures
+from afield._runtime.ipython import exception_of
 from afield._runtime.stream.entries import Instruction
 from afield_core.cancellation import Cancellable
 from afield_core.errors import CancelledError
@@ -124,7 +125,7 @@ class CancelScope(Cancellable):
             self._first_failure = None if failure.is_cancel else (failure, failures)
             if self._fail_fast:
                 reason = CancelledError(failure.as_reason)
-                reason.__cause__ = failure.to_exception()
+                reason.__cause__ = exception_of(failure)
                 failures.see(failure)
                 self.cancel(reason, borrow_thread=False)
 

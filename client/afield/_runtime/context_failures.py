@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import NoReturn
 
+from afield._runtime.ipython import exception_of
 from afield_core.failure import Failure
 from afield_proto.v1 import stream_pb2 as pb
 
@@ -81,4 +82,4 @@ class ContextFailures:
         if not (failure.skipped_writes and _is_only_shown.get()):
             self.see(failure)
             self.tell_raised(failure.id)
-        raise failure.to_exception()
+        raise exception_of(failure)

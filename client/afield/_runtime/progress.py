@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from afield._runtime import open_contexts
+from afield._runtime import ipython, open_contexts
 from afield_proto.v1.stream_pb2 import Activity
 
 if TYPE_CHECKING:
@@ -47,6 +47,8 @@ _ROW: dict[str, Any] = {
     "dynamic_ncols": True,
 }
 _on_terminal: list[Any] = []
+# For the latest run of a cell that had a bar: its display, and the seconds of its earlier waits.
+_in_cell: dict[object, tuple[Any, float]] = {}
 
 
 class _Progress(NamedTuple):
@@ -159,8 +161,7 @@ def _screen() -> _Screen | None:
     is_off = _variable("AFIELD_PROGRESS") in _NO or _variable("TQDM_DISABLE") not in ("", *_NO)
     if is_off or threading.get_ident() != threading.main_thread().ident:
         return None
-    ipython = sys.modules.get("IPython")
-    if ipython and hasattr(ipython.get_ipython(), "kernel"):
+    if hasattr(ipython.shell(), "kernel"):
         return _notebook
     with contextlib.suppress(AttributeError, ValueError):
         return _terminal if sys.stderr.isatty() else None
@@ -207,20 +208,34 @@ def _terminal() -> Iterator[_Show]:
 
 @contextlib.contextmanager
 def _notebook() -> Iterator[_Show]:
-    """Plain HTML, since tqdm's own notebook bar needs ipywidgets."""
-    display = sys.modules["IPython.display"].display
-    handle = display({"text/plain": ""}, raw=True, display_id=True)
+    """Plain HTML, since tqdm's own notebook bar needs ipywidgets.
+
+    A notebook cannot remove one output, only clear all of a cell's. So a cell's waits share one
+    display, which is left saying how long they took.
+    """
+    shell = ipython.shell()
+    cell = shell.execution_count, getattr(shell, "parent_header", {}).get("msg_id")
+    handle, before_s = _in_cell.get(cell, (None, 0.0))
+    waited_s = 0.0
 
     def show(progress: _Progress, elapsed_s: float) -> None:
+        nonlocal handle, waited_s
         text = _line(progress, elapsed_s, "{desc} {n_fmt}/{total_fmt}{unit} [{elapsed}]")
         amount = f' value="{progress.done}" max="{progress.total}"' if progress.total else ""
         markup = f"<progress{amount}></progress> {html.escape(text)}"
-        handle.update({"text/plain": text, "text/html": markup}, raw=True)
+        data, waited_s = {"text/plain": text, "text/html": markup}, elapsed_s
+        if handle:
+            handle.update(data, raw=True)
+        else:
+            handle = sys.modules["IPython.display"].display(data, raw=True, display_id=True)
 
     try:
         yield show
     finally:
-        handle.update({"text/plain": ""}, raw=True)
+        if handle:
+            _in_cell.clear()
+            _in_cell[cell] = handle, (total_s := before_s + waited_s)
+            handle.update({"text/plain": f"afield: waited {total_s:.0f} s"}, raw=True)
 
 
 def erase_bar() -> None:
