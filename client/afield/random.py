@@ -1,5 +1,7 @@
 """Seeded random numbers, drawn on the worker. They equal NumPy's for the same seed and calls."""
 
+from __future__ import annotations
+
 import builtins
 import contextlib
 import inspect

@@ -1,5 +1,11 @@
 """The ops whose kernels take and give plain arrays. The others are tested through a worker."""
 
-from afield_core.ops import table
+from afield_core.ops import CHECK_FLOAT_ERRORS, by_name, layout, table
 
-ARRAY_OPS = {name: op for name, op in table().items() if not (op.is_stateful or op.on_variables)}
+# These are compared with NumPy's own functions, in `client/numpy/`.
+_OF_NUMPY = {CHECK_FLOAT_ERRORS, *by_name.OPS.values(), *layout.ON_LAYOUTS, table()["ufunc_at"]}
+ARRAY_OPS = {
+    name: op
+    for name, op in table().items()
+    if not (op.is_stateful or op.on_variables or op in _OF_NUMPY)
+}

@@ -134,7 +134,7 @@ def setitem(rng):
 def _elementwise():
     for op in vars(elementwise).values():
         if isinstance(op, Op):
-            ufunc = getattr(np, op.name.removesuffix("_in_place"), None)
+            ufunc = getattr(np, op.name.removesuffix("_in_place").removeprefix("scalar_"), None)
             if isinstance(ufunc, np.ufunc):
                 yield op.name, operands(ufunc.nin)
 

@@ -8,8 +8,18 @@ import numpy as np
 from afield._dispatch.call_site import is_own_package
 
 _WRITTEN_FOR_NUMPY = frozenset({"matplotlib", "numpy", "pandas", "scipy", "sklearn"})
-# These ask for an ndarray only to choose code that works on a tensor as well.
-_TAKING_NDARRAYS = frozenset({"einops._backends", "numpy.testing._private.utils"})
+# Code that has no protocol for foreign arrays, and works on a tensor that passes for this class.
+# A key is a module, or a module and one of its functions.
+_ARRAYS_PASS_FOR: dict[object, type] = {
+    "einops._backends": np.ndarray,
+    "numpy._core._methods": np.ndarray,
+    "numpy.matrixlib.defmatrix": np.ndarray,
+    "numpy.testing._private.utils": np.ndarray,
+    ("pandas.core.common", "is_bool_indexer"): np.ndarray,
+    ("pandas.core.groupby.grouper", "_convert_grouper"): list,
+}
+# It would fill a column of objects with the scalar.
+_TAKING_0D_ARRAYS = "pandas.core.construction", "sanitize_array"
 
 # The ids of `afield.numpy`, its modules and its functions, once it has been imported.
 numpy_names: set[int] = set()
@@ -22,6 +32,11 @@ def library_of(caller: FrameType) -> str:
 def wants_arrays(caller: FrameType) -> bool:
     """Whether the caller hands what NumPy's functions give to code that takes only ndarrays."""
     return library_of(caller) in _WRITTEN_FOR_NUMPY
+
+
+def needs_all_values(caller: FrameType | None) -> bool:
+    """Whether the caller would go on to read each element, or keep it as an object."""
+    return caller is not None and library_of(caller) in ("matplotlib", "pandas")
 
 
 def is_numpy_program(caller: FrameType | None) -> bool:
@@ -46,8 +61,11 @@ def beyond_standard_library(caller: FrameType | None) -> FrameType | None:
 def class_shown(own: type, scalar_type: type | None, caller: FrameType) -> type:
     """A second class for `isinstance` to try, after a tensor's own."""
     module = caller.f_globals.get("__name__")
+    function = module, caller.f_code.co_name
     if scalar_type is None:
-        return np.ndarray if module in _TAKING_NDARRAYS else own
+        return _ARRAYS_PASS_FOR.get(module) or _ARRAYS_PASS_FOR.get(function, own)
+    if function == _TAKING_0D_ARRAYS:
+        return np.ndarray
     # `numbers.Real` asks from the module `abc`.
     is_asked = module == "abc" or caller.f_code is np.isscalar.__code__
     return scalar_type if is_asked or is_numpy_program(caller) else own

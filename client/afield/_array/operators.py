@@ -55,15 +55,22 @@ def _takes(other: Any) -> bool:
     return other.dtype.newbyteorder("=") in NAME_OF
 
 
+def _is_recorded() -> bool:
+    """A tape is left the op whose rule the user may have replaced."""
+    ambient = ambient_state.current.get()
+    return bool(ambient.tapes or ambient.trace)
+
+
 def _are_scalars(*operands: Any) -> bool:
-    return all(
+    """Whether NumPy's code for scalars would take them."""
+    return not _is_recorded() and all(
         x._placed.is_scalar if isinstance(x, Handle) else isinstance(x, _SCALARS) for x in operands
     )
 
 
 def unary(op: Op) -> Unary:
     def method(self: Tensor, /) -> Tensor:
-        is_own = op is ops.ABS and self.dtype.kind == "c" and self._placed.is_scalar
+        is_own = op is ops.ABS and self.dtype.kind == "c" and _are_scalars(self)
         return _dispatch.apply(ops.SCALAR_ABS if is_own else op, self)
 
     return shortcuts.unary(op, method)
@@ -113,9 +120,8 @@ def _in_place_of_power(x: Tensor, exponent: Any) -> Op | None:
     if type(exponent) not in (int, float) or x._placed.is_scalar:
         return None
     op, kinds = _SPECIAL_POWERS.get((type(exponent), exponent), (None, ""))
-    ambient, kind = ambient_state.current.get(), x.dtype.kind
-    # A tape is left the op whose rule the user may have replaced.
-    return op if kind in kinds and not (kind == "f" and (ambient.tapes or ambient.trace)) else None
+    kind = x.dtype.kind
+    return op if kind in kinds and not (kind == "f" and _is_recorded()) else None
 
 
 def power() -> tuple[Operator, Operator, Operator]:
@@ -126,7 +132,7 @@ def power() -> tuple[Operator, Operator, Operator]:
     def raised(self: Tensor, other: Operand, /) -> Any:
         if op := _in_place_of_power(self, other):
             return special[op](self)
-        is_own = self._placed.is_scalar and (type(other) is int or _are_scalars(other))
+        is_own = self._placed.is_scalar and _are_scalars(other)
         return (of_scalars if is_own else of_arrays[0])(self, other)
 
     def raising(self: Tensor, other: Operand, /) -> Any:

@@ -3,6 +3,8 @@
 Creation and printing need it, so it lies below autodiff.
 """
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 from afield._array.tensor import Operand, Tensor

@@ -92,7 +92,14 @@ class Tensor(Handle):
         shape = Handle.shape.setter(memory.set_shape)
 
     base = property(memory.base)
-    flags = property(memory.Flags, doc="NumPy's `flags`. Only `writeable` can be set.")
+
+    @property
+    def flags(self) -> memory.Flags:
+        """NumPy's `flags`. Only `writeable` can be set."""
+        # A library that finds them takes the tensor for memory that its compiled code can write.
+        if callers.wants_arrays(sys._getframe(1)):
+            raise AttributeError("a tensor's memory is on a worker. Pass a NumPy array.")
+        return memory.Flags(self)
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -157,7 +164,7 @@ class Tensor(Handle):
         if sys._getframe(1).f_globals.get("__name__") == "asyncio.tasks":
             return id(self)
         if not self._placed.is_scalar or type(self) is not Tensor:
-            raise TypeError("only a scalar tensor is hashable. Use .tolist() or .tobytes().")
+            raise TypeError("a tensor is unhashable, unless it is a scalar. Use .tolist().")
         if not isinstance(self._origin, np.generic) or self._storage:
             # A dict goes on to compare it, which then needs no read.
             self._origin = self.numpy()[()]
@@ -170,6 +177,8 @@ class Tensor(Handle):
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
+        if self.shape and callers.needs_all_values(sys._getframe().f_back):
+            return iter(self._download_implicitly("iteration by a library"))
         parts = map(self.__getitem__, places := range(len(self)))
         if type(self) is not Tensor or self._origin or self.nbytes > known_values.BYTES_A_READ:
             return parts

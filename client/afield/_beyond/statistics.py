@@ -225,7 +225,8 @@ def cov(
     centred = variables - xp.mean(variables, axis=1, keepdims=True)
     freedom = max(centred.shape[1] - (int(not bias) if ddof is None else ddof), 0)
     conjugate = xp.conj(centred) if centred.dtype.kind == "c" else centred
-    matrix = centred @ conjugate.T / freedom
+    # As NumPy does it, for its last bits.
+    matrix = centred @ conjugate.T * (1 / freedom if freedom else np.inf)
     return matrix[0, 0, ...] if matrix.size == 1 else matrix
 
 

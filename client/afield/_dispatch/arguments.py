@@ -3,6 +3,8 @@
 NumPy scalars and 0-d tensors count as numbers. Using a tensor so reads it.
 """
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Iterable
 from typing import Any, SupportsIndex, TypeAlias

@@ -9,7 +9,8 @@ import numpy as np
 from afield._dispatch import planning
 from afield._dispatch.handle import Handle
 from afield_core.op import Effect, Op
-from afield_core.ops.float_errors import CHECK
+from afield_core.ops import CHECK_FLOAT_ERRORS, is_built_in
+from afield_core.ops.float_errors import is_checkable
 from afield_proto.limits import MiB
 
 
@@ -36,6 +37,10 @@ def raised() -> tuple[str, ...]:
     return known[1]
 
 
+def must_check(op: Op) -> bool:
+    return bool(raised()) and is_checkable(op) and is_built_in(op)
+
+
 def issue_checked(
     issue: Callable[..., Any], op: Op, operands: Sequence[Any], options: Mapping[str, Any]
 ) -> Any:
@@ -47,7 +52,7 @@ def issue_checked(
         cost_ns = planning.infer(op, operands, attributes).definition.cost_ns
         described = {"op": op.name, "options": (*attributes.items(),), "cost_ns": cost_ns}
         checked: Handle = issue(
-            CHECK, *operands, device=options["device"], raised=kinds, **described
+            CHECK_FLOAT_ERRORS, *operands, device=options["device"], raised=kinds, **described
         )
         return checked
 

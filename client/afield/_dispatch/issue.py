@@ -38,7 +38,6 @@ from afield._runtime.device import Device, require_device
 from afield._runtime.waiting import block, next_id
 from afield_core.masks import unmasked
 from afield_core.op import Effect, Op
-from afield_core.ops.float_errors import is_checkable
 from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
@@ -69,7 +68,7 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
         require_device(device)
     if ambient.trace:
         return ambient.trace.issue(op, operands, device, attributes, caller)
-    if error_state(None) and float_errors.raised() and is_checkable(op):
+    if error_state(None) and float_errors.must_check(op):
         return _issue_checked(op, operands, {"device": device, **attributes})
 
     result_id = next_id()

@@ -4,6 +4,8 @@ They are made of ordinary ops and copies, so the tape differentiates them and a 
 Values travel round a ring, where a member's traffic does not depend on how many there are.
 """
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, SupportsIndex, TypeAlias

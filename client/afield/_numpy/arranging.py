@@ -23,7 +23,7 @@ from afield_core.ops import layout
 __all__ = [
     "apply_over_axes", "as_strided", "atleast_1d", "atleast_2d", "atleast_3d", "block",
     "broadcast_arrays", "compress", "diagflat", "dsplit", "extract", "fliplr", "flipud", "hsplit",
-    "ix_", "may_share_memory", "reshape", "resize", "rollaxis", "rot90", "select", "shares_memory",
+    "isfortran", "ix_", "may_share_memory", "reshape", "resize", "rollaxis", "rot90", "select", "shares_memory",
     "sliding_window_view", "take", "trim_zeros", "unravel_index", "vsplit", "where",
 ]  # fmt: skip
 
@@ -109,6 +109,11 @@ def sliding_window_view(
     """A view of every window, whose axes come last."""
     window, axis = integers(window_shape), optional_integers(axis)
     return apply(layout.WINDOWS, xp.asarray(x), window=window, axis=axis, writeable=bool(writeable))
+
+
+def isfortran(a: Tensor) -> bool:
+    """Whether it is contiguous in Fortran's order, and not in C's. It waits."""
+    return bool(a.flags.fnc)
 
 
 def shares_memory(a: Any, b: Any, /, max_work: int = -1) -> bool:
@@ -220,8 +225,8 @@ def compress(condition: Operand, a: Operand, axis: int | None = None) -> Tensor:
     a = xp.asarray(a)
     positions = np.nonzero(condition)[0]
     # Only the values tell whether a condition that is too long reaches beyond the end.
-    is_long = len(condition) > (a.size if axis is None else a.shape[axis])  # type: ignore[arg-type]
     taken = xp.take(a, positions, axis)
+    is_long = np.size(condition) > (a.size if axis is None else a.shape[axis])
     return taken.wait() if is_long else taken
 
 

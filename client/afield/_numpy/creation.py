@@ -65,9 +65,9 @@ def require(a: Any, dtype: DTypeLike | None = None, requirements: Any = None) ->
     """A tensor with these flags, such as "C" or "W"."""
     np.require(np.empty(0), None, requirements)
     wanted = {_REQUIREMENTS.get(each.upper(), each[0].upper()) for each in requirements or ()}
-    x = laid_out(xp.asarray(a, dtype), next(iter(wanted & {"C", "F"}), None))
-    is_fit = ("W" not in wanted or x.flags.writeable) and ("O" not in wanted or x.flags.owndata)
-    return x if is_fit else x.copy("K")
+    x, order = xp.asarray(a, dtype), next(iter(wanted & {"C", "F"}), "A")
+    is_fit = all(x.flags[flag] for flag in wanted - {"E"})
+    return x if is_fit else x.copy(order)  # type: ignore[arg-type]
 
 
 def arange(
@@ -97,7 +97,7 @@ def linspace(
 ) -> Any:
     """`num` evenly spaced numbers along `axis`, and with `retstep` their spacing."""
     values = xp.linspace(start, stop, num, endpoint, dtype=dtype, device=device)
-    values = xp.moveaxis(values, 0, axis) if axis else values
+    values = xp.moveaxis(values, 0, axis) if axis != 0 else values
     if not retstep:
         return values
     steps = integer(num) - bool(endpoint)
@@ -144,15 +144,14 @@ def meshgrid(
     *xi: Operand, copy: bool = True, sparse: bool = False, indexing: Any = "xy"
 ) -> tuple[Tensor, ...]:
     """The coordinates of the grid that the vectors span. `sparse` leaves them to broadcast."""
-    if not sparse or indexing not in ("xy", "ij"):
+    if (copy and not sparse) or indexing not in ("xy", "ij"):
         return xp.meshgrid(*xi, indexing=indexing)
     axes = list(range(len(xi)))
     if indexing == "xy":
         axes[:2] = axes[1::-1]
-    return tuple(
-        along(xp.asarray(x, copy=copy or None), axis, len(xi))
-        for axis, x in zip(axes, xi, strict=True)
-    )
+    vectors = [xp.asarray(x, copy=copy or None) for x in xi]
+    lines = tuple(along(x, axis, len(xi)) for axis, x in zip(axes, vectors, strict=True))
+    return lines if sparse else xp.broadcast_arrays(*lines)
 
 
 def along(line: Tensor, axis: int, rank: int) -> Tensor:
@@ -162,7 +161,7 @@ def along(line: Tensor, axis: int, rank: int) -> Tensor:
 
 def indices(dimensions: Integers, dtype: DTypeLike = int, sparse: bool = False) -> Any:
     """The index of each element of a grid, along each axis."""
-    shape = integers(dimensions)
+    shape, dtype = integers(dimensions), np.dtype(dtype)
     lines = [along(xp.arange(n, dtype=dtype), axis, len(shape)) for axis, n in enumerate(shape)]
     if sparse:
         return tuple(lines)

@@ -21,7 +21,7 @@ from afield_core.ops.rules.chain_rule import along
 
 __all__ = [
     "angle", "ediff1d", "fix", "gradient", "iscomplex", "isneginf", "isposinf", "isreal",
-    "polyadd", "polyder", "polysub", "polyval", "real_if_close", "sinc", "trapezoid", "vander",
+    "polyadd", "polyder", "polyint", "polysub", "polyval", "real_if_close", "sinc", "trapezoid", "vander",
 ]  # fmt: skip
 
 
@@ -187,6 +187,18 @@ def polyder(p: Operand, m: int = 1) -> Tensor:
     p = xp.asarray(p)
     for _ in range(min(int(m), len(p))):
         p = p[:-1] * xp.arange(len(p) - 1, 0, -1, device=p.device)
+    return p
+
+
+def polyint(p: Operand, m: int = 1, k: Any = None) -> Tensor:
+    """The coefficients of a polynomial's `m`-th integral, with the constants `k`."""
+    constants = shapes.atleast_1d(np.zeros(max(int(m), 1)) if k is None else k)
+    if m < 0 or 1 != len(constants) < m:
+        raise ValueError(f"an integral of order {m} cannot have {len(constants)} constants")
+    p = xp.asarray(p)
+    for order in range(int(m)):
+        constant = constants[order % len(constants), None]
+        p = xp.concat([p / xp.arange(len(p), 0, -1, device=p.device), constant])
     return p
 
 

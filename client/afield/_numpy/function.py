@@ -7,6 +7,7 @@ import inspect
 import operator
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -45,26 +46,27 @@ class Way:
     Its positional parameters are the first of NumPy's, under any names.
     """
 
-    __slots__ = ("counts", "function", "keywords", "positional", "takes_any")
-
     def __init__(self, function: Callable[..., Any]) -> None:
         # From its code, since `inspect.signature` of all of them would slow the import.
-        code = getattr(function, "__wrapped__", function).__code__
+        plain = getattr(function, "__wrapped__", function)
+        code, self.defaults = plain.__code__, plain.__defaults__ or ()
         names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         most = sys.maxsize if code.co_flags & inspect.CO_VARARGS else code.co_argcount + 1
         self.function, self.positional = function, names[: code.co_argcount]
-        required = code.co_argcount - len(function.__defaults__ or ())
+        required = code.co_argcount - len(self.defaults)
         self.counts = range(min(code.co_posonlyargcount, required), most)
         self.keywords = frozenset(names[code.co_posonlyargcount :])
+        self.needed = {*names[code.co_argcount :]} - (plain.__kwdefaults__ or {}).keys()
         self.takes_any = bool(code.co_flags & inspect.CO_VARKEYWORDS)
 
     def takes(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        if self.needed and not self.needed <= kwargs.keys():
+            return False
         return len(args) in self.counts and (self.takes_any or kwargs.keys() <= self.keywords)
 
     def call_by_name(self, given: dict[str, Any], parameters: Sequence[str]) -> Any:
         """`given` has the names of NumPy's `parameters`."""
-        given, args = dict(given), []
-        defaults = self.function.__defaults__ or ()
+        given, args, defaults = dict(given), [], self.defaults
         first_default = len(self.positional) - len(defaults)
         for place, (theirs, own) in enumerate(zip(parameters, self.positional, strict=False)):
             if theirs in given or own in given:
@@ -74,18 +76,21 @@ class Way:
         return self.function(*args, **given) if self.takes(args, given) else NotImplemented
 
 
+@dataclass
 class Function:
     """One of NumPy's functions, with the ways to run it on a worker.
 
     If no way takes a call, the worker calls NumPy's own function, if that is listed there.
     """
 
-    def __init__(self, name: str, ways: Sequence[Way], *, creates: bool, in_place: bool) -> None:
-        # Its path from `numpy`, such as "linalg.svd".
-        self.name, self.ways = name, ways
-        self.creates = creates
-        # It views or writes to its first argument, which an upload of that cannot stand for.
-        self.in_place = in_place
+    # Its path from `numpy`, such as "linalg.svd".
+    name: str
+    ways: Sequence[Way]
+    creates: bool
+    # It views or writes to its first argument, which an upload of that cannot stand for.
+    in_place: bool
+    # Its ways take what is FOREIGN too.
+    takes_anything: bool
 
     @functools.cached_property
     def own(self) -> Callable[..., Any]:
@@ -146,7 +151,8 @@ class Function:
 
     def run_or_download(self, args: Sequence[Any], kwargs: dict[str, Any], found: int) -> Any:
         """For a call with a tensor. `found` is what `on_client.survey` finds in it."""
-        if not (found & on_client.FOREIGN or self._needs_client(args, kwargs)):
+        is_foreign = found & on_client.FOREIGN and not self.takes_anything
+        if not (is_foreign or self._needs_client(args, kwargs)):
             try:
                 return self.run(args, without_cpu(kwargs))
             except UnsupportedDTypeError:

@@ -37,14 +37,15 @@ def array_function(
     if not all(map(_is_known, types)):
         return NotImplemented
     entry, out = _entry(function), out_of(function, args, kwargs)
-    if callers.wants_arrays(sys._getframe(2)) and not (
-        isinstance(out, Handle) or function.__name__ in WRITERS
-    ):
+    # A function that only has a tensor as its `like=` wraps nothing.
+    own_code = getattr(function, "__wrapped__", None)
+    writes = isinstance(out, Handle) or function.__name__ in WRITERS
+    if own_code and not writes and callers.wants_arrays(sys._getframe(2)):
         # A library's compiled code needs NumPy's own arrays. NumPy's code converts a tensor, or
         # calls its method.
-        if function in _NEEDING_ARRAYS or not hasattr(function, "__wrapped__"):
+        if function in _NEEDING_ARRAYS:
             return on_client.call(function, args, kwargs)
-        return function.__wrapped__(*args, **kwargs)
+        return own_code(*args, **kwargs)
     if entry is None:
         return on_client.call(function, args, kwargs, [out])
     return entry.run_or_download(args, kwargs, survey((*args, *kwargs.values())))

@@ -47,6 +47,8 @@ _CREATING = _names(
 UPLOADING = _names(
     """apply_along_axis fromfile fromiter fromregex fromstring genfromtxt loadtxt piecewise"""
 )
+# They take a function or other data, which they do not treat as an array.
+_TAKING_ANYTHING = UPLOADING | {"apply_over_axes", "fromfunction", "mask_indices"}
 _VIEWING = _names(
     """array_split broadcast_to diagonal dsplit expand_dims flip hsplit moveaxis nan_to_num ravel
     reshape rollaxis rot90 split squeeze swapaxes transpose trim_zeros vsplit
@@ -59,7 +61,7 @@ _OF_SPECS = _names(
 # Here afield's own function takes the same call as NumPy's, and gives another answer or none.
 _DIFFERING = _names(
     """argsort broadcast_arrays can_cast cross einsum linalg.eig linalg.eigvals linalg.pinv
-    linalg.qr result_type sort where"""
+    linalg.qr result_type sort unique_values where"""
 )
 # NumPy leaves these to a method of a foreign first argument, such as a pandas Series.
 _DELEGATING = _names("all amax amin any argmax argmin cumprod cumsum max mean min prod std sum var")
@@ -125,7 +127,8 @@ def function(name: str, *, is_numpys: bool = True) -> Function:
     plain = _SAME_AS.get(name, name)
     own = None if is_numpys and name in _DIFFERING else _OWN.get(name) or _OWN.get(plain)
     ways = [Way(each) for each in (own, _COMPOSED.get(plain)) if each]
-    return Function(plain, ways, creates=name in _CREATING, in_place=plain in _VIEWING | WRITERS)
+    kinds = name in _CREATING, plain in _VIEWING | WRITERS, name in _TAKING_ANYTHING
+    return Function(plain, ways, *kinds)
 
 
 NUMPYS = frozenset(_NAMES) - _ONLY_OWN

@@ -33,9 +33,10 @@ OPS |= {np.degrees: elementwise.RAD2DEG, np.radians: elementwise.DEG2RAD}
 _IN_PLACE = {op.out_of_place: op for op in _ELEMENTWISE if op.out_of_place}
 _COMPOSED: dict[np.ufunc, Callable[..., Any]] = {
     np.divmod: lambda a, b: (xp.floor_divide(a, b), xp.remainder(a, b)),
-    np.matvec: lambda a, b: linalg.vecdot(xp.conj(a), xp.expand_dims(b, -2)),
+    # The transposes refuse a vector in the place of the matrix.
+    np.matvec: lambda a, b: (xp.matrix_transpose(a).mT @ xp.expand_dims(b, -1))[..., 0],
     np.vecdot: linalg.vecdot,
-    np.vecmat: lambda a, b: linalg.vecdot(xp.expand_dims(a, -2), xp.matrix_transpose(b)),
+    np.vecmat: lambda a, b: (xp.expand_dims(a, -2).conj() @ xp.matrix_transpose(b).mT)[..., 0, :],
 }
 # The functions that a method is, which have gradients and run in blocks.
 _REDUCTIONS = {
@@ -201,8 +202,10 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, /, *b: Any) -> None:
     operands = a, *map(as_operand, b), *index
     attributes = {"ufunc": ufunc.__name__, "pattern": pattern}
     if planning.infer(indexing.UFUNC_AT, operands, attributes).definition.cost_ns < _BRIEF_NS:
-        return apply_write(indexing.UFUNC_AT, *operands, **attributes)
-    return on_worker.call("ufunc.at", ufunc.__name__, a, indices, *b)  # type: ignore[no-any-return]
+        apply_write(indexing.UFUNC_AT, *operands, **attributes)
+    else:
+        on_worker.call("ufunc.at", ufunc.__name__, a, indices, *b)
+    return None
 
 
 WAYS: dict[str, Callable[..., Any]] = {name: globals()[name] for name in METHODS}

@@ -1,5 +1,7 @@
 """`py_function`, which runs a user's own Python function on a worker."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, overload

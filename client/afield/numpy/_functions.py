@@ -13,7 +13,7 @@ import numpy as np
 from afield._array import callers
 from afield._numpy import on_client, table, ufuncs
 from afield._numpy.function import without_cpu
-from afield._numpy.on_client import FOREIGN, TENSOR, survey
+from afield._numpy.on_client import TENSOR, survey
 from afield.numpy._first_use import makes_tensors
 from afield_core.ops.by_name import UFUNCS
 
@@ -24,14 +24,13 @@ def _function(name: str) -> Callable[..., Any]:
 
     def function(*args: Any, **kwargs: Any) -> Any:
         found = survey((*args, *kwargs.values()) if kwargs else args)
-        if name == "fromfunction":
-            found &= ~FOREIGN
         if found & TENSOR:
             return entry.run_or_download(args, kwargs, found)
         if name in table.UPLOADING:
             result = own(*args, **kwargs)
             return on_client.uploaded(result) if makes_tensors() else result
-        if entry.creates and _is_for_worker(name, args, found) and makes_tensors():
+        is_plain = not found or entry.takes_anything or _is_converted(name, args)
+        if entry.creates and is_plain and makes_tensors():
             try:
                 return entry.run(args, without_cpu(kwargs))
             except (TypeError, ValueError, OverflowError):
@@ -42,13 +41,9 @@ def _function(name: str) -> Callable[..., Any]:
     return function
 
 
-def _is_for_worker(name: str, args: Any, found: int) -> bool:
+def _is_converted(name: str, args: Any) -> bool:
     """A pandas object is converted to an array as any other data is, but a masked array is not."""
-    return not found or (
-        name in ("array", "asarray", "mask_indices")
-        and bool(args)
-        and not isinstance(args[0], np.ndarray | list | tuple)
-    )
+    return name in ("array", "asarray") and all(hasattr(x, "to_numpy") for x in args[:1])
 
 
 def _method(ufunc: np.ufunc, method: str) -> Callable[..., Any]:

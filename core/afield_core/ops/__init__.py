@@ -11,6 +11,7 @@ import sys
 from collections.abc import Mapping
 
 from afield_core.op import Op
+from afield_core.ops.float_errors import checking_op
 
 # The ops that `afield.plugins` has made functions of.
 from_plugins: set[Op] = set()
@@ -18,13 +19,16 @@ from_plugins: set[Op] = set()
 
 @functools.cache
 def table() -> Mapping[str, Op]:
-    found: dict[str, Op] = {}
+    found = {CHECK_FLOAT_ERRORS.name: CHECK_FLOAT_ERRORS}
     for family in pkgutil.walk_packages(__path__, f"{__name__}."):
         names = vars(importlib.import_module(family.name))
         for value in (*names.values(), *names.get("OPS", {}).values()):
             if isinstance(value, Op) and found.setdefault(value.name, value) is not value:
                 raise ValueError(f"two ops are named {value.name!r}")
     return found
+
+
+CHECK_FLOAT_ERRORS = checking_op(table)
 
 
 def is_built_in(op: Op) -> bool:

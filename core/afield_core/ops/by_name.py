@@ -264,9 +264,9 @@ ROWS: dict[str, Row] = {
     **_rows("i0 fill_diagonal putmask round", Row(_same)),
     **_rows(
         """clip compress concatenate cumprod cumsum cumulative_prod cumulative_sum digitize fix
-        hstack isin isneginf isposinf lexsort nancumprod nancumsum packbits place polyder
+        hstack isin isneginf isposinf lexsort nancumprod nancumsum packbits place
         ravel_multi_index setdiff1d setxor1d stack take trace ufunc.at ufunc.reduceat union1d
-        vstack fft.fft fft.fft2 fft.fftn fft.hfft fft.ifft fft.ifft2 fft.ifftn fft.ihfft fft.irfft
+        unique_values vstack fft.fft fft.fft2 fft.fftn fft.hfft fft.ifft fft.ifft2 fft.ifftn fft.ihfft fft.irfft
         fft.irfft2 fft.irfftn fft.rfft fft.rfft2 fft.rfftn""",
         Row(),
     ),
@@ -311,7 +311,6 @@ ROWS: dict[str, Row] = {
         work=lambda x, y, deg, **_: np.size(y) * (deg + 1) ** 2 / 10,
         results=lambda *_, full=False, cov=False, **__: 5 if full else 2 if cov else 1,
     ),
-    "polyint": Row(work=lambda p, m=1, **_: 100 * m * (np.size(p) + m)),
     "roots": Row(size=lambda p: np.size(p) ** 2, work=lambda p: np.size(p) ** 3),
     "ufunc.__call__": Row(
         _broadcast,

@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 
 from afield_core.dtypes import DType
-from afield_core.op import CONSTANT, Effect, Family, Gradient, Op, Recorded, ZeroD
+from afield_core.op import (
+    CONSTANT,
+    Effect,
+    Family,
+    Gradient,
+    NotDifferentiable,
+    Op,
+    Recorded,
+    ZeroD,
+)
 from afield_core.ops.rules.chain_rule import (
     WRITES,
     by_both,
@@ -233,7 +242,8 @@ def _of_scalars(op: Op, operation: Callable[..., Any]) -> Op:
     def kernel(xp: Any, *operands: Any) -> Any:
         return operation(*(x[()] if isinstance(x, np.ndarray) else x for x in operands))
 
-    return elementwise(f"scalar_{op.name}", kernel, op.cost, gradient=op.gradient)  # type: ignore[arg-type]
+    unrecorded = NotDifferentiable(f"under a tape, {op.name} stands in its place")
+    return elementwise(f"scalar_{op.name}", kernel, 15, gradient=unrecorded)
 
 
 def _logaddexp2_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:

@@ -4,11 +4,11 @@ Kernels run with those errors ignored, often in blocks and on several threads. T
 whole, and keeps nothing but the error.
 """
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from afield_core import ops
 from afield_core.op import CONSTANT, Effect, Op
 from afield_core.spec import Spec
 
@@ -20,26 +20,27 @@ def is_checkable(op: Op) -> bool:
         op.effect in (Effect.FRESH, Effect.UPDATE)
         and bool(op.cost)
         and not (op.is_stateful or op.on_variables or op.name.startswith(_NOT_NUMPYS))
-        and ops.is_built_in(op)
     )
 
 
-def _check(xp: Any, *operands: Any, op: str, options: Any, raised: Any, cost_ns: float) -> Any:
-    checked = ops.table()[op]
-    if not is_checkable(checked):
-        raise ValueError(f"{op} cannot be checked")
-    if checked.effect is Effect.UPDATE:
-        operands = np.copy(operands[0]), *operands[1:]
-    with np.errstate(all="ignore", **dict.fromkeys(raised, "raise")):  # type: ignore[arg-type]
-        checked.kernel(xp, *operands, **dict(options))
-    return np.True_
+def checking_op(table: Callable[[], Mapping[str, Op]]) -> Op:
+    """The op itself, which is given the table that it is a part of."""
 
+    def kernel(xp: Any, *operands: Any, op: str, options: Any, raised: Any, cost_ns: float) -> Any:
+        if not is_checkable(checked := table()[op]):
+            raise ValueError(f"{op} cannot be checked")
+        if checked.effect is Effect.UPDATE:
+            operands = np.copy(operands[0]), *operands[1:]
+        modes: Any = dict.fromkeys(raised, "raise")
+        with np.errstate(all="ignore", **modes):
+            checked.kernel(xp, *operands, **dict(options))
+        return np.True_
 
-CHECK = Op(
-    "check_float_errors",
-    lambda *operands, **attributes: Spec((), np.dtype(bool)),
-    _check,
-    gradient=CONSTANT,
-    cost=lambda *operands, cost_ns, **attributes: float(cost_ns),
-    typed_attributes=("options",),
-)
+    return Op(
+        "check_float_errors",
+        lambda *operands, **attributes: Spec((), np.dtype(bool)),
+        kernel,
+        gradient=CONSTANT,
+        cost=lambda *operands, cost_ns, **attributes: float(cost_ns),
+        typed_attributes=("options",),
+    )

@@ -1,6 +1,5 @@
 """Code that was written for NumPy arrays gives the same values on tensors."""
 
-import numpy as np
 import pytest
 
 import afield as af
@@ -45,13 +44,9 @@ def test_a_tensor_serves_as_a_python_number_or_sequence(ctx, code):
 
 
 @lines("""
-np.sort(v)
-np.concatenate([x, x])
-np.cbrt(x)
-np.add.reduce(x)
+np.emath.sqrt(x - 1)
+np.vectorize(abs)(v)
 np.arange(9)[i]
-np.add.at(v, [0, 0], 1)
-np.negative(x, out=x, where=x > 2)
 local = np.ones(4); local += v
 """)
 def test_the_rest_of_numpy_downloads_and_can_be_forbidden_to(ctx, code):
@@ -61,6 +56,9 @@ def test_the_rest_of_numpy_downloads_and_can_be_forbidden_to(ctx, code):
 
 
 @lines("""
+np.sort(v), np.concatenate([x, x]), np.cbrt(x), np.add.reduce(x)
+np.add.at(v, [0, 0], 1)
+np.negative(x, out=x, where=x > 2)
 np.copyto(x, 1)
 np.put(x, [0], 1)
 np.putmask(x, x > 0, 1)
@@ -68,6 +66,5 @@ np.fill_diagonal(x, 1)
 np.nan_to_num(x, copy=False)
 x.flat[0] = 1
 """)
-def test_a_numpy_function_that_would_write_to_a_download_is_refused(ctx, code):
-    with pytest.raises((TypeError, ValueError, AttributeError), match=r"(?i)tensor|an array"):
-        exec(code, {"np": np, "x": af.zeros((2, 2))})
+def test_numpys_functions_and_writes_stay_on_the_worker(ctx, code):
+    assert_as_in_numpy(code, af.forbid_downloads)

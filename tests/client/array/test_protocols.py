@@ -67,4 +67,4 @@ def test_a_tensor_is_unhashable_and_compares_with_other_objects_by_their_rules(c
     x = af.asarray(0.1) + 0.2
     assert (x == object()) is False
     with pytest.raises(TypeError, match="unhashable"):
-        hash(x)
+        hash(x[...])

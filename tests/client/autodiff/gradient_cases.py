@@ -130,6 +130,8 @@ _SPECIAL_BELOW_ONE = """cotdg entr erfcinv erfinv exp1 expi gamma gammaln k0 k0e
 _SPECIAL_OF_TWO = """betaln binom boxcox boxcox1p huber inv_boxcox inv_boxcox1p kl_div poch
     pseudo_huber rel_entr xlog1py xlogy"""
 
+_ALSO_OF_ONE = "cbrt deg2rad exp2 fabs rad2deg"
+_ALSO_OF_TWO = "float_power fmax fmin fmod logaddexp2"
 CASES = {
     **{name: [(getattr(af, name), normal(2, 3))] for name in words(_EVERYWHERE)},
     **{
@@ -137,6 +139,19 @@ CASES = {
         for name in words("acos asin atanh log log10 log1p log2 reciprocal sqrt tan")
     },
     **{name: binary(getattr(af, name)) for name in words(_OF_TWO)},
+    **{name: [(getattr(af, name), between(0.2, 2))] for name in words(_ALSO_OF_ONE)},
+    **{name: binary(getattr(af, name), 0.3) for name in words(_ALSO_OF_TWO)},
+    "heaviside": [(lambda y: af.heaviside(np.arange(-1.0, 2), y), normal(2, 3))],
+    "ldexp": [(lambda x: af.ldexp(x, np.arange(3)), normal(2, 3))],
+    "sliding_window_view": [(lambda x: af.lib.stride_tricks.sliding_window_view(x, 2, -1), BOX)],
+    "numpy.choose": [(lambda a, b: af.choose([[0, 2, 1]], [a, 5, b]), normal(2, 3), normal(3))],
+    "numpy.delete": [(lambda x: af.delete(x, [0, 2], -1), normal(2, 4))],
+    "numpy.insert": [
+        (lambda x, new: af.insert(x, [1, 1], new, 1), normal(2, 3), normal(2)),
+        (lambda x: af.insert(x, 1, 2.5), normal(3)),
+    ],
+    "numpy.partition": varied(af.partition, [normal(3, 5)], {"kth": 2}, {"kth": 1, "axis": None}),
+    "numpy.unwrap": [(af.unwrap, between(-9, 9))],
     "acosh": [(af.acosh, between(1.2, 3))],
     "pow": [
         *binary(af.pow, 0.3),
@@ -275,7 +290,7 @@ CASES = {
     "svdvals": on_shapes(linalg.svdvals, *RECTANGLES),
     "pinv": on_shapes(linalg.pinv, *RECTANGLES),
     "matrix_power": [
-        (lambda x, n=n: linalg.matrix_power(x, n), normal(2, 3, 3)) for n in (0, 1, 5, -2)
+        (lambda x, n=n: linalg.matrix_power(x, n), normal(2, 3, 3)) for n in (0, 2, 5, -2)
     ],
     "solve": on_shapes(linalg.solve, [(2, 3, 3), (3,)], [(3, 3), (2, 3, 4)]),
     "lstsq": on_shapes(linalg.lstsq, [(5, 2), (5,)], [(5, 3), (5, 2)], [(2, 4), (2, 3)]),
@@ -334,7 +349,15 @@ CASES = {
     ],
 }  # fmt: skip
 # The values decide their shapes, which af.function refuses.
-UNTRACEABLE = {"bincount", "lstsq", "repeat_each"}
+UNTRACEABLE = {
+    "bincount",
+    "lstsq",
+    "repeat_each",
+    "numpy.choose",
+    "numpy.delete",
+    "numpy.insert",
+    "numpy.partition",
+}
 
 COMPOSED = {
     "average": (partial(af.average, axis=1), BOX),

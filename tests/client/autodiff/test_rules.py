@@ -9,7 +9,6 @@ from afield.testing import check_gradients
 from afield_core.op import NotDifferentiable
 from afield_core.ops import table
 from client.autodiff.gradient_cases import CASES, COMPOSED, UNTRACEABLE
-from core.array_ops import ARRAY_OPS
 
 pytestmark = pytest.mark.usefixtures("ctx")
 
@@ -30,7 +29,8 @@ def test_every_op_has_a_rule_or_a_reason():
 
 
 def test_every_rule_has_a_case():
-    assert CASES.keys() == {name for name, op in ARRAY_OPS.items() if callable(op.gradient)}
+    on_arrays = [op for op in table().values() if not (op.is_stateful or op.on_variables)]
+    assert CASES.keys() == {op.name for op in on_arrays if callable(op.gradient)}
 
 
 @pytest.mark.parametrize("traces_all", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -89,7 +89,7 @@ def test_work_that_nothing_waits_for_is_no_read(ctx):
     assert "reads" not in changes(ctx, run)
 
 
-@pytest.mark.parametrize("download", [np.asarray, np.from_dlpack, np.cbrt, pickle.dumps])
+@pytest.mark.parametrize("download", [np.asarray, np.from_dlpack, np.emath.sqrt, pickle.dumps])
 def test_an_implicit_download_is_refused_only_inside_forbid_downloads(ctx, download):
     x = af.zeros(100)
     reads = ctx.stats().reads

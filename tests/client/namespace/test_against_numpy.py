@@ -117,7 +117,8 @@ def test_the_result_is_numpys_and_nothing_is_downloaded(ctx, call):
 
 
 def test_every_public_function_is_compared():
-    public = {f"{name}.{each}" for name in ("linalg", "fft") for each in getattr(af, name).__all__}
+    modules = {"linalg": _beyond.linalg, "fft": _beyond.fft}
+    public = {f"{name}.{each}" for name, module in modules.items() for each in module.__all__}
     compared = {re.match(r"[\w.]+", call)[0] for call in AGREED}
     assert (public | set(_beyond.__all__)) - compared == {"linalg.LinAlgError", "fill_diagonal"}
 

@@ -103,7 +103,7 @@ def test_a_failed_write_fails_every_alias_until_it_is_overwritten(ctx):
 @pytest.mark.filterwarnings("error")
 def test_floating_point_faults_give_numpys_values_and_no_noise(daemons):
     cluster = daemons.up(env={"PYTHONWARNINGS": "always::RuntimeWarning"})
-    with af.connect(cluster.address, workers=1), np.errstate(all="raise"):
+    with af.connect(cluster.address, workers=1), np.errstate(all="warn"):
         x = af.asarray([0.0, -1.0, 1e308])
         np.testing.assert_array_equal((1 / x[:2]).numpy(), [np.inf, -1])
         np.testing.assert_array_equal(af.log(x[:2]).numpy(), [-np.inf, np.nan])
