@@ -70,7 +70,7 @@ class Generator:
         """Where the draws run, and where their results are."""
         return self._state.device
 
-    def spawn(self, n_children: int) -> "list[Generator]":
+    def spawn(self, n_children: int) -> list[Generator]:
         """Generators with independent streams, on the same device."""
         seeds: Any = self._local.bit_generator.seed_seq
         return [Generator(seed, device=self.device) for seed in seeds.spawn(n_children)]
@@ -78,13 +78,13 @@ class Generator:
     def __getstate__(self) -> Tensor:
         raise TypeError("a generator lives on a worker. Keep its seed, use spawn(), or af.save it.")
 
-    def _read_bits(self) -> "np.random.PCG64":
+    def _read_bits(self) -> np.random.PCG64:
         """Where it stands after the draws that are queued, with its seed."""
         seed: Any = self._local.bit_generator.seed_seq
         ops.unpack_state(self._state.numpy(), bits := np.random.PCG64(seed))
         return bits
 
-    def _prepare_jump(self, bits: "np.random.PCG64") -> Callable[[], None]:
+    def _prepare_jump(self, bits: np.random.PCG64) -> Callable[[], None]:
         """Send another state, and give the step that goes on from there."""
         following = xp.asarray(ops.pack_state(bits), device=self.device).wait()
 
@@ -362,6 +362,6 @@ def _writable(out: object) -> Tensor:
     return out
 
 
-def default_rng(seed: "Seed | Generator" = None, *, device: Device | None = None) -> Generator:
+def default_rng(seed: Seed | Generator = None, *, device: Device | None = None) -> Generator:
     """A generator with the stream of `numpy.random.default_rng(seed)`. A generator is passed on."""
     return seed if isinstance(seed, Generator) else Generator(seed, device=device)

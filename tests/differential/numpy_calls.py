@@ -28,7 +28,8 @@ _CALLS = {
     ediff1d empty_like fix flatnonzero fliplr flipud i0 imag iscomplex iscomplexobj isfortran
     isneginf isposinf isreal isrealobj matrix_transpose ndim nonzero ones_like permute_dims ravel
     real real_if_close require result_type rot90 round shape sinc size sort_complex trace transpose
-    trapezoid tril triu unique unique_all unique_counts unique_inverse unique_values unstack unwrap zeros_like
+    trapezoid tril triu unique unique_all unique_counts unique_inverse unique_values
+    unstack unwrap zeros_like
     tril_indices_from triu_indices_from diag_indices_from from_dlpack
     """: "x; v; square.T; cube; x[0, 0]; holed",
     "cumulative_prod cumulative_sum trim_zeros vander poly roots": "v; x; v * 0; v * (w > 2)",

@@ -5,6 +5,7 @@ Only the worker knows how a tensor lies in memory, so most of these wait for it.
 
 from __future__ import annotations
 
+import inspect
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -59,7 +60,7 @@ def base(x: Tensor) -> Tensor | None:
     if owner is not None and shares_memory(x, owner, is_exact=False):
         return owner  # type: ignore[no-any-return]
     found = layout_of(x)
-    whole = {"shape": (found.storage_bytes // x.itemsize,), "strides": (x.itemsize,)}
+    whole: Any = {"shape": (found.storage_bytes // x.itemsize,), "strides": (x.itemsize,)}
     return apply(layout.AS_STRIDED, x, offset=-found.offset, writeable=True, **whole)
 
 
@@ -68,10 +69,10 @@ def view(x: Tensor, dtype: Any = None, type: Any = None) -> Any:
 
     For a dtype or a class that a tensor cannot have, it is a read-only download.
     """
-    if isinstance(dtype, np.ndarray.__class__) and issubclass(dtype, np.ndarray):
+    if inspect.isclass(dtype) and issubclass(dtype, np.ndarray):
         dtype, type = None, dtype
     dtype = x.dtype if dtype is None else np.dtype(dtype)
-    if dtype not in NAME_OF or type not in (None, np.ndarray, namespace.ndarray):
+    if dtype not in NAME_OF or type not in (None, np.ndarray):
         values = x._download_implicitly("a view as one of NumPy's own types")
         values.setflags(write=False)
         return values.view(dtype, type or np.ndarray)

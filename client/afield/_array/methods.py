@@ -10,7 +10,7 @@ import numpy as np
 from afield._dispatch import shortcuts
 from afield._dispatch.handle import Handle
 from afield._dispatch.late_bound import namespace
-from afield_core.op import Op
+from afield_core.ops import reductions
 
 if TYPE_CHECKING:
     from afield._array.tensor import Tensor
@@ -24,12 +24,15 @@ def calling(name: str) -> Callable[..., Tensor]:
 
     method.__name__ = method.__qualname__ = name
     method.__doc__ = f"`afield.{name}` of this tensor, with the arguments of NumPy's method."
-    return method
+    return with_short_way(name, method)
 
 
-def reducing(op: Op, **attributes: None) -> Callable[..., Tensor]:
-    """As `calling`, with a short way for a call that has no arguments."""
-    return shortcuts.unary(op, calling(op.name), axis=None, keepdims=False, **attributes)
+def with_short_way(name: str, general: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function or a method. Only the commonest reductions have one."""
+    if name not in ("all", "any", "max", "mean", "min", "prod", "sum"):
+        return general
+    typed = {"dtype": None} if name in ("mean", "prod", "sum") else {}
+    return shortcuts.reduction(getattr(reductions, name.upper()), general, **typed)
 
 
 def on_values(name: str) -> Callable[..., Any]:

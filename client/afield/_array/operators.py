@@ -27,14 +27,12 @@ Unary: TypeAlias = Callable[["Tensor"], "Tensor"]
 Operator: TypeAlias = Callable[["Tensor", "Operand"], "Tensor"]
 
 ACCEPTED = (Handle, float, int, complex, np.ndarray, np.number, np.bool, list, tuple, range)
+_NUMBERS = frozenset({float, int, np.float64})
+_OF_NUMPY = np.ndarray, np.generic
 _SCALARS = (float, int, complex, np.number, np.bool)
-# By the exponent: the op, and the kinds of dtype that it serves.
-_SPECIAL_POWERS: dict[tuple[type, float], tuple[Op, str]] = {
-    (int, 2): (ops.SQUARE, "bfc"),
-    (int, -1): (ops.RECIPROCAL, "fc"),
-    (float, 0.5): (ops.SQRT, "fc"),
-}
 _REPEATABLE = frozenset({list, tuple})
+
+_current_ambient = ambient_state.current.get
 
 
 def arithmetic(in_place: Op) -> tuple[Operator, Operator, Operator]:
@@ -45,9 +43,9 @@ def arithmetic(in_place: Op) -> tuple[Operator, Operator, Operator]:
 
 def _takes(other: Any) -> bool:
     """If not, Python asks the other operand, and NumPy's code then runs on a download."""
-    if type(other) is namespace.Tensor or type(other) is float:
+    if type(other) is namespace.Tensor or type(other) in _NUMBERS:
         return True
-    if not isinstance(other, np.ndarray | np.generic):
+    if not isinstance(other, _OF_NUMPY):
         return isinstance(other, ACCEPTED)
     if isinstance(other, np.ndarray) and type(other) is not np.ndarray:
         # A masked array or a matrix has operators of its own.
@@ -55,15 +53,10 @@ def _takes(other: Any) -> bool:
     return other.dtype.newbyteorder("=") in NAME_OF
 
 
-def _is_recorded() -> bool:
-    """A tape is left the op whose rule the user may have replaced."""
-    ambient = ambient_state.current.get()
-    return bool(ambient.tapes or ambient.trace)
-
-
 def _are_scalars(*operands: Any) -> bool:
-    """Whether NumPy's code for scalars would take them."""
-    return not _is_recorded() and all(
+    """Whether NumPy's code for scalars takes them. A tape is left the op that has a gradient."""
+    ambient = _current_ambient()
+    return not (ambient.tapes or ambient.trace) and all(
         x._placed.is_scalar if isinstance(x, Handle) else isinstance(x, _SCALARS) for x in operands
     )
 
@@ -102,7 +95,7 @@ def multiplying(op: Op, *, is_reflected: bool) -> Operator:
             return operator.mul(other, int(self))
         if not _takes(other):
             return NotImplemented
-        is_own = not self.shape and _are_scalars(self, other) and _is_complex(self, other)
+        is_own = not self.shape and _is_complex(self, other) and _are_scalars(self, other)
         operands = (other, self) if is_reflected else (self, other)
         return _dispatch.apply(ops.SCALAR_MULTIPLY if is_own else op, *operands)
 
@@ -115,37 +108,34 @@ def _is_complex(x: Tensor, other: Any) -> bool:
     )
 
 
-def _in_place_of_power(x: Tensor, exponent: Any) -> Op | None:
-    """The op that NumPy's `**` has for an array and this exponent, which gives other bits."""
-    if type(exponent) not in (int, float) or x._placed.is_scalar:
-        return None
-    op, kinds = _SPECIAL_POWERS.get((type(exponent), exponent), (None, ""))
-    kind = x.dtype.kind
-    return op if kind in kinds and not (kind == "f" and _is_recorded()) else None
-
-
 def power() -> tuple[Operator, Operator, Operator]:
-    """As `arithmetic`, for `**`."""
+    """As `arithmetic`, for `**`. NumPy has other code for scalars, and for a few exponents."""
     of_arrays, of_scalars = arithmetic(ops.POW_IN_PLACE), forward(ops.SCALAR_POW)
-    special = {op: unary(op) for op, _ in _SPECIAL_POWERS.values()}
+    # By the exponent: its type, the method, and the kinds of dtype that it serves.
+    special: dict[Any, tuple[type, Unary, str]] = {
+        2: (int, unary(ops.SQUARE), "bfc"),
+        -1: (int, unary(ops.RECIPROCAL), "fc"),
+        0.5: (float, unary(ops.SQRT), "fc"),
+    }
 
-    def raised(self: Tensor, other: Operand, /) -> Any:
-        if op := _in_place_of_power(self, other):
-            return special[op](self)
-        is_own = self._placed.is_scalar and _are_scalars(other)
-        return (of_scalars if is_own else of_arrays[0])(self, other)
+    def raised(self: Tensor, other: Operand, /, *, is_in_place: bool = False) -> Any:
+        placed, ambient = self._placed, _current_ambient()
+        is_number, is_recorded = type(other) in _NUMBERS, ambient.tapes or ambient.trace
+        if placed.is_scalar:
+            if not (is_recorded or is_in_place) and (is_number or _are_scalars(other)):
+                return of_scalars(self, other)
+        elif is_number and (found := special.get(other)) and type(other) is found[0]:
+            kind = placed.dtype.kind
+            if kind in found[2] and not (is_recorded and kind == "f"):
+                return store(found[1](self), self) if is_in_place else found[1](self)
+        return of_arrays[2 if is_in_place else 0](self, other)
 
     def raising(self: Tensor, other: Operand, /) -> Any:
         if self._placed.is_scalar and _are_scalars(other) and _takes(other):
             return _dispatch.apply(ops.SCALAR_POW, other, self)
         return of_arrays[1](self, other)
 
-    def raised_in_place(self: Tensor, other: Operand, /) -> Any:
-        if op := _in_place_of_power(self, other):
-            return store(special[op](self), self)
-        return of_arrays[2](self, other)
-
-    return raised, raising, raised_in_place
+    return raised, raising, lambda self, other, /: raised(self, other, is_in_place=True)
 
 
 def equality(op: Op, *, if_not_numeric: bool) -> Operator:

@@ -34,7 +34,7 @@ from afield._dispatch.handle import Handle
 from afield._dispatch.late_bound import namespace
 from afield._runtime.device import Device
 from afield_core.dtypes import NAME_OF
-from afield_core.ops import elementwise, reductions, views
+from afield_core.ops import elementwise, views
 from afield_core.ops.linalg import products
 from afield_core.spec import Array, Scalar
 
@@ -316,14 +316,8 @@ class Tensor(Handle):
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CPU
 
-    all = methods.reducing(reductions.ALL)
-    any = methods.reducing(reductions.ANY)
-    max = methods.reducing(reductions.MAX)
-    mean = methods.reducing(reductions.MEAN, dtype=None)
-    min = methods.reducing(reductions.MIN)
-    prod = methods.reducing(reductions.PROD, dtype=None)
-    sum = methods.reducing(reductions.SUM, dtype=None)
-
+    all, any, max, min = map(methods.calling, ("all", "any", "max", "min"))
+    mean, prod, sum = map(methods.calling, ("mean", "prod", "sum"))
     argmax, argmin, argpartition = map(methods.calling, ("argmax", "argmin", "argpartition"))
     cumprod, cumsum, std, var = map(methods.calling, ("cumprod", "cumsum", "std", "var"))
     clip, dot, round, trace = map(methods.calling, ("clip", "dot", "round", "trace"))
@@ -365,7 +359,7 @@ class Tensor(Handle):
         if casting != "unsafe" and not np.can_cast(self.dtype, dtype, casting):
             raise TypeError(f"the rule {casting!r} forbids a cast of {self.dtype} to {dtype}")
         converted = namespace._standard.astype(self, dtype, copy=copy)
-        return converted if order == "K" else namespace.asarray(converted, order=order)  # type: ignore[call-arg, no-any-return]
+        return converted if order == "K" else namespace.asarray(converted, order=order)  # type: ignore[call-arg]
 
     def byteswap(self, inplace: bool = False) -> Tensor:
         """The tensor with the bytes of each number in reverse order."""

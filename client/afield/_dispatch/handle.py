@@ -162,8 +162,8 @@ class Handle:
 
     def _download_implicitly(self, what: str) -> Array:
         ambient = ambient_state.current.get()
-        # One number is no more than `float(x)` reads.
-        if ambient.forbids_downloads and self.shape:
+        # xarray tests a condition by converting it, which is no more than `if x:` reads.
+        if ambient.forbids_downloads and (self.shape or self.dtype.kind != "b"):
             raise DownloadForbiddenError(
                 f"{what} would download a tensor of shape {self.shape} "
                 f"({format_size(self.nbytes)}) inside forbid_downloads(). "

@@ -32,6 +32,7 @@ _BOUNDED_BYTES = limits.MiB
 _SHARED_MESSAGE_BYTES = 7 * limits.MiB // 2
 _OPERAND_BYTES = 24
 _PLACEHOLDER = Spec((), BY_NAME["bool"])
+_OWN_KEYS = frozenset({int, str, type(None)})
 _id_of = operator.attrgetter("_id")
 _ROLES = {
     Effect.FRESH: pb.Definition.COMPUTES,
@@ -171,7 +172,15 @@ def scalar_key(value: Any) -> object:
 
 
 def attributes_key(attributes: Mapping[str, Any]) -> object:
-    return (*attributes, *map(attribute_key, attributes.values())) if attributes else None
+    if not attributes:
+        return None
+    key: list[object] = [*attributes]
+    for value in attributes.values():
+        # The commonest are spelt out, since a call takes a twentieth of an op's time.
+        kind = type(value)
+        is_own_key = kind in _OWN_KEYS or (kind is tuple and _OWN_KEYS.issuperset(map(type, value)))
+        key.append(value if is_own_key else attribute_key(value))
+    return tuple(key)
 
 
 def attribute_key(value: Any) -> object:

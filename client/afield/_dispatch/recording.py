@@ -28,16 +28,14 @@ class Storage:
     A tensor that was never viewed or written has none.
     """
 
-    __slots__ = ("has_views", "owner", "touched_at", "variable", "written_at", "written_by")
-
-    def __init__(self, owner: Handle) -> None:
-        self.owner = weakref.ref(owner)
-        self.has_views = False
-        # The id of the variable whose reads share it, if a tape or a trace has seen one.
-        self.variable = 0
-        # Ids only rise, so they serve as the clock.
-        self.written_at = self.touched_at = 0
-        self.written_by = ""
+    # With these defaults and no `__init__`, making one runs no Python.
+    owner: weakref.ref[Handle]
+    has_views = False
+    # The id of the variable whose reads share it, if a tape or a trace has seen one.
+    variable = 0
+    # Ids only rise, so they serve as the clock. It is touched just before some writes.
+    written_at = touched_at = 0
+    written_by = ""
 
     def note_write(self, when: int, site: str) -> None:
         self.written_at, self.written_by = when, site
@@ -76,7 +74,9 @@ ASSIGNMENT = pseudo_op("the assignment", CONSTANT)
 
 def storage_of(tensor: Handle) -> Storage:
     if tensor._storage is None:
-        tensor._storage = Storage(tensor)
+        storage = Storage()
+        storage.owner = weakref.ref(tensor)
+        tensor._storage = storage
     return tensor._storage
 
 

@@ -141,6 +141,36 @@ def unary(op: Op, general: _Function, **attributes: Any) -> _Function:
     return function  # type: ignore[return-value]
 
 
+def reduction(op: Op, general: _Function, **others: None) -> _Function:
+    """Where `general(x, axis, keepdims=...)` issues the op with those two, and then the others."""
+    names, nones = ("axis", "keepdims", *others), (*others.values(),)
+    over_all = *names, None, (bool, False), *nones
+
+    @functools.wraps(general)
+    def function(*args: Any, **keywords: Any) -> Any:
+        options = over_all
+        if keywords or len(args) != 1:
+            axis = args[1] if len(args) > 1 else keywords.get("axis")
+            keepdims = keywords.get("keepdims") is True
+            if not args or type(axis) is not int or len(args) + len(keywords) != 2 + keepdims:
+                return general(*args, **keywords)
+            options = *names, axis, (bool, keepdims), *nones
+        ambient, x = _current_ambient(), args[0]
+        is_recorded = open_tapes or ambient.tapes or ambient.trace
+        if type(x) is not namespace.Tensor or is_recorded or (error_state(None) and raised()):
+            return general(*args, **keywords)
+        try:
+            caller = _frame_at(1)
+        except ValueError:
+            return general(*args, **keywords)
+        signature = op, id(caller.f_code), caller.f_lasti, ambient.device, options, x._placed
+        if planned := _planned(signature) or find(signature, caller):
+            return queue_op([planned[0], 0, x._id], planned[1], ambient.scope)
+        return general(*args, **keywords)
+
+    return function  # type: ignore[return-value]
+
+
 def binary(op: Op, general: _Function, *, is_reflected: bool = False) -> _Function:
     """Where `general(x1, x2)` issues the op on the two, and gives `x1` if the op is a write.
 
@@ -186,10 +216,9 @@ def binary(op: Op, general: _Function, *, is_reflected: bool = False) -> _Functi
         if not plan.is_plain:
             return general(x1, x2)
         entry = [plan, 0, sent, x1._id] if is_reflected else [plan, 0, x1._id, sent]
-        if compares and x1._origin is not None and x1._placed.is_scalar and not placed.shape:  # type: ignore[union-attr]
-            result = queue_op(entry, placed, ambient.scope)
-            result._origin = op, x1, x2 if type(x2) is not np.ndarray else x2.copy()
-            return result
-        return queue_op(entry, placed, ambient.scope)
+        result = queue_op(entry, placed, ambient.scope)
+        if compares and x1._origin is not None and not (result.shape or type(x2) is np.ndarray):
+            result._origin = op, x1, x2
+        return result
 
     return function  # type: ignore[return-value]

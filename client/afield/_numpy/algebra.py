@@ -16,6 +16,7 @@ from afield._array.tensor import Operand, Tensor
 from afield._beyond import linalg, products
 from afield._dispatch.arguments import integers
 from afield._numpy import on_worker
+from afield._numpy.creation import laid_out
 
 __all__ = ["cross", "einsum"]
 LINALG = ["eig", "eigh", "multi_dot", "pinv", "qr", "svd", "tensorinv", "tensorsolve"]
@@ -33,10 +34,16 @@ def einsum(*operands: Any, out: Any = None, optimize: Any = False, **kwargs: Any
         subscripts = "->".join([",".join(labels[:count]), *labels[count:]])
         operands = subscripts, *operands[: 2 * count : 2]
     optimize = optimize if isinstance(optimize, bool | str) else optimize is not None
-    if kwargs or (out is not None and out.dtype != np.result_type(*operands[1:])):
-        kwargs |= {} if out is None else {"out": out}
-        return on_worker.call("einsum", *operands, optimize=optimize, **kwargs)  # type: ignore[no-any-return]
-    return store(products.einsum(*operands, optimize=optimize), out)
+    subscripts, *arrays = operands
+    dtype = kwargs.pop("dtype", None)
+    if out is not None and (kwargs or dtype or out.dtype != np.result_type(*arrays)):
+        options = kwargs | {"out": out, "optimize": optimize, "dtype": dtype}
+        return on_worker.call("einsum", *operands, **options)  # type: ignore[no-any-return]
+    order, casting = kwargs.pop("order", None), kwargs.pop("casting", "safe")
+    if dtype is not None:
+        arrays = [xp.asarray(x).astype(dtype, casting=casting, copy=False) for x in arrays]
+    result = products.einsum(subscripts, *arrays, optimize=optimize, **kwargs)
+    return store(laid_out(result, order), out)
 
 
 def cross(

@@ -22,9 +22,10 @@ from afield_core.ops import layout
 
 __all__ = [
     "apply_over_axes", "as_strided", "atleast_1d", "atleast_2d", "atleast_3d", "block",
-    "broadcast_arrays", "compress", "diagflat", "dsplit", "extract", "fliplr", "flipud", "hsplit",
-    "isfortran", "ix_", "may_share_memory", "reshape", "resize", "rollaxis", "rot90", "select", "shares_memory",
-    "sliding_window_view", "take", "trim_zeros", "unravel_index", "vsplit", "where",
+    "broadcast_arrays", "compress", "concatenate", "diagflat", "dsplit", "extract", "fliplr",
+    "flipud", "hsplit", "hstack", "isfortran", "ix_", "may_share_memory", "reshape", "resize",
+    "rollaxis", "rot90", "select", "shares_memory", "sliding_window_view", "stack", "take",
+    "trim_zeros", "unravel_index", "vsplit", "vstack", "where",
 ]  # fmt: skip
 
 
@@ -48,6 +49,26 @@ def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Any, ...]:
         library.asarray(x) if np.shape(x) == shape else library.broadcast_to(x, shape)
         for library, x in zip(libraries, args, strict=True)
     )
+
+
+def _cast_first(arrays: Any, dtype: Any, casting: Any) -> list[Tensor]:
+    parts = list(map(xp.asarray, arrays))
+    dtype = xp.result_type(*parts) if dtype is None else dtype
+    return [part.astype(dtype, casting=casting, copy=False) for part in parts]
+
+
+def _joining(join: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda arrays, axis=0, *, dtype=None, casting="same_kind": join(
+        _cast_first(arrays, dtype, casting), axis
+    )
+
+
+def _stacking(stack: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda tup, *, dtype=None, casting="same_kind": stack(_cast_first(tup, dtype, casting))
+
+
+concatenate, stack = map(_joining, (xp.concat, xp.stack))
+hstack, vstack = map(_stacking, (shapes.hstack, shapes.vstack))
 
 
 def reshape(a: Operand, /, shape: Integers, order: str = "C", *, copy: bool | None = None) -> Any:
@@ -218,7 +239,7 @@ def within(indices: Any, length: int, mode: str) -> Any:
     return np.mod(indices, length) if mode == "wrap" else np.clip(indices, 0, length - 1)
 
 
-def compress(condition: Operand, a: Operand, axis: int | None = None) -> Tensor:
+def compress(condition: Any, a: Operand, axis: int | None = None) -> Tensor:
     """The slices along `axis` where the condition holds. With a tensor for that, it waits."""
     if np.ndim(condition) != 1:
         raise ValueError("the condition of compress must have one axis")

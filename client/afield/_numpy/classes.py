@@ -23,7 +23,7 @@ class _StandIn(type):
     def __instancecheck__(cls, value: Any) -> bool:
         if "_holds" not in vars(cls):
             return super().__instancecheck__(value)
-        return cls._holds(value) or isinstance(value, cls._own)  # type: ignore[attr-defined, no-any-return]
+        return cls._holds(value) or isinstance(value, cls._own)  # type: ignore[attr-defined]
 
     def __subclasscheck__(cls, other: type) -> bool:
         own = vars(cls).get("_own")

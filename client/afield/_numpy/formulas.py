@@ -20,8 +20,8 @@ from afield._numpy import creation
 from afield_core.ops.rules.chain_rule import along
 
 __all__ = [
-    "angle", "ediff1d", "fix", "gradient", "iscomplex", "isneginf", "isposinf", "isreal",
-    "polyadd", "polyder", "polyint", "polysub", "polyval", "real_if_close", "sinc", "trapezoid", "vander",
+    "angle", "ediff1d", "fix", "gradient", "iscomplex", "isneginf", "isposinf", "isreal", "polyadd",
+    "polyder", "polyint", "polysub", "polyval", "real_if_close", "sinc", "trapezoid", "vander",
 ]  # fmt: skip
 
 

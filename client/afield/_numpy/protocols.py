@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from afield._array import callers
+from afield._dispatch import apply
 from afield._dispatch.call_site import calling_frame
 from afield._dispatch.handle import Handle
 from afield._numpy import on_client, table, ufuncs
 from afield._numpy.function import WRITERS, Function, out_of
-from afield._numpy.on_client import FOREIGN, survey
+from afield._numpy.on_client import FOREIGN, TENSOR, survey
 from afield_core.masks import unmasked
 
 # NumPy's own code for these would misuse a tensor. The comparisons would take a refused download
@@ -57,6 +58,9 @@ def _is_known(kind: Any) -> bool:
 
 def array_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, Any]) -> Any:
     found = survey((*inputs, *options.values()) if options else inputs)
+    if found == TENSOR and method == "__call__" and not options and (op := ufuncs.OPS.get(ufunc)):
+        # `numpy.float64(2) * x` comes here, so the commonest call is spelt out.
+        return apply(op, *inputs)
     if found & FOREIGN:
         if any(map(_wraps_tensors, inputs)):
             return NotImplemented

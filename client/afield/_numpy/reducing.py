@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from afield import _standard as xp
 from afield._array.tensor import Operand, Tensor
-from afield._beyond import numerics, statistics
+from afield._beyond import statistics
 from afield._dispatch.arguments import Axes
 from afield._numpy import on_worker
 from afield._runtime import ambient_state
@@ -122,7 +122,7 @@ def array_equiv(a1: Operand, a2: Operand) -> bool:
         np.broadcast_shapes(np.shape(a1), np.shape(a2))
     except ValueError:
         return False
-    return numerics.array_equal(*xp.broadcast_arrays(a1, a2))
+    return bool(xp.all(xp.equal(a1, a2)))
 
 
 def histogramdd(

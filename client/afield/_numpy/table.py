@@ -7,6 +7,7 @@ NumPy's signature from a module beside this one, and last NumPy's own on the wor
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
@@ -14,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from afield import _beyond, _standard
+from afield._array import methods
 from afield._array.tensor import Tensor
 from afield._beyond import fft, linalg
-from afield._dispatch import shortcuts
+from afield._dispatch import apply, shortcuts
 from afield._numpy import (
     algebra,
     arranging,
@@ -65,6 +67,8 @@ _DIFFERING = _names(
 )
 # NumPy leaves these to a method of a foreign first argument, such as a pandas Series.
 _DELEGATING = _names("all amax amin any argmax argmin cumprod cumsum max mean min prod std sum var")
+# NumPy has no further arguments for these, and they are too common to pay for a wrapper.
+_AS_WIDE = _names("broadcast_to expand_dims flip moveaxis permute_dims squeeze transpose where")
 _SAME_AS = {
     "amax": "max",
     "amin": "min",
@@ -145,17 +149,20 @@ def named(function: Any, name: str, module: str, like: Any) -> Any:
 def _widened(name: str) -> Callable[..., Any]:
     """afield's own function, which takes NumPy's arguments too."""
     own, delegates = _OWN.get(name), name in _DELEGATING
-    way = Way(own) if own else None
-    counts, keywords = (way.counts, way.keywords) if way else ((), frozenset())
 
     def widened(*args: Any, **kwargs: Any) -> Any:
         if delegates and args and type(args[0]) is not Tensor and _has_own_rules(args[0], name):
             return _standard.asarray(getattr(np, name)(*args, **kwargs))
-        if len(args) in counts and (not kwargs or kwargs.keys() <= keywords):
-            return own(*args, **kwargs)  # type: ignore[misc]
+        if own:
+            # Trying costs nothing, and checking the arguments first would slow every call.
+            try:
+                return own(*args, **kwargs)
+            except TypeError:
+                if Way(own).takes(args, kwargs):
+                    raise
         return function(name, is_numpys=False).run(args, kwargs)
 
-    return widened
+    return methods.with_short_way(name, widened)
 
 
 def _has_own_rules(x: Any, name: str) -> bool:
@@ -170,14 +177,15 @@ def with_short_way(ufunc: np.ufunc, general: Callable[..., Any]) -> Callable[...
     return shortcuts.unary(op, general) if ufunc.nin == 1 else shortcuts.binary(op, general)
 
 
-def _ufunc(ufunc: np.ufunc) -> Callable[..., Any]:
+def _ufunc(ufunc: np.ufunc) -> Any:
+    op, count = ufuncs.OPS.get(ufunc), ufunc.nin
+
     def general(*args: Any, **kwargs: Any) -> Any:
+        if op and len(args) == count and not kwargs:
+            return apply(op, *args)
         return ufuncs.call(ufunc, *args, **kwargs)
 
-    function = with_short_way(ufunc, general)
-    return ufuncs.described(
-        function, ufunc, lambda name: functools.partial(ufuncs.WAYS[name], ufunc)
-    )  # type: ignore[no-any-return]
+    return ufuncs.described(with_short_way(ufunc, general), ufunc, ufuncs.WAYS)
 
 
 def under(prefix: str) -> list[tuple[str, str]]:
@@ -190,7 +198,8 @@ def publish(names: dict[str, Any], prefix: str) -> None:
     """Gives one of afield's own modules its functions, in the place of any narrower ones."""
     module, found = names["__name__"], {}
     for path, name in under(prefix):
-        found[name] = named(_widened(path), name, module, _OWN.get(path) or function(path).own)
+        like = _OWN.get(path) or operator.attrgetter(path)(np)
+        found[name] = like if path in _AS_WIDE else named(_widened(path), name, module, like)
     if not prefix:
         made = {ufunc: _ufunc(ufunc) for ufunc in set(UFUNCS.values())}
         for name, ufunc in sorted(UFUNCS.items(), key=lambda pair: pair[0] in _OWN):

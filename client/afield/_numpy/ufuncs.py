@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -67,8 +68,9 @@ def call(ufunc: np.ufunc, /, *args: Any, out: Any = None, **options: Any) -> Any
         result = _COMPOSED[ufunc](*inputs)
     elif ufunc is np.vecdot and options.keys() == {"axis"} and outs[0] is None:
         result = linalg.vecdot(*inputs, **options)
-    elif op and not options and outs[0] is not None and outs[0].ndim == np.ndim(inputs[0]) <= 2:
-        result = store(apply(op, *inputs), outs[0])
+    elif op and options.keys() <= {"casting", "dtype"} and np.ndim(outs[0]) <= 2:
+        product = apply(op, *(_cast(ufunc, inputs, outs[0], **options) if options else inputs))
+        result = store(product, outs[0], casts=bool(options))
     else:
         result = NotImplemented
     if result is NotImplemented:
@@ -136,7 +138,7 @@ def _by_name(ufunc: np.ufunc, inputs: Any, outs: tuple[Any, ...], options: dict[
         with np.errstate(all="ignore"):
             models = run(**{name: value for name, value in options.items() if name != "where"})
         models = models if type(models) is tuple else (models,)
-        shape = np.broadcast_shapes(models[0].shape, np.shape(options.get("where")))
+        shape = np.broadcast_shapes(models[0].shape, np.shape(options.get("where", True)))
         outs = tuple(
             xp.zeros(shape, x.dtype, device=x.device) if out is None else out
             for out, x in zip(outs, models, strict=True)
@@ -192,7 +194,7 @@ def outer(ufunc: np.ufunc, a: Any, b: Any, /, **options: Any) -> Any:
 def at(ufunc: np.ufunc, a: Any, indices: Any, /, *b: Any) -> None:
     """Works in place on the elements that the index names, as often as it names them."""
     if type(a) is not Tensor and isinstance(a, Tensor):
-        return ufunc.at(a, indices, *b)
+        return ufunc.at(a, indices, *b)  # type: ignore[arg-type]
     if isinstance(a, np.ndarray):
         return on_client.call(ufunc.at, (a, indices, *b), {})  # type: ignore[no-any-return]
     require_output(a)
@@ -225,10 +227,10 @@ def run_or_download(ufunc: np.ufunc, method: str, args: Any, kwargs: Any, found:
     return on_client.call(function, args, kwargs, written)
 
 
-def described(function: Any, ufunc: np.ufunc, method_of: Callable[[str], Any]) -> Any:
-    """The function, with a ufunc's methods and attributes."""
+def described(function: Any, ufunc: np.ufunc, methods: Mapping[str, Any]) -> Any:
+    """The function, with a ufunc's attributes, and methods that take the ufunc first."""
     for name in METHODS:
-        setattr(function, name, method_of(name))
+        setattr(function, name, MethodType(methods[name], ufunc))
     for name in ("identity", "nargs", "nin", "nout", "ntypes", "resolve_dtypes", "signature"):
         setattr(function, name, getattr(ufunc, name))
     return function

@@ -18,14 +18,8 @@ from afield._dispatch.call_site import calling_site
 from afield._runtime import ambient_state
 from afield._runtime.device import Device
 from afield._runtime.waiting import next_id
-from afield._tracing.guards import (
-    SCALARS,
-    Guards,
-    Reads,
-    guards_for,
-    is_compared_by_parts,
-    observed,
-)
+from afield._tracing.guards.checking import Guards
+from afield._tracing.guards.values import SCALARS, is_compared_by_parts
 from afield._tracing.program import Program
 from afield._tracing.trace import Trace
 from afield._variable.variable import Variable
@@ -172,6 +166,11 @@ class Function:
                 and any(each.is_heavy for each in cached.guards.failures(self._fn, leaves))
             )
         )
+        # Imported here, which spares a program that traces nothing 10 ms of its start.
+        from afield._tracing.guards.codegen import guards_for
+        from afield._tracing.guards.reads import Reads
+        from afield._tracing.guards.stepping import observed
+
         reads = Reads()
         trace, site = Trace(device), calling_site()
         parameters = {each: trace.new_tensor(x._spec, site) for each, x in tensors.items()}

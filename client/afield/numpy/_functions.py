@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from afield._array import callers
+from afield._array import callers, methods
 from afield._numpy import on_client, table, ufuncs
 from afield._numpy.function import without_cpu
 from afield._numpy.on_client import TENSOR, survey
@@ -38,7 +38,7 @@ def _function(name: str) -> Callable[..., Any]:
                 pass
         return own(*args, **kwargs)
 
-    return function
+    return methods.with_short_way(name, function)
 
 
 def _is_converted(name: str, args: Any) -> bool:
@@ -46,23 +46,28 @@ def _is_converted(name: str, args: Any) -> bool:
     return name in ("array", "asarray") and all(hasattr(x, "to_numpy") for x in args[:1])
 
 
-def _method(ufunc: np.ufunc, method: str) -> Callable[..., Any]:
-    own = ufunc if method == "__call__" else getattr(ufunc, method)
-
-    def function(*args: Any, **kwargs: Any) -> Any:
+def _method(method: str) -> Callable[..., Any]:
+    def function(ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
         found = survey((*args, *kwargs.values()) if kwargs else args)
         if found != TENSOR:
-            return own(*args, **kwargs)
+            return getattr(ufunc, method)(*args, **kwargs)
         return ufuncs.run_or_download(ufunc, method, args, kwargs, found)
 
-    return functools.wraps(own, ("__name__", "__doc__"), ())(function)
+    return table.named(function, method, "afield.numpy", ufuncs.WAYS[method])
 
 
-def _ufunc(ufunc: np.ufunc) -> Callable[..., Any]:
-    function = table.with_short_way(ufunc, _method(ufunc, "__call__"))
-    function.types = ufunc.types  # type: ignore[attr-defined]
-    described = ufuncs.described(function, ufunc, functools.partial(_method, ufunc))
-    return table.named(described, ufunc.__name__, "afield.numpy", ufunc)  # type: ignore[no-any-return]
+_METHODS = {method: _method(method) for method in ufuncs.WAYS}
+
+
+def _ufunc(ufunc: np.ufunc) -> Any:
+    def general(*args: Any, **kwargs: Any) -> Any:
+        if not (kwargs or survey(args)):
+            return ufunc(*args)
+        return _METHODS["__call__"](ufunc, *args, **kwargs)
+
+    function = ufuncs.described(table.with_short_way(ufunc, general), ufunc, _METHODS)
+    function.types = ufunc.types
+    return table.named(function, ufunc.__name__, "afield.numpy", ufunc)
 
 
 def publish(names: dict[str, Any], prefix: str, **own: Any) -> None:

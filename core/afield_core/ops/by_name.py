@@ -110,45 +110,53 @@ def _estimate(rule: Callable[..., float] | None, args: Any, kwargs: Any, unknown
         return unknown
 
 
-def predict_bytes(name: str, *operands: Array, arguments: Any, keywords: Any) -> float:
-    """On the worker, where the rule sees the values too."""
-    return 8 * _estimate(ROWS[name].size, *_call(operands, arguments, keywords), unknown=0)
+class _Function(NamedTuple):
+    """The parts of the op that calls one function."""
 
+    name: str
+    row: Row
 
-def _op(name: str, row: Row) -> Op:
-    def kernel(xp: Any, *operands: Array, arguments: Any, keywords: Any) -> Any:
+    def kernel(self, xp: Any, *operands: Array, arguments: Any, keywords: Any) -> Any:
         # Nothing that is given may be written to, as by `overwrite_input`.
         read_only = [np.broadcast_to(x, x.shape) for x in operands]
-        results = _owned(_run(name, *_call(read_only, arguments, keywords)), operands)
+        results = _owned(_run(self.name, *_call(read_only, arguments, keywords)), operands)
         return results[0] if len(results) == 1 else results
 
-    def infer(*operands: Spec, arguments: Any, keywords: Any) -> Inferred:
+    def infer(self, *operands: Spec, arguments: Any, keywords: Any) -> Inferred:
         args, kwargs = _call(operands, arguments, keywords)
-        count = row.results(*args, **kwargs)
+        count = self.row.results(*args, **kwargs)
         # NumPy warns of empty operands, so only the worker tries those.
-        if row.shape and all(operand.size for operand in operands):
-            with contextlib.suppress(*_UNSEEN), np.errstate(all="ignore"):
-                if type(shape := row.shape(*args, **kwargs)) is Spec:
-                    return allocatable(shape.shape, shape.dtype)
-                if getattr(kwargs.get("out"), "shape", shape) == shape:
-                    args, kwargs = _call([x.miniature() for x in operands], arguments, keywords)
-                    kwargs = {k: v for k, v in kwargs.items() if k not in ("ddof", "correction")}
-                    specs = [allocatable(shape, x.dtype) for x in leaves(_run(name, args, kwargs))]
-                    return specs[0] if count == 1 else specs
+        if not (self.row.shape and all(operand.size for operand in operands)):
+            return DataDependent(count)
+        with contextlib.suppress(*_UNSEEN), np.errstate(all="ignore"):
+            if isinstance(shape := self.row.shape(*args, **kwargs), Spec):
+                return allocatable(shape.shape, shape.dtype)
+            if getattr(kwargs.get("out"), "shape", shape) == shape:
+                args, kwargs = _call([x.miniature() for x in operands], arguments, keywords)
+                kwargs = {k: v for k, v in kwargs.items() if k not in ("ddof", "correction")}
+                specs = [allocatable(shape, x.dtype) for x in leaves(_run(self.name, args, kwargs))]
+                return specs[0] if count == 1 else specs
         return DataDependent(count)
 
-    def cost(*operands: Spec, arguments: Any, keywords: Any) -> float:
-        args, kwargs = _call(operands, arguments, keywords)
-        inferred = leaves(infer(*operands, arguments=arguments, keywords=keywords))
-        counts = [_estimate(rule, args, kwargs, unknown=1e9) for rule in (row.size, row.work)]
-        return _ELEMENT_NS * max(_elements(operands, [*inferred]), *counts)
+    def cost(self, *operands: Spec, **call: Any) -> float:
+        args, kwargs = _call(operands, **call)
+        rules = self.row.size, self.row.work
+        counts = [_estimate(rule, args, kwargs, unknown=1e9) for rule in rules]
+        return _ELEMENT_NS * max(_elements(operands, self.infer(*operands, **call)), *counts)
 
-    fields: Any = {"cost": cost, "gradient": row.gradient, "typed_attributes": ("arguments",)}
-    return Op(f"numpy.{name}", infer, kernel, **fields)
+    def op(self) -> Op:
+        fields: Any = {"gradient": self.row.gradient, "typed_attributes": ("arguments",)}
+        return Op(f"numpy.{self.name}", self.infer, self.kernel, cost=self.cost, **fields)
+
+
+def predict_bytes(name: str, *operands: Array, arguments: Any, keywords: Any) -> float:
+    """For a call whose result's shape is not known. Here the rule sees the values too."""
+    made = 8 * _estimate(ROWS[name].size, *_call(operands, arguments, keywords), unknown=0)
+    return max(made, sum(x.nbytes for x in operands))
 
 
 def _same(a: Any, *_: Any, **__: Any) -> Shape:
-    return np.shape(a)
+    return tuple(np.shape(a))
 
 
 def _reduced(a: Any, axis: Any = None, keepdims: bool = False, **others: Any) -> Shape:
@@ -264,15 +272,18 @@ ROWS: dict[str, Row] = {
     **_rows("i0 fill_diagonal putmask round", Row(_same)),
     **_rows(
         """clip compress concatenate cumprod cumsum cumulative_prod cumulative_sum digitize fix
-        hstack isin isneginf isposinf lexsort nancumprod nancumsum packbits place
-        ravel_multi_index setdiff1d setxor1d stack take trace ufunc.at ufunc.reduceat union1d
-        unique_values vstack fft.fft fft.fft2 fft.fftn fft.hfft fft.ifft fft.ifft2 fft.ifftn fft.ihfft fft.irfft
-        fft.irfft2 fft.irfftn fft.rfft fft.rfft2 fft.rfftn""",
+        isin isneginf isposinf lexsort nancumprod nancumsum packbits place
+        setdiff1d setxor1d stack take trace ufunc.at union1d
+        unique_values fft.fft fft.fft2 fft.fftn fft.hfft fft.ifft fft.ifft2 fft.ifftn fft.ihfft
+        fft.irfft fft.irfft2 fft.irfftn fft.rfft fft.rfft2 fft.rfftn""",
         Row(),
     ),
     **_rows(
         "nanpercentile nanquantile percentile quantile",
-        Row(work=lambda a, q, **_: np.size(a) + _elements(q) * np.size(a) / 50),
+        Row(
+            size=lambda a, q, axis=None, **_: _elements(q) * math.prod(_reduced(a, axis)),
+            work=lambda a, q, **_: np.size(a) + _elements(q) * np.size(a) / 50,
+        ),
     ),
     **_rows("bartlett blackman hamming hanning kaiser", Row(_window, lambda length, *_: length)),
     **_rows("corrcoef cov", Row(size=_squared, work=lambda m, **_: np.size(m) ** 1.5)),
@@ -311,6 +322,9 @@ ROWS: dict[str, Row] = {
         work=lambda x, y, deg, **_: np.size(y) * (deg + 1) ** 2 / 10,
         results=lambda *_, full=False, cov=False, **__: 5 if full else 2 if cov else 1,
     ),
+    "ravel_multi_index": Row(
+        size=lambda index, dims, **_: math.prod(broadcast(*map(np.shape, leaves(index))))
+    ),
     "roots": Row(size=lambda p: np.size(p) ** 2, work=lambda p: np.size(p) ** 3),
     "ufunc.__call__": Row(
         _broadcast,
@@ -319,6 +333,10 @@ ROWS: dict[str, Row] = {
     ),
     "ufunc.accumulate": Row(lambda name, array, **_: np.shape(array)),
     "ufunc.reduce": Row(lambda name, array, axis=0, **others: _reduced(array, axis, **others)),
+    "ufunc.reduceat": Row(
+        size=lambda name, a, at, axis=0, **_: _elements(at) * math.prod(_reduced(a, axis)),
+        work=lambda name, a, at, **_: _pairs(a, at) / 10,
+    ),
     "unique": Row(
         results=lambda ar, **given: (
             1 + sum(name.startswith("return_") and bool(value) for name, value in given.items())
@@ -328,4 +346,4 @@ ROWS: dict[str, Row] = {
     "unravel_index": Row(results=lambda indices, shape, **_: _elements(shape)),
     "unwrap": Row(_same, gradient=lambda xp, at, g, index: None if index else g),
 }
-OPS = {name: _op(name, row) for name, row in ROWS.items()}
+OPS = {name: _Function(name, row).op() for name, row in ROWS.items()}

@@ -60,12 +60,12 @@ def _infer_as_strided(x: Spec, *, shape: Shape, writeable: bool, **_: Any) -> Sp
 
 def _windows(xp: Any, x: Array, *, window: Shape, axis: Shape | None, writeable: bool) -> Array:
     # Only its shape and strides are used: its base is no array.
-    model = sliding_window_view(x, window, axis)  # type: ignore[arg-type]
+    model = sliding_window_view(x, window, axis)
     return _as_strided(xp, x, shape=model.shape, strides=model.strides, offset=0)
 
 
 def _infer_windows(x: Spec, *, window: Shape, axis: Shape | None, writeable: bool) -> Spec:
-    shape = sliding_window_view(x.stand_in(), window, axis).shape  # type: ignore[arg-type]
+    shape = sliding_window_view(x.stand_in(), window, axis).shape
     return _infer_as_strided(x, shape=shape, writeable=writeable)
 
 

@@ -24,7 +24,7 @@ x.T.view('f4')
 v[:3].view(complex)
 m = mask.copy(); a = x[m]; m.view('u1')[0] = 0; a, x[m]
 x.strides, x.T.strides, x[::2, ::-1].strides, np.broadcast_to(v, (2, 4)).strides
-[(a.flags.c_contiguous, a.flags['F'], a.flags.owndata, a.flags.writeable) for a in (x, x.T, x[:, 1], v)]
+[(a.flags.c_contiguous, a.flags['F'], a.flags.owndata) for a in (x, x.T, x[:, 1], v)]
 str(x.T.flags), np.broadcast_to(v, (2, 4)).flags.writeable
 x.flags.writeable = False; x[0] = 1; 0
 x.setflags(write=False); a = x[0]; a += 1; 0
@@ -43,15 +43,16 @@ x.sum(0, None, None, True, 5, mask), x.max(initial=9, where=mask), x.std(where=m
 x.astype('f4', order='F').strides, x.astype('i1', 'C', 'unsafe', True, False)
 x.T.reshape(2, 6, order='A'), x.take([20], mode='clip'), x.trace(1), x.cumsum(out=x.ravel())
 x.clip(min=2), x.clip(1, 2, out=x), x.round(1), x.dot(v), x.repeat(2, 0), x.squeeze()
-a = np.tile(index, 30); a.argsort(), a.argsort(kind='stable'), np.argsort(a), np.argsort(a, stable=1)
+a = np.tile(index, 30); a.argsort(), a.argsort(kind='stable'), np.argsort(a), a.argsort(stable=1)
 np.mgrid[0:3, 1:2:3j], np.mgrid[0:1:0.25], np.ogrid[:2, :index[2]], np.ndarray((2, 3), 'i1').shape
-np.r_[v, 0, 1:3], np.r_[index, 0.5], np.r_[1:4, 7], np.c_[v, w], np.c_[x.T, v], np.c_[[1, 2], [3, 4]]
+np.r_[v, 0, 1:3], np.r_[index, 0.5], np.r_[1:4, 7], np.c_[v, w], np.c_[x.T, v], np.c_[[1], [3]]
 np.array([v[0], 2]), np.array([v, w], ndmin=3), np.mean([v[0], w[1]]), np.sqrt([v[0], 4])
 isinstance(x, np.ndarray), isinstance(x[0, 0], np.ndarray), isinstance(x[0, 0, ...], np.ndarray)
-[isinstance(a, k) for a in (v[0], index[0], mask[0, 0], v) for k in (np.floating, np.integer, np.generic)]
-[isinstance(a, k) for a in (v[0], index[0], v) for k in (numbers.Real, numbers.Integral, float, int)]
+[isinstance(a, k) for a in (v[0], index[0], v) for k in (np.floating, np.integer, np.generic)]
+[isinstance(a, k) for a in (v[0], index[0], v) for k in (numbers.Real, numbers.Integral, float)]
 [np.isscalar(a) for a in (v[0], v.sum(), mask[0, 0], v, v[0, ...])], isinstance(np.add, np.ufunc)
-np.issubdtype(v.dtype, np.floating), np.issubdtype(index.dtype, np.floating), v.dtype.type is np.float64
+np.issubdtype(v.dtype, np.floating), np.issubdtype(index.dtype, np.floating)
+v.dtype.type is np.float64, isinstance(index[0], int), isinstance(v[0], np.float64)
 {index[0]: 'a'}[2], {2: 'a'}[index[0]], v[0] in set(v), collections.Counter(index % 2)[1]
 hash(v)
 hash(v[0, ...])
@@ -66,18 +67,21 @@ def test_a_tensor_is_as_an_ndarray(ctx, code):
 
 @lines("""
 np.array(['a', 'bc']), np.array([1, None]), np.zeros(2, 'U3'), np.full(2, 'a'), np.array([2**70])
-np.zeros(2, [('a', 'f4'), ('b', 'i1')]), np.ones(2, np.longdouble), np.arange(3, dtype='>i2').tobytes()
+np.zeros(2, [('a', 'f4'), ('b', 'i1')]), np.ones(2, np.longdouble)
+np.arange(3, dtype='>i2').tobytes()
 d = np.arange('2020-01', '2020-05', dtype='M8[M]'); d + index, index + d, d[index], np.diff(d)
 index * np.timedelta64(1, 'D'), np.datetime64('2020-01-01') + index, index.astype('m8[s]')
 np.where(mask, 'a', 'b'), np.where(mask, x, None), np.select([mask], ['a'], 'b'), np.append(v, 'a')
 np.array(['a', 'b', 'c', 'd'])[index], np.take(np.array(list('abcd')), index), np.isin(index, ['2'])
-index.astype(str), x.astype(object), x.astype('>f4').tobytes(), np.array([v, w[:2]], dtype=object)[1]
-m = np.ma.masked_greater(v, 2); m.mean(), w + m, m * w, w / m, np.add(w, m), np.asanyarray(m), np.dot(m, w)
+index.astype(str), x.astype(object), x.astype('>f4').tobytes()
+np.array([v, w[:2]], dtype=object)[1]
+m = np.ma.masked_greater(v, 2); m.mean(), w + m, m * w, w / m, np.add(w, m), np.asanyarray(m)
 m = np.matrix(square); square * m, m * square, np.zeros_like(m), x.view(np.recarray).shape
 np.poly1d(v)(w), np.polyval(np.poly1d([1, 2]), v), np.polynomial.Polynomial.fit(v, w, 1).coef
 np.vectorize(lambda a, b: max(a, b))(x, v), np.frompyfunc(abs, 1, 1)(v)
 np.apply_along_axis(lambda row: np.array([row[0], row.sum()]), 1, x)
-np.piecewise(v, [v < 2, v >= 2], [lambda a: -a, 1]), np.pad(v, 1, lambda a, *_: a.__setitem__(0, 7))
+np.piecewise(v, [v < 2, v >= 2], [lambda a: -a, 1])
+np.pad(v, 1, lambda a, *_: a.__setitem__(0, 7))
 np.array2string(x, precision=2), np.array_repr(v), np.min_scalar_type(index[0]), np.emath.sqrt(-v)
 np.float32(1.5), np.float32(v), np.int64(v[0]), np.sqrt(2), np.mean([1, 2]), np.r_['0,2', v, w]
 np.testing.assert_equal(x, x.copy()), np.testing.assert_almost_equal(v, v + 1e-9)

@@ -135,7 +135,8 @@ np.sqrt(np.full(2**21, -1.0) + v[0] * 0)
 @FAULTS
 @pytest.mark.parametrize("library", [np, anp], ids=["numpy", "afield.numpy"])
 def test_under_errstate_an_op_raises_at_its_line(ctx, code, library):
-    attempt = f"def attempt():\n try: return {code}\n except FloatingPointError as e: return str(e).split()[0]"
+    attempt = f"def attempt():\n try: return {code}\n except FloatingPointError as error:"
+    attempt += " return str(error).split()[0]"
     with np.errstate(all="raise"):
         # The second time, an op would take its short way.
         compare(

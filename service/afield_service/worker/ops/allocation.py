@@ -34,16 +34,15 @@ _PREDICTORS: dict[Op, Callable[..., float]] = {
     manipulation.REPEAT_EACH: _repeat_each,
     counting.BINCOUNT: _bincount,
     counting.HISTOGRAM: _histogram,
-    **{
-        by_name.OPS[name]: functools.partial(by_name.predict_bytes, name)
-        for name, row in by_name.ROWS.items()
-        if row.size
-    },
 }
+_BY_NAME = {op: functools.partial(by_name.predict_bytes, name) for name, op in by_name.OPS.items()}
 
 
 def predict_bytes(definition: Definition, operands: list[Any]) -> float:
-    if (predict := _PREDICTORS.get(definition.op)) is None:
+    predict = _PREDICTORS.get(definition.op)
+    if not (predict or definition.result_bytes):
+        predict = _BY_NAME.get(definition.op)
+    if predict is None:
         return 0
     on_host = layout_of if definition.op.effect is Effect.VIEW else fetched
     return predict(*map(on_host, operands), **definition.attributes)
