@@ -6,77 +6,68 @@ This is an Array API namespace whose tensors live on workers:
         print((afield.arange(4) ** 2).sum().item())
 """
 
-import gc as _gc
-
-# The imports make some 40,000 objects that all stay, and collecting them takes a tenth of the time.
-_was_collecting = _gc.isenabled()
-_gc.disable()
-try:
-    from afield import (
-        _beyond,
-        _numpy,
-        _standard,
-        fft,
-        lib,
-        linalg,
-        nn,
-        pickling,
-        plugins,
-        random,
-        special,
-        testing,
-    )
-    from afield._array.stop_gradient import stop_gradient
-    from afield._array.tensor import Tensor
-    from afield._autodiff.custom_gradients import custom_gradient, register_gradient
-    from afield._autodiff.tape import GradientTape, grad, value_and_grad
-    from afield._beyond import *  # noqa: F403
-    from afield._beyond.linalg import matmul, tensordot, vecdot
-    from afield._connect.connect import connect
-    from afield._connect.context import Context, Stats
-    from afield._distributed.collectives import (
-        all_gather,
-        all_reduce,
-        gather,
-        reduce_scatter,
-        replicate,
-        shard,
-    )
-    from afield._io.checkpoint import CheckpointReader, load, save
-    from afield._io.read import read
-    from afield._profile import profile
-    from afield._runtime import ipython as _ipython
-    from afield._runtime.ambient_state import device, forbid_downloads
-    from afield._runtime.cancellation import CancellationManager
-    from afield._runtime.device import Device, Worker
-    from afield._standard import *  # noqa: F403
-    from afield._standard.inspection import __array_api_version__, __array_namespace_info__
-    from afield._tracing.function import RetracingWarning, function
-    from afield._user_code.py_function import is_cancelled, py_function
-    from afield._user_code.resources import Resource, resource
-    from afield._variable.variable import Variable
-    from afield_core.errors import (
-        AfieldError,
-        AuthenticationError,
-        CancelledError,
-        ClusterUnreachableError,
-        ContextLostError,
-        DeadlineExceededError,
-        DownloadForbiddenError,
-        GradientError,
-        NoContextError,
-        PerformanceWarning,
-        ProtocolError,
-        RemoteError,
-        ResourceExhaustedError,
-        ResourceLostError,
-        TracingError,
-        WorkerLostError,
-        WrongContextError,
-    )
-finally:
-    if _was_collecting:
-        _gc.enable()
+from afield import (
+    _beyond,
+    _numpy,
+    _standard,
+    fft,
+    lib,
+    linalg,
+    nn,
+    pickling,
+    plugins,
+    random,
+    special,
+    testing,
+)
+from afield._array.stop_gradient import stop_gradient
+from afield._array.tensor import Tensor
+from afield._autodiff.custom_gradients import custom_gradient, register_gradient
+from afield._autodiff.tape import GradientTape, grad, value_and_grad
+from afield._beyond import *  # noqa: F403
+from afield._beyond.linalg import matmul, tensordot, vecdot
+from afield._connect.connect import connect
+from afield._connect.context import Context, Stats
+from afield._distributed.collectives import (
+    all_gather,
+    all_reduce,
+    gather,
+    reduce_scatter,
+    replicate,
+    shard,
+)
+from afield._io.checkpoint import CheckpointReader, load, save
+from afield._io.read import read
+from afield._profile import profile
+from afield._runtime import ipython as _ipython
+from afield._runtime.ambient_state import device, forbid_downloads
+from afield._runtime.cancellation import CancellationManager
+from afield._runtime.device import Device, Worker
+from afield._standard import *  # noqa: F403
+from afield._standard.inspection import __array_api_version__, __array_namespace_info__
+from afield._tracing.function import RetracingWarning, function
+from afield._user_code.py_function import is_cancelled, py_function
+from afield._user_code.resources import Resource, resource
+from afield._variable.variable import Variable
+from afield_core.errors import (
+    AfieldError,
+    AuthenticationError,
+    CancelledError,
+    ClusterUnreachableError,
+    ContextLostError,
+    DeadlineExceededError,
+    DownloadForbiddenError,
+    GradientError,
+    NoContextError,
+    PerformanceWarning,
+    ProtocolError,
+    RemoteError,
+    ResourceExhaustedError,
+    ResourceLostError,
+    TracingError,
+    WorkerLostError,
+    WrongContextError,
+)
 
 __version__ = "0.1.0"
 __all__ = [

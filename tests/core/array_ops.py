@@ -3,7 +3,12 @@
 from afield_core.ops import CHECK_FLOAT_ERRORS, by_name, layout, table
 
 # These are compared with NumPy's own functions, in `client/numpy/`.
-_OF_NUMPY = {CHECK_FLOAT_ERRORS, *by_name.OPS.values(), *layout.ON_LAYOUTS, table()["ufunc_at"]}
+_OF_NUMPY = {
+    CHECK_FLOAT_ERRORS,
+    *by_name.more_ops().values(),
+    *layout.ON_LAYOUTS,
+    table()["ufunc_at"],
+}
 ARRAY_OPS = {
     name: op
     for name, op in table().items()

@@ -148,7 +148,7 @@ def reduction(op: Op, general: _Function, **others: None) -> _Function:
 
     @functools.wraps(general)
     def function(*args: Any, **keywords: Any) -> Any:
-        options = over_all
+        options: tuple[Any, ...] = over_all
         if keywords or len(args) != 1:
             axis = args[1] if len(args) > 1 else keywords.get("axis")
             keepdims = keywords.get("keepdims") is True

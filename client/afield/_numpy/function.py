@@ -17,7 +17,7 @@ from afield._numpy import on_client, on_worker
 from afield._numpy.creation import laid_out, with_rank
 from afield._runtime.device import Device
 from afield_core.dtypes import UnsupportedDTypeError
-from afield_core.ops.by_name import OPS
+from afield_core.ops.by_name import ROWS
 
 # They change nothing that can be seen of a tensor.
 _IGNORED = ("like", "overwrite_input", "subok")
@@ -47,16 +47,14 @@ class Way:
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        # From its code, since `inspect.signature` of all of them would slow the import.
-        plain = getattr(function, "__wrapped__", function)
-        code, self.defaults = plain.__code__, plain.__defaults__ or ()
+        code, self.defaults = function.__code__, function.__defaults__ or ()
         names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         most = sys.maxsize if code.co_flags & inspect.CO_VARARGS else code.co_argcount + 1
         self.function, self.positional = function, names[: code.co_argcount]
         required = code.co_argcount - len(self.defaults)
         self.counts = range(min(code.co_posonlyargcount, required), most)
         self.keywords = frozenset(names[code.co_posonlyargcount :])
-        self.needed = {*names[code.co_argcount :]} - (plain.__kwdefaults__ or {}).keys()
+        self.needed = {*names[code.co_argcount :]} - (function.__kwdefaults__ or {}).keys()
         self.takes_any = bool(code.co_flags & inspect.CO_VARKEYWORDS)
 
     def takes(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -140,10 +138,10 @@ class Function:
                 return laid_out(with_rank(result, given.get("ndmin", 0)), given.get("order"))
             # With another dtype, NumPy's own rules say what is computed in which.
             fits = out is None or (result.dtype, result.shape) == (out.dtype, out.shape)
-            if fits or self.name not in OPS:
+            if fits or self.name not in ROWS:
                 return store(result, out)
             break
-        if self.name not in OPS:
+        if self.name not in ROWS:
             raise UnsupportedDTypeError(f"{self.name} cannot run on a worker with these arguments")
         required = [name for name, each in parameters.items() if each.default is each.empty]
         args = [given.pop(name) for name in required if name in given]

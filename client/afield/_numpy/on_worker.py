@@ -13,7 +13,7 @@ from afield._dispatch.handle import Handle
 from afield._numpy.on_client import survey
 from afield._runtime.device import Device
 from afield_core.dtypes import UnsupportedDTypeError, canonical
-from afield_core.ops.by_name import LIST, OPERAND, OPS, SCALAR, TUPLE, WRITERS
+from afield_core.ops.by_name import LIST, OPERAND, SCALAR, TUPLE, WRITERS, more_ops
 
 # A longer list of numbers is data, and is uploaded.
 _LONGEST_LISTED = 32
@@ -34,7 +34,7 @@ def call(name: str, /, *args: Any, device: Device | None = None, **kwargs: Any) 
         for value in (*args, *kwargs.values())
     )
     given: Any = apply(
-        OPS[name], *operands, arguments=arguments, keywords=tuple(kwargs), device=device
+        more_ops()[name], *operands, arguments=arguments, keywords=tuple(kwargs), device=device
     )
     results = given if type(given) is list else [given]
     if outs:

@@ -30,7 +30,7 @@ from afield._numpy import (
     writes,
 )
 from afield._numpy.function import WRITERS, Function, Way
-from afield_core.ops.by_name import OPS, UFUNCS
+from afield_core.ops.by_name import ROWS, UFUNCS
 
 
 def _names(text: str) -> frozenset[str]:
@@ -118,7 +118,7 @@ _COMPOSED |= {name: _uploading(name) for name in UPLOADING}
 # `linalg` and `fft` have the same names in every release that afield supports.
 _NAMES = [
     name
-    for name in {*_OWN, *_COMPOSED, *OPS, *_SAME_AS} - UFUNCS.keys()
+    for name in {*_OWN, *_COMPOSED, *ROWS, *_SAME_AS} - UFUNCS.keys()
     if not name.startswith("ufunc.") and ("." in name or name in vars(np))
 ]
 # Those of afield's that only take the place of NumPy's for the Array API.
@@ -148,27 +148,29 @@ def named(function: Any, name: str, module: str, like: Any) -> Any:
 
 def _widened(name: str) -> Callable[..., Any]:
     """afield's own function, which takes NumPy's arguments too."""
-    own, delegates = _OWN.get(name), name in _DELEGATING
+    if name not in _OWN:
+        return lambda *args, **kwargs: function(name, is_numpys=False).run(args, kwargs)
+    return methods.with_short_way(name, _trying_first(_OWN[name], name))
 
+
+def _trying_first(own: Callable[..., Any], name: str) -> Callable[..., Any]:
     def widened(*args: Any, **kwargs: Any) -> Any:
-        if delegates and args and type(args[0]) is not Tensor and _has_own_rules(args[0], name):
+        if name in _DELEGATING and args and _has_own_rules(args[0], name):
             return _standard.asarray(getattr(np, name)(*args, **kwargs))
-        if own:
-            # Trying costs nothing, and checking the arguments first would slow every call.
-            try:
-                return own(*args, **kwargs)
-            except TypeError:
-                if Way(own).takes(args, kwargs):
-                    raise
+        # Trying costs nothing, and checking the arguments first would slow every call.
+        try:
+            return own(*args, **kwargs)
+        except TypeError:
+            if Way(own).takes(args, kwargs):
+                raise
         return function(name, is_numpys=False).run(args, kwargs)
 
-    return methods.with_short_way(name, widened)
+    return widened
 
 
 def _has_own_rules(x: Any, name: str) -> bool:
-    return hasattr(x, _SAME_AS.get(name, name)) and not isinstance(
-        x, Tensor | np.ndarray | np.generic
-    )
+    is_foreign = not isinstance(x, (Tensor, np.ndarray, np.generic))
+    return is_foreign and hasattr(x, _SAME_AS.get(name, name))
 
 
 def with_short_way(ufunc: np.ufunc, general: Callable[..., Any]) -> Callable[..., Any]:
@@ -178,10 +180,8 @@ def with_short_way(ufunc: np.ufunc, general: Callable[..., Any]) -> Callable[...
 
 
 def _ufunc(ufunc: np.ufunc) -> Any:
-    op, count = ufuncs.OPS.get(ufunc), ufunc.nin
-
     def general(*args: Any, **kwargs: Any) -> Any:
-        if op and len(args) == count and not kwargs:
+        if not kwargs and len(args) == ufunc.nin and (op := ufuncs.OPS.get(ufunc)):
             return apply(op, *args)
         return ufuncs.call(ufunc, *args, **kwargs)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from afield._array.tensor import Operand, Tensor
-from afield._dispatch import apply, shortcuts
+from afield._dispatch import apply
 from afield_core.op import Op
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -19,8 +19,7 @@ def unary(op: Op, doc: str) -> Callable[[Operand], Tensor]:
     def function(x: Operand, /) -> Tensor:
         return apply(op, x)
 
-    naming = sys._getframe(1).f_globals["__name__"], op.name, doc
-    return named(shortcuts.unary(op, named(function, *naming)), *naming)
+    return named(function, sys._getframe(1).f_globals["__name__"], op.name, doc)
 
 
 def binary(op: Op, doc: str) -> Callable[[Operand, Operand], Tensor]:
@@ -29,8 +28,7 @@ def binary(op: Op, doc: str) -> Callable[[Operand, Operand], Tensor]:
     def function(x1: Operand, x2: Operand, /) -> Tensor:
         return apply(op, x1, x2)
 
-    naming = sys._getframe(1).f_globals["__name__"], op.name, doc
-    return named(shortcuts.binary(op, named(function, *naming)), *naming)
+    return named(function, sys._getframe(1).f_globals["__name__"], op.name, doc)
 
 
 def named(function: _Function, module: str, name: str, doc: str) -> _Function:

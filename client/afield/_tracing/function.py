@@ -1,12 +1,14 @@
 """`af.function`, which traces a function once and then runs it on a worker as one instruction."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import operator
 import warnings
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,12 +20,14 @@ from afield._dispatch.call_site import calling_site
 from afield._runtime import ambient_state
 from afield._runtime.device import Device
 from afield._runtime.waiting import next_id
-from afield._tracing.guards.checking import Guards
 from afield._tracing.guards.values import SCALARS, is_compared_by_parts
 from afield._tracing.program import Program
 from afield._tracing.trace import Trace
 from afield._variable.variable import Variable
 from afield_core.errors import TracingError
+
+if TYPE_CHECKING:
+    from afield._tracing.guards.checking import Guards
 
 _PROGRAMS_KEPT = 64
 _WARN_AFTER_TRACES = 5

@@ -46,7 +46,7 @@ def _is_converted(name: str, args: Any) -> bool:
     return name in ("array", "asarray") and all(hasattr(x, "to_numpy") for x in args[:1])
 
 
-def _method(method: str) -> Callable[..., Any]:
+def _method(method: str) -> Any:
     def function(ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
         found = survey((*args, *kwargs.values()) if kwargs else args)
         if found != TENSOR:

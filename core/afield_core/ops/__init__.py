@@ -1,4 +1,4 @@
-"""The op table: every `Op` in this package's modules, or in a module's dict `OPS`."""
+"""The op table: every `Op` in this package's modules, or from a module's `more_ops()`."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ def table() -> Mapping[str, Op]:
     found = {CHECK_FLOAT_ERRORS.name: CHECK_FLOAT_ERRORS}
     for family in pkgutil.walk_packages(__path__, f"{__name__}."):
         names = vars(importlib.import_module(family.name))
-        for value in (*names.values(), *names.get("OPS", {}).values()):
+        for value in (*names.values(), *names.get("more_ops", dict)().values()):
             if isinstance(value, Op) and found.setdefault(value.name, value) is not value:
                 raise ValueError(f"two ops are named {value.name!r}")
     return found

@@ -5,6 +5,7 @@ its `arguments`, the last of which go by the names in `keywords`.
 """
 
 import contextlib
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -243,7 +244,9 @@ def _moving(name: str, *places: int) -> Gradient:
         shape, size = at.shape(index), math.prod(at.shape(index))
         numbers[index] = xp.reshape(xp.arange(1, size + 1, device=g.device), shape)
         operands = [numbers[n] if n in numbers else at.operand(n) for n in range(at.count)]
-        origins = at.issue(OPS[name], *operands, arguments=tuple(arguments), keywords=keywords)
+        origins = at.issue(
+            more_ops()[name], *operands, arguments=tuple(arguments), keywords=keywords
+        )
         return xp.reshape(untaken(xp, at, g, origins, (size + 1,), 0)[1:], shape)
 
     return rule
@@ -346,4 +349,9 @@ ROWS: dict[str, Row] = {
     "unravel_index": Row(results=lambda indices, shape, **_: _elements(shape)),
     "unwrap": Row(_same, gradient=lambda xp, at, g, index: None if index else g),
 }
-OPS = {name: _Function(name, row).op() for name, row in ROWS.items()}
+
+
+@functools.cache
+def more_ops() -> dict[str, Op]:
+    """By the function's name. They are made on first use, which keeps the import short."""
+    return {name: _Function(name, row).op() for name, row in ROWS.items()}

@@ -143,7 +143,7 @@ def test_a_worker_calls_only_listed_names_and_gives_only_numbers_that_it_has_com
     name, arguments, keywords, error
 ):
     with pytest.raises(error):
-        by_name.OPS[name].kernel(np, V, arguments=arguments, keywords=keywords)
+        by_name.more_ops()[name].kernel(np, V, arguments=arguments, keywords=keywords)
 
 
 def test_a_poisoned_tensor_is_whole_again_once_narrower_views_have_overwritten_it(ctx):

@@ -35,7 +35,9 @@ _PREDICTORS: dict[Op, Callable[..., float]] = {
     counting.BINCOUNT: _bincount,
     counting.HISTOGRAM: _histogram,
 }
-_BY_NAME = {op: functools.partial(by_name.predict_bytes, name) for name, op in by_name.OPS.items()}
+_BY_NAME = {
+    op: functools.partial(by_name.predict_bytes, name) for name, op in by_name.more_ops().items()
+}
 
 
 def predict_bytes(definition: Definition, operands: list[Any]) -> float:
