@@ -351,8 +351,12 @@ class Tensor(Handle):
         subok: bool = True,
         copy: bool = True,
     ) -> Tensor:
-        """The tensor converted to `dtype`. If no tensor can hold that, it is a download."""
-        if (dtype := np.dtype(dtype)) not in NAME_OF:
+        """The tensor converted to `dtype`.
+
+        Where a NumPy program asks for one that no tensor can hold, it is a download.
+        """
+        dtype = np.dtype(dtype)
+        if dtype not in NAME_OF and callers.is_numpy_program(sys._getframe().f_back):
             values = self._download_implicitly(f"a conversion to {dtype}")
             converted: Any = values.astype(dtype, order, casting)
             return converted[()] if self._placed.is_scalar else converted  # type: ignore[no-any-return]

@@ -48,7 +48,7 @@ def line_of(function):
 
 def test_a_tight_loop_of_reads_is_named_once_with_its_count(ctx, named):
     x = af.arange(3.0)
-    until(lambda: named, step := lambda: float(x[1]))
+    until(lambda: named, step := lambda: float(x[1] + 1))
     for _ in range(2500):
         step()
     assert [place(each) for each in named] == [line_of(step)]
