@@ -16,7 +16,7 @@ _ARRAYS_PASS_FOR: dict[object, type] = {
     "numpy.matrixlib.defmatrix": np.ndarray,
     "numpy.testing._private.utils": np.ndarray,
     ("pandas.core.common", "is_bool_indexer"): np.ndarray,
-    ("pandas.core.dtypes.inference", "is_array_like_deprecate_non_pandas"): np.ndarray,
+    ("pandas.core.dtypes.common", "is_array_like_deprecate_non_pandas"): np.ndarray,
     ("pandas.core.groupby.grouper", "_convert_grouper"): list,
 }
 # It would fill a column of objects with the scalar.

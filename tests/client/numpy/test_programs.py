@@ -1,5 +1,6 @@
 """Whole NumPy programs print the same with the import changed, which is all that they need."""
 
+import os
 import re
 import subprocess
 import sys
@@ -18,8 +19,10 @@ PROGRAMS = sorted((Path(__file__).parents[2] / "numpy_programs").glob("*.py"))
 def printed(source, folder):
     folder.mkdir()
     (folder / "program.py").write_text(source)
+    # A NumPy program does not switch on SciPy's Array API mode, as these tests do.
+    env = {name: value for name, value in os.environ.items() if name != "SCIPY_ARRAY_API"}
     done = subprocess.run(
-        [sys.executable, "program.py"], cwd=folder, capture_output=True, text=True
+        [sys.executable, "program.py"], cwd=folder, env=env, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
