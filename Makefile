@@ -84,7 +84,8 @@ test-page: setup
 ON_OTHER_RELEASES := tests/client/connect tests/client/runtime/test_failures.py \
 	tests/client/runtime/test_managers.py tests/client/dispatch/test_t*.py \
 	tests/protos/stream/test_protocol.py tests/protos/transports tests/service/test_commands.py \
-	tests/service/worker/test_failed_writes.py tests/service/worker/test_memory.py
+	tests/service/worker/test_failed_writes.py tests/service/worker/test_memory.py \
+	tests/client/numpy/test_arrays.py
 
 test-lower-bounds: .venv-lowest/ready
 	.venv-lowest/bin/pytest $(ON_OTHER_RELEASES)
@@ -131,7 +132,8 @@ test-torch: .venv-torch/ready
 	tests/client/namespace/test_bad_input.py tests/client/namespace/test_random_programs.py \
 	tests/client/namespace/test_standard_answers.py tests/client/variable tests/client/tracing \
 	tests/client/namespace/test_completeness.py tests/client/autodiff/test_escapes.py \
-	tests/client/autodiff/test_tape.py tests/client/autodiff/test_rules.py tests/client/nn/test_layers.py
+	tests/client/autodiff/test_tape.py tests/client/autodiff/test_rules.py tests/client/nn/test_layers.py \
+	tests/client/numpy
 
 .venv-torch/published: .venv-torch/ready requirements/published.txt
 	.venv-torch/bin/python $(INSTALL) -r requirements/published.txt

@@ -12,6 +12,7 @@ from typing import Any, NoReturn, Self, SupportsIndex
 
 import numpy as np
 
+from afield._array.callers import is_numpy_program
 from afield._connect import connect
 from afield._runtime import open_contexts
 from afield._standard import asarray
@@ -89,6 +90,10 @@ class _Unavailable:
 def load_tensor(values: Array) -> Any:
     """A tensor on the default device."""
     try:
+        frames = () if open_contexts.opened else traceback.walk_stack(sys._getframe())
+        if any(is_numpy_program(frame) for frame, _ in frames):
+            # It is the program's first array.
+            sys.modules["afield.numpy"].makes_tensors()
         return asarray(values)
     except Exception:
         if _must_raise():

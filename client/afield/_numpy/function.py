@@ -21,9 +21,9 @@ from afield_core.ops.by_name import ROWS
 
 # They change nothing that can be seen of a tensor.
 _IGNORED = ("like", "overwrite_input", "subok")
-# NumPy has signatures for its compiled functions only from 2.4. These stand in before that.
+# NumPy has signatures for its compiled functions only from 2.4. Before that these stand in, where
+# no way has all the parameters.
 _SIGNATURES: dict[str, Callable[..., None]] = {
-    "arange": lambda start, stop=None, step=1, dtype=None, *, device=None, like=None: None,
     "array": lambda object, dtype=None, *, copy=True, order="K", subok=0, ndmin=0, like=0: None,
     "asarray": lambda a, dtype=None, order=None, *, device=None, copy=None, like=None: None,
     "bincount": lambda x, /, weights=None, minlength=0: None,
@@ -96,8 +96,10 @@ class Function:
 
     @functools.cached_property
     def _signature(self) -> inspect.Signature:
-        is_missing = self.name in _SIGNATURES and np.lib.NumpyVersion(np.__version__) < "2.4.0"
-        return inspect.signature(_SIGNATURES[self.name] if is_missing else self.own)
+        try:
+            return inspect.signature(self.own)
+        except ValueError:
+            return inspect.signature(_SIGNATURES.get(self.name) or self.ways[-1].function)
 
     def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         for way in self.ways:

@@ -57,11 +57,6 @@ DIFFERENCES = {
     ],
     "it is for NumPy's own use": ["* np.einsum_path(*einsum_call=True)"],
 }
-if IS_TORCH:
-    DIFFERENCES["ties, and signs that are free"] = [
-        *(f"* np.linalg.{name}(*" for name in ("eigh", "svd", "qr")),
-        "[biu]* np.argsort(*",
-    ]
 PATTERNS = [pattern for patterns in DIFFERENCES.values() for pattern in patterns]
 
 

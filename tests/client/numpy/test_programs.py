@@ -1,6 +1,7 @@
 """Whole NumPy programs print the same with the import changed, which is all that they need."""
 
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -73,6 +74,11 @@ def test_the_first_array_connects_once_and_a_pools_process_never(
     assert len(status(cluster.address)["contexts"]) == has_address
     program.tell()
     assert program.wait(60) == 0
+
+
+def test_a_pickle_can_be_the_first_array(ctx, daemons):
+    source = "import pickle, afield.numpy as np; print('sum', pickle.loads(%r).sum())"
+    assert daemons.script(source % pickle.dumps(anp.ones(3))).expect("sum 3.0")
 
 
 def test_inside_a_py_function_it_is_plain_numpy(ctx):
