@@ -12,8 +12,8 @@ from typing import Any, NoReturn, Self, SupportsIndex
 
 import numpy as np
 
-from afield._array.callers import is_numpy_program
 from afield._connect import connect
+from afield._dispatch.call_site import is_in_numpy_program
 from afield._runtime import open_contexts
 from afield._standard import asarray
 from afield._variable import Variable
@@ -90,8 +90,7 @@ class _Unavailable:
 def load_tensor(values: Array) -> Any:
     """A tensor on the default device."""
     try:
-        frames = () if open_contexts.opened else traceback.walk_stack(sys._getframe())
-        if any(is_numpy_program(frame) for frame, _ in frames):
+        if not open_contexts.opened and is_in_numpy_program():
             # It is the program's first array.
             sys.modules["afield.numpy"].makes_tensors()
         return asarray(values)

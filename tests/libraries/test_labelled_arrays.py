@@ -1,6 +1,9 @@
 """xarray, einops, pandas and matplotlib take tensors."""
 
 import io
+import os
+import subprocess
+import sys
 
 import einops
 import numpy as np
@@ -63,6 +66,8 @@ f = pd.DataFrame(VALUES); f["new"] = a[:, 0]; f["one"] = a.sum(); result = f
 pd.DataFrame(VALUES)[a[:, 0] > 0].iloc[np.arange(2)]
 pd.Series(TIMES) * a[:, 0] + a[:, 1] * pd.Series(TIMES) - np.maximum(a[:, 2], pd.Series(TIMES))
 pd.Series(TIMES).groupby(np.arange(12) % 3).agg(np.mean)
+f = pd.DataFrame(VALUES); result = [f.iloc[np.argmax(a[:, 0])], *(f.loc[n] for n in np.arange(2))]
+pd.DataFrame(VALUES)[[each > 0 for each in a[:, 0]]]
 pd.cut(a[:, 0], np.linspace(-3, 3, 4)).value_counts()
 pd.Series(np.where(pd.Series(TIMES) > 9, a[:, 0], np.array(pd.Series(TIMES))))
 pd.DataFrame({"means": [a.mean(), a[0].mean()]}, dtype=float)
@@ -92,6 +97,8 @@ def test_a_series_skips_what_is_missing_as_it_does_in_numpy(ctx):
         lambda axes, x: axes.scatter(x[:, 0], x[:, 1], c=x[:, 2], s=abs(x[:, 0])),
         lambda axes, x: (axes.imshow(x, vmax=x.max()), axes.axhline(x.mean())),
         lambda axes, x: axes.boxplot([x[:, 0], x[:, 1]]),
+        lambda axes, x: (axes.boxplot(x), axes.hist(x), axes.violinplot(x)),
+        lambda axes, x: axes.streamplot(*[np.arange(3)] * 2, x[:3], x[3:6], color=x[:3]),
         lambda axes, x: axes.contourf(x[:9]),
     ],
 )
@@ -105,3 +112,36 @@ def test_matplotlib_draws_the_same_in_a_few_reads(ctx, draw):
         pictures.append(picture.getvalue())
     assert pictures[0] == pictures[1]
     assert ctx.stats().reads - reads < 25
+
+
+OTHERS = """
+import io
+
+import PIL.Image
+import afield.numpy as np
+from scipy import sparse
+from scipy.io import wavfile
+from scipy.sparse import linalg
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import GridSearchCV
+from sklearn.utils.class_weight import compute_class_weight
+
+x = np.random.default_rng(0).random((12, 12))
+labels = np.arange(12) % 3 // 2
+print(PIL.Image.fromarray((x * 255).astype(np.uint8).T).tobytes().hex())
+wavfile.write(file := io.BytesIO(), 8000, x[0].astype(np.float32))
+print(file.getvalue().hex())
+print(linalg.eigsh(x + x.T, 1, v0=x[0])[0].round(9), (x + sparse.eye_array(12)).trace())
+print(GridSearchCV(Ridge(), {"alpha": np.logspace(-1, 1, 3)}, cv=2).fit(x, x[0]).best_params_)
+print(compute_class_weight("balanced", classes=np.unique(labels), y=labels))
+"""
+
+
+@pytest.mark.script
+def test_libraries_that_ask_for_an_ndarray_take_a_tensor():
+    env = {name: value for name, value in os.environ.items() if name != "SCIPY_ARRAY_API"}
+    ours, theirs = (
+        subprocess.check_output([sys.executable, "-c", source], env=env, text=True)
+        for source in (OTHERS, OTHERS.replace("afield.numpy", "numpy"))
+    )
+    assert ours == theirs

@@ -61,11 +61,11 @@ def get_item(x: Tensor, key: Any, /) -> Tensor:
     entry[0], element = planned
     if element:
         result = queue_op(entry, element, ambient.scope)
-        result._origin = x._origin or _weakly(x), key
+        result._origin = _weakly(x), key, x._origin
         return result
     view = queue_op(entry, reshaped[shape], ambient.scope)
     if pattern is POSITION:
-        view._origin = x._origin or _weakly(x), key
+        view._origin = _weakly(x), key, x._origin
     view._storage = storage = x._storage or storage_of(x)
     storage.has_views = True
     return view

@@ -1,12 +1,14 @@
 """Spares the round trips of a program that reads a tensor's elements one by one.
 
-An element or a row knows its *origin*: the tensor that it was taken from, and the index. After a
-few reads of that tensor's parts it is read whole, and the copy serves until its next write.
+An element or a row knows its *origin*: the tensor that it was taken from, the index, and that
+tensor's own origin. After a few reads of a tensor's parts it is read whole, and the copy serves
+until its next write.
 """
 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -52,9 +54,21 @@ def look_up(x: Tensor) -> Array | None:
     return np.array(values)
 
 
+def numbers(x: Tensor) -> Iterator[Any]:
+    """A vector's elements as NumPy's scalars, or as tensors once the loop has written to it."""
+    start, since, count = 0, next_id(), _MOST_BYTES // x.itemsize
+    while start < len(x) and is_unchanged(x, since):
+        for value in (x if len(x) <= count else x[start : start + count]).numpy():
+            if not is_unchanged(x, since):
+                break
+            start += 1
+            yield value
+    yield from map(x.__getitem__, range(start, len(x)))
+
+
 def keep(part: Tensor, whole: Tensor, index: int) -> Tensor:
     """For the parts of a small tensor that may outlive it, as in `list(x * 2)`."""
-    part._origin = whole, index
+    part._origin = whole, index, whole._origin
     return part
 
 
@@ -71,11 +85,15 @@ def _known(x: Any) -> Any:
     return None if any(each is None for each in values) else comparison.kernel(np, *values)
 
 
-def _selected(origin: Any, taken_at: int) -> Any:
-    if type(origin) is tuple:
-        values = _selected(origin[0], taken_at)
-        return None if values is None else values[origin[1]]
-    whole = origin() if type(origin) is weakref.ref else origin
+def _selected(origin: tuple[Any, Any, Any], taken_at: int) -> Any:
+    source, key, further = origin
+    values = _selected(further, taken_at) if further else None
+    if values is None:
+        values = _copy_of(source() if type(source) is weakref.ref else source, taken_at)
+    return None if values is None else values[key]
+
+
+def _copy_of(whole: Tensor | None, taken_at: int) -> Array | None:
     if whole is None or whole._origin is NEVER:
         return None
     if whole.nbytes > _MOST_BYTES or not is_unchanged(whole, taken_at):

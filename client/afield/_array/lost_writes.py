@@ -4,12 +4,12 @@ Some of their code offers a foreign array no protocol. There, only the caller's 
 what is being done with it.
 """
 
-import dis
 import random
 import threading
 from types import FrameType
 
 from afield._array.callers import library_of
+from afield._dispatch.bytecode import called_names
 
 # What libraries convert their input with. Their compiled code may need a writable buffer.
 _CONVERSIONS = frozenset(
@@ -32,17 +32,9 @@ def would_alias(caller: FrameType, copy: bool | None) -> bool:
         return not copy or name == "filled"
     if library_of(caller) == "numpy":
         return not copy and name not in _CONVERSIONS
-    return not _ITERATORS.isdisjoint(caller.f_code.co_names) and _calls_iterator(caller)
-
-
-def _calls_iterator(caller: FrameType) -> bool:
-    """NumPy's iterators are compiled. A call starts where the name that it calls does."""
-    starts = [
-        (each, each.positions and (each.positions.lineno, each.positions.col_offset))
-        for each in dis.get_instructions(caller.f_code)
-    ]
-    current = [start for each, start in starts if each.offset <= caller.f_lasti][-1]
-    return any(start == current and str(each.argval) in _ITERATORS for each, start in starts)
+    # NumPy's iterators are compiled, and have no frame.
+    may_call = not _ITERATORS.isdisjoint(caller.f_code.co_names)
+    return may_call and not _ITERATORS.isdisjoint(called_names(caller.f_code, caller.f_lasti))
 
 
 def refuse_as_output(tensor: object, caller: FrameType) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from afield._array import known_values
-from afield._dispatch import apply
+from afield._dispatch import apply, lost_gradients
 from afield._dispatch.arguments import integers
 from afield._dispatch.late_bound import namespace
 from afield._dispatch.lost_gradients import open_tapes
@@ -105,10 +105,11 @@ def resize(x: Tensor, *shape: Any, refcheck: bool = True) -> None:
         return _become(x, x.reshape(lengths, order=order))
     if _is_view(x):
         raise ValueError("a view cannot be resized in place. Use np.resize.")
-    resized = namespace.zeros(lengths, x.dtype, order=order, device=x.device)  # type: ignore[call-arg]
-    kept = min(x.size, resized.size)
-    resized.ravel(order)[:kept] = x.ravel(order)[:kept]
-    _become(x, resized.copy("K"))
+    with namespace.device(x.device):
+        resized = namespace.zeros(lengths, x.dtype).copy(order)
+        kept = min(x.size, resized.size)
+        resized.ravel(order)[:kept] = x.ravel(order)[:kept]
+        _become(x, resized.copy("K"))
     return None
 
 
@@ -128,6 +129,15 @@ def _become(x: Tensor, other: Tensor) -> None:
     x._placed, x._storage = other._placed, other._storage
     # Its rows were taken by the old shape.
     x._origin = known_values.NEVER
+    lost_gradients.reshaped_at[0] = x._id
+    _forget_traces(x)
+
+
+def _forget_traces(x: Tensor) -> None:
+    """Their guards take a tensor's shape and flags for fixed."""
+    session = x.device._session
+    for function in list(session.functions):
+        function.forget(session)
 
 
 def setflags(x: Tensor, write: Any = None, align: Any = None, uic: Any = None) -> None:
@@ -137,6 +147,7 @@ def setflags(x: Tensor, write: Any = None, align: Any = None, uic: Any = None) -
     if type(x) is not namespace.Tensor or (write and _is_view(x)):
         raise ValueError("a view cannot be made writable, nor a variable read-only. Use a copy.")
     x._set_spec(x._spec._replace(readonly=not write))
+    _forget_traces(x)
 
 
 class Flags:

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from afield import _dispatch
-from afield._array import callers
 from afield._array.methods import store
 from afield._dispatch import shortcuts
-from afield._dispatch.call_site import calling_frame
+from afield._dispatch.call_site import calling_frame, is_numpy_program
 from afield._dispatch.handle import Handle
 from afield._dispatch.late_bound import namespace
 from afield._runtime import ambient_state
@@ -30,6 +29,7 @@ ACCEPTED = (Handle, float, int, complex, np.ndarray, np.number, np.bool, list, t
 _NUMBERS = frozenset({float, int, np.float64})
 _OF_NUMPY = np.ndarray, np.generic
 _SCALARS = (float, int, complex, np.number, np.bool)
+_OPERATORS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv", "pow": "pow"}
 _REPEATABLE = frozenset({list, tuple})
 
 _current_ambient = ambient_state.current.get
@@ -49,8 +49,18 @@ def _takes(other: Any) -> bool:
         return isinstance(other, ACCEPTED)
     if isinstance(other, np.ndarray) and type(other) is not np.ndarray:
         # A masked array or a matrix has operators of its own.
-        return not callers.is_numpy_program(calling_frame())
+        return not is_numpy_program(calling_frame())
     return other.dtype.newbyteorder("=") in NAME_OF
+
+
+def _on_client(op: Op, *operands: Any) -> Any:
+    """In a NumPy program, a date, a fraction or a sparse matrix meets NumPy's own array."""
+    name = _OPERATORS.get(op.name.removeprefix("scalar_"))
+    has_protocol = all(hasattr(x, "__array_ufunc__") for x in operands)
+    if name is None or has_protocol or not is_numpy_program(calling_frame()):
+        return NotImplemented
+    values = [x.to_numpy()[()] if isinstance(x, namespace.Tensor) else x for x in operands]
+    return getattr(operator, name)(*values)
 
 
 def _are_scalars(*operands: Any) -> bool:
@@ -76,14 +86,14 @@ def issuing(op: Op, **attributes: Any) -> Callable[[Unary], Unary]:
 
 def forward(op: Op) -> Operator:
     def method(self: Tensor, other: Operand, /) -> Any:
-        return _dispatch.apply(op, self, other) if _takes(other) else NotImplemented
+        return _dispatch.apply(op, self, other) if _takes(other) else _on_client(op, self, other)
 
     return shortcuts.binary(op, method)
 
 
 def reflected(op: Op) -> Operator:
     def method(self: Tensor, other: Operand, /) -> Any:
-        return _dispatch.apply(op, other, self) if _takes(other) else NotImplemented
+        return _dispatch.apply(op, other, self) if _takes(other) else _on_client(op, other, self)
 
     return shortcuts.binary(op, method, is_reflected=True)
 
@@ -93,10 +103,10 @@ def multiplying(op: Op, *, is_reflected: bool) -> Operator:
         if type(other) in _REPEATABLE and not self.shape and self.dtype.kind in "iu":
             # `[0] * count` repeats the list, as it does when `count` is a NumPy integer.
             return operator.mul(other, int(self))
-        if not _takes(other):
-            return NotImplemented
-        is_own = not self.shape and _is_complex(self, other) and _are_scalars(self, other)
         operands = (other, self) if is_reflected else (self, other)
+        if not _takes(other):
+            return _on_client(op, *operands)
+        is_own = not self.shape and _is_complex(self, other) and _are_scalars(self, other)
         return _dispatch.apply(ops.SCALAR_MULTIPLY if is_own else op, *operands)
 
     return shortcuts.binary(op, method, is_reflected=is_reflected)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from afield._array import callers
+from afield._dispatch.call_site import calling_frame, is_in_numpy_program, is_numpy_program
 from afield._dispatch.late_bound import namespace
 from afield._runtime.context_failures import only_shown
 from afield_core.errors import PerformanceWarning
@@ -23,14 +22,14 @@ _PREFIX = "Tensor("
 
 
 def describe(x: Tensor) -> str:
-    if callers.is_numpy_program(callers.beyond_standard_library(sys._getframe().f_back)):
+    if is_in_numpy_program():
         return _text(x, functools.partial(_as_in_numpy, x))
     values = _text(x, functools.partial(np.array2string, separator=", ", prefix=_PREFIX))
     return f"{_PREFIX}{values}, shape={x.shape}, dtype={x.dtype}, device={x.device})"
 
 
 def show(x: Tensor) -> str:
-    return _text(x, str)
+    return _text(x, str, may_raise=is_numpy_program(calling_frame()))
 
 
 def _as_in_numpy(x: Tensor, values: Array) -> str:
@@ -38,19 +37,20 @@ def _as_in_numpy(x: Tensor, values: Array) -> str:
     return text.replace(f"shape={values.shape}", f"shape={x.shape}")
 
 
-def _text(x: Tensor, format_values: Callable[[Array], str]) -> str:
+def _text(x: Tensor, format_values: Callable[[Array], str], *, may_raise: bool = False) -> str:
     options = np.get_printoptions()
     summarised = x.ndim and x.size > options["threshold"]
     try:
-        with only_shown():
+        with contextlib.nullcontext() if may_raise else only_shown():
             values = (_edges(x, options["edgeitems"]) if summarised else x).numpy()
-    except PerformanceWarning:
-        raise
     except Exception as error:
+        if may_raise or isinstance(error, PerformanceWarning):
+            raise
         # Debuggers and tracebacks print tensors, and must get to show the failed ones too.
         headline = str(error).partition("\n")[0]
         return f"<{type(error).__name__}: {headline}>"
-    with np.printoptions(threshold=0) if summarised else contextlib.nullcontext():
+    always_summarising: Any = options | {"threshold": 0}
+    with np.printoptions(**always_summarising) if summarised else contextlib.nullcontext():
         return format_values(values)
 
 

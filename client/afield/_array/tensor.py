@@ -30,8 +30,10 @@ from afield._array.methods import Order, store
 from afield._array.operators import ACCEPTED, arithmetic, equality, forward
 from afield._dispatch import basic_indexing, lost_gradients, transfer
 from afield._dispatch.arguments import Integers, integer, integers
+from afield._dispatch.call_site import is_numpy_program
 from afield._dispatch.handle import Handle
 from afield._dispatch.late_bound import namespace
+from afield._runtime import ambient_state
 from afield._runtime.device import Device
 from afield_core.dtypes import NAME_OF
 from afield_core.ops import elementwise, views
@@ -177,10 +179,17 @@ class Tensor(Handle):
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
-        if self.shape and callers.needs_all_values(sys._getframe().f_back):
-            return iter(self._download_implicitly("iteration by a library"))
+        caller, ambient = sys._getframe().f_back, ambient_state.current.get()
+        is_recorded = lost_gradients.open_tapes or ambient.trace or type(self) is not Tensor
+        are_floats = self.dtype.kind in "fc"
+        if (
+            self.ndim == 1
+            and not is_recorded
+            and callers.wants_numbers(caller, are_floats=are_floats)
+        ):
+            return known_values.numbers(self)
         parts = map(self.__getitem__, places := range(len(self)))
-        if type(self) is not Tensor or self._origin or self.nbytes > known_values.BYTES_A_READ:
+        if type(self) is not Tensor or self.nbytes > known_values.BYTES_A_READ:
             return parts
         return map(known_values.keep, parts, itertools.repeat(self), places)
 
@@ -191,6 +200,10 @@ class Tensor(Handle):
 
     def __contains__(self, value: Any, /) -> bool:
         return isinstance(value, ACCEPTED) and bool(namespace.any(self == value))
+
+    def __bytes__(self) -> bytes:
+        is_count = self._placed.is_scalar and self.dtype.kind in "iu"
+        return bytes(int(self)) if is_count else self.numpy().tobytes()
 
     def __bool__(self) -> bool:
         if self.size != 1:
@@ -236,7 +249,8 @@ class Tensor(Handle):
     __str__ = printing.show
 
     def __format__(self, specification: str, /) -> str:
-        if not specification:
+        is_number = self._placed.is_scalar and is_numpy_program(sys._getframe().f_back)
+        if not (specification or is_number):
             return str(self)
         if self.shape:
             raise TypeError(f"only a 0-d tensor takes a format, not one of shape {self.shape}")
@@ -275,6 +289,25 @@ class Tensor(Handle):
         if lost_writes.would_alias(caller, copy):
             values.setflags(write=False)
         return np.asarray(values, dtype)
+
+    def to_numpy(self) -> Array:
+        """An implicit download, by the name that matplotlib asks a foreign array for one."""
+        return self._download_implicitly("conversion to a NumPy array")
+
+    @property
+    def data(self) -> memoryview:
+        """A read-only download, for a NumPy program or for SciPy's writers of files."""
+        caller = sys._getframe(1)
+        if not (is_numpy_program(caller) or caller.f_globals.get("__package__") == "scipy.io"):
+            raise AttributeError("a tensor's memory is on a worker. Use .numpy().data.")
+        return self.to_numpy().data.toreadonly()
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        # Given strides, Pillow calls `tobytes`. NumPy would want an address.
+        if callers.library_of(sys._getframe(1)) != "PIL":
+            raise AttributeError("__array_interface__")
+        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "strides": ()}
 
     def __array_function__(
         self,
@@ -339,8 +372,8 @@ class Tensor(Handle):
         stable: bool | None = None,
     ) -> Tensor:
         """The positions that sort the tensor. It is stable by default, except in `afield.numpy`."""
-        if kind is None and stable is None:
-            stable = not callers.is_numpy_program(sys._getframe().f_back)
+        if not is_numpy_program(sys._getframe().f_back):
+            kind, stable = None, stable is not False
         return namespace.argsort(self, axis, kind, order, stable=stable)  # type: ignore[call-arg, arg-type, misc]
 
     def astype(
@@ -356,7 +389,7 @@ class Tensor(Handle):
         Where a NumPy program asks for one that no tensor can hold, it is a download.
         """
         dtype = np.dtype(dtype)
-        if dtype not in NAME_OF and callers.is_numpy_program(sys._getframe().f_back):
+        if dtype not in NAME_OF and is_numpy_program(sys._getframe().f_back):
             values = self._download_implicitly(f"a conversion to {dtype}")
             converted: Any = values.astype(dtype, order, casting)
             return converted[()] if self._placed.is_scalar else converted  # type: ignore[no-any-return]
@@ -367,6 +400,7 @@ class Tensor(Handle):
 
     def byteswap(self, inplace: bool = False) -> Tensor:
         """The tensor with the bytes of each number in reverse order."""
+        lost_gradients.check_read(self, "byteswap")
         width = self.real.itemsize
         swapped = self.flatten().view(np.uint8).reshape(-1, width)[:, ::-1].flatten()
         swapped = swapped.view(self.dtype).reshape(self.shape)
@@ -420,6 +454,7 @@ class Tensor(Handle):
 
     def getfield(self, dtype: DTypeLike, offset: int = 0) -> Tensor:
         """A view of the bytes at `offset` in each element, as that dtype."""
+        lost_gradients.check_read(self, "getfield")
         width = np.dtype(dtype).itemsize
         if not 0 <= offset <= self.itemsize - width:
             raise ValueError(f"{width} bytes at {offset} do not fit in an element of {self.dtype}")

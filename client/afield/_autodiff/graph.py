@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 from weakref import proxy
 
+from afield._array.known_values import NEVER
 from afield._autodiff.other_threads import OtherThreads
 from afield._dispatch import apply
 from afield._dispatch.call_site import calling_site
@@ -104,6 +105,16 @@ class Graph:
     def source(self, shared: Handle, site: str) -> Value:
         """The value of a watched tensor, or of a variable that the block may not have read."""
         return self.values.setdefault(shared._id, Value(next_id(), site))
+
+    def refuse_reshaped(self) -> None:
+        """Setting a tensor's shape gives it a new id, which is later than the ops that used it."""
+        for event in (node.event for node in self.nodes if node.event.bindings is None):
+            tensors = [x for x in (*event.operands, *event.results) if isinstance(x, Handle)]
+            if any(x._origin is NEVER and x._id > event.when for x in tensors):
+                raise GradientError(
+                    f"a tensor of {event.op.name} at {event.site} has had its shape set since. "
+                    "Use reshape, which gives a new tensor."
+                )
 
     def follows(self, tensor: Handle) -> bool:
         """Whether the block has made it depend on a source. Other threads may ask."""

@@ -93,6 +93,8 @@ class GradientTape:
         if unconnected not in ("none", "zero"):
             raise ValueError(f'unconnected is "none" or "zero", not {unconnected!r}')
         graph, started = self._usable_graph(), next_id()
+        if lost_gradients.reshaped_at[0] > self._made_at:
+            graph.refuse_reshaped()
         if self._trace:
             self._trace.note_tape(self._made_at)
         leaves, nesting = trees.flatten(sources)

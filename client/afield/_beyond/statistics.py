@@ -43,6 +43,7 @@ __all__ = [
 
 
 def _reduce(op: Op, *operands: Operand, axis: Axes, keepdims: bool, **options: Any) -> Tensor:
+    axis = tuple(axis) if isinstance(axis, list) else axis
     return apply(op, *operands, axis=arguments.axes(axis), keepdims=bool(keepdims), **options)
 
 

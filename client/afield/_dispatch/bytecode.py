@@ -81,6 +81,17 @@ def _accesses(code: CodeType) -> Iterator[tuple[str, object, int | None]]:
                 yield verb, place, line
 
 
+@functools.lru_cache(1024)
+def called_names(code: CodeType, offset: int) -> frozenset[str]:
+    """The names in the `a.b` of a running call `a.b(x)`. They start where the call does."""
+    starts = [
+        (each, each.positions and (each.positions.lineno, each.positions.col_offset))
+        for each in dis.get_instructions(code)
+    ]
+    current = [start for each, start in starts if each.offset <= offset][-1]
+    return frozenset(str(each.argval) for each, start in starts if start == current)
+
+
 def end_of_handler(error: BaseException) -> str:
     """The instruction that ends the `except`, `finally` or `with` that is running for `error`.
 

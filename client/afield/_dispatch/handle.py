@@ -10,6 +10,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, Final, Self
 
 from afield._dispatch import lost_gradients
+from afield._dispatch.call_site import as_in_numpy
 from afield._dispatch.late_bound import namespace
 from afield._runtime import ambient_state, awaiting, habits, waiting
 from afield._runtime.device import Device
@@ -156,7 +157,11 @@ class Handle:
         request = stream.ask(opcode, self._id, scope=scope, flush=False)
         began_at = perf_counter()
         stream.scopes.wait((request,), scope, timeout_s, stream.flush)
-        outcome = stream.outcome_of(request)
+        try:
+            outcome = stream.outcome_of(request)
+        except (ArithmeticError, IndexError, ValueError) as error:
+            as_in_numpy(error)
+            raise
         habits.note_read(stream, perf_counter() - began_at)
         return outcome
 

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 # The tapes of all threads, once for each block that is open.
 open_tapes: list[weakref.ref[GradientTape]] = []
+# When a tensor's shape was last set in place.
+reshaped_at = [0]
 # Those whose block this thread or task is in. None until it has been in one.
 _entered: ContextVar[tuple[GradientTape, ...] | None] = ContextVar("afield tapes", default=None)
 # Inside a custom gradient's function: the tape that it answers to, and who is told of a read.

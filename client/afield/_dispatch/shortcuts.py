@@ -114,6 +114,11 @@ def find(signature: Signature, caller: FrameType) -> Planned | None:
     return _planned(signature) or adapt(signature)
 
 
+def _are_numbers(*sides: Any) -> bool:
+    """An array may change, and a truth value may be a comparison, with a chain of others behind."""
+    return not any(type(x) is np.ndarray or getattr(x, "dtype", None) == bool for x in sides)  # noqa: E721
+
+
 def unary(op: Op, general: _Function, **attributes: Any) -> _Function:
     """Where `general(x)` issues the op on `x`, with these attributes in this order."""
     options, is_view = attributes_key(attributes), op.effect is Effect.VIEW
@@ -217,7 +222,7 @@ def binary(op: Op, general: _Function, *, is_reflected: bool = False) -> _Functi
             return general(x1, x2)
         entry = [plan, 0, sent, x1._id] if is_reflected else [plan, 0, x1._id, sent]
         result = queue_op(entry, placed, ambient.scope)
-        if compares and x1._origin is not None and not (result.shape or type(x2) is np.ndarray):
+        if compares and x1._origin is not None and not result.shape and _are_numbers(x1, x2):
             result._origin = op, x1, x2
         return result
 

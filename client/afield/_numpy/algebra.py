@@ -43,7 +43,8 @@ def einsum(*operands: Any, out: Any = None, optimize: Any = False, **kwargs: Any
     if dtype is not None:
         arrays = [xp.asarray(x).astype(dtype, casting=casting, copy=False) for x in arrays]
     result = products.einsum(subscripts, *arrays, optimize=optimize, **kwargs)
-    return store(laid_out(result, order), out)
+    # NumPy gives a view whatever the order.
+    return store(result if result._storage else laid_out(result, order), out)
 
 
 def cross(

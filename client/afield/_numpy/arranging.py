@@ -16,8 +16,9 @@ from afield._array.tensor import Operand, Tensor
 from afield._beyond import products, shapes
 from afield._dispatch import apply
 from afield._dispatch.arguments import Integers, integer, integers, optional_integers
+from afield._dispatch.subscripts import holds_tensors
 from afield._numpy import on_client, on_worker
-from afield._numpy.creation import along, with_rank
+from afield._numpy.creation import on_axis, with_rank
 from afield_core.ops import layout
 
 __all__ = [
@@ -234,6 +235,9 @@ def take(a: Operand, indices: Operand, axis: int | None = None, *, mode: str) ->
 def within(indices: Any, length: int, mode: str) -> Any:
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
+    # A narrow dtype may not hold the length, and a truth value counts as 0 or 1.
+    is_tensor = holds_tensors(indices)
+    indices = xp.asarray(indices, np.intp) if is_tensor else np.asarray(indices, np.intp)
     if mode == "raise":
         return indices
     return np.mod(indices, length) if mode == "wrap" else np.clip(indices, 0, length - 1)
@@ -262,7 +266,7 @@ def ix_(*args: Operand) -> tuple[Tensor, ...]:
     if any(line.ndim != 1 for line in lines):
         raise ValueError("each index of ix_ must have one axis")
     lines = [xp.nonzero(line)[0] if line.dtype.kind == "b" else line for line in lines]
-    return tuple(along(line, axis, len(lines)) for axis, line in enumerate(lines))
+    return tuple(on_axis(line, axis, len(lines)) for axis, line in enumerate(lines))
 
 
 def unravel_index(indices: Operand, shape: Integers, order: str = "C") -> tuple[Tensor, ...]:

@@ -29,6 +29,9 @@ def laid_out(x: Tensor, order: str | None) -> Tensor:
         return laid_out(x.T, "C").T
     if order not in ("C", "c") or not x.ndim:
         return x
+    if x._spec.readonly:
+        # A copy is writable, so only the worker can say which it is to be.
+        return x if x.flags.c_contiguous else x.copy()
     return x.ravel().reshape(x.shape)
 
 
@@ -150,11 +153,11 @@ def meshgrid(
     if indexing == "xy":
         axes[:2] = axes[1::-1]
     vectors = [xp.asarray(x, copy=copy or None) for x in xi]
-    lines = tuple(along(x, axis, len(xi)) for axis, x in zip(axes, vectors, strict=True))
+    lines = tuple(on_axis(x, axis, len(xi)) for axis, x in zip(axes, vectors, strict=True))
     return lines if sparse else xp.broadcast_arrays(*lines)
 
 
-def along(line: Tensor, axis: int, rank: int) -> Tensor:
+def on_axis(line: Tensor, axis: int, rank: int) -> Tensor:
     """Its elements along one of that many axes."""
     return line.reshape([-1 if each == axis else 1 for each in range(rank)])
 
@@ -162,7 +165,7 @@ def along(line: Tensor, axis: int, rank: int) -> Tensor:
 def indices(dimensions: Integers, dtype: DTypeLike = int, sparse: bool = False) -> Any:
     """The index of each element of a grid, along each axis."""
     shape, dtype = integers(dimensions), np.dtype(dtype)
-    lines = [along(xp.arange(n, dtype=dtype), axis, len(shape)) for axis, n in enumerate(shape)]
+    lines = [on_axis(xp.arange(n, dtype=dtype), axis, len(shape)) for axis, n in enumerate(shape)]
     if sparse:
         return tuple(lines)
     return xp.stack([xp.broadcast_to(x, shape) for x in lines]) if lines else xp.zeros(0, dtype)

@@ -89,7 +89,7 @@ def trapezoid(y: Operand, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tenso
     if x is not None:
         x = xp.asarray(x)
         dx = (
-            creation.along(xp.diff(x), axis, y.ndim)
+            creation.on_axis(xp.diff(x), axis, y.ndim)
             if x.ndim == 1
             else xp.diff(x, axis=axis - y.ndim)
         )
@@ -125,7 +125,7 @@ def _slopes(f: Tensor, axis: int, spacing: Any, edge_order: int) -> Tensor:
         points = spacing if isinstance(spacing, Tensor) else np.asarray(spacing)
         steps = np.diff(points.astype(float) if points.dtype.kind in "iu" else points)
         is_even = (steps == steps[0]).all()
-        spacing = steps[0] if is_even else creation.along(steps, axis, f.ndim)  # type: ignore[arg-type]
+        spacing = steps[0] if is_even else creation.on_axis(steps, axis, f.ndim)  # type: ignore[arg-type]
     head, tail = (
         [part(f, n, n + 1) for n in range(3)],
         [part(f, n, n + 1 or None) for n in (-3, -2, -1)],

@@ -137,7 +137,13 @@ class Function:
             if (result := way.call_by_name(plain, list(parameters))) is NotImplemented:
                 continue
             if self.creates and given != plain:
-                return laid_out(with_rank(result, given.get("ndmin", 0)), given.get("order"))
+                order, is_new = given.get("order"), not any(x is result for x in given.values())
+                result = with_rank(result, given.get("ndmin", 0))
+                return (
+                    result.copy(order)
+                    if is_new and order in ("C", "F")
+                    else laid_out(result, order)
+                )
             # With another dtype, NumPy's own rules say what is computed in which.
             fits = out is None or (result.dtype, result.shape) == (out.dtype, out.shape)
             if fits or self.name not in ROWS:

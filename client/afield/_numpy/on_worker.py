@@ -13,7 +13,7 @@ from afield._dispatch.handle import Handle
 from afield._numpy.on_client import survey
 from afield._runtime.device import Device
 from afield_core.dtypes import UnsupportedDTypeError, canonical
-from afield_core.ops.by_name import LIST, OPERAND, SCALAR, TUPLE, WRITERS, more_ops
+from afield_core.ops.by_name import LIST, ON_A_COPY, OPERAND, SCALAR, TUPLE, more_ops
 
 # A longer list of numbers is data, and is uploaded.
 _LONGEST_LISTED = 32
@@ -24,7 +24,7 @@ def call(name: str, /, *args: Any, device: Device | None = None, **kwargs: Any) 
     """Required arguments go by position, and the others by name. Several results are a tuple."""
     if kwargs.get("dtype") is not None:
         kwargs["dtype"] = canonical(kwargs["dtype"])
-    out = args[name.startswith("ufunc.")] if name in WRITERS else kwargs.get("out")
+    out = args[name.startswith("ufunc.")] if name in ON_A_COPY else kwargs.get("out")
     outs = out if type(out) is tuple else () if out is None else (out,)
     for each in outs:
         require_output(each)
@@ -39,7 +39,7 @@ def call(name: str, /, *args: Any, device: Device | None = None, **kwargs: Any) 
     results = given if type(given) is list else [given]
     if outs:
         results = [store(*pair) for pair in zip(results, outs, strict=True)]
-    if name in WRITERS:
+    if name in ON_A_COPY:
         return None
     return tuple(results) if type(given) is list else results[0]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from afield._array import callers
 from afield._dispatch import apply
-from afield._dispatch.call_site import calling_frame
+from afield._dispatch.call_site import calling_frame, is_numpy_program
 from afield._dispatch.handle import Handle
 from afield._numpy import on_client, table, ufuncs
 from afield._numpy.function import WRITERS, Function, out_of
@@ -64,7 +64,7 @@ def array_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, An
     if found & FOREIGN:
         if any(map(_wraps_tensors, inputs)):
             return NotImplemented
-        if not callers.is_numpy_program(calling_frame()):
+        if not is_numpy_program(calling_frame()):
             unmasked(inputs)
     return ufuncs.run_or_download(ufunc, method, inputs, options, found)
 

@@ -202,7 +202,7 @@ def publish(names: dict[str, Any], prefix: str) -> None:
         found[name] = like if path in _AS_WIDE else named(_widened(path), name, module, like)
     if not prefix:
         made = {ufunc: _ufunc(ufunc) for ufunc in set(UFUNCS.values())}
-        for name, ufunc in sorted(UFUNCS.items(), key=lambda pair: pair[0] in _OWN):
+        for name, ufunc in sorted(UFUNCS.items(), key=lambda pair: pair[0] in vars(_standard)):
             like = _OWN.get(name) or getattr(linalg, name, ufunc)
             found[name] = named(made[ufunc], name, module, like)
     names |= found

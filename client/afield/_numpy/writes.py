@@ -12,7 +12,7 @@ from afield._array.flat import Flat
 from afield._array.methods import require_output
 from afield._array.tensor import Operand, Tensor
 from afield._numpy.arranging import within
-from afield._numpy.creation import along
+from afield._numpy.creation import on_axis
 
 __all__ = ["copyto", "put", "put_along_axis"]
 
@@ -25,7 +25,9 @@ def copyto(dst: Tensor, src: Operand, casting: Any = "same_kind", where: Operand
     np.copyto(np.empty((), dst.dtype), model, casting)
     if where is True:
         dst[...] = source
-    else:
+        return
+    # Elements outside the mask are cast too.
+    with np.errstate(all="ignore"):
         dst[...] = xp.where(as_mask(where), xp.asarray(source, dst.dtype), dst)
 
 
@@ -50,7 +52,7 @@ def put_along_axis(arr: Tensor, indices: Operand, values: Operand, axis: int | N
         raise ValueError(f"indices of shape {indices.shape} do not match shape {arr.shape}")
     if axis is None:
         return put(arr, indices, xp.broadcast_to(values, indices.shape))
-    key = [along(xp.arange(n, device=arr.device), at, arr.ndim) for at, n in enumerate(arr.shape)]
+    key = [on_axis(xp.arange(n, device=arr.device), at, arr.ndim) for at, n in enumerate(arr.shape)]
     key[normalize_axis_index(axis, arr.ndim)] = indices
     arr[tuple(key)] = values
     return None

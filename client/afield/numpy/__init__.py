@@ -13,13 +13,13 @@ if TYPE_CHECKING:
     from numpy import *  # noqa: F403
 else:
     from afield._numpy import classes, grids
-    from afield.numpy import _files, _functions, _json, fft, lib, linalg, random
+    from afield.numpy import _files, _functions, _iterator, _json, fft, lib, linalg, random
     from afield.numpy._first_use import makes_tensors
     from afield.numpy._submodules import NumPysModules
 
     sys.meta_path.insert(0, NumPysModules())
     _json.allow_scalars()
     _own = {"fft": fft, "lib": lib, "linalg": linalg, "random": random}
-    _own |= {"frombuffer": _files.frombuffer, "load": _files.load}
+    _own |= {"frombuffer": _files.frombuffer, "load": _files.load, "nditer": _iterator.nditer}
     _own |= classes.classes(__name__, makes_tensors) | grids.grids(makes_tensors)
     _functions.publish(globals(), "", **_own)

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from afield._array import callers, methods
+from afield._array import methods
+from afield._dispatch.call_site import numpy_names
 from afield._numpy import on_client, table, ufuncs
 from afield._numpy.function import without_cpu
 from afield._numpy.on_client import TENSOR, survey
@@ -84,4 +85,4 @@ def publish(names: dict[str, Any], prefix: str, **own: Any) -> None:
     names |= {name: vars(source)[name] for name in public if name in vars(source)} | own
     names |= {"__all__": public, "__dir__": lambda: sorted({*names, *public})}
     names["__getattr__"] = functools.partial(getattr, source)
-    callers.numpy_names.update(map(id, (sys.modules[module], *own.values())))
+    numpy_names.update(map(id, (sys.modules[module], *own.values())))

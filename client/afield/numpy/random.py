@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from afield._array.tensor import Tensor
+from afield._dispatch.call_site import numpy_names
 from afield._dispatch.subscripts import holds_tensors
 from afield.numpy import _draws
 
@@ -93,3 +94,4 @@ def __getattr__(name: str) -> Any:
 for _name in __all__:
     if _name not in globals():
         globals()[_name] = _legacy(_name) if _name.islower() else getattr(np.random, _name)
+numpy_names.update(id(globals()[name]) for name in __all__ if name.islower())

@@ -85,7 +85,7 @@ def _run(name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         function, args = getattr(UFUNCS[args[0]], name.removeprefix("ufunc.")), args[1:]
     else:
         function = operator.attrgetter(name)(np)
-    if name in WRITERS:
+    if name in ON_A_COPY:
         function(target := np.copy(args[0]), *args[1:], **kwargs)
         return target
     return function(*args, **kwargs)
@@ -212,6 +212,10 @@ def _squared(m: Any, y: Any = (), rowvar: bool = True, **_: Any) -> float:
     return float(sum(lengths) ** 2)
 
 
+def _spread(*given: Any) -> float:
+    return math.prod(broadcast(*map(np.shape, given)))
+
+
 def _pairs(*given: Any, **_: Any) -> float:
     return math.prod(map(_elements, given)) / 10
 
@@ -254,7 +258,7 @@ def _moving(name: str, *places: int) -> Gradient:
 
 def _partition_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     """Operand and result hold the same values, so an element has the same rank in both."""
-    axis = _call(range(at.count), **at.attributes)[1].get("axis", -1)
+    axis = _call([*map(at.operand, range(at.count))], **at.attributes)[1].get("axis", -1)
     by_rank = xp.take_along_axis(g, xp.argsort(at.result(), axis), axis)
     ranks = xp.argsort(xp.argsort(at.operand(0), axis), axis)
     return xp.reshape(xp.take_along_axis(by_rank, ranks, axis), at.shape(0))
@@ -265,7 +269,7 @@ def _rows(names: str, row: Row) -> dict[str, Row]:
 
 
 # They change their first argument. Here they change a copy, which is the result.
-WRITERS = frozenset({"fill_diagonal", "place", "putmask", "ufunc.at"})
+ON_A_COPY = frozenset({"fill_diagonal", "place", "putmask", "ufunc.at"})
 ROWS: dict[str, Row] = {
     **_rows(
         """all any argmax argmin max mean median min nanargmax nanargmin nanmax nanmean nanmedian
@@ -274,7 +278,7 @@ ROWS: dict[str, Row] = {
     ),
     **_rows("i0 fill_diagonal putmask round", Row(_same)),
     **_rows(
-        """clip compress concatenate cumprod cumsum cumulative_prod cumulative_sum digitize fix
+        """compress concatenate cumprod cumsum cumulative_prod cumulative_sum digitize fix
         isin isneginf isposinf lexsort nancumprod nancumsum packbits place
         setdiff1d setxor1d stack take trace ufunc.at union1d
         unique_values fft.fft fft.fft2 fft.fftn fft.hfft fft.ifft fft.ifft2 fft.ifftn fft.ihfft
@@ -285,7 +289,10 @@ ROWS: dict[str, Row] = {
         "nanpercentile nanquantile percentile quantile",
         Row(
             size=lambda a, q, axis=None, **_: _elements(q) * math.prod(_reduced(a, axis)),
-            work=lambda a, q, **_: np.size(a) + _elements(q) * np.size(a) / 50,
+            # Some go through the rows in Python.
+            work=lambda a, q, axis=None, **_: (
+                _elements(q) * np.size(a) / 50 + 1000 * math.prod(_reduced(a, axis))
+            ),
         ),
     ),
     **_rows("bartlett blackman hamming hanning kaiser", Row(_window, lambda length, *_: length)),
@@ -303,10 +310,11 @@ ROWS: dict[str, Row] = {
         ),
         gradient=_moving("choose", 1),
     ),
+    "clip": Row(size=lambda *given, **named: _spread(*given, *named.values())),
     "cross": Row(size=lambda a, b, **_: math.prod(broadcast(np.shape(a)[:-1], np.shape(b)[:-1]))),
     "delete": Row(gradient=_moving("delete", 0)),
     "einsum": Row(work=_pairs),
-    "geomspace": Row(size=lambda start, stop, num=50, **_: num * _elements(start, stop) / 2),
+    "geomspace": Row(size=lambda start, stop, num=50, **_: num * _spread(start, stop)),
     "histogram_bin_edges": Row(size=lambda a, bins=10, **_: np.ndim(bins) or float(bins)),
     "histogram2d": Row(size=lambda *_, bins=10, **__: _cells(2, bins), results=lambda *_, **__: 3),
     "histogramdd": Row(
@@ -325,9 +333,7 @@ ROWS: dict[str, Row] = {
         work=lambda x, y, deg, **_: np.size(y) * (deg + 1) ** 2 / 10,
         results=lambda *_, full=False, cov=False, **__: 5 if full else 2 if cov else 1,
     ),
-    "ravel_multi_index": Row(
-        size=lambda index, dims, **_: math.prod(broadcast(*map(np.shape, leaves(index))))
-    ),
+    "ravel_multi_index": Row(size=lambda index, dims, **_: _spread(*leaves(index))),
     "roots": Row(size=lambda p: np.size(p) ** 2, work=lambda p: np.size(p) ** 3),
     "ufunc.__call__": Row(
         _broadcast,
@@ -347,7 +353,7 @@ ROWS: dict[str, Row] = {
     ),
     "unpackbits": Row(size=lambda a, count=None, **_: np.size(a) * max((count or 0) / 8, 1)),
     "unravel_index": Row(results=lambda indices, shape, **_: _elements(shape)),
-    "unwrap": Row(_same, gradient=lambda xp, at, g, index: None if index else g),
+    "unwrap": Row(_same, gradient=lambda xp, at, g, index: _NO_RULE if index else g),
 }
 
 

@@ -46,7 +46,7 @@ NANARGMAX = reduction("nanargmax", _numpy_function("nanargmax"), CONSTANT, cost=
 def _summary(
     name: str,
     gradient: Gradient,
-    cost: float,
+    cost: float | Callable[..., float],
     family: Family = Family.REDUCTION,
     *,
     may_refuse_empty: bool = False,
@@ -109,7 +109,15 @@ def _nanstd_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     return unreduced(xp, at, g) / xp.sqrt(_freedom(xp, at)) * direction(xp, centred, axes)
 
 
-def _order_statistic(name: str, cost: float, family: Family = Family.OTHER, **options: bool) -> Op:
+def _row_by_row_ns(x: Spec | Scalar, *levels: Spec | Scalar, axis: Axes, **_: Any) -> float:
+    """NumPy goes through the rows in Python."""
+    rows = math.prod(reduced_shape(spec_of(x).shape, axis, False))
+    return 40.0 * spec_of(x).size + rows * (30_000.0 + 40.0 * spec_of(levels[0]).size)
+
+
+def _order_statistic(
+    name: str, cost: float | Callable[..., float], family: Family = Family.OTHER, **options: bool
+) -> Op:
     def gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
         """The same statistic of the ranks tells which two elements were mixed, and how."""
         if index:
@@ -132,5 +140,5 @@ MEDIAN = _order_statistic("median", 10.0, Family.REDUCTION)
 NANMEDIAN = _order_statistic("nanmedian", 30.0, Family.REDUCTION)
 QUANTILE = _order_statistic("quantile", 15.0, may_refuse_empty=True)
 PERCENTILE = _order_statistic("percentile", 15.0, may_refuse_empty=True)
-NANQUANTILE = _order_statistic("nanquantile", 40.0)
-NANPERCENTILE = _order_statistic("nanpercentile", 40.0)
+NANQUANTILE = _order_statistic("nanquantile", _row_by_row_ns)
+NANPERCENTILE = _order_statistic("nanpercentile", _row_by_row_ns)

@@ -1,6 +1,9 @@
 """A tensor has the attributes of an ndarray, and a scalar tensor serves as a number."""
 
 import collections
+import pprint
+import statistics
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -54,6 +57,15 @@ isinstance(x, np.ndarray), isinstance(x[0, 0], np.ndarray), isinstance(x[0, 0, .
 np.issubdtype(v.dtype, np.floating), np.issubdtype(index.dtype, np.floating)
 v.dtype.type is np.float64, isinstance(index[0], int), isinstance(v[0], np.float64)
 {index[0]: 'a'}[2], {2: 'a'}[index[0]], v[0] in set(v), collections.Counter(index % 2)[1]
+[type(a) for a in index], [a for a in v[::-1]], max(v), sum(index), list(v[:0])
+f'{v.astype("f4")[0]}'
+a = []; [(a.append(b), v.__setitem__((n + 1) % 4, b * 2)) for n, b in enumerate(v)]; a
+bytes(index), bytes(index[0]), np.put(v, [True, False], [7, 8]), np.median(cube, axis=[0, 1])
+np.take(np.arange(600), np.array([5], 'u1'), mode='wrap'), np.einsum('ii->i', square, order='C')
+a = np.ascontiguousarray(np.lib.stride_tricks.sliding_window_view(v, 2)); a[0] = 1; a
+a = np.zeros((2, 2), order='F'); a.resize((3, 3), refcheck=False); a, a.flags.owndata
+i = np.nditer(x.T, ['multi_index'], ['readwrite']); [a.__imul__(sum(i.multi_index)) for a in i]; 0
+i = np.nditer(x, ['multi_index'], ['readwrite']); i.iternext(); i[0] = 7; i.multi_index, i.finished
 hash(v)
 hash(v[0, ...])
 v[0].is_integer(), v[0].as_integer_ratio(), index[2].bit_count(), fractions.Fraction(index[0]) / 4
@@ -83,6 +95,7 @@ np.apply_along_axis(lambda row: np.array([row[0], row.sum()]), 1, x)
 np.piecewise(v, [v < 2, v >= 2], [lambda a: -a, 1])
 np.pad(v, 1, lambda a, *_: a.__setitem__(0, 7))
 np.array2string(x, precision=2), np.array_repr(v), np.min_scalar_type(index[0]), np.emath.sqrt(-v)
+import datetime; index * datetime.timedelta(1), index[0] * fractions.Fraction(1, 2), bytes(v.data)
 np.float32(1.5), np.float32(v), np.int64(v[0]), np.sqrt(2), np.mean([1, 2]), np.r_['0,2', v, w]
 np.testing.assert_equal(x, x.copy()), np.testing.assert_almost_equal(v, v + 1e-9)
 np.fromiter(iter(v), float), np.fromstring('1 2', sep=' '), np.frombuffer(v.tobytes())
@@ -103,6 +116,62 @@ def test_a_strided_view_cannot_reach_outside_its_storage(ctx):
         anp.lib.stride_tricks.as_strided(anp.zeros(0), (9,), (8,))
 
 
+@lines("""
+w += 1
+w *= w[:, :1] + 2
+w[:] = w * 2 + 1
+w = tricks.as_strided(x, (4, len(x)), (0, 8)); w += 1
+""")
+def test_a_large_write_to_a_view_that_overlaps_itself_is_numpys(ctx, code):
+    start = "tricks = np.lib.stride_tricks; w = tricks.sliding_window_view(x, 3, writeable=True)"
+    compare(f"{start}; {code}; 0", anp, {"x": np.arange(300_000.0)})
+
+
+def test_printing_follows_numpys_options_and_raises_what_has_failed(ctx):
+    with np.printoptions(formatter={"float": "{:.1f}".format}):
+        assert str(anp.arange(2000.0) / 7) == str(np.arange(2000.0) / 7)
+    assert pprint.pformat([anp.ones(())[()]]) == "[np.float64(1.0)]"
+    v = anp.arange(3.0)
+    with pytest.raises(IndexError, match="out of bounds"):
+        print(v[v.argmax() + 1])
+    with pytest.raises(np.linalg.LinAlgError) as raised:
+        anp.linalg.inv(anp.zeros((2, 2)))
+    assert str(raised.value) == "Singular matrix" and "worker-0" in raised.value.__notes__[0]
+
+
+def test_a_new_shape_reaches_traced_functions_and_tapes(ctx):
+    x = af.arange(6.0)
+    mean = af.function(lambda scale: (x * scale).sum() / len(x))
+    assert mean(af.ones(())).item() == 2.5
+    with af.device(ctx.devices[1]):
+        x.resize(8)
+    assert x.device == ctx.devices[0] and mean(af.ones(())).item() == 1.875
+    with af.GradientTape() as tape:
+        tape.watch(x)
+        y = (x * x).sum()
+    x.shape = 2, 4
+    with pytest.raises(af.GradientError, match="has had its shape set"):
+        tape.gradient(y, x)
+
+
+def test_a_loop_gets_numpys_scalars_and_unpacking_does_not_wait(ctx):
+    v, reads = anp.arange(2.0), ctx.stats().reads
+    first, second = v
+    assert type(first + second) is af.Tensor and ctx.stats().reads == reads
+    assert [type(each) for each in v] == [np.float64] * 2 and type(max(v)) is np.float64
+    assert statistics.mean(v) == 0.5
+    with af.forbid_downloads():
+        assert type(np.poly(v)) is af.Tensor
+    assert af.grad(lambda x: sum(each * each for each in x))(v).tolist() == [0, 2]
+
+
+def test_a_long_chain_of_comparisons_can_be_read(ctx):
+    flags, parity = af.arange(2000) % 3 == 0, False
+    for place in range(2000):
+        parity = flags[place] != parity
+    assert bool(parity)
+
+
 def test_a_read_only_view_stays_so(ctx):
     for view in (af.broadcast_to(af.ones(2), (2, 2)), af.Variable([1.0])[...]):
         with pytest.raises(ValueError, match="cannot be made writable"):
@@ -110,32 +179,36 @@ def test_a_read_only_view_stays_so(ctx):
 
 
 def test_outside_a_numpy_program_a_tensor_shows_and_sorts_as_afields(ctx):
-    names = {"x": af.asarray([1, 0] * 50)}
-    shown, is_float, order = eval("repr(x), isinstance(x.mean(), float), x.argsort()", names)
+    code = "repr(x), isinstance(x.mean(), float), x.argsort(kind='quicksort')"
+    with ThreadPoolExecutor(1) as pool:
+        shown, is_float, order = pool.submit(eval, code, {"x": af.asarray([1, 0] * 50)}).result()
     assert shown.startswith("Tensor(") and not is_float
     assert order.tolist() == [*range(1, 100, 2), *range(0, 100, 2)]
 
 
-READERS = {
-    "by index": lambda x: [float(x[i]) for i in range(len(x))],
-    "by iteration": lambda x: [np.asarray(each).item() for each in x],
-    "of a temporary": lambda x: [each.item() for each in list(x * 1)],
-    "by rows": lambda x: [float(each) for row in x.reshape(-1, 2) for each in row],
-    "by pairs": lambda x: [
-        m[i, j].item() for m in [x.reshape(-1, 2)] for i, j in np.ndindex(m.shape)
-    ],
-    "counted": lambda x: [*collections.Counter(x).elements()],
-    "sorted": lambda x: [*map(float, sorted(x))],
-}
-
-
-@pytest.mark.parametrize("way", READERS)
-def test_reading_a_small_tensor_one_by_one_takes_a_few_round_trips(ctx, way):
+@pytest.mark.parametrize("library", [af, anp], ids=["af", "afield.numpy"])
+@lines("""
+[float(x[i]) for i in range(len(x))]
+[numpy.asarray(each).item() for each in x]
+[each.item() for each in list(x * 1)]
+[float(each) for row in x.reshape(-1, 2) for each in row]
+[m[i, j].item() for m in [x.reshape(-1, 2)] for i, j in numpy.ndindex(m.shape)]
+[row[i].item() for row in [np.tile(x, (2000, 1))[0]] for i in range(600)]
+[*collections.Counter(x).elements()]
+[*map(float, sorted(x))]
+""")
+def test_reading_a_small_tensor_one_by_one_takes_a_few_round_trips(ctx, code, library):
     values = np.arange(600.0) // 3
-    x, before = af.asarray(values), ctx.stats().reads
-    read = READERS[way](x)
+    names = {"x": af.asarray(values), "np": library, "numpy": np, "collections": collections}
+    before = ctx.stats().reads
+    read = eval(code, names)
     assert ctx.stats().reads - before <= 6
     assert [*map(float, read)] == values.tolist()
+
+
+def elements(x):
+    """Iterating here would give NumPy's scalars."""
+    return [x[place] for place in range(len(x))]
 
 
 WRITES = lines("""
@@ -153,13 +226,13 @@ x.shape = 2, 5; x[0, 3] = 7; x.shape = 10
 @WRITES
 def test_an_element_is_what_it_was_when_it_was_taken(ctx, code):
     x = af.arange(10.0)
-    assert [float(each) for each in x] == [*range(10)]
-    taken = list(x)
+    assert [float(each) for each in elements(x)] == [*range(10)]
+    taken = elements(x)
     exec(code, {"af": af, "np": np, "x": x})
     now = x.tolist()
     assert now != [*range(10)]
     for _ in range(2):
-        assert [float(each) for each in x] == now
+        assert [float(each) for each in elements(x)] == now
         assert [bool(each == n) for n, each in enumerate(taken)] == [True] * 10
         assert [float(each) for each in taken] == [*range(10)]
 
@@ -168,7 +241,7 @@ def test_a_row_keeps_its_elements_when_its_matrix_gets_another_shape(ctx):
     x = af.arange(12).reshape(2, 6).copy()
     row = x[1]
     x.shape = 6, 2
-    assert [int(each) for _ in range(3) for each in row] == [*range(6, 12)] * 3
+    assert [int(each) for _ in range(3) for each in elements(row)] == [*range(6, 12)] * 3
 
 
 def test_a_few_elements_of_a_large_tensor_are_read_alone(ctx):
@@ -180,7 +253,7 @@ def test_a_few_elements_of_a_large_tensor_are_read_alone(ctx):
 def test_a_known_element_is_not_read_in_a_cancelled_block_or_a_closed_context(cluster):
     with af.connect(cluster.address):
         x = af.arange(9)
-        *_, last = parts = list(x)
+        *_, last = parts = elements(x)
         assert [*map(int, parts)] == [*range(9)]
         with pytest.raises(af.CancelledError), af.CancellationManager() as manager:
             manager.cancel()

@@ -26,7 +26,7 @@ LEFT_TO_NUMPY = {
     "it makes a matrix or an iterator of NumPy's": "asmatrix bmat nested_iters",
     "it needs a scalar's value": "min_scalar_type",
 }
-MISSING_FROM_TENSORS = {"ctypes": "the memory is in another process", "data": "likewise"}
+MISSING_FROM_TENSORS = {"ctypes": "the memory is in another process"}
 
 
 def both(module):
@@ -75,6 +75,7 @@ def test_afield_itself_has_numpys_functions():
     assert not [
         name for name in np.__all__ if is_function(vars(np).get(name)) and not hasattr(af, name)
     ]
+    assert (af.abs.__name__, af.pow.__name__) == ("abs", "pow")
     assert af.float32 == np.dtype("f4") and af.save is not anp.save
 
 

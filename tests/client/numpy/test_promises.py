@@ -31,6 +31,7 @@ np.mean(x, 1, where=mask), np.nancumsum(x), np.average(x, 1, v, True), np.sort(x
 np.add.outer(v, x), np.multiply.reduce(x), np.add.accumulate(x), np.add(x, v, dtype=float)
 np.linalg.multi_dot([x, x.T, x, v]), np.matvec(x, v), np.linalg.svd(x, compute_uv=False)
 np.linalg.tensorsolve(x[:, 1:], v[1:]), np.linalg.qr(x.T, 'r'), np.einsum(x, [0, 1], v, [1])
+np.linalg.pinv(x), np.partition(x, 0, axis=anp.arange(2)[0])
 np.logspace(v[0], 1, 3), np.linspace(v, 9, 3, retstep=True), np.meshgrid(v, v, sparse=True)
 np.hstack([v, v], dtype=float)
 anp.asfortranarray(x), np.take(v, [7], mode='wrap'), np.divmod(x, v)[1], np.degrees(x)
@@ -44,11 +45,13 @@ np.i0(x)
 np.polyfit(v, x[0], 1)
 np.hypot.reduce(x)
 np.cov(x, aweights=v)
+np.unwrap(v, period=x[0, 0])
+x.getfield('f8')
 x.view('f4')
 anp.lib.stride_tricks.as_strided(x, (2,), (8,))
 """)
 def test_the_rest_says_that_it_has_none(ctx, code):
-    with pytest.raises(af.GradientError, match=r"no gradient rule|raw memory"):
+    with pytest.raises(af.GradientError, match=r"no gradient|raw memory"):
         af.grad(lambda *given: function_of(code)(*given).sum())(af.asarray(X), af.asarray(V))
 
 
@@ -68,6 +71,7 @@ def test_a_call_whose_shapes_are_known_does_not_wait(ctx, code):
 @lines("""
 np.roots(anp.arange(1.0, 6000))
 np.logaddexp.reduce(np.broadcast_to(v, (10**10, 4)))
+np.nanquantile(anp.ones((600_000, 2)), 0.5, axis=1)
 np.polymul(anp.ones(10**6), anp.ones(10**6))
 np.einsum('i,j,k->', *[anp.ones(5000)] * 3, out=anp.zeros(()), casting='no')
 """)
@@ -96,6 +100,8 @@ np.histogramdd(x, 500)
 np.unpackbits(v.astype('u1'), count=10**10)
 np.insert(np.broadcast_to(v, (10**6, 4)), [0] * 10**4, 0, 1)
 np.geomspace(v, 9, 10**9)
+np.geomspace(anp.ones((10**5, 1)), anp.ones(10**5), 1)
+np.clip(anp.ones((10**5, 1)), anp.ones(10**5), 5, dtype=float)
 np.polyfit(v, v, 10**9)
 np.cov(anp.ones((10**5, 2)), fweights=[1, 2])
 np.roots(anp.ones(10**5))

@@ -127,6 +127,7 @@ v[0] / 0
 (v * 1e307).sum() * 100, (v * 1e200).prod()
 (v * 1e100).astype('f4')
 np.divide.reduce(v * 0)
+np.copyto(v.astype('f4'), v * 1e100, where=index < 0)
 np.divide(v, index, out=w, where=index > 0), np.sqrt(v), v @ w, np.nanmean(holed), np.sinc(index)
 np.sqrt(np.full(2**21, -1.0) + v[0] * 0)
 """)

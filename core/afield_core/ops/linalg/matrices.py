@@ -87,7 +87,9 @@ def _through_pinv(xp: Any, x: Any, inverse: Any, g: Any) -> Any:
 
 
 def _pinv_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
-    return _CUT_OFF if at.count > 1 else _through_pinv(xp, at.operand(0), at.result(), g)
+    # NumPy's default one only takes rounding errors for zeros, as the standard's does.
+    cuts = at.count > 1 and not (type(rtol := at.operand(1)) is float and rtol <= 1e-15)
+    return _CUT_OFF if cuts else _through_pinv(xp, at.operand(0), at.result(), g)
 
 
 PINV = probed_op("pinv", _pinv, _pinv_shape, lapack_ns(0.55), gradient=_pinv_gradient)

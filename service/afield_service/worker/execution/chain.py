@@ -168,7 +168,9 @@ class Chain:
             values.append(None)
         elif shapes[0] != shape:
             return False
-        elif values[result := operands[0]] is not None:
+        elif (target := values[result := operands[0]]) is not None:
+            if fusion.may_overlap_itself(target):
+                return False
             self.write = held
         assert definition.block_kernel
         self.steps.append((definition.block_kernel, result, tuple(operands)))
@@ -193,6 +195,8 @@ class Chain:
             index += arguments[2 + len(numbers) :]
         view = select(arrays[arguments[0]], *index)
         if type(view) is not np.ndarray or view.shape != self._shape:
+            return False
+        if fusion.may_overlap_itself(view):
             return False
         target = len(self._values)
         self._values.append(view)

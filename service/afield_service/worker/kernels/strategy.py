@@ -138,6 +138,8 @@ def _is_done_at_once(definition: Definition, mask: Array, env: KernelEnv) -> boo
 
 
 def _write(definition: Definition, operands: list[Any], env: KernelEnv) -> Strategy | None:
+    if fusion.may_overlap_itself(operands[0]):
+        return None
     if definition.op is indexing.SETITEM:
         pattern, index = definition.attributes["pattern"], operands[-1]
         is_masked = pattern == (indexing.ARRAY,) and index.dtype.kind == "b"
