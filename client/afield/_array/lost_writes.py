@@ -4,12 +4,17 @@ Some of their code offers a foreign array no protocol. There, only the caller's 
 what is being done with it.
 """
 
+import gc
 import random
+import sys
 import threading
+import traceback
 from types import FrameType
 
 from afield._array.callers import library_of
 from afield._dispatch.bytecode import called_names
+from afield._dispatch.call_site import is_numpy_program
+from afield._dispatch.handle import Handle
 
 # What libraries convert their input with. Their compiled code may need a writable buffer.
 _CONVERSIONS = frozenset(
@@ -35,6 +40,27 @@ def would_alias(caller: FrameType, copy: bool | None) -> bool:
     # NumPy's iterators are compiled, and have no frame.
     may_call = not _ITERATORS.isdisjoint(caller.f_code.co_names)
     return may_call and not _ITERATORS.isdisjoint(called_names(caller.f_code, caller.f_lasti))
+
+
+def is_temporary(x: Handle) -> bool:
+    """Whether a NumPy program has no way left to its memory, as in `np.ma.array(np.ones(3))`.
+
+    A write to a download of it is then not lost. The search of the heap takes milliseconds.
+    """
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe().f_back)]
+    users = [frame for frame in frames if library_of(frame) not in ("afield", "numpy")]
+    if not (users and is_numpy_program(users[0])):
+        return False
+    if x._storage and sum(isinstance(each, Handle) for each in gc.get_referrers(x._storage)) > 1:
+        return False
+    named = {id(value) for frame in users for value in frame.f_locals.values()}
+    named |= {id(frame.f_globals) for frame in users}
+    holders = gc.get_referrers(x)
+    # Only a call's arguments may hold it, in a tuple or a dict that nothing else holds.
+    while holders and type(holders[-1]) in (tuple, dict) and id(holders[-1]) not in named:
+        if gc.get_referrers(holders.pop()):
+            return False
+    return not holders and id(x) not in named
 
 
 def refuse_as_output(tensor: object, caller: FrameType) -> None:

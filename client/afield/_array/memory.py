@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from afield._array import known_values
+from afield._array import known_values, lost_writes
 from afield._dispatch import apply, lost_gradients
 from afield._dispatch.arguments import integers
 from afield._dispatch.late_bound import namespace
@@ -67,14 +67,15 @@ def base(x: Tensor) -> Tensor | None:
 def view(x: Tensor, dtype: Any = None, type: Any = None) -> Any:
     """The same memory, read as another dtype. With another size of element, the call waits.
 
-    For a dtype or a class that a tensor cannot have, it is a read-only download.
+    For a dtype or a class that a tensor cannot have, it is a download, which is read-only if a
+    write to it would be missed in the tensor.
     """
     if inspect.isclass(dtype) and issubclass(dtype, np.ndarray):
         dtype, type = None, dtype
     dtype = x.dtype if dtype is None else np.dtype(dtype)
     if dtype not in NAME_OF or type not in (None, np.ndarray):
         values = x._download_implicitly("a view as one of NumPy's own types")
-        values.setflags(write=False)
+        values.setflags(write=lost_writes.is_temporary(x))
         return values.view(dtype, type or np.ndarray)
     if dtype == x.dtype:
         return x.copy() if x._placed.is_scalar else x[...]

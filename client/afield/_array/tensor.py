@@ -286,7 +286,7 @@ class Tensor(Handle):
         caller = sys._getframe(1)
         lost_writes.refuse_download_of_output(self, caller)
         values = self._download_implicitly("conversion to a NumPy array")
-        if lost_writes.would_alias(caller, copy):
+        if lost_writes.would_alias(caller, copy) and not lost_writes.is_temporary(self):
             values.setflags(write=False)
         return np.asarray(values, dtype)
 

@@ -99,34 +99,36 @@ def call(
     function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    written: Sequence[Any] = (),
+    written: Sequence[Any] | None = (),
 ) -> Any:
-    """The tensors among `written` get back what the function writes to their downloads."""
-    what = f"numpy.{function.__name__}"
+    """The tensors among `written` get back what the function writes to their downloads.
+
+    With None, as for a user's own Python, all do whose downloads it has changed.
+    """
+    tensors: dict[int, Any] = {}
     downloads: dict[int, Any] = {}
 
     def download(x: Handle) -> Any:
         if id(x) not in downloads:
-            values = x._download_implicitly(what)
-            downloads[id(x)] = values[()] if x._placed.is_scalar else values
+            values = x._download_implicitly(f"numpy.{function.__name__}")
+            tensors[id(x)], downloads[id(x)] = x, values[()] if x._placed.is_scalar else values
         return downloads[id(x)]
 
     args, named = replaced(tuple(args), download), replaced([*kwargs.values()], download)
-    if not downloads:
-        # A tensor in some other container would bring the call straight back here.
-        function = getattr(function, "__wrapped__", function)
-    result = function(*args, **dict(zip(kwargs, named, strict=True)))
-    targets = {id(downloads.pop(id(x))): x for x in written if id(x) in downloads}
-    for values in (*args, *named):
-        for each in values if type(values) is tuple else [values]:
-            if id(each) in targets:
-                targets[id(each)][...] = each
+    before = {key: values.tobytes() for key, values in downloads.items() if written is None}
+    # A tensor in some other container would bring the call straight back here.
+    plain = function if downloads else getattr(function, "__wrapped__", function)
+    result = plain(*args, **dict(zip(kwargs, named, strict=True)))
+    changed = [key for key, old in before.items() if downloads[key].tobytes() != old]
+    targets = {}
+    for key in downloads.keys() & {*changed, *map(id, written or ())}:
+        tensors[key][...] = values = downloads.pop(key)
+        targets[id(values)] = tensors[key]
 
     def finished(array: Any) -> Any:
         # A write through a view of a download would be lost.
-        if array.base is not None and any(
-            np.may_share_memory(array, x) for x in downloads.values()
-        ):
+        viewed = () if array.base is None else downloads.values()
+        if any(np.may_share_memory(array, each) for each in viewed):
             array.setflags(write=False)
         return targets.get(id(array), array)
 

@@ -95,7 +95,7 @@ def _uploading(name: str) -> Callable[..., Any]:
     def function(*args: Any, **kwargs: Any) -> Any:
         """NumPy's own, run on the client. Its result is uploaded."""
         kwargs.pop("like", None)
-        return on_client.uploaded(on_client.call(getattr(np, name), args, kwargs))
+        return on_client.uploaded(on_client.call(getattr(np, name), args, kwargs, None))
 
     return function
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import array
+import ctypes
 import functools
 import operator
 import sys
@@ -18,6 +20,8 @@ from afield._numpy.on_client import TENSOR, survey
 from afield.numpy._first_use import makes_tensors
 from afield_core.ops.by_name import UFUNCS
 
+_BUFFERS = np.memmap, array.array, bytearray, ctypes.Array, memoryview
+
 
 def _function(name: str) -> Callable[..., Any]:
     entry = table.function(name)
@@ -31,7 +35,7 @@ def _function(name: str) -> Callable[..., Any]:
             result = own(*args, **kwargs)
             return on_client.uploaded(result) if makes_tensors() else result
         is_plain = not found or entry.takes_anything or _is_converted(name, args)
-        if entry.creates and is_plain and makes_tensors():
+        if entry.creates and is_plain and not _is_shared(name, args) and makes_tensors():
             try:
                 return entry.run(args, without_cpu(kwargs))
             except (TypeError, ValueError, OverflowError):
@@ -40,6 +44,13 @@ def _function(name: str) -> Callable[..., Any]:
         return own(*args, **kwargs)
 
     return methods.with_short_way(name, function)
+
+
+def _is_shared(name: str, args: Any) -> bool:
+    """A write to NumPy's array of a file or a buffer is meant for that, and no copy will do."""
+    if not (name.startswith("as") and args and isinstance(args[0], _BUFFERS)):
+        return False
+    return not memoryview(args[0]).readonly  # type: ignore[arg-type]
 
 
 def _is_converted(name: str, args: Any) -> bool:

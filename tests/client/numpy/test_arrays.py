@@ -88,6 +88,10 @@ np.array(['a', 'b', 'c', 'd'])[index], np.take(np.array(list('abcd')), index), n
 index.astype(str), x.astype(object), x.astype('>f4').tobytes()
 np.array([v, w[:2]], dtype=object)[1]
 m = np.ma.masked_greater(v, 2); m.mean(), w + m, m * w, w / m, np.add(w, m), np.asanyarray(m)
+m = np.ma.array(np.arange(6.0).reshape(2, 3), mask=x[:2, :3] > 2); m[0] = np.ma.masked; m += 1; m
+a, b = np.asmatrix(np.zeros((2, 2))), np.asarray([1, 2]).view(np.recarray); a[0] = b[0] = 7; a, b
+b = bytearray(2); np.asarray(b)[0] = 1; bytes(b)
+np.apply_along_axis(lambda row: row.__isub__(row.mean()).max(), 1, x)
 m = np.matrix(square); square * m, m * square, np.zeros_like(m), x.view(np.recarray).shape
 np.poly1d(v)(w), np.polyval(np.poly1d([1, 2]), v), np.polynomial.Polynomial.fit(v, w, 1).coef
 np.vectorize(lambda a, b: max(a, b))(x, v), np.frompyfunc(abs, 1, 1)(v)
@@ -163,6 +167,23 @@ def test_a_loop_gets_numpys_scalars_and_unpacking_does_not_wait(ctx):
     with af.forbid_downloads():
         assert type(np.poly(v)) is af.Tensor
     assert af.grad(lambda x: sum(each * each for each in x))(v).tolist() == [0, 2]
+
+
+@lines("""
+m = np.ma.array(x)
+m = np.ma.array(x[1:])
+m = np.asmatrix(x.T)
+m = x.view(np.recarray)
+held = [np.ones(2)]; m = np.ma.array(held[0])
+held = {0: (np.ones(2),)}; m = np.ma.array(*held[0])
+held = (np.ones(2),); m = np.ma.array(held[0])
+m = (lambda: np.ma.array(data=x))()
+m = (lambda own: np.ma.array(own))(np.ones(2))
+""")
+def test_a_download_that_stands_for_a_tensor_in_use_cannot_be_written_to(ctx, code):
+    exec(code, names := {"np": anp, "x": anp.ones(3)})
+    with pytest.raises(ValueError, match="read-only"):
+        names["m"][0] = 7
 
 
 def test_a_long_chain_of_comparisons_can_be_read(ctx):
