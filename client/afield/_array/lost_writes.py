@@ -9,7 +9,7 @@ import random
 import sys
 import threading
 import traceback
-from types import FrameType
+from types import FrameType, MethodType
 
 from afield._array.callers import library_of
 from afield._dispatch.bytecode import called_names
@@ -27,6 +27,7 @@ _OUTPUTS: dict[str | None, tuple[str, ...]] = {
     "scipy.ndimage": ("output", "distances", "indices"),
     "scipy.spatial": ("out",),
 }
+_PARTS_OF_A_CALL = (tuple, dict, MethodType)
 _measured = threading.local()
 
 
@@ -56,8 +57,8 @@ def is_temporary(x: Handle) -> bool:
     named = {id(value) for frame in users for value in frame.f_locals.values()}
     named |= {id(frame.f_globals) for frame in users}
     holders = gc.get_referrers(x)
-    # Only a call's arguments may hold it, in a tuple or a dict that nothing else holds.
-    while holders and type(holders[-1]) in (tuple, dict) and id(holders[-1]) not in named:
+    # Only the calls under way may hold it, in what nothing else holds.
+    while holders and type(holders[-1]) in _PARTS_OF_A_CALL and id(holders[-1]) not in named:
         if gc.get_referrers(holders.pop()):
             return False
     return not holders and id(x) not in named

@@ -136,7 +136,7 @@ class Function:
         for way in self.ways:
             if (result := way.call_by_name(plain, list(parameters))) is NotImplemented:
                 continue
-            if self.creates and given != plain:
+            if self.creates and len(given) > len(plain):
                 order, is_new = given.get("order"), not any(x is result for x in given.values())
                 result = with_rank(result, given.get("ndmin", 0))
                 return (

@@ -216,6 +216,11 @@ WAYS["__call__"] = call
 
 def run_or_download(ufunc: np.ufunc, method: str, args: Any, kwargs: Any, found: int) -> Any:
     """For a call with a tensor. `found` is what `on_client.survey` finds in it."""
+    if kwargs.get("out") is ...:
+        # It asks for 0-d arrays in the place of scalars.
+        others = {name: value for name, value in kwargs.items() if name != "out"}
+        result = run_or_download(ufunc, method, args, others, found)
+        return tuple(x[...] for x in result) if type(result) is tuple else result[...]
     if not found & on_client.FOREIGN and UFUNCS.get(ufunc.__name__) is ufunc:
         try:
             return WAYS[method](ufunc, *args, **kwargs)

@@ -178,6 +178,7 @@ held = [np.ones(2)]; m = np.ma.array(held[0])
 held = {0: (np.ones(2),)}; m = np.ma.array(*held[0])
 held = (np.ones(2),); m = np.ma.array(held[0])
 m = (lambda: np.ma.array(data=x))()
+fill = np.ones(2).fill; m = np.ma.array(fill.__self__)
 m = (lambda own: np.ma.array(own))(np.ones(2))
 """)
 def test_a_download_that_stands_for_a_tensor_in_use_cannot_be_written_to(ctx, code):

@@ -160,3 +160,13 @@ def test_only_the_kinds_that_are_named_raise_and_a_write_is_made_all_the_same(ct
     assert ctx.stats().reads == reads
     np.testing.assert_array_equal(y.numpy(), [np.inf, np.nan])
     ctx.sync()
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.3.0", reason="new in NumPy 2.3")
+@lines("""
+a = np.add(v[0], v[1], out=...); a[()] = 7; a, np.isscalar(a)
+a = np.add.reduce(v, out=...); a[()] = 7; a, np.add.accumulate(v, out=...)
+a, b = np.modf(v[0], out=...); a[()] = 7; a, b
+""")
+def test_an_ellipsis_as_out_gives_arrays(ctx, code):
+    compare(code, anp, arrays_of(code, "float64"))
