@@ -14,9 +14,9 @@ from afield_core.op import Effect, Op
 from afield_core.ops import elementwise, random, views
 from afield_core.ops.layout import ON_LAYOUTS
 from afield_core.spec import Spec
-from afield_service.backends.aliasing import ravels_in_place, reshapes_in_place
+from afield_service.backends.aliasing import may_overlap_itself, ravels_in_place, reshapes_in_place
 from afield_service.backends.call import Call, Expected
-from afield_service.backends.resident import Resident, fetched, is_layout, offset_of
+from afield_service.backends.resident import Resident, dense_layout, fetched, is_layout, offset_of
 
 if TYPE_CHECKING:
     from afield_service.backends.accelerator import Accelerator
@@ -60,6 +60,8 @@ class AcceleratedOp:
             return self._copy(operands[0])
         if op.effect is not Effect.FRESH and operands[0].base.owner is not device:
             raise ValueError(f"a write must run on {operands[0].base.owner.name}, by its target")
+        if op.effect in (Effect.UPDATE, Effect.ASSIGN) and may_overlap_itself(operands[0].layout):
+            return self._write_overlapping(*operands)
         with contextlib.suppress(NotImplementedError):
             here = [device.own(operand) for operand in operands]
             return device.compute(Call(op, self._attributes, self._expect(here), check), here)
@@ -89,6 +91,15 @@ class AcceleratedOp:
             return []
         several = returned if isinstance(returned, list | tuple) else [returned]
         return [device.place(np.asarray(each)) for each in several]
+
+    def _write_overlapping(self, target: Resident, *others: Any) -> list[Resident]:
+        """A device writes in no set order, so NumPy writes to a copy of the whole storage."""
+        whole = target.viewed(dense_layout(Spec(target.base.shape, target.base.dtype)))
+        memory, offset = whole.fetch(), offset_of(target.layout)
+        view = np.ndarray(target.shape, target.dtype, memory, offset, target.strides)
+        self._by_numpy(view, *[view if x is target else fetched(x) for x in others])
+        self._device.copy(whole, self._device.place(memory))
+        return []
 
     def _copy(self, x: Resident) -> Resident:
         order = self._attributes["order"]

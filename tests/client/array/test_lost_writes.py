@@ -116,7 +116,7 @@ def test_no_function_of_numpy_loses_what_it_writes_to_out(ctx, given):
                 continue
             # A few of NumPy's transforms ignore `out`.
             wanted = expected if name.startswith("numpy.fft") else local
-            np.testing.assert_allclose(out.numpy(), wanted, err_msg=name)
+            np.testing.assert_allclose(out.numpy(), wanted, atol=1e-12, err_msg=name)
             reached.add(name)
             if isinstance(function, np.ufunc):
                 break

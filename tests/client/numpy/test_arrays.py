@@ -124,6 +124,8 @@ def test_a_strided_view_cannot_reach_outside_its_storage(ctx):
 w += 1
 w *= w[:, :1] + 2
 w[:] = w * 2 + 1
+w[::-1, ::-1] = np.arange(3.0)
+w[w > 5] = 0; w[[1, 2]] += 1; np.add.at(w, ([1, 2], [1, 0]), 1)
 w = tricks.as_strided(x, (4, len(x)), (0, 8)); w += 1
 """)
 def test_a_large_write_to_a_view_that_overlaps_itself_is_numpys(ctx, code):

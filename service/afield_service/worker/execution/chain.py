@@ -11,6 +11,7 @@ from afield_core.op import Effect
 from afield_core.ops import indexing
 from afield_core.ops.rules.inference import broadcast
 from afield_core.spec import Shape
+from afield_service.backends.aliasing import may_overlap_itself
 from afield_service.worker.execution import decoder
 from afield_service.worker.execution.decoder import Instruction
 from afield_service.worker.execution.run_state import RunState
@@ -169,7 +170,7 @@ class Chain:
         elif shapes[0] != shape:
             return False
         elif (target := values[result := operands[0]]) is not None:
-            if fusion.may_overlap_itself(target):
+            if may_overlap_itself(target):
                 return False
             self.write = held
         assert definition.block_kernel
@@ -196,7 +197,7 @@ class Chain:
         view = select(arrays[arguments[0]], *index)
         if type(view) is not np.ndarray or view.shape != self._shape:
             return False
-        if fusion.may_overlap_itself(view):
+        if may_overlap_itself(view):
             return False
         target = len(self._values)
         self._values.append(view)

@@ -179,18 +179,6 @@ def overlaps(target: Array, value: Any) -> bool:
     return np.may_share_memory(target, value) and not is_same_view(target, value)
 
 
-def may_overlap_itself(x: Array) -> bool:
-    """Only a view from `as_strided` can. A write to it must run whole, as NumPy's does."""
-    if x.flags.forc:
-        return False
-    extent = x.itemsize
-    for step, length in sorted(zip(map(abs, x.strides), x.shape, strict=True)):
-        if length > 1 and step < extent:
-            return True
-        extent += step * (length - 1)
-    return False
-
-
 def is_same_view(target: Array, value: Array) -> bool:
     if (target.shape, target.strides, target.dtype) != (value.shape, value.strides, value.dtype):
         return False

@@ -17,6 +17,7 @@ from afield_core.ops.linalg import products
 from afield_core.ops.rules.inference import with_length
 from afield_core.ops.variables import Cell
 from afield_core.spec import Array, Shape, Spec
+from afield_service.backends.aliasing import may_overlap_itself
 from afield_service.backends.device import HOST
 from afield_service.backends.resident import fetched
 from afield_service.worker.kernels import fusion, histogram, masks, reduction, scatter, tiles
@@ -138,7 +139,7 @@ def _is_done_at_once(definition: Definition, mask: Array, env: KernelEnv) -> boo
 
 
 def _write(definition: Definition, operands: list[Any], env: KernelEnv) -> Strategy | None:
-    if fusion.may_overlap_itself(operands[0]):
+    if may_overlap_itself(operands[0]):
         return None
     if definition.op is indexing.SETITEM:
         pattern, index = definition.attributes["pattern"], operands[-1]
