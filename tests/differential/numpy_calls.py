@@ -16,6 +16,15 @@ import numpy as np
 import afield as af
 from differential.refusals import builtin_class
 
+
+def _by_name(table):
+    return {
+        name: [each.strip() for each in choices.split(";")]
+        for names, choices in table.items()
+        for name in names.split()
+    }
+
+
 # Functions, and for all of them some lists of arguments. `x`, `y`, `cube`, `v`, `w`, `square` and
 # `holed` take each dtype in turn, and the other arrays have one of their own.
 _CALLS = {
@@ -111,11 +120,7 @@ _CALLS = {
     "lib.stride_tricks.as_strided": "v; v, (2, 2); v, (3, 2), v.strides * 2; v[2:], (2,), (0,)",
     "lib.stride_tricks.sliding_window_view": "v, 2; x.T, (2, 2); v, 9",
 }
-CALLS = {
-    name: [each.strip() for each in calls.split(";")]
-    for names, calls in _CALLS.items()
-    for name in names.split()
-}
+CALLS = _by_name(_CALLS)
 # By a keyword, or by a function and its keyword. `out` gets its values from the result.
 _KEYWORDS = {
     "axis": "0; -1; None; (0, 1); 7",
@@ -162,11 +167,7 @@ _KEYWORDS = {
     "device": "'cpu'; 'tpu'",
     "like": "None",
 }
-KEYWORDS = {
-    name: [each.strip() for each in values.split(";")]
-    for names, values in _KEYWORDS.items()
-    for name in names.split()
-}
+KEYWORDS = _by_name(_KEYWORDS)
 DTYPES = ("float64", "int32", "float32", "complex128", "bool", "uint8", "float16")
 MODULES = {each.__name__: each for each in (collections, copy, fractions, json, numbers)}
 

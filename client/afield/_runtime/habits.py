@@ -18,10 +18,9 @@ from time import perf_counter
 from types import FrameType
 from typing import TYPE_CHECKING, TypeVar
 
-import numpy as np
-
 from afield._runtime import waiting
 from afield_core.errors import PerformanceWarning
+from afield_core.ops.layout import storage_of
 from afield_core.spec import Array
 from afield_core.units import format_size
 from afield_proto.limits import MiB
@@ -131,9 +130,7 @@ def note_download(what: str, nbytes: int) -> None:
 
 def note_upload(array: Array, site: str, device: object) -> None:
     """It goes by the site, since a copy has just left the caches too cold to walk the stack."""
-    owner = array
-    while isinstance(owner.base, np.ndarray):
-        owner = owner.base
+    owner = storage_of(array)
     # A few elements tell most arrays apart, and most refills of a buffer.
     sample = array.flat[:: array.size // 3 | 1].tobytes()
     key = site, id(device), id(owner), array.nbytes, sample
