@@ -6,6 +6,8 @@ from collections.abc import Callable
 # How a call with undeclared results says what it returned, where that is no tuple of some length.
 RETURNED_NONE = -1
 RETURNED_ONE = -2
+# An outline of plain values, and as many arrays as the number lies below this one.
+RETURNED_OUTLINE = -3
 
 # Set in the process that runs the user's Python.
 is_cancelled: Callable[[], bool] | None = None

@@ -8,15 +8,17 @@ from typing import Any, overload
 
 from numpy.typing import DTypeLike
 
-from afield._dispatch import apply, apply_many, placement
+from afield._dispatch import apply, apply_many, lost_gradients, placement
 from afield._dispatch.arguments import integers
 from afield._runtime import ambient_state
 from afield._user_code.pickled_call import Part, PickledCall
 from afield_core import user_code
 from afield_core.dtypes import DType, canonical
+from afield_core.errors import TracingError
 from afield_core.ops.rules.inference import allocatable
 from afield_core.ops.stateful import CALL_PYTHON, UNPACK
 from afield_core.spec import Shape
+from afield_proto.encoding.returned import join
 
 
 class PyFunction:
@@ -48,6 +50,11 @@ class PyFunction:
         if user_code.is_cancelled:
             # A worker has imported the module that this is in.
             return self._fn(*bound, *args, **kwargs)
+        if self._declared is None and ambient_state.current.get().trace:
+            raise TracingError(
+                "what a py_function returns cannot be read inside af.function, whose Python runs "
+                "once. Declare its shape and dtype. For strings, lists or dicts, call it outside."
+            )
         call = PickledCall(self._fn, bound, args, kwargs)
         resources = call.resources
         if len({(each.device, each.container) for each in resources}) > 1:
@@ -73,10 +80,26 @@ class PyFunction:
         count = int(returned)
         if count in (0, user_code.RETURNED_NONE):
             return None if count else ()
-        if count in (1, user_code.RETURNED_ONE):
-            result = apply(UNPACK, returned, *tensors, device=device, results=1)
-            return (result,) if count == 1 else result
-        return tuple(apply_many(UNPACK, returned, *tensors, device=device, results=count))
+
+        def unpack(results: int) -> list[Any]:
+            unpacked = apply_many(UNPACK, returned, *tensors, device=device, results=results)
+            return [unpacked] if results == 1 else unpacked
+
+        if count > user_code.RETURNED_OUTLINE:
+            return unpack(1)[0] if count == user_code.RETURNED_ONE else tuple(unpack(count))
+        outline, *arrays = unpack(1 + user_code.RETURNED_OUTLINE - count)
+        value = join(outline.numpy(), arrays)
+        # To a tape they would be constants, whatever they were computed from.
+        if lost_gradients.open_tapes and _has_floats(value):
+            for tensor in call.tensors:
+                lost_gradients.check_read(tensor, "a py_function that returns Python floats")
+        return value
+
+
+def _has_floats(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return any(map(_has_floats, value.items() if type(value) is dict else value))
+    return type(value) in (float, complex)
 
 
 def _declaration(shape: Any, dtype: Any) -> tuple[bool, tuple[tuple[Shape, DType], ...] | None]:
@@ -110,9 +133,10 @@ def py_function(
 ) -> Any:
     """Make `fn` run on a worker, where its tensor arguments are read-only NumPy arrays.
 
-    It returns an array, a tuple of them, or None. With the result's `shape` and `dtype`, or a list
-    of each, a call does not wait. Each call uses the function as it is then, with the values and
-    the modules of your own that it refers to.
+    An array or a number that it returns, alone or in a tuple, becomes a tensor. Strings, None,
+    lists and dicts come back as plain values, with tensors for the arrays in them. With the
+    result's `shape` and `dtype`, or a list of each, a call does not wait. Each call uses the
+    function as it is then, with the values and the modules of your own that it refers to.
     """
     if fn is None:
         return functools.partial(py_function, shape=shape, dtype=dtype)

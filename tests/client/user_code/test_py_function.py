@@ -30,7 +30,7 @@ def test_a_function_gets_numpy_arrays_and_gives_a_tensor(ctx):
 
 
 @pytest.mark.parametrize(
-    "returned", [None, (), (1,), (1, 2.5, [True]), np.arange(10**5), np.ones((400, 300), order="F")]
+    "returned", [None, (), (1,), (1, 2.5, True), np.arange(10**5), np.ones((400, 300), order="F")]
 )
 def test_undeclared_results_keep_their_form(ctx, returned):
     got = af.py_function(lambda: returned)()

@@ -11,6 +11,7 @@ from afield_core.errors import ResourceLostError
 from afield_core.failure import random_id
 from afield_core.masks import unmasked
 from afield_core.spec import Array, Shape
+from afield_proto.encoding.returned import split
 from afield_service.worker.processes import own_modules, unpickling
 
 _REMEMBERED = 256
@@ -55,9 +56,11 @@ def call(
     if declared is None:
         if returned is None:
             return [np.asarray(user_code.RETURNED_NONE)]
-        if not isinstance(returned, tuple):
-            return [np.asarray(user_code.RETURNED_ONE), _as_array(returned)]
-        return [np.asarray(len(returned)), *map(_as_array, returned)]
+        outline, arrays = split(returned)
+        if outline is not None:
+            return [np.asarray(user_code.RETURNED_OUTLINE - len(arrays)), outline, *arrays]
+        count = len(arrays) if isinstance(returned, tuple) else user_code.RETURNED_ONE
+        return [np.asarray(count), *arrays]
     is_several = isinstance(returned, tuple) or (isinstance(returned, list) and len(declared) != 1)
     parts = returned if is_several else [] if returned is None else [returned]
     if len(parts) != len(declared):
@@ -69,7 +72,7 @@ def _as_array(value: Any) -> Array:
     array = np.asarray(unmasked(value))
     if array.dtype.kind not in "biufc":
         raise TypeError(
-            "a py_function returns arrays or numbers, a tuple of them, or None, "
+            "a py_function with a declared shape and dtype returns arrays or numbers, "
             f"not {type(value).__name__} ({array.dtype})"
         )
     return array.astype(canonical(array.dtype), copy=False)
