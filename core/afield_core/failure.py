@@ -109,6 +109,11 @@ def printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+def key_error(message: str) -> KeyError:
+    """One that shows its message as it is, without quotes and escapes."""
+    return KeyError(_Verbatim(message))
+
+
 class _Verbatim(str):
     """A string whose repr is its own text.
 

@@ -5,9 +5,11 @@ from afield._dispatch import apply, apply_many
 from afield._runtime import ambient_state
 from afield._runtime.device import Device
 from afield_core.errors import WorkerLostError
+from afield_core.failure import key_error
 from afield_core.ops.stateful import DELETE_VARIABLE, LOOK_UP_VARIABLE
 from afield_core.ops.variables import Location
 from afield_core.spec import Array
+from afield_proto.v1.cluster_pb2 import Holding, NameRequest
 
 _NAME_LENGTH = 1000
 
@@ -39,6 +41,20 @@ def look_up(
             return stub, instance
         else:
             asked, value = device_of(worker, device), ()
+
+
+def find(name: str, container: str, device: Device) -> tuple[Tensor, int]:
+    """A variable's stub and instance, or a KeyError that lists the variables that exist."""
+    session = device._session
+    while not (found := look_up(name, container, device)):
+        # A worker's copy of the table may lag. And as an op's failure, a miss would be reported
+        # to operators and would cancel a `fail_fast` manager.
+        wanted = Holding(container=container, name=name)
+        request = NameRequest(action=NameRequest.EXPLAIN, holding=wanted)
+        deadline_s = session.route.cluster_deadline_s
+        if absence := session._coordinator.call_with_retries("Name", request, deadline_s).absence:
+            raise key_error(absence)
+    return found
 
 
 def delete(name: str, container: str, device: Device, instance: int = 0) -> None:

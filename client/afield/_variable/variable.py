@@ -66,14 +66,31 @@ class Variable(Tensor):
                 "a variable cannot be created inside af.function, which runs its Python just "
                 "once. Create it outside."
             )
-        self.name, self.container = name, container
         if container is None:
             initial = xp.asarray(value, device=device)
-            self._stub, self._instance = apply(variables.CREATE, initial, device=device), 0
+            self._attach(name, None, apply(variables.CREATE, initial, device=device), 0)
         else:
-            self._stub, self._instance = _shared(value, name, container, device)
-        self._placed, self._id = self._stub._placed, self._stub._id
+            self._attach(name, container, *_shared(value, name, container, device))
+
+    def _attach(self, name: str | None, container: str | None, stub: Tensor, instance: int) -> None:
+        self.name, self.container = name, container
+        self._stub, self._instance = stub, instance
+        self._placed, self._id = stub._placed, stub._id
         self._storage = self._origin = None
+
+    @classmethod
+    def find(cls, name: str, container: str) -> Self:
+        """The shared variable of that name. If there is none, `KeyError` lists those that exist."""
+        if ambient_state.current.get().trace:
+            raise TracingError(
+                "a variable cannot be looked up inside af.function, which runs its Python just "
+                "once. Call af.Variable.find outside."
+            )
+        found = containers.find(*_checked(name, container), placement.for_new_tensor(None))
+        variable = object.__new__(cls)
+        variable.__del__ = tuple  # type: ignore[assignment]
+        variable._attach(name, container, *found)
+        return variable
 
     @staticmethod
     def discard(name: str, container: str) -> None:

@@ -317,11 +317,13 @@ class NameRequest(_message.Message):
         CLAIM_BESIDE: _ClassVar[NameRequest.Action]
         RELEASE: _ClassVar[NameRequest.Action]
         DISCARD: _ClassVar[NameRequest.Action]
+        EXPLAIN: _ClassVar[NameRequest.Action]
     FIND: NameRequest.Action
     CLAIM: NameRequest.Action
     CLAIM_BESIDE: NameRequest.Action
     RELEASE: NameRequest.Action
     DISCARD: NameRequest.Action
+    EXPLAIN: NameRequest.Action
     ACTION_FIELD_NUMBER: _ClassVar[int]
     HOLDING_FIELD_NUMBER: _ClassVar[int]
     action: NameRequest.Action
@@ -329,12 +331,14 @@ class NameRequest(_message.Message):
     def __init__(self, action: _Optional[_Union[NameRequest.Action, str]] = ..., holding: _Optional[_Union[Holding, _Mapping]] = ...) -> None: ...
 
 class NameReply(_message.Message):
-    __slots__ = ("holder", "not_yet")
+    __slots__ = ("holder", "not_yet", "absence")
     HOLDER_FIELD_NUMBER: _ClassVar[int]
     NOT_YET_FIELD_NUMBER: _ClassVar[int]
+    ABSENCE_FIELD_NUMBER: _ClassVar[int]
     holder: Holding
     not_yet: bool
-    def __init__(self, holder: _Optional[_Union[Holding, _Mapping]] = ..., not_yet: bool = ...) -> None: ...
+    absence: str
+    def __init__(self, holder: _Optional[_Union[Holding, _Mapping]] = ..., not_yet: bool = ..., absence: _Optional[str] = ...) -> None: ...
 
 class NameNews(_message.Message):
     __slots__ = ("held", "heard", "is_whole", "refused")

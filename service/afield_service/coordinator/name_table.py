@@ -10,6 +10,7 @@ from afield_core.errors import ResourceExhaustedError, WorkerLostError
 from afield_core.units import format_size
 from afield_proto.v1.cluster_pb2 import Holding, NameReply, NameRequest
 from afield_service.coordinator.membership import Membership
+from afield_service.coordinator.name_listing import explain_absence
 
 _REMEMBERED_ENDINGS = 10_000
 # What a holding takes in a message beside its own fields.
@@ -65,6 +66,8 @@ class NameTable:
         if action == NameRequest.RELEASE:
             self._end(asked.instance)
             return NameReply()
+        if action == NameRequest.EXPLAIN:
+            return NameReply(absence="" if self._under(asked) else explain_absence(asked, self))
         self._membership.find(asked.worker)
         self.prune()
         found = self._under(asked)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import afield as af
+from afield._variable import containers
 from daemons import status, until
 
 
@@ -37,6 +38,66 @@ def test_a_name_is_one_variable_whichever_device_is_asked_for(ctx, container):
     assert (again.device, af.Variable(0.0, "v", container, device=there).item()) == (here, 1.5)
     with pytest.raises(LookupError, match="was deleted"):
         found[0].numpy()
+
+
+def test_find_gives_the_variable_on_whichever_worker_has_it(ctx, container):
+    made = af.Variable(np.ones(2, "float32"), "v", container, device=ctx.devices[-1])
+    found = af.Variable.find("v", container)
+    assert (type(found), found.name, found.container) == (af.Variable, "v", container)
+    assert (found.device, found.shape, found.dtype) == (made.device, (2,), af.float32)
+    found[0] += 2
+    af.function(lambda: found.assign_add(1))()
+    assert made.tolist() == pickle.loads(pickle.dumps(found)).tolist() == [4, 2]
+    with af.GradientTape() as tape:
+        loss = af.sum(found * found)
+    assert tape.gradient(loss, found).tolist() == [8, 4]
+    found.delete()
+    with pytest.raises(KeyError):
+        af.Variable.find("v", container)
+    assert not names(ctx, container)
+
+
+def test_a_miss_lists_what_any_client_has_just_made(ctx, container):
+    def miss(container):
+        with pytest.raises(KeyError) as raised, af.device(ctx.devices[0]):
+            af.Variable.find("w", container)
+        return str(raised.value)
+
+    resource = af.resource("w", list, container)
+    with af.connect(ctx.address) as other:
+        made = [af.Variable(0, name, container, device=other.devices[-1]) for name in ("v", "a\n'")]
+        assert miss(container) == (
+            f"there is no variable 'w' in container {container!r}. It has \"a\\n'\", 'v'."
+        )
+        assert f"{container!r} (\"a\\n'\", 'v')" in miss("a typo")
+        made[1].delete()
+        assert miss(container).endswith("It has 'v'.")
+    resource.delete()
+
+
+def test_a_miss_is_no_failure_of_an_op(ctx, container):
+    with af.CancellationManager(fail_fast=True):
+        with pytest.raises(KeyError):
+            af.Variable.find("v", container)
+        assert af.Variable(1, "v", container).item() == 1
+    ctx.sync()
+
+
+def test_find_takes_a_variable_that_is_made_just_after_its_miss(ctx, container, monkeypatch):
+    def miss_and_make(*_):
+        monkeypatch.undo()
+        af.Variable(5, "v", container)
+
+    monkeypatch.setattr(containers, "look_up", miss_and_make)
+    assert af.Variable.find("v", container).item() == 5
+
+
+def test_find_refuses_bad_names_and_a_trace(ctx):
+    for arguments in [("v", None), (None, "c"), ("", "c"), (1, "c")]:
+        with pytest.raises(ValueError, match="is text of"):
+            af.Variable.find(*arguments)
+    with pytest.raises(af.TracingError, match="find outside"):
+        af.function(lambda: af.Variable.find("v", "c"))()
 
 
 def test_a_creation_that_fails_leaves_the_name_free(ctx, container):

@@ -1,11 +1,14 @@
 """A container and a name mean one thing in the cluster, whatever joins, dies or restarts."""
 
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import afield as af
+from afield_proto.v1.cluster_pb2 import Holding
+from afield_service.coordinator.name_listing import explain_absence
 from daemons import free_address, until
 from rig import Rig, frozen
 
@@ -80,6 +83,8 @@ def test_a_worker_that_was_given_up_brings_back_what_nobody_has_discarded(daemon
         until(lambda: len(context.workers) == 1)
         with pytest.raises(af.WorkerLostError, match="stopped answering"):
             af.Variable(0, "x", "c")
+        with pytest.raises(af.WorkerLostError, match="stopped answering"):
+            af.Variable.find("x", "c")
         discarded.delete()
         af.Variable(7, "y", "c")
     back = device(context, "b")
@@ -94,3 +99,19 @@ def test_a_new_cluster_at_a_fixed_port_takes_a_name_before_its_liveness_timeout(
     daemons.connect(cluster.address)
     with af.CancellationManager(timeout=60):
         assert af.Variable(42, "w", "c").item() == 42
+
+
+@pytest.mark.parametrize("length", [1, 990])
+def test_the_list_of_what_exists_is_bounded_and_counts_the_rest(length):
+    wanted, names = Holding(container="c", name="w"), [f"{n}{'x' * length}" for n in range(500)]
+    assert explain_absence(wanted, []).endswith("The cluster has no shared variables.")
+
+    text = explain_absence(wanted, [Holding(container="c", name=name) for name in names])
+    shown, rest = re.fullmatch(r".*It has (.*) and (\d+) more\.", text).groups()
+    assert len(shown.split(", ")) + int(rest) == 500 and len(text) < 1200
+
+    text = explain_absence(
+        wanted, [Holding(container=c, name=n) for c in names for n in names[:20]]
+    )
+    rest = re.fullmatch(r".*which has none.* more\) and (\d+) more\.", text)[1]
+    assert text.count("(") + int(rest) == 500 and len(text) < 1200
