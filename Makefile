@@ -160,7 +160,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 --follow-imports silent \
-	--exclude '/(local|private_cluster|segments|unix_socket|warm)\.py' \
+	--exclude '/(environment|far_end|local|private_cluster|segments|unix_socket|warm)\.py' \
 	client/afield core/afield_core protos/afield_proto
 	$(BIN)/lint-imports
 

@@ -15,6 +15,7 @@ PAGE = Path(__file__).parents[1] / "docs/reference.md"
 # What `af.connect` reads. A test compares these two tables with the source.
 CLIENT_VARIABLES = {
     "AFIELD_ADDRESS": ("none", "`address`. It also goes before `reuse=True`."),
+    "AFIELD_REMOTE_PYTHON": ("the one on that machine's PATH", "`remote_python`."),
     "AFIELD_RAY": ("none", "`ray`."),
     "AFIELD_TOKEN": ("the one in your state folder", "`token`."),
     "AFIELD_TOKEN_FILE": ("none", "A file that holds the token. It goes before `AFIELD_TOKEN`."),
@@ -28,7 +29,7 @@ CLIENT_VARIABLES = {
         "`timeout`: for the coordinator to answer, for workers to join, for a cluster to start.",
     ),
     "AFIELD_CLUSTER_DEADLINE": (
-        "30s",
+        "30s; 5m over SSH; 1h in a run",
         "`cluster_deadline`: how long a context outlives an unreachable coordinator.",
     ),
     "AFIELD_TRANSPORT_DEADLINE": (
@@ -60,7 +61,9 @@ for any other failure."""
 
 def table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
-    cells = ([" ".join(cell.replace("|", r"\|").split()) for cell in line] for line in lines)
+    cells = (
+        [" ".join((cell or "").replace("|", r"\|").split()) for cell in line] for line in lines
+    )
     return "\n".join(f"| {' | '.join(line)} |" for line in cells)
 
 
@@ -78,7 +81,9 @@ def flag_sections():
             if isinstance(flag, click.Option):
                 usage = flag.opts[0] if flag.is_flag else f"{flag.opts[0]} {flag.type.name}"
                 default = f"`{flag.default}`" if isinstance(flag.default, str) else ""
-                commands_of[f"`{usage}`", f"`{flag.envvar}`", default, flag.help].append(name)
+                commands_of[
+                    f"`{usage}`", flag.envvar and f"`{flag.envvar}`", default, flag.help
+                ].append(name)
     for row, names in commands_of.items():
         sections[", ".join(f"`{name}`" for name in names)].append(row)
     for title, rows in sections.items():

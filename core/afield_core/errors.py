@@ -27,6 +27,10 @@ class ContextLostError(AfieldError):
     """The context was closed or has ended, and its tensors are gone."""
 
 
+class NameInUseError(AfieldError):
+    """Another client, or a run, holds the name of the context that was asked for."""
+
+
 class ResourceExhaustedError(AfieldError):
     """The request would pass a limit."""
 

@@ -30,6 +30,16 @@ BATCH_BYTE_WEIGHT = 32
 BATCH_OVERHEAD_BYTES = 32
 # The tensors inside a traced function count from here. A client's own ids never get this far.
 FIRST_LOCAL_ID = 2**62
+# Nor this far. The ids of kept tensors are drawn from between the two.
+FIRST_KEPT_ID = 2**61
+KEPT_TENSORS = 10_000
+# Of a context, and of a key in `ctx.kept`.
+NAME_LENGTH = 100
+NAME_RULE = f"text of 1 to {NAME_LENGTH} printable characters, with no space at either end"
+# What taking a name may add to a call: for a restart to settle, and a silent worker to be given up.
+TAKING_A_NAME_S = 45.0
+# The sources of a script and its modules, for `afield run`.
+SCRIPT_BYTES = 10 * MiB
 
 OPERANDS = 2**19
 RANK = 64
@@ -45,6 +55,12 @@ TABLE_ENTRIES = 2**18
 def require_room(table: Sized, most: int, what: str) -> None:
     if len(table) >= most:
         raise ProtocolError(f"a context has at most {most} {what} on a worker")
+
+
+def is_name(text: object) -> bool:
+    if not (isinstance(text, str) and 0 < len(text) <= NAME_LENGTH):
+        return False
+    return text.isprintable() and text == text.strip()
 
 
 def require_rank(rank: int, most: int) -> None:

@@ -27,6 +27,9 @@ class ClusterRecord:
     """The contents of `cluster.json`: the warm cluster's address, credentials and settings."""
 
     installation: str
+    # For a client that comes over SSH: the digest of its code, and the Python that runs it.
+    release: str
+    python: str
     pid: int
     address: str
     token: str = field(repr=False)

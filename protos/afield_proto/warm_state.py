@@ -61,9 +61,9 @@ def refusal(problem: str) -> str | None:
         return None
     return (
         f"the warm cluster {problem}. It is not replaced, since it holds:\n{held}\n"
-        "To save its variables and end it, run `afield down --save FILE`. Then af.load(FILE) gives "
-        'them by "container/name". To discard them, run `afield down`. Resources are not saved: '
-        "their factories make them again."
+        "To save its arrays and end it, run `afield down --save FILE`. Then af.load(FILE) gives "
+        'variables by "container/name", and kept tensors by "/context/key". To discard them, run '
+        "`afield down`. Resources are not saved: their factories make them again."
     )
 
 

@@ -13,25 +13,19 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from afield_core.errors import AfieldError, CancelledError
-from afield_core.failure import Failure, printable
-from afield_proto import warm
-from afield_proto.endpoint.access import Access
+from afield_core.errors import AfieldError
+from afield_core.failure import printable
 from afield_proto.endpoint.address import Address
 from afield_proto.systems import require_posix
-from afield_proto.transports import rpc
-from afield_proto.transports.tls_mismatch import call_once
 from afield_proto.v1 import cluster_pb2 as pb
-from afield_proto.v1 import stream_pb2
-from afield_service.config import logs, settings
+from afield_service.commands import page_here, running, stopping, target
+from afield_service.config import logs as log_settings
 from afield_service.config.flags import (
-    CREDENTIALS,
     DAEMON_CREDENTIALS,
-    access_from,
     flags,
     settings_from,
 )
-from afield_service.config.options import ADDRESS, SWITCH, Option, ValueType, count
+from afield_service.config.options import SWITCH, Option, ValueType, count
 from afield_service.config.settings import (
     PER_DAEMON,
     CoordinatorSettings,
@@ -43,27 +37,15 @@ from afield_service.config.settings import (
 from afield_service.launch import warm as warm_cluster
 from afield_service.launch.warm_supervisor import WarmSupervisor, is_detached
 from afield_service.serving import health
-from afield_service.status import stop_commands, summary, text
+from afield_service.status import summary, text
 
-_CALL_TIMEOUT_S = 8.0
 _DEFAULT = ParameterSource.DEFAULT
-_WHERE = f"By default the warm cluster's coordinator, or else {settings.LOCAL}."
 _ALIVE = "A worker passes without its coordinator too. For a liveness probe."
-_SAVE = "First write the variables in its containers to this checkpoint."
-_ADDRESS = {"address": Option("--address", ADDRESS, None, _WHERE)}
+_SAVE = "First write its shared variables and kept tensors to this checkpoint."
+_THERE = "An ssh:// address, for the warm cluster of that machine."
+_REMOTE = {"address": target.OPTIONS["address"]._replace(help=_THERE)} | target.PYTHON
 _REASON = {"reason": Option("--reason", ValueType("TEXT", str), None, "For the client's error.")}
-
-
-def _target(values: dict[str, Any], *, needs_token: bool = True) -> tuple[Address, Access]:
-    """Where to call, and with what. It notes the address in `values`."""
-    if values["address"] is None and (record := warm.find()):
-        values["address"] = Address.parse(record.address)
-    values["address"] = address = values["address"] or Address.parse(settings.LOCAL)
-    return address, access_from(values, address, needs_token=needs_token)
-
-
-def _ask(values: dict[str, Any], method: str, request: object) -> Any:
-    return call_once(rpc.Stub(rpc.COORDINATOR, *_target(values)), method, request, _CALL_TIMEOUT_S)
+_WORKERS = {"workers": Option("--workers", count(0, 1024), "1", "How many to start.")}
 
 
 @contextlib.contextmanager
@@ -100,39 +82,43 @@ def main() -> None:
 
 
 @main.command()
-@flags(options_of(CoordinatorSettings), DAEMON_CREDENTIALS, logs.OPTIONS)
+@flags(options_of(CoordinatorSettings), DAEMON_CREDENTIALS, log_settings.OPTIONS)
 def coordinator(log_level: str, **values: Any) -> None:
     """Run a coordinator, which clients and workers connect to."""
     require_posix("a coordinator")
     from afield_service.coordinator import daemon
 
-    logs.configure(log_level, values["log_format"])
+    log_settings.configure(log_level, values["log_format"])
     asyncio.run(daemon.serve(settings_from(CoordinatorSettings, values)))
 
 
 @main.command()
-@flags(options_of(WorkerSettings), DAEMON_CREDENTIALS, logs.OPTIONS)
+@flags(options_of(WorkerSettings), DAEMON_CREDENTIALS, log_settings.OPTIONS)
 def worker(log_level: str, **values: Any) -> None:
     """Run a worker, which holds tensors and runs their ops."""
     require_posix("a worker")
     from afield_service.worker import daemon
 
-    logs.configure(log_level, values["log_format"])
+    log_settings.configure(log_level, values["log_format"])
     daemon.serve(settings_from(WorkerSettings, values))
 
 
 @main.command()
 @flags(
-    {"workers": Option("--workers", count(0, 1024), "1", "How many to start.")},
+    _WORKERS,
+    _REMOTE,
     warm_cluster.OPTIONS,
     options_of(RaySettings),
     options_of(CoordinatorSettings),
     {name: x for name, x in options_of(WorkerSettings).items() if name not in PER_DAEMON},
     DAEMON_CREDENTIALS,
-    logs.OPTIONS,
+    log_settings.OPTIONS,
 )
 def up(workers: int, detach: bool, idle_timeout_s: float, log_level: str, **values: Any) -> None:
     """Run a coordinator and its workers, in the foreground or as the warm cluster."""
+    if there := target.other_machine(values):
+        click.echo(target.start_there(there, values["remote_python"], sys.argv[1:]))
+        return
     require_posix("a local cluster")
     from afield_service.launch import cluster, local_workers
 
@@ -140,7 +126,7 @@ def up(workers: int, detach: bool, idle_timeout_s: float, log_level: str, **valu
         there = address._replace(host=socket.gethostname()) if address.is_wildcard else address
         click.echo(f'afield is ready at {address}. Connect with af.connect("{there}").')
 
-    logs.configure(log_level, values["log_format"])
+    log_settings.configure(log_level, values["log_format"])
     if detach and click.get_current_context().get_parameter_source("listen") is _DEFAULT:
         values["listen"] = values["listen"]._replace(port=0)
     coordinator_settings = settings_from(CoordinatorSettings, values)
@@ -166,10 +152,15 @@ def up(workers: int, detach: bool, idle_timeout_s: float, log_level: str, **valu
 
 
 @main.command()
-@flags({"save": Option("--save", ValueType("FILE", Path), None, _SAVE)})
-def down(save: Path | None) -> None:
+@flags({"save": Option("--save", ValueType("FILE", str), None, _SAVE)}, _REMOTE)
+def down(save: str | None, **values: Any) -> None:
     """End the warm cluster, with all of its contexts and containers."""
-    if (ended := warm_cluster.stop(save)) is None:
+    if there := target.other_machine(values):
+        command = ["down", *([f"--save={save}"] if save else [])]
+        if output := target.run_there(there, values["remote_python"], command):
+            click.echo(output, nl=False)
+            return
+    if there or (ended := warm_cluster.stop(Path(save) if save else None)) is None:
         if save:
             raise SettingsError("no warm cluster is up, so nothing was saved")
         click.echo("No warm cluster is up.")
@@ -178,61 +169,70 @@ def down(save: Path | None) -> None:
     if ended.listing:
         click.echo(f"It held:\n{ended.listing}")
     if save:
-        click.echo(f"Saved {ended.variables_saved} variable(s) to {save}.")
+        click.echo(f"Saved {ended.variables_saved} variable(s) and kept tensor(s) to {save}.")
 
 
 @main.command("health")
-@flags(_ADDRESS, {"alive": Option("--alive", SWITCH, "false", _ALIVE)}, CREDENTIALS)
+@flags(target.OPTIONS, {"alive": Option("--alive", SWITCH, "false", _ALIVE)})
 def check_health(alive: bool, **values: Any) -> None:
     """Exit with 0 if a coordinator answers, or a worker has joined its cluster."""
-    health.require(health.ALIVE if alive else health.READY, *_target(values, needs_token=False))
-    click.echo(f"{values['address']} is {'alive' if alive else 'ready'}.")
+    with target.reach(values, needs_token=False) as cluster:
+        health.require(health.ALIVE if alive else health.READY, cluster.address, cluster.access)
+        click.echo(f"{cluster.address} is {'alive' if alive else 'ready'}.")
 
 
 @main.command("status")
-@flags(
-    _ADDRESS,
-    {"as_json": Option("--json", SWITCH, "false", "Print JSON, for programs.")},
-    CREDENTIALS,
-)
+@flags(target.OPTIONS, {"as_json": Option("--json", SWITCH, "false", "Print JSON, for programs.")})
 def show_status(as_json: bool, **values: Any) -> None:
     """Say if the cluster is healthy, who holds its memory, what runs and what has failed."""
-    address, access = _target(values)
-    data = summary.as_data(_ask(values, "Status", pb.Empty()), str(address))
-    files = [(x.flag, values[n]) for n, x in CREDENTIALS.items() if isinstance(values[n], str)]
-    here = stop_commands.reachable(address, Address.parse(settings.LOCAL))
-    data["commands"] = stop_commands.commands(here, access, files)
+    with target.reach(values) as cluster:
+        data = summary.as_data(cluster.ask("Status", pb.Empty()), str(cluster.address))
+    data["commands"] = cluster.stop_commands
     click.echo(json.dumps(data, indent=2) if as_json else text.as_text(data))
 
 
-def _open_context(context_id: str, values: dict[str, Any]) -> int:
-    typed = context_id.strip().lower().removeprefix("0x").lstrip("0")
-    open_ids = [context.id for context in _ask(values, "ListContexts", pb.Empty()).contexts]
-    found: int | None = next((x for x in open_ids if typed in (f"{x:x}", str(x))), None)
-    if found is None:
-        raise SettingsError(f"no context {context_id!r} is open. `afield status` lists them.")
-    return found
+@main.command()
+@flags(target.OPTIONS, page_here.OPTIONS)
+def page(http: Address, no_browser: bool, **values: Any) -> None:
+    """Serve the cluster's status page on this machine, and open it in a browser."""
+    with target.reach(values) as cluster:
+        asyncio.run(page_here.serve(cluster, http, opens_browser=not no_browser))
+
+
+@main.command(context_settings={"allow_interspersed_args": False})
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+@flags(target.OPTIONS, running.OPTIONS, _WORKERS)
+def run(script: str, args: tuple[str, ...], name: str | None, detach: bool, **values: Any) -> None:
+    """Run a Python script beside the workers, show its output, and exit with its status."""
+    request = running.request_for(script, args, name, detach=detach)
+    with target.reach(values, may_start=True) as cluster:
+        status = running.start(cluster, request)
+    sys.exit(status)
 
 
 @main.command()
-@click.argument("context_id")
-@flags(_ADDRESS, _REASON, CREDENTIALS)
-def cancel(context_id: str, reason: str | None, **values: Any) -> None:
-    """Cancel a context's current work. Its client keeps its tensors, and can go on."""
-    found = _open_context(context_id, values)
-    why = "the work was cancelled with `afield cancel`" + (f": {reason}" if reason else "")
-    interrupt = stream_pb2.Failure(**Failure.of(CancelledError(why))._asdict())
-    _ask(values, "Cancel", pb.CancelRequest(context_id=found, interrupt=interrupt))
-    click.echo(f"Cancelled the work of context {found:016x}.")
+@click.argument("name")
+@flags(target.OPTIONS, {"follow": Option("--follow", SWITCH, "false", "Go on until it ends.")})
+def logs(name: str, follow: bool, **values: Any) -> None:
+    """Show the output of a run, and how it is doing or has ended."""
+    with target.reach(values) as cluster:
+        running.show(cluster, name, follow=follow)
 
 
 @main.command()
-@click.argument("context_id")
-@flags(_ADDRESS, _REASON, CREDENTIALS)
-def close(context_id: str, reason: str | None, **values: Any) -> None:
-    """End a context, and free its memory. Its client's next use of it raises an error."""
-    found = _open_context(context_id, values)
-    reply = _ask(values, "Evict", pb.EvictRequest(context_id=found, reason=printable(reason or "")))
-    click.echo(f"Closed context {found:016x}.")
-    for name in reply.unconfirmed:
-        click.echo(f"Worker {name!r} has not answered. It frees its part when it does.")
+@click.argument("context")
+@flags(target.OPTIONS, _REASON)
+def cancel(context: str, reason: str | None, **values: Any) -> None:
+    """Cancel the current work of a context, by its ID or name, or its run. Its tensors stay."""
+    with target.reach(values) as cluster:
+        stopping.cancel(cluster, context, printable(reason or ""))
+
+
+@main.command()
+@click.argument("context")
+@flags(target.OPTIONS, _REASON)
+def close(context: str, reason: str | None, **values: Any) -> None:
+    """End a context, by its ID or name, with its run and all that it keeps."""
+    with target.reach(values) as cluster:
+        stopping.close(cluster, context, printable(reason or ""))

@@ -3,10 +3,12 @@
 import os
 import sys
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from afield._connect import notebook
+from afield._connect.kept import Kept
 from afield._connect.private_cluster import PrivateCluster
 from afield._dispatch import bytecode, planning
 from afield._runtime import ambient_state, exiting, open_contexts, waiting
@@ -56,19 +58,34 @@ class Context:
     may use it, and only connecting and closing take a lock.
     """
 
-    def __init__(self, session: Session, cluster: PrivateCluster | None) -> None:
-        self._session, self._cluster = session, cluster
+    def __init__(
+        self, session: Session, kept: Sequence[pb.KeptTensor], cluster: PrivateCluster | None = None
+    ) -> None:
+        self._session, self._cluster, self._kept = session, cluster, Kept(session)
+        # That of a run serves its script's end too, which keeps the top-level tensors.
+        self._stays_open = bool(session.lease.run)
         self._pid = os.getpid()
         # The devices of other contexts that its `with` blocks have set aside.
         self._outer_devices: list[Device] = []
         open_contexts.opened.append(self)
         open_contexts.choose(self)
         exiting.watch_for_end_of(self._pid)
+        self._kept._adopt(kept)
 
     @property
     def id(self) -> int:
         """64 random bits from the coordinator. It prints in hexadecimal, as in `afield status`."""
         return _ContextId(self._session.lease.context_id)
+
+    @property
+    def name(self) -> str | None:
+        """What was given to `connect`, or the name of the run that this is the script of."""
+        return self._session.lease.name or None
+
+    @property
+    def kept(self) -> Kept:
+        """The tensors that the next client of this name finds, by key."""
+        return self._kept
 
     @property
     def view_id(self) -> int:
@@ -77,7 +94,7 @@ class Context:
 
     @property
     def address(self) -> str:
-        """The coordinator's HOST:PORT."""
+        """The coordinator's HOST:PORT, or the ssh:// address that leads to it."""
         return str(self._session.route.address)
 
     @property
@@ -97,8 +114,10 @@ class Context:
         streams = self._session.workers.streams
         counters = [stream.counters for stream in streams]
         code = [pickled for stream in streams for pickled in list(stream.code.values())]
+        # A kept tensor has a second id.
+        unseen = len(code) + self._kept._live_count
         return Stats(
-            live_tensors=sum(usage.live_tensors for usage in usages) - len(code),
+            live_tensors=sum(usage.live_tensors for usage in usages) - unseen,
             live_bytes=sum(usage.live_bytes for usage in usages) - sum(x.nbytes for x in code),
             ops=sum(each.ops for each in counters),
             reads=sum(each.reads for each in counters),
@@ -120,6 +139,7 @@ class Context:
 
         It waits for work whose effects outlive the context, such as assignments to shared
         variables, and cancels the rest. While another exception is on its way, it only warns.
+        Kept tensors stay. With any, it waits for no work: what is needed goes on without it.
         """
         error = sys.exception()
         ending = bytecode.end_of_handler(error) if error else None
@@ -129,6 +149,11 @@ class Context:
         self, error: BaseException | None, *, is_caught: bool = False, is_handled: bool = False
     ) -> None:
         """`error` may end here, or be handled here and raised again, or only be passing."""
+        if self._stays_open:
+            if error is None and self._pid == os.getpid() and not self._session.failures.ending:
+                self._finish_work()
+                self._report_unseen(None, is_caught=False)
+            return
         try:
             open_contexts.opened.remove(self)
         except ValueError:
@@ -137,7 +162,9 @@ class Context:
             return
         session = self._session
         try:
-            if not isinstance(error, KeyboardInterrupt):
+            if self._kept:
+                self._hand_over(is_hurried=isinstance(error, KeyboardInterrupt))
+            elif not isinstance(error, KeyboardInterrupt):
                 self._finish_work()
             elif is_caught or is_handled:
                 self._finish_work(only_assignments=True)
@@ -150,16 +177,37 @@ class Context:
                 function.forget(session)
             if self._cluster:
                 self._cluster.stop()
+        self._report_unseen(error, is_caught=is_caught)
+
+    def _report_unseen(self, error: BaseException | None, *, is_caught: bool) -> None:
+        session = self._session
         if unseen := session.failures.unseen_of_ops:
             first = exception_of(unseen[0])
             note = f"context {session.name} closed with {len(unseen)} failure(s) that nothing read"
             is_success = isinstance(error, SystemExit) and not error.code
             if error is None or is_caught or is_success:
                 first.add_note(f"The {note}. This is the first.")
+                for failure in unseen:
+                    session.failures.see(failure)
                 raise first
             warnings.warn(
-                f"{note}. The first: {type(first).__name__}: {first}", RuntimeWarning, stacklevel=3
+                f"{note}. The first: {type(first).__name__}: {first}", RuntimeWarning, stacklevel=4
             )
+
+    def _hand_over(self, *, is_hurried: bool) -> None:
+        session = self._session
+        if session.failures.ending:
+            return
+        if not self._kept._hand_over(_CLOSE_TIMEOUT_S if is_hurried else None):
+            warnings.warn(
+                f"context {self.name!r} closed before all of its work had reached the workers, so "
+                "its kept tensors may lack the last writes",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+        elif not is_hurried:
+            session.workers.settle(_GRACE_S)
+            session.require_open()
 
     def _finish_work(self, *, only_assignments: bool = False) -> None:
         session = self._session
@@ -193,7 +241,8 @@ class Context:
 
     def __repr__(self) -> str:
         state = "closed" if self._session.failures.ending else f"{len(self.workers)} worker(s)"
-        return f"<afield.Context {self._session.name} at {self.address}, {state}>"
+        named = f" ({self.name!r})" if self.name else ""
+        return f"<afield.Context {self._session.name}{named} at {self.address}, {state}>"
 
     def _repr_html_(self) -> str:
         return notebook.context_as_html(self._session)

@@ -1,9 +1,5 @@
 """Asks a coordinator for a context, and waits for its workers."""
 
-import contextlib
-import getpass
-import os
-import socket
 import time
 from typing import NamedTuple
 
@@ -11,10 +7,12 @@ from afield._runtime.route import Route
 from afield._runtime.session import Session
 from afield_core import awake
 from afield_core.errors import AfieldError, ClusterUnreachableError
+from afield_proto import limits
 from afield_proto.endpoint import identity
 from afield_proto.transports import rpc
 from afield_proto.transports.tls_mismatch import TlsDiagnosis
 from afield_proto.v1 import cluster_pb2 as pb
+from afield_proto.v1.stream_pb2 import KeptTensor
 
 _ANSWER_TIMEOUT_S = 5.0
 _RETRY_S = 0.05
@@ -27,14 +25,22 @@ class ContextOptions(NamedTuple):
     lease_s: float | None
     shared_memory: bool
     timeout_s: float | None
+    name: str = ""
+    # The run whose script this is.
+    run: int = 0
 
 
-def open_session(route: Route, options: ContextOptions, usual_join_s: float) -> Session:
+def open_session(
+    route: Route, options: ContextOptions, usual_join_s: float
+) -> tuple[Session, list[KeptTensor]]:
+    """Also gives what the context's name keeps."""
     request = pb.CreateContextRequest(
         lease_s=options.lease_s,
-        client=_who_we_are(),
+        client=identity.who_we_are(),
         shared_memory=options.shared_memory,
-        process=identity.own_process(),
+        process=None if route.tunnel else identity.own_process(),
+        name=options.name,
+        run=options.run,
     )
     coordinator = rpc.Stub(
         rpc.COORDINATOR, route.address, route.access, patience_s=route.cluster_deadline_s
@@ -51,14 +57,7 @@ def open_session(route: Route, options: ContextOptions, usual_join_s: float) -> 
     except BaseException:
         session.close(_ANSWER_TIMEOUT_S)
         raise
-    return session
-
-
-def _who_we_are() -> str:
-    user = "someone"
-    with contextlib.suppress(ImportError, KeyError, OSError):
-        user = getpass.getuser()
-    return f"{user}@{socket.gethostname()}, process {os.getpid()}"
+    return session, list(grant.kept)
 
 
 def _ask_for_context(
@@ -66,6 +65,8 @@ def _ask_for_context(
 ) -> pb.ContextGrant:
     """Wait for a coordinator that is just starting, and keep the reason why it does not answer."""
     give_up_at, deadline_s = awake.now() + timeout_s, route.cluster_deadline_s
+    if request.name:
+        deadline_s += limits.TAKING_A_NAME_S
     diagnosis = TlsDiagnosis()
     while True:
         try:
@@ -74,7 +75,7 @@ def _ask_for_context(
             grant: pb.ContextGrant = coordinator.call("CreateContext", request, deadline_s)
             return grant
         except AfieldError as failed:
-            is_last_try = awake.now() >= give_up_at
+            is_last_try = awake.now() >= give_up_at or route.is_gone()
             error = diagnosis.of(coordinator, failed, is_last_try=is_last_try)
             if not isinstance(error, ClusterUnreachableError):
                 raise error from None

@@ -11,6 +11,7 @@ _COLUMNS = ("Worker", "Host", "Process", "Devices", "Ops issued", "Sent", "Recei
 
 def context_as_html(session: Session) -> str:
     title = f"<strong>afield context <code>{session.name}</code></strong>"
+    title += f", named {escape(session.lease.name)}," if session.lease.name else ""
     title += f" at {escape(str(session.route.address))}"
     if session.failures.ending:
         return f"<div>{title}<br>{escape(session.failures.ending.message)}</div>"

@@ -36,6 +36,22 @@ def rebinds(frame: FrameType) -> bool:
     return False
 
 
+def ends_an_expression(frame: FrameType) -> bool:
+    """Whether the value of the running instruction is next stored, returned or dropped."""
+    return frame.f_lasti in _last_of_expressions(frame.f_code)
+
+
+@functools.lru_cache(1024)
+def _last_of_expressions(code: CodeType) -> frozenset[int]:
+    """Each instruction's caches are among its offsets, since a frame may stand at one of them."""
+    return frozenset(
+        offset
+        for this, following in itertools.pairwise(dis.get_instructions(code))
+        if following.opname.startswith(("STORE", "LIST_APPEND", "YIELD", *_ENDS_A_STATEMENT))
+        for offset in range(this.offset, following.offset)
+    )
+
+
 @functools.lru_cache(1024)
 def _rebinding_lines(code: CodeType) -> frozenset[int | None]:
     """The next statement may do the replacing, as in `new = f(w); w = new`."""

@@ -126,8 +126,8 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
     if open_tapes:
         check_op(op, operands, (result,), plan.site)
     stream.put(entry)
-    if plan.is_urgent:
-        stream.flush()
+    if plan.after:
+        plan.after()
     if ambient.tapes:
         tell_tapes(op, operands, attributes, (result,), plan.site)
     elif plan.is_view:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Hashable, Mapping, Sequence
 from types import FrameType
@@ -14,10 +15,11 @@ from afield._dispatch.call_site import site_of
 from afield._dispatch.handle import Handle, PlacedSpec, forget_specs, placed_spec
 from afield._runtime.cancel_scope import CancelScope
 from afield._runtime.device import Device
+from afield._runtime.stream import pacer
 from afield_core import ops
 from afield_core.dtypes import BY_NAME, canonical
 from afield_core.errors import ResourceExhaustedError
-from afield_core.op import DataDependent, Effect, Op
+from afield_core.op import DataDependent, Effect, Family, Op
 from afield_core.spec import Array, Scalar, Spec
 from afield_proto import limits
 from afield_proto.encoding import codec
@@ -72,13 +74,13 @@ class Plan:
     """
 
     __slots__ = (
+        "after",
         "array_bytes",
         "code",
         "constants",
         "definition",
         "inference",
         "is_plain",
-        "is_urgent",
         "is_view",
         "op",
         "result_specs",
@@ -118,7 +120,15 @@ class Plan:
         # The most that the NumPy arrays among them take, also if the plan serves many lengths.
         self.array_bytes = sum(min(x.nbytes, small_arrays.MOST_BYTES) for x in arrays)
         self.is_view = op.effect is Effect.VIEW
-        self.is_urgent = self.definition.cost_ns > _URGENT_NS
+        # What to call once the op is queued, if anything.
+        cost_ns = self.definition.cost_ns
+        self.after = self.stream.flush if cost_ns > _URGENT_NS else None
+        if self.stream.pacer and cost_ns > pacer.LEAST_NS:
+            is_fusable = op.family is Family.ELEMENTWISE and op.effect is Effect.FRESH
+            may_end = not is_fusable or bytecode.ends_an_expression(caller)
+            self.after = functools.partial(
+                self.stream.pacer.note, cost_ns, bool(self.after), may_end
+            )
         is_awaited = inference.specs is None or op.checked or op.outlives
         self.is_plain = len(specs) == 1 and not (inference.is_several or is_awaited)
         # Where the worker keeps its definition, or 0. Only the stream's packer touches it.
@@ -131,8 +141,8 @@ class Plan:
     def enqueue(self, results: Sequence[Handle], operands: list[Any], scope: CancelScope) -> None:
         """Queue the op on a prepared stream. Each operand is a tensor's id or a constant."""
         self.stream.put([self, *map(_id_of, results), *operands, scope])
-        if self.is_urgent:
-            self.stream.flush()
+        if self.after:
+            self.after()
 
 
 def _require_within(allowed: Limits, inference: Inference, arrays: list[Array]) -> None:
@@ -256,6 +266,7 @@ def _infer_anew(op: Op, operands: list[Spec | Scalar], attributes: dict[str, Any
         plugin_version=ops.loaded_version(op) if op in ops.from_plugins else 0,
         operands=len(operands),
         results=results,
+        outlives=op.outlives,
         cost_ns=op.estimate_ns(operands, attributes, inferred),
         result_bytes=sum(spec.nbytes for spec in specs or ()),
         package=str(getattr(op.kernel, "__module__", "")).partition(".")[0],

@@ -63,8 +63,8 @@ def queue_op(entry: list[Any], placed: Any, scope: CancelScope | None) -> Tensor
     put = stream.put
     result.__del__ = MethodType(put, -result_id)
     put(entry)
-    if plan.is_urgent:
-        stream.flush()
+    if plan.after:
+        plan.after()
     return result
 
 
@@ -86,8 +86,8 @@ def queue_write(entry: list[Any], target: Tensor, scope: CancelScope | None) -> 
     storage.written_by = plan.site
     stream.put(entry)
     storage.written_at = next_id()
-    if plan.is_urgent:
-        stream.flush()
+    if plan.after:
+        plan.after()
 
 
 def constant(value: Any) -> tuple[object, Any]:

@@ -28,13 +28,15 @@ def read(
         raise ValueError("the path is empty. Name a .npy or safetensors file.")
     if not isinstance(name, str | None):
         raise TypeError(f"name is a tensor's name in the file, not {name!r:.80}")
+    device = placement.for_new_tensor(device)
+    tunnel = device._session.route.tunnel
     return apply(
         READ_FILE,
         url=location,
-        folder=_current_folder(),
+        folder=tunnel.home if tunnel else _current_folder(),
         name=name,
         rows=None if rows is None else _as_slice(rows),
-        device=placement.for_new_tensor(device),
+        device=device,
     )
 
 

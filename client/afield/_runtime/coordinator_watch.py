@@ -8,7 +8,7 @@ import queue
 import threading
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import grpc
 
@@ -73,20 +73,24 @@ class CoordinatorWatch:
         if not (route.access.is_derived or route.address.is_socket):
             threading.Thread(target=self._keep_asking, name="afield-greeter", daemon=True).start()
         while not self._has_ended.is_set():
-            hung_up: queue.SimpleQueue[None] = queue.SimpleQueue()
+            # True asks for a renewal, and False ends them.
+            nudges: queue.SimpleQueue[bool] = queue.SimpleQueue()
             error: AfieldError = ClusterUnreachableError("it ended the call")
             was_heard = False
             try:
-                for view in self._coordinator.stream_answers("Watch", self._renewals(hung_up)):
+                for view in self._coordinator.stream_answers("Watch", self._renewals(nudges)):
                     was_heard = True
                     self._note_watched()
                     self._workers.take_view(view)
+                    if session.lease.name:
+                        # Another client may want the name, and gets it unless this one answers.
+                        nudges.put(True)
             except grpc.RpcError as failed:
                 error = self._coordinator.explain(failed)
             except AfieldError as failed:
                 error = failed
             finally:
-                hung_up.put(None)
+                nudges.put(False)
             gone_at = awake.now() - self._coordinator.silence_before(error)
             if self._broke_at is None:
                 self._broke_at = gone_at
@@ -134,10 +138,12 @@ class CoordinatorWatch:
             self._heard_at = max(self._heard_at, awake.now() - silent_s)
         if awake.now() - self._heard_at > deadline_s:
             first = f"{first_error}, and then " if first_error not in (None, error) else ""
+            tunnel = self._route.tunnel
+            cause = (tunnel and tunnel.trouble) or f"{first}{error}"
             session.end(
                 ContextLostError(
                     f"context {session.name} is lost: the coordinator has been unreachable for "
-                    f"the cluster deadline of {deadline_s:g} s: {first}{error}"
+                    f"the cluster deadline of {deadline_s:g} s: {cause}"
                 )
             )
 
@@ -145,7 +151,7 @@ class CoordinatorWatch:
         silences = {each.info.incarnation: each.driver.silent_s for each in self._workers.running}
         return {worker: silent_s for worker, silent_s in silences.items() if silent_s < math.inf}
 
-    def _renewals(self, hung_up: queue.SimpleQueue[Any]) -> Iterator[pb.Renewal]:
+    def _renewals(self, nudges: queue.SimpleQueue[bool]) -> Iterator[pb.Renewal]:
         session = self._session
         interval_s, renew_at = min(session.lease.duration_s / 4, _LONGEST_RENEWAL_S), -math.inf
         while not session.failures.ending:
@@ -162,5 +168,6 @@ class CoordinatorWatch:
                     liveness=pb.LivenessReport(workers=workers, delay_s=delay_s),
                 )
             with contextlib.suppress(queue.Empty):
-                hung_up.get(timeout=min(max(renew_at - time.monotonic(), 0), limits.BEAT_S))
-                return
+                if not nudges.get(timeout=min(max(renew_at - time.monotonic(), 0), limits.BEAT_S)):
+                    return
+                renew_at = -math.inf

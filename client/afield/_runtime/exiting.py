@@ -34,7 +34,7 @@ class _FailingAtExit:
             raise OSError("an op failed, and nothing read its result")
 
 
-def _close_all(uncaught: BaseException | None) -> bool:
+def close_all(uncaught: BaseException | None) -> bool:
     """False if a failure that nobody had seen was printed."""
     errors = []
     for context in reversed(open_contexts.opened.copy()):
@@ -53,7 +53,7 @@ def _at_exit() -> None:
     # At a prompt or in a notebook, the last exception has not ended the program.
     is_interactive = hasattr(sys, "ps1")
     uncaught = None if is_interactive else getattr(sys, "last_value", None)
-    if not _close_all(uncaught) and not is_interactive and sys.stderr:
+    if not close_all(uncaught) and not is_interactive and sys.stderr:
         sys.stderr = _FailingAtExit(sys.stderr)
 
 
@@ -66,7 +66,7 @@ def _at_end_of_child(uncaught: BaseException | None) -> None:
             return
         for other in others:
             other.join()
-    if not _close_all(uncaught):
+    if not close_all(uncaught):
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()

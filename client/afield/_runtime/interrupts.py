@@ -47,6 +47,9 @@ class Interrupts:
 
     def interrupt(self) -> None:
         """A further Ctrl-C cuts the grace short, and one more cancels without asking."""
+        if self._session.lease.run:
+            # The run is being cancelled. Its work is brief, and its script's end sees to it.
+            return
         is_repeated = not all(sync.is_done for sync in self._spared)
         self._spared = []
         try:
@@ -62,6 +65,15 @@ class Interrupts:
         finally:
             if not self._spared:
                 self._session.scopes.cancel_all("the work was interrupted with Ctrl-C")
+        if is_repeated:
+            self.cancel_left_work("the work was interrupted with Ctrl-C")
+
+    def cancel_left_work(self, why: str) -> None:
+        """That of the name's earlier holders, which this context's own waits behind."""
+        if name := self._session.lease.name:
+            order = pb.NameOrder(name=name, action=pb.NameOrder.CANCEL_LEFT_WORK, reason=why)
+            with contextlib.suppress(AfieldError):
+                self._coordinator.call_with_retries("Order", order, _SURVEY_TIMEOUT_S)
 
     def abort(self) -> None:
         """End the context on the workers at once, and say what others will miss for it."""

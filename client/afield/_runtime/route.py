@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from afield._runtime.stream.worker_stream import WorkerStream
 from afield_core.errors import AfieldError, ClusterUnreachableError, ProtocolError
@@ -11,6 +12,9 @@ from afield_proto.endpoint.address import Address
 from afield_proto.transports import rpc
 from afield_proto.v1.cluster_pb2 import Lease, WorkerInfo
 from afield_proto.v1.stream_pb2 import Hello
+
+if TYPE_CHECKING:
+    from afield_proto.ssh.tunnel import Tunnel
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,8 @@ class Route:
     transport_deadline_s: float
     # Whether the coordinator is known to be gone for good, as a private cluster's can be.
     is_gone: Callable[[], bool] = lambda: False
+    # For an ssh:// address. All goes through it, even if it leads back to this host.
+    tunnel: "Tunnel | None" = None
 
     def keep_connected(
         self, stream: WorkerStream, lease: Lease, name: str, may_blame: Callable[[WorkerInfo], bool]
@@ -33,7 +39,7 @@ class Route:
         hello = Hello(
             context_id=lease.context_id, context_key=lease.context_key, worker=worker.incarnation
         )
-        nearby = worker.socket if lease.shared_memory else None
+        nearby = worker.socket if lease.shared_memory and not self.tunnel else None
         deadline_s = self.transport_deadline_s
         try:
             with contextlib.closing(self._stub_to(worker, name)) as stub:

@@ -43,6 +43,7 @@ class Session:
     def __init__(self, route: Route, coordinator: rpc.Stub, grant: pb.ContextGrant) -> None:
         self.route, self.lease, self._coordinator = route, grant.lease, coordinator
         self.name = f"{self.lease.context_id:016x}"
+        self.may_share = self.lease.shared_memory and not route.tunnel
         # Set while a profile is being taken.
         self.profiler: Profiler | None = None
         # The traced functions that have programs here.
@@ -100,6 +101,8 @@ class Session:
             with contextlib.suppress(AfieldError):
                 self._coordinator.call_with_retries("CloseContext", self.lease, timeout_s)
         self._coordinator.close()
+        if self.route.tunnel:
+            self.route.tunnel.close()
 
     def disable_after_fork(self) -> None:
         """In a forked child: refuse all use, and touch neither gRPC nor a lock."""
@@ -111,3 +114,5 @@ class Session:
         )
         for stream in self.workers.streams:
             stream.failure, stream.queue_limit = ending, -1
+        if self.route.tunnel:
+            self.route.tunnel.close_lifeline()

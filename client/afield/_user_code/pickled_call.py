@@ -23,6 +23,9 @@ from afield_proto.v1 import stream_pb2 as pb
 
 _FUNCTIONS_KEPT = 32
 
+# Their place among a call's parts.
+_SURROUNDINGS = -2
+
 
 class PickledCall:
     """A function and its arguments, pickled in parts as they are at the moment of the call.
@@ -67,6 +70,9 @@ class PickledCall:
     def send(self, device: Device, held: list[Part]) -> list[Any]:
         """The first operands of its op. The parts are put in `held`, in place of earlier ones."""
         stream = device._stream
+        if tunnel := device._session.route.tunnel:
+            there = tuple(own_code.Folder.on_worker(tunnel.home))
+            self._parts[_SURROUNDINGS] = marshal.dumps((there, []), 2)
         cache = _caches.get(stream) or _caches.setdefault(stream, _PartCache())
         held[:] = parts = [cache.part_for(data) for data in self._parts]
         cache.keep(self._name, parts)

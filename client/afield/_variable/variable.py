@@ -87,9 +87,13 @@ class Variable(Tensor):
                 "once. Call af.Variable.find outside."
             )
         found = containers.find(*_checked(name, container), placement.for_new_tensor(None))
+        return cls._of_stub(name, container, *found)
+
+    @classmethod
+    def _of_stub(cls, name: str | None, container: str | None, stub: Tensor, instance: int) -> Self:
         variable = object.__new__(cls)
         variable.__del__ = tuple  # type: ignore[assignment]
-        variable._attach(name, container, *found)
+        variable._attach(name, container, stub, instance)
         return variable
 
     @staticmethod

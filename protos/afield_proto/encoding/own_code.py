@@ -54,6 +54,11 @@ class Folder(NamedTuple):
     path: str | None
 
     @classmethod
+    def on_worker(cls, path: str) -> "Folder":
+        """For a client whose own folder means nothing there."""
+        return cls("", "", (0, 0), path)
+
+    @classmethod
     def current(cls) -> "Folder":
         try:
             return cls(*this_host(), identity_of(os.curdir), os.getcwd())

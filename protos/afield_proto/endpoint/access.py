@@ -116,7 +116,8 @@ class Access:
 
     def open_channel(self, address: Address, options: list[tuple[str, Any]], api: Any) -> Any:
         """`api` is `grpc` or `grpc.aio`."""
-        target = str(address) if address.is_socket else f"dns:///{address}"
+        # A subclass may print as something else.
+        target = str(address) if address.is_socket else f"dns:///{Address(*address)}"
         if not self.uses_tls(address):
             return api.insecure_channel(target, options)
         if self.is_derived:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import getpass
 import os
 import socket
 from pathlib import Path
@@ -17,6 +18,14 @@ def machine() -> str:
     with contextlib.suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return socket.gethostname()
+
+
+def who_we_are() -> str:
+    """For people to read."""
+    user = "someone"
+    with contextlib.suppress(ImportError, KeyError, OSError):
+        user = getpass.getuser()
+    return f"{user}@{socket.gethostname()}, process {os.getpid()}"
 
 
 def own_process() -> Process:

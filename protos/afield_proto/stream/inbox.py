@@ -35,8 +35,10 @@ class Inbox:
         *,
         most_adopted: float = math.inf,
         on_batch: Callable[[bodies.Batch], None] = lambda batch: None,
+        after_payloads: Callable[[pb.Envelope], None] = lambda envelope: None,
     ) -> None:
         """A large array stays in the segment that it came in, up to `most_adopted` a process."""
+        self._after_payloads = after_payloads
         self._sharing, self._most_adopted, self._on_batch = sharing, most_adopted, on_batch
         self._on_envelope, self._on_payload, self._allocate = on_envelope, on_payload, allocate
         self._open: tuple[int, Outcome] | None = None
@@ -91,6 +93,7 @@ class Inbox:
             else:
                 heap.keep_freed_chunks()
                 self._open = payload.id, outcome
+        self._after_payloads(envelope)
 
     def _make_room(self, payload: pb.Payload, content: str | None) -> Outcome:
         spec, order = codec.read_spec(payload.spec), payload.order[:]

@@ -37,6 +37,7 @@ STATUS_OF: dict[type[errors.AfieldError], grpc.StatusCode] = {
     errors.ProtocolError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.AuthenticationError: grpc.StatusCode.UNAUTHENTICATED,
     errors.ContextLostError: grpc.StatusCode.NOT_FOUND,
+    errors.NameInUseError: grpc.StatusCode.ALREADY_EXISTS,
     errors.WorkerLostError: grpc.StatusCode.ABORTED,
     errors.ResourceExhaustedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.ClusterUnreachableError: grpc.StatusCode.UNAVAILABLE,

@@ -140,6 +140,11 @@ class StreamDriver:
             self._outbox.clear()
         self._clear_inbox()
 
+    def until_delivered(self) -> None:
+        """After `close`, on another thread than the receiving one: wait for its last frame."""
+        with self._delivering:
+            self._inbox.clear()
+
     def _clear_inbox(self) -> None:
         # A thread that is at work in the inbox comes here when it is done.
         if self._delivering.acquire(blocking=False):

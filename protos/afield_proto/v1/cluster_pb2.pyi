@@ -12,7 +12,7 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("name", "incarnation", "address", "host", "pid", "devices", "cores", "memories", "socket", "is_held_up")
+    __slots__ = ("name", "incarnation", "address", "host", "pid", "devices", "cores", "memories", "socket", "allows_code", "is_held_up")
     NAME_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -22,6 +22,7 @@ class WorkerInfo(_message.Message):
     CORES_FIELD_NUMBER: _ClassVar[int]
     MEMORIES_FIELD_NUMBER: _ClassVar[int]
     SOCKET_FIELD_NUMBER: _ClassVar[int]
+    ALLOWS_CODE_FIELD_NUMBER: _ClassVar[int]
     IS_HELD_UP_FIELD_NUMBER: _ClassVar[int]
     name: str
     incarnation: int
@@ -32,8 +33,9 @@ class WorkerInfo(_message.Message):
     cores: str
     memories: _containers.RepeatedScalarFieldContainer[str]
     socket: LocalSocket
+    allows_code: bool
     is_held_up: bool
-    def __init__(self, name: _Optional[str] = ..., incarnation: _Optional[int] = ..., address: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., cores: _Optional[str] = ..., memories: _Optional[_Iterable[str]] = ..., socket: _Optional[_Union[LocalSocket, _Mapping]] = ..., is_held_up: bool = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., incarnation: _Optional[int] = ..., address: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., cores: _Optional[str] = ..., memories: _Optional[_Iterable[str]] = ..., socket: _Optional[_Union[LocalSocket, _Mapping]] = ..., allows_code: bool = ..., is_held_up: bool = ...) -> None: ...
 
 class LocalSocket(_message.Message):
     __slots__ = ("pid", "descriptor", "name")
@@ -60,7 +62,7 @@ class View(_message.Message):
     def __init__(self, id: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerInfo, _Mapping]]] = ..., losses: _Optional[_Iterable[_Union[_stream_pb2.Loss, _Mapping]]] = ..., complete: bool = ..., coordinator: _Optional[int] = ...) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("context_id", "context_key", "duration_s", "client", "limits", "shared_memory", "retention_s", "process")
+    __slots__ = ("context_id", "context_key", "duration_s", "client", "limits", "shared_memory", "retention_s", "process", "name", "generation", "run")
     CONTEXT_ID_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_KEY_FIELD_NUMBER: _ClassVar[int]
     DURATION_S_FIELD_NUMBER: _ClassVar[int]
@@ -69,6 +71,9 @@ class Lease(_message.Message):
     SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     RETENTION_S_FIELD_NUMBER: _ClassVar[int]
     PROCESS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
     context_id: int
     context_key: bytes
     duration_s: float
@@ -77,7 +82,10 @@ class Lease(_message.Message):
     shared_memory: bool
     retention_s: float
     process: Process
-    def __init__(self, context_id: _Optional[int] = ..., context_key: _Optional[bytes] = ..., duration_s: _Optional[float] = ..., client: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., shared_memory: bool = ..., retention_s: _Optional[float] = ..., process: _Optional[_Union[Process, _Mapping]] = ...) -> None: ...
+    name: str
+    generation: int
+    run: int
+    def __init__(self, context_id: _Optional[int] = ..., context_key: _Optional[bytes] = ..., duration_s: _Optional[float] = ..., client: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., shared_memory: bool = ..., retention_s: _Optional[float] = ..., process: _Optional[_Union[Process, _Mapping]] = ..., name: _Optional[str] = ..., generation: _Optional[int] = ..., run: _Optional[int] = ...) -> None: ...
 
 class Process(_message.Message):
     __slots__ = ("namespace", "pid", "start_ticks")
@@ -102,24 +110,30 @@ class Limits(_message.Message):
     def __init__(self, message_bytes: _Optional[int] = ..., queued_bytes: _Optional[int] = ..., rank: _Optional[int] = ..., definitions: _Optional[int] = ...) -> None: ...
 
 class CreateContextRequest(_message.Message):
-    __slots__ = ("lease_s", "client", "shared_memory", "process")
+    __slots__ = ("lease_s", "client", "shared_memory", "process", "name", "run")
     LEASE_S_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     PROCESS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
     lease_s: float
     client: str
     shared_memory: bool
     process: Process
-    def __init__(self, lease_s: _Optional[float] = ..., client: _Optional[str] = ..., shared_memory: bool = ..., process: _Optional[_Union[Process, _Mapping]] = ...) -> None: ...
+    name: str
+    run: int
+    def __init__(self, lease_s: _Optional[float] = ..., client: _Optional[str] = ..., shared_memory: bool = ..., process: _Optional[_Union[Process, _Mapping]] = ..., name: _Optional[str] = ..., run: _Optional[int] = ...) -> None: ...
 
 class ContextGrant(_message.Message):
-    __slots__ = ("lease", "view")
+    __slots__ = ("lease", "view", "kept")
     LEASE_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
     lease: Lease
     view: View
-    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., view: _Optional[_Union[View, _Mapping]] = ...) -> None: ...
+    kept: _containers.RepeatedCompositeFieldContainer[_stream_pb2.KeptTensor]
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., view: _Optional[_Union[View, _Mapping]] = ..., kept: _Optional[_Iterable[_Union[_stream_pb2.KeptTensor, _Mapping]]] = ...) -> None: ...
 
 class Renewal(_message.Message):
     __slots__ = ("lease", "coordinator", "view_id", "liveness")
@@ -189,6 +203,165 @@ class EvictReply(_message.Message):
     unconfirmed: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, unconfirmed: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class NamedContext(_message.Message):
+    __slots__ = ("name", "generation", "context_id", "client", "is_held", "is_busy", "tensors", "run", "usage")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_ID_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    IS_HELD_FIELD_NUMBER: _ClassVar[int]
+    IS_BUSY_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    generation: int
+    context_id: int
+    client: str
+    is_held: bool
+    is_busy: bool
+    tensors: _containers.RepeatedCompositeFieldContainer[_stream_pb2.KeptTensor]
+    run: Run
+    usage: _stream_pb2.Usage
+    def __init__(self, name: _Optional[str] = ..., generation: _Optional[int] = ..., context_id: _Optional[int] = ..., client: _Optional[str] = ..., is_held: bool = ..., is_busy: bool = ..., tensors: _Optional[_Iterable[_Union[_stream_pb2.KeptTensor, _Mapping]]] = ..., run: _Optional[_Union[Run, _Mapping]] = ..., usage: _Optional[_Union[_stream_pb2.Usage, _Mapping]] = ...) -> None: ...
+
+class NameOrder(_message.Message):
+    __slots__ = ("name", "action", "generation", "reason")
+    class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        LOOK: _ClassVar[NameOrder.Action]
+        FENCE: _ClassVar[NameOrder.Action]
+        CANCEL: _ClassVar[NameOrder.Action]
+        CANCEL_LEFT_WORK: _ClassVar[NameOrder.Action]
+        DISCARD: _ClassVar[NameOrder.Action]
+    LOOK: NameOrder.Action
+    FENCE: NameOrder.Action
+    CANCEL: NameOrder.Action
+    CANCEL_LEFT_WORK: NameOrder.Action
+    DISCARD: NameOrder.Action
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    action: NameOrder.Action
+    generation: int
+    reason: str
+    def __init__(self, name: _Optional[str] = ..., action: _Optional[_Union[NameOrder.Action, str]] = ..., generation: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class OrderReply(_message.Message):
+    __slots__ = ("parts", "unconfirmed", "context_id")
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    UNCONFIRMED_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_ID_FIELD_NUMBER: _ClassVar[int]
+    parts: _containers.RepeatedCompositeFieldContainer[NamedContext]
+    unconfirmed: _containers.RepeatedScalarFieldContainer[str]
+    context_id: int
+    def __init__(self, parts: _Optional[_Iterable[_Union[NamedContext, _Mapping]]] = ..., unconfirmed: _Optional[_Iterable[str]] = ..., context_id: _Optional[int] = ...) -> None: ...
+
+class UnkeepRequest(_message.Message):
+    __slots__ = ("lease", "keys")
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    lease: Lease
+    keys: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., keys: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Run(_message.Message):
+    __slots__ = ("id", "name", "generation", "script", "client", "is_detached", "is_unnamed", "worker", "worker_name", "state", "exit_status", "reason", "age_s", "took_s")
+    class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        RUNNING: _ClassVar[Run.State]
+        EXITED: _ClassVar[Run.State]
+        CANCELLED: _ClassVar[Run.State]
+        LOST: _ClassVar[Run.State]
+    RUNNING: Run.State
+    EXITED: Run.State
+    CANCELLED: Run.State
+    LOST: Run.State
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    SCRIPT_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    IS_DETACHED_FIELD_NUMBER: _ClassVar[int]
+    IS_UNNAMED_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    WORKER_NAME_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    EXIT_STATUS_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    AGE_S_FIELD_NUMBER: _ClassVar[int]
+    TOOK_S_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    name: str
+    generation: int
+    script: str
+    client: str
+    is_detached: bool
+    is_unnamed: bool
+    worker: int
+    worker_name: str
+    state: Run.State
+    exit_status: int
+    reason: str
+    age_s: float
+    took_s: float
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., generation: _Optional[int] = ..., script: _Optional[str] = ..., client: _Optional[str] = ..., is_detached: bool = ..., is_unnamed: bool = ..., worker: _Optional[int] = ..., worker_name: _Optional[str] = ..., state: _Optional[_Union[Run.State, str]] = ..., exit_status: _Optional[int] = ..., reason: _Optional[str] = ..., age_s: _Optional[float] = ..., took_s: _Optional[float] = ...) -> None: ...
+
+class RunRequest(_message.Message):
+    __slots__ = ("run", "files", "arguments", "folder", "address")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    FOLDER_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    run: Run
+    files: bytes
+    arguments: _containers.RepeatedScalarFieldContainer[bytes]
+    folder: str
+    address: str
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., files: _Optional[bytes] = ..., arguments: _Optional[_Iterable[bytes]] = ..., folder: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
+
+class RunQuery(_message.Message):
+    __slots__ = ("name", "run", "worker", "offset", "wait_s", "is_owner", "is_heartbeat", "is_last")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    WAIT_S_FIELD_NUMBER: _ClassVar[int]
+    IS_OWNER_FIELD_NUMBER: _ClassVar[int]
+    IS_HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    IS_LAST_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    run: int
+    worker: int
+    offset: int
+    wait_s: float
+    is_owner: bool
+    is_heartbeat: bool
+    is_last: bool
+    def __init__(self, name: _Optional[str] = ..., run: _Optional[int] = ..., worker: _Optional[int] = ..., offset: _Optional[int] = ..., wait_s: _Optional[float] = ..., is_owner: bool = ..., is_heartbeat: bool = ..., is_last: bool = ...) -> None: ...
+
+class RunOutput(_message.Message):
+    __slots__ = ("run", "offset", "chunks", "has_more")
+    class Chunk(_message.Message):
+        __slots__ = ("data", "is_error")
+        DATA_FIELD_NUMBER: _ClassVar[int]
+        IS_ERROR_FIELD_NUMBER: _ClassVar[int]
+        data: bytes
+        is_error: bool
+        def __init__(self, data: _Optional[bytes] = ..., is_error: bool = ...) -> None: ...
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    HAS_MORE_FIELD_NUMBER: _ClassVar[int]
+    run: Run
+    offset: int
+    chunks: _containers.RepeatedCompositeFieldContainer[RunOutput.Chunk]
+    has_more: bool
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., offset: _Optional[int] = ..., chunks: _Optional[_Iterable[_Union[RunOutput.Chunk, _Mapping]]] = ..., has_more: bool = ...) -> None: ...
+
 class SurveyRequest(_message.Message):
     __slots__ = ("lease", "then", "workers")
     class Then(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
@@ -243,13 +416,15 @@ class AdmitRequest(_message.Message):
     def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., worker: _Optional[int] = ...) -> None: ...
 
 class WorkerReport(_message.Message):
-    __slots__ = ("info", "contexts", "view_id", "leaving", "evicted_contexts", "liveness", "names")
+    __slots__ = ("info", "contexts", "view_id", "leaving", "evicted_contexts", "liveness", "named_context", "named_contexts", "names")
     INFO_FIELD_NUMBER: _ClassVar[int]
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     VIEW_ID_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     EVICTED_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     LIVENESS_FIELD_NUMBER: _ClassVar[int]
+    NAMED_CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    NAMED_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
     info: WorkerInfo
     contexts: _containers.RepeatedCompositeFieldContainer[Lease]
@@ -257,8 +432,10 @@ class WorkerReport(_message.Message):
     leaving: bool
     evicted_contexts: _containers.RepeatedScalarFieldContainer[int]
     liveness: LivenessReport
+    named_context: NamedContext
+    named_contexts: _containers.RepeatedCompositeFieldContainer[NamedContext]
     names: NameNews
-    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., contexts: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., view_id: _Optional[int] = ..., leaving: bool = ..., evicted_contexts: _Optional[_Iterable[int]] = ..., liveness: _Optional[_Union[LivenessReport, _Mapping]] = ..., names: _Optional[_Union[NameNews, _Mapping]] = ...) -> None: ...
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., contexts: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., view_id: _Optional[int] = ..., leaving: bool = ..., evicted_contexts: _Optional[_Iterable[int]] = ..., liveness: _Optional[_Union[LivenessReport, _Mapping]] = ..., named_context: _Optional[_Union[NamedContext, _Mapping]] = ..., named_contexts: _Optional[_Iterable[_Union[NamedContext, _Mapping]]] = ..., names: _Optional[_Union[NameNews, _Mapping]] = ...) -> None: ...
 
 class Directive(_message.Message):
     __slots__ = ("view_id", "ended_contexts", "sharers", "dormant_contexts", "names")
@@ -359,7 +536,7 @@ class Values(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("info", "answered", "threads", "contexts", "activities", "totals", "recent_failures", "memory_limit_bytes", "cpu_s", "container_bytes", "reserved_bytes", "silent_s", "last_answer", "last_answer_age_s")
+    __slots__ = ("info", "answered", "threads", "contexts", "activities", "totals", "recent_failures", "memory_limit_bytes", "cpu_s", "container_bytes", "reserved_bytes", "named_contexts", "silent_s", "last_answer", "last_answer_age_s")
     class ContextsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -399,6 +576,7 @@ class WorkerStatus(_message.Message):
     CPU_S_FIELD_NUMBER: _ClassVar[int]
     CONTAINER_BYTES_FIELD_NUMBER: _ClassVar[int]
     RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    NAMED_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     SILENT_S_FIELD_NUMBER: _ClassVar[int]
     LAST_ANSWER_FIELD_NUMBER: _ClassVar[int]
     LAST_ANSWER_AGE_S_FIELD_NUMBER: _ClassVar[int]
@@ -413,10 +591,11 @@ class WorkerStatus(_message.Message):
     cpu_s: float
     container_bytes: _containers.ScalarMap[str, int]
     reserved_bytes: _containers.ScalarMap[int, int]
+    named_contexts: _containers.RepeatedCompositeFieldContainer[NamedContext]
     silent_s: float
     last_answer: WorkerStatus
     last_answer_age_s: float
-    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., answered: bool = ..., threads: _Optional[int] = ..., contexts: _Optional[_Mapping[int, _stream_pb2.Usage]] = ..., activities: _Optional[_Mapping[int, _stream_pb2.Activity]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., recent_failures: _Optional[_Iterable[_Union[RecentFailure, _Mapping]]] = ..., memory_limit_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., container_bytes: _Optional[_Mapping[str, int]] = ..., reserved_bytes: _Optional[_Mapping[int, int]] = ..., silent_s: _Optional[float] = ..., last_answer: _Optional[_Union[WorkerStatus, _Mapping]] = ..., last_answer_age_s: _Optional[float] = ...) -> None: ...
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., answered: bool = ..., threads: _Optional[int] = ..., contexts: _Optional[_Mapping[int, _stream_pb2.Usage]] = ..., activities: _Optional[_Mapping[int, _stream_pb2.Activity]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., recent_failures: _Optional[_Iterable[_Union[RecentFailure, _Mapping]]] = ..., memory_limit_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., container_bytes: _Optional[_Mapping[str, int]] = ..., reserved_bytes: _Optional[_Mapping[int, int]] = ..., named_contexts: _Optional[_Iterable[_Union[NamedContext, _Mapping]]] = ..., silent_s: _Optional[float] = ..., last_answer: _Optional[_Union[WorkerStatus, _Mapping]] = ..., last_answer_age_s: _Optional[float] = ...) -> None: ...
 
 class Absence(_message.Message):
     __slots__ = ("worker", "reason", "age_s", "clears_in_s")
@@ -465,21 +644,23 @@ class RecentFailure(_message.Message):
     def __init__(self, age_s: _Optional[float] = ..., count: _Optional[int] = ..., kind: _Optional[str] = ..., message: _Optional[str] = ..., context_id: _Optional[int] = ..., worker: _Optional[str] = ..., op: _Optional[str] = ..., site: _Optional[str] = ..., client: _Optional[str] = ...) -> None: ...
 
 class ContextStatus(_message.Message):
-    __slots__ = ("id", "client", "lease_s", "silent_s", "workers")
+    __slots__ = ("id", "client", "lease_s", "silent_s", "workers", "name")
     ID_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     LEASE_S_FIELD_NUMBER: _ClassVar[int]
     SILENT_S_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
     id: int
     client: str
     lease_s: float
     silent_s: float
     workers: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[int] = ..., client: _Optional[str] = ..., lease_s: _Optional[float] = ..., silent_s: _Optional[float] = ..., workers: _Optional[_Iterable[int]] = ...) -> None: ...
+    name: str
+    def __init__(self, id: _Optional[int] = ..., client: _Optional[str] = ..., lease_s: _Optional[float] = ..., silent_s: _Optional[float] = ..., workers: _Optional[_Iterable[int]] = ..., name: _Optional[str] = ...) -> None: ...
 
 class ClusterStatus(_message.Message):
-    __slots__ = ("view_id", "workers", "contexts", "recent_failures", "absences", "expected_workers", "is_settling", "named")
+    __slots__ = ("view_id", "workers", "contexts", "recent_failures", "absences", "expected_workers", "is_settling", "named", "lost_named_contexts")
     VIEW_ID_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
@@ -488,6 +669,7 @@ class ClusterStatus(_message.Message):
     EXPECTED_WORKERS_FIELD_NUMBER: _ClassVar[int]
     IS_SETTLING_FIELD_NUMBER: _ClassVar[int]
     NAMED_FIELD_NUMBER: _ClassVar[int]
+    LOST_NAMED_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     view_id: int
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     contexts: _containers.RepeatedCompositeFieldContainer[ContextStatus]
@@ -496,4 +678,5 @@ class ClusterStatus(_message.Message):
     expected_workers: int
     is_settling: bool
     named: _containers.RepeatedCompositeFieldContainer[Holding]
-    def __init__(self, view_id: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., contexts: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ..., recent_failures: _Optional[_Iterable[_Union[RecentFailure, _Mapping]]] = ..., absences: _Optional[_Iterable[_Union[Absence, _Mapping]]] = ..., expected_workers: _Optional[int] = ..., is_settling: bool = ..., named: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ...) -> None: ...
+    lost_named_contexts: _containers.RepeatedCompositeFieldContainer[NamedContext]
+    def __init__(self, view_id: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., contexts: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ..., recent_failures: _Optional[_Iterable[_Union[RecentFailure, _Mapping]]] = ..., absences: _Optional[_Iterable[_Union[Absence, _Mapping]]] = ..., expected_workers: _Optional[int] = ..., is_settling: bool = ..., named: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., lost_named_contexts: _Optional[_Iterable[_Union[NamedContext, _Mapping]]] = ...) -> None: ...

@@ -43,6 +43,7 @@ class Opcode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     RECORD: _ClassVar[Opcode]
     COLLECT: _ClassVar[Opcode]
     RECEIVE_ON: _ClassVar[Opcode]
+    ALIAS: _ClassVar[Opcode]
     FIRST_SLOT: _ClassVar[Opcode]
 FRAME_KIND_UNSPECIFIED: FrameKind
 HELLO: FrameKind
@@ -73,6 +74,7 @@ AT: Opcode
 RECORD: Opcode
 COLLECT: Opcode
 RECEIVE_ON: Opcode
+ALIAS: Opcode
 FIRST_SLOT: Opcode
 
 class Frame(_message.Message):
@@ -96,7 +98,7 @@ class Hello(_message.Message):
     def __init__(self, context_id: _Optional[int] = ..., context_key: _Optional[bytes] = ..., worker: _Optional[int] = ..., peer: _Optional[int] = ..., epoch: _Optional[int] = ..., resume: bool = ...) -> None: ...
 
 class Envelope(_message.Message):
-    __slots__ = ("scopes", "batches", "incidents", "answers", "payloads", "losses", "abandoned", "outputs", "probes", "verdicts", "returned", "kept", "inquiries", "activities")
+    __slots__ = ("scopes", "batches", "incidents", "answers", "payloads", "losses", "abandoned", "outputs", "probes", "verdicts", "returned", "kept", "inquiries", "activities", "kept_tensors", "receipts", "farewells")
     SCOPES_FIELD_NUMBER: _ClassVar[int]
     BATCHES_FIELD_NUMBER: _ClassVar[int]
     INCIDENTS_FIELD_NUMBER: _ClassVar[int]
@@ -111,6 +113,9 @@ class Envelope(_message.Message):
     KEPT_FIELD_NUMBER: _ClassVar[int]
     INQUIRIES_FIELD_NUMBER: _ClassVar[int]
     ACTIVITIES_FIELD_NUMBER: _ClassVar[int]
+    KEPT_TENSORS_FIELD_NUMBER: _ClassVar[int]
+    RECEIPTS_FIELD_NUMBER: _ClassVar[int]
+    FAREWELLS_FIELD_NUMBER: _ClassVar[int]
     scopes: _containers.RepeatedCompositeFieldContainer[Scope]
     batches: _containers.RepeatedCompositeFieldContainer[Batch]
     incidents: _containers.RepeatedCompositeFieldContainer[Incident]
@@ -125,7 +130,10 @@ class Envelope(_message.Message):
     kept: _containers.RepeatedScalarFieldContainer[str]
     inquiries: _containers.RepeatedScalarFieldContainer[bool]
     activities: _containers.RepeatedCompositeFieldContainer[Activity]
-    def __init__(self, scopes: _Optional[_Iterable[_Union[Scope, _Mapping]]] = ..., batches: _Optional[_Iterable[_Union[Batch, _Mapping]]] = ..., incidents: _Optional[_Iterable[_Union[Incident, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., payloads: _Optional[_Iterable[_Union[Payload, _Mapping]]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., abandoned: _Optional[_Iterable[_Union[Abandoned, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., probes: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., verdicts: _Optional[_Iterable[bool]] = ..., returned: _Optional[_Iterable[str]] = ..., kept: _Optional[_Iterable[str]] = ..., inquiries: _Optional[_Iterable[bool]] = ..., activities: _Optional[_Iterable[_Union[Activity, _Mapping]]] = ...) -> None: ...
+    kept_tensors: _containers.RepeatedCompositeFieldContainer[KeptTensor]
+    receipts: _containers.RepeatedScalarFieldContainer[int]
+    farewells: _containers.RepeatedScalarFieldContainer[bool]
+    def __init__(self, scopes: _Optional[_Iterable[_Union[Scope, _Mapping]]] = ..., batches: _Optional[_Iterable[_Union[Batch, _Mapping]]] = ..., incidents: _Optional[_Iterable[_Union[Incident, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., payloads: _Optional[_Iterable[_Union[Payload, _Mapping]]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., abandoned: _Optional[_Iterable[_Union[Abandoned, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., probes: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., verdicts: _Optional[_Iterable[bool]] = ..., returned: _Optional[_Iterable[str]] = ..., kept: _Optional[_Iterable[str]] = ..., inquiries: _Optional[_Iterable[bool]] = ..., activities: _Optional[_Iterable[_Union[Activity, _Mapping]]] = ..., kept_tensors: _Optional[_Iterable[_Union[KeptTensor, _Mapping]]] = ..., receipts: _Optional[_Iterable[int]] = ..., farewells: _Optional[_Iterable[bool]] = ...) -> None: ...
 
 class Batch(_message.Message):
     __slots__ = ("words", "definitions", "constants", "sites")
@@ -140,7 +148,7 @@ class Batch(_message.Message):
     def __init__(self, words: _Optional[bytes] = ..., definitions: _Optional[_Iterable[_Union[Definition, _Mapping]]] = ..., constants: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., sites: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Definition(_message.Message):
-    __slots__ = ("op", "attributes", "operands", "results", "integers", "site", "cost_ns", "result_bytes", "serves_many_shapes", "package", "plugin_version", "device", "role", "shared_assignments", "rebinds")
+    __slots__ = ("op", "attributes", "operands", "results", "integers", "site", "cost_ns", "result_bytes", "serves_many_shapes", "package", "plugin_version", "device", "role", "shared_assignments", "rebinds", "outlives")
     class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         COMPUTES: _ClassVar[Definition.Role]
@@ -173,6 +181,7 @@ class Definition(_message.Message):
     ROLE_FIELD_NUMBER: _ClassVar[int]
     SHARED_ASSIGNMENTS_FIELD_NUMBER: _ClassVar[int]
     REBINDS_FIELD_NUMBER: _ClassVar[int]
+    OUTLIVES_FIELD_NUMBER: _ClassVar[int]
     op: str
     attributes: _containers.MessageMap[str, Value]
     operands: int
@@ -188,7 +197,8 @@ class Definition(_message.Message):
     role: Definition.Role
     shared_assignments: int
     rebinds: bool
-    def __init__(self, op: _Optional[str] = ..., attributes: _Optional[_Mapping[str, Value]] = ..., operands: _Optional[int] = ..., results: _Optional[int] = ..., integers: _Optional[int] = ..., site: _Optional[str] = ..., cost_ns: _Optional[float] = ..., result_bytes: _Optional[float] = ..., serves_many_shapes: bool = ..., package: _Optional[str] = ..., plugin_version: _Optional[int] = ..., device: _Optional[int] = ..., role: _Optional[_Union[Definition.Role, str]] = ..., shared_assignments: _Optional[int] = ..., rebinds: bool = ...) -> None: ...
+    outlives: bool
+    def __init__(self, op: _Optional[str] = ..., attributes: _Optional[_Mapping[str, Value]] = ..., operands: _Optional[int] = ..., results: _Optional[int] = ..., integers: _Optional[int] = ..., site: _Optional[str] = ..., cost_ns: _Optional[float] = ..., result_bytes: _Optional[float] = ..., serves_many_shapes: bool = ..., package: _Optional[str] = ..., plugin_version: _Optional[int] = ..., device: _Optional[int] = ..., role: _Optional[_Union[Definition.Role, str]] = ..., shared_assignments: _Optional[int] = ..., rebinds: bool = ..., outlives: bool = ...) -> None: ...
 
 class Value(_message.Message):
     __slots__ = ("boolean", "integer", "big_integer", "real", "complex", "typed_scalar", "text", "dtype", "tuple", "slice", "ellipsis", "array")
@@ -281,6 +291,49 @@ class Payload(_message.Message):
     failure: Failure
     segment: Segment
     def __init__(self, id: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., order: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., segment: _Optional[_Union[Segment, _Mapping]] = ...) -> None: ...
+
+class KeptTensor(_message.Message):
+    __slots__ = ("key", "id", "generation", "sequence", "worker", "worker_name", "spec", "device", "is_readonly", "is_scalar", "is_view", "storage", "variable", "loss", "has_failed")
+    class Variable(_message.Message):
+        __slots__ = ("name", "container", "instance")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        CONTAINER_FIELD_NUMBER: _ClassVar[int]
+        INSTANCE_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        container: str
+        instance: int
+        def __init__(self, name: _Optional[str] = ..., container: _Optional[str] = ..., instance: _Optional[int] = ...) -> None: ...
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    WORKER_NAME_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    IS_READONLY_FIELD_NUMBER: _ClassVar[int]
+    IS_SCALAR_FIELD_NUMBER: _ClassVar[int]
+    IS_VIEW_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_FIELD_NUMBER: _ClassVar[int]
+    VARIABLE_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    HAS_FAILED_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    id: int
+    generation: int
+    sequence: int
+    worker: int
+    worker_name: str
+    spec: Spec
+    device: int
+    is_readonly: bool
+    is_scalar: bool
+    is_view: bool
+    storage: int
+    variable: KeptTensor.Variable
+    loss: str
+    has_failed: bool
+    def __init__(self, key: _Optional[str] = ..., id: _Optional[int] = ..., generation: _Optional[int] = ..., sequence: _Optional[int] = ..., worker: _Optional[int] = ..., worker_name: _Optional[str] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., device: _Optional[int] = ..., is_readonly: bool = ..., is_scalar: bool = ..., is_view: bool = ..., storage: _Optional[int] = ..., variable: _Optional[_Union[KeptTensor.Variable, _Mapping]] = ..., loss: _Optional[str] = ..., has_failed: bool = ...) -> None: ...
 
 class Segment(_message.Message):
     __slots__ = ("pid", "descriptor", "name")

@@ -61,7 +61,7 @@ def flags(*groups: dict[str, Option]) -> Callable[[_Command], _Command]:
             command = click.option(
                 option.flag,
                 name,
-                envvar=option.variable,
+                envvar=option.variable if option.has_variable else None,
                 multiple=option.repeats,
                 show_envvar=True,
                 show_default=True,

@@ -29,6 +29,7 @@ class Option(NamedTuple):
     help: str
     # Its value is then a tuple, and its variable a list with commas.
     repeats: bool = False
+    has_variable: bool = True
 
     @property
     def variable(self) -> str:

@@ -20,6 +20,7 @@ class OpenContext:
     holders: set[int] = field(default_factory=set)
     # The client's open Watch calls.
     watches: int = 0
+    was_watched: bool = False
 
 
 class Leases:
@@ -35,6 +36,8 @@ class Leases:
         self._endings: dict[int, str] = {}
         # Open ones whose lease has run out, the longest silent first.
         self.dormant: dict[int, OpenContext] = {}
+        # A name has two only for a moment, when a restart has brought an earlier holder back.
+        self.by_name: dict[str, dict[int, OpenContext]] = {}
 
     def __iter__(self) -> Iterator[OpenContext]:
         return iter(list(self._open.values()))
@@ -48,7 +51,9 @@ class Leases:
     def adopt(self, lease: Lease, now: float) -> OpenContext:
         """Open a new context, or one from before a restart. A known one is not renewed by this."""
         if self.is_unknown(lease.context_id):
-            self._open[lease.context_id] = OpenContext(lease, now)
+            context = self._open[lease.context_id] = OpenContext(lease, now)
+            if lease.name:
+                self.by_name.setdefault(lease.name, {})[lease.context_id] = context
         return self.find(lease.context_id, lease.context_key)
 
     def find(self, context_id: int, key: bytes | None) -> OpenContext:
@@ -70,7 +75,12 @@ class Leases:
         if len(self._endings) > _REMEMBERED_ENDINGS:
             del self._endings[next(iter(self._endings))]
         self.dormant.pop(context_id, None)
-        return self._open.pop(context_id)
+        context = self._open.pop(context_id)
+        if name := context.lease.name:
+            del self.by_name[name][context_id]
+            if not self.by_name[name]:
+                del self.by_name[name]
+        return context
 
     def renew(self, context: OpenContext, now: float) -> bool:
         """True if it was dormant."""

@@ -2,9 +2,8 @@
 
 import itertools
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 
-from afield_core.errors import WorkerLostError
 from afield_proto.v1.cluster_pb2 import Holding, NameNews
 from afield_service.config.settings import CoordinatorSettings
 from afield_service.coordinator.membership import Membership
@@ -17,7 +16,7 @@ _REDIAL_S = 2.0
 
 
 class NameService:
-    """Owns the NameTable, sends its changes to the workers, and fetches variables for a save.
+    """Owns the NameTable, and sends its changes to the workers.
 
     Only the coordinator's event loop uses it, so it has no lock.
     """
@@ -34,7 +33,7 @@ class NameService:
             # A worker gives the whole table back in one message.
             settings.message_bytes // 2,
             self._tell,
-            self._may_lack_names,
+            self.may_lack_names,
         )
 
     def register(self, worker: WorkerConnection, report: NameNews) -> None:
@@ -48,12 +47,7 @@ class NameService:
             holding.loss = self.table.loss_of(holding)
         return list(described)
 
-    def export(self, incarnation: int, holdings: list[Holding]) -> AsyncIterator[bytes]:
-        if incarnation not in self._workers:
-            raise WorkerLostError(f"worker {holdings[0].worker_name} is lost")
-        return self._workers[incarnation].export(holdings)
-
-    def _may_lack_names(self) -> bool:
+    def may_lack_names(self) -> bool:
         """Whether a worker of an earlier coordinator may yet bring some."""
         # Nobody can be waiting for a coordinator at a port that it has only just picked.
         if self._membership.is_complete or not self._listen.port:

@@ -19,6 +19,7 @@ from afield_service.coordinator.leases import Leases, OpenContext
 from afield_service.coordinator.membership import Membership
 from afield_service.coordinator.missing_workers import SHUT_DOWN
 from afield_service.coordinator.name_service import NameService
+from afield_service.coordinator.named_contexts import NamedContexts
 from afield_service.coordinator.relay import relay
 from afield_service.coordinator.silent_clients import SilentClients
 from afield_service.coordinator.status_poller import StatusPoller
@@ -56,6 +57,14 @@ class Coordinator:
         )
         self._status_poller = StatusPoller(self.membership, self.registry)
         self.names = NameService(settings, self.membership, self.registry)
+        self.named_contexts = NamedContexts(
+            settings,
+            self._leases,
+            self.membership,
+            self.registry,
+            self.names,
+            self._silent_clients.end,
+        )
         self._slots = TaskSlots(
             settings.max_requests, settings.queue_timeout_s, "requests", "--max-requests"
         )
@@ -92,6 +101,17 @@ class Coordinator:
         return request
 
     async def CreateContext(self, request: pb.CreateContextRequest, _: Any) -> pb.ContextGrant:
+        request.client = request.client[:_CLIENT_LENGTH]
+        if not request.name:
+            return await self._grant(request, 0)
+        taking = self.named_contexts.taking(request.name, request.client, request.run)
+        async with taking as (generation, parts):
+            grant = await self._grant(request, generation)
+        for part in parts:
+            grant.kept.extend(part.tensors)
+        return grant
+
+    async def _grant(self, request: pb.CreateContextRequest, generation: int) -> pb.ContextGrant:
         settings = self._settings
         async with self._slots:
             await self._until_a_context_fits()
@@ -103,7 +123,10 @@ class Coordinator:
             duration_s=given_s or settings.silent_after_s,
             retention_s=0 if given_s else settings.retention_s,
             process=request.process,
-            client=request.client[:_CLIENT_LENGTH],
+            client=request.client,
+            name=request.name,
+            generation=generation,
+            run=request.run,
             shared_memory=request.shared_memory,
             limits=pb.Limits(
                 message_bytes=settings.message_bytes,
@@ -137,6 +160,7 @@ class Coordinator:
 
         renewing = asyncio.create_task(renew())
         context.watches += 1
+        context.was_watched = True
         try:
             with self.registry.watching(lease.context_id) as wakeup:
                 while True:
@@ -181,11 +205,18 @@ class Coordinator:
         ContextLog(_log, lease.context_id).info("closed")
         return pb.Empty()
 
+    async def Unkeep(self, request: pb.UnkeepRequest, _: Any) -> pb.Empty:
+        lease = self._leases.find(request.lease.context_id, request.lease.context_key).lease
+        self.named_contexts.holders.forget_lost(lease.name, request.keys)
+        return pb.Empty()
+
     async def Status(self, request: pb.Empty, _: Any) -> pb.ClusterStatus:
         membership, workers = self.membership, await self._status_poller.take()
+        holders = self.named_contexts.holders
         return pb.ClusterStatus(
             recent_failures=self._recent_failures.describe(),
             named=self.names.describe(),
+            lost_named_contexts=[part for name in holders.names for part in holders.lost(name)],
             view_id=membership.view_id,
             workers=workers,
             absences=self._status_poller.absences(),
@@ -205,6 +236,22 @@ class Coordinator:
         unconfirmed = await self._status_poller.until_dropped(request.context_id, context.holders)
         return pb.EvictReply(unconfirmed=unconfirmed)
 
+    async def Order(self, order: pb.NameOrder, _: Any) -> pb.OrderReply:
+        reply = await self.named_contexts.order(order)
+        if order.action == pb.NameOrder.CANCEL and (reply.parts or reply.context_id):
+            self._recent_failures.add("CancelledError", order.reason, reply.context_id)
+        return reply
+
+    async def StartRun(self, request: pb.RunRequest, _: Any) -> pb.Run:
+        self._refuse_if_stopping()
+        request.run.client = request.run.client[:_CLIENT_LENGTH]
+        self._last_used_at = time.monotonic()
+        return await self.named_contexts.start_run(request)
+
+    async def ReadRun(self, query: pb.RunQuery, _: Any) -> pb.RunOutput:
+        self._last_used_at = time.monotonic()
+        return await self.named_contexts.read_run(query)
+
     async def Register(self, reports: AsyncIterator[pb.WorkerReport], call: Any) -> None:
         if (first := await anext(aiter(reports), None)) is None:
             return
@@ -216,6 +263,8 @@ class Coordinator:
                 self._leases.adopt(lease, time.monotonic()).holders.add(info.incarnation)
             except ContextLostError:
                 worker.ended_contexts.append(lease.context_id)
+        self.named_contexts.holders.register(info.incarnation, first.named_contexts)
+        self.named_contexts.end_outdated(part.name for part in first.named_contexts)
         self.registry.announce()
 
         async def listen() -> None:
@@ -225,6 +274,8 @@ class Coordinator:
                     self._note_liveness(report.liveness)
                     for context_id in report.evicted_contexts:
                         self._silent_clients.note_evicted(context_id)
+                    if report.HasField("named_context"):
+                        self.named_contexts.note(info.incarnation, report.named_context)
                     if report.leaving:
                         self.registry.lose(info.incarnation, SHUT_DOWN)
 
@@ -262,6 +313,8 @@ class Coordinator:
         if self._leases.is_unknown(lease.context_id) and not self.membership.is_complete:
             raise ClusterUnreachableError("the context has not resumed since a restart")
         context = self._leases.find(lease.context_id, lease.context_key)
+        if context.lease.name and self.names.may_lack_names():
+            raise ClusterUnreachableError("a worker may yet tell that its name has been taken")
         context.holders.add(request.worker)
         return context.lease
 
@@ -292,6 +345,7 @@ class Coordinator:
             raise ClusterUnreachableError(f"it has its limit of {most} contexts (--max-contexts)")
         lease.client = lease.client[:_CLIENT_LENGTH]
         self._leases.adopt(lease, time.monotonic())
+        self.named_contexts.end_outdated([lease.name])
 
     def _note_liveness(self, report: pb.LivenessReport) -> None:
         """Count workers and clients as alive because the reporter is moving data with them."""

@@ -60,6 +60,7 @@ class SilentClients:
     def describe(self, context: OpenContext) -> pb.ContextStatus:
         lease = context.lease
         told = pb.ContextStatus(id=lease.context_id, client=lease.client, lease_s=lease.duration_s)
+        told.name = lease.name
         told.workers.extend(context.holders)
         if lease.context_id in self._leases.dormant:
             told.silent_s = time.monotonic() - context.renewed_at

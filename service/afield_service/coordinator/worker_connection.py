@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -70,9 +70,9 @@ class WorkerConnection:
         with explaining_errors(self.control):
             return await self.control.start(method, request, timeout_s)
 
-    async def export(self, holdings: list[pb.Holding]) -> AsyncIterator[bytes]:
+    async def export(self, method: str, wanted: Iterable[Any]) -> AsyncIterator[bytes]:
         with explaining_errors(self.streams):
-            async for values in self.streams.start("Export", iter(holdings)):
+            async for values in self.streams.start(method, iter(wanted)):
                 yield values.data
 
     async def status(self, among: int = 1) -> pb.WorkerStatus:

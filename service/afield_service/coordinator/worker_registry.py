@@ -115,7 +115,7 @@ class WorkerRegistry:
             )
 
     def tell_ended(self, context_id: int, holders: set[int]) -> None:
-        self._wake_watchers(context_id)
+        self.wake_watchers(context_id)
         for holder in holders & self.workers.keys():
             self.workers[holder].ended_contexts.append(context_id)
         self.wake(holders)
@@ -179,9 +179,9 @@ class WorkerRegistry:
     def _wake_clients(self) -> None:
         self._wakes_due.discard(self._wake_clients)
         for context_id in self._watchers:
-            self._wake_watchers(context_id)
+            self.wake_watchers(context_id)
 
-    def _wake_watchers(self, context_id: int) -> None:
+    def wake_watchers(self, context_id: int) -> None:
         for wakeup in self._watchers.get(context_id, ()):
             wakeup.set()
 

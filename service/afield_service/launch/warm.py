@@ -34,7 +34,7 @@ OPTIONS = {
         "--idle-timeout",
         DURATION,
         "30m",
-        "The warm cluster ends after this long with no context, unless a container holds anything.",
+        "The warm cluster ends after this long with no context, unless anything is kept by name.",
     ),
 }
 

@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import logging
 import os
+import sys
 import time
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -14,9 +15,10 @@ from afield_core.errors import AfieldError, ContextLostError
 from afield_proto import warm
 from afield_proto.endpoint.address import Address
 from afield_proto.endpoint.tls import Certificates
+from afield_proto.ssh import release
 from afield_proto.warm_state import StateFile
 from afield_service.config.settings import WorkerSettings
-from afield_service.status import summary, text
+from afield_service.status import named_contexts, summary, text
 
 if TYPE_CHECKING:
     from afield_service.coordinator.service import Coordinator
@@ -72,7 +74,7 @@ class WarmSupervisor:
 
     def _is_wanted(self, coordinator: "Coordinator", published_at: float) -> bool:
         # A lost variable counts too: a new cluster would start it again, and not say so.
-        if len(coordinator.names.table):
+        if len(coordinator.names.table) or coordinator.named_contexts.holders.names:
             return True
         if len(coordinator.membership.workers) < self.workers:
             return False
@@ -87,6 +89,8 @@ class WarmSupervisor:
         held = access.own or access.ready_made or Certificates(None, None, None)
         return warm.ClusterRecord(
             installation=warm.installation(),
+            release=release.digest(),
+            python=sys.executable,
             pid=os.getpid(),
             address=str(address),
             token=access.token,
@@ -109,6 +113,7 @@ class _ClusterFiles:
 
     def __init__(self, record: warm.ClusterRecord, coordinator: "Coordinator") -> None:
         self._record, self._names, self._pid = record, coordinator.names, record.pid
+        self._coordinator, self._holders = coordinator, coordinator.named_contexts.holders
         self._listed: object = None
         for stale in warm.folder().glob("cluster-*"):
             stale.unlink(missing_ok=True)
@@ -127,7 +132,7 @@ class _ClusterFiles:
 
     async def poll(self) -> None:
         self._list()
-        if len(self._names.table):
+        if self._listed:
             # It takes NumPy, so it waits until here, but no longer: an upgrade may replace it.
             importlib.import_module("afield_service.launch.saving")
         if request := StateFile.SAVE_REQUEST.read(self._pid):
@@ -136,7 +141,7 @@ class _ClusterFiles:
 
     async def rescue(self) -> None:
         """For a cluster that has to end, since its record was removed."""
-        if any(not holding.is_resource for holding in self._names.table):
+        if self._holders.names or any(not holding.is_resource for holding in self._names.table):
             path = warm.folder() / f"rescued-{self._pid}.safetensors"
             _log.warning("the record is gone; saving to %s: %s", path, await self._save(path))
 
@@ -144,7 +149,7 @@ class _ClusterFiles:
         try:
             from afield_service.launch import saving
 
-            return {"variables": await saving.save(self._names, path)}
+            return {"variables": await saving.save(self._coordinator, path)}
         except OSError as error:
             return {"error": error.strerror}
         except (AfieldError, ImportError, ValueError) as error:
@@ -183,14 +188,18 @@ class _ClusterFiles:
         self._publish()
 
     def _list(self) -> None:
-        count, held = len(self._names.table), self._names.describe(_NAMES_LISTED)
-        listed = (count, held) if count else None
+        contexts, held = self._holders.names, self._names.describe(_NAMES_LISTED)
+        count = len(self._names.table) + len(contexts)
+        lines = [text.in_words(summary.named(each)) for each in held]
+        for name in contexts[:_NAMES_LISTED]:
+            parts = [*self._holders.lost(name), *self._holders.reported(name)]
+            lines.append(text.context_in_words(named_contexts.entry(name, parts, None)))
+        listed = (count, lines) if count else None
         if listed == self._listed:
             return
         # It is tried again soon. Until then the last list stands.
         with contextlib.suppress(OSError):
             if count:
-                lines = [text.in_words(summary.named(each)) for each in held]
                 StateFile.LISTING.write(self._pid, count=count, lines=lines)
             else:
                 StateFile.LISTING.path(self._pid).unlink(missing_ok=True)
@@ -199,6 +208,6 @@ class _ClusterFiles:
 
 def _would_lose(problem: str) -> ContextLostError:
     return ContextLostError(
-        f"this warm cluster {problem}, so it could not keep anything in a container. "
+        f"this warm cluster {problem}, so it could not keep anything under a name. "
         "Call af.connect(reuse=True) again."
     )

@@ -25,9 +25,16 @@ def commands(
     address: Address, access: Access, files: Iterable[tuple[str, str]] = ()
 ) -> dict[str, str]:
     """`files` are the flags with which the reader has named a token or a certificate."""
+    files = list(files)
+    return {verb: command(verb, CONTEXT, address, access, files) for verb in ("cancel", "close")}
+
+
+def command(
+    verb: str, name: str, address: Address, access: Access, files: Iterable[tuple[str, str]]
+) -> str:
     flags = ["--address", str(address), *itertools.chain(*files)]
     flags += [] if access.tls else ["--no-tls"]
-    return {verb: shlex.join(["afield", verb, CONTEXT, *flags]) for verb in ("cancel", "close")}
+    return shlex.join(["afield", verb, name, *flags])
 
 
 def for_page(coordinator: Address, access: Access, host_header: str) -> dict[str, object]:

@@ -16,12 +16,21 @@ from afield_proto.v1.cluster_pb2 import (
     WorkerStatus,
 )
 from afield_service.serving import recent_failures
+from afield_service.status import named_contexts
 from afield_service.status.problems import problems_of
 
 Entry = dict[str, Any]
-# A context's ID, or a container's name.
-_Holder = int | str
 _COUNTS = ("live_tensors", "live_bytes", "ops")
+
+
+class _Kept(NamedTuple):
+    """Stands for what a named context has while no client holds it."""
+
+    name: str
+
+
+# A context's ID, a container's name, or that.
+_Holder = int | str | _Kept
 
 
 class _Share(NamedTuple):
@@ -56,6 +65,7 @@ def as_data(status: ClusterStatus, address: str) -> Entry:
         "holders": holders,
         "contexts": _contexts(status, by_id),
         "named": [named(holding) for holding in status.named],
+        "named_contexts": named_contexts.entries(status),
         "running": sorted(running, key=lambda entry: (entry["worker"], entry["context"])),
         "failures": _failures(status, contexts),
     }
@@ -84,6 +94,9 @@ def _sizes(answer: WorkerStatus) -> dict[_Holder, int]:
     for key, usage in answer.contexts.items():
         arriving = answer.activities[key].arriving_bytes
         sizes[key] = usage.live_bytes + answer.reserved_bytes.get(key, 0) + arriving
+    for part in answer.named_contexts:
+        if part.usage.live_tensors:
+            sizes[_Kept(part.name)] = part.usage.live_bytes
     return sizes
 
 
@@ -113,6 +126,7 @@ def _worker(worker: WorkerStatus, contexts: Mapping[int, ContextStatus]) -> Entr
         "context_bytes": sum(sizes[key] for key in usages),
         "silent_client_bytes": sum(sizes[key] for key in silent),
         "named_bytes": sum(worker.container_bytes.values()),
+        "kept_bytes": sum(part.usage.live_bytes for part in worker.named_contexts),
         "busy_contexts": sum(activity.busy for activity in worker.activities.values()),
         "ops": totals.ops,
         "failures": totals.failures,
@@ -160,6 +174,8 @@ def _holders(status: ClusterStatus, contexts: Mapping[int, ContextStatus]) -> li
     for key in dict.fromkeys([*contexts, *containers, *shares]):
         if isinstance(key, str):
             who, places = _container(key, containers[key]), {x.worker for x in containers[key]}
+        elif isinstance(key, _Kept):
+            who, places = {"kind": "kept", "context": None, "name": key.name}, set()
         else:
             context = contexts.get(key)
             who, places = _context(key, context), set(context.workers if context else ())
@@ -191,6 +207,7 @@ def _context(context_id: int, context: ContextStatus | None) -> Entry:
     return {
         "kind": "context" if context else "ended context",
         "context": f"{context_id:016x}",
+        "name": (context.name or None) if context else None,
         "client": context.client if context else None,
         "silent_s": (context.silent_s or None) if context else None,
     }
@@ -223,6 +240,7 @@ def _contexts(status: ClusterStatus, holders: Mapping[str, Entry]) -> list[Entry
         entries.append(
             {
                 "id": holder["context"],
+                "name": context.name or None,
                 "client": context.client,
                 "lease_s": context.lease_s if math.isfinite(context.lease_s) else None,
                 "silent_s": holder["silent_s"],

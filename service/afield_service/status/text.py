@@ -1,6 +1,7 @@
 """Formats a cluster's status as the text that `afield status` prints."""
 
 import re
+import shlex
 from typing import Any
 
 from afield_core.units import format_size
@@ -11,6 +12,7 @@ from afield_service.status.summary import Entry
 _FAILURES_IN_TEXT = 5
 _NAMES_IN_TEXT = 20
 _PLACES_IN_TEXT = 3
+_KEYS_IN_TEXT = 6
 _MESSAGE_WIDTH = 100
 _UNKNOWN = "unknown"
 
@@ -31,6 +33,7 @@ def as_text(data: Entry) -> str:
         _verdict(data),
         _table("WORKER,HOST,PID,ADDRESS,THREADS,HELD,FREE,IN ALL,TENSORS,OPS,STATE", workers),
         _table("HOLDER,WHO,HELD,TENSORS,OPS,WHERE", holders) or "no contexts",
+        _table("NAME,HELD BY,RUN,KEPT", [_name_row(each) for each in data["named_contexts"]]),
         _table("CONTAINER,NAME,HOLDS,WORKER", named),
         _table("RUNNING,FOR,WORKER,CONTEXT,ISSUED AT,CLIENT", running),
         _table("FAILURE,AGO,WORKER,CONTEXT,ISSUED AT,CLIENT,MESSAGE", failures),
@@ -42,6 +45,33 @@ def as_text(data: Entry) -> str:
 def in_words(named: Entry) -> str:
     what = f"{named['name']!r} in container {named['container']!r}"
     return f"{what}: {_contents(named)}, on {_cell(_holder(named))}"
+
+
+def context_in_words(named: Entry) -> str:
+    """It has no times, since it is written down."""
+    run = f", and the output of {named['run']['script']!r}" if named["run"] else ""
+    return f"the context {named['name']!r}: {_cell(_kept(named) or 'no tensors')}{run}"
+
+
+def _name_row(named: Entry) -> list[object]:
+    run, holder = named["run"], named["client"] and _client(named)
+    if run and run["state"] == "running":
+        holder = f"its run, started by {run['client']}"
+    holder = holder or "nobody" + (", and its work goes on" if named["is_busy"] else "")
+    return [
+        named["name"],
+        holder,
+        run and f"{run['script']} {run['outcome']}",
+        _kept(named) or None,
+    ]
+
+
+def _kept(named: Entry) -> str:
+    def in_brief(x: Entry) -> str:
+        state = " (lost)" if x["loss"] else " (failed)" if x["has_failed"] else ""
+        return f"{x['key']} {x['dtype']}{x['shape']}{state}"
+
+    return ", ".join(_some([in_brief(each) for each in named["kept"]], _KEYS_IN_TEXT))
 
 
 def _verdict(data: Entry) -> str:
@@ -73,6 +103,10 @@ def _remedies(data: Entry) -> str:
         ):
             command = data["commands"][verb].replace(CONTEXT, whose["context"], 1)
             lines += [f"To {aim.format(_cell(whose['client']))}:", f"  {command}"]
+    for named in data["named_contexts"][:1]:
+        name = shlex.quote(named["name"])
+        lines += [f"A name outlives its clients. To end {name}, and free what it keeps:"]
+        lines += [f"  {data['commands']['close'].replace(CONTEXT, name, 1)}"]
     if discard := next(filter(None, (each.get("discard") for each in data["holders"])), None):
         lines += ["A container outlives its clients. To free a variable, in any client:"]
         lines += [f"  {discard}"]
@@ -137,15 +171,21 @@ def _who_holds(holder: Entry) -> tuple[str, str]:
         }
         contents = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
         return f"container {holder['container']!r}", contents
+    if holder["kind"] == "kept":
+        return f"name {holder['name']!r}", "kept"
     if holder["kind"] != "context":
         return holder["context"], "ended"
+    return holder["context"], _client(holder) + (f", as {holder['name']!r}" * bool(holder["name"]))
+
+
+def _client(holder: Entry) -> str:
     silence = f" (silent for {format_age(holder['silent_s'])})" if holder["silent_s"] else ""
-    return holder["context"], f"{holder['client']}{silence}"
+    return f"{holder['client']}{silence}"
 
 
-def _some(texts: list[str]) -> list[str]:
-    more = len(texts[_PLACES_IN_TEXT:])
-    return texts[:_PLACES_IN_TEXT] + [f"{more} more"] * bool(more)
+def _some(texts: list[str], most: int = _PLACES_IN_TEXT) -> list[str]:
+    more = len(texts[most:])
+    return texts[:most] + [f"{more} more"] * bool(more)
 
 
 def _running_row(work: Entry) -> list[object]:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Callable
 
 import numpy as np
 
@@ -14,13 +15,15 @@ from afield_service.config.logs import ContextLog
 from afield_service.worker.execution.batch_queue import BatchQueue
 from afield_service.worker.execution.cancel_cost import CancelCost
 from afield_service.worker.execution.executor import Executor
+from afield_service.worker.execution.kept_work import KeptWork
 from afield_service.worker.execution.run_state import RunState
 from afield_service.worker.execution.worker_runtime import WorkerRuntime
 from afield_service.worker.processes.user_python import UserPython
+from afield_service.worker.state.kept_tensors import KeptTensors
 from afield_service.worker.state.memory import Account
 from afield_service.worker.state.scopes import Scopes
 from afield_service.worker.state.store import Store
-from afield_service.worker.transfer.context_streams import ContextStreams, DialPeer
+from afield_service.worker.transfer.context_streams import CLIENT, ContextStreams, DialPeer
 
 _log = logging.getLogger("afield.worker")
 _FREEING_S = 5.0
@@ -30,14 +33,30 @@ class WorkerContext:
     """One client's context on this worker: its tensors, streams, scopes and executor thread.
 
     It starts afield-executor. afield-stream, afield-call and afield-registration call the rest, and
-    `_lock` only lets the first `end` win.
+    `_lock` only lets the first `end` or `dismiss_client` win.
     """
 
-    def __init__(self, lease: Lease, runtime: WorkerRuntime, dial_peer: DialPeer) -> None:
+    def __init__(
+        self,
+        lease: Lease,
+        runtime: WorkerRuntime,
+        dial_peer: DialPeer,
+        kept: KeptTensors | None = None,
+        predecessor: "WorkerContext | None" = None,
+        on_finished: Callable[["WorkerContext"], None] = lambda _: None,
+    ) -> None:
+        """A named context takes over the store of `kept`, once its `predecessor` has finished."""
         self.lease, self._runtime = lease, runtime
         self.ending: AfieldError | None = None
-        self.store = Store()
-        self.account = Account(runtime.memory, self.store, f"context {lease.context_id:016x}")
+        # Why its client is turned away. The context itself may still be at work.
+        self.dismissal: AfieldError | None = None
+        self._kept, self._predecessor, self._on_finished = kept, predecessor, on_finished
+        self._inherited_ids = kept.ids if kept else set()
+        # Set once the next context may change `kept`.
+        self._bequeathed_ids: set[int] | None = None
+        name = f"context {lease.context_id:016x}"
+        self.account = Account(runtime.memory, Store(), name) if kept is None else kept.account
+        self.store = self.account.store
         self._batches = BatchQueue(lease.limits)
         streams = self._streams = ContextStreams(
             lease, self.account, dial_peer, self._take_envelope, lambda b: self._executor.take(b)
@@ -62,12 +81,19 @@ class WorkerContext:
         except Exception as error:
             self._fail(error)
 
-    def require_open(self) -> None:
-        if self.ending:
-            raise self.ending.anew()
+    def require_open(self, peer: int) -> None:
+        if why := (peer == CLIENT and self.dismissal) or self.ending:
+            raise why.anew()
 
     def activity(self) -> pb.Activity:
-        return self._executor.activity()
+        predecessor = self._predecessor
+        return predecessor.activity() if predecessor else self._executor.activity()
+
+    def usage(self) -> pb.Usage:
+        """While it has a client, each kept tensor has two ids."""
+        usage = self.store.usage()
+        usage.live_tensors = max(0, usage.live_tensors - len(self._kept or ()))
+        return usage
 
     def survey(self, then: int) -> QueuedWork:
         """What is queued, and whether the program needs it."""
@@ -89,6 +115,11 @@ class WorkerContext:
         queued.ops = len(ops)
         queued.shared_assignments = max(0, sum(op.shared_assignments for op in ops) - finishing)
         queued.is_needed = CancelCost(live, arrays, executor.last_wait).loses_a_tensor()
+        if self._kept and not queued.is_needed:
+            queued.is_needed = KeptWork(live, arrays, self._kept.ids).has_ops
+        if predecessor := self._predecessor:
+            queued.ops += predecessor.survey(SurveyRequest.NOTHING).ops
+            queued.is_needed = True
         if then == SurveyRequest.ABANDON and not queued.is_needed:
             why = f"the client was silent for its lease of {self.lease.duration_s:g} s"
             self._batches.abandon({result for each in live for result in each.results}, why)
@@ -104,8 +135,28 @@ class WorkerContext:
     def until_freed(self) -> None:
         self._thread.join(_FREEING_S)
 
+    def dismiss_client(self, why: AfieldError) -> None:
+        """For a named context: finish the work for its kept tensors, and then free the rest."""
+        assert self._kept is not None
+        with self._lock:
+            if self.dismissal:
+                return
+            self.dismissal = why.anew()
+            self._streams.lose_client()
+            self._bequeathed_ids = self._kept.ids
+        # In this order, an op that ends meanwhile is in both and not in neither.
+        unfinished, arrays = list(self._executor.unfinished()), self.store.arrays.copy()
+        work = KeptWork(unfinished, arrays, self._bequeathed_ids)
+        reason = "its client was gone, and it was not kept"
+        if work.has_ops:
+            self._batches.abandoned.update(dict.fromkeys(work.needless, reason))
+            self._streams.wake()
+        else:
+            self.scopes.cancel_all(CancelledError(reason))
+        self._batches.close()
+
     def end(self, why: AfieldError) -> None:
-        """Stop its work and free its tensors."""
+        """Stop its work, and free the tensors that are not kept."""
         with self._lock:
             if self.ending:
                 return
@@ -123,6 +174,10 @@ class WorkerContext:
             self.scopes.update(scope)
         for loss in envelope.losses:
             self._streams.lose(loss.incarnation, loss.reason)
+        if envelope.kept_tensors:
+            if self._kept is None:
+                raise ProtocolError("only a named context keeps tensors")
+            self._kept.change(envelope.kept_tensors)
         for batch in envelope.batches:
             self._executor.take(Batch.of(batch))
         if envelope.inquiries and client.has_room:
@@ -137,14 +192,31 @@ class WorkerContext:
     def _execute(self) -> None:
         np.seterr(all="ignore")
         try:
+            if self._predecessor:
+                self._predecessor._thread.join()
+                self._predecessor = None
+            self.store.keep_only(self._inherited_ids)
             self._executor.serve()
+            self._streams.take_leave()
         except Exception as error:
             self._fail(error)
         finally:
+            self.end(self.dismissal or ContextLostError("the context has ended"))
             self._executor.clear()
-            self.account.close()
+            self._free()
             self._runtime.counters.close(self._state.counters)
+            self._on_finished(self)
             self._user_python.close()
+
+    def _free(self) -> None:
+        if self._kept is None:
+            self.store.keep_only(set())
+            self.account.close()
+            return
+        with self._lock:
+            ids = self._kept.ids if self._bequeathed_ids is None else self._bequeathed_ids
+        self.store.keep_only(ids)
+        self.account.settle()
 
     def _fail(self, error: Exception) -> None:
         if not self.ending:

@@ -1,5 +1,6 @@
 """Keeps a worker registered with its coordinator, across breaks and restarts."""
 
+import itertools
 import logging
 import math
 import queue
@@ -29,6 +30,8 @@ from afield_service.worker.transfer.context_streams import CLIENT
 _log = logging.getLogger("afield.worker")
 _RETRY_S = 0.1
 _LOOK_UP_EVERY_S = 1.0
+# Text is the name of a context that has changed, and None ends the call.
+_Report = pb.WorkerReport | str | None
 
 
 class Registration:
@@ -41,10 +44,11 @@ class Registration:
     def __init__(self, worker: Worker, health: HealthServicer) -> None:
         self._worker, self._health = worker, health
         health.set(READY, HealthCheckResponse.NOT_SERVING)
-        self._reports: queue.SimpleQueue[pb.WorkerReport | None] = queue.SimpleQueue()
+        self._reports: queue.SimpleQueue[_Report] = queue.SimpleQueue()
         self._is_leaving = threading.Event()
         self._is_registered = False
         self._view_id = 0
+        worker.named_contexts.on_change = lambda name: self._reports.put(name)
         self._alone_since = time.monotonic()
 
     def maintain(self) -> None:
@@ -87,9 +91,9 @@ class Registration:
             info=worker.info, contexts=worker.report_leases(), view_id=self._view_id
         )
         first.names.CopyFrom(worker.names.report())
-        reports.put(first)
+        first.named_contexts.extend(worker.named_contexts.report_anew())
         try:
-            outgoing = _with_liveness(reports, worker)
+            outgoing = itertools.chain([first], _with_liveness(reports, worker))
             for directive in worker.coordinator.stream_answers("Register", outgoing):
                 if not self._is_registered:
                     self._is_registered = worker.coordinator.was_reached = True
@@ -120,13 +124,15 @@ class Registration:
 
 
 def _with_liveness(
-    reports: queue.SimpleQueue[pb.WorkerReport | None], worker: Worker
+    reports: queue.SimpleQueue[_Report], worker: Worker
 ) -> Iterator[pb.WorkerReport]:
     """The reports up to a None, and liveness reports in the pauses between them."""
     while True:
         try:
             if (report := reports.get(timeout=limits.BEAT_S)) is None:
                 return
+            if isinstance(report, str):
+                report = pb.WorkerReport(named_context=worker.named_contexts.report(report))
             yield report
         except queue.Empty:
             if (seen := _liveness(worker.contexts())).ByteSize():

@@ -32,6 +32,7 @@ from afield_service.config.settings import WorkerSettings
 from afield_service.serving.slots import ThreadSlots
 from afield_service.worker.context import WorkerContext
 from afield_service.worker.execution.worker_runtime import WorkerRuntime
+from afield_service.worker.named_contexts import NamedContexts
 from afield_service.worker.state import cores
 from afield_service.worker.state.held_names import HeldNames
 
@@ -53,12 +54,14 @@ class Worker:
             host=socket.gethostname(),
             pid=os.getpid(),
             cores=cores.fingerprint(),
+            allows_code=settings.allow_code,
         )
         self.names = HeldNames(self.info, self._ask_about_name, settings.cluster_deadline_s)
         self.runtime = WorkerRuntime(settings, self.names)
         self.info.name = self.runtime.name
         self.info.devices.extend(device.name for device in self.runtime.devices)
         self.info.memories.extend(self.runtime.memory.sizes)
+        self.named_contexts = NamedContexts(self.runtime, self.drop, self._forget)
         self._slots = ThreadSlots(
             settings.max_requests, settings.queue_timeout_s, "a worker's streams", "--max-requests"
         )
@@ -74,7 +77,7 @@ class Worker:
         """The coordinator may be a new one, so a context that is not among them must ask it."""
         with self._lock:
             self._admitting.clear()
-            return [context.lease for context in self._contexts.values()]
+            return [context.lease for context in self._contexts.values() if not context.dismissal]
 
     def contexts(self) -> list[WorkerContext]:
         return list(self._contexts.values())
@@ -88,13 +91,25 @@ class Worker:
     def drop(self, context_id: int, why: AfieldError) -> None:
         with self._lock:
             self._admitting = {t: each for t, each in self._admitting.items() if each != context_id}
-            context = self._contexts.pop(context_id, None)
-            self._endings[context_id] = why
+            context = self._contexts.get(context_id)
+            self._endings.setdefault(context_id, why)
             if len(self._endings) > _REMEMBERED_ENDINGS:
                 del self._endings[next(iter(self._endings))]
-            cores.set_switch_interval(len(self._contexts))
-        if context:
+        if context and context.lease.name:
+            # Its peers and its kept tensors need it until its work is done.
+            context.dismiss_client(why)
+            self.named_contexts.note_change(context.lease.name)
+        elif context:
             context.end(why)
+        if context and context.ending:
+            self._forget(context)
+
+    def _forget(self, context: WorkerContext) -> None:
+        """One that has ended by a fault stays until it is dropped, to tell its client why."""
+        with self._lock:
+            if context.lease.context_id in self._endings:
+                self._contexts.pop(context.lease.context_id, None)
+            cores.set_switch_interval(len(self._contexts))
 
     def expire_leases(self, alone_s: float) -> None:
         """Without a coordinator, no client can renew."""
@@ -121,6 +136,7 @@ class Worker:
     def reincarnate(self, reason: str) -> None:
         """Give up every context: the cluster has told the clients that it is lost."""
         self.info.incarnation = random_id()
+        self.named_contexts.discard_all(WorkerLostError(reason))
         for lease in self.report_leases():
             self.drop(lease.context_id, WorkerLostError(reason))
 
@@ -154,22 +170,42 @@ class Worker:
 
     def Status(self, request: pb.Empty, _: Any) -> pb.WorkerStatus:
         contexts = self._contexts.copy().items()
+        # What has no client is counted under its name.
+        in_use = [(key, held) for key, held in contexts if not held.dismissal]
         return pb.WorkerStatus(
             info=self.info,
             answered=True,
             threads=self.runtime.thread_share.threads,
-            contexts={key: held.store.usage() for key, held in contexts},
+            contexts={key: held.usage() for key, held in in_use},
             activities={key: held.activity() for key, held in contexts},
             totals=self.runtime.counters.totals(),
             recent_failures=self.runtime.counters.recent_failures.describe(),
             memory_limit_bytes=self.runtime.memory.limit,
             cpu_s=time.process_time(),
             container_bytes=self.names.container_bytes(),
-            reserved_bytes={key: int(held.account.reserved) for key, held in contexts},
+            reserved_bytes={key: int(held.account.reserved) for key, held in in_use},
+            named_contexts=self.named_contexts.statuses(),
         )
 
     def Export(self, holdings: Iterator[pb.Holding], _: Any) -> Iterator[pb.Values]:
         return self.runtime.shared_variables.export([holding.instance for holding in holdings])
+
+    def ExportKept(self, parts: Iterator[pb.NamedContext], _: Any) -> Iterator[pb.Values]:
+        for part in parts:
+            yield from self.named_contexts.export(part)
+
+    def Order(self, order: pb.NameOrder, _: Any) -> pb.NamedContext:
+        if order.action in (pb.NameOrder.FENCE, pb.NameOrder.DISCARD):
+            # An earlier holder may be about to get in, on an answer from before its end.
+            with self._lock:
+                self._admitting.clear()
+        return self.named_contexts.obey(order)
+
+    def StartRun(self, request: pb.RunRequest, _: Any) -> pb.Run:
+        return self.named_contexts.start_run(request)
+
+    def ReadRun(self, query: pb.RunQuery, _: Any) -> pb.RunOutput:
+        return self.named_contexts.read_run(query)
 
     def _ask_about_name(self, request: pb.NameRequest, timeout_s: float) -> pb.NameReply:
         reply: pb.NameReply = self.coordinator.call("Name", request, timeout_s)
@@ -184,7 +220,7 @@ class Worker:
         with contextlib.nullcontext() if hello.resume else self._slots.one():
             context = self._admit(hello)
             yield functools.partial(context.serve, hello, hello_frame)
-        context.require_open()
+        context.require_open(hello.peer)
 
     def _require_meant(self, hello: Hello) -> None:
         if hello.worker != self.info.incarnation:
@@ -215,7 +251,11 @@ class Worker:
 
     def _add_context(self, lease: pb.Lease) -> None:
         dial_peer = functools.partial(self._dial_peer, lease)
-        self._contexts[lease.context_id] = WorkerContext(lease, self.runtime, dial_peer)
+        self._contexts[lease.context_id] = (
+            self.named_contexts.open(lease, dial_peer)
+            if lease.name
+            else WorkerContext(lease, self.runtime, dial_peer)
+        )
         self.runtime.warm_up()
         cores.set_switch_interval(len(self._contexts))
 

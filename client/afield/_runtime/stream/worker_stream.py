@@ -13,6 +13,7 @@ from afield._runtime.context_failures import ContextFailures
 from afield._runtime.device import Worker
 from afield._runtime.stream.entries import Entry, Instruction
 from afield._runtime.stream.freeing import when_freed
+from afield._runtime.stream.pacer import Pacer
 from afield._runtime.stream.packer import Packer
 from afield._runtime.stream.sender import Sender
 from afield._runtime.waiting import Request
@@ -47,6 +48,8 @@ class StreamOwner(Protocol):
     lease: Lease
     scopes: ContextScopes
     failures: ContextFailures
+    # Whether this process may use the workers' sockets and shared memory, where it can reach them.
+    may_share: bool
 
     def on_start(self, stream: WorkerStream) -> None:
         """Called on the user's thread, before the stream's first op is queued."""
@@ -89,12 +92,13 @@ class WorkerStream:
         self.queue_limit = -1
         # Of the arrays that have been queued since the program last waited for all to be packed.
         self._unpaced_bytes = 0
+        self.pacer = Pacer(self) if owner.lease.run else None
 
         self._pending: dict[int, Request] = {}
         # Answered once it is known whether the worker can map this process's memory.
         self.sharing_settled = Request()
         self.sharing = Sharing(
-            self.send_ahead, self.sharing_settled.resolve, owner.lease.shared_memory, when_freed
+            self.send_ahead, self.sharing_settled.resolve, owner.may_share, when_freed
         )
         self._arrays = pool.ArrayPool(when_freed)
         self._inbox = Inbox(
@@ -123,6 +127,8 @@ class WorkerStream:
             self._wait_for_room(scope, is_ahead=False)
         self._unpaced_bytes += array_bytes
         if self not in scope.open_streams:
+            if self.pacer and scope.root_of:
+                self.pacer.wait()
             scope.attach(self)
         return scope
 
@@ -191,6 +197,15 @@ class WorkerStream:
                 self._set_queue_limit(_FIRST_ENTRIES)
             if flush:
                 self.flush()
+        return request
+
+    def ask_receipt(self, *, is_forced: bool = False) -> Request:
+        """Answered once the worker has all that is queued here, whether it has run that or not."""
+        request = self.new_request()
+        self.put(Instruction((), envelope=pb.Envelope(receipts=[request.id])))
+        if is_forced:
+            self.force_flush()
+        self.flush()
         return request
 
     def outcome_of(self, request: Request) -> Any:

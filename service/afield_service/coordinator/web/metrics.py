@@ -22,6 +22,7 @@ _OF_EACH_WORKER = [
     (GaugeMetricFamily, "context_bytes", "context_bytes", "What contexts hold."),
     (GaugeMetricFamily, "silent_client_bytes", "silent_client_bytes", "What silent ones hold."),
     (GaugeMetricFamily, "container_bytes", "named_bytes", "What variables in containers hold."),
+    (GaugeMetricFamily, "kept_bytes", "kept_bytes", "What names without a client keep."),
     (GaugeMetricFamily, "threads", "threads", "Threads for kernels."),
     (CounterMetricFamily, "ops", "ops", "Ops that have finished, failed or been skipped."),
     (CounterMetricFamily, "failures", "failures", "Ops that failed first-hand."),

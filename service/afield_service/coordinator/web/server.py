@@ -15,6 +15,7 @@ from importlib import resources
 
 from tornado import httpserver, netutil, web
 
+from afield_core.errors import AfieldError
 from afield_proto.endpoint import tokens
 from afield_proto.endpoint.access import Access
 from afield_proto.endpoint.address import Address
@@ -29,6 +30,7 @@ _log = logging.getLogger("afield.coordinator")
 _FRESH_S = 0.5
 _IDLE_CONNECTION_S = 30
 _REQUEST_BYTES = 16 * 2**10
+_Ask = Callable[[], Awaitable[ClusterStatus]]
 _FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
@@ -52,9 +54,9 @@ class _StatusCache:
     """
 
     def __init__(
-        self, ask: Callable[[], Awaitable[ClusterStatus]], address: Address, access: Access
+        self, ask: _Ask, address: Address, commands_for: Callable[[str], dict[str, object]]
     ) -> None:
-        self.commands_for = functools.partial(stop_commands.for_page, address, access)
+        self.commands_for = commands_for
         self._ask, self._address = ask, address
         self._lock = asyncio.Lock()
         self._latest: summary.Entry = {}
@@ -89,6 +91,12 @@ class _Handler(web.RequestHandler):
             )
 
     async def get(self) -> None:
+        try:
+            await self._answer()
+        except AfieldError as error:
+            self._refuse(502, str(error))
+
+    async def _answer(self) -> None:
         path = self.request.path
         if path == "/metrics":
             self._send(metrics.render(await self._cache.report()), metrics.CONTENT_TYPE)
@@ -134,8 +142,13 @@ def _tls(access: Access) -> ssl.SSLContext | None:
 
 @contextlib.asynccontextmanager
 async def running(
-    listen: Address, access: Access, ask: Callable[[], Awaitable[ClusterStatus]], cluster: Address
-) -> AsyncIterator[None]:
+    listen: Address,
+    access: Access,
+    ask: _Ask,
+    cluster: Address,
+    commands: dict[str, str] | None = None,
+) -> AsyncIterator[str]:
+    """Gives its URL. `commands` are for a page that is served beside its reader."""
     if access.is_derived and not listen.is_loopback:
         raise SettingsError(
             f"cannot serve the page on {listen}: beyond loopback it needs a certificate that "
@@ -146,7 +159,12 @@ async def running(
     # Tornado would log each URL, where someone may have put the token, and each failed handshake.
     for logger in ("tornado.access", "tornado.general"):
         logging.getLogger(logger).disabled = True
-    given = {"cache": _StatusCache(ask, cluster, access), "token": access.token}
+    commands_for: Callable[[str], dict[str, object]] = (
+        (lambda _: {"commands": commands, "commands_note": ""})
+        if commands
+        else functools.partial(stop_commands.for_page, cluster, access)
+    )
+    given = {"cache": _StatusCache(ask, cluster, commands_for), "token": access.token}
     server = httpserver.HTTPServer(
         web.Application(default_handler_class=_Handler, default_handler_args=given),
         ssl_options=_tls(access),
@@ -164,11 +182,12 @@ async def running(
         ) from None
     server.add_sockets(sockets)
     scheme, port = "https" if access.own else "http", sockets[0].getsockname()[1]
-    _log.info("the page is at %s://%s/ with /metrics", scheme, listen._replace(port=port))
+    url = f"{scheme}://{listen._replace(port=port)}/"
+    _log.info("the page is at %s with /metrics", url)
     if access.is_default_token:
         _log.info("the page's password is the token in %s", tokens.default_path())
     try:
-        yield
+        yield url
     finally:
         server.stop()
         await server.close_all_connections()

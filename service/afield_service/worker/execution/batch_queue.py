@@ -37,6 +37,7 @@ class BatchQueue:
         self._unfinished: deque[tuple[int, Batch, int]] = deque()
         self._arrived, self._arrived_bytes, self._finished_bytes = 0, 0, 0
         self._finished_at = -math.inf
+        self.is_closed = False
         # The number of the first unfinished batch, and the definitions in force where it starts.
         self._start: tuple[int, Mapping[int, Definition]] = 0, {}
         # Tensors that nobody waits for any more, and why. It is nearly always empty.
@@ -67,6 +68,8 @@ class BatchQueue:
         self._waiting.put(batch)
 
     def close(self) -> None:
+        """No more will come."""
+        self.is_closed = True
         self._waiting.put(None)
 
     def next(self, timeout_s: float | None = None) -> Batch | None:

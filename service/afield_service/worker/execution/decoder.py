@@ -16,9 +16,10 @@ from afield_service.worker.ops.definition import OpSummary
 WORDS: dict[int, int] = {
     **dict.fromkeys((pb.ENTER, pb.RETIRE, pb.AT, pb.RAISED, pb.RECORD), 2),
     **dict.fromkeys((pb.SYNC, pb.WAIT, pb.MEASURE, pb.COLLECT), 2),
-    **dict.fromkeys((pb.DEFINE, pb.DESCRIBE, pb.CHECK, pb.READ, pb.RECEIVE), 3),
+    **dict.fromkeys((pb.DEFINE, pb.DESCRIBE, pb.CHECK, pb.READ, pb.RECEIVE, pb.ALIAS), 3),
     **dict.fromkeys((pb.SEND, pb.RECEIVE_ON), 4),
 }
+_ALIAS = OpSummary(pb.Definition(role=pb.Definition.VIEWS, operands=1, results=1))
 
 
 class Instruction(NamedTuple):
@@ -88,6 +89,8 @@ def decode(
                     yield Instruction(released=-word)
                 elif word == pb.ENTER:
                     scope_id = arguments[0]
+                elif word == pb.ALIAS:
+                    yield op_instruction(_ALIAS, arguments, scope_id)
                 elif word == pb.SEND:
                     transfer_id, tensor_id, peer = arguments
                     yield Instruction([transfer_id], [tensor_id], peer=peer, scope_id=scope_id)

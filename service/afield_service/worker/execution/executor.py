@@ -71,7 +71,8 @@ class Executor:
         # The running batch, and a word before which all of its instructions have been taken up.
         self._position = self._batch, 0
         self._lock = threading.Lock()
-        self._is_on_host = runtime.devices == [HOST]
+        # Not before `serve`: an earlier context of the same name may still be using the store.
+        self._may_run_short = False
         # A short op might have to wait for one of these, inside BLAS.
         self._kernels_running = runtime.running
         self._chain: Chain | None = None
@@ -87,6 +88,7 @@ class Executor:
             pb.RAISED: self._store.note_raised,
             pb.RECORD: self._timeline.switch,
             pb.AT: self._note_site,
+            pb.ALIAS: self._store.alias,
             pb.SEND: self._transfers.send,
             pb.RECEIVE: self._transfers.receive,
             pb.RECEIVE_ON: self._transfers.receive,
@@ -100,9 +102,12 @@ class Executor:
         }
 
     def serve(self) -> None:
-        """Returns when the context has ended."""
+        """Returns when the context has ended, or has run the last batch that it will get."""
         batches, timeline = self._batches, self._timeline
+        self._may_run_short = self._runtime.devices == [HOST]
         while not self._streams.is_closed:
+            if batches.is_closed and batches.is_empty and not self._chain:
+                return
             timeline.begin()
             batch = batches.next(_CHAIN_LINGER_S if self._chain else None)
             if timeline.is_on:
@@ -124,7 +129,7 @@ class Executor:
         loop takes. Waking the executor would cost a round trip more than the ops do.
         """
         self.arrived_words += len(batch.packed)
-        is_short = batch.nbytes <= _SHORT_BATCH_BYTES and self._is_on_host
+        is_short = batch.nbytes <= _SHORT_BATCH_BYTES and self._may_run_short
         if is_short and not self._kernels_running and self._lock.acquire(blocking=False):
             try:
                 if self._batches.is_empty and not (self._chain or self._timeline.is_on):
@@ -179,7 +184,6 @@ class Executor:
 
     def clear(self) -> None:
         self._chain = self._running_chain = None
-        self._store.clear()
 
     def _run(self, batch: Batch) -> None:
         self._batch, self._position = batch, (batch, 0)

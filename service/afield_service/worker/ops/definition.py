@@ -38,6 +38,8 @@ class OpSummary:
         self.words = 1 + message.results + message.operands + message.integers
         self.role, self.rebinds = message.role, message.rebinds
         self.shared_assignments = message.shared_assignments
+        self.outlives = message.outlives
+        self.is_call = message.op == stateful.CALL_FUNCTION.name
         self.result_bytes = message.result_bytes
         self.serves_many_shapes = message.serves_many_shapes
 
@@ -58,7 +60,6 @@ class Definition(OpSummary):
         if not (message.cost_ns >= 0 and 0 <= message.result_bytes < 2**100):
             raise ProtocolError("an op's estimates must be numbers, and not negative")
         super().__init__(message)
-        self.is_call = message.op == stateful.CALL_FUNCTION.name
         found = ops.find_by_key(message.op)
         refusal = _edited(message, found)
         found = None if refusal else found

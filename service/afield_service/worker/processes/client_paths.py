@@ -19,7 +19,7 @@ def adopt(client: Folder, client_path: list[str]) -> None:
     else:
         sys.path[:] = own_path
         try:
-            os.chdir(home.path or "")
+            os.chdir((home if client.boot else client).path or "")
         except OSError:
             _enter_nowhere()
     # A finder for a relative entry remembers the folder that it first saw.

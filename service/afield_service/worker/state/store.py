@@ -2,13 +2,13 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from afield_core.errors import ProtocolError
+from afield_core.errors import ContextLostError, ProtocolError
 from afield_core.failure import Failure
 from afield_core.ops.layout import storage_of as storage_of
 from afield_core.ops.variables import Cell
@@ -79,6 +79,9 @@ class Store:
             self.failures[tensor_id] = outcome
         else:
             self.arrays[tensor_id] = outcome
+
+    def alias(self, tensor_id: int, source_id: int) -> None:
+        self.put(tensor_id, self.get(source_id, even_if_poisoned=True))
 
     def get(self, tensor_id: int, *, even_if_poisoned: bool = False) -> Outcome:
         array = self.arrays.get(tensor_id)
@@ -167,9 +170,16 @@ class Store:
             live_bytes=held_bytes(list(self.arrays.values()), self._counts_shared),
         )
 
-    def clear(self) -> None:
-        self.arrays.clear()
-        self.failures.clear()
+    def keep_only(self, tensor_ids: Set[int]) -> None:
+        """For the end of a context. The next one's client has seen none of the failures."""
+        for tensor_id in [*self.arrays.keys() - tensor_ids, *self.failures.keys() - tensor_ids]:
+            self.release(tensor_id)
+        for tensor_id in tensor_ids - self.arrays.keys() - self.failures.keys():
+            why = ContextLostError("its context had ended before this tensor was computed")
+            self.failures[tensor_id] = Failure.of(why)
+        self.raised.clear()
+        for skipped in self.skipped.values():
+            skipped.raised_as = {skipped.failure.id}
 
 
 def held_bytes(arrays: Iterable[Array], counts_shared: bool = False) -> int:

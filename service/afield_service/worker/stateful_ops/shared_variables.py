@@ -22,6 +22,13 @@ from afield_service.worker.state.store import Store
 _CHUNK_BYTES = 2**20
 
 
+def exported(value: Array) -> Iterator[Values]:
+    """Its bytes as a checkpoint has them."""
+    raw = safetensors.encode(fetched(value)).reshape(-1).view(np.uint8)
+    for start in range(0, len(raw), _CHUNK_BYTES):
+        yield Values(data=raw[start : start + _CHUNK_BYTES].tobytes())
+
+
 class _Variable(NamedTuple):
     """A named variable's cell, and the store that counts its memory."""
 
@@ -57,9 +64,7 @@ class SharedVariables:
         held = [self._names.get(instance) for instance in instances]
         if all(isinstance(each, _Variable) for each in held):
             for value in variables.snapshot(each.cell for each in held):
-                raw = safetensors.encode(fetched(value)).reshape(-1).view(np.uint8)
-                for start in range(0, len(raw), _CHUNK_BYTES):
-                    yield Values(data=raw[start : start + _CHUNK_BYTES].tobytes())
+                yield from exported(value)
 
     def _look_up(self, env: KernelEnv, *initial: Array, container: str, name: str) -> list[Array]:
         """A stub, which is valid if it is here, and its location. With a value, it is made."""

@@ -1,5 +1,6 @@
 """A context's streams on one worker, by which its arrays leave and arrive."""
 
+import functools
 import math
 import queue
 import threading
@@ -59,7 +60,7 @@ class ContextStreams:
         self._unwanted: set[int] = set()
         self._lost: dict[int, Failure] = {}
         self.is_closed = False
-        self.client = StreamEnd(self, on_client_envelope, on_batch)
+        self.client = StreamEnd(self, self._give_receipts, on_client_envelope, on_batch)
         self._outgoing = {CLIENT: self.client}
         self._incoming = {CLIENT: self.client}
         self.client.sharing.offer()
@@ -93,11 +94,11 @@ class ContextStreams:
 
     def stream_from(self, peer: int) -> StreamEnd:
         with self._lock:
-            if peer in self._lost:
+            if peer in self._lost and peer != CLIENT:
                 raise WorkerLostError("the worker has given its peer up")
             if peer not in self._incoming:
                 limits.require_room(self._incoming, limits.PEERS, "peers")
-                self._incoming[peer] = StreamEnd(self)
+                self._incoming[peer] = StreamEnd(self, functools.partial(self._take_farewell, peer))
             stream = self._incoming[peer]
         if self.is_closed:
             stream.close()
@@ -111,7 +112,8 @@ class ContextStreams:
             # thread also brings the acknowledgements that the executor may be waiting for.
             with self._lock:
                 is_due = spec.nbytes > account.limit or self._lock.wait_for(
-                    lambda: self._awaited == transfer_id or self.is_closed, _RELEASES_DUE_S
+                    lambda: self._awaited == transfer_id or self.is_closed or CLIENT in self._lost,
+                    _RELEASES_DUE_S,
                 )
             if is_due:
                 account.require(spec.nbytes)
@@ -136,6 +138,23 @@ class ContextStreams:
                 stream.close()
             self.wake()
 
+    def lose_client(self) -> None:
+        """Returns once nothing more can come from it. The streams to peers go on."""
+        why = ContextLostError("the client was gone before it had sent this array")
+        with self._lock:
+            self._lost[CLIENT] = Failure.of(why)
+            self._lock.notify_all()
+        self.client.close()
+        self.client.driver.until_delivered()
+        self.wake()
+
+    def take_leave(self) -> None:
+        """For a context without a client: wait until its peers have all that it has sent."""
+        for peer, stream in self._outgoing.copy().items():
+            if peer != CLIENT:
+                stream.post(pb.Envelope(farewells=[True]))
+        self.wait(lambda: self._outgoing.copy().keys() <= self._lost.keys())
+
     def close(self) -> None:
         with self._lock:
             self.is_closed = True
@@ -151,7 +170,16 @@ class ContextStreams:
         with self._lock:
             self._awaited = transfer_id
             self._lock.notify_all()
-        self.wait(lambda: transfer_id in self._arrived or peer in self._lost or stop_reason())
+
+        def is_over() -> object:
+            if transfer_id in self._arrived or peer in self._lost:
+                return True
+            if CLIENT in self._lost and peer not in self._outgoing:
+                # No client tells of a loss now. This stream fails if the peer dies, or is done.
+                self._open_stream(peer)
+            return stop_reason()
+
+        self.wait(is_over)
         with self._lock:
             outcome = self._arrived.pop(transfer_id, None)
             if outcome is not None:
@@ -205,6 +233,14 @@ class ContextStreams:
         bulk.on_finished = finish
         stream.post(envelope, bulk)
         self.wait(lambda: finished.is_set() or peer in self._lost or scope.reason)
+
+    def _give_receipts(self, envelope: pb.Envelope) -> None:
+        if envelope.receipts:
+            self.client.post(pb.Envelope(answers=[{"request": x} for x in envelope.receipts]))
+
+    def _take_farewell(self, peer: int, envelope: pb.Envelope) -> None:
+        if envelope.farewells:
+            self.lose(peer, "the client was gone before it had issued all of this copy")
 
     def _hold(self, transfer_id: int, outcome: Outcome) -> None:
         held = self._arrived_bytes

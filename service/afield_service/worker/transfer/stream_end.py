@@ -33,20 +33,26 @@ class StreamEnd:
     def __init__(
         self,
         owner: ContextStreams,
+        after_payloads: Callable[[pb.Envelope], None] = lambda envelope: None,
         on_envelope: Callable[[pb.Envelope], None] = lambda envelope: None,
         on_batch: Callable[[bodies.Batch], None] = lambda batch: None,
     ) -> None:
         self._outbox = Outbox(on_taken=owner.wake)
         self.sharing = Sharing(self.post, owner.wake, owner.may_share)
         self.inbox = Inbox(
-            on_envelope, owner.arrive, self.sharing, owner.allocate, on_batch=on_batch
+            on_envelope,
+            owner.arrive,
+            self.sharing,
+            owner.allocate,
+            on_batch=on_batch,
+            after_payloads=after_payloads,
         )
         self.driver = StreamDriver(self._outbox, self.inbox)
-        self._is_behind = False
+        self._is_behind = self._is_closed = False
 
     @property
     def has_room(self) -> bool:
-        return self._outbox.backlog_bytes < _BACKLOG_BYTES
+        return self._outbox.backlog_bytes < _BACKLOG_BYTES or self._is_closed
 
     @property
     def has_room_for_arrays(self) -> bool:
@@ -54,8 +60,9 @@ class StreamEnd:
         return self._outbox.backlog_bytes < _BACKLOG_FRAMES * self._outbox.frame_bytes
 
     def post(self, envelope: pb.Envelope, bulk: BulkTransfer | None = None) -> None:
-        self._outbox.add(pb.ENVELOPE, envelope.SerializeToString(), bulk)
-        self.driver.flush()
+        if not self._is_closed:
+            self._outbox.add(pb.ENVELOPE, envelope.SerializeToString(), bulk)
+            self.driver.flush()
 
     def post_if_small(self, array_id: int, array: Array) -> bool:
         """False if the array needs more than an ARRAYS frame, or there is no room for it."""
@@ -80,5 +87,6 @@ class StreamEnd:
             raise ProtocolError("the client keeps sending, and does not read what it is sent")
 
     def close(self) -> None:
+        self._is_closed = True
         self.driver.close()
         self.sharing.close()

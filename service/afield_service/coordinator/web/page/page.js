@@ -4,8 +4,8 @@ const POLL_MS = 1000;
 // The coordinator waits 2 s for a silent worker, and somewhat more in a large cluster.
 const LATE_MS = 4000;
 const TIMEOUT_MS = 15000;
-// How much is shown: rates in a worker's chart, rows in a table, and names in a list.
-const MOST = { rates: 60, rows: 200, names: 3 };
+// How much is shown: rates in a worker's chart, rows in a table, names in a list, and kept keys.
+const MOST = { rates: 60, rows: 200, names: 3, keys: 8 };
 const NONE = "–";
 const UNKNOWN = "Unknown";
 
@@ -122,6 +122,7 @@ function workerCells(worker) {
   const parts = [
     `${size(worker.free_bytes)} free`,
     worker.named_bytes && `containers hold ${size(worker.named_bytes)}`,
+    worker.kept_bytes && `names keep ${size(worker.kept_bytes)}`,
     worker.silent_client_bytes && `silent clients hold ${size(worker.silent_client_bytes)}`,
   ];
   const rest = note(parts.filter(Boolean).join(" · "));
@@ -170,10 +171,37 @@ function containerCells(holder) {
   return [name, heldCell(holder), cell("", ...ways)];
 }
 
+// A name is its user's text, which a shell must take as one word.
+function commandFor(template, name) {
+  const word = /^\w[\w.-]*$/.test(name) ? name : `'${name.replaceAll("'", "'\\''")}'`;
+  return command(template.replace("CONTEXT", () => word));
+}
+
+function nameCells({ name, client, is_busy: isBusy, run, kept }, commands) {
+  const isRunning = run?.state === "running";
+  const holder = client ? `Held by ${client}` : isBusy && "Its work goes on";
+  const story = run && note(`${run.script} ${run.outcome}`);
+  const tensors = kept.slice(0, MOST.keys).map(({ key, dtype, shape, loss, has_failed: failed }) => {
+    const text = `${key}: ${dtype} [${shape.join(", ")}]`;
+    return loss || failed ? warning(`${text}, ${loss ? "lost" : "failed"}`) : note(text);
+  });
+  const more = kept.length > MOST.keys && note(`and ${whole(kept.length - MOST.keys)} more`);
+  const ways = [(isRunning || isBusy) && commands.cancel, commands.close].filter(Boolean);
+  return [
+    cell("name", name, !isRunning && holder && note(holder), story),
+    cell("", counted(kept.length, "tensor"), ...tensors, more),
+    cell("", ...ways.map((template) => commandFor(template, name))),
+  ];
+}
+
 function holderCells(holder, contexts, commands) {
   if (holder.kind === "container") return containerCells(holder);
+  if (holder.kind === "kept") {
+    const name = cell("name", holder.name, note("kept, with no client"));
+    return [name, heldCell(holder), cell("", commandFor(commands.close, holder.name))];
+  }
   const context = contexts.get(holder.context);
-  const id = note("context ", code(holder.context));
+  const id = note("context ", code(holder.context), holder.name && `, named ${holder.name}`);
   const silence = holder.silent_s && warning(`Silent for ${age(holder.silent_s)}`);
   const ways = context
     ? [commands.cancel, commands.close].map((text) => command(text.replace("CONTEXT", context.id)))
@@ -248,6 +276,8 @@ function show(status) {
   const open = new Map(contexts.map((context) => [context.id, context]));
   const cellsOf = (holder) => holderCells(holder, open, status.commands);
   fill("holders", status.holders, cellsOf, "There is no client, and no container.");
+  fill("names", status.named_contexts, (named) => nameCells(named, status.commands));
+  byId("names-section").hidden = !status.named_contexts.length;
   byId("about-commands").hidden = !contexts.length;
   byId("commands-note").textContent = status.commands_note;
 

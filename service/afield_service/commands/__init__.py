@@ -1,0 +1,1 @@
+"""The `afield` commands that act on a running cluster."""
