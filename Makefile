@@ -6,8 +6,8 @@ LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hash
 
 .PHONY: setup demo check lint reference protos check-protos check-deploy lock cluster cluster-down
 .PHONY: test test-scripts test-deploy test-slow test-page test-ray test-torch test-published
-.PHONY: test-grpc test-conda test-lower-bounds test-newest-grpcio test-containers
-.PHONY: bench chart bench-load bench-distance bench-scaling bench-programs bench-statements
+.PHONY: test-remote test-grpc test-conda test-lower-bounds test-newest-grpcio test-containers
+.PHONY: bench chart bench-ssh bench-load bench-distance bench-scaling bench-programs bench-statements
 
 # Where Python is told not to keep bytecode, each of the many processes would compile it anew.
 setup: .venv/ready
@@ -47,7 +47,11 @@ check: lint
 	$(BIN)/pytest --quiet $(QUICK)
 
 test: setup
-	$(BIN)/pytest --ignore tests/deploy
+	$(BIN)/pytest --ignore tests/deploy --ignore tests/remote
+
+# It needs OpenSSH's client and server.
+test-remote: setup
+	$(BIN)/pytest tests/remote
 
 # `make test` has its streams on local sockets. These tests of ops, cancels and faults run again
 # with workers that have none.
@@ -187,7 +191,10 @@ bench-programs: setup
 bench-statements: setup
 	$(BIN)/python benchmarks/statements.py $(ARGS)
 
-# These two use the tests' proxy and daemons.
+# These use the tests' proxy and daemons.
+bench-ssh: setup
+	PYTHONPATH=tests $(BIN)/python benchmarks/over_ssh.py $(ARGS)
+
 bench-load: setup
 	PYTHONPATH=tests $(BIN)/python benchmarks/load.py $(ARGS)
 

@@ -92,7 +92,9 @@ def _await_workers(session: Session, count: int, timeout_s: float) -> None:
             session.workers.sort()
             return
     address = session.route.address
+    remedy = f"Start more with `afield worker --coordinator {address}`"
+    remedy += ", or a new cluster with `afield run --workers`" if session.lease.run else ""
     raise ClusterUnreachableError(
         f"the cluster at {address} has {len(session.workers.live)} of {count} worker(s) "
-        f"after {timeout_s:g} s. Start more with `afield worker --coordinator {address}`."
+        f"after {timeout_s:g} s. {remedy}."
     )

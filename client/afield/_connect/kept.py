@@ -26,6 +26,7 @@ from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import UnkeepRequest
 
 _KEYS_LISTED = 30
+_PACKING_S = 1.0
 _VARIABLE_FIELDS: tuple[Any, ...] = "name", "container"
 
 
@@ -150,8 +151,12 @@ class Kept(MutableMapping[str, Tensor]):
         if reshaped and timeout_s is None:
             with ambient_state.changed(scope=None):
                 self._keep(reshaped)
-        receipts = [x.ask_receipt(is_forced=True) for x in self._session.workers.running]
-        return waiting.block(receipts, (), timeout_s)
+        running = self._session.workers.running
+        is_packed = waiting.block([stream.force_flush() for stream in running], (), _PACKING_S)
+        # With nothing to send, a line that is down must not hold up the program's end.
+        if is_packed and not any(stream.may_have_ops_left for stream in running):
+            return True
+        return waiting.block([x.ask_receipt(is_forced=True) for x in running], (), timeout_s)
 
     @property
     def _live_count(self) -> int:

@@ -94,11 +94,11 @@ class Interrupts:
         """It goes by a call of its own, which no array in transit holds up."""
         session, reply = self._session, pb.SurveyReply()
         is_packed = waiting.block(self._flush_all(), (), _PACKING_S)
-        # A worker that has not answered shows no words as arrived.
+        # A worker that has not answered shows no words as arrived. A name may have work left.
         due = {
             stream.info.incarnation: stream.counters.words_through_ops
             for stream in session.workers.running
-            if stream.may_have_ops_left
+            if stream.may_have_ops_left or session.lease.name
         }
         with contextlib.suppress(AfieldError):
             then = pb.SurveyRequest.END if then_end else pb.SurveyRequest.NOTHING

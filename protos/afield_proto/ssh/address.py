@@ -27,10 +27,11 @@ class SshAddress(NamedTuple):
     def parse(cls, text: str) -> "SshAddress":
         match = _ADDRESS.fullmatch(text.strip())
         if not match or not 0 < int(match["port"] or 22) < 2**16:
+            shown = re.sub(r"(//[^/:@]*:).*@", r"\1...@", text)
             raise ValueError(
-                f"{text!r:.200} is not an SSH address. Write ssh://HOST or ssh://USER@HOST:PORT, "
-                "with no path, and no space, quote or leading dash in the user or the host. For "
-                "anything more, give the host an alias in ~/.ssh/config."
+                f"{shown!r:.200} is not an SSH address. Write ssh://HOST or ssh://USER@HOST:PORT, "
+                "with no password or path, and no space, quote or leading dash in the user or the "
+                "host. For anything more, give the host an alias in ~/.ssh/config."
             )
         port = int(match["port"]) if match["port"] else None
         return cls(match["user"], match["v6"] or match["host"], port)

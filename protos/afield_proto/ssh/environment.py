@@ -7,6 +7,7 @@ import fcntl
 import hashlib
 import os
 import platform
+import shutil
 import site
 import subprocess
 import sys
@@ -46,10 +47,12 @@ def ensure(
                     say(f"this release of afield is not there yet. Installing it in {folder}")
                     _make(folder, python, *fetch_wheel(), say, lock.fileno())
                     ready.touch()
+    except ClusterUnreachableError:
+        raise
     except OSError as error:
         raise ClusterUnreachableError(
-            f"cannot make an environment in {folder.parent}: {error.strerror}. Make room there, "
-            "set XDG_CACHE_HOME, or install afield yourself and name its Python as remote_python."
+            f"cannot make an environment in {folder.parent}: {error.strerror or error}. Make room "
+            "there, set XDG_CACHE_HOME, or install afield and name its Python as remote_python."
         ) from None
     return python
 
@@ -72,7 +75,8 @@ def _make(
         lines = (done.stderr or done.stdout).strip().splitlines()[-_LINES_SHOWN:]
         return "".join(f"\n  {line:.400}" for line in lines) + "\n" if done.returncode else None
 
-    venv.create(folder, clear=True, symlinks=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    venv.create(folder, symlinks=True)
     places = {"base": str(folder), "platbase": str(folder)}
     packages = Path(sysconfig.get_path("purelib", "venv", places))
     below = [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages()

@@ -150,10 +150,10 @@ class _ClusterFiles:
             from afield_service.launch import saving
 
             return {"variables": await saving.save(self._coordinator, path)}
-        except OSError as error:
-            return {"error": error.strerror}
         except (AfieldError, ImportError, ValueError) as error:
             return {"error": str(error)}
+        except OSError as error:
+            return {"error": error.strerror}
 
     def _publish(self) -> None:
         draft = warm.folder() / "cluster.draft"

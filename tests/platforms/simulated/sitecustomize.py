@@ -9,6 +9,7 @@ import importlib
 import os
 import re
 import sys
+import types
 
 CONDA = {
     "os": "memfd_create MFD_.* pidfd_open P_PIDFD copy_file_range RWF_.*",
@@ -100,7 +101,13 @@ def be_macos():
 
 
 def be_windows():
+    # Both are TerminateProcess there.
+    kill, popen = os.kill, importlib.import_module("subprocess").Popen
+    popen.terminate = popen.kill = lambda process: process.poll() is None and kill(process.pid, 9)
+    no_hang = os.WNOHANG
     take_away(WINDOWS)
+    # The real kernel is still waited on as POSIX has it.
+    sys.modules["subprocess"].os = types.SimpleNamespace(**vars(os), WNOHANG=no_hang)
     # Or NumPy, which knows that this is Linux, would ask `os.uname`.
     os.environ["NUMPY_MADVISE_HUGEPAGE"] = "0"
     sys.modules.update(dict.fromkeys(["fcntl", "grp", "pty", "pwd", "resource", "termios", "tty"]))

@@ -1,0 +1,261 @@
+"""Who holds a name, and what it keeps, while clients, workers and coordinators fail."""
+
+import signal
+
+import pytest
+
+import afield as af
+from daemons import afield, status, until
+from rig import ENV, TOKEN, Rig, frozen
+from scenes import HELD_OP, in_thread
+
+CONNECT = """
+    ctx = af.connect(sys.argv[2], name="heat", workers=2)
+    here, there = ctx.devices
+"""
+HOLDER = (
+    HELD_OP
+    + CONNECT
+    + """
+    ctx.kept["x"] = x = af.ones(2)
+    print("holding")
+    input()
+    try:
+        x += 10
+        ctx.kept["late"] = x
+    except af.ContextLostError as error:
+        print("lost:", error)
+        print("then:", list(af.connect(sys.argv[2], name="heat").kept))
+"""
+)
+
+
+@pytest.fixture
+def rig(daemons):
+    flags = "--allow-code", "--transport-deadline", "3s"
+    return Rig(daemons, "--liveness-timeout", "3s", worker_flags=flags)
+
+
+def start(daemons, rig, source):
+    return daemons.script(source, daemons.folder / "go", rig.front.address, env=ENV)
+
+
+def named(rig):
+    return {each["name"]: each for each in status(rig.address, ENV)["named_contexts"]}
+
+
+def beside(daemons, rig, **options):
+    """Past the proxy, which is the other client's."""
+    return daemons.connect(rig.address, name="heat", token=TOKEN, **options)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "",
+        "os.kill(os.getpid(), signal.SIGKILL)",
+        "raise ValueError('a bug')",
+        "raise KeyboardInterrupt",
+    ],
+    ids=["exit", "kill", "error", "ctrl-c"],
+)
+def test_what_is_kept_outlives_its_client_and_its_work_runs_on(daemons, rig, ending):
+    source = f"""
+    import os
+    ctx.kept["far"] = one().to_device(there) + af.asarray([1.0] * 100_000, device=there)
+    {ending}
+    """
+    start(daemons, rig, HELD_OP + CONNECT + source).wait(60)
+    far = beside(daemons, rig).kept["far"]
+    (daemons.folder / "go").touch()
+    assert float(far.sum()) == 200_000
+
+
+def test_a_connected_client_holds_its_name_and_the_error_says_who(daemons, rig):
+    holder = start(daemons, rig, HOLDER)
+    holder.expect("holding")
+    with pytest.raises(af.NameInUseError, match=f"'heat' is held by .*process {holder.pid}"):
+        beside(daemons, rig)
+    holder.tell()
+    assert holder.wait(60) == 0 and "lost" not in holder.log
+    assert beside(daemons, rig).kept["late"].tolist() == [11, 11]
+
+
+def test_of_clients_that_ask_at_once_one_gets_the_name(daemons, rig):
+    source = """
+    import sys
+    import afield as af
+    print("ready")
+    input()
+    try:
+        af.connect(sys.argv[2], name="heat")
+        print("mine")
+    except af.NameInUseError:
+        print("refused")
+    input()
+    """
+    clients = [start(daemons, rig, source) for _ in range(3)]
+    for client in clients:
+        client.expect("ready")
+    for client in clients:
+        client.tell()
+    assert sorted(each.expect("mine|refused")[0] for each in clients) == ["mine", *["refused"] * 2]
+
+
+@pytest.mark.parametrize("how", ["silent", "cut off", "silent over a restart"])
+def test_a_newcomer_takes_the_name_of_a_client_that_is(daemons, rig, how):
+    holder = start(daemons, rig, HOLDER)
+    holder.expect("holding")
+    with frozen(holder.pid):
+        if how == "cut off":
+            rig.front.cut_all()
+        with beside(daemons, rig) as newcomer:
+            assert newcomer.kept["x"].tolist() == [1, 1]
+            newcomer.kept["new"] = 1
+        if "restart" in how:
+            rig.kill_coordinator()
+            rig.start_coordinator()
+    holder.tell()
+    assert holder.wait(60) == 0
+    assert "lost: " in holder.log and "then: ['x', 'new']" in holder.log
+    assert "restart" in how or "took its name" in holder.log
+    assert beside(daemons, rig).kept["x"].tolist() == [1, 1]
+
+
+def test_names_holders_and_left_work_survive_a_restart_of_the_coordinator(daemons, rig):
+    source = (
+        HELD_OP + CONNECT.replace("heat", "left") + '    ctx.kept["y"] = one().to_device(there)'
+    )
+    assert start(daemons, rig, source).wait(60) == 0
+    holder = start(daemons, rig, HOLDER)
+    holder.expect("holding")
+    rig.kill_coordinator()
+    rig.start_coordinator()
+    with pytest.raises(af.NameInUseError, match=f"process {holder.pid}"):
+        beside(daemons, rig)
+    names = named(rig)
+    assert names["left"]["is_busy"] and names["left"]["client"] is None
+    assert [x["key"] for x in names["heat"]["kept"]] == ["x"]
+    (daemons.folder / "go").touch()
+    assert rig.connect(name="left").kept["y"].item() == 1
+    holder.tell()
+    assert holder.wait(60) == 0
+    assert beside(daemons, rig).kept["late"].tolist() == [11, 11]
+
+
+def test_a_lease_that_ends_frees_all_but_what_is_kept(daemons, rig):
+    source = HELD_OP + CONNECT.replace("workers=2", "workers=2, lease=1")
+    source += """
+    ctx.kept["x"], other = af.ones(10), af.ones(2**20).wait()
+    print("holding")
+    input()
+    """
+    holder = start(daemons, rig, source)
+    holder.expect("holding")
+    with frozen(holder.pid):
+        until(lambda: status(rig.address, ENV)["memory"]["held_bytes"] == 80)
+        assert beside(daemons, rig).kept["x"].sum().item() == 10
+
+
+def test_a_silent_clients_work_for_a_kept_tensor_is_not_cancelled(daemons):
+    rig = Rig(daemons, "--silent-after", "1s", worker_flags=["--allow-code"])
+    source = """
+    ctx.kept["y"] = one() + 1
+    print("holding")
+    input()
+    """
+    holder = start(daemons, rig, HELD_OP + CONNECT + source)
+    holder.expect("holding")
+    with frozen(holder.pid):
+        until(lambda: (named(rig)["heat"]["silent_s"] or 0) > 2)
+        (daemons.folder / "go").touch()
+        assert beside(daemons, rig).kept["y"].item() == 2
+
+
+def test_a_tensor_on_a_lost_worker_is_lost_aloud_until_it_is_deleted(daemons, rig):
+    with rig.connect(name="heat") as context:
+        context.kept.update(a=af.ones(1), b=af.ones(1, device=context.devices[1]))
+        context.kept["c"] = context.kept["b"] * 2
+    until(lambda: not named(rig)["heat"]["client"])
+    rig.workers["b"].process.kill()
+    until(lambda: [x["key"] for x in named(rig)["heat"]["kept"] if x["loss"]] == ["b", "c"])
+    with beside(daemons, rig) as context:
+        with pytest.raises(af.WorkerLostError, match="'b' was on worker b, which is lost"):
+            context.kept["b"]
+        del context.kept["b"]
+        context.kept["c"] = 3
+    assert {k: x.sum().item() for k, x in beside(daemons, rig).kept.items()} == {"a": 1, "c": 3}
+
+
+def test_left_work_does_not_wait_for_ever_for_a_peer_that_dies(daemons, rig):
+    source = "    ctx.kept.update(far=one().to_device(there), near=af.ones(1, device=there))"
+    assert start(daemons, rig, HELD_OP + CONNECT + source).wait(60) == 0
+    rig.workers["a"].process.kill()
+    until(lambda: not named(rig)["heat"]["is_busy"], 60)
+    kept = beside(daemons, rig).kept
+    with pytest.raises(af.WorkerLostError):
+        kept["far"].numpy()
+    assert kept["near"].tolist() == [1]
+
+
+def test_a_crash_between_the_halves_of_a_copy_fails_only_that_copy(daemons, rig):
+    source = """
+    import os
+    from afield._runtime.stream.entries import Instruction
+    ctx.kept["whole"] = af.ones(1, device=there)
+    x = af.ones(1, device=here).wait()
+    # The first worker hears nothing more, as if the client had died before it could send.
+    here._stream.put = lambda entry: None
+    here._stream.ask_receipt = there._stream.ask_receipt
+    ctx.kept["half"] = x.to_device(there)
+    os._exit(0)
+    """
+    assert start(daemons, rig, HELD_OP + CONNECT + source).wait(60) == 0
+    kept = beside(daemons, rig).kept
+    with pytest.raises(af.WorkerLostError):
+        kept["half"].wait(timeout=20)
+    assert kept["whole"].tolist() == [1]
+
+
+def test_a_second_ctrl_c_cancels_the_work_that_an_earlier_client_has_left(daemons, rig):
+    assert start(daemons, rig, HELD_OP + CONNECT + '    ctx.kept["y"] = one()').wait(60) == 0
+    source = """
+    for _ in range(3):
+        try:
+            print("waiting")
+            ctx.kept["y"].wait()
+        except (KeyboardInterrupt, af.CancelledError) as error:
+            print(type(error).__name__)
+    """
+    client = start(daemons, rig, HELD_OP + CONNECT + source)
+    client.expect("waiting")
+    client.send_signal(signal.SIGINT)
+    client.expect(r"still queued and go on(?s:.*)waiting")
+    client.send_signal(signal.SIGINT)
+    client.expect("CancelledError")
+
+
+def test_a_name_with_no_address_is_on_the_warm_cluster_which_saves_it(state, tmp_path):
+    with af.connect(name="a/b") as context:
+        x = af.arange(6.0)
+        context.kept.update(x=x, view=x[::-2], w=af.Variable([1, 2]))
+        context.kept["bad"] = x[af.asarray([9])]
+        with pytest.raises(IndexError):
+            context.sync()
+        refused = in_thread(afield, "down", "--save", tmp_path / "file").result(60)
+        assert "is held by" in refused.stderr and "It was not ended" in refused.stderr
+    done = afield("down", "--save", tmp_path / "file")
+    assert "the context 'a/b': x float64[6]" in done.stdout and "Saved 3 " in done.stdout
+    with af.connect():
+        loaded = {key: x.tolist() for key, x in af.load(tmp_path / "file").items()}
+    assert loaded == {"/a%2Fb/x": [0, 1, 2, 3, 4, 5], "/a%2Fb/view": [5, 3, 1], "/a%2Fb/w": [1, 2]}
+
+
+def test_a_warm_cluster_that_keeps_a_tensor_is_neither_idle_nor_replaced(state, daemons):
+    assert afield("up", "--detach", "--idle-timeout", "1ms").returncode == 0
+    with af.connect(name="heat") as context:
+        context.kept["x"] = 1
+    with pytest.raises(ValueError, match=r"(?s)not replaced.*the context 'heat': x int64"):
+        af.connect(name="heat", workers=2)
+    assert afield("close", "heat").returncode == 0
+    until(lambda: not (state / "cluster.json").exists())
