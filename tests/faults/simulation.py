@@ -26,18 +26,17 @@ WINDOW_BYTES = 4 * 4200
 REASON = pb.Failure(kind="afield.CancelledError", message="stop")
 
 
-class World:
-    def __init__(self, seed, log=lambda line: None):
+class Timeline:
+    """Made-up time, and the draws that decide what goes wrong in it."""
+
+    def __init__(self, seed, log):
         self.random, self.now, self._log = random.Random(seed), 0.0, log
-        self._events, self._order = [], itertools.count()
+        self._events, self._order, self._hazard = [], itertools.count(), 0
         self.new_id = itertools.count(1).__next__
-        self.coordinator, self.processes, self.clients = Coordinator(self), {}, []
-        self.workers = [Worker(self, name) for name in "abc"[: self.random.randint(1, 3)]]
-        for _ in range(self.random.randint(1, 3)):
-            self.after(self.random.uniform(0.5, 8), lambda: self.clients.append(Client(self)))
-        for _ in range(self.random.randrange(6)):
-            self.after(self.random.uniform(0, FAULTS_END_S - 10), self._crash_something)
-        self._hazard = self.random.choice([0, 0.01, 0.05, 0.2])
+
+    def advance(self):
+        self.now, _, action = heapq.heappop(self._events)
+        action()
 
     def log(self, line):
         self._log(f"{self.now:7.3f} {line}")
@@ -54,6 +53,18 @@ class World:
     def latency(self):
         return self.random.uniform(0, 3 if self.goes_wrong() else 0.02)
 
+
+class World(Timeline):
+    def __init__(self, seed, log=lambda line: None):
+        super().__init__(seed, log)
+        self.coordinator, self.processes, self.clients = Coordinator(self), {}, []
+        self.workers = [Worker(self, name) for name in "abc"[: self.random.randint(1, 3)]]
+        for _ in range(self.random.randint(1, 3)):
+            self.after(self.random.uniform(0.5, 8), lambda: self.clients.append(Client(self)))
+        for _ in range(self.random.randrange(6)):
+            self.after(self.random.uniform(0, FAULTS_END_S - 10), self._crash_something)
+        self._hazard = self.random.choice([0, 0.01, 0.05, 0.2])
+
     def call(self, action):
         """A control call, which may be late, lost or made twice."""
         for _ in range(1 + self.goes_wrong() - self.goes_wrong()):
@@ -61,8 +72,7 @@ class World:
 
     def run(self):
         while self.now < END_S and not (self.now > FAULTS_END_S and self._is_clean()):
-            self.now, _, action = heapq.heappop(self._events)
-            action()
+            self.advance()
         for client in self.clients:
             assert not client.is_open, "hang: a client still waits"
         assert self._is_clean(), "leak: a context or a dead worker is still held"
