@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -159,6 +160,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
+    warnings.simplefilter("ignore", af.PerformanceWarning)
     with tempfile.TemporaryDirectory() as folder, Daemons(Path(folder)) as daemons:
         daemons.shows_logs = False
         box = daemons.enter_context(Box(daemons))

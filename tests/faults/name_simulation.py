@@ -7,7 +7,7 @@ Both `NamedContexts` are the product's: the coordinator's runs on made-up time, 
 with a stand-in for `WorkerContext`. So are `NameHolders`, `Leases`, `Membership`, `KeptTensors` and
 `kept.latest`. The two services and the client are modelled here, step for step. Runs are not.
 
-`Ledger` has the invariants. It knows each of `KNOWN_FAULTS` by its cause, and counts those.
+`Ledger` has the invariants. It knows each of the manual's `LIMITS` by its cause, and counts those.
 """
 
 import argparse
@@ -43,25 +43,11 @@ LONGEST_FAULT_S, TRANSPORT_DEADLINE_S, RETRY_S = 10, 3, 0.3
 # By now each fault is over, and everyone has had the time to notice.
 CALM_S = FAULTS_END_S + LONGEST_FAULT_S + SETTLE_S
 
-ENDED_BY_A_LOSS = "a holder is ended because a worker was lost"
-EARLY_UNKEEP = "a holder is told that its context is lost, just after a restart"
-TAKEOVER_FORGOTTEN = "a restart lets an earlier holder back in"
-WORKER_RETURNS = "a worker that a takeover went without brings its part back"
-STALE_COPY = "a stale copy outlasts the holder that was removing it"
-OUT_OF_REACH = "a removal is confirmed that never reached a live worker"
-FAILED_MOVE = "a move that never arrived removes the old value"
+TAKEOVER_FORGOTTEN = "an earlier holder is back, and no worker that saw the takeover"
+WORKER_RETURNS = "a worker that was lost is back after a restart, with old keys"
 BACK_AS_LOST = "a deleted key comes back as lost"
-# The product has these. One that is taken out of here fails its seed, as any other breach does.
-KNOWN_FAULTS = (
-    ENDED_BY_A_LOSS,
-    EARLY_UNKEEP,
-    TAKEOVER_FORGOTTEN,
-    WORKER_RETURNS,
-    STALE_COPY,
-    OUT_OF_REACH,
-    FAILED_MOVE,
-    BACK_AS_LOST,
-)
+# docs/names-and-runs.md states these. Any other breach fails its seed.
+LIMITS = (TAKEOVER_FORGOTTEN, WORKER_RETURNS, BACK_AS_LOST)
 
 
 @dataclass
@@ -82,11 +68,9 @@ class Ledger:
         self._begun_with, self._reached, self._given = {}, {}, {}
         self._changes = defaultdict(list)
         # Of entries.
-        self._arrived, self._discarded, self.moved_in_vain = set(), set(), set()
-        # The contexts that a worker has dropped, and those back with no sign of their takeover.
-        self.dropped, self.unsuspected = set(), set()
-        # By worker and key: the known fault that may have left a copy there.
-        self.left_by = {}
+        self._arrived, self._discarded = set(), set()
+        # The contexts that a worker has dropped, and the workers that a coordinator did without.
+        self.dropped, self.counted_as_lost = set(), set()
         self._had_two_holders = False
 
     def is_replaced(self, lease):
@@ -131,8 +115,6 @@ class Ledger:
 
     def note_accepted(self, lease, worker, change):
         self._arrived.add(change.id)
-        if not change.id:
-            self.left_by.pop((worker, change.key), None)
         later = [x for turn, x in self._reached.items() if turn > self._turns[lease.context_id]]
         # Nothing can fence a worker that was given up. What it accepts is lost with it.
         if any(worker in reached for reached in later):
@@ -144,14 +126,7 @@ class Ledger:
 
     def check_ending(self, lease):
         if self._turns[lease.context_id] == self.turn and lease.context_id not in self.dropped:
-            coordinator = self.world.at[HUB]
-            is_known = any(not x.is_held for x in coordinator.names.holders.lost(NAME))
-            self._breach("a holder was ended for nothing", is_known and ENDED_BY_A_LOSS)
-
-    def check_refusal(self, lease):
-        """For a call that is refused because its context has not resumed."""
-        if not (self.is_replaced(lease) or self.world.at[HUB].membership.is_complete):
-            self._breach("a holder was refused for nothing", EARLY_UNKEEP)
+            self._breach("a holder was ended for nothing")
 
     def _live_workers(self):
         has_lost = self.world.at[HUB].membership.has_lost
@@ -160,8 +135,13 @@ class Ledger:
 
     def _two_holders(self, lease, what):
         self._had_two_holders = True
-        is_known = lease.context_id in self.unsuspected
-        self._breach(f"two holders: {what}", is_known and TAKEOVER_FORGOTTEN)
+        coordinator = self.world.at[HUB]
+        has_witness = coordinator.has_begun_a_turn or any(
+            worker.names.fences.get(NAME, 0) > lease.generation
+            for worker in self.world.workers
+            if worker.is_up and worker.info.incarnation in coordinator.membership
+        )
+        self._breach(f"two holders: {what}", not has_witness and TAKEOVER_FORGOTTEN)
 
     def _check(self, turn, key):
         """The client of that turn must be given the last confirmed change, or a later one."""
@@ -181,23 +161,18 @@ class Ledger:
         if (entry is None or entry.loss) and any(x.loss or x.worker not in alive for x in arrived):
             return
         if entry is None:
-            cause = any(x.id in self.moved_in_vain for x in arrived) and FAILED_MOVE
-            return self._breach(f"lost: {key} is gone, though its worker is not", cause)
-        missed = [at for at, reached in self._reached.items() if entry.worker not in reached]
-        written_at = min(x.turn for x in changes if x.entry and x.entry.id == entry.id)
-        if any(written_at < at < turn for at in missed) and not entry.loss:
+            return self._breach(f"lost: {key} is gone, though its worker is not")
+        if entry.worker in self.counted_as_lost and not entry.loss:
             cause = WORKER_RETURNS
         elif {x.id for x in given} & {x.id for x in written}:
             cause = None
-        elif entry.loss:
-            cause = BACK_AS_LOST
         else:
-            cause = self.left_by.get((entry.worker, key))
+            cause = entry.loss and BACK_AS_LOST
         self._breach(f"lost: {key} " + ("has an older value" if sure else "has come back"), cause)
 
-    def _breach(self, what, known_fault):
-        assert known_fault in KNOWN_FAULTS, what
-        self.world.note(known_fault, what)
+    def _breach(self, what, limit=None):
+        assert limit in LIMITS, what
+        self.world.note(limit, what)
 
 
 class Future:
@@ -402,6 +377,10 @@ class Coordinator(Process):
         super().crash()
         self.world.after(self.world.random.uniform(0, 2), lambda: Coordinator(self.world))
 
+    @property
+    def has_begun_a_turn(self):
+        return bool(self._turn)
+
     def may_lack_names(self):
         return not self.membership.is_complete
 
@@ -432,11 +411,14 @@ class Coordinator(Process):
         self.leases.find(lease.context_id, None)
         self._tell_ended(self.leases.end(lease.context_id, "it was closed"))
 
-    async def Unkeep(self, lease, keys):
-        if self.leases.is_unknown(lease.context_id):
-            self.world.ledger.check_refusal(lease)
-        self.leases.find(lease.context_id, None)
-        self.names.holders.forget_lost(NAME, keys)
+    async def Unkeep(self, lease, entries):
+        await self.names.unkeep(self._resumed(lease.context_id).lease, entries)
+        self.world.ledger.check_holder(lease)
+
+    def _resumed(self, context_id):
+        if self.leases.is_unknown(context_id) and not self.membership.is_complete:
+            raise ClusterUnreachableError("the context has not resumed since a restart")
+        return self.leases.find(context_id, None)
 
     async def Order(self):
         reply = await self.names.order(pb.NameOrder(name=NAME, action=pb.NameOrder.DISCARD))
@@ -444,9 +426,7 @@ class Coordinator(Process):
         self.world.ledger.note_close(self._turn, not reply.unconfirmed)
 
     async def Admit(self, context_id, worker):
-        if self.leases.is_unknown(context_id) and not self.membership.is_complete:
-            raise ClusterUnreachableError("the context has not resumed since a restart")
-        context = self.leases.find(context_id, None)
+        context = self._resumed(context_id)
         if self.may_lack_names():
             raise ClusterUnreachableError("a worker may yet tell that its name has been taken")
         context.holders.add(worker)
@@ -494,6 +474,7 @@ class Coordinator(Process):
             return line.refuse(error)
         if is_late and first.named_contexts:
             world.note("a worker is back late after a restart", info.name)
+            world.ledger.counted_as_lost.add(key)
         if key not in self.workers:
             self.membership.advance_past(first.view_id)
         self.workers[key], line.on_hang_up = types.SimpleNamespace(info=info, ask=ask), hang_up
@@ -503,8 +484,8 @@ class Coordinator(Process):
                 self._adopt(lease).holders.add(key)
             except ContextLostError:
                 self._direct(key, lease.context_id)
-        self.names.holders.register(key, first.named_contexts)
-        self.names.end_outdated(part.name for part in first.named_contexts)
+        self.names.holders.register(key, first.named_contexts, first.fences)
+        self.names.end_outdated(list(self.leases.by_name))
         self._announce()
         self._direct(key)
 
@@ -516,13 +497,7 @@ class Coordinator(Process):
         ledger = self.world.ledger
         if self.leases.is_unknown(lease.context_id) and ledger.is_replaced(lease):
             self.world.note("an earlier holder is back after a restart", lease.client)
-            if not self._has_heard_of_a_takeover(lease):
-                ledger.unsuspected.add(lease.context_id)
         return self.leases.adopt(lease, self.world.now)
-
-    def _has_heard_of_a_takeover(self, lease):
-        parts, mine = self.names.holders.reported(NAME), (lease.generation, False)
-        return self._turn or any((x.generation, not x.is_held) > mine for x in parts)
 
     def _tick(self):
         self.membership.tick(self.world.now)
@@ -536,6 +511,7 @@ class Coordinator(Process):
             self._announced = self.membership.revision
             for key in sorted(self.workers.keys() - self.membership.incarnations):
                 self.world.note("a worker is given up", key)
+                self.world.ledger.counted_as_lost.add(key)
                 self.workers.pop(key).line.refuse(WorkerLostError("it was given up"))
             for context_id in sorted(set(self._watches.values())):
                 self.wake_watchers(context_id)
@@ -690,6 +666,7 @@ class Worker(Process):
         first = pb.WorkerReport(info=self.info, contexts=self._report_leases())
         first.view_id = self._view_id
         first.named_contexts.extend(self.names.report_anew())
+        first.fences.update(self.names.fences)
         line.up(lambda: line.coordinator.register(line, first))
         return line.ended
 
@@ -750,7 +727,7 @@ class Client(Process):
         super().__init__(world, f"client {world.new_id()}")
         self.lease = self.view = self.ending = None
         self.watched_since, self._streams, self._items = END_S, {}, {}
-        self._sequence = itertools.count(1)
+        self._sequence, self._leftovers = itertools.count(1), []
 
     async def work(self):
         world, draw = self.world, self.world.random
@@ -856,21 +833,24 @@ class Client(Process):
             stream.ask_receipt()
         running = self._running()
         await self._await_arrival(running if len(running) > 1 else [])
-        moved, changes = [], {}
+        moved, changes = {}, {}
         for key, stream in places.items():
             entry = KeptTensor(key=key, id=world.new_id(), worker=stream.info.incarnation)
             entry.generation, entry.sequence = self.lease.generation, next(self._sequence)
             world.log(f"{self.place} keeps {key}={entry.id} on {stream.info.name}")
             if (old := self._items.get(key)) and old.worker != entry.worker:
                 world.note("a key is moved", key)
-                moved.append(old)
+                moved[key] = old
             changes[key], self._items[key] = world.ledger.begin(self.lease, key, entry), entry
             stream.put(entry)
         # Were this to raise, the context would have ended, and nothing could be removed.
         await self._await_arrival(streams)
-        world.ledger.moved_in_vain |= {x.id for x in moved if places[x.key].failure}
-        await self._await_arrival(await self._remove(moved))
-        self._note_unreached(moved)
+        for key, old in moved.items():
+            if places[key].failure:
+                world.note("a move fails", key)
+                self._items[key], old = old, self._items[key]
+            self._leftovers.append(old)
+        await self._remove_leftovers()
         for stream in streams:
             if stream.failure:
                 raise stream.failure.anew()
@@ -885,43 +865,35 @@ class Client(Process):
             else:
                 entry.loss = entry.loss or "it has just left the cluster"
             self._items[key] = entry
-        stale = [x for x in entries if x.id != latest[x.key].id]
-        self.world.ledger.left_by |= {(x.worker, x.key): STALE_COPY for x in stale}
-        await self._remove([x for x in stale if not (x.loss and latest[x.key].loss)])
+        self._leftovers += [x for x in entries if x.id != latest[x.key].id]
+        await self._remove_leftovers()
 
     async def _delete(self, keys):
         self._require_open()
+        await self._remove_leftovers()
         self.world.log(f"{self.place} deletes {keys}")
         changes = {key: self.world.ledger.begin(self.lease, key, None) for key in keys}
-        entries = [self._items.pop(key) for key in keys]
-        await self._await_arrival(await self._remove(entries))
-        self._note_unreached(entries)
+        self._leftovers += [self._items.pop(key) for key in keys]
+        await self._remove_leftovers()
         self._confirm(changes)
 
-    async def _remove(self, entries):
-        streams, lost = [], []
-        for entry in entries:
-            stream = self._streams.get(entry.worker)
-            if stream is None or stream.failure:
-                lost.append(entry.key)
-            else:
+    async def _remove_leftovers(self):
+        streams = {x.worker: self._streams.get(x.worker) for x in self._leftovers}
+        for entry in self._leftovers:
+            stream, item = streams[entry.worker], self._items.get(entry.key)
+            if stream and not stream.failure and not (item and item.worker == entry.worker):
                 stream.put(KeptTensor(key=entry.key))
-                streams.append(stream)
-        if lost:
-            self._require_open()
-            self.world.note("a lost key is removed", lost)
-            await self.call_with_retries("Unkeep", self.lease, lost)
-        return streams
+        await self._await_arrival(filter(None, streams.values()))
+        failed = {worker for worker, stream in streams.items() if not stream or stream.failure}
+        if unreached := [x for x in self._leftovers if x.worker in failed]:
+            self.world.note("a lost key is removed", [x.key for x in unreached])
+            await self.call_with_retries("Unkeep", self.lease, unreached)
+        self._leftovers = []
 
     async def _await_arrival(self, streams):
         for receipt in [stream.ask_receipt() for stream in streams]:
             await receipt
         self._require_open()
-
-    def _note_unreached(self, entries):
-        for entry in entries:
-            if entry.worker not in self._streams or self._streams[entry.worker].failure:
-                self.world.ledger.left_by[entry.worker, entry.key] = OUT_OF_REACH
 
     def _confirm(self, changes):
         for key, change in changes.items():
@@ -1073,7 +1045,7 @@ async def _close_the_name(operator):
 
 
 def run(seeds):
-    """Gives, for each kind of event and each known fault, the seeds that have it."""
+    """Gives, for each kind of event and each limit, the seeds that have it."""
     seen = defaultdict(list)
     for seed in seeds:
         try:
@@ -1092,7 +1064,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if arguments.seed is None:
         for event, seeds in sorted(run(range(arguments.seeds)).items()):
-            mark = "KNOWN FAULT: " * (event in KNOWN_FAULTS)
+            mark = "LIMIT: " * (event in LIMITS)
             print(f"{len(seeds):7} seeds, first {seeds[0]:<6} {mark}{event}")
     else:
         World(arguments.seed, print).run()

@@ -69,8 +69,8 @@ NAME_BUGS = {
     ),
     "the older of two copies wins": (
         kept.latest,
-        "(x.generation, x.sequence)",
-        "(-x.generation, -x.sequence)",
+        "key=_order",
+        "key=_order, reverse=True",
         "lost",
     ),
     "a deletion is ignored": (
@@ -91,6 +91,18 @@ NAME_BUGS = {
         "asyncio.Lock()",
         "a holder was ended for nothing",
     ),
+    "a lost worker ends a holder": (
+        NameHolders.outdated,
+        "for x in live)",
+        "for x in parts)",
+        "a holder was ended for nothing",
+    ),
+    "a worker out of a client's reach keeps what is deleted": (
+        NamedContexts.obey,
+        "order.tensors)",
+        "[])",
+        "lost: . has come back",
+    ),
     "a closed name keeps what was lost": (
         NameHolders.forget_lost,
         "del part.tensors[:]",
@@ -109,6 +121,7 @@ NAME_EVENTS = (
     "a key is moved",
     "a lost key is found",
     "a lost key is removed",
+    "a move fails",
     "a newcomer is refused",
     "a worker crashes",
     "a worker joins anew",
@@ -150,13 +163,8 @@ def test_a_planted_bug_is_caught(name, monkeypatch):
         simulation.run(SEEDS)
 
 
-def test_a_name_has_one_holder_and_loses_nothing_but_by_a_known_fault(name_events):
+def test_a_name_has_one_holder_and_loses_nothing_beyond_the_stated_limits(name_events):
     assert [event for event in NAME_EVENTS if event not in name_events] == []
-
-
-@pytest.mark.xfail(strict=True, reason="see KNOWN_FAULTS in name_simulation.py")
-def test_names_have_no_known_fault(name_events):
-    assert not name_events.keys() & name_simulation.KNOWN_FAULTS
 
 
 def test_a_seed_replays_the_same_events_of_a_name():

@@ -1,5 +1,6 @@
 """The manual's code runs, its links resolve, and its reference is true."""
 
+import itertools
 import re
 import shlex
 
@@ -20,11 +21,17 @@ WITHOUT_PYTHON = {
     "scale.md",
 }
 # Each of their blocks is marked `not run`.
-WITH_EXCUSED_PYTHON = {"platforms.md", "security.md"}
-RUNNABLE = [page for page in PAGES if page.name not in WITHOUT_PYTHON | WITH_EXCUSED_PYTHON]
+WITH_EXCUSED_PYTHON = {"platforms.md", "security.md", "ssh.md"}
+# tests/remote follows it, with its commands.
+OVER_SSH = {"guide-laptop.md"}
+RUNNABLE = [x for x in PAGES if x.name not in WITHOUT_PYTHON | WITH_EXCUSED_PYTHON | OVER_SSH]
 # These pages' readers have been told to start a cluster, and to set its variables.
 NEED_A_CLUSTER = {"guide-compose.md", "guide-daemons.md"}
-PRINTED = {"checkpoints.md": "100 (3, 2)", "many-machines.md": "[5., 5., 5.]"}
+PRINTED = {
+    "names-and-runs.md": "10000.0",
+    "checkpoints.md": "100 (3, 2)",
+    "many-machines.md": "[5., 5., 5.]",
+}
 WRITTEN = {"training.md": "model.safetensors", "watching.md": "trace.json"}
 
 
@@ -80,6 +87,8 @@ def test_the_commands_in_the_manual_use_flags_that_exist():
     lines = re.findall(r"^(?:\$ )?afield (.+)", "".join(text.split("```")[1::2]), re.MULTILINE)
     assert lines
     for name, *words in (shlex.split(line, comments=True) for line in lines):
+        # What follows a script is its own.
+        words = list(itertools.takewhile(lambda word: not word.endswith(".py"), words))
         known = {flag for option in main.commands[name].params for flag in option.opts}
         assert {word.partition("=")[0] for word in words if word.startswith("--")} <= known
 

@@ -157,6 +157,22 @@ def test_a_lease_that_ends_frees_all_but_what_is_kept(daemons, rig):
         assert beside(daemons, rig).kept["x"].sum().item() == 10
 
 
+def test_a_silent_client_gives_way_to_one_that_needs_memory_but_for_what_it_keeps(daemons):
+    rig = Rig(daemons, "--silent-after", "1s", worker_flags=["--memory-limit", "64MiB"])
+    source = """
+    ctx.kept["x"], other = af.ones(10), af.ones(5 * 2**20).wait()
+    print("holding")
+    input()
+    """
+    holder = start(daemons, rig, HELD_OP + CONNECT + source)
+    holder.expect("holding")
+    with frozen(holder.pid):
+        until(lambda: named(rig)["heat"]["silent_s"])
+        with rig.connect():
+            assert af.ones(5 * 2**20).sum().item() == 5 * 2**20
+        assert beside(daemons, rig).kept["x"].sum().item() == 10
+
+
 def test_a_silent_clients_work_for_a_kept_tensor_is_not_cancelled(daemons):
     rig = Rig(daemons, "--silent-after", "1s", worker_flags=["--allow-code"])
     source = """

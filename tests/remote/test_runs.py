@@ -1,6 +1,7 @@
 """`afield run`, `afield logs`, and what cancels and closes do to a run."""
 
 import os
+import re
 import signal
 import subprocess
 import textwrap
@@ -10,6 +11,7 @@ from io import BytesIO
 import numpy as np
 import psutil
 import pytest
+import trustme
 
 import afield as af
 from afield_service.commands import script_files
@@ -311,14 +313,40 @@ def test_a_run_ends_with_its_worker_and_says_so(daemons):
     assert "was lost with its worker" in afield("logs", "heat", env=env).stderr
 
 
+def test_a_script_joins_a_cluster_that_has_certificates_of_its_own(daemons, tmp_path):
+    authority, flags = trustme.CA(), []
+    issued = authority.issue_cert("127.0.0.1")
+    pems = {
+        "ca": authority.cert_pem,
+        "cert": issued.cert_chain_pems[0],
+        "key": issued.private_key_pem,
+    }
+    for kind, pem in pems.items():
+        pem.write_to_path(tmp_path / kind)
+        flags += [f"--tls-{kind}", tmp_path / kind]
+    address = daemons.up("--allow-code", "--mutual-tls", *flags).address
+    script = write(tmp_path, "import afield.numpy as np; print(np.ones(2).sum())")
+    assert afield("run", "--address", address, *flags, script).stdout == "2.0\n"
+
+
+def test_an_array_that_cannot_be_kept_is_named_and_the_others_are_kept(daemons, tmp_path):
+    address = daemons.up("--allow-code", "--memory-limit", "8MiB").address
+    source = """
+    import numpy as np
+    large, masked, small = np.ones(2**21), np.ma.masked_less([1, 2], 2), np.ones(1)
+    """
+    done = afield("run", "--address", address, "--name", "a", write(tmp_path, source))
+    assert done.returncode == 0 and "masked was not kept" in done.stderr
+    assert re.search("large was not kept.*memory limit", done.stderr)
+    assert list(daemons.connect(address, name="a").kept) == ["small"]
+
+
 def test_a_cluster_that_allows_no_code_says_so(daemons, tmp_path):
     done = afield("run", "--address", daemons.up().address, write(tmp_path, ""))
     assert done.returncode == 1 and "--allow-code" in done.stderr
 
 
-def test_with_no_cluster_it_starts_the_warm_one_and_runs_in_this_folder(
-    state, tmp_path, monkeypatch
-):
+def test_with_no_address_it_runs_on_the_warm_cluster_in_this_folder(state, tmp_path, monkeypatch):
     monkeypatch.delenv("AFIELD_ADDRESS")
     assert afield("up", "--detach", "--allow-code").returncode == 0
     monkeypatch.chdir(tmp_path)

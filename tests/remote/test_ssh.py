@@ -4,11 +4,13 @@ import base64
 import contextlib
 import importlib.metadata
 import io
+import itertools
 import json
 import os
 import pty
 import re
 import signal
+import subprocess
 import sys
 import sysconfig
 import urllib.error
@@ -149,13 +151,14 @@ def test_a_prompt_of_ssh_reaches_the_terminal_and_ctrl_c_spares_the_tunnel(box, 
     box.config.write_text(box.config.read_text().replace(str(box.key), str(locked)))
     ours, theirs = pty.openpty()
     source = f"""
-    import os, signal
+    import os, threading
     os.login_tty(os.open({os.ttyname(theirs)!r}, os.O_RDWR))
     import afield as af
     af.connect("ssh://box")
     try:
         print("connected", flush=True)
-        signal.pause()
+        while not threading.Event().wait(0.01):
+            pass
     except KeyboardInterrupt:
         print("sum", af.ones(2).sum().item(), flush=True)
     """
@@ -191,6 +194,26 @@ def test_a_day_from_a_script_to_its_arrays(box, daemons):
         assert context.kept["u"][::500, ::500].tolist() == [[0, 500], [500_000, 500_500]]
         assert context.stats().bytes_received == 32
     assert "freed its 1 kept" in afield("close", "heat", env=there).stdout
+
+
+def test_the_guide_can_be_followed_from_top_to_bottom(new_box, tmp_path):
+    box, guide = new_box(), Path(__file__).parents[2] / "docs/guide-laptop.md"
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    blocks = re.findall(r"(?:<!-- file: (\S+) -->\n)?```(\w+)\n(.*?)```", guide.read_text(), re.S)
+    printed = ""
+    # Python blocks that follow each other are cells of one notebook.
+    for (file, kind), group in itertools.groupby(blocks, key=lambda block: block[:2]):
+        text = "".join(block[2] for block in group)
+        if file:
+            (tmp_path / file).write_text(text)
+            continue
+        command = [sys.executable, "-c", text] if kind == "python" else ["sh", "-ec", text]
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        printed += done.stdout
+    assert re.search(r"(?s)at step 9\n.*at step \d{4}\n.*'u': float64\[400, 400\].*Ended", printed)
+    assert (tmp_path / "heat.png").exists()
+    until(lambda: not box.processes())
 
 
 def test_one_command_opens_the_page(box, daemons):

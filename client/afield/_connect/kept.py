@@ -50,6 +50,8 @@ class Kept(MutableMapping[str, Tensor]):
     def __init__(self, session: Session) -> None:
         self._session, self._lock = session, threading.RLock()
         self._items: dict[str, _Item] = {}
+        # Entries that no key stands for any more, and that their workers may still have.
+        self._leftovers: list[pb.KeptTensor] = []
         self._sequence = itertools.count(1)
         # By which the next client knows the tensors that share memory.
         self._storages = weakref.WeakKeyDictionary[Storage, int]()
@@ -106,24 +108,31 @@ class Kept(MutableMapping[str, Tensor]):
             # Or a crash could replace a whole tensor with one that lacks another worker's part.
             running = self._session.workers.running
             self._await_arrival(running if len(running) > 1 else [])
-            moved = []
-            for key, tensor in tensors.items():
-                entry, old = self._describe(key, tensor), self._items.get(key)
-                words: tuple[int, ...] = pb.ALIAS, entry.id, tensor._id
-                if old and old.entry.worker == entry.worker:
-                    words += (-old.entry.id,)
-                elif old:
-                    moved.append(old.entry)
-                change = pb.Envelope(kept_tensors=[entry])
-                tensor._placed.stream.put(Instruction(words, envelope=change))
-                self._items[key] = _Item(entry, tensor, tensor._id)
+            earlier = {key: self._items.get(key) for key in tensors}
             try:
+                for key, tensor in tensors.items():
+                    entry, old = self._describe(key, tensor), earlier[key]
+                    words: tuple[int, ...] = pb.ALIAS, entry.id, tensor._id
+                    if old and old.entry.worker == entry.worker:
+                        words += (-old.entry.id,)
+                    change = pb.Envelope(kept_tensors=[entry])
+                    self._items[key] = _Item(entry, tensor, tensor._id)
+                    tensor._placed.stream.put(Instruction(words, envelope=change))
                 self._await_arrival(streams)
             finally:
-                emptied = self._remove(moved)
-            self._await_arrival(emptied)
+                self._note_moves(earlier)
+            self._remove_leftovers()
             for stream in streams:
                 stream.require_usable()
+
+    def _note_moves(self, earlier: dict[str, _Item | None]) -> None:
+        """A key that is on two workers now leaves the old one, unless the new one is lost."""
+        for key, old in earlier.items():
+            new = self._items.get(key)
+            if old and new and old.entry.worker != new.entry.worker:
+                if new.tensor is not None and new.tensor._placed.stream.failure:
+                    self._items[key], old = old, new
+                self._leftovers.append(old.entry)
 
     def _adopt(self, entries: Sequence[pb.KeptTensor]) -> None:
         """Take over what the name's earlier holders have left. It waits for none of their work."""
@@ -137,9 +146,8 @@ class Kept(MutableMapping[str, Tensor]):
                 else:
                     entry.loss = entry.loss or "it has just left the cluster"
                     self._items[key] = _Item(entry, None)
-            # A key that is lost stays so, and must not bring an older value back once deleted.
-            stale = [x for x in entries if x.id != latest[x.key].id]
-            self._remove([x for x in stale if not (x.loss and latest[x.key].loss)])
+            self._leftovers += [x for x in entries if x.id != latest[x.key].id]
+            self._remove_leftovers()
 
     def _hand_over(self, timeout_s: float | None) -> bool:
         """Before the context closes: send all of its queued work. False if that took too long."""
@@ -148,7 +156,7 @@ class Kept(MutableMapping[str, Tensor]):
             for key, (_, tensor, tensor_id) in self._items.copy().items()
             if tensor is not None and tensor._id != tensor_id and not tensor._placed.stream.failure
         }
-        if reshaped and timeout_s is None:
+        if (reshaped or self._leftovers) and timeout_s is None:
             with ambient_state.changed(scope=None):
                 self._keep(reshaped)
         running = self._session.workers.running
@@ -162,6 +170,9 @@ class Kept(MutableMapping[str, Tensor]):
     def _live_count(self) -> int:
         tensors = (item.tensor for item in self._items.copy().values())
         return sum(x is not None and not x._placed.stream.failure for x in tensors)
+
+    def _has_other(self, key: str, tensor: Tensor) -> bool:
+        return key in self._items and self._items[key].tensor is not tensor
 
     def _item(self, key: str) -> _Item:
         if item := self._items.get(key):
@@ -260,27 +271,31 @@ class Kept(MutableMapping[str, Tensor]):
 
     def _delete(self, keys: list[str]) -> None:
         self._session.require_open()
-        self._await_arrival(self._remove([self._items.pop(key).entry for key in keys]))
+        # First, or a crash could leave an older value in the key's place.
+        self._remove_leftovers()
+        self._leftovers += [self._items.pop(key).entry for key in keys]
+        self._remove_leftovers()
 
-    def _remove(self, entries: Sequence[pb.KeptTensor]) -> set[WorkerStream]:
-        """Take them out of their workers' tables. Gives the streams that carry that."""
-        session, streams, lost = self._session, set(), []
-        for entry in entries:
-            stream = session.workers.find(entry.worker)
-            if stream is None or stream.failure:
-                lost.append(entry.key)
-                continue
-            if not stream.is_started:
-                stream.prepare()
-            change = pb.Envelope(kept_tensors=[pb.KeptTensor(key=entry.key)])
-            stream.put(Instruction((-entry.id,), envelope=change))
-            streams.add(stream)
-        if lost:
-            session.require_open()
-            request = UnkeepRequest(lease=session.lease, keys=lost)
+    def _remove_leftovers(self) -> None:
+        """Take them out of their workers' tables. After Ctrl-C, the next change does that."""
+        session = self._session
+        streams = {x.worker: session.workers.find(x.worker) for x in self._leftovers}
+        for entry in self._leftovers:
+            stream, item = streams[entry.worker], self._items.get(entry.key)
+            if stream and not stream.failure:
+                if not stream.is_started:
+                    stream.prepare()
+                # The key may have come back to that worker meanwhile.
+                is_back = item and item.entry.worker == entry.worker
+                change = pb.Envelope(kept_tensors=[] if is_back else [pb.KeptTensor(key=entry.key)])
+                stream.put(Instruction((-entry.id,), envelope=change))
+        self._await_arrival(filter(None, streams.values()))
+        failed = {worker for worker, stream in streams.items() if not stream or stream.failure}
+        if unreached := [x for x in self._leftovers if x.worker in failed]:
+            request = UnkeepRequest(lease=session.lease, tensors=unreached)
             deadline_s = session.route.cluster_deadline_s
             session._coordinator.call_with_retries("Unkeep", request, deadline_s)
-        return streams
+        self._leftovers.clear()
 
     def _await_arrival(self, streams: Iterable[WorkerStream]) -> None:
         waiting.block([stream.ask_receipt() for stream in streams], (), None)

@@ -38,6 +38,8 @@ _FAR_MODULES = (
 _OPTIONS = (
     *("-T", "-e", "none", "-o", "RemoteCommand=none", "-o", "ClearAllForwardings=yes"),
     *("-o", "ServerAliveInterval=10", "-o", "ConnectTimeout=30"),
+    # It uses a master connection that is there. As one, it would take others' sessions with it.
+    *("-o", "ControlMaster=no"),
 )
 # The login shell may be of any kind, so it is given one word, and `sh` reads this. It is one
 # compound command, so `sh` has read all of it before Python takes the input over.

@@ -226,7 +226,7 @@ class NamedContext(_message.Message):
     def __init__(self, name: _Optional[str] = ..., generation: _Optional[int] = ..., context_id: _Optional[int] = ..., client: _Optional[str] = ..., is_held: bool = ..., is_busy: bool = ..., tensors: _Optional[_Iterable[_Union[_stream_pb2.KeptTensor, _Mapping]]] = ..., run: _Optional[_Union[Run, _Mapping]] = ..., usage: _Optional[_Union[_stream_pb2.Usage, _Mapping]] = ...) -> None: ...
 
 class NameOrder(_message.Message):
-    __slots__ = ("name", "action", "generation", "reason")
+    __slots__ = ("name", "action", "generation", "reason", "tensors")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         LOOK: _ClassVar[NameOrder.Action]
@@ -234,20 +234,24 @@ class NameOrder(_message.Message):
         CANCEL: _ClassVar[NameOrder.Action]
         CANCEL_LEFT_WORK: _ClassVar[NameOrder.Action]
         DISCARD: _ClassVar[NameOrder.Action]
+        UNKEEP: _ClassVar[NameOrder.Action]
     LOOK: NameOrder.Action
     FENCE: NameOrder.Action
     CANCEL: NameOrder.Action
     CANCEL_LEFT_WORK: NameOrder.Action
     DISCARD: NameOrder.Action
+    UNKEEP: NameOrder.Action
     NAME_FIELD_NUMBER: _ClassVar[int]
     ACTION_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
     name: str
     action: NameOrder.Action
     generation: int
     reason: str
-    def __init__(self, name: _Optional[str] = ..., action: _Optional[_Union[NameOrder.Action, str]] = ..., generation: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+    tensors: _containers.RepeatedCompositeFieldContainer[_stream_pb2.KeptTensor]
+    def __init__(self, name: _Optional[str] = ..., action: _Optional[_Union[NameOrder.Action, str]] = ..., generation: _Optional[int] = ..., reason: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[_stream_pb2.KeptTensor, _Mapping]]] = ...) -> None: ...
 
 class OrderReply(_message.Message):
     __slots__ = ("parts", "unconfirmed", "context_id")
@@ -260,12 +264,12 @@ class OrderReply(_message.Message):
     def __init__(self, parts: _Optional[_Iterable[_Union[NamedContext, _Mapping]]] = ..., unconfirmed: _Optional[_Iterable[str]] = ..., context_id: _Optional[int] = ...) -> None: ...
 
 class UnkeepRequest(_message.Message):
-    __slots__ = ("lease", "keys")
+    __slots__ = ("lease", "tensors")
     LEASE_FIELD_NUMBER: _ClassVar[int]
-    KEYS_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
     lease: Lease
-    keys: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., keys: _Optional[_Iterable[str]] = ...) -> None: ...
+    tensors: _containers.RepeatedCompositeFieldContainer[_stream_pb2.KeptTensor]
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_stream_pb2.KeptTensor, _Mapping]]] = ...) -> None: ...
 
 class Run(_message.Message):
     __slots__ = ("id", "name", "generation", "script", "client", "is_detached", "is_unnamed", "worker", "worker_name", "state", "exit_status", "reason", "age_s", "took_s")
@@ -416,7 +420,14 @@ class AdmitRequest(_message.Message):
     def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., worker: _Optional[int] = ...) -> None: ...
 
 class WorkerReport(_message.Message):
-    __slots__ = ("info", "contexts", "view_id", "leaving", "evicted_contexts", "liveness", "named_context", "named_contexts", "names")
+    __slots__ = ("info", "contexts", "view_id", "leaving", "evicted_contexts", "liveness", "named_context", "named_contexts", "fences", "names")
+    class FencesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     INFO_FIELD_NUMBER: _ClassVar[int]
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     VIEW_ID_FIELD_NUMBER: _ClassVar[int]
@@ -425,6 +436,7 @@ class WorkerReport(_message.Message):
     LIVENESS_FIELD_NUMBER: _ClassVar[int]
     NAMED_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     NAMED_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
+    FENCES_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
     info: WorkerInfo
     contexts: _containers.RepeatedCompositeFieldContainer[Lease]
@@ -434,8 +446,9 @@ class WorkerReport(_message.Message):
     liveness: LivenessReport
     named_context: NamedContext
     named_contexts: _containers.RepeatedCompositeFieldContainer[NamedContext]
+    fences: _containers.ScalarMap[str, int]
     names: NameNews
-    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., contexts: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., view_id: _Optional[int] = ..., leaving: bool = ..., evicted_contexts: _Optional[_Iterable[int]] = ..., liveness: _Optional[_Union[LivenessReport, _Mapping]] = ..., named_context: _Optional[_Union[NamedContext, _Mapping]] = ..., named_contexts: _Optional[_Iterable[_Union[NamedContext, _Mapping]]] = ..., names: _Optional[_Union[NameNews, _Mapping]] = ...) -> None: ...
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., contexts: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., view_id: _Optional[int] = ..., leaving: bool = ..., evicted_contexts: _Optional[_Iterable[int]] = ..., liveness: _Optional[_Union[LivenessReport, _Mapping]] = ..., named_context: _Optional[_Union[NamedContext, _Mapping]] = ..., named_contexts: _Optional[_Iterable[_Union[NamedContext, _Mapping]]] = ..., fences: _Optional[_Mapping[str, int]] = ..., names: _Optional[_Union[NameNews, _Mapping]] = ...) -> None: ...
 
 class Directive(_message.Message):
     __slots__ = ("view_id", "ended_contexts", "sharers", "dormant_contexts", "names")

@@ -4,13 +4,13 @@ The workers have what a name keeps, and they report it. This copy of their repor
 what a lost worker had, and to turn away a client that lost its name before a restart.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 
+from afield_proto.kept import Generations, among
 from afield_proto.v1.cluster_pb2 import NamedContext, Run
+from afield_proto.v1.stream_pb2 import KeptTensor
 from afield_service.coordinator.leases import Leases, OpenContext
 from afield_service.coordinator.membership import Membership
-
-_REMEMBERED_GENERATIONS = 10_000
 
 
 class NameHolders:
@@ -23,7 +23,7 @@ class NameHolders:
         self._leases, self._membership = leases, membership
         # By name, and then by incarnation.
         self._parts: dict[str, dict[int, NamedContext]] = {}
-        self._begun: dict[str, int] = {}
+        self._begun = Generations()
 
     @property
     def names(self) -> list[str]:
@@ -40,20 +40,19 @@ class NameHolders:
         """The clock rises above those that a restart has lost, and that no worker has seen."""
         known = max((part.generation for part in parts), default=0)
         generation = max(clock_ns, 1 + max(known, self._latest(name)))
-        self._begun.pop(name, None)
-        self._begun[name] = generation
-        if len(self._begun) > _REMEMBERED_GENERATIONS:
-            del self._begun[next(iter(self._begun))]
+        self._begun.note(name, generation)
         return generation
 
     def outdated(self, name: str) -> list[tuple[OpenContext, str]]:
         """The open contexts of that name that must end, each with the reason."""
         latest, parts, found = self._latest(name), self.reported(name), []
+        by_worker = self._parts.get(name, {}).items()
+        live = [part for worker, part in by_worker if not self._membership.has_lost(worker)]
         for context in self._leases.by_name.get(name, {}).values():
             lease = context.lease
             if lease.generation < latest:
                 found.append((context, f"another client has taken its name, {name!r}"))
-            elif any(x.generation == lease.generation and not x.is_held for x in parts):
+            elif any(x.generation == lease.generation and not x.is_held for x in live):
                 found.append((context, "a worker has given its client up"))
             elif lease.run and any(x.run.id == lease.run and x.run.state for x in parts):
                 found.append((context, "its run has ended"))
@@ -63,8 +62,12 @@ class NameHolders:
         self._parts.setdefault(part.name, {})[worker] = part
         self._prune(part.name)
 
-    def register(self, worker: int, parts: Iterable[NamedContext]) -> None:
+    def register(
+        self, worker: int, parts: Iterable[NamedContext], fences: Mapping[str, int]
+    ) -> None:
         """A first report lists all of a worker's names, and their tensors follow."""
+        for name, generation in fences.items():
+            self._begun.note(name, generation)
         listed = {part.name: part for part in parts}
         for name in [name for name, by_worker in self._parts.items() if worker in by_worker]:
             if name in listed:
@@ -92,14 +95,16 @@ class NameHolders:
                 lost.append(part)
         return lost
 
-    def forget_lost(self, name: str, keys: Iterable[str] | None = None) -> None:
+    def forget_lost(self, name: str, removed: Collection[KeptTensor] | None = None) -> None:
         """These of its lost tensors, or else all that was lost of it."""
-        unwanted = None if keys is None else set(keys)
         for part in self.lost(name):
-            left = [x for x in part.tensors if unwanted is not None and x.key not in unwanted]
+            gone = {
+                x.id for x in (part.tensors if removed is None else among(part.tensors, removed))
+            }
+            left = [x for x in part.tensors if x.id not in gone]
             del part.tensors[:]
             part.tensors.extend(left)
-            if unwanted is None:
+            if removed is None:
                 part.ClearField("run")
         self._prune(name)
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Collection, Iterable
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 
 from afield_core.errors import (
     AfieldError,
@@ -12,9 +12,11 @@ from afield_core.errors import (
     NameInUseError,
     ProtocolError,
     ResourceExhaustedError,
+    WorkerLostError,
 )
 from afield_proto import limits, runs
 from afield_proto.v1 import cluster_pb2 as pb
+from afield_proto.v1.stream_pb2 import KeptTensor
 from afield_service.config.settings import CoordinatorSettings
 from afield_service.coordinator.leases import Leases, OpenContext
 from afield_service.coordinator.membership import Membership
@@ -49,7 +51,7 @@ class NamedContexts:
         end: Callable[[OpenContext, str], None],
     ) -> None:
         self._settings, self._membership, self._registry = settings, membership, registry
-        self._containers, self._end = containers, end
+        self._leases, self._containers, self._end = leases, containers, end
         self.holders = NameHolders(leases, membership)
         self._locks = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
@@ -91,8 +93,8 @@ class NamedContexts:
 
     async def order(self, order: pb.NameOrder) -> pb.OrderReply:
         name, action = order.name, order.action
-        if action == pb.NameOrder.FENCE:
-            raise ProtocolError("only the coordinator fences a name")
+        if action in (pb.NameOrder.FENCE, pb.NameOrder.UNKEEP):
+            raise ProtocolError("only the coordinator gives this order")
         order.reason = order.reason[:_REASON_LENGTH]
         reply = await self._gather(pb.NameOrder(name=name), _ORDER_PATIENCE_S)
         is_complete = reply.parts and action != pb.NameOrder.DISCARD
@@ -115,6 +117,19 @@ class NamedContexts:
             told = await self._gather(order, _ORDER_PATIENCE_S, among)
             reply.unconfirmed[:] = told.unconfirmed
         return reply
+
+    async def unkeep(self, lease: pb.Lease, entries: Sequence[KeptTensor]) -> None:
+        name, workers = lease.name, {entry.worker for entry in entries}
+        for worker in workers:
+            # This raises for one that may yet register again.
+            with contextlib.suppress(WorkerLostError):
+                self._membership.find(worker)
+        order = pb.NameOrder(name=name, action=pb.NameOrder.UNKEEP, tensors=entries)
+        order.generation = lease.generation
+        await self._ask_all(order, _ORDER_PATIENCE_S, workers)
+        # Workers ignore a holder that has been replaced meanwhile.
+        self._leases.find(lease.context_id, None)
+        self.holders.forget_lost(name, entries)
 
     async def start_run(self, request: pb.RunRequest) -> pb.Run:
         run = request.run
@@ -185,8 +200,10 @@ class NamedContexts:
             await asyncio.sleep(_POLL_S)
         return False
 
-    async def _ask_all(self, order: pb.NameOrder, patience_s: float) -> list[pb.NamedContext]:
-        reply = await self._gather(order, patience_s)
+    async def _ask_all(
+        self, order: pb.NameOrder, patience_s: float, among: Collection[int] | None = None
+    ) -> list[pb.NamedContext]:
+        reply = await self._gather(order, patience_s, among)
         if reply.unconfirmed:
             raise ClusterUnreachableError(
                 f"worker {reply.unconfirmed[0]!r} does not answer, and may have a part of "

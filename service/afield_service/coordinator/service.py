@@ -206,8 +206,7 @@ class Coordinator:
         return pb.Empty()
 
     async def Unkeep(self, request: pb.UnkeepRequest, _: Any) -> pb.Empty:
-        lease = self._leases.find(request.lease.context_id, request.lease.context_key).lease
-        self.named_contexts.holders.forget_lost(lease.name, request.keys)
+        await self.named_contexts.unkeep(self._resumed(request.lease).lease, request.tensors)
         return pb.Empty()
 
     async def Status(self, request: pb.Empty, _: Any) -> pb.ClusterStatus:
@@ -263,8 +262,8 @@ class Coordinator:
                 self._leases.adopt(lease, time.monotonic()).holders.add(info.incarnation)
             except ContextLostError:
                 worker.ended_contexts.append(lease.context_id)
-        self.named_contexts.holders.register(info.incarnation, first.named_contexts)
-        self.named_contexts.end_outdated(part.name for part in first.named_contexts)
+        self.named_contexts.holders.register(info.incarnation, first.named_contexts, first.fences)
+        self.named_contexts.end_outdated(list(self._leases.by_name))
         self.registry.announce()
 
         async def listen() -> None:
@@ -309,10 +308,7 @@ class Coordinator:
             self.registry.disconnect(worker)
 
     async def Admit(self, request: pb.AdmitRequest, _: Any) -> pb.Lease:
-        lease = request.lease
-        if self._leases.is_unknown(lease.context_id) and not self.membership.is_complete:
-            raise ClusterUnreachableError("the context has not resumed since a restart")
-        context = self._leases.find(lease.context_id, lease.context_key)
+        context = self._resumed(request.lease)
         if context.lease.name and self.names.may_lack_names():
             raise ClusterUnreachableError("a worker may yet tell that its name has been taken")
         context.holders.add(request.worker)
@@ -337,6 +333,11 @@ class Coordinator:
                 f"the cluster has had its limit of {most} open context(s) for {timeout_s:g} s. "
                 "Close one, or raise --max-contexts."
             ) from None
+
+    def _resumed(self, lease: pb.Lease) -> OpenContext:
+        if self._leases.is_unknown(lease.context_id) and not self.membership.is_complete:
+            raise ClusterUnreachableError("the context has not resumed since a restart")
+        return self._leases.find(lease.context_id, lease.context_key)
 
     def _adopt(self, lease: pb.Lease) -> None:
         """Take over a context that its client says an earlier coordinator granted."""

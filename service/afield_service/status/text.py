@@ -55,7 +55,7 @@ def context_in_words(named: Entry) -> str:
 
 def _name_row(named: Entry) -> list[object]:
     run, holder = named["run"], named["client"] and _client(named)
-    if run and run["state"] == "running":
+    if _is_running(named):
         holder = f"its run, started by {run['client']}"
     holder = holder or "nobody" + (", and its work goes on" if named["is_busy"] else "")
     return [
@@ -64,6 +64,10 @@ def _name_row(named: Entry) -> list[object]:
         run and f"{run['script']} {run['outcome']}",
         _kept(named) or None,
     ]
+
+
+def _is_running(named: Entry) -> bool:
+    return bool(named["run"] and named["run"]["state"] == "running")
 
 
 def _kept(named: Entry) -> str:
@@ -103,10 +107,15 @@ def _remedies(data: Entry) -> str:
         ):
             command = data["commands"][verb].replace(CONTEXT, whose["context"], 1)
             lines += [f"To {aim.format(_cell(whose['client']))}:", f"  {command}"]
-    for named in data["named_contexts"][:1]:
-        name = shlex.quote(named["name"])
-        lines += [f"A name outlives its clients. To end {name}, and free what it keeps:"]
-        lines += [f"  {data['commands']['close'].replace(CONTEXT, name, 1)}"]
+    at_work = [x for x in data["named_contexts"] if x["is_busy"] or _is_running(x)]
+    at_rest = [x for x in data["named_contexts"] if x not in at_work and not x["client"]]
+    for verb, among, aim in (
+        ("cancel", at_work, "stop the run or the work of {}, which keeps its tensors"),
+        ("close", at_rest, "end {}, which has no client, and free what it keeps"),
+    ):
+        for name in [shlex.quote(each["name"]) for each in among[:1]]:
+            command = data["commands"][verb].replace(CONTEXT, name, 1)
+            lines += [f"To {aim.format(name)}:", f"  {command}"]
     if discard := next(filter(None, (each.get("discard") for each in data["holders"])), None):
         lines += ["A container outlives its clients. To free a variable, in any client:"]
         lines += [f"  {discard}"]

@@ -10,7 +10,9 @@ from afield_core.errors import AfieldError, CancelledError, ContextLostError, Pr
 from afield_core.failure import Failure
 from afield_core.ops.variables import Cell
 from afield_core.spec import Array
+from afield_proto.kept import Generations, among
 from afield_proto.v1 import cluster_pb2 as pb
+from afield_proto.v1.stream_pb2 import KeptTensor
 from afield_service.worker.context import WorkerContext
 from afield_service.worker.execution.worker_runtime import WorkerRuntime
 from afield_service.worker.runs.run import Run
@@ -63,17 +65,20 @@ class NamedContexts:
         self._runtime, self._drop, self._on_finished = runtime, drop, on_finished
         self._parts: dict[str, _Part] = {}
         self._lock = threading.RLock()
+        # A name may change hands without a context here, and a restarted coordinator must know.
+        self.fences = Generations()
         # Is told a name once, however often it changes before its `report`.
         self.on_change: Callable[[str], None] = lambda _: None
         self._unreported: set[str] = set()
 
     def open(self, lease: pb.Lease, dial_peer: DialPeer) -> WorkerContext:
         with self._lock:
-            part = self._part(lease.name)
-            if lease.generation <= part.lease.generation:
+            latest = self._parts[lease.name].lease.generation if lease.name in self._parts else 0
+            if lease.generation <= latest or lease.generation < self.fences.get(lease.name, 0):
                 raise ContextLostError(
                     f"context {lease.name!r} has been taken over by another client. Connect again."
                 )
+            part = self._part(lease.name)
             predecessor = part.contexts[-1] if part.contexts else None
             if predecessor:
                 # The coordinator has seen to that, unless this worker was out of its reach.
@@ -87,6 +92,9 @@ class NamedContexts:
 
     def obey(self, order: pb.NameOrder) -> pb.NamedContext:
         action = order.action
+        if action in (pb.NameOrder.FENCE, pb.NameOrder.DISCARD):
+            with self._lock:
+                self.fences.note(order.name, order.generation)
         if action == pb.NameOrder.DISCARD:
             return self._discard(order.name, order.generation, ContextLostError(order.reason))
         part = self._parts.get(order.name)
@@ -94,6 +102,12 @@ class NamedContexts:
             for context in part.contexts.copy():
                 if context.lease.generation < order.generation:
                     self._drop(context.lease.context_id, ContextLostError(order.reason))
+        elif part and action == pb.NameOrder.UNKEEP:
+            with self._lock:
+                if order.generation >= self.fences.get(order.name, 0):
+                    removed = among(part.kept.entries, order.tensors)
+                    part.kept.change(KeptTensor(key=entry.key) for entry in removed)
+                    self._free_if_done(order.name, part)
         elif part and action != pb.NameOrder.LOOK:
             is_for_all = action == pb.NameOrder.CANCEL
             if is_for_all and part.run and part.run.is_running:
@@ -221,9 +235,10 @@ class NamedContexts:
 
     def _free_if_done(self, name: str, part: _Part) -> None:
         is_listed = self._parts.get(name) is part
+        if not part.contexts:
+            part.kept.account.store.keep_only(part.kept.ids if is_listed else set())
         if not (part.contexts or (is_listed and (part.kept or part.run))):
             if is_listed:
                 del self._parts[name]
-            part.kept.account.store.keep_only(set())
             part.kept.account.close()
         self.note_change(name)

@@ -92,6 +92,7 @@ class Registration:
         )
         first.names.CopyFrom(worker.names.report())
         first.named_contexts.extend(worker.named_contexts.report_anew())
+        first.fences.update(worker.named_contexts.fences.copy())
         try:
             outgoing = itertools.chain([first], _with_liveness(reports, worker))
             for directive in worker.coordinator.stream_answers("Register", outgoing):

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import pytest
 
 import afield as af
-from daemons import afield, until
+from daemons import AFIELD, afield, until
 from rig import frozen
 
 pytestmark = pytest.mark.page
@@ -117,3 +117,22 @@ def test_the_page_follows_a_cluster_from_its_start_to_its_end(daemons, page):
     coordinator.terminate()
     shows("#state", "does not answer")
     assert coordinator.wait() == 0 and "Traceback" not in coordinator.log
+
+
+def test_the_page_shows_names_and_runs_and_its_command_frees_one(daemons, page, tmp_path):
+    cluster = daemons.up("--allow-code", env=ENV)
+    there, name = ENV | {"AFIELD_ADDRESS": cluster.address}, f"it's $& {MARKUP}"
+    (script := tmp_path / "heat.py").write_text("import numpy; u = numpy.ones((512, 256))")
+    assert afield("run", "--name", name, script, env=there).returncode == 0
+    served = daemons.start([*AFIELD, "page", "--no-browser"], there)
+    url, password = served.expect(r"is at (\S+) (?s:.*), is (\S+)\n").groups()
+    page.goto(url.replace("//", f"//anyone:{password}@"))
+    until(lambda: "exited with status 0" in page.inner_text("body"))
+    assert name in page.inner_text("#names") and "u: float64 [512, 256]" in page.inner_text(
+        "#names"
+    )
+    assert "1.0 MiB" in page.inner_text("#holders")
+    page.click("#names .command button")
+    command = until(lambda: re.match("afield (close .*)", page.evaluate(CLIPBOARD)))[1]
+    assert afield(*shlex.split(command), env=ENV).returncode == 0
+    until(lambda: page.is_hidden("#names"))
