@@ -36,6 +36,7 @@ KEPT_TENSORS = 10_000
 # Of a context, and of a key in `ctx.kept`.
 NAME_LENGTH = 100
 NAME_RULE = f"text of 1 to {NAME_LENGTH} printable characters, with no space at either end"
+CONTEXT_NAME_RULE = f"{NAME_RULE}, and no dash at its start"
 # What taking a name may add to a call: for a restart to settle, and a silent worker to be given up.
 TAKING_A_NAME_S = 45.0
 # The sources of a script and its modules, for `afield run`.
@@ -61,6 +62,11 @@ def is_name(text: object) -> bool:
     if not (isinstance(text, str) and 0 < len(text) <= NAME_LENGTH):
         return False
     return text.isprintable() and text == text.strip()
+
+
+def is_context_name(text: object) -> bool:
+    """A command must not take it for a flag."""
+    return is_name(text) and not str(text).startswith("-")
 
 
 def require_rank(rank: int, most: int) -> None:

@@ -158,12 +158,14 @@ def down(save: str | None, **values: Any) -> None:
     if there := target.other_machine(values):
         command = ["down", *([f"--save={save}"] if save else [])]
         if output := target.run_there(there, values["remote_python"], command):
-            click.echo(output, nl=False)
+            # Its first line has an address that means nothing here.
+            click.echo("\n".join([f"Ended the warm cluster on {there}.", *output.splitlines()[1:]]))
             return
     if there or (ended := warm_cluster.stop(Path(save) if save else None)) is None:
+        where = f" on {there}" if there else ""
         if save:
-            raise SettingsError("no warm cluster is up, so nothing was saved")
-        click.echo("No warm cluster is up.")
+            raise SettingsError(f"no warm cluster is up{where}, so nothing was saved")
+        click.echo(f"No warm cluster is up{where}.")
         return
     click.echo(f"Ended the warm cluster at {ended.address}.")
     if ended.listing:

@@ -46,8 +46,9 @@ CALM_S = FAULTS_END_S + LONGEST_FAULT_S + SETTLE_S
 TAKEOVER_FORGOTTEN = "an earlier holder is back, and no worker that saw the takeover"
 WORKER_RETURNS = "a worker that was lost is back after a restart, with old keys"
 BACK_AS_LOST = "a deleted key comes back as lost"
+LATE_ARRIVAL = "an assignment that has raised arrives after its key was deleted"
 # docs/names-and-runs.md states these. Any other breach fails its seed.
-LIMITS = (TAKEOVER_FORGOTTEN, WORKER_RETURNS, BACK_AS_LOST)
+LIMITS = (TAKEOVER_FORGOTTEN, WORKER_RETURNS, BACK_AS_LOST, LATE_ARRIVAL)
 
 
 @dataclass
@@ -68,7 +69,7 @@ class Ledger:
         self._begun_with, self._reached, self._given = {}, {}, {}
         self._changes = defaultdict(list)
         # Of entries.
-        self._arrived, self._discarded = set(), set()
+        self._arrived, self._discarded, self._overtaken = set(), set(), set()
         # The contexts that a worker has dropped, and the workers that a coordinator did without.
         self.dropped, self.counted_as_lost = set(), set()
         self._had_two_holders = False
@@ -115,6 +116,9 @@ class Ledger:
 
     def note_accepted(self, lease, worker, change):
         self._arrived.add(change.id)
+        latest = self._changes[change.key][-1]
+        if change.id and latest.is_confirmed and not latest.entry:
+            self._overtaken.add(change.id)
         later = [x for turn, x in self._reached.items() if turn > self._turns[lease.context_id]]
         # Nothing can fence a worker that was given up. What it accepts is lost with it.
         if any(worker in reached for reached in later):
@@ -164,6 +168,8 @@ class Ledger:
             return self._breach(f"lost: {key} is gone, though its worker is not")
         if entry.worker in self.counted_as_lost and not entry.loss:
             cause = WORKER_RETURNS
+        elif entry.id in self._overtaken:
+            cause = LATE_ARRIVAL
         elif {x.id for x in given} & {x.id for x in written}:
             cause = None
         else:
@@ -430,6 +436,7 @@ class Coordinator(Process):
         if self.may_lack_names():
             raise ClusterUnreachableError("a worker may yet tell that its name has been taken")
         context.holders.add(worker)
+        self.world.ledger.check_holder(context.lease)
         return context.lease
 
     def watch(self, line, lease, view):
@@ -474,7 +481,6 @@ class Coordinator(Process):
             return line.refuse(error)
         if is_late and first.named_contexts:
             world.note("a worker is back late after a restart", info.name)
-            world.ledger.counted_as_lost.add(key)
         if key not in self.workers:
             self.membership.advance_past(first.view_id)
         self.workers[key], line.on_hang_up = types.SimpleNamespace(info=info, ask=ask), hang_up
@@ -509,9 +515,10 @@ class Coordinator(Process):
     def _announce(self):
         if self._announced != self.membership.revision:
             self._announced = self.membership.revision
+            running = (worker.info.incarnation for worker in self.world.workers)
+            self.world.ledger.counted_as_lost.update(filter(self.membership.has_lost, running))
             for key in sorted(self.workers.keys() - self.membership.incarnations):
                 self.world.note("a worker is given up", key)
-                self.world.ledger.counted_as_lost.add(key)
                 self.workers.pop(key).line.refuse(WorkerLostError("it was given up"))
             for context_id in sorted(set(self._watches.values())):
                 self.wake_watchers(context_id)

@@ -1,5 +1,7 @@
 """Who holds a name, and what it keeps, while clients, workers and coordinators fail."""
 
+import os
+import re
 import signal
 
 import pytest
@@ -69,6 +71,22 @@ def test_what_is_kept_outlives_its_client_and_its_work_runs_on(daemons, rig, end
     far = beside(daemons, rig).kept["far"]
     (daemons.folder / "go").touch()
     assert float(far.sum()) == 200_000
+
+
+def test_a_client_that_comes_and_goes_behind_left_work_has_its_writes_made(daemons, rig):
+    first = """
+    others = [af.ones(1) for _ in range(30)]
+    ctx.kept.update(w=af.ones(1), slow=one())
+    """
+    second = """
+    w = ctx.kept["w"]
+    w += af.ones(1) * 10
+    endless = af.broadcast_to(af.ones(10**5), (10**7, 10**5)).sum()
+    """
+    for source in (first, second):
+        assert start(daemons, rig, HELD_OP + CONNECT + source).wait(60) == 0
+    (daemons.folder / "go").touch()
+    assert beside(daemons, rig).kept["w"].wait(timeout=20).tolist() == [11]
 
 
 def test_a_connected_client_holds_its_name_and_the_error_says_who(daemons, rig):
@@ -275,3 +293,15 @@ def test_a_warm_cluster_that_keeps_a_tensor_is_neither_idle_nor_replaced(state, 
         af.connect(name="heat", workers=2)
     assert afield("close", "heat").returncode == 0
     until(lambda: not (state / "cluster.json").exists())
+
+
+def test_a_warm_cluster_that_keeps_a_name_starts_a_killed_worker_again(state):
+    with af.connect(name="heat") as context:
+        context.kept["x"], [worker] = 1, context.workers
+    until(lambda: "x int64" in afield("status").stdout)
+    os.kill(worker.pid, signal.SIGKILL)
+    until(lambda: re.search(r"(?s)is healthy: 1 of 1.*\(lost\)", afield("status").stdout))
+    with af.connect(name="heat") as context:
+        with pytest.raises(af.WorkerLostError):
+            context.kept["x"]
+        assert af.ones(1).item() == 1 and context.workers[0].pid != worker.pid

@@ -2,11 +2,13 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import textwrap
 import zipfile
 from io import BytesIO
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -80,6 +82,41 @@ def test_a_script_runs_as_it_would_by_hand(tmp_path, cluster):
     assert (done.returncode, done.stderr) == (7, "to stderr '' False\n")
     assert done.stdout == f"[9] {arguments} -my script.py\n"
     until(lambda: not status(cluster.address)["named_contexts"])
+
+
+def test_files_threads_and_exit_handlers_end_as_they_would_by_hand(tmp_path, name):
+    source = """
+    import atexit, gzip, sys, threading
+    import afield.numpy as np
+    left_open = gzip.open(sys.argv[1], "wt")
+    left_open.write("all of it")
+    x = np.zeros(2)
+
+    def work():
+        global y
+        threading.main_thread().join()
+        x[:] += 1
+        y = x * 2
+
+    threading.Thread(target=work).start()
+    atexit.register(lambda: print(x))
+    """
+    done = afield("run", "--name", name, write(tmp_path, source), tmp_path / "out.gz")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "[1. 1.]\n", "")
+    assert {key: x.tolist() for key, x in kept_by(name).items()} == {"x": [1, 1], "y": [2, 2]}
+    for flags in ([], ["--name", name]):
+        script = write(tmp_path, "import sys; f = open(sys.argv[1], 'w'); f.write('hi')")
+        assert afield("run", *flags, script, out := tmp_path / str(len(flags))).returncode == 0
+        assert out.read_text() == "hi"
+
+
+def test_a_module_of_the_users_with_a_name_of_pythons_does_not_cost_the_arrays(tmp_path, name):
+    write(tmp_path, "KEY = 1", "secrets.py")
+    write(tmp_path, "raise SystemExit", "queue.py")
+    done = afield(
+        "run", "--name", name, write(tmp_path, "import numpy, secrets; x = numpy.ones(1)")
+    )
+    assert (done.returncode, done.stderr, list(kept_by(name))) == (0, "", ["x"])
 
 
 def test_all_of_a_large_binary_output_arrives_though_its_reader_is_slow(daemons):
@@ -165,6 +202,75 @@ def test_a_failed_tensor_does_not_replace_what_the_script_had_kept(tmp_path, nam
     assert kept_by(name)["x"].tolist() == [1, 1]
 
 
+def test_a_variable_does_not_cost_what_the_script_has_kept_under_its_name(tmp_path, name):
+    source = """
+    import afield as af
+    ctx = af.connect(workers=3)
+    ctx.kept["best"] = best = af.ones(1)
+    best = af.zeros(1)
+    """
+    done = afield("run", "--name", name, write(tmp_path, source))
+    assert "is now 'best.earlier'" in done.stderr and "has 2 worker(s), not 3" in done.stderr
+    assert {key: x.item() for key, x in kept_by(name).items()} == {"best": 0, "best.earlier": 1}
+
+
+def test_of_too_many_arrays_the_largest_are_kept(tmp_path, name):
+    source = """
+    import afield.numpy as np
+    globals().update({f"x{i}": np.zeros(1) for i in range(10_050)})
+    result = np.ones(2)
+    """
+    assert "only the largest 10000" in afield("run", "--name", name, write(tmp_path, source)).stderr
+    with af.connect(name=name) as context:
+        assert len(context.kept) == 10_000 and context.kept["result"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("manager", ["contextlib.nullcontext()", "af.CancellationManager()"])
+def test_a_cancel_in_a_long_op_leaves_the_results_that_were_finished(daemons, name, manager):
+    source = f"""
+    import contextlib, afield as af, afield.numpy as np
+    results, last = np.zeros(3), np.zeros(())
+    with {manager}:
+        for i, n in enumerate([2, 3, 10**7]):
+            print("at", i)
+            total = np.broadcast_to(np.ones(10**5), (n, 10**5)).sum()
+            results[i] = total
+            last = total
+    results.wait()
+    """
+    process = run(daemons, source, "--name", name)
+    process.expect("at 2")
+    until(lambda: any(x["op"] == "sum" for x in status(os.environ["AFIELD_ADDRESS"])["running"]))
+    assert afield("cancel", name).returncode == 0
+    with af.connect(name=name) as context:
+        assert context.kept["results"].tolist() == [2e5, 3e5, 0]
+        if "Manager" not in manager:
+            assert context.kept["last"].item() == context.kept["total"].item() == 3e5
+    assert afield("cancel", name).stdout == f"Nothing is running under {name!r}.\n"
+
+
+def test_a_script_is_not_held_back_while_another_of_its_workers_is_idle(daemons):
+    source = """
+    import afield as af
+    here, there = af.connect().devices
+    a, b = (af.broadcast_to(af.ones(10**5, device=x), (10**4, 10**5)).wait() for x in (here, there))
+    go = pathlib.Path(sys.argv[1])
+
+    @af.py_function(shape=(), dtype="float64")
+    def blocked():
+        while not go.exists():
+            time.sleep(0.005)
+        return 0.0
+
+    blocked()
+    totals = [x.sum() for x in (a, a, a, b)]
+    print("the other worker has", totals[-1])
+    """
+    run(daemons, WAIT + source).expect("the other worker has 1000000000")
+    (daemons.folder / "go").touch()
+    until(lambda: not status(os.environ["AFIELD_ADDRESS"])["named_contexts"])
+
+
 @pytest.mark.parametrize("step", ["u = u + one", "u += one", "u = (u + one) @ eye"])
 def test_a_cancelled_loop_leaves_the_values_of_a_whole_step(daemons, name, step):
     source = f"""
@@ -218,6 +324,40 @@ def test_a_script_that_ignores_a_cancel_is_ended_and_its_arrays_are_kept(daemons
     process.expect("waiting")
     assert afield("cancel", name).returncode == 0
     assert process.wait(30) == 130 and kept_by(name)["x"].tolist() == [1, 1]
+    assert "is cut short" in process.log
+
+
+def test_a_second_cancel_kills_a_run_at_once(daemons, name):
+    source = "    import signal\n    signal.signal(2, lambda *_: print('told'))\n    wait()"
+    process = run(daemons, WAIT + source, "--name", name)
+    process.expect("waiting")
+    process.send_signal(signal.SIGINT)
+    process.expect("told")
+    process.send_signal(signal.SIGINT)
+    assert process.wait(30) == 130 and "is cut short" not in process.log
+
+
+@pytest.mark.parametrize("into", ["a pipe", "a terminal"])
+def test_a_signal_that_also_closes_the_output_is_one_cancel(daemons, name, into):
+    script = write(daemons.folder, "import numpy\nx = numpy.ones(1)\nwhile True: print('y')")
+    ours, theirs = os.pipe() if into == "a pipe" else os.openpty()
+    with subprocess.Popen([*AFIELD, "run", "--name", name, script], stdout=theirs) as process:
+        os.close(theirs)
+        os.read(ours, 1)
+        process.send_signal(signal.SIGINT if into == "a pipe" else signal.SIGHUP)
+        os.close(ours)
+    assert "was silent" not in afield("logs", "--follow", name).stderr
+    assert list(kept_by(name)) == ["x"]
+
+
+def test_the_command_of_a_run_that_has_ended_cancels_no_later_work(daemons, cluster, name):
+    script = write(daemons.folder, "print('y' * 2**20)")
+    with subprocess.Popen([*AFIELD, "run", "--name", name, script], stdout=-1) as process:
+        until(lambda: "exited" in afield("logs", name).stderr)
+        daemons.connect(name=name)
+        x = af.ones(1).wait()
+        process.stdout.close()
+    assert (x + 1).tolist() == [2]
 
 
 def test_a_script_that_is_stuck_in_c_is_killed(daemons):
@@ -309,7 +449,9 @@ def test_a_run_ends_with_its_worker_and_says_so(daemons):
     pid, path = process.expect(r"at (\d+) (.*)\nwaiting").groups()
     psutil.Process(rig.workers["a"].process.pid).kill()
     assert process.wait(60) == 1 and "was lost with its worker" in process.log
-    until(lambda: not is_running(int(pid)) and not os.path.exists(path))
+    folder = Path(path).parents[1]
+    until(lambda: not is_running(int(pid)) and not (folder / "secrets").exists())
+    shutil.rmtree(folder)
     assert "was lost with its worker" in afield("logs", "heat", env=env).stderr
 
 
@@ -350,7 +492,11 @@ def test_with_no_address_it_runs_on_the_warm_cluster_in_this_folder(state, tmp_p
     monkeypatch.delenv("AFIELD_ADDRESS")
     assert afield("up", "--detach", "--allow-code").returncode == 0
     monkeypatch.chdir(tmp_path)
-    assert afield("run", write(tmp_path, "import os; print(os.getcwd())")).stdout == f"{tmp_path}\n"
+    source = "import os; print(os.getcwd()); open(__file__ + '.txt', 'w').write('a result')"
+    done = afield("run", write(tmp_path, source))
+    assert done.stdout == f"{tmp_path}\n"
+    [result] = tmp_path.glob("afield-results-*/*")
+    assert result.read_text() == "a result" and str(result.parent) in done.stderr
 
 
 def sent(script):
@@ -376,6 +522,8 @@ def test_only_the_users_own_modules_are_sent(tmp_path):
     script = write(tmp_path, "def f():\n    from models.deep import net\nimport keys_local")
     note = "keys_local.py is imported, but is not sent, since Git ignores it."
     assert sent(script) == (sorted([*wanted, "script.py"]), [note])
+    other = write(tmp_path, "import sys; sys.path.insert(0, here / 'old')", "other.py")
+    assert "old/a.py" in sent(other)[0] and not sent(other)[1]
     (tmp_path / ".gitignore").write_text("project/")
     assert "helper.py" in sent(script)[0]
 

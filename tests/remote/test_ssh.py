@@ -320,7 +320,7 @@ def test_a_server_that_is_away_is_waited_for_and_a_cluster_that_has_ended_is_not
     assert "the context 'heat'" in done.stdout and (box.home / "-kept it's.safetensors").exists()
     with pytest.raises((af.ContextLostError, af.WorkerLostError), match=r"exited|shut down"):
         x.numpy()
-    assert afield("down", "--address", ADDRESS).stdout == "No warm cluster is up.\n"
+    assert afield("down", "--address", ADDRESS).stdout == f"No warm cluster is up on {ADDRESS}.\n"
     assert f"no cluster is up on {ADDRESS}" in afield("status", "--address", ADDRESS).stderr
     assert "ready" in afield("up", "--address", ADDRESS, "--threads=3", "--workers", 2).stdout
     assert [worker["threads"] for worker in status(ADDRESS)["workers"]] == [3, 3]

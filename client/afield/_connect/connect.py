@@ -13,7 +13,12 @@ from afield._connect.handshake import ContextOptions, open_session
 from afield._connect.private_cluster import PrivateCluster
 from afield._runtime import open_contexts
 from afield._runtime.route import Route
-from afield_core.errors import ClusterUnreachableError, ContextLostError, ProtocolError
+from afield_core.errors import (
+    ClusterUnreachableError,
+    ContextLostError,
+    NameInUseError,
+    ProtocolError,
+)
 from afield_core.units import parse_duration, parse_switch
 from afield_proto import limits, runs, warm, warm_launch, warm_start, warm_state
 from afield_proto.endpoint import tokens
@@ -86,8 +91,8 @@ def connect(
     """
     _refuse_after_fork()
     count = _worker_count(workers)
-    if name is not None and not limits.is_name(name):
-        raise ValueError(f"a name is {limits.NAME_RULE}, not {name!r:.120}")
+    if name is not None and not limits.is_context_name(name):
+        raise ValueError(f"a name is {limits.CONTEXT_NAME_RULE}, not {name!r:.120}")
     if reuse and (address or ray):
         raise ValueError("reuse=True finds the warm cluster itself: leave out the address and ray")
     if ray and address and not is_ssh(address):
@@ -124,7 +129,7 @@ def connect(
         raise ValueError('remote_python goes with an address such as "ssh://host"')
     deadlines = cluster_s or _DEADLINE_S, transport_s
 
-    with _naming if options.name else contextlib.nullcontext():
+    def open_context() -> Context:
         if address is None:
             require_posix("a local cluster")
             if reuse or name:
@@ -150,14 +155,26 @@ def connect(
                 f"start the workers of a running cluster with {', '.join(worker_flags)}"
             )
         where = Address.parse(address)
-        if tls is not False:
-            files = {name: path or _variable(name) for name, path in files.items()}
-        access = (None if token else _known_access(where)) or _access(token, uses_tls, files)
+        found = files if tls is False else {x: path or _variable(x) for x, path in files.items()}
+        access = (None if token else _known_access(where)) or _access(token, uses_tls, found)
         _warn_if_in_clear(where, access)
         route = Route(where, access, direct, *deadlines)
         return _open_already(options, where) or Context(
             *open_session(route, options, _JOIN_TIMEOUT_S)
         )
+
+    if not options.name:
+        return open_context()
+    with _naming:
+        try:
+            return open_context()
+        except NameInUseError as error:
+            # This process may hold it, by another spelling of the address.
+            for context in open_contexts.opened:
+                if context.id == vars(error).get("holder"):
+                    open_contexts.choose(context)
+                    return context
+            raise
 
 
 def _open_already(options: ContextOptions, address: Address | SshAddress) -> Context | None:

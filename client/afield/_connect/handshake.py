@@ -1,12 +1,15 @@
 """Asks a coordinator for a context, and waits for its workers."""
 
+import contextlib
+import logging
 import time
 from typing import NamedTuple
 
+from afield._runtime import open_contexts
 from afield._runtime.route import Route
 from afield._runtime.session import Session
 from afield_core import awake
-from afield_core.errors import AfieldError, ClusterUnreachableError
+from afield_core.errors import AfieldError, ClusterUnreachableError, NameInUseError
 from afield_proto import limits
 from afield_proto.endpoint import identity
 from afield_proto.transports import rpc
@@ -16,6 +19,7 @@ from afield_proto.v1.stream_pb2 import KeptTensor
 
 _ANSWER_TIMEOUT_S = 5.0
 _RETRY_S = 0.05
+_log = logging.getLogger("afield")
 
 
 class ContextOptions(NamedTuple):
@@ -48,12 +52,21 @@ def open_session(
     answer_s = options.timeout_s or _ANSWER_TIMEOUT_S
     try:
         grant = _ask_for_context(coordinator, route, request, answer_s)
+    except NameInUseError as error:
+        with contextlib.closing(coordinator):
+            if any(each.name == options.name for each in open_contexts.opened):
+                look = pb.NameOrder(name=options.name)
+                vars(error)["holder"] = coordinator.call("Order", look, answer_s).context_id
+        raise
     except BaseException:
         coordinator.close()
         raise
     session = Session(route, coordinator, grant)
     try:
-        _await_workers(session, options.workers, options.timeout_s or usual_join_s)
+        if options.run:
+            _take_the_workers_there_are(session, options.workers)
+        else:
+            _await_workers(session, options.workers, options.timeout_s or usual_join_s)
     except BaseException:
         session.close(_ANSWER_TIMEOUT_S)
         raise
@@ -86,15 +99,20 @@ def _ask_for_context(
         time.sleep(_RETRY_S)
 
 
+def _take_the_workers_there_are(session: Session, wanted: int) -> None:
+    """A script that was written for a private cluster asks for a number that it could choose."""
+    session.workers.sort()
+    if (count := len(session.workers.live)) < wanted:
+        _log.warning("afield: this run's cluster has %d worker(s), not %d", count, wanted)
+
+
 def _await_workers(session: Session, count: int, timeout_s: float) -> None:
     for _ in session.workers.views(timeout_s):
         if len(session.workers.live) >= count:
             session.workers.sort()
             return
     address = session.route.address
-    remedy = f"Start more with `afield worker --coordinator {address}`"
-    remedy += ", or a new cluster with `afield run --workers`" if session.lease.run else ""
     raise ClusterUnreachableError(
         f"the cluster at {address} has {len(session.workers.live)} of {count} worker(s) "
-        f"after {timeout_s:g} s. {remedy}."
+        f"after {timeout_s:g} s. Start more with `afield worker --coordinator {address}`."
     )

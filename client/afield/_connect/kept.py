@@ -171,8 +171,11 @@ class Kept(MutableMapping[str, Tensor]):
         tensors = (item.tensor for item in self._items.copy().values())
         return sum(x is not None and not x._placed.stream.failure for x in tensors)
 
-    def _has_other(self, key: str, tensor: Tensor) -> bool:
-        return key in self._items and self._items[key].tensor is not tensor
+    def _has_other(self, key: str, tensor: object, *, only_own: bool = False) -> bool:
+        """With `only_own`, what earlier holders have left does not count."""
+        if (item := self._items.get(key)) is None or item.tensor is tensor:
+            return False
+        return not only_own or item.entry.generation == self._session.lease.generation
 
     def _item(self, key: str) -> _Item:
         if item := self._items.get(key):

@@ -1,6 +1,7 @@
-"""When the script of a run is over: keeps its top-level arrays, and closes its context."""
+"""When the script of a run is over: keeps its top-level arrays, and lets its context close."""
 
 import contextlib
+import heapq
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ from afield._connect.context import Context
 from afield._runtime import ambient_state, exiting, open_contexts
 from afield._runtime.session import Session
 from afield._runtime.waiting import block
-from afield_core.errors import AfieldError
+from afield_core.errors import WorkerLostError
 from afield_core.failure import Failure
 from afield_proto import limits
 from afield_proto.v1 import stream_pb2 as pb
@@ -21,12 +22,10 @@ from afield_proto.v1 import stream_pb2 as pb
 # After a cancel, the queued work has so long to finish.
 _GRACE_S = 2.0
 _TICK_S = 0.1
+_EARLIER = ".earlier"
 
 
-def finish(
-    names: dict[str, Any], error: BaseException | None, was_cancelled: Callable[[], bool]
-) -> bool:
-    """False if a failure that nobody had seen was printed."""
+def finish(names: dict[str, Any], was_cancelled: Callable[[], bool]) -> None:
     arrays = {name: value for name, value in names.items() if _is_array(name, value)}
     context = next((each for each in open_contexts.opened if each._session.lease.run), None)
     try:
@@ -37,11 +36,15 @@ def finish(
                 _keep(context, arrays)
             elif context and was_cancelled():
                 _finish_work(context._session, was_cancelled, _GRACE_S if context.kept else 0)
-    except (AfieldError, ValueError) as failed:
+    except Exception as failed:
         _say(f"the script's arrays were not kept: {failed}")
     for each in open_contexts.opened:
         each._stays_open = False
-    return exiting.close_all(error)
+
+
+def close_now() -> None:
+    """For a process that will not run its exit handlers."""
+    exiting.close_all(KeyboardInterrupt())
 
 
 def _is_array(name: object, value: Any) -> bool:
@@ -59,8 +62,12 @@ def _finish_work(session: Session, was_cancelled: Callable[[], bool], grace_s: f
     while not (was_cancelled() or block(syncs, (), _TICK_S)):
         pass
     if not block(syncs, (), grace_s):
+        scopes = [session.scopes.root, *session.scopes.known()]
         session.scopes.cancel_all("its run was cancelled")
         session.interrupts.cancel_left_work("its run was cancelled")
+        # A write that has not begun is then as if the script had stopped before it.
+        for scope in scopes:
+            session.failures.tell_raised(scope.id)
     # A cancel that the script has not seen must not stop the uploads.
     if session.scopes.root.reason:
         session.scopes.replace_root(session.scopes.root)
@@ -71,6 +78,11 @@ def _keep(context: Context, arrays: dict[str, Any]) -> None:
     # By the identity of the array, so that two names for one stay so.
     tensors: dict[int, Tensor] = {}
     checks = {}
+    staying = (x for x in kept if x not in arrays or kept._has_other(x, arrays[x], only_own=True))
+    room = limits.KEPT_TENSORS - len(list(staying))
+    if len(arrays) > room:
+        _say(f"only the largest {room} of {len(arrays)} arrays are kept, which is the limit")
+        arrays = dict(heapq.nlargest(room, arrays.items(), key=lambda item: item[1].nbytes))
     for name, value in arrays.items():
         try:
             if id(value) not in tensors:
@@ -96,6 +108,11 @@ def _keep(context: Context, arrays: dict[str, Any]) -> None:
             _say(f"{name} is kept, but reading it raises: {failure.message}")
             continue
         del chosen[name]
+    for name in [x for x in chosen if kept._has_other(x, chosen[x], only_own=True)]:
+        with contextlib.suppress(WorkerLostError):
+            key = name[: limits.NAME_LENGTH - len(_EARLIER)] + _EARLIER
+            kept[key] = kept[name]
+            _say(f"the variable {name} is kept, and what the script had kept so is now {key!r}")
     kept.update(chosen)
 
 

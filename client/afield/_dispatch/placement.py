@@ -45,5 +45,6 @@ def require_one_context(devices: Sequence[Device]) -> None:
     if len(sessions) > 1:
         raise WrongContextError(
             f"an op cannot mix contexts {' and '.join(session.name for session in sessions)}. "
-            "Move the values with af.asarray(x.numpy(), device=...)."
+            "Move the values with af.asarray(x.numpy(), device=...). Each af.connect() opens "
+            "another context, unless it is given the name= of one that is open."
         )

@@ -124,11 +124,13 @@ class Plan:
         cost_ns = self.definition.cost_ns
         self.after = self.stream.flush if cost_ns > _URGENT_NS else None
         if self.stream.pacer and cost_ns > pacer.LEAST_NS:
-            is_fusable = op.family is Family.ELEMENTWISE and op.effect is Effect.FRESH
-            may_end = not is_fusable or bytecode.ends_an_expression(caller)
-            self.after = functools.partial(
-                self.stream.pacer.note, cost_ns, bool(self.after), may_end
+            is_fusable = op.family is Family.ELEMENTWISE or op.effect in (
+                Effect.UPDATE,
+                Effect.ASSIGN,
             )
+            is_last = op.effect is not Effect.FRESH or bytecode.ends_an_expression(caller)
+            told = cost_ns, bool(self.after), is_fusable, is_last
+            self.after = functools.partial(self.stream.pacer.note, *told)
         is_awaited = inference.specs is None or op.checked or op.outlives
         self.is_plain = len(specs) == 1 and not (inference.is_several or is_awaited)
         # Where the worker keeps its definition, or 0. Only the stream's packer touches it.

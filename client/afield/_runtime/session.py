@@ -65,6 +65,9 @@ class Session:
         stream.worker.devices.extend(Device(self, stream, i) for i in range(len(info.devices)))
         return stream
 
+    def running_streams(self) -> list[WorkerStream]:
+        return self.workers.running
+
     def on_start(self, stream: WorkerStream) -> None:
         if profiler := self.profiler:
             profiler.add_stream(stream)

@@ -226,7 +226,7 @@ class NamedContext(_message.Message):
     def __init__(self, name: _Optional[str] = ..., generation: _Optional[int] = ..., context_id: _Optional[int] = ..., client: _Optional[str] = ..., is_held: bool = ..., is_busy: bool = ..., tensors: _Optional[_Iterable[_Union[_stream_pb2.KeptTensor, _Mapping]]] = ..., run: _Optional[_Union[Run, _Mapping]] = ..., usage: _Optional[_Union[_stream_pb2.Usage, _Mapping]] = ...) -> None: ...
 
 class NameOrder(_message.Message):
-    __slots__ = ("name", "action", "generation", "reason", "tensors")
+    __slots__ = ("name", "action", "generation", "reason", "tensors", "run", "kills")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         LOOK: _ClassVar[NameOrder.Action]
@@ -246,12 +246,16 @@ class NameOrder(_message.Message):
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    KILLS_FIELD_NUMBER: _ClassVar[int]
     name: str
     action: NameOrder.Action
     generation: int
     reason: str
     tensors: _containers.RepeatedCompositeFieldContainer[_stream_pb2.KeptTensor]
-    def __init__(self, name: _Optional[str] = ..., action: _Optional[_Union[NameOrder.Action, str]] = ..., generation: _Optional[int] = ..., reason: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[_stream_pb2.KeptTensor, _Mapping]]] = ...) -> None: ...
+    run: int
+    kills: bool
+    def __init__(self, name: _Optional[str] = ..., action: _Optional[_Union[NameOrder.Action, str]] = ..., generation: _Optional[int] = ..., reason: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[_stream_pb2.KeptTensor, _Mapping]]] = ..., run: _Optional[int] = ..., kills: bool = ...) -> None: ...
 
 class OrderReply(_message.Message):
     __slots__ = ("parts", "unconfirmed", "context_id")

@@ -50,6 +50,8 @@ OPTIONS = {
 def request_for(
     script: str, arguments: Sequence[str], name: str | None, *, detach: bool
 ) -> pb.RunRequest:
+    if name and not limits.is_context_name(name):
+        raise click.UsageError(f"a name is {limits.CONTEXT_NAME_RULE}, not {name!r}")
     path = Path(script).expanduser()
     script_name, files = script_files.pack(path, _say)
     stem = re.sub(r"\W+", "-", path.stem, flags=re.ASCII).strip("-")[:40] or "run"
@@ -75,17 +77,19 @@ def start(cluster: Cluster, request: pb.RunRequest) -> int:
     if request.run.is_detached:
         run = cluster.ask("StartRun", request, timeout_s)
         click.echo(f"Started {run.script} as {run.name!r} on {run.worker_name}. To see its output:")
-        click.echo(f"  {cluster.command('logs', run.name)} --follow")
+        click.echo(f"  {cluster.command('logs', run.name, '--follow')}")
         return 0
     owner = _Owner(cluster)
     run = cluster.ask("StartRun", request, timeout_s)
     threading.Thread(target=owner.attend, args=(run,), daemon=True).start()
     try:
         run = _print_output(cluster, run, follow=True, is_owner=True)
-    except BrokenPipeError:
-        # As `python SCRIPT | head` would end.
-        owner.cancel(run, "its output was closed")
+    except AfieldError:
         raise
+    except OSError:
+        # A closed pipe or terminal, or a full disk.
+        owner.cancel(run, "its output was closed")
+        raise SystemExit(1) from None
     if run.is_unnamed:
         with contextlib.suppress(AfieldError):
             cluster.ask("ReadRun", _query(run, is_last=True))
@@ -125,7 +129,7 @@ class _Owner:
     """
 
     def __init__(self, cluster: Cluster) -> None:
-        self._cluster, self._count = cluster, 0
+        self._cluster, self._interrupts = cluster, 0
         self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
         for name in _STOPS:
             # Under `nohup`, a hang-up stays ignored.
@@ -134,6 +138,7 @@ class _Owner:
                 signal.signal(number, self._on_signal)
 
     def attend(self, run: pb.Run) -> None:
+        """A second Ctrl-C kills the run. Other signals can come twice with no such meaning."""
         while True:
             with contextlib.suppress(AfieldError):
                 try:
@@ -142,16 +147,17 @@ class _Owner:
                     self._cluster.ask("ReadRun", _query(run, is_owner=True, is_heartbeat=True))
                     continue
                 how = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
-                self.cancel(run, f"it was cancelled with {how}")
+                self.cancel(run, f"it was cancelled with {how}", kills=self._interrupts > 1)
 
-    def cancel(self, run: pb.Run, reason: str) -> None:
+    def cancel(self, run: pb.Run, reason: str, *, kills: bool = False) -> None:
         order = pb.NameOrder(name=run.name, action=pb.NameOrder.CANCEL, reason=reason)
+        order.run, order.kills = run.id, kills
         self._cluster.ask_patiently("Order", order, limits.TAKING_A_NAME_S)
 
     def _on_signal(self, number: int, _: object) -> None:
-        """The first cancels the run, and the second kills it. A third does not wait for that."""
-        self._count += 1
-        if self._count > 2:
+        self._interrupts += number == signal.SIGINT
+        # The cluster may be out of reach.
+        if self._interrupts > 2:
             raise KeyboardInterrupt
         self._signals.put(number)
 

@@ -3,8 +3,10 @@
 import ast
 import io
 import os
+import re
 import warnings
 import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -57,7 +59,8 @@ class _Bundle:
         self._script, self._rules = script, _IgnoreRules(script)
         self.files: dict[str, bytes] = {}
         self.ignored: set[str] = set()
-        self._imported: set[str] = set()
+        # By the module or folder beside the script: what its files import.
+        self._imports: defaultdict[str, set[str]] = defaultdict(set)
         self._entries = self._bytes = 0
 
     def gather(self) -> None:
@@ -66,15 +69,22 @@ class _Bundle:
         modules, folders = self._list(self._script.parent)
         for module in modules:
             self._add(module)
-        while wanted := [x for x in folders if x.name in self._imported or _has(x, "__init__.py")]:
+        while True:
+            imported = set[str]().union(*self._imports.values())
+            if not (wanted := [x for x in folders if x.name in imported or _has(x, "__init__.py")]):
+                return
             folders = [folder for folder in folders if folder not in wanted]
             for folder in wanted:
                 for module in self._walk(folder, frozenset()):
                     self._add(module)
 
     def missed(self) -> list[str]:
-        """What is ignored, although the files that are sent import it."""
-        return sorted(x for x in self.ignored if x.removesuffix(".py") in self._imported)
+        """What is ignored, although the script imports it, or one of its modules does."""
+        needed, found = set[str](), {self._script.name.removesuffix(".py")}
+        while found:
+            needed |= found
+            found = set[str]().union(*(self._imports[name] for name in found)) - needed
+        return sorted(x for x in self.ignored if x.removesuffix(".py") in needed)
 
     def _walk(self, folder: Path, above: frozenset[Path]) -> Iterator[Path]:
         if (real := folder.resolve()) not in above:
@@ -114,7 +124,7 @@ class _Bundle:
             limit = format_size(limits.SCRIPT_BYTES)
             raise self._too_much(f"more than the limit of {limit} of code, once {name} is counted")
         self.files[name] = source = path.read_bytes()
-        self._imported |= _imported_by(source)
+        self._imports[name.partition("/")[0].removesuffix(".py")] |= _imported_by(source)
 
     def _too_much(self, what: str) -> SettingsError:
         return SettingsError(
@@ -136,6 +146,10 @@ def _imported_by(source: bytes) -> set[str]:
         return set()
     names = [x.name for node in nodes if isinstance(node, ast.Import) for x in node.names]
     names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    if b"sys.path" in source:
+        # As in `sys.path.insert(0, here / "src")`.
+        texts = (node.value for node in nodes if isinstance(node, ast.Constant))
+        names += [re.sub(r"^\.?/|/.*", "", text) for text in texts if isinstance(text, str)]
     return {name.partition(".")[0] for name in names}
 
 

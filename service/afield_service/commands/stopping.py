@@ -27,7 +27,12 @@ def cancel(cluster: Cluster, typed: str, reason: str) -> None:
         return
     run = runs.latest(reply.parts)
     run = run if run and run.state == pb.Run.RUNNING else None
+    if not (run or reply.context_id or reply.unconfirmed or any(x.is_busy for x in reply.parts)):
+        click.echo(f"Nothing is running under {found!r}.")
+        return
     order = pb.NameOrder(name=found, action=pb.NameOrder.CANCEL)
+    if run:
+        order.run, order.kills = run.id, bool(run.reason)
     order.reason = f"it was {why}" if run else f"the work was {why}"
     if unconfirmed := cluster.ask("Order", order, limits.TAKING_A_NAME_S).unconfirmed:
         raise ClusterUnreachableError(
@@ -63,7 +68,7 @@ def _find(cluster: Cluster, typed: str) -> tuple[int | str, pb.OrderReply]:
             if not context.name:
                 return context.id, pb.OrderReply()
             name = context.name
-    if limits.is_name(name):
+    if limits.is_context_name(name):
         reply = cluster.ask("Order", pb.NameOrder(name=name), limits.TAKING_A_NAME_S)
         if reply.parts or reply.context_id or reply.unconfirmed:
             return name, reply

@@ -79,9 +79,9 @@ class Cluster:
         here = stop_commands.reachable(self.address, Address.parse(LOCAL))
         return stop_commands.commands(here, self.access, self.files)
 
-    def command(self, verb: str, name: str) -> str:
+    def command(self, verb: str, name: str, *more: str) -> str:
         """A command line for this cluster, to suggest."""
-        return stop_commands.command(verb, name, self.address, self.access, self.files)
+        return stop_commands.command(verb, name, self.address, self.access, self.files, *more)
 
     def ask(self, method: str, request: object, timeout_s: float = CALL_TIMEOUT_S) -> Any:
         try:

@@ -110,10 +110,9 @@ class NamedContexts:
                 reply.unconfirmed[:] = (await self._gather(order, _ORDER_PATIENCE_S)).unconfirmed
                 self.holders.forget_lost(name)
         elif action != pb.NameOrder.LOOK:
-            run = runs.latest(reply.parts)
-            # A script cancels its own work, once it has kept what it can.
-            is_for_run = action == pb.NameOrder.CANCEL and run and run.state == pb.Run.RUNNING
-            among = [run.worker] if run and is_for_run else None
+            among = (
+                [x.run.worker for x in reply.parts if x.run.id == order.run] if order.run else None
+            )
             told = await self._gather(order, _ORDER_PATIENCE_S, among)
             reply.unconfirmed[:] = told.unconfirmed
         return reply
@@ -155,6 +154,8 @@ class NamedContexts:
         """The worker of the name's last run, whose output this replaces, or else the first."""
         earlier = runs.latest(parts) or pb.Run()
         willing = [info for info in self._membership.workers if info.allows_code]
+        if not self._membership.workers:
+            raise ResourceExhaustedError("the cluster has no worker. See `afield status`.")
         if not willing:
             raise ResourceExhaustedError(
                 "no worker of this cluster runs its clients' Python. Start one with --allow-code."
@@ -162,8 +163,8 @@ class NamedContexts:
         return min(willing, key=lambda info: (info.incarnation != earlier.worker, info.name))
 
     def _locked(self, name: str) -> asyncio.Lock:
-        if not limits.is_name(name):
-            raise ProtocolError(f"a name is {limits.NAME_RULE}")
+        if not limits.is_context_name(name):
+            raise ProtocolError(f"a name is {limits.CONTEXT_NAME_RULE}")
         return self._locks.setdefault(name, asyncio.Lock())
 
     def _begin_generation(self, name: str, parts: Iterable[pb.NamedContext], why: str) -> int:

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 from collections.abc import Awaitable, Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from afield_proto.endpoint.address import Address
 from afield_service.config.settings import CoordinatorSettings, SettingsError, WorkerSettings
@@ -17,6 +17,8 @@ class WorkerGroup(Protocol):
     size: int
     # This host, as the workers call it.
     host: str
+    # Whether `start` can be called again for a worker that has ended.
+    can_restart: bool
 
     def start(self, index: int, settings: WorkerSettings, log_level: str) -> Awaitable[str]:
         """Start one worker. The result comes if it ends, and says how."""
@@ -30,9 +32,12 @@ async def serve(
     worker_settings: WorkerSettings,
     log_level: str,
     on_ready: Callable[[Address], None],
-    until: Callable[[Coordinator, Address], Awaitable[None]] | None = None,
+    until: Callable[[Coordinator, Address, Callable[[], int]], Awaitable[None]] | None = None,
 ) -> None:
-    """Run the cluster until SIGTERM or Ctrl-C, or until `until` returns."""
+    """Run the cluster until SIGTERM or Ctrl-C, or until `until` returns.
+
+    That is given a function which starts again the workers that have ended, and counts them.
+    """
     stop = daemon.stop_signal()
     async with daemon.running(coordinator_settings) as (coordinator, address):
         listen = coordinator_settings.listen
@@ -41,22 +46,30 @@ async def serve(
             access = worker_settings.access.with_certificates()
             worker_settings = dataclasses.replace(worker_settings, access=access)
         digits = len(str(group.size - 1))
-        endings = []
-        for index in range(group.size):
+
+        def start(index: int) -> asyncio.Future[str]:
             name = f"worker-{index:0{digits}}"
             own = Address(f"{listen.host}-{index}" if listen.is_socket else listen.host, 0)
             settings = dataclasses.replace(
                 worker_settings, coordinator=nearby, listen=own, name=name
             )
-            endings.append(asyncio.ensure_future(group.start(index, settings, log_level)))
+            return asyncio.ensure_future(group.start(index, settings, log_level))
 
+        def restart() -> int:
+            ended = [i for i, ending in enumerate(endings) if ending.done() and group.can_restart]
+            for index in ended:
+                endings[index] = start(index)
+            return len(ended)
+
+        endings = [start(index) for index in range(group.size)]
         joined = asyncio.create_task(coordinator.until_joined(group.size))
         stopped = asyncio.create_task(stop.wait())
-        await asyncio.wait([joined, stopped, *endings], return_when=asyncio.FIRST_COMPLETED)
+        awaited: list[asyncio.Future[Any]] = [joined, stopped, *endings]
+        await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
         if joined.done():
             on_ready(address)
             if until:
-                supervisor = asyncio.ensure_future(until(coordinator, nearby))
+                supervisor = asyncio.ensure_future(until(coordinator, nearby, restart))
                 supervisor.add_done_callback(lambda _: stop.set())
         elif not stop.is_set():
             how = next(ending for ending in endings if ending.done()).result()

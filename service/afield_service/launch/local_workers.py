@@ -23,12 +23,15 @@ class LocalWorkers:
     """
 
     host = "localhost"
+    can_restart = True
 
     def __init__(self, children: list[subprocess.Popen[bytes]]) -> None:
         self._children, self.size = children, len(children)
         self._endings: list[asyncio.Future[str]] = []
 
     def start(self, index: int, settings: "WorkerSettings", log_level: str) -> Awaitable[str]:
+        if self._children[index].returncode is not None:
+            self._children[index] = _new_child()
         child, ending = self._children[index], asyncio.get_running_loop().create_future()
         assert child.stdin
         with contextlib.suppress(BrokenPipeError):
@@ -52,19 +55,21 @@ def reserve(count: int) -> Iterator[LocalWorkers]:
     Each ends when its standard input does, so none outlives this process. They get a process group
     of their own, which keeps a terminal's Ctrl-C from reaching them out of turn.
     """
-    command = [sys.executable, "-P", "-m", "afield_service.launch.child"]
     children: list[subprocess.Popen[bytes]] = []
     try:
         for _ in range(count):
-            children.append(
-                subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, process_group=0)
-            )
+            children.append(_new_child())
         yield LocalWorkers(children)
     finally:
         for child in children:
             child.kill()
         for child in children:
             child.wait()
+
+
+def _new_child() -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-P", "-m", "afield_service.launch.child"]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, process_group=0)
 
 
 def when_stdin_closes(action: Callable[[], object]) -> None:

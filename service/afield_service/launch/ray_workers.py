@@ -79,6 +79,8 @@ class AfieldWorker:
 class RayWorkers:
     """A WorkerGroup of Ray actors in one placement group, which only the event loop uses."""
 
+    can_restart = False
+
     def __init__(self, size: int, settings: RaySettings) -> None:
         self.size, self._settings = size, settings
         self._group = _place(size, settings)

@@ -121,8 +121,9 @@ def _have_saved(record: BinaryIO, pid: int, path: Path) -> int:
             request.unlink(missing_ok=True)
             reply.unlink(missing_ok=True)
     if "error" in outcome:
+        cause = str(outcome["error"]).rstrip(".")
         raise SettingsError(
-            f"the warm cluster did not save its variables to {path}: {outcome['error']}. It was "
+            f"the warm cluster did not save its variables to {path}: {cause}. It was "
             "not ended. Try again, or discard them with `afield down`."
         )
     return int(outcome["variables"])

@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -32,6 +33,7 @@ _LAST_CALL_S = 1.0
 # For the client that started it, however short the idle timeout is.
 _FIRST_CALL_S = 10.0
 _NAMES_LISTED = 50
+_MOST_RESTARTS = 100
 
 
 def is_detached() -> bool:
@@ -51,16 +53,21 @@ class WarmSupervisor:
     settings: WorkerSettings
     idle_timeout_s: float
 
-    async def supervise(self, coordinator: "Coordinator", address: Address) -> None:
+    async def supervise(
+        self, coordinator: "Coordinator", address: Address, restart: Callable[[], int]
+    ) -> None:
         """Returns when the cluster should end."""
         files, published_at = _ClusterFiles(self._record(address), coordinator), time.monotonic()
         os.close(int(os.environ.pop(START_LOCK)))
-        listed_at = published_at
+        listed_at, restarts = published_at, 0
         try:
             while time.monotonic() - listed_at < _LAST_CALL_S or not coordinator.idle_s:
                 await asyncio.sleep(_WATCH_S)
                 try:
                     await files.poll()
+                    # A new cluster cannot take the place of one that keeps names.
+                    if coordinator.named_contexts.holders.names and restarts < _MOST_RESTARTS:
+                        restarts += restart()
                 except Exception:
                     # Ending the cluster would lose what it holds.
                     _log.exception("the warm cluster cannot attend to its files")

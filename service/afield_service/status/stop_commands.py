@@ -30,11 +30,16 @@ def commands(
 
 
 def command(
-    verb: str, name: str, address: Address, access: Access, files: Iterable[tuple[str, str]]
+    verb: str,
+    name: str,
+    address: Address,
+    access: Access,
+    files: Iterable[tuple[str, str]],
+    *more: str,
 ) -> str:
     flags = ["--address", str(address), *itertools.chain(*files)]
     flags += [] if access.tls else ["--no-tls"]
-    return shlex.join(["afield", verb, name, *flags])
+    return shlex.join(["afield", verb, name, *flags, *more])
 
 
 def for_page(coordinator: Address, access: Access, host_header: str) -> dict[str, object]:

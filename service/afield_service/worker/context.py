@@ -33,7 +33,7 @@ class WorkerContext:
     """One client's context on this worker: its tensors, streams, scopes and executor thread.
 
     It starts afield-executor. afield-stream, afield-call and afield-registration call the rest, and
-    `_lock` only lets the first `end` or `dismiss_client` win.
+    `_lock` lets the first `end` or `dismiss_client` win, and orders that against the hand-over.
     """
 
     def __init__(
@@ -144,16 +144,21 @@ class WorkerContext:
             self.dismissal = why.anew()
             self._streams.lose_client()
             self._bequeathed_ids = self._kept.ids
+            if not self._predecessor:
+                self._skip_needless_work()
+        self._batches.close()
+
+    def _skip_needless_work(self) -> None:
+        """Only once the store is its own: an earlier client has used the same ids."""
         # In this order, an op that ends meanwhile is in both and not in neither.
         unfinished, arrays = list(self._executor.unfinished()), self.store.arrays.copy()
-        work = KeptWork(unfinished, arrays, self._bequeathed_ids)
+        work = KeptWork(unfinished, arrays, self._bequeathed_ids or ())
         reason = "its client was gone, and it was not kept"
         if work.has_ops:
             self._batches.abandoned.update(dict.fromkeys(work.needless, reason))
             self._streams.wake()
         else:
             self.scopes.cancel_all(CancelledError(reason))
-        self._batches.close()
 
     def end(self, why: AfieldError) -> None:
         """Stop its work, and free the tensors that are not kept."""
@@ -194,8 +199,11 @@ class WorkerContext:
         try:
             if self._predecessor:
                 self._predecessor._thread.join()
+            with self._lock:
+                self.store.keep_only(self._inherited_ids)
+                if self._predecessor and self.dismissal:
+                    self._skip_needless_work()
                 self._predecessor = None
-            self.store.keep_only(self._inherited_ids)
             self._executor.serve()
             self._streams.take_leave()
         except Exception as error:

@@ -108,15 +108,14 @@ class NamedContexts:
                     removed = among(part.kept.entries, order.tensors)
                     part.kept.change(KeptTensor(key=entry.key) for entry in removed)
                     self._free_if_done(order.name, part)
+        elif part and action == pb.NameOrder.CANCEL and order.run:
+            # Its script is given the time to keep what it has, and then cancels the rest.
+            if (run := part.run) and run.id == order.run:
+                (run.kill if order.kills else run.cancel)(order.reason)
         elif part and action != pb.NameOrder.LOOK:
-            is_for_all = action == pb.NameOrder.CANCEL
-            if is_for_all and part.run and part.run.is_running:
-                # Its script is given the time to keep what it has, and then cancels the rest.
-                part.run.cancel(order.reason)
-            else:
-                for context in part.contexts.copy():
-                    if is_for_all or context.dismissal:
-                        context.scopes.cancel_all(CancelledError(order.reason))
+            for context in part.contexts.copy():
+                if action == pb.NameOrder.CANCEL or context.dismissal:
+                    context.scopes.cancel_all(CancelledError(order.reason))
         return self._describe(order.name)
 
     def discard_all(self, why: AfieldError) -> None:

@@ -149,6 +149,17 @@ def test_queued_work_on_kept_tensors_runs_on_and_the_rest_does_not(
     assert connect().kept["twice"][:3].tolist() == [6, 0, 6]
 
 
+def test_a_write_reaches_a_kept_view_that_a_traced_function_has_yet_to_give(connect, tmp_path):
+    with connect() as context:
+        x, head = af.zeros(4), af.function(lambda a: a[:2])
+        held_until(tmp_path / "go")
+        context.kept["y"] = head(x)
+        x += af.ones(4) * 2
+    kept = connect().kept
+    (tmp_path / "go").touch()
+    assert kept["y"].tolist() == [2, 2]
+
+
 def test_an_endless_loop_of_writes_to_what_is_not_kept_ends_with_its_client(connect):
     with connect() as context:
         context.kept["x"] = af.ones(2).wait()
@@ -190,6 +201,9 @@ def test_the_same_name_in_one_process_is_the_same_context(connect, cluster):
     assert all(each.result(30) is first for each in racing)
     with af.connect(cluster.address):
         assert connect() is first
+        assert (
+            af.connect(cluster.address.replace("127.0.0.1", "localhost"), name=first.name) is first
+        )
         assert (x + af.ones(2)).tolist() == [2, 2]
 
 
@@ -233,5 +247,6 @@ def test_mistakes_name_their_cause(connect, cluster):
             context.kept["x"] = af.ones(1)
         context.kept["array"] = np.ones(1)
     assert list(context.kept) == ["weights", "array"]
-    with pytest.raises(ValueError, match="a name is text"):
-        af.connect(cluster.address, name=" heat")
+    for name in (" heat", "-x", ""):
+        with pytest.raises(ValueError, match="a name is text"):
+            af.connect(cluster.address, name=name)

@@ -51,6 +51,9 @@ class StreamOwner(Protocol):
     # Whether this process may use the workers' sockets and shared memory, where it can reach them.
     may_share: bool
 
+    def running_streams(self) -> list[WorkerStream]:
+        """Those of the context that have been used, and have not failed."""
+
     def on_start(self, stream: WorkerStream) -> None:
         """Called on the user's thread, before the stream's first op is queued."""
 
@@ -92,7 +95,7 @@ class WorkerStream:
         self.queue_limit = -1
         # Of the arrays that have been queued since the program last waited for all to be packed.
         self._unpaced_bytes = 0
-        self.pacer = Pacer(self) if owner.lease.run else None
+        self.pacer = Pacer(self, owner.running_streams) if owner.lease.run else None
 
         self._pending: dict[int, Request] = {}
         # Answered once it is known whether the worker can map this process's memory.

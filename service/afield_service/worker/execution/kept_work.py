@@ -28,7 +28,7 @@ class KeptWork:
                     for result in each.results:
                         self._storages.setdefault(result, source)
             elif each.summary and each.summary.is_call:
-                returned |= self._of(each.results)
+                returned |= self._of([*each.results, *each.operands])
 
         # Whether anything but views is needed, and the results that are not.
         self.has_ops = False

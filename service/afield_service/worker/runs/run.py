@@ -1,16 +1,13 @@
 """Starts a script's process, collects its output, and stops it with all of its children."""
 
 import contextlib
-import io
 import json
 import math
 import os
-import shutil
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import zipfile
@@ -19,11 +16,12 @@ from pathlib import Path
 from typing import IO
 
 from afield_core.errors import ProtocolError, ResourceExhaustedError
-from afield_proto import limits, runs
+from afield_proto import runs
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_proto.watchdog import Watchdog
 from afield_service.config.settings import WorkerSettings
 from afield_service.worker.runs.output import Output
+from afield_service.worker.runs.script_folder import ScriptFolder
 
 _TICK_S = 0.05
 _LONGEST_WAIT_S = 5.0
@@ -94,10 +92,8 @@ class Run:
         return answer
 
     def cancel(self, reason: str) -> None:
-        """As Ctrl-C in its terminal would. A second cancel kills it."""
-        if self._cancel:
-            self.kill(reason)
-        elif self.is_running:
+        """As Ctrl-C in its terminal would. It is safe to repeat."""
+        if self.is_running and not self._cancel:
             self._cancel = time.monotonic(), reason
             self._signal(signal.SIGINT)
 
@@ -109,22 +105,20 @@ class Run:
     def _start(
         self, request: pb.RunRequest, settings: WorkerSettings, stack: contextlib.ExitStack
     ) -> None:
-        folder = Path(tempfile.mkdtemp(prefix="afield-run-"))
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        with zipfile.ZipFile(io.BytesIO(request.files)) as archive:
-            if sum(each.file_size for each in archive.infolist()) > limits.SCRIPT_BYTES:
-                raise ValueError("its files are too large")
-            archive.extractall(folder / "code")
+        folder = ScriptFolder(request.files, request.folder, self._say)
+        stack.callback(folder.remove)
         self._control, theirs = socket.socketpair()
         stack.enter_context(self._control)
         self._control.setblocking(False)
         run = request.run
         membership = runs.Membership(run.id, run.name, request.address, os.getpid())
         self._mark = f"{runs.VARIABLE}={membership.encode()}".encode()
-        environment = _client_environment(settings, folder) | {runs.VARIABLE: membership.encode()}
+        environment = _client_environment(settings, folder.secrets) | {
+            runs.VARIABLE: membership.encode()
+        }
         options = {"control": theirs.fileno(), "keeps": not run.is_unnamed}
         command = [sys.executable, "-P", "-u", "-m", "afield_service.worker.runs.script_main"]
-        command += [json.dumps(options), str(folder / "code" / run.script)]
+        command += [json.dumps(options), str(folder.code / run.script)]
         with theirs:
             self._process = subprocess.Popen(
                 [*command, *map(os.fsdecode, request.arguments)],
@@ -136,7 +130,7 @@ class Run:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        stack.callback(Watchdog(-self._process.pid, "KILL", str(folder)).dismiss)
+        stack.callback(Watchdog(-self._process.pid, "KILL", str(folder.secrets)).dismiss)
 
     def _watch(self) -> None:
         pumps = [
@@ -172,12 +166,11 @@ class Run:
     def _tick(self, now: float) -> None:
         if self._is_forsaken(now):
             self._output.lose_owner()
-            if not self._cancel:
-                silence = f"{runs.OWNER_SILENCE_S:g} s"
-                self.cancel(f"`afield run` was silent for {silence}, and had no --detach")
+            silence = f"{runs.OWNER_SILENCE_S:g} s"
+            self.cancel(f"`afield run` was silent for {silence}, and had no --detach")
         age_s = now - self._cancel[0] if self._cancel else -math.inf
         if age_s > _UNWINDING_S:
-            # Any byte asks it to keep its arrays now, and it answers with one when it begins.
+            # Any byte asks it to keep its arrays and end. It answers with one, if it can.
             with contextlib.suppress(OSError):
                 if not self._was_hurried:
                     self._was_hurried = True
@@ -185,6 +178,9 @@ class Run:
                 self._is_keeping |= bool(self._control.recv(1))
             if age_s > _UNWINDING_S + (_KEEPING_S if self._is_keeping else _BEGINNING_S):
                 self._signal(signal.SIGKILL)
+
+    def _say(self, line: str) -> None:
+        self._output.add(os.fsencode(f"afield: {line}\n"), is_error=True)
 
     def _pump(self, pipe: IO[bytes], is_error: bool) -> None:
         with pipe:
