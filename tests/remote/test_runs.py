@@ -455,6 +455,17 @@ def test_a_run_ends_with_its_worker_and_says_so(daemons):
     assert "was lost with its worker" in afield("logs", "heat", env=env).stderr
 
 
+def test_a_cluster_that_is_shut_down_leaves_nothing_of_a_run(daemons):
+    cluster = daemons.up("--allow-code")
+    source = WAIT + "    import os\n    print('at', os.getpid(), __file__)\n    wait()"
+    pid, path = (
+        run(daemons, source, "--address", cluster.address).expect(r"at (\d+) (.*)\nw").groups()
+    )
+    cluster.terminate()
+    assert cluster.wait(30) == 0
+    assert not is_running(int(pid)) and not Path(path).parents[1].exists()
+
+
 def test_a_script_joins_a_cluster_that_has_certificates_of_its_own(daemons, tmp_path):
     authority, flags = trustme.CA(), []
     issued = authority.issue_cert("127.0.0.1")

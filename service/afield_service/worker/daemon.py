@@ -83,6 +83,7 @@ class RunningWorker:
             self._server.stop(None)
             raise SettingsError(str(error)) if isinstance(error, AfieldError) else error
         self._registration.leave()
+        self._worker.named_contexts.end_runs(_FAREWELL_S)
         self._registering.join(_FAREWELL_S)
         self._worker.runtime.close()
 

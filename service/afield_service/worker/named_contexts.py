@@ -122,6 +122,14 @@ class NamedContexts:
         for name in self._parts.copy():
             self._discard(name, math.inf, why)
 
+    def end_runs(self, timeout_s: float) -> None:
+        """Before the worker exits, so that they leave no child and no folder behind."""
+        runs = [part.run for part in self._parts.copy().values() if part.run]
+        for run in runs:
+            run.kill("its worker was shut down")
+        for run in runs:
+            run.has_ended.wait(timeout_s / len(runs))
+
     def start_run(self, request: pb.RunRequest) -> pb.Run:
         name = request.run.name
         run = Run(request, self._runtime.settings, functools.partial(self._note_end, name))

@@ -54,7 +54,7 @@ class Run:
         self._ended_at: float | None = None
         self._cancel: tuple[float, str] | None = None
         self._was_hurried = self._is_keeping = self.is_forgotten = False
-        self._was_read = threading.Event()
+        self._was_read, self.has_ended = threading.Event(), threading.Event()
         with contextlib.ExitStack() as stack:
             try:
                 self._start(request, settings, stack)
@@ -148,6 +148,7 @@ class Run:
         self._cleanup.close()
         self._ended_at = time.monotonic()
         self._output.complete()
+        self.has_ended.set()
         self._on_change(self)
         if self._asked.is_unnamed:
             while not (self._was_read.wait(_TICK_S) or self._is_forsaken(time.monotonic())):
