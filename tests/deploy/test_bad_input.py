@@ -40,11 +40,12 @@ def test_every_mistyped_value_is_named_as_a_flag_and_as_a_variable():
     checked = [(name, flag) for name, flag in FLAGS if refuses(flag)]
     assert {"--listen", "--memory-limit", "--allow-code"} <= {flag.opts[0] for _, flag in checked}
     for name, flag in checked:
-        command = [name, "1"] if name in ("cancel", "close") else [name]
-        line = complaint(*command, env={flag.envvar: TYPO})
-        assert flag.envvar in line and "1o:x" in line and line.isprintable()
+        given = ["1" for x in main.commands[name].params if isinstance(x, click.Argument)]
+        if flag.envvar:
+            line = complaint(name, *given, env={flag.envvar: TYPO})
+            assert flag.envvar in line and "1o:x" in line and line.isprintable()
         if not flag.is_flag:
-            line = complaint(*command, flag.opts[0], TYPO)
+            line = complaint(name, flag.opts[0], TYPO, *given)
             assert flag.opts[0] in line and "1o:x" in line and line.isprintable()
 
 

@@ -115,13 +115,8 @@ def connect(
     run = runs.Membership.own()
     if run and address and address.strip() in (_variable("address"), run.address):
         # The script joins the cluster that it runs on, as that is.
-        address, token, remote_python, worker_flags, ray_flags = (
-            _variable("address"),
-            None,
-            None,
-            {},
-            {},
-        )
+        address, token, remote_python = _variable("address"), None, None
+        worker_flags, ray_flags = {}, {}
         cluster_s = cluster_s or _DEADLINE_IN_A_RUN_S
         if run.is_script and name in (None, run.name):
             options = options._replace(name=run.name, run=run.run)
@@ -140,10 +135,10 @@ def connect(
             access = Access(Access.load(token).token or tokens.new(), uses_tls)
             return _on_private_cluster(options, access, worker_flags | ray_flags, direct, deadlines)
         if is_ssh(address):
-            if token or direct or any(files.values()):
+            if token or any(files.values()):
                 raise ValueError(
-                    "with an ssh:// address, leave out token, direct and the certificates: all "
-                    "goes through SSH, which also brings the cluster's token"
+                    "with an ssh:// address, leave out the token and the certificates: SSH brings "
+                    "the cluster's own"
                 )
             target = SshAddress.parse(address)
             python = os.fspath(remote_python) if remote_python else _variable("remote_python")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
@@ -115,9 +116,11 @@ class Kept(MutableMapping[str, Tensor]):
                     words: tuple[int, ...] = pb.ALIAS, entry.id, tensor._id
                     if old and old.entry.worker == entry.worker:
                         words += (-old.entry.id,)
-                    change = pb.Envelope(kept_tensors=[entry])
-                    self._items[key] = _Item(entry, tensor, tensor._id)
-                    tensor._placed.stream.put(Instruction(words, envelope=change))
+                    change = Instruction(words, envelope=pb.Envelope(kept_tensors=[entry]))
+                    item = {key: _Item(entry, tensor, tensor._id)}
+                    # One call into C, so that Ctrl-C cannot come between the two tables.
+                    steps = self._items.update, tensor._placed.stream.put
+                    list(map(operator.call, steps, (item, change)))
                 self._await_arrival(streams)
             finally:
                 self._note_moves(earlier)

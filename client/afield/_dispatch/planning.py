@@ -13,6 +13,7 @@ import numpy as np
 from afield._dispatch import bytecode, scalars, small_arrays
 from afield._dispatch.call_site import site_of
 from afield._dispatch.handle import Handle, PlacedSpec, forget_specs, placed_spec
+from afield._dispatch.recording import WRITES
 from afield._runtime.cancel_scope import CancelScope
 from afield._runtime.device import Device
 from afield._runtime.stream import pacer
@@ -124,10 +125,7 @@ class Plan:
         cost_ns = self.definition.cost_ns
         self.after = self.stream.flush if cost_ns > _URGENT_NS else None
         if self.stream.pacer and cost_ns > pacer.LEAST_NS:
-            is_fusable = op.family is Family.ELEMENTWISE or op.effect in (
-                Effect.UPDATE,
-                Effect.ASSIGN,
-            )
+            is_fusable = op.family is Family.ELEMENTWISE or op.effect in WRITES
             is_last = op.effect is not Effect.FRESH or bytecode.ends_an_expression(caller)
             told = cost_ns, bool(self.after), is_fusable, is_last
             self.after = functools.partial(self.stream.pacer.note, *told)
