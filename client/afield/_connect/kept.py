@@ -119,7 +119,7 @@ class Kept(MutableMapping[str, Tensor]):
                     change = Instruction(words, envelope=pb.Envelope(kept_tensors=[entry]))
                     item = {key: _Item(entry, tensor, tensor._id)}
                     # One call into C, so that Ctrl-C cannot come between the two tables.
-                    steps = self._items.update, tensor._placed.stream.put
+                    steps: Any = self._items.update, tensor._placed.stream.put
                     list(map(operator.call, steps, (item, change)))
                 self._await_arrival(streams)
             finally:
