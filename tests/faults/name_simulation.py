@@ -10,7 +10,6 @@ with a stand-in for `WorkerContext`. So are `NameHolders`, `Leases`, `Membership
 `Ledger` has the invariants. It knows each of the manual's `LIMITS` by its cause, and counts those.
 """
 
-import argparse
 import contextlib
 import itertools
 import types
@@ -34,8 +33,10 @@ from afield_service.coordinator.membership import Membership
 from afield_service.worker import named_contexts as worker_names
 
 if __package__:
+    from faults import simulation
     from faults.simulation import END_S, FAULTS_END_S, GRACE_S, LEASE_S, SETTLE_S, Timeline
 else:
+    import simulation
     from simulation import END_S, FAULTS_END_S, GRACE_S, LEASE_S, SETTLE_S, Timeline
 
 NAME, KEYS, HUB = "n", "xyz", "coordinator"
@@ -1055,23 +1056,16 @@ def run(seeds):
     """Gives, for each kind of event and each limit, the seeds that have it."""
     seen = defaultdict(list)
     for seed in seeds:
-        try:
-            for event in World(seed).run():
-                seen[event].append(seed)
-        except (AssertionError, AfieldError) as error:
-            replay = f"python tests/faults/name_simulation.py --seed {seed}"
-            raise AssertionError(f"seed {seed}: {error}. To see it again: {replay}") from error
+        for event in simulation.run_seed(World, seed, "name_simulation.py"):
+            seen[event].append(seed)
     return dict(seen)
 
 
+def _report(seeds):
+    for event, having in sorted(run(seeds).items()):
+        mark = "LIMIT: " * (event in LIMITS)
+        print(f"{len(having):7} seeds, first {having[0]:<6} {mark}{event}")
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("seeds", type=int, nargs="?", default=10_000)
-    parser.add_argument("--seed", type=int)
-    arguments = parser.parse_args()
-    if arguments.seed is None:
-        for event, seeds in sorted(run(range(arguments.seeds)).items()):
-            mark = "LIMIT: " * (event in LIMITS)
-            print(f"{len(seeds):7} seeds, first {seeds[0]:<6} {mark}{event}")
-    else:
-        World(arguments.seed, print).run()
+    simulation.main(World, __doc__, _report)

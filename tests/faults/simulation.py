@@ -420,22 +420,34 @@ class Client:
             coordinator.leases.end(self.id, "it was closed")
 
 
-def run(seeds):
-    for seed in seeds:
-        try:
-            World(seed).run()
-        except (AssertionError, AfieldError) as error:
-            replay = f"python tests/faults/simulation.py --seed {seed}"
-            raise AssertionError(f"seed {seed}: {error}. To see it again: {replay}") from error
+def run_seed(world, seed, script):
+    try:
+        return world(seed).run()
+    except (AssertionError, AfieldError) as error:
+        replay = f"python tests/faults/{script} --seed {seed}"
+        raise AssertionError(f"seed {seed}: {error}. To see it again: {replay}") from error
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(world, doc, report):
+    parser = argparse.ArgumentParser(description=doc.splitlines()[0])
     parser.add_argument("seeds", type=int, nargs="?", default=10_000)
     parser.add_argument("--seed", type=int)
     arguments = parser.parse_args()
     if arguments.seed is None:
-        run(range(arguments.seeds))
-        print(f"{arguments.seeds} seeds: each op ran once, nothing hung and nothing leaked")
+        report(range(arguments.seeds))
     else:
-        World(arguments.seed, print).run()
+        world(arguments.seed, print).run()
+
+
+def run(seeds):
+    for seed in seeds:
+        run_seed(World, seed, "simulation.py")
+
+
+def _report(seeds):
+    run(seeds)
+    print(f"{len(seeds)} seeds: each op ran once, nothing hung and nothing leaked")
+
+
+if __name__ == "__main__":
+    main(World, __doc__, _report)

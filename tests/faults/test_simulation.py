@@ -138,6 +138,13 @@ def plant(monkeypatch, method, right, wrong):
     monkeypatch.setattr(method, "__code__", found[method.__name__].__code__)
 
 
+def events_of(world):
+    events = []
+    for seed in range(10):
+        world(seed, events.append).run()
+    return events
+
+
 @pytest.fixture(scope="module")
 def name_events():
     return name_simulation.run(NAME_SEEDS)
@@ -148,10 +155,7 @@ def test_each_op_runs_once_and_nothing_hangs_or_leaks():
 
 
 def test_a_seed_replays_the_same_events():
-    first, second = [], []
-    for events in (first, second):
-        for seed in range(10):
-            simulation.World(seed, events.append).run()
+    first, second = events_of(simulation.World), events_of(simulation.World)
     assert first == second
     assert all(any(word in event for event in first) for word in ("crash", "cut", "cancels"))
 
@@ -168,10 +172,7 @@ def test_a_name_has_one_holder_and_loses_nothing_beyond_the_stated_limits(name_e
 
 
 def test_a_seed_replays_the_same_events_of_a_name():
-    first, second = [], []
-    for events in (first, second):
-        for seed in range(10):
-            name_simulation.World(seed, events.append).run()
+    first, second = events_of(name_simulation.World), events_of(name_simulation.World)
     assert first == second
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import heapq
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ from afield._runtime.session import Session
 from afield._runtime.waiting import block
 from afield_core.errors import WorkerLostError
 from afield_core.failure import Failure
-from afield_proto import limits
+from afield_proto import limits, notices
 from afield_proto.v1 import stream_pb2 as pb
 
 # After a cancel, the queued work has so long to finish.
@@ -117,5 +116,4 @@ def _keep(context: Context, arrays: dict[str, Any]) -> None:
 
 
 def _say(text: str) -> None:
-    with contextlib.suppress(AttributeError, OSError, ValueError):
-        print("afield:", text.partition("\n")[0], file=sys.stderr, flush=True)
+    notices.say(text.partition("\n")[0])

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Set
 from typing import TYPE_CHECKING, NamedTuple
 
 from afield._runtime import waiting
 from afield_core.errors import AfieldError
+from afield_proto.notices import say
 from afield_proto.transports.rpc import Stub
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_proto.v1 import stream_pb2
@@ -126,7 +126,7 @@ class Interrupts:
         if queued.is_complete and not queued.is_needed:
             return
         self._spared = syncs
-        _say(
+        say(
             f"{_count(queued, queued.ops)} op(s) are still queued and go on, since your tensors "
             f"{'depend' if queued.is_needed else 'may depend'} on them. Ctrl-C in a later wait, "
             f"or `afield cancel {self._session.name}`, cancels them."
@@ -136,13 +136,8 @@ class Interrupts:
 def _tell_dropped(queued: QueuedWork) -> None:
     if queued.shared_assignments or not queued.is_complete:
         count = _count(queued, queued.shared_assignments)
-        _say(f"Ctrl-C dropped {count} queued assignment(s) to shared variables.")
+        say(f"Ctrl-C dropped {count} queued assignment(s) to shared variables.")
 
 
 def _count(queued: QueuedWork, count: int) -> str:
     return str(count) if queued.is_complete else f"{count} or more"
-
-
-def _say(line: str) -> None:
-    with contextlib.suppress(OSError, ValueError):
-        print(f"afield: {line}", file=sys.stderr, flush=True)

@@ -17,6 +17,7 @@ from typing import Any
 
 from afield_core import awake
 from afield_core.errors import ClusterUnreachableError
+from afield_proto import notices
 from afield_proto.ssh import causes, release
 from afield_proto.ssh.address import SshAddress
 from afield_proto.ssh.multiplexer import Multiplexer, write_all
@@ -70,8 +71,7 @@ _LONGEST_LINE = 2**20
 
 
 def say(line: str) -> None:
-    with contextlib.suppress(AttributeError, OSError, ValueError):
-        print(f"afield: {causes.as_text(line)}", file=sys.stderr, flush=True)
+    notices.say(causes.as_text(line))
 
 
 class Login:

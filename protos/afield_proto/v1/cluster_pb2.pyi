@@ -204,11 +204,9 @@ class EvictReply(_message.Message):
     def __init__(self, unconfirmed: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class NamedContext(_message.Message):
-    __slots__ = ("name", "generation", "context_id", "client", "is_held", "is_busy", "tensors", "run", "usage")
+    __slots__ = ("name", "generation", "is_held", "is_busy", "tensors", "run", "usage")
     NAME_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
-    CONTEXT_ID_FIELD_NUMBER: _ClassVar[int]
-    CLIENT_FIELD_NUMBER: _ClassVar[int]
     IS_HELD_FIELD_NUMBER: _ClassVar[int]
     IS_BUSY_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
@@ -216,14 +214,12 @@ class NamedContext(_message.Message):
     USAGE_FIELD_NUMBER: _ClassVar[int]
     name: str
     generation: int
-    context_id: int
-    client: str
     is_held: bool
     is_busy: bool
     tensors: _containers.RepeatedCompositeFieldContainer[_stream_pb2.KeptTensor]
     run: Run
     usage: _stream_pb2.Usage
-    def __init__(self, name: _Optional[str] = ..., generation: _Optional[int] = ..., context_id: _Optional[int] = ..., client: _Optional[str] = ..., is_held: bool = ..., is_busy: bool = ..., tensors: _Optional[_Iterable[_Union[_stream_pb2.KeptTensor, _Mapping]]] = ..., run: _Optional[_Union[Run, _Mapping]] = ..., usage: _Optional[_Union[_stream_pb2.Usage, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., generation: _Optional[int] = ..., is_held: bool = ..., is_busy: bool = ..., tensors: _Optional[_Iterable[_Union[_stream_pb2.KeptTensor, _Mapping]]] = ..., run: _Optional[_Union[Run, _Mapping]] = ..., usage: _Optional[_Union[_stream_pb2.Usage, _Mapping]] = ...) -> None: ...
 
 class NameOrder(_message.Message):
     __slots__ = ("name", "action", "generation", "reason", "tensors", "run", "kills")

@@ -60,9 +60,11 @@ class NamedContexts:
         self.end_outdated([part.name])
 
     def end_outdated(self, names: Iterable[str]) -> None:
-        for name in filter(None, names):
+        names = list(filter(None, names))
+        for name in names:
             for context, why in self.holders.outdated(name):
                 self._end(context, why)
+        if names:
             self._containers.on_change()
 
     @contextlib.asynccontextmanager

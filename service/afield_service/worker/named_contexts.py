@@ -27,14 +27,14 @@ class _Part:
 
     kept: KeptTensors
     # Of the latest holder to have come here.
-    lease: pb.Lease = field(default_factory=pb.Lease)
+    holder_generation: int = 0
     # Those that have not finished, oldest first. Only the last may have a client.
     contexts: list[WorkerContext] = field(default_factory=list)
     run: Run | None = None
 
     @property
     def generation(self) -> int:
-        return max(self.lease.generation, self.run.generation if self.run else 0)
+        return max(self.holder_generation, self.run.generation if self.run else 0)
 
     def value_of(self, tensor_id: int) -> Array | None:
         """None for one that has failed, or is gone."""
@@ -73,7 +73,7 @@ class NamedContexts:
 
     def open(self, lease: pb.Lease, dial_peer: DialPeer) -> WorkerContext:
         with self._lock:
-            latest = self._parts[lease.name].lease.generation if lease.name in self._parts else 0
+            latest = self._parts[lease.name].holder_generation if lease.name in self._parts else 0
             if lease.generation <= latest or lease.generation < self.fences.get(lease.name, 0):
                 raise ContextLostError(
                     f"context {lease.name!r} has been taken over by another client. Connect again."
@@ -85,7 +85,7 @@ class NamedContexts:
                 predecessor.dismiss_client(ContextLostError("another client has taken its name"))
             finish = functools.partial(self._finish, part)
             context = WorkerContext(lease, self._runtime, dial_peer, part.kept, predecessor, finish)
-            part.lease = lease
+            part.holder_generation = lease.generation
             part.contexts.append(context)
         self.note_change(lease.name)
         return context
@@ -193,8 +193,6 @@ class NamedContexts:
             described = pb.NamedContext(
                 name=name,
                 generation=part.generation,
-                context_id=part.lease.context_id,
-                client=part.lease.client,
                 is_held=any(not each.dismissal for each in part.contexts),
                 is_busy=any(each.dismissal for each in part.contexts),
                 tensors=part.kept.entries,
