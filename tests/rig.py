@@ -43,9 +43,9 @@ class Rig:
         self.workers = {}
         self.add_workers(*"abcdefgh"[:workers])
 
-    def add_workers(self, *names):
+    def add_workers(self, *names, outward_delay_s=0.0):
         for name in names:
-            outward, inward = self._proxy(self.address), self._proxy()
+            outward, inward = self._proxy(self.address, outward_delay_s), self._proxy()
             flags = "--advertise", inward.address, *self._worker_flags
             process = self._daemons.worker(outward.address, name, *flags, env=ENV)
             self.workers[name] = RiggedWorker(process, outward, inward)
@@ -75,9 +75,9 @@ class Rig:
         """Wait until every worker says that it holds no context."""
         until(lambda: not any(worker.status().contexts for worker in self.workers.values()))
 
-    def _proxy(self, target=None):
+    def _proxy(self, target=None, delay_s=0.0):
         self._seed += 1
-        return self._daemons.enter_context(Proxy(target, seed=self._seed))
+        return self._daemons.enter_context(Proxy(target, delay_s=delay_s, seed=self._seed))
 
 
 def _stub(service, address):

@@ -11,6 +11,7 @@ with a stand-in for `WorkerContext`. So are `NameHolders`, `Leases`, `Membership
 """
 
 import contextlib
+import functools
 import itertools
 import types
 from collections import defaultdict
@@ -40,7 +41,7 @@ else:
     from simulation import END_S, FAULTS_END_S, GRACE_S, LEASE_S, SETTLE_S, Timeline
 
 NAME, KEYS, HUB = "n", "xyz", "coordinator"
-LONGEST_FAULT_S, TRANSPORT_DEADLINE_S, RETRY_S = 10, 3, 0.3
+LONGEST_FAULT_S, TRANSPORT_DEADLINE_S, RETRY_S, REPORT_S = 10, 3, 0.3, 0.001
 # By now each fault is over, and everyone has had the time to notice.
 CALM_S = FAULTS_END_S + LONGEST_FAULT_S + SETTLE_S
 
@@ -414,7 +415,17 @@ class Coordinator(Process):
         world.ledger.note_grant(lease, self._turn, list(grant.kept))
         return grant
 
+    async def until_reported(self, among):
+        give_up_at, waiting = self.world.now + 1, set(among)
+        for key in sorted(waiting & self.workers.keys()):
+            line = self.workers[key].line
+            answer = functools.partial(line.up, functools.partial(waiting.discard, key))
+            line.down(functools.partial(line.caller.after, REPORT_S, answer))
+        while waiting & self.workers.keys() and self.world.now < give_up_at:
+            await self.world.sleep(0.05)
+
     async def CloseContext(self, lease):
+        await self.until_reported(self.leases.find(lease.context_id, None).holders)
         self.leases.find(lease.context_id, None)
         self._tell_ended(self.leases.end(lease.context_id, "it was closed"))
 
@@ -670,7 +681,7 @@ class Worker(Process):
                 part = self.names.report(name)
                 line.up(lambda: line.coordinator.take_report(key, part))
 
-        self.names.on_change = lambda name: self.after(0.001, lambda: report(name))
+        self.names.on_change = lambda name: self.after(REPORT_S, lambda: report(name))
         first = pb.WorkerReport(info=self.info, contexts=self._report_leases())
         first.view_id = self._view_id
         first.named_contexts.extend(self.names.report_anew())

@@ -7,6 +7,9 @@ import signal
 import pytest
 
 import afield as af
+from afield_proto import warm, warm_state
+from afield_proto.v1 import cluster_pb2 as pb
+from afield_service.commands import running
 from daemons import afield, status, until
 from rig import ENV, TOKEN, Rig, frozen
 from scenes import HELD_OP, in_thread
@@ -210,7 +213,6 @@ def test_a_tensor_on_a_lost_worker_is_lost_aloud_until_it_is_deleted(daemons, ri
     with rig.connect(name="heat") as context:
         context.kept.update(a=af.ones(1), b=af.ones(1, device=context.devices[1]))
         context.kept["c"] = context.kept["b"] * 2
-    until(lambda: not named(rig)["heat"]["client"])
     rig.workers["b"].process.kill()
     until(lambda: [x["key"] for x in named(rig)["heat"]["kept"] if x["loss"]] == ["b", "c"])
     with beside(daemons, rig) as context:
@@ -219,6 +221,53 @@ def test_a_tensor_on_a_lost_worker_is_lost_aloud_until_it_is_deleted(daemons, ri
         del context.kept["b"]
         context.kept["c"] = 3
     assert {k: x.sum().item() for k, x in beside(daemons, rig).kept.items()} == {"a": 1, "c": 3}
+
+
+class TestAWorkerThatReportsLateAndDies:
+    """The coordinator must know what a call has done by the time that it returns."""
+
+    @pytest.fixture(autouse=True)
+    def set_up(self, daemons):
+        self.rig = Rig(daemons, workers=0, worker_flags=["--allow-code"])
+        self.rig.add_workers("slow", outward_delay_s=0.1)
+        self.stub, self.script = self.rig.coordinator_stub(), daemons.folder / "run" / "script.py"
+
+    def after_its_death(self):
+        worker = self.rig.workers["slow"]
+        worker.process.kill()
+        worker.outward.cut_all()
+        until(lambda: not self.rig.status().workers)
+        return list(self.rig.status().lost_named_contexts)
+
+    def start_run(self, source):
+        self.script.parent.mkdir()
+        self.script.write_text(source)
+        request = running.request_for(str(self.script), [], "heat", detach=True)
+        return self.stub.call("StartRun", request, 30)
+
+    def test_leaves_the_keys_that_a_closed_context_had(self):
+        with self.rig.connect(name="heat") as context:
+            context.kept["deleted"] = 1
+        with self.rig.connect(name="heat") as context:
+            context.kept["x"] = 1
+            del context.kept["deleted"]
+        assert [x.key for part in self.after_its_death() for x in part.tensors] == ["x"]
+
+    def test_does_not_bring_back_a_closed_name(self):
+        with self.rig.connect(name="heat") as context:
+            context.kept["x"] = 1
+        self.stub.call("Order", pb.NameOrder(name="heat", action=pb.NameOrder.DISCARD), 30)
+        assert not self.after_its_death()
+
+    def test_loses_a_started_run_aloud(self):
+        self.start_run("import time; time.sleep(600)")
+        assert [part.run.state for part in self.after_its_death()] == [pb.Run.LOST]
+
+    def test_leaves_an_ended_run_as_it_ended(self):
+        run = self.start_run("")
+        query = pb.RunQuery(name=run.name, run=run.id, worker=run.worker, wait_s=5)
+        until(lambda: not self.stub.call("ReadRun", query, 30).has_more, 60)
+        assert [part.run.state for part in self.after_its_death()] == [pb.Run.EXITED]
 
 
 def test_left_work_does_not_wait_for_ever_for_a_peer_that_dies(daemons, rig):
@@ -288,6 +337,7 @@ def test_a_name_with_no_address_is_on_the_warm_cluster_which_saves_it(state, tmp
 def test_a_warm_cluster_that_keeps_a_tensor_is_neither_idle_nor_replaced(state, daemons):
     assert afield("up", "--detach", "--idle-timeout", "1ms").returncode == 0
     with af.connect(name="heat") as context:
+        until(lambda: "'heat': in use" in warm_state.foreign_refusal())
         context.kept["x"] = 1
     with pytest.raises(ValueError, match=r"(?s)not replaced.*the context 'heat': x int64"):
         af.connect(name="heat", workers=2)
@@ -295,10 +345,23 @@ def test_a_warm_cluster_that_keeps_a_tensor_is_neither_idle_nor_replaced(state, 
     until(lambda: not (state / "cluster.json").exists())
 
 
+def test_a_warm_cluster_is_not_replaced_while_its_first_name_is_taken(state, daemons):
+    with af.connect(reuse=True) as context:
+        [worker], pid = context.workers, warm.find().pid
+    with frozen(worker.pid):
+        taking = in_thread(lambda: af.connect(name="heat"))
+        until(warm_state.foreign_refusal)
+        # It lists what it holds just before it answers.
+        warm_state.StateFile.SAVE_REQUEST.write(pid, path=str(daemons.folder / "file"))
+        until(lambda: warm_state.StateFile.SAVE_REPLY.read(pid))
+        refusal = warm_state.foreign_refusal()
+    taking.result(60).close()
+    assert "not replaced" in refusal
+
+
 def test_a_warm_cluster_that_keeps_a_name_starts_a_killed_worker_again(state):
     with af.connect(name="heat") as context:
         context.kept["x"], [worker] = 1, context.workers
-    until(lambda: "x int64" in afield("status").stdout)
     os.kill(worker.pid, signal.SIGKILL)
     until(lambda: re.search(r"(?s)is healthy: 1 of 1.*\(lost\)", afield("status").stdout))
     with af.connect(name="heat") as context:

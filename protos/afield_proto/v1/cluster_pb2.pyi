@@ -420,7 +420,7 @@ class AdmitRequest(_message.Message):
     def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., worker: _Optional[int] = ...) -> None: ...
 
 class WorkerReport(_message.Message):
-    __slots__ = ("info", "contexts", "view_id", "leaving", "evicted_contexts", "liveness", "named_context", "named_contexts", "fences", "names")
+    __slots__ = ("info", "contexts", "view_id", "leaving", "evicted_contexts", "liveness", "named_context", "named_contexts", "fences", "roll_call", "names")
     class FencesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -437,6 +437,7 @@ class WorkerReport(_message.Message):
     NAMED_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     NAMED_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     FENCES_FIELD_NUMBER: _ClassVar[int]
+    ROLL_CALL_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
     info: WorkerInfo
     contexts: _containers.RepeatedCompositeFieldContainer[Lease]
@@ -447,11 +448,12 @@ class WorkerReport(_message.Message):
     named_context: NamedContext
     named_contexts: _containers.RepeatedCompositeFieldContainer[NamedContext]
     fences: _containers.ScalarMap[str, int]
+    roll_call: int
     names: NameNews
-    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., contexts: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., view_id: _Optional[int] = ..., leaving: bool = ..., evicted_contexts: _Optional[_Iterable[int]] = ..., liveness: _Optional[_Union[LivenessReport, _Mapping]] = ..., named_context: _Optional[_Union[NamedContext, _Mapping]] = ..., named_contexts: _Optional[_Iterable[_Union[NamedContext, _Mapping]]] = ..., fences: _Optional[_Mapping[str, int]] = ..., names: _Optional[_Union[NameNews, _Mapping]] = ...) -> None: ...
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., contexts: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., view_id: _Optional[int] = ..., leaving: bool = ..., evicted_contexts: _Optional[_Iterable[int]] = ..., liveness: _Optional[_Union[LivenessReport, _Mapping]] = ..., named_context: _Optional[_Union[NamedContext, _Mapping]] = ..., named_contexts: _Optional[_Iterable[_Union[NamedContext, _Mapping]]] = ..., fences: _Optional[_Mapping[str, int]] = ..., roll_call: _Optional[int] = ..., names: _Optional[_Union[NameNews, _Mapping]] = ...) -> None: ...
 
 class Directive(_message.Message):
-    __slots__ = ("view_id", "ended_contexts", "sharers", "dormant_contexts", "names")
+    __slots__ = ("view_id", "ended_contexts", "sharers", "dormant_contexts", "roll_call", "names")
     class EndedContextsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -470,13 +472,15 @@ class Directive(_message.Message):
     ENDED_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     SHARERS_FIELD_NUMBER: _ClassVar[int]
     DORMANT_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
+    ROLL_CALL_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
     view_id: int
     ended_contexts: _containers.ScalarMap[int, str]
     sharers: _containers.ScalarMap[str, int]
     dormant_contexts: _containers.RepeatedScalarFieldContainer[int]
+    roll_call: int
     names: NameNews
-    def __init__(self, view_id: _Optional[int] = ..., ended_contexts: _Optional[_Mapping[int, str]] = ..., sharers: _Optional[_Mapping[str, int]] = ..., dormant_contexts: _Optional[_Iterable[int]] = ..., names: _Optional[_Union[NameNews, _Mapping]] = ...) -> None: ...
+    def __init__(self, view_id: _Optional[int] = ..., ended_contexts: _Optional[_Mapping[int, str]] = ..., sharers: _Optional[_Mapping[str, int]] = ..., dormant_contexts: _Optional[_Iterable[int]] = ..., roll_call: _Optional[int] = ..., names: _Optional[_Union[NameNews, _Mapping]] = ...) -> None: ...
 
 class Holding(_message.Message):
     __slots__ = ("container", "name", "is_resource", "instance", "worker", "worker_name", "spec", "loss")

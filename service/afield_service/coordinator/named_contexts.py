@@ -55,6 +55,11 @@ class NamedContexts:
         self.holders = NameHolders(leases, membership)
         self._locks = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
+    @property
+    def is_taking(self) -> bool:
+        """Whether a name is changing hands. A new one is among the holders' only afterwards."""
+        return any(lock.locked() for lock in self._locks.values())
+
     def note(self, worker: int, part: pb.NamedContext) -> None:
         self.holders.note(worker, part)
         self.end_outdated([part.name])
@@ -110,6 +115,7 @@ class NamedContexts:
                 order.generation = self._begin_generation(name, reply.parts, order.reason)
                 order.reason = f"context {name!r} is gone: {order.reason}. Connect again."
                 reply.unconfirmed[:] = (await self._gather(order, _ORDER_PATIENCE_S)).unconfirmed
+                await self._registry.until_reported(self._registry.workers)
                 self.holders.forget_lost(name)
         elif action != pb.NameOrder.LOOK:
             among = (
@@ -142,6 +148,7 @@ class NamedContexts:
             run.worker, run.worker_name = info.incarnation, info.name
             worker = self._registry.workers[info.incarnation]
             started: pb.Run = await worker.ask("StartRun", request, _CALL_TIMEOUT_S)
+            await self._registry.until_reported([info.incarnation])
             return started
 
     async def read_run(self, query: pb.RunQuery) -> pb.RunOutput:
@@ -150,6 +157,8 @@ class NamedContexts:
             return pb.RunOutput(run=lost, offset=query.offset)
         worker = self._registry.workers[self._membership.find(query.worker).incarnation]
         output: pb.RunOutput = await worker.ask("ReadRun", query, _CALL_TIMEOUT_S)
+        if query.is_last or not output.has_more:
+            await self._registry.until_reported([query.worker])
         return output
 
     def _runner(self, parts: Iterable[pb.NamedContext]) -> pb.WorkerInfo:

@@ -200,8 +200,13 @@ class Coordinator:
         return await self._silent_clients.survey(context, request.then, request.workers)
 
     async def CloseContext(self, lease: pb.Lease, _: Any) -> pb.Empty:
-        self._leases.find(lease.context_id, lease.context_key)
+        context = self._leases.find(lease.context_id, lease.context_key)
+        if context.lease.name:
+            # First, since a name with no holder and no report counts as gone.
+            await self.registry.until_reported(context.holders)
+            self._leases.find(lease.context_id, None)
         self._tell_ended(self._leases.end(lease.context_id, "it was closed"))
+        self.named_contexts.end_outdated([context.lease.name])
         ContextLog(_log, lease.context_id).info("closed")
         return pb.Empty()
 
@@ -275,6 +280,7 @@ class Coordinator:
                         self._silent_clients.note_evicted(context_id)
                     if report.HasField("named_context"):
                         self.named_contexts.note(info.incarnation, report.named_context)
+                    worker.answered_roll_call = max(worker.answered_roll_call, report.roll_call)
                     if report.leaving:
                         self.registry.lose(info.incarnation, SHUT_DOWN)
 
@@ -288,16 +294,18 @@ class Coordinator:
                 if worker.wakeup is not wakeup:
                     raise ClusterUnreachableError("another call has registered this worker")
                 # Each view ID is told, since a restarted coordinator must rise above them all.
-                news = self.membership.view_id, self._silent_clients.dormant_on(info.incarnation)
+                dormant = self._silent_clients.dormant_on(info.incarnation)
+                news = self.membership.view_id, dormant, worker.roll_call
                 if worker.ended_contexts or told != news or worker.has_name_news:
                     told = news
                     ended, worker.ended_contexts = worker.ended_contexts, []
                     await call.write(
                         pb.Directive(
-                            view_id=news[0],
+                            view_id=self.membership.view_id,
                             ended_contexts={each: self._leases.why_gone(each) for each in ended},
                             sharers=self.membership.sharers_with(info),
-                            dormant_contexts=news[1],
+                            dormant_contexts=dormant,
+                            roll_call=worker.roll_call,
                             names=worker.take_name_news(),
                         )
                     )

@@ -49,6 +49,7 @@ class WorkerConnection:
         self.ended_contexts: list[int] = []
         # What it has yet to hear of the names in containers.
         self.name_news = pb.NameNews()
+        self.roll_call = self.answered_roll_call = 0
         # Wakes the worker's newest Register call.
         self.wakeup = asyncio.Event()
 

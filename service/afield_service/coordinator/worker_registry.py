@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import Any
 
 from afield_core.errors import AfieldError, ClusterUnreachableError, ResourceExhaustedError
@@ -18,6 +18,9 @@ _log = logging.getLogger("afield.coordinator")
 _PROBE_INTERVAL_S = 0.1
 # Within the time that `afield cancel` gives its own call.
 _CANCEL_PATIENCE_S = 4.0
+# Within the time that a client gives `close`.
+_ROLL_CALL_PATIENCE_S = 1.0
+_ROLL_CALL_POLL_S = 0.002
 # News of a change waits this long for each listener, so that a burst of changes is told once.
 _NEWS_DELAY_S = 0.001
 _LONGEST_CLIENT_DELAY_S = 0.25
@@ -113,6 +116,24 @@ class WorkerRegistry:
                 f"the cancel has no answer yet from worker {names}, so the work may go on there. "
                 "Any other worker has stopped it. See `afield status`."
             )
+
+    async def until_reported(self, among: Iterable[int]) -> None:
+        """Wait, briefly, until these workers' reports have told of all their changes so far.
+
+        Reports take another way than calls and streams do. So a change can be confirmed before the
+        coordinator knows of it, and its worker's death would then undo it in silence.
+        """
+        asked = {}
+        for key in self.workers.keys() & among:
+            self.workers[key].roll_call += 1
+            asked[key] = self.workers[key].roll_call
+        self.wake(set(asked))
+        give_up_at = time.monotonic() + _ROLL_CALL_PATIENCE_S
+        for key, number in asked.items():
+            while key in self.workers and self.workers[key].answered_roll_call < number:
+                if time.monotonic() > give_up_at:
+                    return
+                await asyncio.sleep(_ROLL_CALL_POLL_S)
 
     def tell_ended(self, context_id: int, holders: set[int]) -> None:
         self.wake_watchers(context_id)

@@ -81,7 +81,8 @@ class WarmSupervisor:
 
     def _is_wanted(self, coordinator: "Coordinator", published_at: float) -> bool:
         # A lost variable counts too: a new cluster would start it again, and not say so.
-        if len(coordinator.names.table) or coordinator.named_contexts.holders.names:
+        contexts = coordinator.named_contexts
+        if len(coordinator.names.table) or contexts.holders.names or contexts.is_taking:
             return True
         if len(coordinator.membership.workers) < self.workers:
             return False
@@ -200,9 +201,10 @@ class _ClusterFiles:
         lines = [text.in_words(summary.named(each)) for each in held]
         for name in contexts[:_NAMES_LISTED]:
             parts = [*self._holders.lost(name), *self._holders.reported(name)]
-            lines.append(text.context_in_words(named_contexts.entry(name, parts, None)))
+            entry = named_contexts.entry(name, parts, None)
+            lines.append(text.context_in_words(entry, is_held=bool(self._holders.holder(name))))
         listed = (count, lines) if count else None
-        if listed == self._listed:
+        if listed == self._listed or (not count and self._coordinator.named_contexts.is_taking):
             return
         # It is tried again soon. Until then the last list stands.
         with contextlib.suppress(OSError):

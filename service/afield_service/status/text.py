@@ -47,10 +47,11 @@ def in_words(named: Entry) -> str:
     return f"{what}: {_contents(named)}, on {_cell(_holder(named))}"
 
 
-def context_in_words(named: Entry) -> str:
-    """It has no times, since it is written down."""
+def context_in_words(named: Entry, *, is_held: bool) -> str:
+    """It has no times, since it is written down. What a holder has just kept may be missing."""
+    held = _cell(_kept(named) or ("in use" if is_held else "no tensors"))
     run = f", and the output of {named['run']['script']!r}" if named["run"] else ""
-    return f"the context {named['name']!r}: {_cell(_kept(named) or 'no tensors')}{run}"
+    return f"the context {named['name']!r}: {held}{run}"
 
 
 def _name_row(named: Entry) -> list[object]:

@@ -70,6 +70,8 @@ class NamedContexts:
         # Is told a name once, however often it changes before its `report`.
         self.on_change: Callable[[str], None] = lambda _: None
         self._unreported: set[str] = set()
+        # So that a report is queued by the time that any caller of `note_change` goes on.
+        self._telling = threading.Lock()
 
     def open(self, lease: pb.Lease, dial_peer: DialPeer) -> WorkerContext:
         with self._lock:
@@ -169,9 +171,10 @@ class NamedContexts:
         return described
 
     def note_change(self, name: str) -> None:
-        if name not in self._unreported:
-            self._unreported.add(name)
-            self.on_change(name)
+        with self._telling:
+            if name not in self._unreported:
+                self._unreported.add(name)
+                self.on_change(name)
 
     def report(self, name: str) -> pb.NamedContext:
         self._unreported.discard(name)

@@ -93,6 +93,7 @@ class Registration:
         first.names.CopyFrom(worker.names.report())
         first.named_contexts.extend(worker.named_contexts.report_anew())
         first.fences.update(worker.named_contexts.fences.copy())
+        roll_call = 0
         try:
             outgoing = itertools.chain([first], _with_liveness(reports, worker))
             for directive in worker.coordinator.stream_answers("Register", outgoing):
@@ -107,6 +108,8 @@ class Registration:
                 worker.names.apply_news(directive.names)
                 for context_id, why in directive.ended_contexts.items():
                     worker.drop(context_id, ContextLostError(why))
+                if roll_call != (roll_call := directive.roll_call):
+                    reports.put(pb.WorkerReport(roll_call=roll_call))
         except grpc.RpcError as failed:
             return worker.coordinator.explain(failed)
         except ClusterUnreachableError as error:

@@ -54,7 +54,7 @@ class Run:
         self._ended_at: float | None = None
         self._cancel: tuple[float, str] | None = None
         self._was_hurried = self._is_keeping = self.is_forgotten = False
-        self._was_read, self.has_ended = threading.Event(), threading.Event()
+        self.has_ended = threading.Event()
         with contextlib.ExitStack() as stack:
             try:
                 self._start(request, settings, stack)
@@ -84,7 +84,7 @@ class Run:
         if query.is_owner:
             self._owner_seen_at = time.monotonic()
         if query.is_last:
-            self._was_read.set()
+            self._forget()
         elif not query.is_heartbeat:
             wait_s = min(query.wait_s, _LONGEST_WAIT_S) if query.wait_s > 0 else 0
             answer = self._output.read(query.offset, wait_s, is_owner=query.is_owner)
@@ -147,12 +147,17 @@ class Run:
             pump.join(_DRAINING_S)
         self._cleanup.close()
         self._ended_at = time.monotonic()
+        # Before a reader can learn of the end, and have the coordinator wait for its report.
+        self._on_change(self)
         self._output.complete()
         self.has_ended.set()
-        self._on_change(self)
         if self._asked.is_unnamed:
-            while not (self._was_read.wait(_TICK_S) or self._is_forsaken(time.monotonic())):
-                pass
+            while not (self.is_forgotten or self._is_forsaken(time.monotonic())):
+                time.sleep(_TICK_S)
+            self._forget()
+
+    def _forget(self) -> None:
+        if self._asked.is_unnamed and not self.is_running:
             self.is_forgotten = True
             self._on_change(self)
 
