@@ -9,6 +9,8 @@ import weakref
 import pytest
 
 import afield as af
+from afield_proto.v1 import stream_pb2 as pb
+from afield_service.worker.state.scopes import Scopes
 from daemons import until
 from rig import frozen
 from scenes import failing, in_thread, minutes_of_work
@@ -268,6 +270,17 @@ def test_fail_fast_cancels_the_work_on_every_worker_with_the_failure_as_cause(ro
         manager.wait()
     assert isinstance(manager.reason.__cause__, IndexError)
     routed.sync()
+
+
+def test_a_worker_tells_of_a_cancel_once_however_many_managers_it_reaches():
+    told = []
+    scopes = Scopes(lambda: None, told.append)
+    for scope_id in range(1, 100):
+        scopes.update(pb.Scope(id=scope_id, parent=scope_id // 2))
+    scopes[3].cancel(af.CancelledError("first"))
+    scopes.cancel_all(af.CancelledError("second"))
+    heard = [(x.id, x.reason.message) for envelope in told for x in envelope.scopes]
+    assert heard == [(3, "first"), (1, "second")]
 
 
 def test_of_two_cancels_at_once_one_reason_wins_everywhere(client):

@@ -90,6 +90,8 @@ class Scopes:
     def _report(self, scope: Scope) -> None:
         # Told before the executor wakes, so that the client hears of a cancel before its effects.
         assert scope.reason
-        reason = codec.write_failure(Failure.of(scope.reason))
-        self._tell_client(pb.Envelope(scopes=[pb.Scope(id=scope.id, reason=reason)]))
+        # The client passes a cancel down itself. A reason for each child could overfill its stream.
+        if not (scope._parent and scope._parent.reason is scope.reason):
+            reason = codec.write_failure(Failure.of(scope.reason))
+            self._tell_client(pb.Envelope(scopes=[pb.Scope(id=scope.id, reason=reason)]))
         self._wake()
