@@ -79,7 +79,7 @@ class Trace:
         # What a tape would have heard, for one that is open when the function is called.
         self.events: list[Event] = []
         self.captured: dict[int, Tensor] = {}
-        self.assignments: dict[object, PendingUpdates] = {}
+        self.assignments: dict[int, PendingUpdates] = {}
         self.written: dict[Storage, str] = {}
         # Those of them that were written between the making of a tape and its gradients.
         self.written_under_tape: dict[Storage, str] = {}
@@ -174,7 +174,7 @@ class Trace:
 
     def read(self, variable: Variable) -> Tensor:
         self._require(variable.device)
-        pending = self.assignments.get(variable._identity)
+        pending = self.assignments.get(variable._id)
         if pending is None:
             return _dispatch.apply(variables.READ, variable._stub)
         with ambient_state.changed(tapes=()):
@@ -185,7 +185,7 @@ class Trace:
         """It takes effect when the function ends."""
         self._require(variable.device)
         self.outlives |= variable.container is not None
-        pending = self.assignments.setdefault(variable._identity, PendingUpdates(variable))
+        pending = self.assignments.setdefault(variable._id, PendingUpdates(variable))
         with ambient_state.changed(tapes=()):
             value, *indices = map(self._snapshot, (update.value, *update.indices))
             pending.add(update._replace(value=value, indices=indices))

@@ -18,6 +18,8 @@ def require_name(what: str, name: object) -> None:
     """Of a container, or of a resource or a variable that a worker keeps by name."""
     if not (isinstance(name, str) and 0 < len(name) <= _NAME_LENGTH):
         raise ValueError(f"{what} is text of 1 to {_NAME_LENGTH} characters, not {name!r:.80}")
+    if name.encode(errors="ignore").decode() != name:
+        raise ValueError(f"{what} has a lone surrogate, which is not Unicode text: {name!r:.80}")
 
 
 def look_up(

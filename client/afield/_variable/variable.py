@@ -73,6 +73,9 @@ class Variable(Tensor):
             self._attach(name, container, *_shared(value, name, container, device))
 
     def _attach(self, name: str | None, container: str | None, stub: Tensor, instance: int) -> None:
+        if container is not None:
+            # A tape knows a variable by its stub, however often it has been looked up.
+            stub = stub.device._session.variable_stubs.setdefault((container, instance), stub)
         self.name, self.container = name, container
         self._stub, self._instance = stub, instance
         self._placed, self._id = stub._placed, stub._id
@@ -182,11 +185,6 @@ class Variable(Tensor):
         if in_place and method == "__call__" and ufunc in _MODE_OF:
             return _augmenting(_MODE_OF[ufunc])(self, inputs[1])
         return super().__array_ufunc__(ufunc, method, *inputs, **options)
-
-    @property
-    def _identity(self) -> object:
-        """A variable in a container may have been looked up more than once."""
-        return self._id if self.container is None else (self.container, self._instance)
 
     def _as_operand(self) -> Tensor:
         """Its value, read-only."""

@@ -32,7 +32,7 @@ class Optimizer(abc.ABC):
                     f"an optimizer updates floating variables, not a {type(variable).__name__} of "
                     f"{getattr(variable, 'dtype', 'no dtype')}. Wrap each weight in af.Variable."
                 )
-        if not self._variables or len(set(map(id, self._variables))) < len(self._variables):
+        if not self._variables or len({x._id for x in self._variables}) < len(self._variables):
             raise ValueError("an optimizer needs some variables, and each of them just once")
         self.learning_rate = learning_rate
 

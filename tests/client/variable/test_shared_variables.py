@@ -96,8 +96,21 @@ def test_find_refuses_bad_names_and_a_trace(ctx):
     for arguments in [("v", None), (None, "c"), ("", "c"), (1, "c")]:
         with pytest.raises(ValueError, match="is text of"):
             af.Variable.find(*arguments)
+    with pytest.raises(ValueError, match="lone surrogate"):
+        af.Variable.find("v\udc80", "c")
     with pytest.raises(af.TracingError, match="find outside"):
         af.function(lambda: af.Variable.find("v", "c"))()
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, af.function], ids=["eager", "traced"])
+def test_every_handle_of_a_variable_has_its_whole_gradient(ctx, container, wrap):
+    made = af.Variable(3.0, "v", container)
+    found, loaded = af.Variable.find("v", container), pickle.loads(pickle.dumps(made))
+    with af.GradientTape() as tape:
+        loss = wrap(lambda: made * found)()
+    assert [x.item() for x in tape.gradient(loss, [made, found, loaded])] == [6, 6, 6]
+    with pytest.raises(ValueError, match="each of them just once"):
+        af.nn.SGD([made, found])
 
 
 def test_a_creation_that_fails_leaves_the_name_free(ctx, container):
