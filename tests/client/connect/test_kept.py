@@ -138,7 +138,7 @@ def test_queued_work_on_kept_tensors_runs_on_and_the_rest_does_not(
         for _ in range(3):
             view += (af.ones(50_000, device=here) * one).to_device(there)
         del needless
-    assert names_on(cluster)[context.name]["is_busy"]
+    until(lambda: names_on(cluster)[context.name]["is_busy"])
     with connect() as context:
         total = context.kept["total"]
         assert total.shape == (100_000,)
