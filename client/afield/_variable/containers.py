@@ -1,5 +1,7 @@
 """Finds and deletes the variables that are shared by name. Any worker can say who holds one."""
 
+import threading
+
 from afield._array.tensor import Tensor
 from afield._dispatch import apply, apply_many
 from afield._runtime import ambient_state
@@ -12,6 +14,8 @@ from afield_core.spec import Array
 from afield_proto.v1.cluster_pb2 import Holding, NameRequest
 
 _NAME_LENGTH = 1000
+# A weak dictionary's `setdefault` is two steps.
+_stubs_lock = threading.RLock()
 
 
 def require_name(what: str, name: object) -> None:
@@ -20,6 +24,13 @@ def require_name(what: str, name: object) -> None:
         raise ValueError(f"{what} is text of 1 to {_NAME_LENGTH} characters, not {name!r:.80}")
     if name.encode(errors="ignore").decode() != name:
         raise ValueError(f"{what} has a lone surrogate, which is not Unicode text: {name!r:.80}")
+
+
+def one_stub(container: str, instance: int, stub: Tensor) -> Tensor:
+    """Tapes and traces know a variable by its stub, so all of its handles use the first."""
+    with _stubs_lock:
+        first: Tensor = stub.device._session.variable_stubs.setdefault((container, instance), stub)
+    return first
 
 
 def look_up(
@@ -33,13 +44,13 @@ def look_up(
             stub, numbers = apply_many(
                 LOOK_UP_VARIABLE, *value, name=name, container=container, device=asked
             )
-            worker, instance, spec = Location.decode(numbers.numpy())
+            worker, instance, index, spec = Location.decode(numbers.numpy())
         if spec is None:
             if not initial:
                 return None
             asked, value = device, initial
         elif worker == asked._stream.info.incarnation:
-            stub._set_spec(spec, asked)
+            stub._set_spec(spec, asked._stream.worker.devices[index])
             return stub, instance
         else:
             asked, value = device_of(worker, device), ()

@@ -74,8 +74,7 @@ class Variable(Tensor):
 
     def _attach(self, name: str | None, container: str | None, stub: Tensor, instance: int) -> None:
         if container is not None:
-            # A tape knows a variable by its stub, however often it has been looked up.
-            stub = stub.device._session.variable_stubs.setdefault((container, instance), stub)
+            stub = containers.one_stub(container, instance, stub)
         self.name, self.container = name, container
         self._stub, self._instance = stub, instance
         self._placed, self._id = stub._placed, stub._id

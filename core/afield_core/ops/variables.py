@@ -24,7 +24,7 @@ SET, ADD, SUBTRACT, MATMUL = "=", "+", "-", "@"
 EVERYTHING: Pattern = (...,)
 
 # With room for the most axes that NumPy allows, a look-up need not wait for a shape.
-LOCATION = Spec((3 + 64,), BY_NAME["int64"])
+LOCATION = Spec((4 + 64,), BY_NAME["int64"])
 
 _DTYPES = list(BY_NAME.values())
 _committing = threading.Lock()
@@ -99,18 +99,21 @@ class Location(NamedTuple):
     worker: int
     # Tells it from others that have had its name.
     instance: int
+    # Its place among that worker's devices, which only that worker tells.
+    device: int
     spec: Spec | None
 
     def encode(self) -> Array:
         spec = [_DTYPES.index(self.spec.dtype), *self.spec.shape] if self.spec else []
         numbers = np.full(LOCATION.shape, -1, LOCATION.dtype)
-        numbers[: 2 + len(spec)] = self.worker, self.instance, *spec
+        numbers[: 3 + len(spec)] = self.worker, self.instance, self.device, *spec
         return numbers
 
     @classmethod
     def decode(cls, numbers: Array) -> "Location":
-        worker, instance, *spec = numbers[numbers >= 0].tolist()
-        return cls(worker, instance, Spec(tuple(spec[1:]), _DTYPES[spec[0]]) if spec else None)
+        worker, instance, device, *rest = numbers[numbers >= 0].tolist()
+        spec = Spec(tuple(rest[1:]), _DTYPES[rest[0]]) if rest else None
+        return cls(worker, instance, device, spec)
 
 
 def snapshot(cells: Iterable[Cell]) -> list[Array]:

@@ -129,7 +129,9 @@ def test_a_gradient_comes_back_to_its_sources_device(ctx):
 
 
 def test_a_variable_in_a_container_is_one_variable_from_either_device(ctx):
+    af.Variable([0, 0], "count", "shared", device=ctx.devices[1])
     there, here = (af.Variable([0, 0], "count", "shared", device=d) for d in ctx.devices[:2])
+    assert there.device == here.device == ctx.devices[1]
     there.assign_add(1)
     here.assign_add([1, 2])
     assert there.numpy().tolist() == (here + 0).tolist() == [2, 3]

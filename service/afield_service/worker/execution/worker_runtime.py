@@ -42,7 +42,7 @@ class WorkerRuntime:
         self._fork_server = ForkServer(settings.python_path)
         self.helpers = KernelHelpers(self._fork_server)
         self.containers = Containers(self._fork_server, allows_code=settings.allow_code)
-        self.shared_variables = SharedVariables(self.memory, names)
+        self.shared_variables = SharedVariables(self.memory, names, self.devices)
         self.shared_resources = SharedResources(self.containers, names)
         self.counters = WorkerCounters()
         reader = Reader(settings, self.memory.limit)

@@ -1,7 +1,7 @@
 """The variables in named containers, which belong to the cluster and not to a context."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from afield_core.ops.variables import Cell, Location
 from afield_core.spec import Array
 from afield_proto.encoding import codec
 from afield_proto.v1.cluster_pb2 import Holding, NameRequest, Values
+from afield_service.backends.device import Device
 from afield_service.backends.resident import fetched
 from afield_service.worker.ops.kernel_env import KernelEnv
 from afield_service.worker.state.held_names import HeldNames
@@ -30,9 +31,10 @@ def exported(value: Array) -> Iterator[Values]:
 
 
 class _Variable(NamedTuple):
-    """A named variable's cell, and the store that counts its memory."""
+    """A named variable's cell, its device's index, and the store that counts its memory."""
 
     cell: Cell
+    device: int
     store: Store
 
     def drop(self) -> None:
@@ -47,8 +49,8 @@ class SharedVariables:
     `HeldNames` locks the rest.
     """
 
-    def __init__(self, memory: Memory, names: HeldNames) -> None:
-        self._names = names
+    def __init__(self, memory: Memory, names: HeldNames, devices: Sequence[Device]) -> None:
+        self._names, self._devices = names, devices
         self._store = Store(counts_shared=True)
         self._account = Account(
             memory, self._store, "variables in containers", own="variables in containers hold"
@@ -75,7 +77,8 @@ class SharedVariables:
             holder, shared = self._names.ask(NameRequest.FIND, wanted, env.check)
         spec = codec.read_spec(holder.spec) if holder.worker else None
         stub = np.asarray(shared.cell) if shared else np.asarray(False)
-        return [stub, Location(holder.worker, holder.instance, spec).encode()]
+        location = Location(holder.worker, holder.instance, shared.device if shared else 0, spec)
+        return [stub, location.encode()]
 
     def _create(self, env: KernelEnv, wanted: Holding, initial: Array) -> tuple[Holding, Any]:
         """It is whole before its name is claimed, so no failure leaves a name without a value."""
@@ -89,7 +92,7 @@ class SharedVariables:
             finally:
                 self._account.settle()
         codec.write_spec(initial.shape, initial.dtype, wanted.spec)
-        candidate, shared = _Variable(cell, self._store), None
+        candidate, shared = _Variable(cell, self._devices.index(env.device), self._store), None
         try:
             holder, shared = self._names.ask(NameRequest.CLAIM, wanted, env.check, candidate)
         finally:
