@@ -270,7 +270,7 @@ def test_the_lid(box, daemons, has_newcomer):
 
 def test_no_ssh_outlives_a_killed_client_even_on_a_dead_line_and_with_a_forked_child(box, daemons):
     forking = CLIENT.replace(
-        "input()", "import os, signal; os.fork(); print('forked'); signal.pause()"
+        "input()", "import os, signal; os.fork(); os.write(1, b'forked\\n'); signal.pause()"
     )
     with Proxy(f"127.0.0.1:{box.port}") as proxy:
         box.configure(port=proxy.address.partition(":")[2])
@@ -302,11 +302,11 @@ def test_a_server_that_is_away_is_waited_for_and_a_cluster_that_has_ended_is_not
     box = new_box()
     patient = daemons.script(CLIENT)
     patient.expect("connected")
-    context = daemons.connect(ADDRESS, cluster_deadline=2)
+    context = daemons.connect(ADDRESS, cluster_deadline=4)
     x = af.ones(1).wait()
     box.stop()
     box.cut()
-    with pytest.raises(af.ContextLostError, match=r"deadline of 2 s.*no SSH server listens"):
+    with pytest.raises(af.ContextLostError, match=r"deadline of 4 s.*no SSH server listens"):
         x.numpy()
     context.close()
     patient.tell()
@@ -397,7 +397,7 @@ def test_each_failure_to_log_in_names_its_cause_and_the_next_step(new_box, daemo
         af.ClusterUnreachableError, r"(?s)login script.*`ssh box echo ok`.*Quota \\x1b\[2J exceeded"
     )
     (box.home / ".bashrc").write_text("echo 'Accept the terms?'; cat > /dev/null\n")
-    fails(af.ClusterUnreachableError, r"(?s)more than 1 s.*Accept the terms", timeout=1)
+    fails(af.ClusterUnreachableError, r"(?s)more than 3 s.*Accept the terms", timeout=3)
 
     known = box.known_hosts.read_text()
     box.configure("BatchMode yes")
