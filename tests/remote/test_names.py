@@ -1,5 +1,6 @@
 """Who holds a name, and what it keeps, while clients, workers and coordinators fail."""
 
+import contextlib
 import os
 import re
 import signal
@@ -8,11 +9,13 @@ import pytest
 
 import afield as af
 from afield_proto import warm, warm_state
+from afield_proto.endpoint.address import Address
+from afield_proto.transports import rpc
 from afield_proto.v1 import cluster_pb2 as pb
 from afield_service.commands import running
 from daemons import afield, status, until
 from rig import ENV, TOKEN, Rig, frozen
-from scenes import HELD_OP, in_thread
+from scenes import HELD_OP, in_thread, minutes_of_work
 
 CONNECT = """
     ctx = af.connect(sys.argv[2], name="heat", workers=2)
@@ -165,7 +168,7 @@ def test_names_holders_and_left_work_survive_a_restart_of_the_coordinator(daemon
 
 
 def test_a_lease_that_ends_frees_all_but_what_is_kept(daemons, rig):
-    source = HELD_OP + CONNECT.replace("workers=2", "workers=2, lease=1")
+    source = HELD_OP + CONNECT.replace("workers=2", "workers=2, lease=3")
     source += """
     ctx.kept["x"], other = af.ones(10), af.ones(2**20).wait()
     print("holding")
@@ -223,7 +226,7 @@ def test_a_tensor_on_a_lost_worker_is_lost_aloud_until_it_is_deleted(daemons, ri
     assert {k: x.sum().item() for k, x in beside(daemons, rig).kept.items()} == {"a": 1, "c": 3}
 
 
-class TestAWorkerThatReportsLateAndDies:
+class TestAWorkerThatReportsLate:
     """The coordinator must know what a call has done by the time that it returns."""
 
     @pytest.fixture(autouse=True)
@@ -245,7 +248,7 @@ class TestAWorkerThatReportsLateAndDies:
         request = running.request_for(str(self.script), [], "heat", detach=True)
         return self.stub.call("StartRun", request, 30)
 
-    def test_leaves_the_keys_that_a_closed_context_had(self):
+    def test_and_dies_leaves_the_keys_that_a_closed_context_had(self):
         with self.rig.connect(name="heat") as context:
             context.kept["deleted"] = 1
         with self.rig.connect(name="heat") as context:
@@ -253,17 +256,27 @@ class TestAWorkerThatReportsLateAndDies:
             del context.kept["deleted"]
         assert [x.key for part in self.after_its_death() for x in part.tensors] == ["x"]
 
-    def test_does_not_bring_back_a_closed_name(self):
+    def test_and_dies_does_not_bring_back_a_closed_name(self):
         with self.rig.connect(name="heat") as context:
             context.kept["x"] = 1
         self.stub.call("Order", pb.NameOrder(name="heat", action=pb.NameOrder.DISCARD), 30)
         assert not self.after_its_death()
 
-    def test_loses_a_started_run_aloud(self):
+    def test_obeys_a_cancel_that_overtakes_a_close(self):
+        with self.rig.connect(name="heat") as context:
+            context.kept["x"] = minutes_of_work()
+            with self.rig.workers["slow"].outward.stalled():
+                context.close()
+                done = afield("cancel", "heat", "--address", self.rig.address, env=ENV)
+        assert done.stdout == "Cancelled the work of context 'heat'.\n"
+        with pytest.raises(af.CancelledError):
+            self.rig.connect(name="heat").kept["x"].wait(timeout=20)
+
+    def test_and_dies_loses_a_started_run_aloud(self):
         self.start_run("import time; time.sleep(600)")
         assert [part.run.state for part in self.after_its_death()] == [pb.Run.LOST]
 
-    def test_leaves_an_ended_run_as_it_ended(self):
+    def test_and_dies_leaves_an_ended_run_as_it_ended(self):
         run = self.start_run("")
         query = pb.RunQuery(name=run.name, run=run.id, worker=run.worker, wait_s=5)
         until(lambda: not self.stub.call("ReadRun", query, 30).has_more, 60)
@@ -303,9 +316,17 @@ def test_a_crash_between_the_halves_of_a_copy_fails_only_that_copy(daemons, rig)
 def test_a_second_ctrl_c_cancels_the_work_that_an_earlier_client_has_left(daemons, rig):
     assert start(daemons, rig, HELD_OP + CONNECT + '    ctx.kept["y"] = one()').wait(60) == 0
     source = """
+    import threading
+
+    def tell_of_the_wait():
+        frames, main = sys._current_frames, threading.main_thread().ident
+        while frames()[main].f_code.co_name != "block":
+            time.sleep(0.001)
+        print("waiting")
+
     for _ in range(3):
         try:
-            print("waiting")
+            threading.Thread(target=tell_of_the_wait, daemon=True).start()
             ctx.kept["y"].wait()
         except (KeyboardInterrupt, af.CancelledError) as error:
             print(type(error).__name__)
@@ -341,7 +362,10 @@ def test_a_warm_cluster_that_keeps_a_tensor_is_neither_idle_nor_replaced(state, 
         context.kept["x"] = 1
     with pytest.raises(ValueError, match=r"(?s)not replaced.*the context 'heat': x int64"):
         af.connect(name="heat", workers=2)
-    assert afield("close", "heat").returncode == 0
+    address, access = Address.parse(warm.find().address), warm.find().access
+    with contextlib.closing(rpc.Stub(rpc.COORDINATOR, address, access)) as stub:
+        stub.call("Order", pb.NameOrder(name="heat", action=pb.NameOrder.DISCARD), 30)
+        assert not warm_state.foreign_refusal()
     until(lambda: not (state / "cluster.json").exists())
 
 

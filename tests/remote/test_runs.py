@@ -246,7 +246,7 @@ def test_a_cancel_in_a_long_op_leaves_the_results_that_were_finished(daemons, na
         assert context.kept["results"].tolist() == [2e5, 3e5, 0]
         if "Manager" not in manager:
             assert context.kept["last"].item() == context.kept["total"].item() == 3e5
-    assert afield("cancel", name).stdout == f"Nothing is running under {name!r}.\n"
+    until(lambda: afield("cancel", name).stdout == f"Nothing is running under {name!r}.\n")
 
 
 def test_a_script_is_not_held_back_while_another_of_its_workers_is_idle(daemons):

@@ -27,7 +27,9 @@ def cancel(cluster: Cluster, typed: str, reason: str) -> None:
         return
     run = runs.latest(reply.parts)
     run = run if run and run.state == pb.Run.RUNNING else None
-    if not (run or reply.context_id or reply.unconfirmed or any(x.is_busy for x in reply.parts)):
+    # A worker may not have heard yet that its client has gone.
+    has_context = reply.context_id or any(x.is_busy or x.is_held for x in reply.parts)
+    if not (run or has_context or reply.unconfirmed):
         click.echo(f"Nothing is running under {found!r}.")
         return
     order = pb.NameOrder(name=found, action=pb.NameOrder.CANCEL)

@@ -117,6 +117,7 @@ class NamedContexts:
                 reply.unconfirmed[:] = (await self._gather(order, _ORDER_PATIENCE_S)).unconfirmed
                 await self._registry.until_reported(self._registry.workers)
                 self.holders.forget_lost(name)
+            self._containers.on_change()
         elif action != pb.NameOrder.LOOK:
             among = (
                 [x.run.worker for x in reply.parts if x.run.id == order.run] if order.run else None

@@ -201,12 +201,14 @@ class Coordinator:
 
     async def CloseContext(self, lease: pb.Lease, _: Any) -> pb.Empty:
         context = self._leases.find(lease.context_id, lease.context_key)
-        if context.lease.name:
+        try:
             # First, since a name with no holder and no report counts as gone.
-            await self.registry.until_reported(context.holders)
+            await self.registry.until_reported(context.holders if context.lease.name else ())
+        finally:
+            # Also if its client has given up waiting, but not if it has ended meanwhile.
             self._leases.find(lease.context_id, None)
-        self._tell_ended(self._leases.end(lease.context_id, "it was closed"))
-        self.named_contexts.end_outdated([context.lease.name])
+            self._tell_ended(self._leases.end(lease.context_id, "it was closed"))
+            self.named_contexts.end_outdated([context.lease.name])
         ContextLog(_log, lease.context_id).info("closed")
         return pb.Empty()
 
