@@ -48,8 +48,8 @@ class Session:
         self.profiler: Profiler | None = None
         # The traced functions that have programs here.
         self.functions: weakref.WeakSet[Any] = weakref.WeakSet()
-        # By container and instance: the one stub that all handles of a shared variable use.
-        self.variable_stubs = weakref.WeakValueDictionary[tuple[str, int], Any]()
+        # By incarnation and instance: the one stub that all handles of a shared variable use.
+        self.variable_stubs = weakref.WeakValueDictionary[tuple[int, int], Any]()
         self._lock, self._has_ended = threading.RLock(), threading.Event()
 
         self.failures = ContextFailures(lambda raised_id: self.workers.tell_raised(raised_id))

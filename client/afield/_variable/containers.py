@@ -26,10 +26,12 @@ def require_name(what: str, name: object) -> None:
         raise ValueError(f"{what} has a lone surrogate, which is not Unicode text: {name!r:.80}")
 
 
-def one_stub(container: str, instance: int, stub: Tensor) -> Tensor:
+def one_stub(instance: int, stub: Tensor) -> Tensor:
     """Tapes and traces know a variable by its stub, so all of its handles use the first."""
+    # A worker that was given up brings its variables back, but not their stubs.
+    key = stub._placed.stream.info.incarnation, instance
     with _stubs_lock:
-        first: Tensor = stub.device._session.variable_stubs.setdefault((container, instance), stub)
+        first: Tensor = stub.device._session.variable_stubs.setdefault(key, stub)
     return first
 
 

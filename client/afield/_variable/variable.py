@@ -74,7 +74,7 @@ class Variable(Tensor):
 
     def _attach(self, name: str | None, container: str | None, stub: Tensor, instance: int) -> None:
         if container is not None:
-            stub = containers.one_stub(container, instance, stub)
+            stub = containers.one_stub(instance, stub)
         self.name, self.container = name, container
         self._stub, self._instance = stub, instance
         self._placed, self._id = stub._placed, stub._id
