@@ -3,6 +3,9 @@ import signal
 
 # A background job ignores Ctrl-C, and so would every process that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Likewise a hang-up, under `nohup`. A handler, unlike that, is not inherited.
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 # SciPy reads this when it is imported.
 os.environ["SCIPY_ARRAY_API"] = "1"
 for name in [name for name in os.environ if name.startswith("AFIELD_")]:
