@@ -392,3 +392,4 @@ def test_a_warm_cluster_that_keeps_a_name_starts_a_killed_worker_again(state):
         with pytest.raises(af.WorkerLostError):
             context.kept["x"]
         assert af.ones(1).item() == 1 and context.workers[0].pid != worker.pid
+    assert afield("close", "heat").returncode == 0

@@ -20,6 +20,7 @@ from afield_service.commands import script_files
 from afield_service.config.settings import SettingsError
 from daemons import AFIELD, afield, is_running, status, until
 from rig import ENV, Rig
+from scenes import HELD_OP
 
 WAIT = """
     import pathlib, sys, time
@@ -251,22 +252,13 @@ def test_a_cancel_in_a_long_op_leaves_the_results_that_were_finished(daemons, na
 
 def test_a_script_is_not_held_back_while_another_of_its_workers_is_idle(daemons):
     source = """
-    import afield as af
     here, there = af.connect().devices
     a, b = (af.broadcast_to(af.ones(10**5, device=x), (10**4, 10**5)).wait() for x in (here, there))
-    go = pathlib.Path(sys.argv[1])
-
-    @af.py_function(shape=(), dtype="float64")
-    def blocked():
-        while not go.exists():
-            time.sleep(0.005)
-        return 0.0
-
-    blocked()
+    one()
     totals = [x.sum() for x in (a, a, a, b)]
-    print("the other worker has", totals[-1])
+    print("the other worker has " + str(totals[-1]))
     """
-    run(daemons, WAIT + source).expect("the other worker has 1000000000")
+    run(daemons, HELD_OP + source).expect("the other worker has 1000000000")
     (daemons.folder / "go").touch()
     until(lambda: not status(os.environ["AFIELD_ADDRESS"])["named_contexts"])
 

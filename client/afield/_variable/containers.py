@@ -7,7 +7,7 @@ from afield._dispatch import apply, apply_many
 from afield._runtime import ambient_state
 from afield._runtime.device import Device
 from afield_core.errors import WorkerLostError
-from afield_core.failure import key_error
+from afield_core.failure import key_error, printable
 from afield_core.ops.stateful import DELETE_VARIABLE, LOOK_UP_VARIABLE
 from afield_core.ops.variables import Location
 from afield_core.spec import Array
@@ -22,7 +22,7 @@ def require_name(what: str, name: object) -> None:
     """Of a container, or of a resource or a variable that a worker keeps by name."""
     if not (isinstance(name, str) and 0 < len(name) <= _NAME_LENGTH):
         raise ValueError(f"{what} is text of 1 to {_NAME_LENGTH} characters, not {name!r:.80}")
-    if name.encode(errors="ignore").decode() != name:
+    if printable(name) != name:
         raise ValueError(f"{what} has a lone surrogate, which is not Unicode text: {name!r:.80}")
 
 
