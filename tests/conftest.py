@@ -41,7 +41,11 @@ def the_users_warm_cluster_is_out_of_sight(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shared_context():
     ray, backend = os.environ.get("AFIELD_TEST_RAY"), os.environ.get("AFIELD_TEST_BACKEND")
-    with af.connect(workers=2, ray=ray, backend=backend) as context, out_of_sight(context):
+    is_spread = bool(os.environ.get("AFIELD_TEST_SPREAD"))
+    options = {"workers": 2 + is_spread, "spread": is_spread, "ray": ray, "backend": backend}
+    with af.connect(**options) as context, out_of_sight(context):
+        # `make test-spread`: every tensor with two elements is in pieces.
+        context._session.spread_above *= not is_spread
         yield context
 
 

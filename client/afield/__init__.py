@@ -20,6 +20,7 @@ from afield import (
     special,
     testing,
 )
+from afield import _spread as _spread
 from afield._array.stop_gradient import stop_gradient
 from afield._array.tensor import Tensor
 from afield._autodiff.custom_gradients import custom_gradient, register_gradient
@@ -40,9 +41,10 @@ from afield._io.checkpoint import CheckpointReader, load, save
 from afield._io.read import read
 from afield._profile import profile
 from afield._runtime import ipython as _ipython
-from afield._runtime.ambient_state import device, forbid_downloads
+from afield._runtime.ambient_state import device, forbid_downloads, forbid_gathers
 from afield._runtime.cancellation import CancellationManager
-from afield._runtime.device import Device, Worker
+from afield._runtime.device import Device, DeviceGroup, Worker
+from afield._spread import from_pieces, spread
 from afield._standard import *  # noqa: F403
 from afield._standard.inspection import __array_api_version__, __array_namespace_info__
 from afield._tracing.function import RetracingWarning, function
@@ -57,6 +59,7 @@ from afield_core.errors import (
     ContextLostError,
     DeadlineExceededError,
     DownloadForbiddenError,
+    GatherForbiddenError,
     GradientError,
     NameInUseError,
     NoContextError,
@@ -82,7 +85,9 @@ __all__ = [
     "ContextLostError",
     "DeadlineExceededError",
     "Device",
+    "DeviceGroup",
     "DownloadForbiddenError",
+    "GatherForbiddenError",
     "GradientError",
     "GradientTape",
     "NameInUseError",
@@ -110,6 +115,8 @@ __all__ = [
     "device",
     "fft",
     "forbid_downloads",
+    "forbid_gathers",
+    "from_pieces",
     "function",
     "gather",
     "grad",
@@ -132,6 +139,7 @@ __all__ = [
     "save",
     "shard",
     "special",
+    "spread",
     "stop_gradient",
     "tensordot",
     "testing",

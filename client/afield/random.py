@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 
 from afield import _standard as xp
 from afield._array.tensor import Operand, Tensor
-from afield._dispatch import apply, apply_many, arguments
+from afield._dispatch import apply, apply_many, arguments, transfer
 from afield._dispatch.subscripts import holds_tensors
 from afield._runtime import ambient_state
 from afield._runtime.device import Device
@@ -60,7 +60,7 @@ class Generator:
         bits = np.random.PCG64(seed)
         # In a traced function each call starts from the seed again, unless there is none.
         with ambient_state.changed(trace=None) if seed is None else contextlib.nullcontext():
-            self._state = xp.asarray(ops.pack_state(bits), device=device)
+            self._state = transfer.upload_whole(ops.pack_state(bits), device)
         # Its numbers are thrown away: it checks parameters, and keeps the seed for `spawn`.
         self._local = np.random.Generator(bits)
         self._lock = threading.Lock()
@@ -86,7 +86,7 @@ class Generator:
 
     def _prepare_jump(self, bits: np.random.PCG64) -> Callable[[], None]:
         """Send another state, and give the step that goes on from there."""
-        following = xp.asarray(ops.pack_state(bits), device=self.device).wait()
+        following = transfer.upload_whole(ops.pack_state(bits), self.device).wait()
 
         def jump() -> None:
             with self._lock:

@@ -63,6 +63,10 @@ class TracingError(AfieldError, RuntimeError):
     """Something was done that `af.function` cannot trace."""
 
 
+class GatherForbiddenError(AfieldError, RuntimeError):
+    """An op was about to bring a spread tensor to one worker inside `forbid_gathers`."""
+
+
 class DownloadForbiddenError(AfieldError, RuntimeError):
     """A tensor was about to be downloaded implicitly inside `forbid_downloads`."""
 

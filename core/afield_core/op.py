@@ -1,9 +1,9 @@
 """The record that describes one op to the client and to the worker."""
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol, TypeAlias
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 from afield_core.spec import Scalar, Shape, Spec
 
@@ -60,6 +60,30 @@ class DataDependent:
 
 
 Inferred: TypeAlias = Spec | list[Spec] | DataDependent
+# A label for each axis of a tensor, or None for an axis that the op needs whole.
+Term: TypeAlias = tuple[Hashable, ...]
+
+
+class Labels(NamedTuple):
+    """The axes along which an op can run in pieces. Those with one label are cut together.
+
+    The pieces' results are joined along a label that the results have, and summed over another.
+    """
+
+    operands: list[Term]
+    # Of every result. Trailing axes without a label may be left out.
+    results: Term
+
+
+class Spreading(NamedTuple):
+    """How an op runs on tensors that are spread over workers. What neither field serves gathers."""
+
+    # labels(*operands, **attributes) takes what `infer` does.
+    labels: Callable[..., Labels] | None = None
+    # The name of a rule of the client's, which is tried first.
+    rule: str | None = None
+    # The places of the results that stay in one piece at any size.
+    whole_results: tuple[int, ...] = ()
 
 
 class Recorded(Protocol):
@@ -158,6 +182,8 @@ class Op:
     # bind(**attributes) gives a function of the operands that does what `kernel` does with NumPy,
     # in fewer calls, or None for attributes that it does not serve.
     bind: Callable[..., Callable[..., Any] | None] | None = None
+    # Without it, an op gathers, unless its family tells along which axes it can run in pieces.
+    spreading: Spreading | None = None
 
     @property
     def is_stateful(self) -> bool:

@@ -18,6 +18,7 @@ from afield._dispatch.late_bound import namespace
 from afield._dispatch.lost_gradients import open_tapes
 from afield._dispatch.recording import before_write
 from afield._runtime import ambient_state
+from afield._runtime.device import DeviceGroup
 from afield_core.dtypes import NAME_OF
 from afield_core.ops import layout
 from afield_core.spec import Shape
@@ -43,7 +44,11 @@ def layout_of(x: Tensor) -> Layout:
 
 def shares_memory(a: Tensor, b: Tensor, *, is_exact: bool) -> bool:
     a, b = a._as_operand(), b._as_operand()
-    if a.device is not b.device or a._placed.is_scalar or b._placed.is_scalar:
+    if a._placed.is_scalar or b._placed.is_scalar:
+        return False
+    if DeviceGroup in (type(a.device), type(b.device)):
+        return namespace._spread.shares_memory(a, b, is_exact=is_exact)
+    if a.device is not b.device:
         return False
     return bool(apply(layout.SHARES_MEMORY, a, b, is_exact=is_exact, device=a.device))
 
@@ -59,6 +64,8 @@ def base(x: Tensor) -> Tensor | None:
     owner: Any = x._storage and x._storage.owner()
     if owner is not None and shares_memory(x, owner, is_exact=False):
         return owner  # type: ignore[no-any-return]
+    if x._is_spread:
+        return None
     found = layout_of(x)
     whole: Any = {"shape": (found.storage_bytes // x.itemsize,), "strides": (x.itemsize,)}
     return apply(layout.AS_STRIDED, x, offset=-found.offset, writeable=True, **whole)
@@ -116,7 +123,7 @@ def resize(x: Tensor, *shape: Any, refcheck: bool = True) -> None:
 
 def _require_plain(x: Tensor, what: str) -> None:
     is_recorded = open_tapes or ambient_state.current.get().trace
-    if is_recorded or type(x) is not namespace.Tensor or x._placed.is_scalar:
+    if is_recorded or not x._is_array or x._placed.is_scalar:
         raise AttributeError(
             f"the {what} of a scalar or a variable cannot be set, nor that of any tensor under a "
             "tape or in af.function. Use reshape, which gives a new tensor."
@@ -126,6 +133,8 @@ def _require_plain(x: Tensor, what: str) -> None:
 def _become(x: Tensor, other: Tensor) -> None:
     """The two change places, so that dropping `other` releases what `x` was."""
     before_write([x])
+    if x._is_spread or other._is_spread:
+        other = namespace._spread.become(x, other)
     x._id, other._id, x.__del__, other.__del__ = other._id, x._id, other.__del__, x.__del__
     x._placed, x._storage = other._placed, other._storage
     # Its rows were taken by the old shape.
@@ -145,7 +154,7 @@ def setflags(x: Tensor, write: Any = None, align: Any = None, uic: Any = None) -
     """Makes it read-only, or writable again. Views that exist already stay as they are."""
     if write is None or bool(write) != x._spec.readonly:
         return
-    if type(x) is not namespace.Tensor or (write and _is_view(x)):
+    if not x._is_array or (write and _is_view(x)):
         raise ValueError("a view cannot be made writable, nor a variable read-only. Use a copy.")
     x._set_spec(x._spec._replace(readonly=not write))
     _forget_traces(x)

@@ -118,6 +118,16 @@ class Tensor(Handle):
         Flat(self)[:] = values
 
     @property
+    def pieces(self) -> list[Tensor]:
+        """The ordinary tensors that it is made of, in order. They share its memory."""
+        return namespace._spread.pieces_of(self)
+
+    @property
+    def spread_axis(self) -> int | None:
+        """The axis along which it is cut into `pieces`. None for a whole tensor."""
+        return None
+
+    @property
     def itemsize(self) -> int:
         """The bytes that one element takes."""
         return self.dtype.itemsize
@@ -180,7 +190,7 @@ class Tensor(Handle):
 
     def __iter__(self) -> Iterator[Tensor]:
         caller, ambient = sys._getframe().f_back, ambient_state.current.get()
-        is_recorded = lost_gradients.open_tapes or ambient.trace or type(self) is not Tensor
+        is_recorded = lost_gradients.open_tapes or ambient.trace or not self._is_array
         are_floats = self.dtype.kind in "fc"
         if (
             self.ndim == 1
@@ -192,6 +202,11 @@ class Tensor(Handle):
         if type(self) is not Tensor or self.nbytes > known_values.BYTES_A_READ:
             return parts
         return map(known_values.keep, parts, itertools.repeat(self), places)
+
+    @property
+    def _is_array(self) -> bool:
+        """Whether it is neither a variable nor traced."""
+        return type(self) is Tensor or self._is_spread
 
     def numpy(self) -> Array:
         """Its values, in a new NumPy array."""

@@ -123,7 +123,7 @@ class Graph:
             return True
         if storage is None or (value and storage.written_at <= value.since):
             return False
-        return any(not each.is_constant for each in self._untracked_writes.get(storage, ()))
+        return any(not each.is_constant for each in self._written_into(storage))
 
     def value_of(self, tensor: Any) -> Value | None:
         """What an op that reads the tensor now depends on."""
@@ -140,13 +140,17 @@ class Graph:
             )
         if storage is None or (value and storage.written_at <= value.since):
             return value
-        causes = [*filter(None, [value]), *self._untracked_writes.get(storage, ())]
+        causes = [*filter(None, [value]), *self._written_into(storage)]
         if not causes:
             return None
         write = Event(_IN_PLACE, (), {}, (), storage.written_by, storage.written_at)
         return self._barrier(
             write, causes, "Build a new tensor instead, as with af.where or af.concat"
         )
+
+    def _written_into(self, storage: Storage) -> list[Value]:
+        written = self._untracked_writes
+        return [value for each in storage.parts or [storage] for value in written.get(each, ())]
 
     def _barrier(self, event: Event, causes: list[Value], way_out: str) -> Value:
         """A value that depends on the causes in a way that no gradient may pass."""
@@ -216,7 +220,8 @@ class Graph:
         storage = storage_of(target)
         plain = event.op.out_of_place
         if plain is None or storage.has_views or target._id in self._watched:
-            self._untracked_writes.setdefault(storage, []).extend(filter(None, inputs[1:]))
+            for each in storage.parts or [storage]:
+                self._untracked_writes.setdefault(each, []).extend(filter(None, inputs[1:]))
             return
         rule = registered_rules.get(plain) or plain.gradient
         self._add(replace(event, op=plain, results=[target]), rule, inputs)

@@ -6,7 +6,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from afield._connect.context import Context
 from afield._connect.handshake import ContextOptions, open_session
@@ -47,6 +47,7 @@ def connect(
     *,
     name: str | None = None,
     workers: int | None = None,
+    spread: bool | None = None,
     token: str | None = None,
     direct: bool = False,
     shared_memory: bool = True,
@@ -75,6 +76,8 @@ def connect(
     `timeout` until `workers` have joined.
     With `ray` ("auto", "local" or HOST:PORT), the private cluster's workers are Ray actors, each
     reserving `ray_cpus`, `ray_gpus` and `ray_memory`; `timeout` bounds the wait for their places.
+    With `spread`, or AFIELD_SPREAD, `ctx.group` is the default device, so that large tensors lie on
+    all of the workers.
     With `reuse`, the warm cluster takes the private one's place, and is started if need be.
     With an address such as "ssh://user@host", that machine's warm cluster does. afield is installed
     there if need be, on top of `remote_python` or else of the Python on its PATH.
@@ -90,7 +93,7 @@ def connect(
     text such as "500ms".
     """
     _refuse_after_fork()
-    count = _worker_count(workers)
+    count, is_spread = _worker_count(workers), _is_spread(spread)
     if name is not None and not limits.is_context_name(name):
         raise ValueError(f"a name is {limits.CONTEXT_NAME_RULE}, not {name!r:.120}")
     if reuse and (address or ray):
@@ -158,8 +161,12 @@ def connect(
             *open_session(route, options, _JOIN_TIMEOUT_S)
         )
 
-    if not options.name:
-        return open_context()
+    context = _named(open_context) if options.name else open_context()
+    context._session.is_spread = is_spread
+    return context
+
+
+def _named(open_context: Callable[[], Context]) -> Context:
     with _naming:
         try:
             return open_context()
@@ -318,10 +325,20 @@ def _uses_tls(tls: bool | None, *, has_files: bool) -> bool:
         raise ValueError(f"tls is True or False, not {tls!r:.80}")
     if tls is not None:
         return tls
+    return has_files or not _switch("no_tls")
+
+
+def _is_spread(spread: bool | None) -> bool:
+    if not isinstance(spread, bool | None):
+        raise ValueError(f"spread is True or False, not {spread!r:.80}")
+    return _switch("spread") if spread is None else spread
+
+
+def _switch(name: str) -> bool:
     try:
-        return has_files or not parse_switch(_variable("no_tls") or "false")
+        return parse_switch(_variable(name) or "false")
     except ValueError as error:
-        raise ValueError(f"AFIELD_NO_TLS: {error}") from None
+        raise ValueError(f"AFIELD_{name.upper()}: {error}") from None
 
 
 def _known_access(address: Address) -> Access | None:

@@ -12,11 +12,10 @@ from afield._connect.kept import Kept
 from afield._connect.private_cluster import PrivateCluster
 from afield._dispatch import bytecode, planning
 from afield._runtime import ambient_state, exiting, open_contexts, waiting
-from afield._runtime.device import Device, Worker
+from afield._runtime.device import Device, DeviceGroup, Worker
 from afield._runtime.ipython import exception_of
 from afield._runtime.session import Session
 from afield_core import awake
-from afield_core.errors import WorkerLostError
 from afield_proto.v1 import stream_pb2 as pb
 
 _CLOSE_TIMEOUT_S = 2.0
@@ -39,6 +38,8 @@ class Stats:
     bytes_received: int
     # From one worker to another.
     bytes_copied: int
+    # Of spread tensors, by the ops that had to bring them to one worker.
+    bytes_gathered: int = 0
 
 
 class _ContextId(int):
@@ -107,6 +108,11 @@ class Context:
         """The workers' devices, in the same order. The first is the default."""
         return [device for worker in self.workers for device in worker.devices]
 
+    @property
+    def group(self) -> DeviceGroup:
+        """The first device of each worker that is there now, as one device."""
+        return self._session.default_group()
+
     def stats(self) -> Stats:
         """Counted after the queued work and releases. That wait is not among the `reads`."""
         outcomes = self._ask_every_worker(pb.MEASURE)
@@ -124,6 +130,7 @@ class Context:
             bytes_sent=sum(each.bytes_sent for each in counters),
             bytes_received=sum(each.bytes_received for each in counters),
             bytes_copied=sum(each.bytes_copied for each in counters),
+            bytes_gathered=self._session.bytes_gathered,
         )
 
     def sync(self) -> None:
@@ -248,15 +255,8 @@ class Context:
         return notebook.context_as_html(self._session)
 
     def _default_device(self) -> Device:
-        self._session.require_open()
-        for stream in self._session.workers.live:
-            return stream.worker.devices[0]
-        for stream in self._session.workers.streams:
-            stream.require_usable()
-        raise WorkerLostError(
-            f"the cluster at {self.address} has no worker. "
-            f"Start one with `afield worker --coordinator {self.address}`."
-        )
+        session = self._session
+        return session.default_group() if session.is_spread else session.first_devices()[0]
 
     def _ask_every_worker(self, opcode: int) -> list[object]:
         session = self._session

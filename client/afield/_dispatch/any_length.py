@@ -131,6 +131,8 @@ def remember(
 def _is_small(plan: Plan, most_bytes: float = _MOST_BYTES, most_ns: float = _MOST_NS) -> bool:
     definition = plan.definition
     is_known = plan.is_plain or not plan.result_specs
+    # On a group, a longer result may have to be spread.
+    most_bytes = min([most_bytes, *(x.device._spreads_from for x in plan.result_specs)])
     return is_known and definition.result_bytes < most_bytes and definition.cost_ns < most_ns
 
 

@@ -96,6 +96,8 @@ class Handle:
     _placed: PlacedSpec
     _storage: Storage | None
     __del__: Callable[[], None]
+    # Whether it stands for pieces, and has no array of its own: see `_spread/`.
+    _is_spread = False
 
     shape: Final[Shape] = _forwarded("shape", "The length of each axis.")
     dtype: Final[DType] = _forwarded("dtype", "The type of the elements.")

@@ -24,7 +24,7 @@ from afield._dispatch import (
     small_arrays,
     transfer,
 )
-from afield._dispatch.call_site import is_own_package
+from afield._dispatch.call_site import calling_frame, is_own_package
 from afield._dispatch.float_errors import error_state
 from afield._dispatch.handle import Handle, new_tensor
 from afield._dispatch.late_bound import namespace
@@ -34,7 +34,7 @@ from afield._dispatch.recording import WRITES, before_write, share_storage, stor
 from afield._dispatch.subscripts import holds_tensors
 from afield._runtime import ambient_state, exiting
 from afield._runtime.cancel_scope import CancelScope
-from afield._runtime.device import Device, require_device
+from afield._runtime.device import Device, DeviceGroup, require_device
 from afield._runtime.waiting import block, next_id
 from afield_core.masks import unmasked
 from afield_core.op import Effect, Op
@@ -69,6 +69,8 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
     if ambient.trace:
         return ambient.trace.issue(op, operands, device, attributes, caller)
     if error_state(None) and float_errors.must_check(op):
+        if _is_on_group(operands, device):
+            return namespace._spread.issue(op, operands, device, attributes, caller)
         return _issue_checked(op, operands, {"device": device, **attributes})
 
     result_id = next_id()
@@ -79,6 +81,8 @@ def _issue(op: Op, /, *operands: Any, device: Device | None = None, **attributes
             key.append(operand._placed)
             entry.append(operand._id)
         elif issubclass(type(operand), Handle):
+            if operand._is_spread:
+                return namespace._spread.issue(op, operands, device, attributes, caller)
             # A variable, which is read first.
             plain = [x._as_operand() if issubclass(type(x), Handle) else x for x in operands]
             return _issue(op, *plain, device=device, **attributes)
@@ -148,6 +152,13 @@ else:
     apply = apply_many = apply_write = _issue
 
 
+def _is_on_group(operands: Sequence[Any], named: Device | None) -> bool:
+    """If so, the ops on the pieces are checked in its place."""
+    operands = [x for x in operands if isinstance(x, Handle)]
+    device = named or placement.of_largest(operands)
+    return type(device) is DeviceGroup or any(x._is_spread for x in operands)
+
+
 def _issue_checked(op: Op, given: Sequence[Any], options: dict[str, Any]) -> Any:
     return float_errors.issue_checked(_issue, op, list(map(as_operand, given)), options)
 
@@ -159,7 +170,7 @@ def _plan(
     attributes: dict[str, Any],
     caller: FrameType,
 ) -> Planned | None:
-    """None if operands must move first, or if it would rest on which context is the default."""
+    """None if operands must move, a result is spread, or it would rest on the default context."""
     op = signature[0]
     devices = {operand.device for operand in operands if isinstance(operand, Handle)}
     if (not devices and named is None) or not small_arrays.can_travel(op, operands):
@@ -169,11 +180,19 @@ def _plan(
         op.effect is not Effect.FRESH and not isinstance(operands[0], Handle)
     ):
         return None
+    if type(device) is DeviceGroup and _spreads(op, operands, attributes, device):
+        return None
 
     def make(given: Sequence[Any]) -> Plan:
         return Plan(op, planning.infer(op, given, attributes), given, device, caller)
 
     return any_length.remember(signature, operands, attributes, make)
+
+
+def _spreads(op: Op, operands: Sequence[Any], attributes: dict[str, Any], group: Device) -> bool:
+    inference = planning.infer(op, operands, attributes)
+    nbytes = sum(spec.nbytes for spec in inference.specs or () if spec.shape)
+    return nbytes > 0 and placement.spreads(op, nbytes, group)
 
 
 def _issue_converted(
@@ -187,6 +206,15 @@ def _issue_converted(
     if op.effect is not Effect.FRESH and not isinstance(operands[0], Handle):
         operands[0] = np.asarray(operands[0])
     device = placement.for_op(op, operands, named)
+    tensors = [operand for operand in operands if isinstance(operand, Handle)]
+    if any(x._is_spread for x in tensors) or (
+        type(device) is DeviceGroup
+        and (
+            any(x.device is not device for x in tensors)
+            or _spreads(op, operands, attributes, device)
+        )
+    ):
+        return namespace._spread.issue(op, operands, device, attributes, calling_frame())
     if any(isinstance(operand, Handle | np.ndarray) for operand in operands):
         # A mistake is raised before any data moves.
         planning.infer(op, operands, attributes)
@@ -195,7 +223,7 @@ def _issue_converted(
         if isinstance(operand, Handle) and id(operand) not in moved:
             moved[id(operand)] = transfer.to_device(operand, device)
         elif isinstance(operand, np.ndarray) and id(operand) not in moved:
-            moved[id(operand)] = transfer.upload(operand, device)
+            moved[id(operand)] = transfer.upload_whole(operand, device)
     return _issue(
         op, *[moved.get(id(each), each) for each in operands], device=device, **attributes
     )

@@ -5,9 +5,10 @@ from typing import Any
 
 from afield._dispatch.handle import Handle
 from afield._runtime import ambient_state, open_contexts
-from afield._runtime.device import Device, require_device
+from afield._runtime.device import Device, DeviceGroup, require_device
 from afield_core.errors import WrongContextError
 from afield_core.op import Effect, Op
+from afield_core.ops.views import BROADCAST_TO
 
 
 def for_new_tensor(named: Device | None) -> Device:
@@ -17,13 +18,13 @@ def for_new_tensor(named: Device | None) -> Device:
 
 
 def of_largest(tensors: Sequence[Handle]) -> Device:
-    """Where the fewest bytes have to be copied to."""
+    """Where the fewest bytes have to be copied to. A group goes before any single device."""
     if not tensors:
         return for_new_tensor(None)
     device = tensors[0].device
     for tensor in tensors:
         if tensor.device is not device:
-            return max(tensors, key=lambda tensor: tensor.nbytes).device
+            return max(tensors, key=lambda x: (type(x.device) is DeviceGroup, x.nbytes)).device
     return device
 
 
@@ -36,6 +37,16 @@ def for_op(op: Op, operands: Sequence[Any], named: Device | None) -> Device:
         device = of_largest(tensors) if named is None else require_device(named)
     require_one_context([device, *(tensor.device for tensor in tensors)])
     return device
+
+
+def keeps_whole(op: Op) -> bool:
+    """Whether its results stay in one piece on a group, whatever their size."""
+    return op.effect is not Effect.FRESH or op.is_stateful or op.on_variables
+
+
+def spreads(op: Op, result_bytes: float, device: Device) -> bool:
+    """Whether an op on whole tensors gives a spread one."""
+    return result_bytes >= device._spreads_from and (op is BROADCAST_TO or not keeps_whole(op))
 
 
 def require_one_context(devices: Sequence[Device]) -> None:

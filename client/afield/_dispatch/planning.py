@@ -55,6 +55,8 @@ plans: dict[Signature, Planned] = {}
 # For `any_length.py`: the plans that serve many shapes, and the signatures that it has given one.
 shared_plans: dict[Hashable, Any] = {}
 adapted: list[Signature] = []
+# What `_spread/` works out once, for a line or for a layout.
+spread_plans: dict[Hashable, Any] = {}
 _inferences: dict[Hashable, Inference] = {}
 
 
@@ -166,6 +168,7 @@ def forget_all() -> None:
     plans.clear()
     shared_plans.clear()
     adapted.clear()
+    spread_plans.clear()
     forget_specs()
 
 

@@ -36,6 +36,8 @@ class Storage:
     # Ids only rise, so they serve as the clock. It is touched just before some writes.
     written_at = touched_at = 0
     written_by = ""
+    # For a tensor that is made of others: their storages.
+    parts: Sequence[Storage] = ()
 
     def note_write(self, when: int, site: str) -> None:
         self.written_at, self.written_by = when, site

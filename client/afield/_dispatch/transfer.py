@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, cast
 
 from afield._dispatch import lost_gradients, placement, planning
 from afield._dispatch.call_site import calling_frame, calling_site, site_of
 from afield._dispatch.handle import Handle, new_tensor, placed_spec
+from afield._dispatch.late_bound import namespace
 from afield._dispatch.recording import pseudo_op, tell_tapes
 from afield._runtime import ambient_state, habits
 from afield._runtime.cancel_scope import CancelScope
-from afield._runtime.device import Device, require_device
-from afield._runtime.stream.entries import Instruction
+from afield._runtime.device import Device, DeviceGroup, require_device
+from afield._runtime.stream.entries import Entry, Instruction
 from afield._runtime.stream.worker_stream import WorkerStream
 from afield_core.dtypes import canonical
 from afield_core.masks import unmasked
@@ -30,15 +31,24 @@ if TYPE_CHECKING:
 
 _FROM_CLIENT = 0
 # The tape moves each gradient to its operand's device.
-_TO_DEVICE = pseudo_op("to_device", unchanged)
+TO_DEVICE = pseudo_op("to_device", unchanged)
 # Without shared memory, a larger array is sent from where it lies while the caller waits.
 _SNAPSHOT_BYTES = 32 * limits.MiB
 # Each keeps its code alive, so that the id in its key is not reused.
 _sites: dict[Hashable, tuple[str, CodeType]] = {}
 
 
-def upload(array: Array, device: Device | None, *, is_uncancellable: bool = False) -> Tensor:
-    """A tensor of the values that the array has now. No cancel stops an uncancellable one."""
+def upload(array: Array, device: Device | None) -> Tensor:
+    """A tensor of the values that the array has now."""
+    if not ambient_state.current.get().trace:
+        device = placement.for_new_tensor(device)
+        if array.nbytes >= device._spreads_from:
+            return namespace._spread.to_group(unmasked(array), device)
+    return upload_whole(array, device)
+
+
+def upload_whole(array: Array, device: Device | None, *, is_uncancellable: bool = False) -> Tensor:
+    """In one piece, also on a group. No cancel stops an uncancellable one."""
     spec = Spec(array.shape, canonical(unmasked(array).dtype))
     if not is_uncancellable and (trace := ambient_state.current.get().trace):
         trace.request_device(device)
@@ -110,45 +120,65 @@ def to_device(x: Handle, device: Device) -> Tensor:
 
 
 def copy(x: Handle, device: Device) -> Tensor:
-    source, target = x._placed.stream, require_device(device)._stream
+    require_device(device)
     ambient = ambient_state.current.get()
     if ambient.trace:
         return ambient.trace.move(x, device)
     if device is x.device:
         return cast("Tensor", x)
     placement.require_one_context([x.device, device])
-    source.prepare()
-    scope = target.prepare(x.nbytes)
-    if source not in scope.open_streams:
-        scope.attach(source)
-    tensor = new_tensor(placed_spec(x._spec._replace(readonly=False), device))
-    if source is target:
-        _copy_within_worker(x, tensor, scope)
+    if x._is_spread or type(device) is DeviceGroup:
+        tensor = namespace._spread.to_device(x, device)
     else:
-        _copy_between_workers(x, tensor, scope)
+        (tensor,) = copy_all([(x, device)])
     if ambient.tapes:
-        tell_tapes(_TO_DEVICE, (x,), {}, (tensor,), calling_site())
+        tell_tapes(TO_DEVICE, (x,), {}, (tensor,), calling_site())
     return tensor
 
 
-def _copy_between_workers(x: Handle, result: Handle, scope: CancelScope) -> None:
-    source, target = x._placed.stream, result._placed.stream
-    if profiler := result.device._session.profiler:
-        profiler.note_transfer(result._id)
-    site = _site_of(calling_frame())
-    send = Instruction((pb.SEND, result._id, x._id, target.info.incarnation), scope, site=site)
-    receive = Instruction(_receive(result, source.info.incarnation), scope, x.nbytes, site=site)
-    # One call into C queues both halves, so neither a thread nor an interrupt comes between them.
-    # All workers thus see their transfers in one order, and cannot wait for each other in a ring.
-    list(map(operator.call, (source.put, target.put), (send, receive)))
-    source.flush()
-    target.flush()
+def copy_all(
+    moves: Sequence[tuple[Handle, Device]], *, overtakes: bool = False, why: str = ""
+) -> list[Tensor]:
+    """Copy whole tensors, with no worker waiting for one before it has sent its own.
+
+    `why` goes after the line in an error. For `overtakes`, see `Instruction`.
+    """
+    site, copies = _site_of(calling_frame()) + why, []
+    sends: list[tuple[WorkerStream, Instruction]] = []
+    receives: list[tuple[WorkerStream, Instruction]] = []
+    for x, device in moves:
+        source, target = x._placed.stream, device._stream
+        source.prepare()
+        scope = target.prepare(x.nbytes)
+        if source not in scope.open_streams:
+            scope.attach(source)
+        copies.append(copy := new_tensor(placed_spec(x._spec._replace(readonly=False), device)))
+        if source is target:
+            _copy_within_worker(x, copy, scope)
+            continue
+        if profiler := device._session.profiler:
+            profiler.note_transfer(copy._id)
+        words = pb.SEND, copy._id, x._id, target.info.incarnation
+        sends.append((source, send := Instruction(words, scope, site=site, overtakes=overtakes)))
+        arrival = _receive(copy, source.info.incarnation)
+        receives.append((target, send._replace(words=arrival, nbytes=x.nbytes)))
+    # All workers see their transfers in one order, and so cannot wait for each other in a ring.
+    put_together(sends + receives)
+    for stream in {stream: None for stream, _ in sends + receives}:
+        stream.flush()
+    return copies
+
+
+def put_together(entries: Sequence[tuple[WorkerStream, Entry]]) -> None:
+    """One call into C queues all, so that neither a thread nor an interrupt comes between them."""
+    puts = [stream.put for stream, _ in entries]
+    list(map(operator.call, puts, [entry for _, entry in entries]))
 
 
 def _copy_within_worker(x: Handle, result: Handle, scope: CancelScope) -> None:
     """It is the one op whose operand lies on another device than its own."""
     caller = calling_frame()
-    key = _TO_DEVICE, id(caller.f_code), caller.f_lasti, result._placed
+    key = TO_DEVICE, id(caller.f_code), caller.f_lasti, result._placed
     planned = planning.plans.get(key)
     if planned is None:
         inference = planning.infer(COPY, [x], {"order": "K"})

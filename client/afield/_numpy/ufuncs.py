@@ -98,7 +98,9 @@ def _elementwise(
         return NotImplemented
     if typing:
         inputs = _cast(ufunc, inputs, out, **typing)
-    elif where is True and out is inputs[0] and type(out) is Tensor and op in _IN_PLACE:
+    elif (
+        where is True and out is inputs[0] and getattr(out, "_is_array", False) and op in _IN_PLACE
+    ):
         apply_write(_IN_PLACE[op], *inputs)
         return out
     result = apply(op, *inputs)
@@ -193,7 +195,7 @@ def outer(ufunc: np.ufunc, a: Any, b: Any, /, **options: Any) -> Any:
 
 def at(ufunc: np.ufunc, a: Any, indices: Any, /, *b: Any) -> None:
     """Works in place on the elements that the index names, as often as it names them."""
-    if type(a) is not Tensor and isinstance(a, Tensor):
+    if isinstance(a, Tensor) and not a._is_array:
         return ufunc.at(a, indices, *b)  # type: ignore[arg-type]
     if isinstance(a, np.ndarray):
         return on_client.call(ufunc.at, (a, indices, *b), {})  # type: ignore[no-any-return]
@@ -203,7 +205,9 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, /, *b: Any) -> None:
     pattern, index, _ = subscripts.parse(indices, a.shape)
     operands = a, *map(as_operand, b), *index
     attributes = {"ufunc": ufunc.__name__, "pattern": pattern}
-    if planning.infer(indexing.UFUNC_AT, operands, attributes).definition.cost_ns < _BRIEF_NS:
+    cost_ns = planning.infer(indexing.UFUNC_AT, operands, attributes).definition.cost_ns
+    # On pieces it is cut into brief ones.
+    if cost_ns < _BRIEF_NS or any(getattr(x, "_is_spread", False) for x in operands):
         apply_write(indexing.UFUNC_AT, *operands, **attributes)
     else:
         on_worker.call("ufunc.at", ufunc.__name__, a, indices, *b)

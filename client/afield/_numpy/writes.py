@@ -21,7 +21,7 @@ def copyto(dst: Tensor, src: Operand, casting: Any = "same_kind", where: Operand
     """Copies `src` to `dst`, where the mask is true."""
     require_output(dst)
     source: Any = src if type(src) in (int, float, complex) else xp.asarray(src, device=dst.device)
-    model = source if type(source) is not Tensor else np.zeros((), source.dtype)
+    model = np.zeros((), source.dtype) if isinstance(source, Tensor) else source
     np.copyto(np.empty((), dst.dtype), model, casting)
     if where is True:
         dst[...] = source

@@ -28,6 +28,7 @@ class Ambient:
     outer_scopes: tuple[CancelScope | None, ...] = ()
     device: Device | None = None
     forbids_downloads: bool = False
+    forbids_gathers: bool = False
     tapes: tuple[Recorder, ...] = ()
     trace: Trace | None = None
     # While a gradient rule from inside a traced function runs: the call's tensors, by traced id.
@@ -63,3 +64,11 @@ def forbid_downloads() -> contextlib.AbstractContextManager[None]:
     Reads that are asked for by name stay allowed: `numpy()`, `item()`, `float(x)` and the like.
     """
     return changed(forbids_downloads=True)
+
+
+def forbid_gathers() -> contextlib.AbstractContextManager[None]:
+    """Make an error of each op in the block that has to bring a spread tensor to one worker.
+
+    It concerns tensors of their group's `spread_above` or more. `to_device` stays allowed.
+    """
+    return changed(forbids_gathers=True)

@@ -94,6 +94,7 @@ class CancelScope(Cancellable):
         self.open_streams.clear()
         streams = list(self._streams)
         for context in {stream.scopes for stream in streams}:
+            context._failures.epoch += 1
             context.send_cancel(self, [stream for stream in streams if stream.scopes is context])
 
     def wait_for_ops(self, timeout_s: float | None) -> None:

@@ -33,6 +33,7 @@ _MANY_READS, _FEW_READS, _LONG_S = 2000, 20, 1.0
 # What a few small ops add to a round trip.
 _SMALL_OPS_S = 0.0001
 _LARGE_DOWNLOAD_BYTES = 16 * MiB
+_LARGE_GATHER_BYTES = 64 * MiB
 WATCHED_UPLOAD_BYTES = 2 * MiB
 _RESENT_BYTES = 32 * MiB
 _MOST_LINES, _MOST_ARRAYS = 256, 4096
@@ -125,6 +126,16 @@ def note_download(what: str, nbytes: int) -> None:
             _users_frame()[0],
             f"{what} downloads a tensor of {format_size(nbytes)}. Use afield's own function, "
             "which runs on the worker, or call .numpy() once if the download is meant.",
+        )
+
+
+def note_gather(what: str, nbytes: int) -> None:
+    if nbytes > _LARGE_GATHER_BYTES:
+        _name(
+            "gather",
+            _users_frame()[0],
+            f"{what} gathers {format_size(nbytes)} of spread tensors on one worker, since it "
+            "cannot run on their pieces. If that is meant, move them there with .to_device().",
         )
 
 

@@ -12,7 +12,7 @@ from afield._runtime.cancel_scope import ContextScopes
 from afield._runtime.canceller import Canceller
 from afield._runtime.context_failures import ContextFailures
 from afield._runtime.coordinator_watch import CoordinatorWatch
-from afield._runtime.device import Device
+from afield._runtime.device import SPREAD_ABOVE, Device, DeviceGroup
 from afield._runtime.interrupts import Interrupts
 from afield._runtime.route import Route
 from afield._runtime.stream.worker_stream import WorkerStream
@@ -50,6 +50,11 @@ class Session:
         self.functions: weakref.WeakSet[Any] = weakref.WeakSet()
         # By incarnation and instance: the one stub that all handles of a shared variable use.
         self.variable_stubs = weakref.WeakValueDictionary[tuple[int, int], Any]()
+        # By their devices and threshold.
+        self.groups: dict[tuple[tuple[Device, ...], int], DeviceGroup] = {}
+        self.bytes_gathered = 0
+        # Whether the default device is a group, and the threshold of that one.
+        self.is_spread, self.spread_above = False, SPREAD_ABOVE
         self._lock, self._has_ended = threading.RLock(), threading.Event()
 
         self.failures = ContextFailures(lambda raised_id: self.workers.tell_raised(raised_id))
@@ -66,6 +71,24 @@ class Session:
         stream = WorkerStream(self, info)
         stream.worker.devices.extend(Device(self, stream, i) for i in range(len(info.devices)))
         return stream
+
+    def first_devices(self) -> list[Device]:
+        """That of each live worker. With no worker, it raises."""
+        self.require_open()
+        if live := self.workers.live:
+            return [stream.worker.devices[0] for stream in live]
+        for stream in self.workers.streams:
+            stream.require_usable()
+        address = self.route.address
+        raise WorkerLostError(
+            f"the cluster at {address} has no worker. "
+            f"Start one with `afield worker --coordinator {address}`."
+        )
+
+    def default_group(self) -> DeviceGroup:
+        members = tuple(self.first_devices())
+        known = self.groups.get((members, self.spread_above))
+        return known or DeviceGroup(members, self.spread_above)
 
     def running_streams(self) -> list[WorkerStream]:
         return self.workers.running

@@ -32,8 +32,9 @@ class Info:
         return placement.for_new_tensor(None)
 
     def devices(self) -> tuple[Device, ...]:
-        """The devices of the default context."""
-        return tuple(open_contexts.default_context().devices)
+        """The devices of the default context, and a group if that is the default device."""
+        devices = open_contexts.default_context().devices
+        return tuple(dict.fromkeys([*devices, self.default_device()]))
 
     def default_dtypes(self, *, device: Device | None = None) -> dict[str, DType]:
         """The dtype that each kind of Python number becomes, and that of indices."""

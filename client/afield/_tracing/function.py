@@ -18,11 +18,11 @@ from afield._autodiff.graph import registered_rules
 from afield._dispatch import placement, planning, transfer
 from afield._dispatch.call_site import calling_site
 from afield._runtime import ambient_state
-from afield._runtime.device import Device
+from afield._runtime.device import Device, DeviceGroup
 from afield._runtime.waiting import next_id
 from afield._tracing.guards.values import SCALARS, is_compared_by_parts
 from afield._tracing.program import Program
-from afield._tracing.trace import Trace
+from afield._tracing.trace import MeetsGroup, Trace
 from afield._variable.variable import Variable
 from afield_core.errors import TracingError
 
@@ -73,6 +73,8 @@ class Function:
         self._last_gone: str | None = None
         # The signatures whose last trace was not kept, for a second one to be made.
         self._unsettled: set[Hashable] = set()
+        # Those with which it has met a group, and so runs op by op.
+        self._on_group: set[Hashable] = set()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -103,6 +105,11 @@ class Function:
         arguments = list(tensors.values())
         device = ambient.device or placement.of_largest(arguments)
         signature = (device, *key)
+        if DeviceGroup in (type(device), *[type(x.device) for x in arguments]) or (
+            self._on_group and signature in self._on_group
+        ):
+            args, kwargs = trees.flatten((args, kwargs))[1].unflatten(leaves)
+            return self._fn(*args, **kwargs)
         changed = None
         for cached in (candidates := self._programs.get(signature, ())):
             if failed := next(cached.guards.failures(self._fn, leaves), None):
@@ -116,7 +123,11 @@ class Function:
             return cached.nest(cached.program.call(arguments, uploaded))
         self._count_trace(device, changed)
         nesting = trees.flatten((args, kwargs))[1]
-        program, nest = self._trace(signature, leaves, nesting, tensors, device)
+        try:
+            program, nest = self._trace(signature, leaves, nesting, tensors, device)
+        except MeetsGroup:
+            self._on_group.add(signature)
+            return self(*args, **kwargs)
         return nest(program.call(arguments, uploaded))
 
     def forget(self, session: object) -> None:

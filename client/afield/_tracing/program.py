@@ -34,7 +34,7 @@ class _Registered:
         for definition in message.batch.definitions:
             definition.device = trace.device._index
         data = np.frombuffer(message.SerializeToString(), np.uint8)
-        self.code = transfer.upload(data, trace.device, is_uncancellable=True)
+        self.code = transfer.upload_whole(data, trace.device, is_uncancellable=True)
         specs: list[Spec] = [output._spec for output in outputs]
         cost_ns = sum(step.definition.cost_ns for step in steps)
         self.op = replace(

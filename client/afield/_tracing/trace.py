@@ -15,7 +15,7 @@ from afield._dispatch.call_site import site_of
 from afield._dispatch.handle import Handle
 from afield._dispatch.recording import WRITES, Event, Storage, storage_of, tell_tapes
 from afield._runtime import ambient_state
-from afield._runtime.device import Device
+from afield._runtime.device import Device, DeviceGroup
 from afield._runtime.waiting import next_id
 from afield._variable import updates
 from afield._variable.updates import PendingUpdates, Update
@@ -28,6 +28,10 @@ from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
     from afield._variable.variable import Variable
+
+
+class MeetsGroup(BaseException):
+    """Ends a trace that has met a group, whose ops no one worker can run."""
 
 
 class Traced(Tensor):
@@ -120,6 +124,8 @@ class Trace:
                 "a call of an af.function belongs to one manager. Enter the manager outside it."
             )
         self.request_device(named)
+        if any(isinstance(x, Handle) and type(x.device) is DeviceGroup for x in given):
+            self.meet_group()
         operands = [_dispatch.as_operand(operand) for operand in given]
         if op.effect is not Effect.FRESH and not isinstance(operands[0], Handle):
             operands[0] = self.upload(np.asarray(operands[0]))
@@ -146,6 +152,9 @@ class Trace:
         self.steps.append(Step(definition, results, operands))
         tell_tapes(op, operands, attributes, results, site)
         return results if inference.is_several else results[0]
+
+    def meet_group(self) -> NoReturn:
+        raise MeetsGroup
 
     def request_device(self, device: Device | None) -> None:
         """An op or an upload names this device, which the function then has to run on."""
@@ -213,9 +222,11 @@ class Trace:
         )
 
     def _constant(self, array: Array) -> Tensor:
-        return transfer.upload(array, self.device, is_uncancellable=True)
+        return transfer.upload_whole(array, self.device, is_uncancellable=True)
 
     def _require(self, device: Device) -> None:
+        if type(device) is DeviceGroup:
+            self.meet_group()
         if self._required_device not in (None, device):
             raise TracingError(
                 f"an af.function runs on one device, and this one needs both "

@@ -103,7 +103,7 @@ class Part:
         tensor = stream.code.get(self._key)
         if tensor is None or (self._arrival and isinstance(self._arrival.outcome, Failure)):
             data = np.frombuffer(self.data, np.uint8)
-            tensor = transfer.upload(data, stream.worker.devices[0], is_uncancellable=True)
+            tensor = transfer.upload_whole(data, stream.worker.devices[0], is_uncancellable=True)
             # The worker may have had no room for it.
             self._arrival = stream.ask(pb.CHECK, tensor._id, flush=False)
             weakref.finalize(self, stream.code.pop, self._key, None).atexit = False

@@ -223,7 +223,7 @@ class _Call(Generator):
             drawn = ops.sample(self._owner, name, *values, **attributes)
             return transfer.upload(drawn, self._device)
         self._held.enter_context(bits.lock)
-        state = transfer.upload(ops.pack_state(self._holder), self._device)
+        state = transfer.upload_whole(ops.pack_state(self._holder), self._device)
         results = apply_many(op, state, *operands, device=self._device, source=source, **attributes)
         if is_traced:
             self._held.close()

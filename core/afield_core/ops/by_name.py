@@ -14,10 +14,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from afield_core.dtypes import canonical
-from afield_core.op import DataDependent, Gradient, Inferred, NotDifferentiable, Op, Recorded
+from afield_core.op import (
+    DataDependent,
+    Gradient,
+    Inferred,
+    Labels,
+    NotDifferentiable,
+    Op,
+    Recorded,
+    Spreading,
+)
 from afield_core.ops.indexing import untaken
 from afield_core.ops.reductions import reduced_shape
 from afield_core.ops.rules.inference import allocatable, broadcast
+from afield_core.ops.rules.spreading import trailing, whole
 from afield_core.spec import Array, Shape, Spec
 
 # An argument that is a tuple starts with one of these. A SCALAR is a 0-d operand that NumPy gets
@@ -49,6 +59,8 @@ class Row(NamedTuple):
     # How many results it gives.
     results: Callable[..., int] = lambda *_, **__: 1
     gradient: Gradient = _NO_RULE
+    # Whether each element of its results comes of the same one of its broadcast arguments.
+    is_elementwise: Callable[..., bool] | None = None
 
 
 def _decoded(item: Any, operands: Sequence[Any]) -> Any:
@@ -145,8 +157,18 @@ class _Function(NamedTuple):
         counts = [_estimate(rule, args, kwargs, unknown=1e9) for rule in rules]
         return _ELEMENT_NS * max(_elements(operands, self.infer(*operands, **call)), *counts)
 
+    def labels(self, *operands: Spec, **call: Any) -> Labels:
+        args, kwargs = _call(operands, **call)
+        # A list of numbers has axes too, and cannot be cut.
+        has_lists = any(type(x) in (list, tuple) for x in (*args, *(kwargs | {"out": 0}).values()))
+        if has_lists or not (self.row.is_elementwise and self.row.is_elementwise(*args)):
+            return Labels([*map(whole, operands)], ())
+        terms = [trailing(x.ndim) for x in operands]
+        return Labels(terms, max(terms, key=len))
+
     def op(self) -> Op:
         fields: Any = {"gradient": self.row.gradient, "typed_attributes": ("arguments",)}
+        fields["spreading"] = Spreading(self.labels) if self.row.is_elementwise else None
         return Op(f"numpy.{self.name}", self.infer, self.kernel, cost=self.cost, **fields)
 
 
@@ -276,10 +298,12 @@ ROWS: dict[str, Row] = {
         nanmin nanprod nanstd nansum nanvar prod ptp std sum var""",
         Row(_reduced),
     ),
-    **_rows("i0 fill_diagonal putmask round", Row(_same)),
+    **_rows("fill_diagonal putmask", Row(_same)),
+    **_rows("i0 round", Row(_same, is_elementwise=lambda *_: True)),
+    **_rows("fix isneginf isposinf", Row(is_elementwise=lambda *_: True)),
     **_rows(
-        """compress concatenate cumprod cumsum cumulative_prod cumulative_sum digitize fix
-        isin isneginf isposinf lexsort nancumprod nancumsum packbits place
+        """compress concatenate cumprod cumsum cumulative_prod cumulative_sum digitize
+        isin lexsort nancumprod nancumsum packbits place
         setdiff1d setxor1d stack take trace ufunc.at union1d
         unique_values fft.fft fft.fft2 fft.fftn fft.hfft fft.ifft fft.ifft2 fft.ifftn fft.ihfft
         fft.irfft fft.irfft2 fft.irfftn fft.rfft fft.rfft2 fft.rfftn""",
@@ -310,7 +334,10 @@ ROWS: dict[str, Row] = {
         ),
         gradient=_moving("choose", 1),
     ),
-    "clip": Row(size=lambda *given, **named: _spread(*given, *named.values())),
+    "clip": Row(
+        size=lambda *given, **named: _spread(*given, *named.values()),
+        is_elementwise=lambda *_: True,
+    ),
     "cross": Row(size=lambda a, b, **_: math.prod(broadcast(np.shape(a)[:-1], np.shape(b)[:-1]))),
     "delete": Row(gradient=_moving("delete", 0)),
     "einsum": Row(work=_pairs),
@@ -339,6 +366,7 @@ ROWS: dict[str, Row] = {
         _broadcast,
         work=lambda name, *inputs, **_: _pairs(*inputs) if UFUNCS[name].signature else 0,
         results=lambda name, *_, **__: UFUNCS[name].nout,
+        is_elementwise=lambda name, *_: not UFUNCS[name].signature,
     ),
     "ufunc.accumulate": Row(lambda name, array, **_: np.shape(array)),
     "ufunc.reduce": Row(lambda name, array, axis=0, **others: _reduced(array, axis, **others)),

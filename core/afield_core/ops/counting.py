@@ -3,7 +3,7 @@
 from types import ModuleType
 from typing import Any
 
-from afield_core.op import DataDependent, NotDifferentiable, Op, Recorded, ZeroD
+from afield_core.op import DataDependent, NotDifferentiable, Op, Recorded, Spreading, ZeroD
 from afield_core.ops.rules.inference import probe, spec_of
 from afield_core.ops.sorting import MERGES
 from afield_core.spec import Array, Scalar, Spec
@@ -26,7 +26,14 @@ def _bincount_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     return xp.take(g, at.operand(0))
 
 
-BINCOUNT = Op("bincount", _infer_bincount, _bincount, cost=2.0, gradient=_bincount_gradient)
+BINCOUNT = Op(
+    "bincount",
+    _infer_bincount,
+    _bincount,
+    cost=2.0,
+    gradient=_bincount_gradient,
+    spreading=Spreading(rule="bincount"),
+)
 
 
 def _histogram(
@@ -63,6 +70,7 @@ HISTOGRAM = Op(
     cost=_histogram_ns,
     typed_attributes=("range",),
     gradient=NotDifferentiable("it counts. For a weighted sum in each bin, use bincount"),
+    spreading=Spreading(rule="histogram"),
 )
 
 
@@ -76,4 +84,12 @@ def _infer_unique(x: Spec | Scalar, *, wanted: tuple[bool, ...], **options: Any)
     return DataDependent(1 + sum(wanted))
 
 
-UNIQUE = Op("unique", _infer_unique, _unique, cost=60.0, gradient=MERGES, zero_d=ZeroD.ARRAY)
+UNIQUE = Op(
+    "unique",
+    _infer_unique,
+    _unique,
+    cost=60.0,
+    gradient=MERGES,
+    zero_d=ZeroD.ARRAY,
+    spreading=Spreading(rule="unique"),
+)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from afield_core.dtypes import DType
-from afield_core.op import CONSTANT, Op, Recorded, ZeroD
+from afield_core.op import CONSTANT, Labels, Op, Recorded, Spreading, ZeroD
 from afield_core.ops.rules.inference import (
     allocatable,
     broadcast,
@@ -15,6 +15,7 @@ from afield_core.ops.rules.inference import (
     shape_of,
     spec_of,
 )
+from afield_core.ops.rules.spreading import trailing
 from afield_core.spec import Array, Scalar, Shape, Spec
 
 
@@ -46,6 +47,10 @@ def _infer_full(fill: Spec | Scalar, *, shape: Shape, dtype: DType | None) -> Sp
 
 def _full(xp: Any, fill: Array | Scalar, *, shape: Shape, dtype: DType | None) -> Any:
     return xp.full(shape, fill, dtype=dtype)
+
+
+def _like_labels(x: Spec, fill: Spec | Scalar, **_: Any) -> Labels:
+    return Labels([trailing(x.ndim), trailing(len(shape_of(fill)))], trailing(x.ndim))
 
 
 def _fill_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
@@ -81,7 +86,7 @@ def _triangle(name: str) -> Op:
     def gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
         return kernel(xp, g, **at.attributes)
 
-    return Op(name, infer, kernel, gradient=gradient, cost=3)
+    return Op(name, infer, kernel, gradient=gradient, cost=3, spreading=Spreading(rule="triangle"))
 
 
 ARANGE = Op(
@@ -90,6 +95,7 @@ ARANGE = Op(
     lambda xp, *, start, stop, step, dtype: xp.arange(start, stop, step, dtype=dtype),
     cost=1.5,
     gradient=CONSTANT,
+    spreading=Spreading(rule="arange"),
 )
 EYE = Op(
     "eye",
@@ -97,8 +103,17 @@ EYE = Op(
     lambda xp, *, shape, k, dtype: xp.eye(shape[0], shape[1], k=k, dtype=dtype),
     cost=0.5,
     gradient=CONSTANT,
+    spreading=Spreading(rule="eye"),
 )
-FULL = Op("full", _infer_full, _full, cost=1, gradient=_fill_gradient, zero_d=ZeroD.ARRAY)
+FULL = Op(
+    "full",
+    _infer_full,
+    _full,
+    cost=1,
+    gradient=_fill_gradient,
+    zero_d=ZeroD.ARRAY,
+    spreading=Spreading(rule="fill"),
+)
 # It takes the tensor, not only its shape, to give the result the same memory order.
 FULL_LIKE = Op(
     "full_like",
@@ -107,8 +122,16 @@ FULL_LIKE = Op(
     cost=1,
     gradient=_fill_gradient,
     zero_d=ZeroD.ARRAY,
+    spreading=Spreading(_like_labels),
 )
-LINSPACE = Op("linspace", _infer_linspace, _linspace, cost=7, gradient=_linspace_gradient)
+LINSPACE = Op(
+    "linspace",
+    _infer_linspace,
+    _linspace,
+    cost=7,
+    gradient=_linspace_gradient,
+    spreading=Spreading(rule="linspace"),
+)
 TRIL = _triangle("tril")
 TRIU = _triangle("triu")
 ZEROS = Op(
@@ -118,4 +141,5 @@ ZEROS = Op(
     cost=0.1,
     gradient=CONSTANT,
     zero_d=ZeroD.ARRAY,
+    spreading=Spreading(rule="fill"),
 )

@@ -11,6 +11,7 @@ from afield_core.dtypes import DType
 from afield_core.op import NotDifferentiable, Op
 from afield_core.ops.rules.chain_rule import by_both
 from afield_core.ops.rules.inference import probe_dtype, spec_of, with_length
+from afield_core.ops.rules.spreading import ALONG
 from afield_core.spec import Array, Scalar, Spec
 
 _BUTTERFLY_NS = 1.5
@@ -54,7 +55,7 @@ def _transform(name: str, *, halved_input: bool = False, halved_output: bool = F
         slowdown = _BLUESTEIN_SLOWDOWN if _has_large_factor(n) else 1
         return _BUTTERFLY_NS * slowdown * rows * n * n.bit_length()
 
-    return Op(name, infer, kernel, gradient=_COMPLEX, cost=total_ns)
+    return Op(name, infer, kernel, gradient=_COMPLEX, cost=total_ns, spreading=ALONG)
 
 
 FFT = _transform("fft")

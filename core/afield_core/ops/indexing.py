@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from afield_core.op import DataDependent, Effect, Op, Recorded, ZeroD
+from afield_core.op import DataDependent, Effect, Labels, Op, Recorded, Spreading, ZeroD
 from afield_core.ops.rules.chain_rule import WRITES
 from afield_core.ops.rules.inference import (
     allocatable,
@@ -27,6 +27,7 @@ from afield_core.ops.rules.inference import (
     spec_of,
     with_length,
 )
+from afield_core.ops.rules.spreading import free_but
 from afield_core.ops.rules.widening import summing_dtype
 from afield_core.spec import Array, Scalar, Shape, Spec
 
@@ -56,7 +57,8 @@ _SOURCES: dict[Entry, str] = {
 }
 
 
-def _key(pattern: Pattern, operands: Sequence[Any]) -> tuple[Any, ...]:
+def key_of(pattern: Pattern, operands: Sequence[Any]) -> tuple[Any, ...]:
+    """The index as NumPy takes it."""
     remaining = iter(operands)
     key: list[Any] = []
     for entry in pattern:
@@ -166,7 +168,7 @@ def _infer_gather(x: Spec, *operands: Spec | Scalar, pattern: Pattern) -> Spec |
 
 
 def _select(xp: Any, x: Array, *operands: Any, pattern: Pattern) -> Any:
-    return x[_key(pattern, operands)]
+    return x[key_of(pattern, operands)]
 
 
 def _infer_setitem(
@@ -188,7 +190,7 @@ def _infer_setitem(
 
 
 def _setitem(xp: Any, target: Array, value: Any, *operands: Any, pattern: Pattern) -> None:
-    target[_key(pattern, operands)] = value
+    target[key_of(pattern, operands)] = value
 
 
 def _indexing_cost(x: Spec, *operands: Spec | Scalar, pattern: Pattern) -> float:
@@ -223,6 +225,10 @@ def _infer_take_along_axis(x: Spec, indices: Spec, *, axis: int | None) -> Spec:
     return _picked_from(shape[axis or 0], allocatable(taken, x.dtype))
 
 
+def _take_along_axis_labels(x: Spec, indices: Spec, *, axis: int | None) -> Labels:
+    return Labels([free_but(x, axis), free_but(indices, axis)], free_but(indices, axis))
+
+
 def _picked_from(length: int, result: Spec) -> Spec:
     if result.size and not length:
         raise IndexError("no element can be taken from an axis of length 0")
@@ -240,7 +246,7 @@ def _infer_scatter_add(
 
 def _scatter_add(xp: Any, values: Array, *operands: Any, pattern: Pattern, shape: Shape) -> Any:
     """Zeros of `shape`, with `values` added where the index points, as often as it does."""
-    total, key = xp.zeros(shape, dtype=values.dtype), _key(pattern, operands)
+    total, key = xp.zeros(shape, dtype=values.dtype), key_of(pattern, operands)
     if ARRAY in pattern:
         xp.add.at(total, key, values)
     else:
@@ -252,7 +258,7 @@ def _at(xp: Any, target: Array, *operands: Any, ufunc: str, pattern: Pattern) ->
     """The operands are the ufunc's second, if it has one, and then the index."""
     if not isinstance(found := vars(np).get(ufunc), np.ufunc):
         raise ValueError(f"NumPy has no ufunc {ufunc!r:.40}")
-    found.at(target, _key(pattern, operands[found.nin - 1 :]), *operands[: found.nin - 1])
+    found.at(target, key_of(pattern, operands[found.nin - 1 :]), *operands[: found.nin - 1])
 
 
 def _infer_at(target: Spec, *operands: Spec | Scalar, ufunc: str, pattern: Pattern) -> list[Spec]:
@@ -337,6 +343,7 @@ SLICE = Op(
     gradient=_select_gradient,
     zero_d=ZeroD.ARRAY,
     bind=_bind_select,
+    spreading=Spreading(rule="slice"),
 )
 # An index with arrays or bools, or one that names a single element: NumPy copies these.
 GATHER = Op(
@@ -346,6 +353,7 @@ GATHER = Op(
     cost=_indexing_cost,
     gradient=_select_gradient,
     bind=_bind_select,
+    spreading=Spreading(rule="select"),
 )
 SETITEM = Op(
     "setitem",
@@ -358,6 +366,7 @@ SETITEM = Op(
     gradient=WRITES,
     early_errors=(IndexError, ValueError),
     bind=_bind_setitem,
+    spreading=Spreading(rule="assign"),
 )
 # `ufunc.at`. It runs whole, so a client issues it only where it is brief.
 UFUNC_AT = Op(
@@ -368,6 +377,7 @@ UFUNC_AT = Op(
     cost=_at_cost,
     gradient=WRITES,
     early_errors=(IndexError,),
+    spreading=Spreading(rule="assign"),
 )
 TAKE = Op(
     "take",
@@ -375,6 +385,7 @@ TAKE = Op(
     lambda xp, x, indices, *, axis: xp.take(x, indices, axis=axis),
     cost=lambda x, indices, *, axis: 4.0 * _infer_take(x, indices, axis=axis).size,
     gradient=_take_gradient,
+    spreading=Spreading(rule="take"),
 )
 TAKE_ALONG_AXIS = Op(
     "take_along_axis",
@@ -382,6 +393,7 @@ TAKE_ALONG_AXIS = Op(
     lambda xp, x, indices, *, axis: xp.take_along_axis(x, indices, axis=axis),
     cost=lambda x, indices, *, axis: 8.0 * _infer_take_along_axis(x, indices, axis=axis).size,
     gradient=lambda xp, at, g, index: untaken_along(xp, at, g, at.operand(1), **at.attributes),
+    spreading=Spreading(_take_along_axis_labels, "take_along_axis"),
 )
 SCATTER_ADD = Op(
     "scatter_add",
@@ -392,4 +404,5 @@ SCATTER_ADD = Op(
         math.prod(shape) + values.size * (20.0 if ARRAY in pattern else 1.0)
     ),
     zero_d=ZeroD.ARRAY,
+    spreading=Spreading(rule="scatter"),
 )

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from afield_core.dtypes import DType
-from afield_core.op import CONSTANT, Effect, NotDifferentiable, Op, Recorded, ZeroD
+from afield_core.op import CONSTANT, Effect, NotDifferentiable, Op, Recorded, Spreading, ZeroD
 from afield_core.ops.indexing import untaken
 from afield_core.ops.rules.inference import allocatable
 from afield_core.spec import Array, Shape, Spec
@@ -85,7 +85,12 @@ def _infer_view(x: Spec, *, dtype: DType) -> Spec:
 # Whether it is contiguous in C's and in Fortran's order, its offset in its storage, the storage's
 # size, and its strides.
 LAYOUT = Op(
-    "layout", lambda x: Spec((4 + x.ndim,), np.dtype(np.int64)), _layout, gradient=CONSTANT, cost=0
+    "layout",
+    lambda x: Spec((4 + x.ndim,), np.dtype(np.int64)),
+    _layout,
+    gradient=CONSTANT,
+    cost=0,
+    spreading=Spreading(rule="layout"),
 )
 SHARES_MEMORY = Op(
     "shares_memory",
@@ -110,9 +115,15 @@ WINDOWS = Op(
     Effect.VIEW,
     gradient=_windows_gradient,
     zero_d=ZeroD.ARRAY,
+    spreading=Spreading(rule="windows"),
 )
 VIEW_AS = Op(
-    "view", _infer_view, lambda xp, x, *, dtype: x.view(dtype), Effect.VIEW, gradient=_BY_ADDRESS
+    "view",
+    _infer_view,
+    lambda xp, x, *, dtype: x.view(dtype),
+    Effect.VIEW,
+    gradient=_BY_ADDRESS,
+    spreading=Spreading(rule="view"),
 )
 # These need an operand's layout and its storage's bounds, and none of its values.
 ON_LAYOUTS = frozenset({LAYOUT, SHARES_MEMORY, AS_STRIDED, WINDOWS, VIEW_AS})

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from afield_core.op import DataDependent, Op, Recorded, ZeroD
+from afield_core.op import DataDependent, Labels, Op, Recorded, Spreading, ZeroD
 from afield_core.ops.indexing import untaken
 from afield_core.ops.rules.chain_rule import along, padded_along
 from afield_core.ops.rules.inference import allocatable, probe_dtype, spec_of, with_length
+from afield_core.ops.rules.spreading import along_labels, free_but, whole
 from afield_core.ops.rules.widening import total
 from afield_core.spec import Array, Scalar, Shape, Spec
 
@@ -26,6 +27,11 @@ def _infer_concat(*operands: Spec | Scalar, axis: int | None) -> Spec:
 
 def _concat(xp: Any, *operands: Array, axis: int | None) -> Any:
     return xp.concat(operands, axis=axis)
+
+
+def _concat_labels(*operands: Spec | Scalar, axis: int | None) -> Labels:
+    terms = [free_but(x, axis) for x in operands]
+    return Labels(terms, terms[0])
 
 
 def _concat_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
@@ -57,6 +63,15 @@ def _repeated(shape: Shape, axis: int | None) -> tuple[Shape, int]:
 def _infer_repeat(x: Spec, *, repeats: int, axis: int | None) -> Spec:
     shape, axis = _repeated(x.shape, axis)
     return allocatable(with_length(shape, axis, shape[axis] * repeats), x.dtype)
+
+
+def _repeat_labels(x: Spec, *counts: Spec, axis: int | None, **_: int) -> Labels:
+    term = free_but(x, ())
+    if axis is None and x.ndim != 1:
+        # Flattened, it can be cut along its first axis, where one count serves all elements.
+        first = term[:1] if all(n.size == 1 for n in counts) else ()
+        return Labels([first + (None,) * (x.ndim - len(first)), *map(whole, counts)], first)
+    return Labels([term, *[term[axis or 0 :][: n.ndim] for n in counts]], term)
 
 
 def _repeat_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
@@ -132,9 +147,21 @@ def _diff_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     return xp.diff(padded_along(xp, -g if n % 2 else g, axis, n, n), n=n, axis=axis)
 
 
-CONCAT = Op("concat", _infer_concat, _concat, cost=1.5, gradient=_concat_gradient)
+CONCAT = Op(
+    "concat",
+    _infer_concat,
+    _concat,
+    cost=1.5,
+    gradient=_concat_gradient,
+    spreading=Spreading(_concat_labels, "concat"),
+)
 DIFF = Op(
-    "diff", _infer_diff, _diff, cost=lambda x, *, axis, n: 1.5 * x.size * n, gradient=_diff_gradient
+    "diff",
+    _infer_diff,
+    _diff,
+    cost=lambda x, *, axis, n: 1.5 * x.size * n,
+    gradient=_diff_gradient,
+    spreading=Spreading(along_labels, "diff"),
 )
 REPEAT = Op(
     "repeat",
@@ -142,8 +169,15 @@ REPEAT = Op(
     lambda xp, x, *, repeats, axis: xp.repeat(x, repeats, axis=axis),
     cost=3,
     gradient=_repeat_gradient,
+    spreading=Spreading(_repeat_labels),
 )
-REPEAT_EACH = Op("repeat_each", _infer_repeat_each, _repeat_each, gradient=_repeat_each_gradient)
+REPEAT_EACH = Op(
+    "repeat_each",
+    _infer_repeat_each,
+    _repeat_each,
+    gradient=_repeat_each_gradient,
+    spreading=Spreading(_repeat_labels),
+)
 ROLL = Op(
     "roll",
     lambda x, **how: Spec(x.shape, probe_dtype(_roll, x, **how)),
@@ -151,6 +185,7 @@ ROLL = Op(
     cost=1.5,
     gradient=_roll_gradient,
     zero_d=ZeroD.ARRAY,
+    spreading=Spreading(along_labels, "roll"),
 )
 STACK = Op(
     "stack",
@@ -158,5 +193,14 @@ STACK = Op(
     _stack,
     cost=1.5,
     gradient=lambda xp, at, g, index: along(g, at.attributes["axis"], index),
+    spreading=Spreading(rule="stack"),
 )
-TILE = Op("tile", _infer_tile, _tile, cost=2, gradient=_tile_gradient, zero_d=ZeroD.ARRAY)
+TILE = Op(
+    "tile",
+    _infer_tile,
+    _tile,
+    cost=2,
+    gradient=_tile_gradient,
+    zero_d=ZeroD.ARRAY,
+    spreading=Spreading(rule="tile"),
+)

@@ -6,7 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from afield_core.op import CONSTANT, Family, Gradient, NotDifferentiable, Op, Recorded, ZeroD
+from afield_core.op import (
+    CONSTANT,
+    Family,
+    Gradient,
+    Labels,
+    NotDifferentiable,
+    Op,
+    Recorded,
+    Spreading,
+    ZeroD,
+)
 from afield_core.ops.elementwise import elementwise
 from afield_core.ops.indexing import untaken
 from afield_core.ops.rules.chain_rule import floating, one_for_zero, padded_along
@@ -19,6 +29,7 @@ from afield_core.ops.rules.inference import (
     with_length,
 )
 from afield_core.ops.rules.probing import probed_op
+from afield_core.ops.rules.spreading import each_of, whole
 from afield_core.spec import Array, Scalar, Shape, Spec
 
 
@@ -86,12 +97,25 @@ def _pad_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     return g
 
 
+def _pad_labels(*operands: Spec | Scalar, widths: tuple[Shape, ...], **_: Any) -> Labels:
+    term = tuple(None if any(pair) else axis for axis, pair in enumerate(widths))
+    return Labels([term, *map(whole, operands[1:])], term)
+
+
 def _pad_ns(*operands: Spec | Scalar, mode: str, **options: Any) -> float:
     each_ns = 30.0 if mode == "median" else 2.0
     return each_ns * _infer_pad(*operands, mode=mode, **options).size
 
 
-PAD = Op("pad", _infer_pad, _pad, cost=_pad_ns, gradient=_pad_gradient, zero_d=ZeroD.ARRAY)
+PAD = Op(
+    "pad",
+    _infer_pad,
+    _pad,
+    cost=_pad_ns,
+    gradient=_pad_gradient,
+    zero_d=ZeroD.ARRAY,
+    spreading=Spreading(_pad_labels, "pad"),
+)
 
 
 def _interp_shape(x: Spec, points: Spec, values: Spec, **_: object) -> Shape:
@@ -130,6 +154,7 @@ INTERP = probed_op(
     _interp_shape,
     40.0,
     gradient=_interp_gradient,
+    spreading=each_of(0),
 )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from afield_core.dtypes import DType
-from afield_core.op import CONSTANT, Effect, Gradient, NotDifferentiable, Op, Recorded
+from afield_core.op import CONSTANT, Effect, Gradient, NotDifferentiable, Op, Recorded, Spreading
 from afield_core.ops.rules.inference import spec_of
 from afield_core.spec import Array, Scalar, Shape, Spec
 
@@ -134,19 +134,36 @@ def sample(generator: Any, name: str, /, *parameters: Any, **attributes: Any) ->
     return np.asarray(getattr(generator, name)(*parameters, **attributes), dtype)
 
 
+def _skip(bits: np.random.PCG64, words: int) -> None:
+    """Pass over the words that other pieces of a draw take. A spare half word stays."""
+    before = bits.state
+    bits.state = {**before, "state": bits.advance(words).state["state"]}
+
+
 def _draw(name: str, infer: Callable[..., Spec], cost: float, gradient: Gradient) -> Op:
     """The op of NumPy's method of that name. `infer` takes the parameters, without the state."""
 
     def infer_both(
-        state: Spec, *parameters: Spec | Scalar, source: Source = _DEFAULT, **attributes: Any
+        state: Spec,
+        *parameters: Spec | Scalar,
+        source: Source = _DEFAULT,
+        skip: int = 0,
+        **attributes: Any,
     ) -> list[Spec]:
         following = _checked_state(state, source)
         return [infer(*map(spec_of, parameters), **attributes), following]
 
     def kernel(
-        xp: ModuleType, state: Array, *parameters: Any, source: Source = _DEFAULT, **attributes: Any
+        xp: ModuleType,
+        state: Array,
+        *parameters: Any,
+        source: Source = _DEFAULT,
+        skip: int = 0,
+        **attributes: Any,
     ) -> list[Any]:
         holder = unpack_state(state, _new_holder(*source))
+        if skip:
+            _skip(holder, skip)
         generator = holder if source[1] else np.random.Generator(holder)
         drawn = sample(generator, name, *parameters, **attributes)
         return [xp.asarray(drawn), xp.asarray(pack_state(holder))]
@@ -160,7 +177,11 @@ def _draw(name: str, infer: Callable[..., Spec], cost: float, gradient: Gradient
 
     can_be_open = name in ("choice", "multivariate_hypergeometric", "vonmises", "zipf")
     estimate = open_ended_cost if can_be_open else cost
-    return Op(f"random.{name}", infer_both, kernel, gradient=gradient, cost=estimate)
+    # A shuffle needs all of its items at once.
+    spreading = Spreading(rule=None if name.startswith("permut") else "draw", whole_results=(1,))
+    return Op(
+        f"random.{name}", infer_both, kernel, gradient=gradient, cost=estimate, spreading=spreading
+    )
 
 
 def _sample_shape(size: Shape | None, *parameter_shapes: Shape) -> Shape:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from afield_core.dtypes import DType
-from afield_core.op import CONSTANT, Family, Gradient, Op, Recorded
+from afield_core.op import CONSTANT, Family, Gradient, Op, Recorded, Spreading
 from afield_core.ops.rules.chain_rule import (
     along,
     on_rows,
@@ -26,6 +26,7 @@ from afield_core.ops.rules.scaling import (
     product_of_others,
     vanishing,
 )
+from afield_core.ops.rules.spreading import COMBINED, along_labels
 from afield_core.ops.rules.widening import DOUBLE, summing_dtype
 from afield_core.spec import Array, Scalar, Shape, Spec
 
@@ -70,6 +71,7 @@ def reduction(name: str, kernel: Callable[..., Any], gradient: Gradient, cost: f
         gradient=gradient,
         cost=cost,
         bind=bind if name in _UFUNCS else None,
+        spreading=COMBINED,
     )
 
 
@@ -99,7 +101,15 @@ def _moment(name: str, kernel: Callable[..., Any], gradient: Gradient, cost: flo
         dtype = probe_dtype(kernel, single, axis=axis, keepdims=keepdims, **options)
         return Spec(reduced_shape(x.shape, axis, keepdims), dtype)
 
-    return Op(name, infer, kernel, family=Family.REDUCTION, gradient=gradient, cost=cost)
+    return Op(
+        name,
+        infer,
+        kernel,
+        family=Family.REDUCTION,
+        gradient=gradient,
+        cost=cost,
+        spreading=COMBINED,
+    )
 
 
 def _spread(name: str, gradient: Gradient) -> Op:
@@ -130,7 +140,9 @@ def _cumulative(name: str, gradient: Gradient) -> Op:
         shape, axis = spec_of(x).shape or (1,), axis or 0
         return Spec(with_length(shape, axis, shape[axis] + bool(include_initial)), dtype)
 
-    return Op(name, infer, kernel, gradient=gradient, cost=4)
+    return Op(
+        name, infer, kernel, gradient=gradient, cost=4, spreading=Spreading(along_labels, "scan")
+    )
 
 
 def _mean(xp: Any, x: Any, *, axis: Axes, keepdims: bool, dtype: DType | None = None) -> Any:

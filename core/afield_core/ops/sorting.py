@@ -6,9 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from afield_core.op import CONSTANT, DataDependent, Gradient, NotDifferentiable, Op, Recorded, ZeroD
+from afield_core.op import (
+    CONSTANT,
+    DataDependent,
+    Gradient,
+    NotDifferentiable,
+    Op,
+    Recorded,
+    Spreading,
+    ZeroD,
+)
 from afield_core.ops.indexing import untaken_along
 from afield_core.ops.rules.inference import probe_dtype, shape_of, spec_of
+from afield_core.ops.rules.spreading import ALONG, each_of
 from afield_core.spec import Array, Scalar, Spec
 
 MERGES = NotDifferentiable("it merges equal elements, which any change would part. Use sort")
@@ -53,7 +63,7 @@ def _ordering(name: str, kernel: Callable[..., Any], gradient: Gradient, step_ns
     def infer(x: Spec, **attributes: Any) -> Spec:
         return Spec(x.shape or (1,), probe_dtype(kernel, x, **attributes))
 
-    return Op(name, infer, kernel, gradient=gradient, cost=_n_log_n(step_ns))
+    return Op(name, infer, kernel, gradient=gradient, cost=_n_log_n(step_ns), spreading=ALONG)
 
 
 def _infer_searchsorted(x1: Spec, x2: Spec | Scalar, *sorter: Spec, side: str) -> Spec:
@@ -89,6 +99,7 @@ def _unique(name: str, step_ns: float, **extras: bool) -> Op:
         gradient=MERGES,
         cost=_n_log_n(step_ns),
         zero_d=ZeroD.ARRAY,
+        spreading=Spreading(rule="unique"),
     )
 
 
@@ -102,14 +113,23 @@ ISIN = Op(
     cost=_n_log_n(6),
     gradient=CONSTANT,
     zero_d=ZeroD.ARRAY,
+    spreading=each_of(0),
 )
-NONZERO = Op("nonzero", _infer_nonzero, _nonzero, cost=5, gradient=CONSTANT)
+NONZERO = Op(
+    "nonzero",
+    _infer_nonzero,
+    _nonzero,
+    cost=5,
+    gradient=CONSTANT,
+    spreading=Spreading(rule="nonzero"),
+)
 SEARCHSORTED = Op(
     "searchsorted",
     _infer_searchsorted,
     _searchsorted,
     cost=lambda x1, x2, *sorter, side: 10 * spec_of(x2).size * math.log2(2 + x1.size),
     gradient=CONSTANT,
+    spreading=each_of(1),
 )
 
 UNIQUE_ALL = _unique("unique_all", 8, return_index=True, return_inverse=True, return_counts=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from afield_core.op import CONSTANT, Family, Gradient, NotDifferentiable, Op, Recorded
+from afield_core.op import CONSTANT, Family, Gradient, NotDifferentiable, Op, Recorded, Spreading
 from afield_core.ops.reductions import (
     Axes,
     extreme_gradient,
@@ -17,6 +17,7 @@ from afield_core.ops.reductions import (
 from afield_core.ops.rules.chain_rule import on_rows, reduced_axes, unreduced
 from afield_core.ops.rules.inference import probe_dtype, spec_of
 from afield_core.ops.rules.scaling import deviations, direction, product_of_others
+from afield_core.ops.rules.spreading import COMBINED, REDUCED
 from afield_core.spec import Array, Scalar, Spec
 
 
@@ -50,6 +51,7 @@ def _summary(
     family: Family = Family.REDUCTION,
     *,
     may_refuse_empty: bool = False,
+    spreading: Spreading = COMBINED,
 ) -> Op:
     """One that is NaN for too few values. A second operand holds quantiles, whose axes lead.
 
@@ -82,7 +84,7 @@ def _summary(
             return xp.full(result.shape, np.nan, dtype=result.dtype)
         return xp.asarray(compute(xp, *operands, **attributes), dtype=result.dtype)
 
-    return Op(name, infer, kernel, family=family, gradient=gradient, cost=cost)
+    return Op(name, infer, kernel, family=family, gradient=gradient, cost=cost, spreading=spreading)
 
 
 def _present(xp: Any, at: Recorded) -> Any:
@@ -130,7 +132,7 @@ def _order_statistic(
         shares = xp.maximum(1 - abs(ranks - place), 0)
         return xp.reshape(g, place.shape) * xp.where(missing, 0, shares)
 
-    return _summary(name, gradient, cost, family, **options)
+    return _summary(name, gradient, cost, family, spreading=REDUCED, **options)
 
 
 NANMEAN = _summary("nanmean", _nanmean_gradient, 2.0)

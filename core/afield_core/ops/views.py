@@ -6,17 +6,31 @@ from typing import Any
 
 import numpy as np
 
-from afield_core.op import Effect, Gradient, NotDifferentiable, Op, Recorded, ZeroD
+from afield_core.op import Effect, Gradient, NotDifferentiable, Op, Recorded, Spreading, ZeroD
 from afield_core.ops.rules.chain_rule import unchanged
 from afield_core.spec import Array, Shape, Spec
 
 
-def view(name: str, kernel: Callable[..., Any], gradient: Gradient, **fields: Any) -> Op:
+def view(
+    name: str,
+    kernel: Callable[..., Any],
+    gradient: Gradient,
+    rule: str = "rearrange",
+    **fields: Any,
+) -> Op:
     def infer(x: Spec, **attributes: Any) -> Spec:
         viewed = kernel(np, x.stand_in(), **attributes)
         return Spec(viewed.shape, viewed.dtype, x.readonly)
 
-    return Op(name, infer, kernel, Effect.VIEW, gradient=gradient, **fields)
+    return Op(
+        name,
+        infer,
+        kernel,
+        Effect.VIEW,
+        gradient=gradient,
+        spreading=Spreading(rule=rule),
+        **fields,
+    )
 
 
 def _infer_broadcast_to(x: Spec, *, shape: Shape) -> Spec:
@@ -69,6 +83,7 @@ BROADCAST_TO = Op(
     Effect.VIEW,
     gradient=unchanged,
     zero_d=ZeroD.ARRAY,
+    spreading=Spreading(rule="broadcast"),
 )
 EXPAND_DIMS = view(
     "expand_dims",
@@ -80,6 +95,7 @@ FLIP = view(
     "flip",
     lambda xp, x, *, axis: xp.flip(x, axis),
     lambda xp, at, g, index: xp.flip(g, **at.attributes),
+    "flip",
 )
 IMAG = Op(
     "imag",
@@ -87,6 +103,7 @@ IMAG = Op(
     lambda xp, x: xp.imag(x),
     Effect.VIEW,
     gradient=lambda xp, at, g, index: None,
+    spreading=Spreading(rule="rearrange"),
 )
 MATRIX_TRANSPOSE = view(
     "matrix_transpose",
@@ -112,16 +129,18 @@ RAVEL = Op(
     lambda xp, x, *, order: xp.ravel(x, order),
     Effect.VIEW,
     gradient=_ravel_gradient,
+    spreading=Spreading(rule="reshape"),
 )
 REAL = view("real", lambda xp, x: xp.real(x), unchanged)
 RESHAPE = view(
     "reshape",
     lambda xp, x, *, shape: x.reshape(shape),
     _reshaped_back,
+    "reshape",
     bind=lambda *, shape: methodcaller("reshape", shape),
 )
 # Only the worker knows the strides, which decide whether a view is possible.
 RESHAPE_WITHOUT_COPY = view(
-    "reshape_without_copy", _reshape_without_copy, _reshaped_back, checked=True
+    "reshape_without_copy", _reshape_without_copy, _reshaped_back, "reshape", checked=True
 )
 SQUEEZE = view("squeeze", lambda xp, x, *, axis: xp.squeeze(x, axis), _reshaped_back)

@@ -44,6 +44,9 @@ class Opcode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     COLLECT: _ClassVar[Opcode]
     RECEIVE_ON: _ClassVar[Opcode]
     ALIAS: _ClassVar[Opcode]
+    AUDIT: _ClassVar[Opcode]
+    SETTLE: _ClassVar[Opcode]
+    OVERTAKE: _ClassVar[Opcode]
     FIRST_SLOT: _ClassVar[Opcode]
 FRAME_KIND_UNSPECIFIED: FrameKind
 HELLO: FrameKind
@@ -75,6 +78,9 @@ RECORD: Opcode
 COLLECT: Opcode
 RECEIVE_ON: Opcode
 ALIAS: Opcode
+AUDIT: Opcode
+SETTLE: Opcode
+OVERTAKE: Opcode
 FIRST_SLOT: Opcode
 
 class Frame(_message.Message):
@@ -148,7 +154,7 @@ class Batch(_message.Message):
     def __init__(self, words: _Optional[bytes] = ..., definitions: _Optional[_Iterable[_Union[Definition, _Mapping]]] = ..., constants: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., sites: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Definition(_message.Message):
-    __slots__ = ("op", "attributes", "operands", "results", "integers", "site", "cost_ns", "result_bytes", "serves_many_shapes", "package", "plugin_version", "device", "role", "shared_assignments", "rebinds", "outlives")
+    __slots__ = ("op", "attributes", "operands", "results", "integers", "site", "cost_ns", "result_bytes", "serves_many_shapes", "package", "plugin_version", "device", "role", "shared_assignments", "rebinds", "outlives", "is_joint")
     class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         COMPUTES: _ClassVar[Definition.Role]
@@ -182,6 +188,7 @@ class Definition(_message.Message):
     SHARED_ASSIGNMENTS_FIELD_NUMBER: _ClassVar[int]
     REBINDS_FIELD_NUMBER: _ClassVar[int]
     OUTLIVES_FIELD_NUMBER: _ClassVar[int]
+    IS_JOINT_FIELD_NUMBER: _ClassVar[int]
     op: str
     attributes: _containers.MessageMap[str, Value]
     operands: int
@@ -198,7 +205,8 @@ class Definition(_message.Message):
     shared_assignments: int
     rebinds: bool
     outlives: bool
-    def __init__(self, op: _Optional[str] = ..., attributes: _Optional[_Mapping[str, Value]] = ..., operands: _Optional[int] = ..., results: _Optional[int] = ..., integers: _Optional[int] = ..., site: _Optional[str] = ..., cost_ns: _Optional[float] = ..., result_bytes: _Optional[float] = ..., serves_many_shapes: bool = ..., package: _Optional[str] = ..., plugin_version: _Optional[int] = ..., device: _Optional[int] = ..., role: _Optional[_Union[Definition.Role, str]] = ..., shared_assignments: _Optional[int] = ..., rebinds: bool = ..., outlives: bool = ...) -> None: ...
+    is_joint: bool
+    def __init__(self, op: _Optional[str] = ..., attributes: _Optional[_Mapping[str, Value]] = ..., operands: _Optional[int] = ..., results: _Optional[int] = ..., integers: _Optional[int] = ..., site: _Optional[str] = ..., cost_ns: _Optional[float] = ..., result_bytes: _Optional[float] = ..., serves_many_shapes: bool = ..., package: _Optional[str] = ..., plugin_version: _Optional[int] = ..., device: _Optional[int] = ..., role: _Optional[_Union[Definition.Role, str]] = ..., shared_assignments: _Optional[int] = ..., rebinds: bool = ..., outlives: bool = ..., is_joint: bool = ...) -> None: ...
 
 class Value(_message.Message):
     __slots__ = ("boolean", "integer", "big_integer", "real", "complex", "typed_scalar", "text", "dtype", "tuple", "slice", "ellipsis", "array")
@@ -378,20 +386,32 @@ class Incident(_message.Message):
     def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., scopes: _Optional[_Iterable[int]] = ..., first_hand: bool = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("request", "spec", "usage", "failure", "timeline", "skipping")
+    __slots__ = ("request", "spec", "usage", "failure", "lost_writes", "timeline", "skipping")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    LOST_WRITES_FIELD_NUMBER: _ClassVar[int]
     TIMELINE_FIELD_NUMBER: _ClassVar[int]
     SKIPPING_FIELD_NUMBER: _ClassVar[int]
     request: int
     spec: Spec
     usage: Usage
     failure: Failure
+    lost_writes: LostWrites
     timeline: Timeline
     skipping: _containers.RepeatedCompositeFieldContainer[Failure]
-    def __init__(self, request: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., timeline: _Optional[_Union[Timeline, _Mapping]] = ..., skipping: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ...) -> None: ...
+    def __init__(self, request: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., lost_writes: _Optional[_Union[LostWrites, _Mapping]] = ..., timeline: _Optional[_Union[Timeline, _Mapping]] = ..., skipping: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ...) -> None: ...
+
+class LostWrites(_message.Message):
+    __slots__ = ("skipped", "is_raised", "is_broken")
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    IS_RAISED_FIELD_NUMBER: _ClassVar[int]
+    IS_BROKEN_FIELD_NUMBER: _ClassVar[int]
+    skipped: int
+    is_raised: bool
+    is_broken: bool
+    def __init__(self, skipped: _Optional[int] = ..., is_raised: bool = ..., is_broken: bool = ...) -> None: ...
 
 class Activity(_message.Message):
     __slots__ = ("ops", "busy", "op", "site", "running_s", "arrived_bytes", "arriving_bytes")

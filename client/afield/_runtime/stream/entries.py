@@ -28,6 +28,8 @@ class Instruction(NamedTuple):
     envelope: Envelope | None = None
     # For a SEND or a RECEIVE: the line that issued it.
     site: str = ""
+    # It moves a few rows, which a worker does before the ops that it is holding back.
+    overtakes: bool = False
 
 
 # An operand that travels with its op: its shape and dtype, and its bytes in C order.

@@ -191,6 +191,8 @@ class Packer:
                 builder.words += (pb.AT, len(builder.batch.sites))
                 builder.batch.sites.append(entry.site)
                 builder.inline_bytes += len(entry.site)
+            if entry.overtakes:
+                builder.words.append(pb.OVERTAKE)
             builder.words += entry.words
             builder.array_bytes += entry.nbytes
             match entry.words:

@@ -190,9 +190,10 @@ class WorkerStream:
         *arguments: int,
         scope: CancelScope | None = None,
         flush: bool = True,
+        is_counted: bool = True,
     ) -> Request:
         request = self.new_request()
-        if opcode in _AWAITED:
+        if is_counted and opcode in _AWAITED:
             self.counters.reads += 1
         if not request.is_done:
             self.put(((opcode, request.id, *arguments), scope))
@@ -295,7 +296,7 @@ class WorkerStream:
                     self.resolve(answer.request, codec.read_spec(answer.spec))
                 case "failure":
                     self.resolve(answer.request, codec.read_failure(answer.failure))
-                case "usage" | "timeline" as field:
+                case "usage" | "timeline" | "lost_writes" as field:
                     self.resolve(answer.request, getattr(answer, field))
                 case _:
                     for told in answer.skipping:

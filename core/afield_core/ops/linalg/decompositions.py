@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from afield_core.op import Gradient, NotDifferentiable, Op, Recorded
+from afield_core.op import Gradient, NotDifferentiable, Op, Recorded, Spreading
 from afield_core.ops.rules.chain_rule import one_for_zero
 from afield_core.ops.rules.probing import probed_op
+from afield_core.ops.rules.spreading import MATRICES
 from afield_core.spec import Array, Shape, Spec
 
 _CALL_NS = 500.0
 # Small and narrow matrices gain little from blocking, so each element also has a price.
 _ELEMENT_NS = 25.0
 _COMPLEX = NotDifferentiable("its results are complex. For a symmetric matrix use eigh")
+_TALL = Spreading(MATRICES.labels, "factor")
 
 
 def lapack_ns(cubic_ns: float) -> Callable[..., float]:
@@ -40,7 +42,8 @@ def linalg_op(
     def kernel(xp: ModuleType, x: Array, **attributes: Any) -> Any:
         return getattr(xp.linalg, name)(x, **attributes)
 
-    return probed_op(name, kernel, shapes, lapack_ns(cubic_ns), gradient=gradient, **fields)
+    fields = {"gradient": gradient, "spreading": MATRICES} | fields
+    return probed_op(name, kernel, shapes, lapack_ns(cubic_ns), **fields)
 
 
 def square_shape(x: Spec, **_: object) -> Shape:
@@ -105,6 +108,7 @@ EIG = probed_op(
     _eigen_shapes,
     lapack_ns(1.4),
     gradient=_COMPLEX,
+    spreading=MATRICES,
 )
 EIGVALS = probed_op(
     "eigvals",
@@ -112,6 +116,7 @@ EIGVALS = probed_op(
     _eigenvalues_shape,
     lapack_ns(1.0),
     gradient=_COMPLEX,
+    spreading=MATRICES,
 )
 
 
@@ -139,7 +144,7 @@ def _qr_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     return xp.concat([xp.linalg.solve(r, leading.mT).mT, *beyond], axis=-1)
 
 
-QR = linalg_op("qr", _qr_shapes, 0.1, _qr_gradient)
+QR = linalg_op("qr", _qr_shapes, 0.1, _qr_gradient, spreading=_TALL)
 
 
 def _singular_values_shape(x: Spec) -> Shape:
@@ -184,5 +189,5 @@ def _through_left_vectors(xp: Any, left: Any, values: Any, right: Any, g: Any) -
     return total @ right
 
 
-SVD = linalg_op("svd", _svd_shapes, 0.45, _svd_gradient)
-SVDVALS = linalg_op("svdvals", _singular_values_shape, 0.2, svdvals_gradient)
+SVD = linalg_op("svd", _svd_shapes, 0.45, _svd_gradient, spreading=_TALL)
+SVDVALS = linalg_op("svdvals", _singular_values_shape, 0.2, svdvals_gradient, spreading=_TALL)

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from afield_core.op import Effect, Op, Recorded
+from afield_core.op import Effect, Labels, Op, Recorded, Spreading, Term
 from afield_core.ops.indexing import ARRAY, SCATTER_ADD, grid_line
+from afield_core.ops.rules.inference import shape_of
 from afield_core.ops.rules.probing import probed_op
+from afield_core.ops.rules.spreading import trailing
 from afield_core.ops.rules.widening import summing_dtype
-from afield_core.spec import Array, Shape, Spec
+from afield_core.spec import Array, Scalar, Shape, Spec
 
 _MULTIPLY_ADD_NS = 0.4
 
@@ -51,6 +53,19 @@ def _shape(*operands: Spec, subscripts: str, optimize: bool | str) -> Shape:
     terms, output = split_subscripts(subscripts)
     lengths = _lengths(terms, operands)
     return tuple(length for label in output for length in lengths.get(label, ()))
+
+
+def einsum_labels(*operands: Spec | Scalar, subscripts: str, **_: Any) -> Labels:
+    def spelled(term: str, spare: int) -> Term:
+        before, ellipsis, after = term.partition(".")
+        return (*before, *trailing(spare if ellipsis else 0), *after)
+
+    terms, output = split_subscripts(subscripts)
+    spares = [
+        len(shape_of(x)) - len(term) + 1 if "." in term else 0
+        for term, x in zip(terms, operands, strict=True)
+    ]
+    return Labels([*map(spelled, terms, spares)], spelled(output, max(spares)))
 
 
 def _einsum_ns(*operands: Spec, subscripts: str, optimize: bool | str) -> float:
@@ -106,7 +121,14 @@ def _gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     return at.issue(SCATTER_ADD, g, *diagonal, pattern=(ARRAY,) * len(own), shape=shape)
 
 
-EINSUM = probed_op("einsum", _einsum, _shape, _einsum_ns, gradient=_gradient)
+EINSUM = probed_op(
+    "einsum",
+    _einsum,
+    _shape,
+    _einsum_ns,
+    gradient=_gradient,
+    spreading=Spreading(einsum_labels, "einsum"),
+)
 
 
 def only_rearranges(subscripts: str) -> bool:
@@ -125,4 +147,11 @@ def _infer_view(x: Spec, *, subscripts: str) -> Spec:
     return x._replace(shape=_einsum_view(np, x.stand_in(), subscripts=subscripts).shape)
 
 
-EINSUM_VIEW = Op("einsum_view", _infer_view, _einsum_view, effect=Effect.VIEW, gradient=_gradient)
+EINSUM_VIEW = Op(
+    "einsum_view",
+    _infer_view,
+    _einsum_view,
+    effect=Effect.VIEW,
+    gradient=_gradient,
+    spreading=Spreading(rule="diagonal"),
+)

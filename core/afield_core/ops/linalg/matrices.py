@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from afield_core.op import CONSTANT, DataDependent, NotDifferentiable, Op, Recorded
+from afield_core.op import CONSTANT, DataDependent, NotDifferentiable, Op, Recorded, Spreading
 from afield_core.ops.linalg.decompositions import (
     lapack_ns,
     linalg_op,
@@ -20,6 +20,7 @@ from afield_core.ops.rules.chain_rule import one_for_zero, padded_along, shared_
 from afield_core.ops.rules.inference import probe, spec_of
 from afield_core.ops.rules.probing import probed_op
 from afield_core.ops.rules.scaling import direction, product_of_others
+from afield_core.ops.rules.spreading import MATRICES, stacked_labels
 from afield_core.ops.rules.widening import DOUBLE
 from afield_core.spec import Array, Scalar, Shape, Spec
 
@@ -56,7 +57,12 @@ def _slogdet_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
 INV = linalg_op("inv", square_shape, 0.1, _inv_gradient, checked=True)
 DET = linalg_op("det", lambda x: square_shape(x)[:-2], 0.02, _det_gradient)
 COFACTORS = probed_op(
-    "cofactors", _cofactors, square_shape, lapack_ns(0.55), gradient=_cofactors_gradient
+    "cofactors",
+    _cofactors,
+    square_shape,
+    lapack_ns(0.55),
+    gradient=_cofactors_gradient,
+    spreading=MATRICES,
 )
 SLOGDET = linalg_op("slogdet", lambda x: [square_shape(x)[:-2]] * 2, 0.02, _slogdet_gradient)
 
@@ -92,7 +98,9 @@ def _pinv_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     return _CUT_OFF if cuts else _through_pinv(xp, at.operand(0), at.result(), g)
 
 
-PINV = probed_op("pinv", _pinv, _pinv_shape, lapack_ns(0.55), gradient=_pinv_gradient)
+PINV = probed_op(
+    "pinv", _pinv, _pinv_shape, lapack_ns(0.55), gradient=_pinv_gradient, spreading=MATRICES
+)
 
 
 def _matrix_rank(xp: ModuleType, x: Array, rtol: Array | Scalar | None = None) -> Any:
@@ -105,7 +113,9 @@ def _rank_shape(x: Spec, rtol: Spec | None = None) -> Shape:
     return np.broadcast_shapes(x.shape[:-2], rtol.shape)
 
 
-MATRIX_RANK = probed_op("matrix_rank", _matrix_rank, _rank_shape, lapack_ns(0.2), gradient=CONSTANT)
+MATRIX_RANK = probed_op(
+    "matrix_rank", _matrix_rank, _rank_shape, lapack_ns(0.2), gradient=CONSTANT, spreading=MATRICES
+)
 
 
 def _matrix_power(xp: ModuleType, x: Array, *, n: int) -> Any:
@@ -126,7 +136,12 @@ def _matrix_power_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
 
 
 MATRIX_POWER = probed_op(
-    "matrix_power", _matrix_power, square_shape, _matrix_power_ns, gradient=_matrix_power_gradient
+    "matrix_power",
+    _matrix_power,
+    square_shape,
+    _matrix_power_ns,
+    gradient=_matrix_power_gradient,
+    spreading=MATRICES,
 )
 
 
@@ -157,6 +172,7 @@ MATRIX_NORM = probed_op(
     lambda x, *, keepdims, ord: reduced_shape(x.shape, (-2, -1), keepdims),
     _matrix_norm_ns,
     gradient=_matrix_norm_gradient,
+    spreading=Spreading(MATRICES.labels, "matrix_norm"),
 )
 
 
@@ -188,6 +204,7 @@ SOLVE = probed_op(
     _solve_ns,
     checked=True,
     gradient=_solve_gradient,
+    spreading=Spreading(stacked_labels(2, 2)),
 )
 
 
@@ -230,4 +247,11 @@ def _lstsq_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     return xp.reshape(sum(parts), at.shape(index)) if parts else None
 
 
-LSTSQ = Op("lstsq", _infer_lstsq, _lstsq, cost=_lstsq_ns, gradient=_lstsq_gradient)
+LSTSQ = Op(
+    "lstsq",
+    _infer_lstsq,
+    _lstsq,
+    cost=_lstsq_ns,
+    gradient=_lstsq_gradient,
+    spreading=Spreading(rule="lstsq"),
+)

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from afield_core.op import Effect, Family, Op, Recorded, ZeroD
+from afield_core.op import Effect, Family, Labels, Op, Recorded, Spreading, Term, ZeroD
 from afield_core.ops.indexing import ARRAY, SCATTER_ADD
 from afield_core.ops.reductions import reduced_shape, reduction
 from afield_core.ops.rules.chain_rule import one_for_zero, reduced_axes, shared_among, unreduced
 from afield_core.ops.rules.inference import spec_of
 from afield_core.ops.rules.probing import probed_op
 from afield_core.ops.rules.scaling import direction
+from afield_core.ops.rules.spreading import stacked_labels, trailing
 from afield_core.ops.rules.widening import DOUBLE, laid_out
 from afield_core.spec import Array, Scalar, Shape, Spec
 
@@ -42,6 +43,13 @@ def _infer_matmul(x1: Spec | Scalar, x2: Spec | Scalar) -> Spec:
     stack = np.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
     columns = x2.shape[-1:] if x2.ndim > 1 else ()
     return Spec((*stack, *x1.shape[-2:-1], *columns), np.promote_types(x1.dtype, x2.dtype))
+
+
+def _matmul_labels(x1: Spec, x2: Spec) -> Labels:
+    (left, right), stack = stacked_labels(2, 2)(x1, x2)
+    rows, columns = ("row",) * (x1.ndim > 1), ("column",) * (x2.ndim > 1)
+    terms: list[Term] = [(*left[:-2], *rows, "inner"), (*right[:-2], "inner", *columns)]
+    return Labels(terms, stack + rows + columns)
 
 
 def _matmul_ns(x1: Spec, x2: Spec) -> float:
@@ -73,6 +81,7 @@ MATMUL = Op(
     ufunc="matmul",
     cost=_matmul_ns,
     gradient=_matmul_gradient,
+    spreading=Spreading(_matmul_labels),
 )
 
 
@@ -87,6 +96,14 @@ def _tensordot_shape(x1: Spec, x2: Spec, *, axes: tuple[Shape, Shape]) -> Shape:
             f"with axes {axes[1]} of shape {x2.shape}"
         )
     return _without(x1, axes[0]) + _without(x2, axes[1])
+
+
+def _tensordot_labels(x1: Spec, x2: Spec, *, axes: tuple[Shape, Shape]) -> Labels:
+    left, right = [*range(x1.ndim)], [*trailing(x2.ndim)]
+    for first, second in zip(*axes, strict=True):
+        right[second] = left[first]
+    free = [label for label in left + right if (label in left) != (label in right)]
+    return Labels([tuple(left), tuple(right)], tuple(free))
 
 
 def _tensordot_ns(x1: Spec, x2: Spec, *, axes: tuple[Shape, Shape]) -> float:
@@ -114,6 +131,7 @@ TENSORDOT = probed_op(
     _tensordot_ns,
     gradient=_tensordot_gradient,
     zero_d=ZeroD.ARRAY,
+    spreading=Spreading(_tensordot_labels),
 )
 
 
@@ -123,6 +141,21 @@ def _vector_stack(x1: Spec, x2: Spec, *, axis: int) -> Shape:
             f"the vectors on axis {axis} of shapes {x1.shape} and {x2.shape} differ in length"
         )
     return np.broadcast_shapes(_without(x1, axis), _without(x2, axis))
+
+
+def _vecdot_labels(x1: Spec, x2: Spec, *, axis: int) -> Labels:
+    terms = [[*trailing(x.ndim - 1)] for x in (x1, x2)]
+    for term in terms:
+        term.insert(axis % (len(term) + 1), "inner")
+    return Labels([*map(tuple, terms)], trailing(max(x1.ndim, x2.ndim) - 1))
+
+
+def _cross_labels(x1: Spec, x2: Spec, *, axis: int) -> Labels:
+    terms = [
+        tuple(None if n == "inner" else n for n in term)
+        for term in _vecdot_labels(x1, x2, axis=axis).operands
+    ]
+    return Labels(terms, max(terms, key=len))
 
 
 def _vectors_put_back(xp: Any, at: Recorded, vectors: Any, index: int) -> Any:
@@ -142,6 +175,7 @@ VECDOT = probed_op(
     _vector_stack,
     lambda x1, x2, *, axis: math.prod(_vector_stack(x1, x2, axis=axis)) * (10.0 + x1.shape[axis]),
     gradient=_vecdot_gradient,
+    spreading=Spreading(_vecdot_labels),
 )
 
 
@@ -170,6 +204,7 @@ CROSS = Op(
     _infer_cross,
     lambda xp, x1, x2, *, axis: xp.linalg.cross(x1, x2, axis=axis),
     gradient=_cross_gradient,
+    spreading=Spreading(_cross_labels),
 )
 
 
@@ -189,7 +224,12 @@ def _diagonal_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
 
 
 DIAGONAL = Op(
-    "diagonal", _infer_diagonal, _diagonal, effect=Effect.VIEW, gradient=_diagonal_gradient
+    "diagonal",
+    _infer_diagonal,
+    _diagonal,
+    effect=Effect.VIEW,
+    gradient=_diagonal_gradient,
+    spreading=Spreading(rule="diagonal"),
 )
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from afield_core.op import Gradient, Op, Recorded
+from afield_core.op import Gradient, Op, Recorded, Spreading
 from afield_core.ops.elementwise import TANH_GRADIENT, elementwise
 from afield_core.ops.rules.chain_rule import operand_or, reduced_axes
 from afield_core.ops.rules.inference import require_floating, spec_of
 from afield_core.ops.rules.probing import probed_op
+from afield_core.ops.rules.spreading import ALONG, stacked_labels
 from afield_core.ops.rules.widening import HALF, SINGLE, total, working_dtype
 from afield_core.spec import Array, Scalar, Shape, Spec
 
@@ -95,7 +96,7 @@ def _normalizing(name: str, kernel: Callable[..., Any], gradient: Gradient) -> O
         require_floating(name, x)
         return x.shape
 
-    return probed_op(f"nn.{name}", kernel, shape, 12.0, gradient=gradient)
+    return probed_op(f"nn.{name}", kernel, shape, 12.0, gradient=gradient, spreading=ALONG)
 
 
 SOFTMAX = _normalizing("softmax", _softmax, softmax_gradient)
@@ -158,6 +159,7 @@ CROSS_ENTROPY = Op(
     _cross_entropy,
     gradient=_cross_entropy_gradient,
     cost=14.0,
+    spreading=Spreading(stacked_labels(1)),
 )
 CROSS_ENTROPY_SLOPE = Op(
     "nn.cross_entropy_slope",
@@ -165,4 +167,5 @@ CROSS_ENTROPY_SLOPE = Op(
     _cross_entropy_slope,
     gradient=_cross_entropy_second_gradient,
     cost=14.0,
+    spreading=Spreading(stacked_labels(1)),
 )

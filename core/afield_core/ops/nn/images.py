@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from afield_core.op import Op, Recorded
+from afield_core.op import Labels, Op, Recorded, Spreading
 from afield_core.ops.linalg.products import MATMUL
 from afield_core.ops.rules.chain_rule import shared_among
 from afield_core.ops.rules.inference import allocatable, require_floating, spec_of
+from afield_core.ops.rules.spreading import whole
 from afield_core.ops.rules.widening import laid_out, summing_dtype, total
 from afield_core.spec import Array, Scalar, Shape, Spec
 
@@ -76,6 +77,14 @@ def _padded(xp: Any, x: Array, fill: float, padding: tuple[Shape, ...]) -> Any:
     return canvas
 
 
+def _batch_labels(*operands: Spec | Scalar, **_: Any) -> Labels:
+    images, *others = map(whole, operands)
+    return Labels([("image", *images[1:]), *others], ("image",))
+
+
+_BY_IMAGE = Spreading(_batch_labels)
+
+
 def _infer_windows(x: Spec, *, fill: float, **geometry: Any) -> Spec:
     return allocatable((*_places(x.shape, **geometry), *geometry["window"], x.shape[3]), x.dtype)
 
@@ -116,9 +125,21 @@ def _overlap_add_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     return at.issue(WINDOWS, g, fill=0, **geometry)
 
 
-WINDOWS = Op("nn.windows", _infer_windows, _windows, gradient=_windows_gradient, cost=2.0)
+WINDOWS = Op(
+    "nn.windows",
+    _infer_windows,
+    _windows,
+    gradient=_windows_gradient,
+    cost=2.0,
+    spreading=_BY_IMAGE,
+)
 OVERLAP_ADD = Op(
-    "nn.overlap_add", _infer_overlap_add, _overlap_add, gradient=_overlap_add_gradient, cost=3.0
+    "nn.overlap_add",
+    _infer_overlap_add,
+    _overlap_add,
+    gradient=_overlap_add_gradient,
+    cost=3.0,
+    spreading=Spreading(_batch_labels, "overlap_add"),
 )
 
 
@@ -164,7 +185,14 @@ def _conv2d_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     return xp.reshape(product, at.shape(1))
 
 
-CONV2D = Op("nn.conv2d", _infer_conv2d, _conv2d, gradient=_conv2d_gradient, cost=_conv2d_ns)
+CONV2D = Op(
+    "nn.conv2d",
+    _infer_conv2d,
+    _conv2d,
+    gradient=_conv2d_gradient,
+    cost=_conv2d_ns,
+    spreading=_BY_IMAGE,
+)
 
 
 def _folded(xp: Any, x: Array, into: Any, fill: float, dtype: Any, **geometry: Any) -> Any:
@@ -213,7 +241,7 @@ def _pool(name: str, kernel: Callable[..., Any], share: Callable[..., Any]) -> O
     def total_ns(x: Spec, **geometry: Any) -> float:
         return 2.0 * _infer_windows(x, fill=0, **geometry).size
 
-    return Op(name, infer, kernel, gradient=gradient, cost=total_ns)
+    return Op(name, infer, kernel, gradient=gradient, cost=total_ns, spreading=_BY_IMAGE)
 
 
 def _to_the_largest(xp: Any, at: Recorded, g: Any) -> Any:

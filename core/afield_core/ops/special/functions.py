@@ -19,6 +19,7 @@ from afield_core.ops.rules.chain_rule import (
 )
 from afield_core.ops.rules.inference import spec_of
 from afield_core.ops.rules.scaling import difference
+from afield_core.ops.rules.spreading import ALONG, COMBINED
 from afield_core.ops.special import derivatives
 from afield_core.ops.special.derivatives import (
     ERF_SLOPE,
@@ -235,7 +236,16 @@ def _along_axes(name: str, family: Family, gradient: Gradient) -> Op:
         computed = from_scipy(name)(xp.asarray(x, dtype=result.dtype), **attributes)
         return xp.reshape(computed, result.shape)
 
-    return Op(f"special.{name}", infer, kernel, family=family, gradient=gradient, cost=20.0)
+    spreading = COMBINED if family is Family.REDUCTION else ALONG
+    return Op(
+        f"special.{name}",
+        infer,
+        kernel,
+        family=family,
+        gradient=gradient,
+        cost=20.0,
+        spreading=spreading,
+    )
 
 
 def _logsumexp_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:

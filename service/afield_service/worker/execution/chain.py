@@ -58,6 +58,8 @@ class Chain:
         self.cost_ns = 0.0
         # How many ops have run ahead of it.
         self.passed = 0
+        # The next transfer is one of a few rows, and worth waiting for.
+        self.is_overtaken = False
 
     @property
     def definitions(self) -> list[Definition]:
@@ -128,6 +130,13 @@ class Chain:
         if not is_light or self.write or self.passed > _MOST_PASSED:
             return False
         return self.results.keys().isdisjoint(arguments[: len(arguments) - definition.integers])
+
+    def lets_overtake(self, sent_id: int) -> bool:
+        """Whether a transfer runs ahead of the chain."""
+        self.passed += 1
+        is_asked, self.is_overtaken = self.is_overtaken, False
+        has_room = not self.write and self.passed <= _MOST_PASSED
+        return is_asked and has_room and sent_id not in self.results
 
     def run(self, env: KernelEnv, *, may_write: bool) -> Sequence[Held]:
         """Put its results in the store. Gives the instructions that are left to run one by one."""

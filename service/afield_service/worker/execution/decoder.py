@@ -14,9 +14,11 @@ from afield_service.worker.ops.definition import OpSummary
 
 # By opcode: the length of its instruction, with the opcode.
 WORDS: dict[int, int] = {
+    pb.OVERTAKE: 1,
     **dict.fromkeys((pb.ENTER, pb.RETIRE, pb.AT, pb.RAISED, pb.RECORD), 2),
     **dict.fromkeys((pb.SYNC, pb.WAIT, pb.MEASURE, pb.COLLECT), 2),
     **dict.fromkeys((pb.DEFINE, pb.DESCRIBE, pb.CHECK, pb.READ, pb.RECEIVE, pb.ALIAS), 3),
+    **dict.fromkeys((pb.AUDIT, pb.SETTLE), 3),
     **dict.fromkeys((pb.SEND, pb.RECEIVE_ON), 4),
 }
 _ALIAS = OpSummary(pb.Definition(role=pb.Definition.VIEWS, operands=1, results=1))

@@ -32,6 +32,9 @@ from afield_service.worker.ops.definition import Definition
 # How long a held-back chain waits for the releases and ops that may follow it.
 _CHAIN_LINGER_S = 0.001
 _SITE_LIMIT = 400
+_TRANSFERS = pb.SEND, pb.RECEIVE, pb.RECEIVE_ON
+# They touch no tensor.
+_NOTES = pb.DEFINE, pb.AT, pb.OVERTAKE
 # These two bound how long a batch may keep the thread that takes its stream's frames.
 _SHORT_BATCH_BYTES = 2048
 _SHORT_OP_NS = 100_000
@@ -89,6 +92,8 @@ class Executor:
             pb.RECORD: self._timeline.switch,
             pb.AT: self._note_site,
             pb.ALIAS: self._store.alias,
+            pb.SETTLE: self._store.settle,
+            pb.OVERTAKE: self._let_overtake,
             pb.SEND: self._transfers.send,
             pb.RECEIVE: self._transfers.receive,
             pb.RECEIVE_ON: self._transfers.receive,
@@ -97,6 +102,7 @@ class Executor:
             pb.WAIT: self._requests.wait,
             pb.CHECK: self._requests.check,
             pb.DESCRIBE: self._requests.describe,
+            pb.AUDIT: self._requests.audit,
             pb.MEASURE: self._requests.measure,
             pb.COLLECT: self._requests.collect,
         }
@@ -227,11 +233,7 @@ class Executor:
                 return following
         following = decoder.end_of(words, at, definition)
         arguments = words[at + 1 : following]
-        if (
-            chain
-            and word != pb.DEFINE
-            and not (definition and chain.lets_pass(definition, arguments))
-        ):
+        if chain and not self._passes(chain, word, definition, arguments):
             self._run_chain()
             return at
         if not definition:
@@ -241,6 +243,20 @@ class Executor:
         else:
             self._run_op(definition, arguments, constants)
         return following
+
+    def _passes(
+        self, chain: Chain, word: int, definition: Definition | None, arguments: list[int]
+    ) -> bool:
+        """Whether an instruction runs ahead of the chain."""
+        if definition:
+            return chain.lets_pass(definition, arguments)
+        if word in _TRANSFERS:
+            return chain.lets_overtake(arguments[1] if word == pb.SEND else 0)
+        return word in _NOTES
+
+    def _let_overtake(self) -> None:
+        if self._chain:
+            self._chain.is_overtaken = True
 
     def _run_alone(self, definition: Definition, words: list[int], constants: list[Any]) -> None:
         """Offer an op to the hot loop: the runner's checks would be most of a quick one's time."""

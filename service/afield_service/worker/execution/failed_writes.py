@@ -46,6 +46,8 @@ class FailedWrites:
                 self._store.poison(self._store.arrays[operand_ids[0]], failure)
             else:
                 self._skip_write(operand_ids, failure)
+            if definition.is_joint:
+                self._store.note_joint(operand_ids[0])
 
     def _skip_write(self, operand_ids: Sequence[int], failure: Failure) -> None:
         store = self._store
@@ -55,13 +57,14 @@ class FailedWrites:
         store.poison(target, skipped.failure if skipped else failure, skipped)
         self._count(operand_ids, skipped)
 
-    def skip_again(self, operand_ids: Sequence[int]) -> bool:
+    def skip_again(self, definition: Definition, operand_ids: Sequence[int]) -> bool:
         """Skip a write, if an earlier one has poisoned its target. Its own cause is then moot."""
         store, target = self._store, self._store.arrays.get(operand_ids[0])
         poison = None if target is None else store.poisoned.get(id(storage_of(target)))
         if poison is None or poison.is_usable:
             return False
         poison.written = None
+        poison.joint_writes += definition.is_joint
         self._count(operand_ids, poison.skipped)
         return True
 

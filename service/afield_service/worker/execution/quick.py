@@ -204,7 +204,8 @@ class QuickOps:
                         break
                 failures[words[at + 1]] = failure
             elif not (
-                definition.role == _WRITES and self._failed_writes.skip_again(words[at + 1 : last])
+                definition.role == _WRITES
+                and self._failed_writes.skip_again(definition, words[at + 1 : last])
             ):
                 break
             ops += 1

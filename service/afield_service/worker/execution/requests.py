@@ -69,6 +69,9 @@ class Requests:
         self.last_wait = request
         self.check(request, tensor_id)
 
+    def audit(self, request: int, tensor_id: int) -> None:
+        self._answer(request, lost_writes=self._store.lost_writes(tensor_id))
+
     def measure(self, request: int) -> None:
         self._answer(request, usage=self._store.usage())
 

@@ -64,7 +64,7 @@ class Definition(OpSummary):
         refusal = _edited(message, found)
         found = None if refusal else found
         op = self.op = found or refusal or _missing(message)
-        self.key, self.site = message.op, message.site
+        self.key, self.site, self.is_joint = message.op, message.site, message.is_joint
         self.attributes = {key: codec.read_value(item) for key, item in message.attributes.items()}
         # NumPy would take text for a dtype, and make arrays of objects or of raw memory from it.
         if found and not isinstance(self.attributes.get("dtype"), np.dtype | None):

@@ -14,7 +14,7 @@ from afield_core.ops.layout import storage_of as storage_of
 from afield_core.ops.variables import Cell
 from afield_core.spec import Array
 from afield_proto.encoding.codec import Outcome
-from afield_proto.v1.stream_pb2 import Usage
+from afield_proto.v1.stream_pb2 import LostWrites, Usage
 
 _REMEMBERED = 1000
 
@@ -47,6 +47,9 @@ class _Poison:
     is_usable: bool = False
     # A flag for each part of the storage that has been overwritten since.
     written: Array | None = None
+    # The joint writes that it has cost since the last SETTLE. With any, raising does not lift it.
+    joint_writes: int = 0
+    is_raised: bool = False
 
 
 class Store:
@@ -138,7 +141,30 @@ class Store:
             del self.raised[next(iter(self.raised))]
         for key, poison in self.poisoned.copy().items():
             if poison.skipped and raised_id in poison.skipped.raised_as:
-                self.poisoned.pop(key, None)
+                poison.is_raised = True
+                if not poison.joint_writes:
+                    self.poisoned.pop(key, None)
+
+    def note_joint(self, tensor_id: int) -> None:
+        """The write to it that has just failed, or been skipped, was a joint one."""
+        self.poisoned[id(storage_of(self.arrays[tensor_id]))].joint_writes += 1
+
+    def lost_writes(self, tensor_id: int) -> LostWrites:
+        array = self.arrays.get(tensor_id)
+        poison = None if array is None else self.poisoned.get(id(storage_of(array)))
+        if not (poison and poison.joint_writes):
+            return LostWrites()
+        if not poison.skipped:
+            return LostWrites(is_broken=True)
+        return LostWrites(skipped=poison.joint_writes, is_raised=poison.is_raised)
+
+    def settle(self, tensor_id: int, source_id: int) -> None:
+        """Lift its poison, or fail it as the source has failed, until it is overwritten."""
+        failure = self.get(source_id) if source_id else None
+        if (array := self.arrays.get(tensor_id)) is not None:
+            self.poisoned.pop(id(storage_of(array)), None)
+            if isinstance(failure, Failure):
+                self.poison(array, failure._replace(skipped_writes=0))
 
     def _watch(self, storage: Array) -> weakref.ref[Array]:
         key, poisoned = id(storage), self.poisoned

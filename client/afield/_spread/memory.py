@@ -1,0 +1,183 @@
+"""`Memory`: what the views of one spread tensor share, which is its order and its lost writes.
+
+A write may run on one piece and be skipped on another. Its workers then keep the skipped pieces
+poisoned, and after any failure or cancel the client audits them before it uses the tensor again.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+import operator
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from afield._array.tensor import Tensor
+from afield._dispatch import apply, transfer
+from afield._dispatch.recording import Storage, storage_of
+from afield._runtime import ambient_state
+from afield._runtime.context_failures import ContextFailures
+from afield._runtime.stream.entries import Instruction
+from afield._runtime.waiting import Request
+from afield._spread import queueing
+from afield_core.ops.layout import LAYOUT
+from afield_core.spec import Shape
+from afield_proto.v1 import stream_pb2 as pb
+
+if TYPE_CHECKING:
+    from afield._spread.tensor import SpreadTensor
+
+# A step between elements: so many of those along this axis of the memory's owner, or so many BYTES.
+Stride: TypeAlias = tuple[int, int]
+BYTES = -1
+# Of runs of writes to the same pieces. If more were skipped, the tensor counts as lost.
+_LOGGED_RUNS = 4096
+
+
+class Memory:
+    """The memory that NumPy would have for a spread tensor and its views.
+
+    Threads queue writes and make audits under `lock`, so that neither comes amid the other.
+    """
+
+    def __init__(self, owner: Tensor, failures: ContextFailures) -> None:
+        self.shape, self.itemsize = owner.shape, owner.dtype.itemsize
+        # The owner's axes from the outermost, or the question that will tell them.
+        self.order: Shape | tuple[Request, int | None] | None = None
+        self.views = weakref.WeakValueDictionary[int, "SpreadTensor"]()
+        # Whether tensors that are not among `views` may reach it.
+        self.is_shared = False
+        self.lock = threading.RLock()
+        # Since the last audit: the storages of each write's parts, and how often it came in a row.
+        self.writes: collections.deque[list[Any]] = collections.deque(maxlen=_LOGGED_RUNS)
+        self._failures, self._epoch = failures, failures.epoch
+
+    def ask_order(self, pieces: Sequence[Tensor], axis: int | None) -> None:
+        """Before the owner can be dropped. Only a reshape waits for the answer."""
+        if self.order is not None:
+            return
+        if sum(length > 1 for length in self.shape) < 2:
+            self.order = tuple(range(len(self.shape)))
+            return
+        piece = max(pieces, key=lambda each: (not each._placed.stream.failure, each.size))
+        stream, layout = piece._placed.stream, apply(LAYOUT, piece)
+        # The stride of an axis of length 1 tells nothing.
+        outermost = axis if axis is not None and piece.shape[axis] == 1 else None
+        self.order = stream.ask(pb.READ, layout._id, flush=False, is_counted=False), outermost
+        self._stream = stream
+
+    def bytes_of(self, stride: Stride) -> int:
+        axis, steps = stride
+        if axis == BYTES or not steps:
+            return steps
+        order = self._known_order()
+        inner = [self.shape[each] or 1 for each in order[order.index(axis) + 1 :]]
+        return steps * self.itemsize * math.prod(inner)
+
+    def _known_order(self) -> Shape:
+        order: Any = self.order
+        if order and isinstance(order[0], Request):
+            (request, outermost), stream = order, self._stream
+            stream.scopes.wait((request,), stream.scopes.in_force(), None, stream.flush)
+            axes = range(len(self.shape))
+            # A tensor that has failed has no order.
+            strides = (
+                request.outcome[4:] if type(request.outcome) is np.ndarray else [0] * len(axes)
+            )
+            order = self.order = tuple(
+                sorted(axes, key=lambda n: (n != outermost, -abs(strides[n])))
+            )
+        return order  # type: ignore[no-any-return]
+
+    def note_write(self, targets: Iterable[Tensor]) -> None:
+        storages = tuple(map(storage_of, targets))
+        if not self.writes:
+            self._epoch = self._failures.epoch
+        if self.writes and self.writes[-1][0] == storages:
+            self.writes[-1][1] += 1
+        else:
+            self.writes.append([storages, 1])
+
+    def audit_if_due(self) -> None:
+        if self.writes and self._epoch != self._failures.epoch:
+            self.audit()
+
+    def audit(self, timeout_s: float | None = None) -> None:
+        """Wait for its writes. If one has run on only some pieces, fail them all."""
+        with self.lock:
+            if not self.writes:
+                return
+            epoch = self._failures.epoch
+            held = {storage_of(x): x for view in list(self.views.values()) for x in view._pieces}
+            # No read can show a mix with what is lost.
+            held = {key: x for key, x in held.items() if not x._placed.stream.failure}
+            answers = queueing.outcomes_of(pb.AUDIT, [*held.values()], timeout_s)
+            told = {k: x for k, x in zip(held, answers, strict=True) if type(x) is pb.LostWrites}
+            harmed = [held[key] for key, x in told.items() if x.skipped or x.is_broken]
+            if harmed and not self._is_whole(told):
+                _fail([held[key] for key in told], harmed[0])
+            elif any(each.is_raised for each in told.values()):
+                _settle([(piece, 0) for piece in harmed])
+            elif harmed:
+                # The old values come back once the program has had the error.
+                self._epoch = epoch
+                return
+            self.writes.clear()
+
+    def _is_whole(self, told: dict[Storage, pb.LostWrites]) -> bool:
+        """Whether the skipped parts are all those of the latest writes, and no others."""
+        left = {key: each.skipped for key, each in told.items()}
+        for storages, count in reversed(self.writes):
+            parts = collections.Counter(each for each in storages if each in left)
+            times = min([count, *(left[key] // each for key, each in parts.items())])
+            for key, each in parts.items():
+                left[key] -= times * each
+            if times < count:
+                break
+        return not (any(left.values()) or any(each.is_broken for each in told.values()))
+
+
+def _fail(pieces: Sequence[Tensor], failed: Tensor) -> None:
+    stream = failed._placed.stream
+    with ambient_state.changed(scope=stream.scopes.uncancellable, device=None, tapes=()):
+        # An empty view of it brings its failure to each of the others.
+        nothing = failed[None][:0]
+        carriers = transfer.copy_all([(nothing, piece.device) for piece in pieces])
+        _settle([(piece, carrier._id) for piece, carrier in zip(pieces, carriers, strict=True)])
+
+
+def _settle(verdicts: Sequence[tuple[Tensor, int]]) -> None:
+    transfer.put_together(
+        [(x._placed.stream, Instruction((pb.SETTLE, x._id, source))) for x, source in verdicts]
+    )
+
+
+def _of_parts(name: str, time: str) -> Any:
+    """A field that is read from the part with the latest such time, and set on all."""
+
+    def get(joint: Storage) -> Any:
+        return getattr(max(joint.parts, key=operator.attrgetter(time)), name)
+
+    def put(joint: Storage, value: Any) -> None:
+        for part in joint.parts:
+            setattr(part, name, value)
+
+    return property(get, put)
+
+
+class JointStorage(Storage):
+    """That of a tensor which is made of others. A write to any of them is one to it, and back."""
+
+    def __init__(self, parts: Iterable[Storage]) -> None:
+        self.parts = [*{leaf: None for each in parts for leaf in each.parts or [each]}]
+        self.has_views = True
+
+    written_at, touched_at = (
+        _of_parts("written_at", "written_at"),
+        _of_parts("touched_at", "touched_at"),
+    )
+    written_by = _of_parts("written_by", "written_at")

@@ -1,0 +1,290 @@
+"""Views of a spread tensor. Each is made of views of its pieces, or else mirrors it in a copy."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from afield import _standard as xp
+from afield._array.tensor import Tensor
+from afield._dispatch import apply
+from afield._runtime.waiting import next_id
+from afield._spread import cutting, moving
+from afield._spread.call import Call, Rule, gathered
+from afield._spread.memory import BYTES, Memory, Stride
+from afield._spread.tensor import Cut, Mirror, SpreadTensor, axis_of, held, joined
+from afield_core.ops import indexing, layout
+from afield_core.ops.linalg import einsum, products
+from afield_core.ops.rules.inference import with_length
+from afield_core.spec import Shape, Spec
+
+STILL: Stride = (BYTES, 0)
+
+
+class View(NamedTuple):
+    """Views of the operand's pieces."""
+
+    pieces: Sequence[Tensor]
+    axis: int | None
+    strides: Sequence[Stride]
+
+
+class Copy(NamedTuple):
+    """The values of a view that no views of the pieces can make up."""
+
+    values: Tensor
+    # Gives the operand's values from the view's. Without it the view is read-only.
+    inverse: Callable[[Tensor], Tensor] | None = None
+
+
+def view(call: Call, rule: Rule) -> Tensor:
+    """A rule gives a `View`, a `Copy`, or the finished result."""
+    x, taken_at = call.operands[0], next_id()
+    found = _found(call, rule)
+    if isinstance(found, Tensor):
+        return found
+    result = _tensor_of(found, call)
+    if type(found) is View:
+        memory = result._memory = memory_of(x)
+        memory.views[id(result)], result._strides = result, tuple(found.strides)
+    if type(found) is Copy or getattr(x, "_mirror", None):
+        inverse = found.inverse if type(found) is Copy else None
+        result._mirror = Mirror(x, lambda: _tensor_of(_found(call, rule), call), inverse, taken_at)
+    return result
+
+
+def _found(call: Call, rule: Rule) -> Any:
+    x = call.operands[0]
+    if not x.size:
+        return View([call.on(*held(x), *call.operands[1:])], None, [STILL] * call.spec.ndim)
+    found = rule(call)
+    return _by_address(call) if found is NotImplemented else found
+
+
+def _tensor_of(found: View | Copy, call: Call) -> SpreadTensor:
+    if isinstance(found, View):
+        result, spec = joined(found.pieces, found.axis, call.group), call.spec
+    else:
+        result = joined(held(found.values), axis_of(found.values), call.group)
+        spec = call.spec._replace(readonly=call.spec.readonly or not found.inverse)
+    result._set_spec(spec)
+    return result
+
+
+def write_back(x: SpreadTensor) -> None:
+    """After a write to a mirror, or to a view of one."""
+    while mirror := x._mirror:
+        if mirror.inverse:
+            mirror.source[...] = mirror.inverse(joined(x._pieces, x._placed.axis, x.device))
+            return
+        x = mirror.source
+
+
+def memory_of(x: Tensor) -> Memory:
+    """With its order asked for, while the owner is still there."""
+    memory = x._own_memory() if type(x) is SpreadTensor else Memory(x, x._placed.stream.failures)
+    memory.ask_order(held(x), axis_of(x))
+    return memory
+
+
+def byte_strides(x: SpreadTensor) -> list[int]:
+    """As NumPy would have them. It may wait."""
+    return list(map(memory_of(x).bytes_of, x._steps))
+
+
+def is_contiguous(shape: Shape, strides: Sequence[int], itemsize: int) -> bool:
+    """In C order."""
+    dense = [itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return 0 in shape or all(
+        n == 1 or a == b for n, a, b in zip(shape, strides, dense, strict=True)
+    )
+
+
+def _layout(call: Call) -> Any:
+    (x,) = call.operands
+    if type(x) is not SpreadTensor:
+        return NotImplemented
+    strides = byte_strides(x)
+    flags = [is_contiguous(x.shape[::way], strides[::way], x.itemsize) for way in (1, -1)]
+    return xp.asarray(np.array([*flags, 0, x.nbytes, *strides], np.int64), device=call.group)
+
+
+def _by_address(call: Call) -> View | Copy:
+    """For a view that needs its operand in one block of memory."""
+    x, device = call.operands[0], held(call.operands[0])[0].device
+    if axis_of(x) is None:
+        strides = call.attributes.get("strides") or [1] * call.spec.ndim
+        viewed = call.on(*gathered(call.op.name, call.operands, device))
+        return View([viewed], None, [(BYTES, step) for step in strides])
+    flags = x.flags
+    if call.op is layout.AS_STRIDED and not flags.forc:
+        raise ValueError(
+            "as_strided takes a spread tensor only if it is contiguous. Copy it first."
+        )
+    whole, *others = gathered(call.op.name, call.operands, device)
+    return Copy(call.on(whole.copy("F" if flags.fnc else "C"), *others))
+
+
+def spelled_out(key: Sequence[Any], rank: int) -> list[Any]:
+    """The index with a slice for each axis that it leaves to an ellipsis, or leaves out."""
+    entries = [*key] if any(each is ... for each in key) else [*key, ...]
+    place = next(n for n, each in enumerate(entries) if each is ...)
+    entries[place : place + 1] = [slice(None)] * (rank - sum(map(axes_taken, entries)))
+    return entries
+
+
+def axes_taken(entry: Any) -> int:
+    if entry is None or entry is ... or type(entry) is bool:
+        return 0
+    return int(entry.ndim) if getattr(entry, "dtype", None) == bool else 1  # noqa: E721
+
+
+def _slice(call: Call) -> View:
+    x, *index = call.operands
+    key = spelled_out(indexing.key_of(call.attributes["pattern"], index), x.ndim)
+    axes = iter(range(x.ndim))
+    strides: list[Stride] = []
+    # The entry of the spread axis, and the axis of the view that it gives.
+    place, axis = -1, None
+    for at, entry in enumerate(key):
+        if entry is None:
+            strides.append(STILL)
+            continue
+        own = next(axes)
+        if own == x._placed.axis:
+            place, axis = at, len(strides) if type(entry) is slice else None
+        if type(entry) is slice:
+            strides.append((x._steps[own][0], x._steps[own][1] * (entry.step or 1)))
+        elif not -x.shape[own] <= entry < x.shape[own]:
+            raise IndexError(
+                f"index {entry} is out of bounds for axis {own} with size {x.shape[own]}"
+            )
+    if place < 0:
+        return View([x._pieces[0][(*key, ...)]], None, strides)
+    pieces = [
+        x._pieces[n][(*key[:place], entry, *key[place + 1 :], ...)]
+        for n, entry in _within_pieces(key[place], x._placed.cuts)
+    ]
+    return View(pieces, axis, strides)
+
+
+def _within_pieces(entry: slice | int, cuts: Sequence[Cut]) -> list[tuple[int, Any]]:
+    """The pieces that an entry selects from, in its order, each with the entry for that piece."""
+    chosen = range(cuts[-1].stop)[entry]
+    if isinstance(chosen, int):
+        (n,) = cutting.overlapping(cuts, chosen, chosen + 1)
+        return [(n, chosen - cuts[n].start)]
+    if not chosen:
+        return [(0, slice(0))]
+    way = 1 if chosen.step > 0 else -1
+    rising, found = chosen[::way], []
+    for n in cutting.overlapping(cuts, rising[0], rising[-1] + 1)[::way]:
+        start, stop, _ = cuts[n]
+        if here := rising[bisect.bisect_left(rising, start) : bisect.bisect_left(rising, stop)][
+            ::way
+        ]:
+            end = here[-1] - start + way
+            found.append((n, slice(here[0] - start, end if end >= 0 else None, chosen.step)))
+    return found
+
+
+def _flip(call: Call) -> Tensor:
+    (x,), axis = call.operands, call.attributes["axis"]
+    flipped = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    key = [slice(None, None, -1 if each in flipped else 1) for each in range(x.ndim)]
+    return x[(*key, ...)]  # type: ignore[no-any-return]
+
+
+def _rearrange(call: Call) -> View:
+    """The op shows on a model, whose axes all differ in length, where it puts each of them."""
+    (x,) = call.operands
+    model = Spec(tuple(1 if n == 1 else axis + 2 for axis, n in enumerate(x.shape)), x.dtype)
+    origins = [n - 2 for n in call.op.kernel(np, model.stand_in(), **call.attributes).shape]
+    axis = None if x._placed.axis is None else origins.index(x._placed.axis)
+    strides = [STILL if origin < 0 else x._steps[origin] for origin in origins]
+    return View([call.on(piece) for piece in x._pieces], axis, strides)
+
+
+def _broadcast(call: Call) -> View:
+    (x,), shape = call.operands, call.spec.shape
+    added, own = len(shape) - x.ndim, axis_of(x)
+    steps = x._steps if type(x) is SpreadTensor else [(axis, 1) for axis in range(x.ndim)]
+    strides = [STILL] * added + [
+        STILL if n == 1 else s for n, s in zip(x.shape, steps, strict=True)
+    ]
+    if own is None:
+        return View([call.on(*held(x))], None, strides)
+    pieces = [call.on(p, shape=with_length(shape, own + added, p.shape[own])) for p in x._pieces]
+    return View(pieces, own + added, strides)
+
+
+def _diagonal(call: Call) -> View | Tensor:
+    """For `diagonal`, and for an `einsum` that sums nothing."""
+    (x,) = call.operands
+    if call.op is products.DIAGONAL:
+        offset, length = call.attributes["offset"], call.spec.shape[-1]
+        square = x[..., max(-offset, 0) :, max(offset, 0) :][..., :length, :length]
+        result = apply(einsum.EINSUM_VIEW, square, subscripts="...ii->...i")
+        result._set_spec(call.spec)
+        return result
+    (term,), output = einsum.einsum_labels(x._spec, **call.attributes)
+    strides: list[Stride] = []
+    for label in output:
+        steps = [step for each, step in zip(term, x._steps, strict=True) if each == label]
+        strides.append((BYTES, sum(map(memory_of(x).bytes_of, steps))) if steps[1:] else steps[0])
+    if (own := x._placed.axis) is None:
+        return View([call.on(*x._pieces)], None, strides)
+    twins = [label == term[own] and axis != own for axis, label in enumerate(term)]
+    pieces = [
+        call.on(piece[tuple(slice(*cut[:2]) if each else slice(None) for each in twins)])
+        for piece, cut in zip(x._pieces, x._placed.cuts, strict=True)
+    ]
+    return View(pieces, output.index(term[own]), strides)
+
+
+def _windows(call: Call) -> View | Copy:
+    (x,), axes = call.operands, call.attributes["axis"]
+    axes = range(x.ndim) if axes is None else normalize_axis_tuple(axes, x.ndim, "", True)
+    own = x._placed.axis
+    if own is None or not (reach := x.shape[own] - call.spec.shape[own]):
+        strides = [*x._steps, *(x._steps[axis] for axis in axes)]
+        return View([call.on(piece) for piece in x._pieces], own, strides)
+    cuts = [
+        Cut(start, min(stop + reach, x.shape[own]), device)
+        for start, stop, device in x._placed.cuts
+        if start + reach < x.shape[own]
+    ]
+    pieces = [call.on(part) for part in moving.parts(x, own, cuts, is_fresh=True)]
+    return Copy(joined(pieces, own, call.group))
+
+
+def _view(call: Call) -> View | Copy:
+    (x,), dtype = call.operands, call.attributes["dtype"]
+    strides, own = list(x._steps), x._placed.axis
+    if dtype.itemsize != x.itemsize:
+        if x.shape[-1] != 1 and byte_strides(x)[-1] != x.itemsize:
+            raise ValueError("for a dtype of another size, the last axis must be contiguous")
+        strides[-1] = BYTES, dtype.itemsize
+    unit = max(dtype.itemsize // x.itemsize, 1)
+    if own != x.ndim - 1 or not any(cut.stop % unit for cut in x._placed.cuts):
+        return View([call.on(piece) for piece in x._pieces], own, strides)
+    parts = moving.parts(x, own, cutting.shares(x.shape[own], call.group, unit))
+    values = joined([call.on(part.copy()) for part in parts], own, call.group)
+    return Copy(values, lambda changed: changed.view(x.dtype))
+
+
+RULES: dict[str, Rule] = {
+    "broadcast": _broadcast,
+    "diagonal": _diagonal,
+    "flip": _flip,
+    "layout": _layout,
+    "rearrange": _rearrange,
+    "slice": _slice,
+    "view": _view,
+    "windows": _windows,
+}
