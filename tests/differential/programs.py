@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import afield as af
+from afield_core.dtypes import BY_NAME
 from differential import draws
 from differential.draws import chance, integer, pick
 from differential.refusals import builtin_class
@@ -47,6 +48,8 @@ def _side(argument, name):
 
 
 class Program:
+    dtypes = _DTYPES
+
     def __init__(self, ctx, seed):
         self.devices = ctx.devices
         self.rng = np.random.default_rng(seed)
@@ -84,11 +87,11 @@ class Program:
             return pick(rng, fitting)
         if chance(rng, 0.4):
             return pick(rng, [1, 2, -3, 2.0, True, np.int8(2)])
-        local = draws.array(rng, draws.broadcastable(rng, shape), pick(rng, _DTYPES))
+        local = draws.array(rng, draws.broadcastable(rng, shape), pick(rng, self.dtypes))
         return self.uploaded(local) if chance(rng, 0.5) else local
 
     def create(self):
-        pair = self.uploaded(draws.array(self.rng, of_dtype=pick(self.rng, _DTYPES)))
+        pair = self.uploaded(draws.array(self.rng, of_dtype=pick(self.rng, self.dtypes)))
         self.log.append(f"create {_describe(pair)}")
         self.live.append(pair)
 
@@ -200,8 +203,31 @@ def _describe(argument):
     )
 
 
-def run_program(ctx, seed, steps=120):
-    program = Program(ctx, seed)
+class SpreadProgram(Program):
+    """On a group that spreads everything, with arrays that start in uneven and empty pieces."""
+
+    dtypes = tuple(BY_NAME)
+
+    def __init__(self, ctx, seed):
+        super().__init__(ctx, seed)
+        self.members, self.group = ctx.devices, af.DeviceGroup(ctx.devices, spread_above=0)
+        self.devices = [self.group] * 4 + ctx.devices[-1:]
+
+    def uploaded(self, local, device=None):
+        rng = self.rng
+        if device or not local.ndim or not local.flags.c_contiguous or chance(rng, 0.4):
+            return super().uploaded(local, device)
+        axis = integer(rng, 0, local.ndim - 1)
+        bounds = np.sort(rng.integers(0, local.shape[axis] + 1, integer(rng, 2, 4)))
+        pieces = np.split(local, bounds, axis)
+        homes = [*self.members, *(pick(rng, self.members) for _ in pieces)]
+        with af.device(self.group):
+            uploads = [af.asarray(x, device=home) for x, home in zip(pieces, homes, strict=False)]
+            return Pair(local, af.from_pieces(uploads, axis))
+
+
+def run_program(ctx, seed, steps=120, kind=Program):
+    program = kind(ctx, seed)
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         try:
             for _ in range(steps):

@@ -123,6 +123,9 @@ def _get_any(x: Tensor, key: Any) -> Tensor:
 
 
 def _set_any(x: Tensor, key: Any, value: Operand) -> None:
+    is_row = type(key) is int and getattr(value, "_is_spread", False) and np.ndim(value)
+    if is_row and getattr(value, "_storage", None) is x._storage:
+        lost_writes.refuse_shuffle(sys._getframe(2))
     pattern, operands, _ = subscripts.parse(key, x.shape)
     if not isinstance(value, _ASSIGNED_AS_IT_IS):
         value = namespace.asarray(value, dtype=x.dtype, device=x.device)

@@ -18,7 +18,7 @@ from afield._dispatch.shortcuts import queue_op
 from afield._runtime import ambient_state
 from afield._runtime.device import Device
 from afield._runtime.waiting import next_id
-from afield._spread import queueing, writing
+from afield._spread import ordering, queueing, writing
 from afield._spread.call import Call
 from afield._spread.tensor import Layout, SpreadTensor, new_spread
 from afield_core.op import Op
@@ -94,6 +94,8 @@ def remember(key: Hashable, call: Call, results: Sequence[Handle]) -> None:
     tensors = [x for x in (*results, *call.operands) if isinstance(x, Handle)]
     lead = tensors[0]
     if type(lead) is not SpreadTensor or lead._placed.axis is None or len(results) > 1:
+        return
+    if ordering.is_hidden(lead):
         return
     like = lead._placed.cuts, lead._placed.axis - lead.ndim
     for x in tensors:

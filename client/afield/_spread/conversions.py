@@ -19,7 +19,7 @@ from afield._dispatch.recording import pseudo_op, share_storage, storage_of, tel
 from afield._dispatch.transfer import TO_DEVICE
 from afield._runtime import ambient_state
 from afield._runtime.device import Device, DeviceGroup
-from afield._spread import cutting, moving
+from afield._spread import cutting, moving, ordering
 from afield._spread.call import is_large, settled
 from afield._spread.memory import JointStorage
 from afield._spread.tensor import SpreadTensor, axis_of, held, joined, unseen
@@ -63,8 +63,8 @@ def spread(x: Operand, group: DeviceGroup | None = None, axis: SupportsIndex = 0
         filled = iter(moving.parts(source, axis, [c for c in cuts if c.length], is_fresh=True))
         empty = np.empty(with_length(source.shape, axis, 0), canonical(source.dtype))
         pieces = [next(filled) if cut.length else moving.whole(empty, cut.device) for cut in cuts]
-    result = _as_given(pieces, axis, group)
-    _note_order(result, source)
+        result = _as_given(pieces, axis, group)
+        ordering.note(result, lambda: np.empty_like(ordering.model_of(source)))
     if isinstance(source, Handle):
         _tell(TO_DEVICE, [source], [result])
     return result
@@ -157,13 +157,6 @@ def _refresh(x: Any) -> None:
         x._refresh()
 
 
-def _note_order(x: Tensor, source: Any) -> None:
-    """The client knows the order of an upload, which pieces of one row would not tell."""
-    if type(x) is SpreadTensor and isinstance(source, np.ndarray):
-        steps = np.empty_like(source, bool, shape=[min(n, 2) for n in source.shape]).strides
-        x._own_memory().order = tuple(sorted(range(x.ndim), key=lambda axis: -steps[axis]))
-
-
 def to_group(x: Any, group: Device) -> Tensor:
     """A copy of a tensor or of NumPy's array."""
     assert type(group) is DeviceGroup
@@ -174,7 +167,7 @@ def to_group(x: Any, group: Device) -> Tensor:
             return settled(moving.whole(x, cutting.members(group)[0], is_fresh=True), spec, group)
         axis = own if (own := axis_of(x)) is not None else cutting.best_axis(x.shape, group)
         result = moving.recut(x, axis, cutting.shares(x.shape[axis], group), group)
-    _note_order(result, x)
+        ordering.note(result, lambda: np.empty_like(ordering.model_of(x)))
     return result
 
 

@@ -13,15 +13,16 @@ from afield._dispatch.lost_gradients import check_op, open_tapes
 from afield._dispatch.recording import WRITES, before_write, tell_tapes
 from afield._runtime import ambient_state
 from afield._runtime.device import Device, DeviceGroup
-from afield._spread import aligned, cutting, labelled, writing
+from afield._spread import aligned, cutting, labelled, ordering, writing
 from afield._spread.call import Call, gathered, is_large, settled
 from afield._spread.rules import RULES, viewing
 from afield._spread.tensor import SpreadTensor, axis_of, held, unseen
-from afield._standard.creation import asarray
+from afield._standard.creation import asarray, zeros
 from afield_core.op import Effect, Family, Op
 from afield_core.ops import layout
 from afield_core.ops.rules.spreading import spreading_of
 from afield_core.ops.views import BROADCAST_TO
+from afield_core.spec import Spec
 
 _current_ambient = ambient_state.current.get
 
@@ -74,23 +75,24 @@ def _results(call: Call) -> list[Any]:
     made: Any = NotImplemented
     if placement.keeps_whole(op):
         made = _on_one_worker(call, call.group._devices[0])
+    elif call.specs and len(call.specs) == 1 and not call.spec.size and _has_pieces(call):
+        made = zeros(call.spec.shape, call.spec.dtype, device=cutting.members(call.group)[0])
     elif _is_worth_pieces(call):
         made = _rule(op)(call)
         made = labelled.by_labels(call) if made is NotImplemented else made
     if made is NotImplemented:
         made = _on_one_worker(call, _fullest(call))
     made = made if type(made) is list else [made]
-    specs = call.specs or [scalars.with_scalar_flag(x._spec, op, (), {}) for x in made]
+    specs = call.specs or [
+        scalars.with_scalar_flag(Spec(x.shape, x.dtype), op, (), {}) for x in made
+    ]
     whole = range(len(made)) if placement.keeps_whole(op) else spreading_of(op).whole_results
-    return [
-        settled(
-            made.pop(0),
-            spec._replace(readonly=bool(call.specs) and spec.readonly),
-            call.group,
-            may_spread=place not in whole,
-        )
+    results = [
+        settled(made.pop(0), spec, call.group, may_spread=place not in whole)
         for place, spec in enumerate(specs)
     ]
+    ordering.note_result(results[0], op, call.operands, call.attributes)
+    return results
 
 
 def _rule(op: Op) -> Callable[[Call], Any]:
@@ -101,8 +103,14 @@ def _is_large_broadcast(call: Call) -> bool:
     return call.op is BROADCAST_TO and is_large(call.spec.nbytes, call.group)
 
 
+def _has_pieces(call: Call) -> bool:
+    return any(axis_of(x) is not None for x in call.operands)
+
+
 def _is_worth_pieces(call: Call) -> bool:
-    if call.op is layout.LAYOUT or any(axis_of(x) is not None for x in call.operands):
+    if call.specs and not call.spec.size:
+        return False
+    if call.op is layout.LAYOUT or _has_pieces(call):
         return True
     return any(spec.shape and is_large(spec.nbytes, call.group) for spec in call.specs or ())
 

@@ -28,7 +28,7 @@ def by_labels(call: Call) -> Any:
         for label, length in zip(term, np.shape(x) if term else (), strict=True):
             if label is not None and length != 1:
                 lengths[label] = length
-    if 0 in lengths.values() or not lengths or not all(spec.size for spec in call.specs or ()):
+    if 0 in lengths.values() or not lengths:
         return NotImplemented
     # A tie goes to the result's first axis.
     ordered = sorted(lengths, key=lambda label: (*labels.results, label).index(label))

@@ -22,6 +22,7 @@ from afield._dispatch.recording import Storage, storage_of
 from afield._runtime import ambient_state
 from afield._runtime.context_failures import ContextFailures
 from afield._runtime.stream.entries import Instruction
+from afield._runtime.stream.worker_stream import WorkerStream
 from afield._runtime.waiting import Request
 from afield._spread import queueing
 from afield_core.ops.layout import LAYOUT
@@ -47,7 +48,7 @@ class Memory:
     def __init__(self, owner: Tensor, failures: ContextFailures) -> None:
         self.shape, self.itemsize = owner.shape, owner.dtype.itemsize
         # The owner's axes from the outermost, or the question that will tell them.
-        self.order: Shape | tuple[Request, int | None] | None = None
+        self.order: Shape | tuple[WorkerStream, Request] | None = None
         self.views = weakref.WeakValueDictionary[int, "SpreadTensor"]()
         # Whether tensors that are not among `views` may reach it.
         self.is_shared = False
@@ -56,7 +57,7 @@ class Memory:
         self.writes: collections.deque[list[Any]] = collections.deque(maxlen=_LOGGED_RUNS)
         self._failures, self._epoch = failures, failures.epoch
 
-    def ask_order(self, pieces: Sequence[Tensor], axis: int | None) -> None:
+    def ask_order(self, pieces: Sequence[Tensor]) -> None:
         """Before the owner can be dropped. Only a reshape waits for the answer."""
         if self.order is not None:
             return
@@ -65,10 +66,7 @@ class Memory:
             return
         piece = max(pieces, key=lambda each: (not each._placed.stream.failure, each.size))
         stream, layout = piece._placed.stream, apply(LAYOUT, piece)
-        # The stride of an axis of length 1 tells nothing.
-        outermost = axis if axis is not None and piece.shape[axis] == 1 else None
-        self.order = stream.ask(pb.READ, layout._id, flush=False, is_counted=False), outermost
-        self._stream = stream
+        self.order = stream, stream.ask(pb.READ, layout._id, flush=False, is_counted=False)
 
     def bytes_of(self, stride: Stride) -> int:
         axis, steps = stride
@@ -80,17 +78,12 @@ class Memory:
 
     def _known_order(self) -> Shape:
         order: Any = self.order
-        if order and isinstance(order[0], Request):
-            (request, outermost), stream = order, self._stream
+        if order and type(order[0]) is WorkerStream:
+            stream, request = order
             stream.scopes.wait((request,), stream.scopes.in_force(), None, stream.flush)
-            axes = range(len(self.shape))
             # A tensor that has failed has no order.
-            strides = (
-                request.outcome[4:] if type(request.outcome) is np.ndarray else [0] * len(axes)
-            )
-            order = self.order = tuple(
-                sorted(axes, key=lambda n: (n != outermost, -abs(strides[n])))
-            )
+            is_told = type(request.outcome) is np.ndarray
+            order = self.order = order_of(request.outcome[4:] if is_told else [0] * len(self.shape))
         return order  # type: ignore[no-any-return]
 
     def note_write(self, targets: Iterable[Tensor]) -> None:
@@ -139,6 +132,11 @@ class Memory:
             if times < count:
                 break
         return not (any(left.values()) or any(each.is_broken for each in told.values()))
+
+
+def order_of(strides: Sequence[int]) -> Shape:
+    """The axes from the outermost."""
+    return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])))
 
 
 def _fail(pieces: Sequence[Tensor], failed: Tensor) -> None:

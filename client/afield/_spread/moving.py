@@ -11,7 +11,7 @@ from afield._array.tensor import Tensor
 from afield._dispatch import apply, transfer
 from afield._dispatch.handle import Handle
 from afield._runtime.device import Device, DeviceGroup
-from afield._spread import cutting, queueing
+from afield._spread import cutting, ordering, queueing
 from afield._spread.tensor import Cut, SpreadTensor, along, axis_of, held, joined
 from afield_core.ops.manipulation import CONCAT
 from afield_core.ops.views import BROADCAST_TO
@@ -64,7 +64,9 @@ def parts(
     for each in chunks:
         here = [next(arrived) for _ in each]
         if len(here) > 1:
-            results.append(concat(here, axis_of(x) or 0, why))
+            part = concat(here, own := axis_of(x) or 0, why)
+            is_hidden = len(here) == part.shape[own] < part.size
+            results.append(ordering.like(part, x) if is_hidden else part)
         elif is_fresh and (here[0] is each[0] or here[0]._storage):
             results.append(here[0].copy("K"))
         else:

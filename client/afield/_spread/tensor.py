@@ -6,7 +6,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -55,15 +55,19 @@ class Layout(PlacedSpec):
         self.cuts = tuple(Cut(*ends, x.device) for ends, x in zip(bounds, pieces, strict=False))
 
 
+# Gives the values of a view's source from those of the view.
+Inverse: TypeAlias = Callable[[Tensor], Tensor]
+
+
 @dataclass
 class Mirror:
     """Makes a copy act as a view, where no view of the pieces can be had."""
 
     source: SpreadTensor
-    # Gives the pieces anew, as the source now has the values.
-    take: Callable[[], SpreadTensor]
-    # Gives the source's values from the copy's. None if it is read-only, or a view of a mirror.
-    inverse: Callable[[Tensor], Tensor] | None
+    # Gives the pieces and `inverse` anew, as the source now has the values.
+    take: Callable[[], tuple[SpreadTensor, Inverse | None]]
+    # None if it is read-only, or a view of a mirror.
+    inverse: Inverse | None
     taken_at: int
 
 
@@ -139,7 +143,8 @@ class SpreadTensor(Tensor):
             if storage and max(storage.written_at, storage.touched_at) > mirror.taken_at:
                 taken_at = waiting.next_id()
                 with unseen():
-                    self._hold(mirror.take())
+                    fresh, mirror.inverse = mirror.take()
+                self._hold(fresh)
                 mirror.taken_at = taken_at
         elif self._memory:
             self._memory.audit_if_due()
@@ -158,6 +163,13 @@ class SpreadTensor(Tensor):
             memory.views[id(self)] = self
             self._memory = self._memory or memory
         return self._memory
+
+    def _viewed_memory(self) -> Memory:
+        """With its order asked for, while the owner is still there."""
+        memory = self._own_memory()
+        if self._strides is None:
+            memory.ask_order(self._pieces)
+        return memory
 
     @property
     def _steps(self) -> tuple[Stride, ...]:

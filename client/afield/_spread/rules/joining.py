@@ -29,8 +29,6 @@ def _tensors(call: Call) -> list[Tensor]:
 
 def _concat(call: Call) -> Any:
     tensors, axis = [x for x in _tensors(call) if x.size], call.attributes["axis"]
-    if not tensors:
-        return NotImplemented
     if axis is None:
         return _chained([piece for x in tensors for piece in in_c_order(x, call)], 0, call)
     axis = normalize_axis_index(axis, call.spec.ndim)
@@ -94,9 +92,7 @@ def _diff(call: Call) -> Any:
     (x,) = call.operands
     if (axis := axis_of(x)) is None or call.attributes["axis"] % x.ndim != axis:
         return NotImplemented
-    if not (length := call.spec.shape[axis]):
-        return xp.zeros(call.spec.shape, device=call.group)
-    reach = call.attributes["n"]
+    length, reach = call.spec.shape[axis], call.attributes["n"]
     cuts = [
         cut._replace(stop=min(cut.stop, length) + reach)
         for cut in x._placed.cuts
@@ -107,8 +103,6 @@ def _diff(call: Call) -> Any:
 
 def _tile(call: Call) -> Any:
     (x,), shape = _tensors(call), call.spec.shape
-    if not call.spec.size or not shape:
-        return NotImplemented
     x = x[(None,) * (len(shape) - x.ndim)]
     axis = own if (own := axis_of(x)) is not None else cutting.best_axis(shape, call.group)
     counts = tuple(after // before for before, after in zip(x.shape, shape, strict=True))
@@ -154,7 +148,7 @@ def _overlap_add(call: Call) -> Any:
     (x,), shape = call.operands, call.spec.shape
     cuts = cutting.aligned([(x, 0)], shape[0], call.group)
     pieces = [call.on(part, shape=(len(part), *shape[1:])) for part in moving.parts(x, 0, cuts)]
-    return joined(pieces, 0, call.group) if pieces else NotImplemented
+    return joined(pieces, 0, call.group)
 
 
 def _einsum(call: Call) -> Any:

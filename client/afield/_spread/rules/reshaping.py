@@ -12,7 +12,8 @@ from afield._dispatch import apply
 from afield._spread import cutting, moving, queueing
 from afield._spread.call import Call, Rule, settled
 from afield._spread.memory import Stride
-from afield._spread.rules.viewing import STILL, Copy, View, byte_strides, is_contiguous, memory_of
+from afield._spread.ordering import byte_strides
+from afield._spread.rules.viewing import STILL, Copy, View, is_contiguous
 from afield._spread.tensor import SpreadTensor, axis_of, held, joined
 from afield_core.failure import Failure
 from afield_core.ops import views
@@ -27,11 +28,10 @@ _FEW_ROWS = 16
 
 def _reshape(call: Call) -> View | Copy | Tensor:
     (x,), shape = call.operands, call.spec.shape
-    if call.op is views.RAVEL:
-        if (axes := _raveled_axes(x, call.attributes["order"])) != [*range(x.ndim)]:
-            return xp.permute_dims(x, axes).ravel()
-        is_dense = is_contiguous(x.shape, byte_strides(x), x.itemsize)
-    strides, merges = _strides(x, shape) if call.op is not views.RAVEL or is_dense else (None, True)
+    if (axes := _raveled_axes(x, call.attributes.get("order"))) != [*range(x.ndim)]:
+        return xp.permute_dims(x, axes).ravel()
+    copies = call.op is views.RAVEL and not is_contiguous(x.shape, byte_strides(x), x.itemsize)
+    strides, merges = (None, True) if copies else _strides(x, shape)
     if strides is None:
         if call.op is views.RESHAPE_WITHOUT_COPY:
             raise ValueError("Unable to avoid creating a copy while reshaping.")
@@ -41,7 +41,7 @@ def _reshape(call: Call) -> View | Copy | Tensor:
         found = _viewed(x, shape, merges)
     if found:
         return View(*found, strides)
-    return Copy(_copied(x, shape, call), lambda changed: _copied(changed, x.shape, call))
+    return Copy(_copied(x, shape, call), strides, lambda changed: _copied(changed, x.shape, call))
 
 
 def _raveled_axes(x: SpreadTensor, order: str | None) -> list[int]:
@@ -64,7 +64,7 @@ def _strides(x: SpreadTensor, shape: Shape) -> tuple[list[Stride] | None, bool]:
         if left == 1 and length != 1:
             left, step = old.pop()
         while left % length:
-            (more, outer), merges, bytes_of = old.pop(), True, memory_of(x).bytes_of
+            (more, outer), merges, bytes_of = old.pop(), True, x._viewed_memory().bytes_of
             if bytes_of(outer) != bytes_of(step) * left:
                 return None, True
             left *= more
@@ -101,7 +101,7 @@ def _are_views(reshaped: list[Tensor], pieces: list[Tensor]) -> bool:
 
 def _cut_anew(x: SpreadTensor, shape: Shape, call: Call) -> bool:
     """Move a tensor to cuts that suit the shape, if nothing else sees its memory."""
-    memory, axis = memory_of(x), cutting.first_axis(x.shape)
+    memory, axis = x._viewed_memory(), cutting.first_axis(x.shape)
     if x._mirror or memory.is_shared or len(memory.views) > 1 or x._strides:
         return False
     inner, row = math.prod(x.shape[axis + 1 :]), math.prod(shape[cutting.first_axis(shape) + 1 :])

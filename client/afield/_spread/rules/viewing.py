@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +17,9 @@ from afield._runtime.waiting import next_id
 from afield._spread import cutting, moving
 from afield._spread.call import Call, Rule, gathered
 from afield._spread.memory import BYTES, Memory, Stride
-from afield._spread.tensor import Cut, Mirror, SpreadTensor, axis_of, held, joined
-from afield_core.ops import indexing, layout
+from afield._spread.ordering import byte_strides
+from afield._spread.tensor import Cut, Inverse, Mirror, SpreadTensor, axis_of, held, joined
+from afield_core.ops import indexing, layout, views
 from afield_core.ops.linalg import einsum, products
 from afield_core.ops.rules.inference import with_length
 from afield_core.spec import Shape, Spec
@@ -38,8 +39,9 @@ class Copy(NamedTuple):
     """The values of a view that no views of the pieces can make up."""
 
     values: Tensor
+    strides: Sequence[Stride]
     # Gives the operand's values from the view's. Without it the view is read-only.
-    inverse: Callable[[Tensor], Tensor] | None = None
+    inverse: Inverse | None = None
 
 
 def view(call: Call, rule: Rule) -> Tensor:
@@ -48,12 +50,13 @@ def view(call: Call, rule: Rule) -> Tensor:
     found = _found(call, rule)
     if isinstance(found, Tensor):
         return found
-    result = _tensor_of(found, call)
+    result, inverse = _tensor_of(found, call)
     if type(found) is View:
-        memory = result._memory = memory_of(x)
+        memory = result._memory = _memory_of(x)
         memory.views[id(result)], result._strides = result, tuple(found.strides)
+    else:
+        result._strides = tuple((BYTES, _memory_of(x).bytes_of(each)) for each in found.strides)
     if type(found) is Copy or getattr(x, "_mirror", None):
-        inverse = found.inverse if type(found) is Copy else None
         result._mirror = Mirror(x, lambda: _tensor_of(_found(call, rule), call), inverse, taken_at)
     return result
 
@@ -66,14 +69,13 @@ def _found(call: Call, rule: Rule) -> Any:
     return _by_address(call) if found is NotImplemented else found
 
 
-def _tensor_of(found: View | Copy, call: Call) -> SpreadTensor:
+def _tensor_of(found: View | Copy, call: Call) -> tuple[SpreadTensor, Inverse | None]:
     if isinstance(found, View):
-        result, spec = joined(found.pieces, found.axis, call.group), call.spec
-    else:
-        result = joined(held(found.values), axis_of(found.values), call.group)
-        spec = call.spec._replace(readonly=call.spec.readonly or not found.inverse)
-    result._set_spec(spec)
-    return result
+        (result := joined(found.pieces, found.axis, call.group))._set_spec(call.spec)
+        return result, None
+    result = joined(held(found.values), axis_of(found.values), call.group)
+    result._set_spec(call.spec._replace(readonly=call.spec.readonly or not found.inverse))
+    return result, found.inverse
 
 
 def write_back(x: SpreadTensor) -> None:
@@ -85,16 +87,11 @@ def write_back(x: SpreadTensor) -> None:
         x = mirror.source
 
 
-def memory_of(x: Tensor) -> Memory:
-    """With its order asked for, while the owner is still there."""
-    memory = x._own_memory() if type(x) is SpreadTensor else Memory(x, x._placed.stream.failures)
-    memory.ask_order(held(x), axis_of(x))
+def _memory_of(x: Tensor) -> Memory:
+    if type(x) is SpreadTensor:
+        return x._viewed_memory()
+    (memory := Memory(x, x._placed.stream.failures)).ask_order(held(x))
     return memory
-
-
-def byte_strides(x: SpreadTensor) -> list[int]:
-    """As NumPy would have them. It may wait."""
-    return list(map(memory_of(x).bytes_of, x._steps))
 
 
 def is_contiguous(shape: Shape, strides: Sequence[int], itemsize: int) -> bool:
@@ -117,17 +114,18 @@ def _layout(call: Call) -> Any:
 def _by_address(call: Call) -> View | Copy:
     """For a view that needs its operand in one block of memory."""
     x, device = call.operands[0], held(call.operands[0])[0].device
-    if axis_of(x) is None:
-        strides = call.attributes.get("strides") or [1] * call.spec.ndim
-        viewed = call.on(*gathered(call.op.name, call.operands, device))
-        return View([viewed], None, [(BYTES, step) for step in strides])
-    flags = x.flags
-    if call.op is layout.AS_STRIDED and not flags.forc:
+    if axis_of(x) is not None and call.op is layout.AS_STRIDED and not x.flags.forc:
         raise ValueError(
             "as_strided takes a spread tensor only if it is contiguous. Copy it first."
         )
     whole, *others = gathered(call.op.name, call.operands, device)
-    return Copy(call.on(whole.copy("F" if flags.fnc else "C"), *others))
+    if axis_of(x) is not None:
+        whole = whole.copy("F" if x.flags.fnc else "C")
+    viewed = call.on(whole, *others)
+    strides = [(BYTES, step) for step in viewed.strides]
+    if axis_of(x) is None:
+        return View([viewed], None, strides)
+    return Copy(viewed, strides, lambda _: whole)
 
 
 def spelled_out(key: Sequence[Any], rank: int) -> list[Any]:
@@ -144,8 +142,11 @@ def axes_taken(entry: Any) -> int:
     return int(entry.ndim) if getattr(entry, "dtype", None) == bool else 1  # noqa: E721
 
 
-def _slice(call: Call) -> View:
+def _slice(call: Call) -> View | Tensor:
     x, *index = call.operands
+    if bool in map(type, call.attributes["pattern"]):
+        # A gradient rule asks for this, of which NumPy gives a copy.
+        return apply(indexing.GATHER, *call.operands, **call.attributes)
     key = spelled_out(indexing.key_of(call.attributes["pattern"], index), x.ndim)
     axes = iter(range(x.ndim))
     strides: list[Stride] = []
@@ -207,7 +208,10 @@ def _rearrange(call: Call) -> View:
     origins = [n - 2 for n in call.op.kernel(np, model.stand_in(), **call.attributes).shape]
     axis = None if x._placed.axis is None else origins.index(x._placed.axis)
     strides = [STILL if origin < 0 else x._steps[origin] for origin in origins]
-    return View([call.on(piece) for piece in x._pieces], axis, strides)
+    # Left to itself, a squeeze would also drop the spread axis of a piece with one row.
+    dropped = {"axis": tuple(n for n in range(x.ndim) if x.shape[n] == 1)}
+    named = dropped if call.op is views.SQUEEZE and call.attributes["axis"] is None else {}
+    return View([call.on(piece, **named) for piece in x._pieces], axis, strides)
 
 
 def _broadcast(call: Call) -> View:
@@ -236,7 +240,8 @@ def _diagonal(call: Call) -> View | Tensor:
     strides: list[Stride] = []
     for label in output:
         steps = [step for each, step in zip(term, x._steps, strict=True) if each == label]
-        strides.append((BYTES, sum(map(memory_of(x).bytes_of, steps))) if steps[1:] else steps[0])
+        bytes_of = x._viewed_memory().bytes_of
+        strides.append((BYTES, sum(map(bytes_of, steps))) if steps[1:] else steps[0])
     if (own := x._placed.axis) is None:
         return View([call.on(*x._pieces)], None, strides)
     twins = [label == term[own] and axis != own for axis, label in enumerate(term)]
@@ -247,20 +252,21 @@ def _diagonal(call: Call) -> View | Tensor:
     return View(pieces, output.index(term[own]), strides)
 
 
-def _windows(call: Call) -> View | Copy:
+def _windows(call: Call) -> Any:
     (x,), axes = call.operands, call.attributes["axis"]
     axes = range(x.ndim) if axes is None else normalize_axis_tuple(axes, x.ndim, "", True)
-    own = x._placed.axis
+    own, strides = x._placed.axis, [*x._steps, *(x._steps[axis] for axis in axes)]
     if own is None or not (reach := x.shape[own] - call.spec.shape[own]):
-        strides = [*x._steps, *(x._steps[axis] for axis in axes)]
         return View([call.on(piece) for piece in x._pieces], own, strides)
+    if not call.spec.readonly:
+        return NotImplemented
     cuts = [
         Cut(start, min(stop + reach, x.shape[own]), device)
         for start, stop, device in x._placed.cuts
         if start + reach < x.shape[own]
     ]
     pieces = [call.on(part) for part in moving.parts(x, own, cuts, is_fresh=True)]
-    return Copy(joined(pieces, own, call.group))
+    return Copy(joined(pieces, own, call.group), strides)
 
 
 def _view(call: Call) -> View | Copy:
@@ -275,7 +281,7 @@ def _view(call: Call) -> View | Copy:
         return View([call.on(piece) for piece in x._pieces], own, strides)
     parts = moving.parts(x, own, cutting.shares(x.shape[own], call.group, unit))
     values = joined([call.on(part.copy()) for part in parts], own, call.group)
-    return Copy(values, lambda changed: changed.view(x.dtype))
+    return Copy(values, strides, lambda changed: changed.view(x.dtype))
 
 
 RULES: dict[str, Rule] = {
