@@ -8,6 +8,7 @@ LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hash
 .PHONY: test test-scripts test-deploy test-slow test-page test-ray test-torch test-published
 .PHONY: test-remote test-grpc test-conda test-lower-bounds test-newest-grpcio test-containers
 .PHONY: bench chart bench-ssh bench-load bench-distance bench-scaling bench-programs bench-statements
+.PHONY: bench-spread
 
 # Where Python is told not to keep bytecode, each of the many processes would compile it anew.
 setup: .venv/ready
@@ -191,6 +192,15 @@ bench-programs: setup
 bench-statements: setup
 	$(BIN)/python benchmarks/statements.py $(ARGS)
 
+.venv-dask/ready: pyproject.toml requirements/dask.txt
+	$(PYTHON) -m venv .venv-dask
+	.venv-dask/bin/python $(INSTALL) --require-hashes -r requirements/dask.txt
+	.venv-dask/bin/python $(INSTALL) --no-deps --no-build-isolation --editable .
+	touch $@
+
+bench-spread: .venv-dask/ready
+	.venv-dask/bin/python benchmarks/spread.py $(ARGS)
+
 # These use the tests' proxy and daemons.
 bench-ssh: setup
 	PYTHONPATH=tests $(BIN)/python benchmarks/over_ssh.py $(ARGS)
@@ -235,6 +245,7 @@ reference: setup
 lock:
 	$(LOCK) pyproject.toml requirements/dev.in -o requirements/dev.txt
 	$(LOCK) pyproject.toml --extra ray requirements/ray.in -c requirements/dev.txt -o requirements/ray.txt
+	$(LOCK) pyproject.toml requirements/dask.in -c requirements/dev.txt -o requirements/dask.txt
 	$(LOCK) requirements/protoc.in -o requirements/protoc.txt
 	$(LOCK) requirements/validate.in -o requirements/validate.txt
 	$(LOCK) requirements/build.in -c requirements/dev.txt -o requirements/build.txt
