@@ -35,6 +35,8 @@ setup: .venv/ready
 demo: .venv-demo/ready
 	@echo 'Running examples/digits.py: it trains on two workers, then cancels minutes of work.'
 	@.venv-demo/bin/python examples/digits.py
+	@echo 'Running examples/larger_than_a_worker.py: PCA and k-means on a matrix that fits no worker.'
+	@.venv-demo/bin/python examples/larger_than_a_worker.py
 
 # Tests that pass through every layer in seconds: each op, and the main ways to issue one.
 QUICK := tests/core tests/protos/stream tests/service/worker/test_failed_writes.py \
