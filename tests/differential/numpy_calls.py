@@ -246,8 +246,9 @@ def _assert_equal(actual, expected, tolerance):
 
 def compare(code, library, arrays, *, tolerance=0, stays=True):
     """Returns NumPy's result. With `stays`, nothing is downloaded and every array is a tensor."""
-    # The sums of pieces differ in their last bits.
-    tolerance = tolerance or 8 * bool(os.environ.get("AFIELD_TEST_SPREAD"))
+    if stays and os.environ.get("AFIELD_TEST_SPREAD"):
+        # The sums of pieces differ in their last bits.
+        tolerance = tolerance or 8
     expected, theirs = outcome(code, np, arrays, lambda x: x)
     with af.forbid_downloads() if stays else af.device(None):
         actual, ours = outcome(code, library, arrays, af.asarray)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import numpy as np
 from afield._array.tensor import Tensor
 from afield._dispatch import apply, planning
 from afield._dispatch.handle import Handle, PlacedSpec, placed_spec
+from afield._dispatch.recording import storage_of
 from afield._runtime import ambient_state, waiting
 from afield._runtime.device import Device, DeviceGroup
 from afield._spread import picture, queueing
@@ -153,6 +155,14 @@ class SpreadTensor(Tensor):
         """Take the other's pieces for its own."""
         layout = layout_of(self._spec, self.device, other._placed.axis, other._pieces)
         self._pieces, self._placed, self._shown = other._pieces, layout, None
+
+    def _twin(self) -> SpreadTensor:
+        """Another handle on the same values."""
+        twin = new_spread(self._placed, self._pieces)
+        twin._storage, twin._strides = storage_of(self), self._strides
+        twin._memory, twin._mirror = self._own_memory(), copy.copy(self._mirror)
+        twin._memory.views[id(twin)] = twin
+        return twin
 
     def _set_spec(self, spec: Spec, device: Device | None = None) -> None:
         self._placed = layout_of(spec, device or self.device, self._placed.axis, self._pieces)

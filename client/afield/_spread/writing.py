@@ -116,7 +116,9 @@ def _cuts(x: SpreadTensor, value: Any) -> tuple[int | None, Sequence[Cut]]:
     if (theirs := axis_of(value)) is not None:
         theirs += x.ndim - value.ndim
     if axis is None:
-        if theirs is None:
+        # Two of its axes that run along one of its memory's may make it overlap itself.
+        runs = [along for along, steps in x._steps if steps]
+        if theirs is None or len(set(runs)) < len(runs):
             return None, [Cut(0, 0, x._pieces[0].device)]
         axis, cuts = theirs, (Cut(0, x.shape[theirs], x._pieces[0].device),)
     if theirs != axis:

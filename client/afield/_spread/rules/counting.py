@@ -103,9 +103,12 @@ def _unique(call: Call) -> Any:
         here, count = moving.moved(parts), len(arrays)
         return [moving.concat(here[at : at + count], 0) for at in range(0, len(here), count)]
 
-    merged = _uniques(
-        by_range([each[0] for each in local]), (has_index, any(wanted[1:]), False), options
-    )
+    values = by_range([each[0] for each in local])
+    for each in local:
+        # Their memory is needed for the merge.
+        each[0] = None
+    merged = _uniques(values, (has_index, has_inverse or has_counts, False), options)
+    del values
     results = [joined([each[0] for each in merged], 0, call.group)]
     if has_index:
         starts = itertools.accumulate((piece.size for piece in pieces), initial=0)

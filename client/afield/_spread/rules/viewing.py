@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,7 +58,11 @@ def view(call: Call, rule: Rule) -> Tensor:
     else:
         result._strides = tuple((BYTES, _memory_of(x).bytes_of(each)) for each in found.strides)
     if type(found) is Copy or getattr(x, "_mirror", None):
-        result._mirror = Mirror(x, lambda: _tensor_of(_found(call, rule), call), inverse, taken_at)
+        # The program may give `x` itself another shape.
+        again = replace(call, operands=[source := x._twin(), *call.operands[1:]])
+        result._mirror = Mirror(
+            source, lambda: _tensor_of(_found(again, rule), again), inverse, taken_at
+        )
     return result
 
 
@@ -115,9 +120,7 @@ def _by_address(call: Call) -> View | Copy:
     """For a view that needs its operand in one block of memory."""
     x, device = call.operands[0], held(call.operands[0])[0].device
     if axis_of(x) is not None and call.op is layout.AS_STRIDED and not x.flags.forc:
-        raise ValueError(
-            "as_strided takes a spread tensor only if it is contiguous. Copy it first."
-        )
+        raise ValueError("as_strided needs a spread tensor to be contiguous. Copy it first.")
     whole, *others = gathered(call.op.name, call.operands, device)
     if axis_of(x) is not None:
         whole = whole.copy("F" if x.flags.fnc else "C")
