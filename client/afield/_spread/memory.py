@@ -11,7 +11,7 @@ import math
 import operator
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -55,6 +55,8 @@ class Memory:
         self.lock = threading.RLock()
         # Since the last audit: the storages of each write's parts, and how often it came in a row.
         self.writes: collections.deque[list[Any]] = collections.deque(maxlen=_LOGGED_RUNS)
+        # For a tensor that is kept: adds to the entries of each write, as that is queued.
+        self.on_write: Callable[[list[Any]], list[Any]] | None = None
         self._failures, self._epoch = failures, failures.epoch
 
     def ask_order(self, pieces: Sequence[Tensor]) -> None:

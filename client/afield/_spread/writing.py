@@ -55,7 +55,7 @@ def queue(
     ]
     with memory.lock:
         memory.note_write(targets)
-        transfer.put_together(entries)
+        transfer.put_together(memory.on_write(entries) if memory.on_write else entries)
     for plan in plans:
         if plan.after:
             plan.after()
