@@ -33,6 +33,9 @@ FIRST_LOCAL_ID = 2**62
 # Nor this far. The ids of kept tensors are drawn from between the two.
 FIRST_KEPT_ID = 2**61
 KEPT_TENSORS = 10_000
+# On one worker, where each piece has an entry, and so have those that are being replaced.
+KEPT_ENTRIES = 3 * KEPT_TENSORS
+KEPT_ENTRY_BYTES = 16 * 2**10
 # Of a context, and of a key in `ctx.kept`.
 NAME_LENGTH = 100
 NAME_RULE = f"text of 1 to {NAME_LENGTH} printable characters, with no space at either end"

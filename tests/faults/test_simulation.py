@@ -75,7 +75,7 @@ NAME_BUGS = {
     ),
     "a deletion is ignored": (
         KeptTensors.change,
-        "self._by_key.pop(change.key, None)",
+        "self._entries.pop(place, None)",
         "pass",
         "lost: . has come back",
     ),

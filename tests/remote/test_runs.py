@@ -539,3 +539,22 @@ def test_a_script_that_cannot_be_sent_is_refused_with_the_cause(tmp_path):
     os.truncate(write(tmp_path, "", "table.py"), 2**34)
     with pytest.raises(SettingsError, match=r"limit of 10 MiB.*table\.py.*\.gitignore"):
         sent(write(tmp_path, ""))
+
+
+@pytest.mark.parametrize("variable", ["true", ""])
+def test_a_run_keeps_its_spread_arrays(tmp_path, name, variable):
+    source = f"""
+    import numpy, afield as af, afield.numpy as np
+    {"" if variable else "af.connect(spread=True)"}
+    x = np.ones((1024, 1024))
+    x += 1
+    tail, uploaded = x[256:], numpy.ones(2**20)
+    bad = x + af.zeros(3)[af.asarray([99])]
+    """
+    done = afield("run", "--name", name, write(tmp_path, source), env={"AFIELD_SPREAD": variable})
+    assert "bad is kept, but reading it raises" in done.stderr
+    with af.connect(name=name) as context:
+        kept = context.kept
+        assert all(x.device is context.group and len(x.pieces) == 2 for x in kept.values())
+        kept["tail"][...] = 0
+        assert (kept["x"].sum().item(), kept["uploaded"].sum().item()) == (2**19, 2**20)

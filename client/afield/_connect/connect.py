@@ -161,8 +161,11 @@ def connect(
             *open_session(route, options, _JOIN_TIMEOUT_S)
         )
 
+    earlier = open_contexts.opened.copy()
     context = _named(open_context) if options.name else open_context()
-    context._session.is_spread = is_spread
+    # A name that is open already stays as it is, unless this call says otherwise.
+    if spread is not None or context not in earlier:
+        context._session.is_spread = is_spread
     return context
 
 

@@ -2,43 +2,40 @@
 
 from __future__ import annotations
 
-import itertools
+import collections
+import contextlib
 import operator
 import threading
-import weakref
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from afield import _standard as xp
 from afield._array.tensor import Tensor
+from afield._connect.kept_entries import (
+    UNAUDITED,
+    Adoption,
+    Describer,
+    Item,
+    is_lost,
+    pieces_of,
+    state_of,
+)
 from afield._dispatch import placement
-from afield._dispatch.handle import new_tensor, placed_spec
-from afield._dispatch.recording import Storage, storage_of
 from afield._runtime import ambient_state, waiting
 from afield._runtime.session import Session
 from afield._runtime.stream.entries import Instruction
 from afield._runtime.stream.worker_stream import WorkerStream
-from afield._variable.variable import Variable
-from afield_core.errors import TracingError, WorkerLostError, WrongContextError
-from afield_core.failure import key_error, random_id
+from afield._spread.tensor import SpreadTensor, unseen
+from afield_core import awake
+from afield_core.errors import AfieldError, TracingError, WorkerLostError, WrongContextError
+from afield_core.failure import key_error
 from afield_proto import kept, limits
-from afield_proto.encoding import codec
 from afield_proto.v1 import stream_pb2 as pb
 from afield_proto.v1.cluster_pb2 import UnkeepRequest
 
 _KEYS_LISTED = 30
 _PACKING_S = 1.0
-_VARIABLE_FIELDS: tuple[Any, ...] = "name", "container"
-
-
-class _Item(NamedTuple):
-    """A key's entry in its worker's table, and its tensor here."""
-
-    entry: pb.KeptTensor
-    # None if its worker was lost before this client came.
-    tensor: Tensor | None
-    # The id that the tensor had. A new shape in place gives it another.
-    tensor_id: int = 0
+_AUDITING_S = 1.0
 
 
 class Kept(MutableMapping[str, Tensor]):
@@ -50,12 +47,10 @@ class Kept(MutableMapping[str, Tensor]):
 
     def __init__(self, session: Session) -> None:
         self._session, self._lock = session, threading.RLock()
-        self._items: dict[str, _Item] = {}
+        self._items: dict[str, Item] = {}
         # Entries that no key stands for any more, and that their workers may still have.
         self._leftovers: list[pb.KeptTensor] = []
-        self._sequence = itertools.count(1)
-        # By which the next client knows the tensors that share memory.
-        self._storages = weakref.WeakKeyDictionary[Storage, int]()
+        self._describer = Describer(session)
 
     def __len__(self) -> int:
         return len(self._items)
@@ -67,13 +62,19 @@ class Kept(MutableMapping[str, Tensor]):
         return key in self._items
 
     def __getitem__(self, key: str) -> Tensor:
-        entry, tensor, _ = self._item(key)
-        if tensor is None:
-            raise WorkerLostError(
-                f"the kept tensor {key!r} was on worker {entry.worker_name}, which is lost: "
-                f"{entry.loss}. Make it again, or delete it with `del ctx.kept[{key!r}]`."
-            )
-        return tensor
+        entries, tensor = self._item(key)[:2]
+        if tensor is not None:
+            return tensor
+        if lost := next((x for x in entries if x.loss), None):
+            where = "had a piece" if lost.piece.count > 1 else "was"
+            what = f"{where} on worker {lost.worker_name}, which is lost: {lost.loss}"
+        else:
+            count = entries[0].piece.count
+            what = f"has only {len(entries)} of its {count} pieces: {kept.loss_of(entries)}"
+        raise WorkerLostError(
+            f"the kept tensor {key!r} {what}. Make it again, or delete it with "
+            f"`del ctx.kept[{key!r}]`."
+        )
 
     def __setitem__(self, key: str, value: Any) -> None:
         self.update({key: value})
@@ -85,10 +86,10 @@ class Kept(MutableMapping[str, Tensor]):
 
     def __repr__(self) -> str:
         """It reads no values."""
-        described = (
-            f"{key!r}: {x.spec.dtype}{list(x.spec.shape)}" + " (lost)" * bool(x.loss)
-            for key, (x, _, _) in self._items.copy().items()
-        )
+        described = []
+        for key, item in self._items.copy().items():
+            spec, state = kept.spec_of(item.entries[0]), " (lost)" * (item.tensor is None)
+            described.append(f"{key!r}: {spec.dtype}{list(spec.shape)}{state}")
         return f"<afield.Kept {{{', '.join(described)}}}>"
 
     def clear(self) -> None:
@@ -103,7 +104,13 @@ class Kept(MutableMapping[str, Tensor]):
 
     def _keep(self, tensors: dict[str, Tensor]) -> None:
         with self._lock:
-            streams = {tensor._placed.stream for tensor in tensors.values()}
+            for tensor in tensors.values():
+                if type(tensor) is SpreadTensor and tensor._mirror:
+                    with unseen():
+                        tensor._refresh()
+            pieces = [piece for tensor in tensors.values() for piece in pieces_of(tensor)]
+            streams = collections.Counter(piece._placed.stream for piece in pieces)
+            self._require_room(streams)
             for stream in streams:
                 stream.prepare()
             # Or a crash could replace a whole tensor with one that lacks another worker's part.
@@ -112,15 +119,10 @@ class Kept(MutableMapping[str, Tensor]):
             earlier = {key: self._items.get(key) for key in tensors}
             try:
                 for key, tensor in tensors.items():
-                    entry, old = self._describe(key, tensor), earlier[key]
-                    words: tuple[int, ...] = pb.ALIAS, entry.id, tensor._id
-                    if old and old.entry.worker == entry.worker:
-                        words += (-old.entry.id,)
-                    change = Instruction(words, envelope=pb.Envelope(kept_tensors=[entry]))
-                    item = {key: _Item(entry, tensor, tensor._id)}
-                    # One call into C, so that Ctrl-C cannot come between the two tables.
-                    steps: Any = self._items.update, tensor._placed.stream.put
-                    list(map(operator.call, steps, (item, change)))
+                    with contextlib.ExitStack() as stack:
+                        if type(tensor) is SpreadTensor:
+                            stack.enter_context(tensor._own_memory().lock)
+                        self._queue(key, tensor)
                 self._await_arrival(streams)
             finally:
                 self._note_moves(earlier)
@@ -128,59 +130,71 @@ class Kept(MutableMapping[str, Tensor]):
             for stream in streams:
                 stream.require_usable()
 
-    def _note_moves(self, earlier: dict[str, _Item | None]) -> None:
-        """A key that is on two workers now leaves the old one, unless the new one is lost."""
+    def _queue(self, key: str, tensor: Tensor) -> None:
+        item, old = self._describer.item_for(key, tensor), self._items.get(key)
+        steps: list[Any] = [self._items.update]
+        changes: list[Any] = [{key: item}]
+        for entry, piece in zip(item.entries, pieces_of(tensor), strict=True):
+            words: tuple[int, ...] = pb.ALIAS, entry.id, piece._id
+            if old and _is_replaced(old.entries[0], item):
+                words += (-old.entries[0].id,)
+            steps.append(piece._placed.stream.put)
+            changes.append(Instruction(words, envelope=pb.Envelope(kept_tensors=[entry])))
+        # One call into C, so that Ctrl-C cannot come between the tables.
+        list(map(operator.call, steps, changes))
+
+    def _note_moves(self, earlier: dict[str, Item | None]) -> None:
+        """A key that has two values now gives up the old one, unless the new one is lost."""
         for key, old in earlier.items():
             new = self._items.get(key)
-            if old and new and old.entry.worker != new.entry.worker:
-                if new.tensor is not None and new.tensor._placed.stream.failure:
+            if old and new and new is not old and not _is_replaced(old.entries[0], new):
+                if new.tensor is not None and is_lost(new.tensor):
                     self._items[key], old = old, new
-                self._leftovers.append(old.entry)
+                self._leftovers += old.entries
 
     def _adopt(self, entries: Sequence[pb.KeptTensor]) -> None:
         """Take over what the name's earlier holders have left. It waits for none of their work."""
-        latest, storages = kept.latest(entries), dict[int, Storage]()
-        with ambient_state.changed(scope=None):
-            for key, entry in latest.items():
-                stream = self._session.workers.find(entry.worker)
-                if stream and not (entry.loss or stream.failure):
-                    tensor = self._tensor_for(entry, stream, storages)
-                    self._items[key] = _Item(entry, tensor, tensor._id)
-                else:
-                    entry.loss = entry.loss or "it has just left the cluster"
-                    self._items[key] = _Item(entry, None)
-            self._leftovers += [x for x in entries if x.id != latest[x.key].id]
+        with ambient_state.changed(scope=None, device=None, tapes=(), trace=None):
+            self._items = Adoption(self._session, self._describer).items_for(kept.values(entries))
+            chosen = {x.id for item in self._items.values() for x in item.entries}
+            self._leftovers += [x for x in entries if x.id not in chosen]
             self._remove_leftovers()
 
     def _hand_over(self, timeout_s: float | None) -> bool:
         """Before the context closes: send all of its queued work. False if that took too long."""
-        reshaped = {
-            key: tensor
-            for key, (_, tensor, tensor_id) in self._items.copy().items()
-            if tensor is not None and tensor._id != tensor_id and not tensor._placed.stream.failure
-        }
-        if (reshaped or self._leftovers) and timeout_s is None:
-            with ambient_state.changed(scope=None):
-                self._keep(reshaped)
+        items, has_news = self._items.copy(), False
+        if timeout_s is None:
+            with ambient_state.changed(scope=self._session.scopes.uncancellable, tapes=()):
+                has_news = _audit(items.values())
+                changed = {
+                    key: tensor
+                    for key, (_, tensor, state, *_) in items.items()
+                    if tensor is not None and state_of(tensor) != state and not is_lost(tensor)
+                }
+                if changed or self._leftovers:
+                    self._keep(changed)
+        has_news |= any(item.tally and item.tally.has_risen for item in items.values())
         running = self._session.workers.running
         is_packed = waiting.block([stream.force_flush() for stream in running], (), _PACKING_S)
         # With nothing to send, a line that is down must not hold up the program's end.
-        if is_packed and not any(stream.may_have_ops_left for stream in running):
+        if is_packed and not (has_news or any(stream.may_have_ops_left for stream in running)):
             return True
         return waiting.block([x.ask_receipt(is_forced=True) for x in running], (), timeout_s)
 
     @property
     def _live_count(self) -> int:
-        tensors = (item.tensor for item in self._items.copy().values())
-        return sum(x is not None and not x._placed.stream.failure for x in tensors)
+        """The entries on the workers that this client uses."""
+        workers = {stream.info.incarnation for stream in self._session.workers.running}
+        items = self._items.copy().values()
+        return sum(entry.worker in workers for item in items for entry in item.entries)
 
     def _has_other(self, key: str, tensor: object, *, only_own: bool = False) -> bool:
         """With `only_own`, what earlier holders have left does not count."""
         if (item := self._items.get(key)) is None or item.tensor is tensor:
             return False
-        return not only_own or item.entry.generation == self._session.lease.generation
+        return not only_own or item.entries[0].generation == self._session.lease.generation
 
-    def _item(self, key: str) -> _Item:
+    def _item(self, key: str) -> Item:
         if item := self._items.get(key):
             return item
         keys = list(self._items)
@@ -208,11 +222,23 @@ class Kept(MutableMapping[str, Tensor]):
                 f"a context keeps at most {limits.KEPT_TENSORS} tensors. Stack or delete some."
             )
 
+    def _require_room(self, more: collections.Counter[WorkerStream]) -> None:
+        held = [item.entries for item in self._items.values()] + [self._leftovers]
+        if sum(map(len, held)) + more.total() <= limits.KEPT_ENTRIES:
+            return
+        counts = collections.Counter(x.worker for entries in held for x in entries)
+        if any(counts[x.info.incarnation] + n > limits.KEPT_ENTRIES for x, n in more.items()):
+            raise ValueError(
+                f"a context keeps at most {limits.KEPT_ENTRIES} pieces on a worker, with those "
+                "that are being replaced. Delete some tensors first."
+            )
+
     def _as_tensor(self, value: Any) -> Tensor:
         if not isinstance(value, Tensor):
             device = placement.for_new_tensor(None)
             if device._session is not self._session and (live := self._session.workers.live):
-                device = live[0].worker.devices[0]
+                is_spread = self._session.is_spread
+                device = self._session.default_group() if is_spread else live[0].worker.devices[0]
             value = xp.asarray(value, device=device)
         tensor: Tensor = value
         if tensor.device._session is not self._session:
@@ -221,65 +247,11 @@ class Kept(MutableMapping[str, Tensor]):
             )
         return tensor
 
-    def _describe(self, key: str, tensor: Tensor) -> pb.KeptTensor:
-        plain = tensor._stub if isinstance(tensor, Variable) else tensor
-        storage, spec, device = storage_of(plain), plain._spec, plain.device
-        entry = pb.KeptTensor(
-            key=key,
-            id=limits.FIRST_KEPT_ID + random_id() % limits.FIRST_KEPT_ID,
-            generation=self._session.lease.generation,
-            sequence=next(self._sequence),
-            worker=device._stream.info.incarnation,
-            worker_name=device._stream.info.name,
-            device=device._index,
-            is_readonly=spec.readonly,
-            is_scalar=spec.is_scalar,
-            is_view=storage.owner() is not plain,
-            storage=self._storages.setdefault(storage, random_id()),
-        )
-        codec.write_spec(spec.shape, spec.dtype, entry.spec)
-        if isinstance(tensor, Variable):
-            name = None if tensor.name is None else str(tensor.name)[:1000]
-            described = {"name": name, "container": tensor.container, "instance": tensor._instance}
-            entry.variable.CopyFrom(pb.KeptTensor.Variable(**described))  # type: ignore[arg-type]
-        return entry
-
-    def _tensor_for(
-        self, entry: pb.KeptTensor, stream: WorkerStream, storages: dict[int, Storage]
-    ) -> Tensor:
-        is_variable = entry.HasField("variable")
-        for other in self._items.values() if is_variable else ():
-            # A tape knows a variable by its handle, so there must be just one.
-            if other.entry.storage == entry.storage and isinstance(other.tensor, Variable):
-                return other.tensor
-        spec = codec.read_spec(entry.spec)
-        spec = spec._replace(readonly=entry.is_readonly, is_scalar=entry.is_scalar)
-        stream.prepare()
-        tensor = new_tensor(placed_spec(spec, stream.worker.devices[entry.device]))
-        stream.put(Instruction((pb.ALIAS, tensor._id, entry.id)))
-        if (storage := storages.get(entry.storage)) is None:
-            storage = storages[entry.storage] = Storage()
-            self._storages[storage] = entry.storage
-            # The owner of a view's memory may not have been kept.
-            storage.owner = weakref.ref(Storage())  # type: ignore[arg-type]
-        else:
-            storage.has_views = True
-        if entry.is_view:
-            storage.has_views = True
-        elif storage.owner() is None:
-            storage.owner = weakref.ref(tensor)
-        tensor._storage = storage
-        if not is_variable:
-            return tensor
-        told = entry.variable
-        name, container = (getattr(told, x) if told.HasField(x) else None for x in _VARIABLE_FIELDS)
-        return Variable._of_stub(name, container, tensor, told.instance)
-
     def _delete(self, keys: list[str]) -> None:
         self._session.require_open()
         # First, or a crash could leave an older value in the key's place.
         self._remove_leftovers()
-        self._leftovers += [self._items.pop(key).entry for key in keys]
+        self._leftovers += [x for key in keys for x in self._items.pop(key).entries]
         self._remove_leftovers()
 
     def _remove_leftovers(self) -> None:
@@ -292,8 +264,8 @@ class Kept(MutableMapping[str, Tensor]):
                 if not stream.is_started:
                     stream.prepare()
                 # The key may have come back to that worker meanwhile.
-                is_back = item and item.entry.worker == entry.worker
-                change = pb.Envelope(kept_tensors=[] if is_back else [pb.KeptTensor(key=entry.key)])
+                is_back = item and _is_replaced(entry, item)
+                change = pb.Envelope(kept_tensors=[] if is_back else [kept.removal_of(entry)])
                 stream.put(Instruction((-entry.id,), envelope=change))
         self._await_arrival(filter(None, streams.values()))
         failed = {worker for worker, stream in streams.items() if not stream or stream.failure}
@@ -306,3 +278,22 @@ class Kept(MutableMapping[str, Tensor]):
     def _await_arrival(self, streams: Iterable[WorkerStream]) -> None:
         waiting.block([stream.ask_receipt() for stream in streams], (), None)
         self._session.require_open()
+
+
+def _is_replaced(entry: pb.KeptTensor, item: Item) -> bool:
+    """Whether the item has taken its place in its worker's table, as no piece does."""
+    return not entry.slot and kept.place_of(entry) == kept.place_of(item.entries[0])
+
+
+def _audit(items: Iterable[Item]) -> bool:
+    """Only this client can tell a write that was skipped on all pieces, and so has done no harm.
+
+    True if any tensor may have lost a write.
+    """
+    give_up_at, is_any_due = awake.now() + _AUDITING_S, False
+    for memory in {x.tensor._own_memory() for x in items if type(x.tensor) is SpreadTensor}:
+        if memory.writes and memory._epoch not in (UNAUDITED, memory._failures.epoch):
+            is_any_due = True
+            with contextlib.suppress(TimeoutError, AfieldError):
+                memory.audit(max(give_up_at - awake.now(), 0.001))
+    return is_any_due

@@ -10,9 +10,11 @@ import numpy as np
 from afield._array.tensor import Tensor
 from afield._connect import connect
 from afield._connect.context import Context
+from afield._connect.kept_entries import is_lost, pieces_of
 from afield._runtime import ambient_state, exiting, open_contexts
 from afield._runtime.session import Session
 from afield._runtime.waiting import block
+from afield._spread.tensor import SpreadTensor
 from afield_core.errors import WorkerLostError
 from afield_core.failure import Failure
 from afield_proto import limits, notices
@@ -88,17 +90,22 @@ def _keep(context: Context, arrays: dict[str, Any]) -> None:
                 is_foreign = isinstance(value, Tensor) and value.device._session is not session
                 tensors[id(value)] = kept._as_tensor(value.numpy() if is_foreign else value)
             tensor = tensors[id(value)]
-            tensor._placed.stream.require_usable()
-            checks[name] = tensor._placed.stream.ask(pb.CHECK, tensor._id)
+            if type(tensor) is SpreadTensor:
+                tensor._audit()
+            for piece in (pieces := pieces_of(tensor)):
+                piece._placed.stream.require_usable()
+            checks[name] = [piece._placed.stream.ask(pb.CHECK, piece._id) for piece in pieces]
         except Exception as error:
             _say(f"{name} was not kept: {error}")
-    block(list(checks.values()), (), None)
+    block([check for each in checks.values() for check in each], (), None)
     chosen = {name: tensors[id(arrays[name])] for name in checks}
-    for name, check in checks.items():
-        if not isinstance(failure := check.outcome, Failure):
+    for name, each in checks.items():
+        if not (failures := [x.outcome for x in each if isinstance(x.outcome, Failure)]):
             continue
-        if chosen[name] is not arrays[name] or chosen[name]._placed.stream.failure:
-            session.failures.see(failure)
+        failure = failures[0]
+        if chosen[name] is not arrays[name] or is_lost(chosen[name]):
+            for seen in failures:
+                session.failures.see(seen)
             _say(f"{name} was not kept: {failure.message}")
         elif kept._has_other(name, chosen[name]):
             # The script may have kept an earlier state, which a failure must not cost.

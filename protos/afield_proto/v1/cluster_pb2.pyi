@@ -314,18 +314,20 @@ class Run(_message.Message):
     def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., generation: _Optional[int] = ..., script: _Optional[str] = ..., client: _Optional[str] = ..., is_detached: bool = ..., is_unnamed: bool = ..., worker: _Optional[int] = ..., worker_name: _Optional[str] = ..., state: _Optional[_Union[Run.State, str]] = ..., exit_status: _Optional[int] = ..., reason: _Optional[str] = ..., age_s: _Optional[float] = ..., took_s: _Optional[float] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ("run", "files", "arguments", "folder", "address")
+    __slots__ = ("run", "files", "arguments", "folder", "address", "spread")
     RUN_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
     ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
     FOLDER_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SPREAD_FIELD_NUMBER: _ClassVar[int]
     run: Run
     files: bytes
     arguments: _containers.RepeatedScalarFieldContainer[bytes]
     folder: str
     address: str
-    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., files: _Optional[bytes] = ..., arguments: _Optional[_Iterable[bytes]] = ..., folder: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
+    spread: bool
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., files: _Optional[bytes] = ..., arguments: _Optional[_Iterable[bytes]] = ..., folder: _Optional[str] = ..., address: _Optional[str] = ..., spread: bool = ...) -> None: ...
 
 class RunQuery(_message.Message):
     __slots__ = ("name", "run", "worker", "offset", "wait_s", "is_owner", "is_heartbeat", "is_last")

@@ -104,7 +104,14 @@ class Hello(_message.Message):
     def __init__(self, context_id: _Optional[int] = ..., context_key: _Optional[bytes] = ..., worker: _Optional[int] = ..., peer: _Optional[int] = ..., epoch: _Optional[int] = ..., resume: bool = ...) -> None: ...
 
 class Envelope(_message.Message):
-    __slots__ = ("scopes", "batches", "incidents", "answers", "payloads", "losses", "abandoned", "outputs", "probes", "verdicts", "returned", "kept", "inquiries", "activities", "kept_tensors", "receipts", "farewells")
+    __slots__ = ("scopes", "batches", "incidents", "answers", "payloads", "losses", "abandoned", "outputs", "probes", "verdicts", "returned", "kept", "inquiries", "activities", "kept_tensors", "receipts", "farewells", "kept_writes")
+    class KeptWritesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     SCOPES_FIELD_NUMBER: _ClassVar[int]
     BATCHES_FIELD_NUMBER: _ClassVar[int]
     INCIDENTS_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +129,7 @@ class Envelope(_message.Message):
     KEPT_TENSORS_FIELD_NUMBER: _ClassVar[int]
     RECEIPTS_FIELD_NUMBER: _ClassVar[int]
     FAREWELLS_FIELD_NUMBER: _ClassVar[int]
+    KEPT_WRITES_FIELD_NUMBER: _ClassVar[int]
     scopes: _containers.RepeatedCompositeFieldContainer[Scope]
     batches: _containers.RepeatedCompositeFieldContainer[Batch]
     incidents: _containers.RepeatedCompositeFieldContainer[Incident]
@@ -139,7 +147,8 @@ class Envelope(_message.Message):
     kept_tensors: _containers.RepeatedCompositeFieldContainer[KeptTensor]
     receipts: _containers.RepeatedScalarFieldContainer[int]
     farewells: _containers.RepeatedScalarFieldContainer[bool]
-    def __init__(self, scopes: _Optional[_Iterable[_Union[Scope, _Mapping]]] = ..., batches: _Optional[_Iterable[_Union[Batch, _Mapping]]] = ..., incidents: _Optional[_Iterable[_Union[Incident, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., payloads: _Optional[_Iterable[_Union[Payload, _Mapping]]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., abandoned: _Optional[_Iterable[_Union[Abandoned, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., probes: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., verdicts: _Optional[_Iterable[bool]] = ..., returned: _Optional[_Iterable[str]] = ..., kept: _Optional[_Iterable[str]] = ..., inquiries: _Optional[_Iterable[bool]] = ..., activities: _Optional[_Iterable[_Union[Activity, _Mapping]]] = ..., kept_tensors: _Optional[_Iterable[_Union[KeptTensor, _Mapping]]] = ..., receipts: _Optional[_Iterable[int]] = ..., farewells: _Optional[_Iterable[bool]] = ...) -> None: ...
+    kept_writes: _containers.ScalarMap[int, int]
+    def __init__(self, scopes: _Optional[_Iterable[_Union[Scope, _Mapping]]] = ..., batches: _Optional[_Iterable[_Union[Batch, _Mapping]]] = ..., incidents: _Optional[_Iterable[_Union[Incident, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., payloads: _Optional[_Iterable[_Union[Payload, _Mapping]]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., abandoned: _Optional[_Iterable[_Union[Abandoned, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., probes: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., verdicts: _Optional[_Iterable[bool]] = ..., returned: _Optional[_Iterable[str]] = ..., kept: _Optional[_Iterable[str]] = ..., inquiries: _Optional[_Iterable[bool]] = ..., activities: _Optional[_Iterable[_Union[Activity, _Mapping]]] = ..., kept_tensors: _Optional[_Iterable[_Union[KeptTensor, _Mapping]]] = ..., receipts: _Optional[_Iterable[int]] = ..., farewells: _Optional[_Iterable[bool]] = ..., kept_writes: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Batch(_message.Message):
     __slots__ = ("words", "definitions", "constants", "sites")
@@ -301,7 +310,7 @@ class Payload(_message.Message):
     def __init__(self, id: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., order: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., segment: _Optional[_Union[Segment, _Mapping]] = ...) -> None: ...
 
 class KeptTensor(_message.Message):
-    __slots__ = ("key", "id", "generation", "sequence", "worker", "worker_name", "spec", "device", "is_readonly", "is_scalar", "is_view", "storage", "variable", "loss", "has_failed")
+    __slots__ = ("key", "id", "slot", "piece", "generation", "sequence", "worker", "worker_name", "spec", "device", "is_readonly", "is_scalar", "is_view", "storage", "variable", "group", "whole", "loss", "has_failed")
     class Variable(_message.Message):
         __slots__ = ("name", "container", "instance")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -311,8 +320,57 @@ class KeptTensor(_message.Message):
         container: str
         instance: int
         def __init__(self, name: _Optional[str] = ..., container: _Optional[str] = ..., instance: _Optional[int] = ...) -> None: ...
+    class Group(_message.Message):
+        __slots__ = ("workers", "devices", "spread_above", "is_default")
+        WORKERS_FIELD_NUMBER: _ClassVar[int]
+        DEVICES_FIELD_NUMBER: _ClassVar[int]
+        SPREAD_ABOVE_FIELD_NUMBER: _ClassVar[int]
+        IS_DEFAULT_FIELD_NUMBER: _ClassVar[int]
+        workers: _containers.RepeatedScalarFieldContainer[int]
+        devices: _containers.RepeatedScalarFieldContainer[int]
+        spread_above: int
+        is_default: bool
+        def __init__(self, workers: _Optional[_Iterable[int]] = ..., devices: _Optional[_Iterable[int]] = ..., spread_above: _Optional[int] = ..., is_default: bool = ...) -> None: ...
+    class Piece(_message.Message):
+        __slots__ = ("index", "count", "axis", "whole", "memory", "writes")
+        INDEX_FIELD_NUMBER: _ClassVar[int]
+        COUNT_FIELD_NUMBER: _ClassVar[int]
+        AXIS_FIELD_NUMBER: _ClassVar[int]
+        WHOLE_FIELD_NUMBER: _ClassVar[int]
+        MEMORY_FIELD_NUMBER: _ClassVar[int]
+        WRITES_FIELD_NUMBER: _ClassVar[int]
+        index: int
+        count: int
+        axis: int
+        whole: Spec
+        memory: int
+        writes: int
+        def __init__(self, index: _Optional[int] = ..., count: _Optional[int] = ..., axis: _Optional[int] = ..., whole: _Optional[_Union[Spec, _Mapping]] = ..., memory: _Optional[int] = ..., writes: _Optional[int] = ...) -> None: ...
+    class Whole(_message.Message):
+        __slots__ = ("is_readonly", "is_scalar", "is_view", "storages", "owner_shape", "owner_itemsize", "is_owner", "order", "strides")
+        IS_READONLY_FIELD_NUMBER: _ClassVar[int]
+        IS_SCALAR_FIELD_NUMBER: _ClassVar[int]
+        IS_VIEW_FIELD_NUMBER: _ClassVar[int]
+        STORAGES_FIELD_NUMBER: _ClassVar[int]
+        OWNER_SHAPE_FIELD_NUMBER: _ClassVar[int]
+        OWNER_ITEMSIZE_FIELD_NUMBER: _ClassVar[int]
+        IS_OWNER_FIELD_NUMBER: _ClassVar[int]
+        ORDER_FIELD_NUMBER: _ClassVar[int]
+        STRIDES_FIELD_NUMBER: _ClassVar[int]
+        is_readonly: bool
+        is_scalar: bool
+        is_view: bool
+        storages: _containers.RepeatedScalarFieldContainer[int]
+        owner_shape: _containers.RepeatedScalarFieldContainer[int]
+        owner_itemsize: int
+        is_owner: bool
+        order: _containers.RepeatedScalarFieldContainer[int]
+        strides: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, is_readonly: bool = ..., is_scalar: bool = ..., is_view: bool = ..., storages: _Optional[_Iterable[int]] = ..., owner_shape: _Optional[_Iterable[int]] = ..., owner_itemsize: _Optional[int] = ..., is_owner: bool = ..., order: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ...) -> None: ...
     KEY_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
@@ -324,10 +382,14 @@ class KeptTensor(_message.Message):
     IS_VIEW_FIELD_NUMBER: _ClassVar[int]
     STORAGE_FIELD_NUMBER: _ClassVar[int]
     VARIABLE_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     HAS_FAILED_FIELD_NUMBER: _ClassVar[int]
     key: str
     id: int
+    slot: int
+    piece: KeptTensor.Piece
     generation: int
     sequence: int
     worker: int
@@ -339,9 +401,11 @@ class KeptTensor(_message.Message):
     is_view: bool
     storage: int
     variable: KeptTensor.Variable
+    group: KeptTensor.Group
+    whole: KeptTensor.Whole
     loss: str
     has_failed: bool
-    def __init__(self, key: _Optional[str] = ..., id: _Optional[int] = ..., generation: _Optional[int] = ..., sequence: _Optional[int] = ..., worker: _Optional[int] = ..., worker_name: _Optional[str] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., device: _Optional[int] = ..., is_readonly: bool = ..., is_scalar: bool = ..., is_view: bool = ..., storage: _Optional[int] = ..., variable: _Optional[_Union[KeptTensor.Variable, _Mapping]] = ..., loss: _Optional[str] = ..., has_failed: bool = ...) -> None: ...
+    def __init__(self, key: _Optional[str] = ..., id: _Optional[int] = ..., slot: _Optional[int] = ..., piece: _Optional[_Union[KeptTensor.Piece, _Mapping]] = ..., generation: _Optional[int] = ..., sequence: _Optional[int] = ..., worker: _Optional[int] = ..., worker_name: _Optional[str] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., device: _Optional[int] = ..., is_readonly: bool = ..., is_scalar: bool = ..., is_view: bool = ..., storage: _Optional[int] = ..., variable: _Optional[_Union[KeptTensor.Variable, _Mapping]] = ..., group: _Optional[_Union[KeptTensor.Group, _Mapping]] = ..., whole: _Optional[_Union[KeptTensor.Whole, _Mapping]] = ..., loss: _Optional[str] = ..., has_failed: bool = ...) -> None: ...
 
 class Segment(_message.Message):
     __slots__ = ("pid", "descriptor", "name")

@@ -15,7 +15,7 @@ import click
 
 from afield_core.errors import AfieldError, WorkerLostError
 from afield_core.failure import random_id
-from afield_core.units import format_size
+from afield_core.units import format_size, parse_switch
 from afield_proto import limits, runs
 from afield_proto.endpoint import identity
 from afield_proto.v1 import cluster_pb2 as pb
@@ -63,7 +63,17 @@ def request_for(
         is_detached=detach,
         is_unnamed=not (name or detach),
     )
-    return pb.RunRequest(run=run, files=files, arguments=map(os.fsencode, arguments))
+    return pb.RunRequest(
+        run=run, files=files, arguments=map(os.fsencode, arguments), spread=_is_spread()
+    )
+
+
+def _is_spread() -> bool:
+    """The script gets its worker's variables, but this one is about the program."""
+    try:
+        return parse_switch(os.environ.get("AFIELD_SPREAD", "").strip() or "false")
+    except ValueError as error:
+        raise click.UsageError(f"AFIELD_SPREAD: {error}") from None
 
 
 def start(cluster: Cluster, request: pb.RunRequest) -> int:

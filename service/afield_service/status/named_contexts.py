@@ -30,18 +30,26 @@ def entry(name: str, parts: Sequence[NamedContext], holder: ContextStatus | None
         "silent_s": (holder.silent_s or None) if holder else None,
         "is_busy": any(part.is_busy for part in parts),
         "run": run and _run(run),
-        "kept": [
-            {
-                "key": key,
-                "dtype": each.spec.dtype,
-                "shape": list(each.spec.shape),
-                "worker": each.worker_name,
-                "has_failed": each.has_failed,
-                "loss": each.loss or None,
-            }
-            for key, each in kept.latest(x for part in parts for x in part.tensors).items()
-        ],
+        "kept": _kept(parts),
     }
+
+
+def _kept(parts: Sequence[NamedContext]) -> list[dict[str, Any]]:
+    values = kept.values(x for part in parts for x in part.tensors)
+    # While a client writes, its workers differ for a moment.
+    torn = set() if any(part.is_held for part in parts) else kept.torn(values.values())
+    return [
+        {
+            "key": key,
+            "dtype": kept.spec_of(value[0]).dtype,
+            "shape": list(kept.spec_of(value[0]).shape),
+            "worker": ", ".join({x.worker_name: None for x in value}),
+            "pieces": value[0].piece.count or 1,
+            "has_failed": any(x.has_failed or x.piece.memory in torn for x in value),
+            "loss": kept.loss_of(value) or None,
+        }
+        for key, value in values.items()
+    ]
 
 
 def _run(run: Run) -> dict[str, Any]:

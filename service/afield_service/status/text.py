@@ -74,7 +74,8 @@ def _is_running(named: Entry) -> bool:
 def _kept(named: Entry) -> str:
     def in_brief(x: Entry) -> str:
         state = " (lost)" if x["loss"] else " (failed)" if x["has_failed"] else ""
-        return f"{x['key']} {x['dtype']}{x['shape']}{state}"
+        pieces = f" in {x['pieces']} pieces" if x["pieces"] > 1 else ""
+        return f"{x['key']} {x['dtype']}{x['shape']}{pieces}{state}"
 
     return ", ".join(_some([in_brief(each) for each in named["kept"]], _KEYS_IN_TEXT))
 

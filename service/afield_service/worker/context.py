@@ -90,7 +90,7 @@ class WorkerContext:
         return predecessor.activity() if predecessor else self._executor.activity()
 
     def usage(self) -> pb.Usage:
-        """While it has a client, each kept tensor has two ids."""
+        """While it has a client, each kept tensor or piece has two ids."""
         usage = self.store.usage()
         usage.live_tensors = max(0, usage.live_tensors - len(self._kept or ()))
         return usage
@@ -179,12 +179,18 @@ class WorkerContext:
             self.scopes.update(scope)
         for loss in envelope.losses:
             self._streams.lose(loss.incarnation, loss.reason)
+        kept, writes = self._kept, envelope.kept_writes
         if envelope.kept_tensors:
-            if self._kept is None:
+            if kept is None:
                 raise ProtocolError("only a named context keeps tensors")
-            self._kept.change(envelope.kept_tensors)
+            kept.change(envelope.kept_tensors)
+        if kept and writes and not self.dismissal:
+            kept.note_writes(writes, have_arrived=False)
         for batch in envelope.batches:
             self._executor.take(Batch.of(batch))
+        # Batches that come after a dismissal are dropped.
+        if kept and writes and not (self.dismissal or self.ending):
+            kept.note_writes(writes, have_arrived=True)
         if envelope.inquiries and client.has_room:
             client.post(pb.Envelope(activities=[self.activity()]))
         if envelope.abandoned:

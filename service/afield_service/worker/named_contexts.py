@@ -10,9 +10,8 @@ from afield_core.errors import AfieldError, CancelledError, ContextLostError, Pr
 from afield_core.failure import Failure
 from afield_core.ops.variables import Cell
 from afield_core.spec import Array
-from afield_proto.kept import Generations, among
+from afield_proto.kept import Generations, among, removal_of
 from afield_proto.v1 import cluster_pb2 as pb
-from afield_proto.v1.stream_pb2 import KeptTensor
 from afield_service.worker.context import WorkerContext
 from afield_service.worker.execution.worker_runtime import WorkerRuntime
 from afield_service.worker.runs.run import Run
@@ -108,7 +107,7 @@ class NamedContexts:
             with self._lock:
                 if order.generation >= self.fences.get(order.name, 0):
                     removed = among(part.kept.entries, order.tensors)
-                    part.kept.change(KeptTensor(key=entry.key) for entry in removed)
+                    part.kept.change(map(removal_of, removed))
                     self._free_if_done(order.name, part)
         elif part and action == pb.NameOrder.CANCEL and order.run:
             # Its script is given the time to keep what it has, and then cancels the rest.

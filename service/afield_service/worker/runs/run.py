@@ -114,7 +114,8 @@ class Run:
         membership = runs.Membership(run.id, run.name, request.address, os.getpid())
         self._mark = f"{runs.VARIABLE}={membership.encode()}".encode()
         environment = _client_environment(settings, folder.secrets) | {
-            runs.VARIABLE: membership.encode()
+            runs.VARIABLE: membership.encode(),
+            "AFIELD_SPREAD": str(request.spread).lower(),
         }
         options = {"control": theirs.fileno(), "keeps": not run.is_unnamed}
         command = [sys.executable, "-P", "-u", "-m", "afield_service.worker.runs.script_main"]

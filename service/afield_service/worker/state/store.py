@@ -14,9 +14,14 @@ from afield_core.ops.layout import storage_of as storage_of
 from afield_core.ops.variables import Cell
 from afield_core.spec import Array
 from afield_proto.encoding.codec import Outcome
+from afield_proto.kept import TORN
 from afield_proto.v1.stream_pb2 import LostWrites, Usage
 
 _REMEMBERED = 1000
+_TORN = (
+    "the last client of this name ended before a write had reached all of this spread tensor's "
+    "pieces, so its values are lost. Overwrite all of it, or make it again."
+)
 
 
 @dataclass
@@ -160,7 +165,11 @@ class Store:
 
     def settle(self, tensor_id: int, source_id: int) -> None:
         """Lift its poison, or fail it as the source has failed, until it is overwritten."""
-        failure = self.get(source_id) if source_id else None
+        failure: Outcome | None = None
+        if source_id:
+            failure = (
+                Failure.of(ContextLostError(_TORN)) if source_id == TORN else self.get(source_id)
+            )
         if (array := self.arrays.get(tensor_id)) is not None:
             self.poisoned.pop(id(storage_of(array)), None)
             if isinstance(failure, Failure):

@@ -181,8 +181,10 @@ function nameCells({ name, client, is_busy: isBusy, run, kept }, commands) {
   const isRunning = run?.state === "running";
   const holder = client ? `Held by ${client}` : isBusy && "Its work goes on";
   const story = run && note(`${run.script} ${run.outcome}`);
-  const tensors = kept.slice(0, MOST.keys).map(({ key, dtype, shape, loss, has_failed: failed }) => {
-    const text = `${key}: ${dtype} [${shape.join(", ")}]`;
+  const tensors = kept.slice(0, MOST.keys).map((tensor) => {
+    const { key, dtype, shape, pieces, loss, has_failed: failed } = tensor;
+    const cut = pieces > 1 ? ` in ${counted(pieces, "piece")}` : "";
+    const text = `${key}: ${dtype} [${shape.join(", ")}]${cut}`;
     return loss || failed ? warning(`${text}, ${loss ? "lost" : "failed"}`) : note(text);
   });
   const more = kept.length > MOST.keys && note(`and ${whole(kept.length - MOST.keys)} more`);
