@@ -8,6 +8,7 @@ from typing import Any
 from afield._array.tensor import Tensor
 from afield._dispatch import apply, placement
 from afield._runtime.device import Device
+from afield._spread import to_group
 from afield_core.ops.stateful import READ_FILE
 
 
@@ -21,7 +22,8 @@ def read(
     """An array that the worker reads from a .npy or safetensors file. The call waits for it.
 
     `url` is a path on the worker, or a URL that fsspec knows. `name` picks a tensor of a
-    safetensors file. `rows` is a slice of the first axis, or its start and stop.
+    safetensors file. `rows` is a slice of the first axis, or its start and stop. On a group, its
+    first worker reads all of it, and a large array is then spread.
     """
     location = (url.as_posix() if isinstance(url, PurePath) else os.fsdecode(url)).strip()
     if not location:
@@ -30,7 +32,7 @@ def read(
         raise TypeError(f"name is a tensor's name in the file, not {name!r:.80}")
     device = placement.for_new_tensor(device)
     tunnel = device._session.route.tunnel
-    return apply(
+    x = apply(
         READ_FILE,
         url=location,
         folder=tunnel.home if tunnel else _current_folder(),
@@ -38,6 +40,8 @@ def read(
         rows=None if rows is None else _as_slice(rows),
         device=device,
     )
+    is_large = x.size > 1 and x.nbytes >= device._spreads_from and not x._is_spread
+    return to_group(x, device).wait() if is_large else x
 
 
 def _current_folder() -> str:

@@ -4,7 +4,7 @@ Every later release must read it: see docs/checkpoints.md.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -90,6 +90,18 @@ def _key(key: Any, path: Path) -> Any:
     if not isinstance(key, str | int | np.integer):
         raise TypeError(f"the dict at {where(path)} has the key {key!r:.80}. Use text or integers.")
     return int(key) if isinstance(key, np.integer) else key
+
+
+def blocks(x: Any) -> Iterator[Any]:
+    """Views of a tensor or an array, in row-major order, that may pass through the client."""
+    if x.nbytes <= PIECE_BYTES:
+        yield x
+    elif rows := PIECE_BYTES // (x.nbytes // len(x)):
+        for first in range(0, len(x), rows):
+            yield x[first : first + rows]
+    else:
+        for row in x:
+            yield from blocks(row)
 
 
 def joined(path: Path) -> str:

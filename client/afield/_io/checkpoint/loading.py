@@ -6,11 +6,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from afield._array.tensor import Tensor
 from afield._io.checkpoint import layout
 from afield._io.checkpoint.generators import SavedGenerator, algorithm_of, is_generator
 from afield._io.checkpoint.layout import Path
 from afield._io.checkpoint.reading import CheckpointReader
-from afield._runtime.device import Device
+from afield._runtime.device import Device, DeviceGroup
+from afield._spread.tensor import SpreadTensor, axis_of, joined
+from afield._standard.creation import empty
 from afield._variable.variable import Variable
 
 
@@ -19,6 +22,7 @@ def load(path: str | os.PathLike[str], *, device: Device | None = None, into: An
 
     Another program's file gives a dict by name. `into` is nested as the file is, or as a part of
     it: each variable and generator in it is restored, once all are known to fit and have arrived.
+    So is each tensor on a group, in place.
     """
     targets = layout.flatten(into).leaves
     with CheckpointReader(path) as reader:
@@ -29,7 +33,13 @@ def load(path: str | os.PathLike[str], *, device: Device | None = None, into: An
             _require_fit(reader, place, sources[place], target)
         pairs = [(sources[place], target) for place, target in targets.items()]
         homes = {_key(source): getattr(target, "device", device) for source, target in pairs}
-        tensors = {name: reader.read(name, device=homes.get(name, device)) for name in reader.names}
+        spread = {_key(source): target for source, target in pairs if axis_of(target) is not None}
+        tensors = {
+            name: reader._read_into(name, _cut_like(spread[name]))
+            if name in spread
+            else reader.read(name, device=homes.get(name, device))
+            for name in reader.names
+        }
     generators = {
         name: saved.new_generator(homes.get(_key(saved), device))
         for name, saved in metadata.generators.items()
@@ -37,13 +47,26 @@ def load(path: str | os.PathLike[str], *, device: Device | None = None, into: An
     steps = [
         source.prepare(target)
         if isinstance(source, SavedGenerator)
-        else functools.partial(target.assign, tensors[source])
+        else functools.partial(_assign, target, tensors[source])
         for source, target in pairs
     ]
     for step in steps:
         step()
     loaded: dict[str, Any] = {"tensor": tensors, "generator": generators}
     return layout.rebuild(metadata.structure, lambda kind, name, _: loaded[kind][name])
+
+
+def _cut_like(x: SpreadTensor) -> Tensor:
+    """An empty tensor from which `x` can be assigned with no copy between workers."""
+    pieces = [empty(piece.shape, piece.dtype, device=piece.device) for piece in x._pieces]
+    return joined(pieces, axis_of(x), x.device)
+
+
+def _assign(target: Tensor, value: Tensor) -> None:
+    if isinstance(target, Variable):
+        target.assign(value)
+    else:
+        target[...] = value
 
 
 def _key(source: str | SavedGenerator) -> str | int:
@@ -96,15 +119,18 @@ def _require_fit(
         algorithm = algorithm_of(target)
         wanted = f"its generator is a {algorithm} generator"
         fits = isinstance(source, SavedGenerator) and source.state["bit_generator"] == algorithm
-    elif isinstance(target, Variable):
-        wanted = f"its variable is {target.dtype} of shape {target.shape}"
+    elif isinstance(target, Variable) or type(getattr(target, "device", None)) is DeviceGroup:
+        kind = "variable" if isinstance(target, Variable) else "tensor"
+        if kind == "tensor" and (target._spec.readonly or target._spec.is_scalar):
+            raise ValueError(f"{layout.where(place)} is read-only. Nothing was assigned.")
+        wanted = f"its {kind} is {target.dtype} of shape {target.shape}"
         fits = isinstance(source, str) and (
             (reader.shape(source), reader.dtype(source)) == (target.shape, target.dtype)
         )
     else:
         raise TypeError(
-            f"`into` takes variables and generators, and {layout.where(place)} is a "
-            f"{type(target).__name__}"
+            f"`into` takes variables, generators and tensors on a group, and {layout.where(place)} "
+            f"is a {type(target).__name__}"
         )
     if not fits:
         found = (

@@ -55,19 +55,21 @@ class CheckpointReader:
         return self._header.entry(name, self._label).dtype
 
     def read(self, name: str, *, device: Device | None = None) -> Tensor:
-        """Send one tensor to a worker."""
+        """Send one tensor to a worker. On a group, each worker gets only its own piece."""
         shape, dtype = self.shape(name), self.dtype(name)
         device = placement.for_new_tensor(device)
-        size, step = math.prod(shape), layout.PIECE_BYTES // dtype.itemsize
         # Each wait keeps pieces from queueing up in the client.
-        if size <= step:
+        if (size := math.prod(shape)) * dtype.itemsize <= layout.PIECE_BYTES:
             return asarray(self._piece(name, 0, size).reshape(shape), device=device).wait()
-        result = empty(shape, dtype, device=device).wait()
-        flat = result.reshape(-1)
-        for first in range(0, size, step):
-            flat[first : first + step] = self._piece(name, first, min(step, size - first))
-            flat.wait()
-        return result
+        return self._read_into(name, empty(shape, dtype, device=device))
+
+    def _read_into(self, name: str, fresh: Tensor) -> Tensor:
+        # A spread tensor may have no flat view.
+        first, whole = 0, fresh.wait() if fresh._is_spread else fresh.wait().reshape(-1)
+        for block in layout.blocks(whole):
+            block[...] = self._piece(name, first, block.size).reshape(block.shape)
+            first += block.wait().size
+        return fresh
 
     def _piece(self, name: str, first: int, count: int) -> Array:
         entry = self._header.entries[name]

@@ -18,7 +18,7 @@ from afield._variable.variable import Variable
 from afield_core import safetensors
 from afield_core.dtypes import canonical
 from afield_core.masks import unmasked
-from afield_core.spec import Array, Spec
+from afield_core.spec import Spec
 from afield_proto.systems import IS_POSIX
 
 # Windows cannot replace an open file, and a virus scanner opens each new one for a moment.
@@ -48,20 +48,9 @@ def save(path: str | os.PathLike[str], tensors: Any) -> None:
         for name in specs:
             x = arrays[name]
             # One read for all of a variable's pieces, since another client may assign to it.
-            for piece in _pieces(x._as_operand() if isinstance(x, Variable) else x):
-                file.write(safetensors.encode(piece).data)
-
-
-def _pieces(x: Tensor | Array) -> Iterator[Array]:
-    """The values in row-major order."""
-    if x.nbytes <= layout.PIECE_BYTES:
-        yield x.numpy() if isinstance(x, Tensor) else np.asarray(unmasked(x))
-    elif rows := layout.PIECE_BYTES // (x.nbytes // len(x)):
-        for first in range(0, len(x), rows):
-            yield from _pieces(x[first : first + rows])
-    else:
-        for row in x:
-            yield from _pieces(row)
+            for block in layout.blocks(x._as_operand() if isinstance(x, Variable) else x):
+                values = block.numpy() if isinstance(block, Tensor) else np.asarray(unmasked(block))
+                file.write(safetensors.encode(values).data)
 
 
 @contextlib.contextmanager
