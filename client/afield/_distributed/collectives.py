@@ -18,7 +18,7 @@ from afield._array.tensor import Operand, Tensor
 from afield._beyond import array_split
 from afield._dispatch import placement
 from afield._runtime import ambient_state
-from afield._runtime.device import Device, require_device
+from afield._runtime.device import Device, DeviceGroup, require_device
 from afield_core.masks import unmasked
 
 Reduction: TypeAlias = Literal["sum", "mean", "prod", "min", "max"]
@@ -152,8 +152,15 @@ def _tensor_or_array(x: Any) -> Any:
 
 
 def _distinct(devices: Iterable[Device]) -> list[Device]:
+    if isinstance(devices, DeviceGroup):
+        devices = [devices]
     if isinstance(devices, Device) or not (devices := list(map(require_device, devices))):
         raise ValueError("a collective needs a list of devices, such as ctx.devices")
+    if groups := [device for device in devices if type(device) is DeviceGroup]:
+        raise ValueError(
+            f"a collective has one tensor on each of several single devices, not on {groups[0]}. "
+            "Pass the group's .devices, or a tensor's .pieces."
+        )
     if len(set(devices)) < len(devices):
         raise ValueError(f"a collective has one tensor on each device, but these repeat: {devices}")
     placement.require_one_context(devices)

@@ -8,9 +8,11 @@ from typing import Any, overload
 
 from numpy.typing import DTypeLike
 
+from afield._array.tensor import Tensor
 from afield._dispatch import apply, apply_many, lost_gradients, placement
 from afield._dispatch.arguments import integers
 from afield._runtime import ambient_state
+from afield._runtime.device import Device, DeviceGroup
 from afield._user_code.pickled_call import Part, PickledCall
 from afield_core import user_code
 from afield_core.dtypes import DType, canonical
@@ -64,7 +66,7 @@ class PyFunction:
             )
         named = resources[0].device if resources else ambient_state.current.get().device
         device = placement.for_op(CALL_PYTHON, call.tensors, named)
-        tensors = [tensor.to_device(device) for tensor in call.tensors]
+        tensors = [_brought(tensor, device) for tensor in call.tensors]
         pickled = call.send(device, self._parts)
         returned: Any = apply(
             CALL_PYTHON,
@@ -82,7 +84,9 @@ class PyFunction:
             return None if count else ()
 
         def unpack(results: int) -> list[Any]:
-            unpacked = apply_many(UNPACK, returned, *tensors, device=device, results=results)
+            # They are there only for a tape, and must not be gathered again.
+            causes = [x[None][:0] if x._is_spread else x for x in tensors]
+            unpacked = apply_many(UNPACK, returned, *causes, device=device, results=results)
             return [unpacked] if results == 1 else unpacked
 
         if count > user_code.RETURNED_OUTLINE:
@@ -94,6 +98,15 @@ class PyFunction:
             for tensor in call.tensors:
                 lost_gradients.check_read(tensor, "a py_function that returns Python floats")
         return value
+
+
+def _brought(x: Tensor, device: Device) -> Tensor:
+    """A spread tensor is left to the op, which counts that as a gather."""
+    if x._is_spread:
+        return x
+    if type(device) is DeviceGroup and x.device is not device:
+        device = device._devices[0]
+    return x.to_device(device)
 
 
 def _has_floats(value: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from afield._dispatch import apply, placement
 from afield._runtime import ambient_state
-from afield._runtime.device import Device
+from afield._runtime.device import Device, DeviceGroup
 from afield._user_code.fingerprint import fingerprint
 from afield._user_code.pickled_call import PickledCall
 from afield._user_code.pickling import ResourceName
@@ -51,6 +51,9 @@ def resource(
         raise TypeError(f"a factory is a function that makes the object, not {factory!r:.80}")
     anywhere = device is None and ambient_state.current.get().device is None
     device, call = placement.for_new_tensor(device), PickledCall(factory, (), (), {})
+    if type(device) is DeviceGroup:
+        # A group names no one worker.
+        anywhere, device = True, device._devices[0]
     named = {
         "name": name,
         "container": container,
