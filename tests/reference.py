@@ -16,6 +16,7 @@ PAGE = Path(__file__).parents[1] / "docs/reference.md"
 CLIENT_VARIABLES = {
     "AFIELD_ADDRESS": ("none", "`address`. It also goes before `reuse=True`."),
     "AFIELD_REMOTE_PYTHON": ("the one on that machine's PATH", "`remote_python`."),
+    "AFIELD_SPREAD": ("`false`", "`spread`. `afield run` passes it on to its script."),
     "AFIELD_RAY": ("none", "`ray`."),
     "AFIELD_TOKEN": ("the one in your state folder", "`token`."),
     "AFIELD_TOKEN_FILE": ("none", "A file that holds the token. It goes before `AFIELD_TOKEN`."),

@@ -139,7 +139,7 @@ def test_the_reference_has_exactly_the_variables_that_the_source_reads():
         for path in (ROOT / folder).rglob("*.py")
     )
     connect = (ROOT / "client/afield/_connect/connect.py").read_text()
-    read_by_connect = re.findall(r'\b_(?:variable|duration)\("(\w+)"', connect)
+    read_by_connect = re.findall(r'\b_(?:variable|duration|switch)\("(\w+)"', connect)
     read_by_connect += re.findall(r'"(tls_\w+)": ', connect)
     assert {f"AFIELD_{name.upper()}" for name in read_by_connect} == {*reference.CLIENT_VARIABLES}
     named = set(re.findall(r"\bAFIELD_[A-Z_]*[A-Z]\b", source))

@@ -220,15 +220,20 @@ def cov(
     ddof: int | None = None,
 ) -> Tensor:
     """The covariance matrix of the rows of `m` and `y`, or without `rowvar` of their columns."""
-    parts = [_variables(part, rowvar) for part in (m, y) if part is not None]
-    variables = xp.concat(parts) if len(parts) > 1 else parts[0]
-    variables = xp.astype(variables, np.promote_types(variables.dtype, float), copy=False)
+    variables = observed(m, y, rowvar)
     centred = variables - xp.mean(variables, axis=1, keepdims=True)
     freedom = max(centred.shape[1] - (int(not bias) if ddof is None else ddof), 0)
     conjugate = xp.conj(centred) if centred.dtype.kind == "c" else centred
     # As NumPy does it, for its last bits.
     matrix = centred @ conjugate.T * (1 / freedom if freedom else np.inf)
     return matrix[0, 0, ...] if matrix.size == 1 else matrix
+
+
+def observed(m: Operand, y: Operand | None, rowvar: bool, dtype: Any = None) -> Tensor:
+    """The operands of `cov` as one matrix, with a row for each variable."""
+    parts = [_variables(part, rowvar) for part in (m, y) if part is not None]
+    variables = xp.concat(parts) if len(parts) > 1 else parts[0]
+    return xp.astype(variables, dtype or np.promote_types(variables.dtype, float), copy=False)
 
 
 def _variables(data: Operand, rowvar: bool) -> Tensor:

@@ -20,8 +20,9 @@ from afield._numpy import creation
 from afield_core.ops.rules.chain_rule import along
 
 __all__ = [
-    "angle", "ediff1d", "fix", "gradient", "iscomplex", "isneginf", "isposinf", "isreal", "polyadd",
-    "polyder", "polyint", "polysub", "polyval", "real_if_close", "sinc", "trapezoid", "vander",
+    "angle", "cov", "ediff1d", "fix", "gradient", "iscomplex", "isneginf", "isposinf", "isreal",
+    "polyadd", "polyder", "polyint", "polysub", "polyval", "real_if_close", "sinc", "trapezoid",
+    "vander",
 ]  # fmt: skip
 
 
@@ -30,6 +31,29 @@ def angle(z: Operand, deg: bool = False) -> Tensor:
     z = as_tensor(z)
     radians = xp.atan2(z.imag, z.real) if z.dtype.kind == "c" else xp.atan2(0, z)
     return radians * (180 / math.pi) if deg else radians
+
+
+def cov(
+    m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None,
+    fweights: Any = None, aweights: Any = None, *, dtype: Any = None,
+) -> Any:  # fmt: skip
+    """With weights or a dtype, for a spread `m`, which NumPy's own function would gather."""
+    if not getattr(m, "_is_spread", False) or np.dtype(dtype).kind not in "fc":
+        return NotImplemented
+    x = statistics.observed(m, y, rowvar, dtype)
+    f, a = (xp.asarray(1 if w is None else w, float, device=x.device) for w in (fweights, aweights))
+    is_fit = all(w is None or np.shape(w) == x.shape[1:] for w in (fweights, aweights))
+    if not is_fit or xp.any((f < 0) | (a < 0) | (f != xp.round(f))):
+        # It has the error for them.
+        return NotImplemented
+    weights = xp.broadcast_to(f * a, x.shape[1:])
+    total, less = weights.sum(), int(not bias) if ddof is None else ddof
+    centred = x - xp.astype(statistics.average(x, 1, weights, keepdims=True), x.dtype)
+    freedom = total - (less if aweights is None else less * (weights * a).sum() / total)
+    products = centred @ (centred * weights).T.conj()
+    is_weighted = fweights is not None or aweights is not None
+    matrix = products / xp.maximum(freedom, 0)
+    return xp.astype(matrix, products.dtype if is_weighted else x.dtype).squeeze()
 
 
 def fix(x: Operand) -> Tensor:

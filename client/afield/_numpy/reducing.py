@@ -17,7 +17,7 @@ from afield._runtime import ambient_state
 
 __all__ = [
     "argsort", "array_equiv", "average", "histogramdd", "max", "mean", "min", "nancumprod",
-    "nancumsum", "prod", "sort", "sort_complex", "std", "sum", "var",
+    "nancumsum", "prod", "sort", "sort_complex", "std", "sum", "unique_values", "var",
 ]  # fmt: skip
 
 
@@ -108,6 +108,11 @@ def _ordering(name: str) -> Callable[..., Any]:
 
 
 sort, argsort = map(_ordering, ("sort", "argsort"))
+
+
+def unique_values(x: Tensor) -> Any:
+    """The distinct values, in no promised order. NumPy's own function would gather a spread `x`."""
+    return xp.unique_values(x) if getattr(x, "_is_spread", False) else NotImplemented
 
 
 def sort_complex(a: Operand) -> Tensor:

@@ -40,9 +40,9 @@ class Call:
         assert self.specs
         return self.specs[0]
 
-    def on(self, *operands: Any, device: Device | None = None, **changed: Any) -> Any:
-        """The same op on other operands, such as pieces."""
-        return apply(self.op, *operands, device=device, **self.attributes | changed)
+    def on(self, *operands: Any, **changed: Any) -> Any:
+        """The same op on other operands, such as pieces. `changed` may name a device too."""
+        return apply(self.op, *operands, **self.attributes | changed)
 
 
 # It gives the results, which share no memory with the operands unless the op is a view, or

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from afield._array.tensor import Tensor
-from afield._dispatch.handle import Handle
 from afield._spread import cutting, moving, queueing
 from afield._spread.call import Call, count_gather
 from afield._spread.tensor import Cut, along, axis_of, joined
@@ -42,7 +41,7 @@ def by_labels(call: Call) -> Any:
 
 
 def _has_axes(x: Any) -> bool:
-    return isinstance(x, Handle | np.ndarray)
+    return isinstance(x, Tensor | np.ndarray)
 
 
 def _axis(x: Any, term: Term, label: Hashable) -> int | None:

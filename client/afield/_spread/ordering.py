@@ -37,12 +37,12 @@ def byte_strides(x: Any) -> Sequence[int]:
     """As NumPy would have them. It may wait."""
     if type(x) is SpreadTensor:
         return [*map(x._viewed_memory().bytes_of, x._steps)]
-    return (held(x)[0] if isinstance(x, Handle) else x).strides  # type: ignore[no-any-return]
+    return (held(x)[0] if isinstance(x, Handle) else x).strides
 
 
 def model_of(x: Any) -> Any:
     """Zeros that lie in memory as the operand does, and are at most two long on each axis."""
-    if not isinstance(x, Handle | np.ndarray):
+    if not isinstance(x, Tensor | np.ndarray):
         return x
     shape = [min(length, 2) for length in x.shape]
     if sum(length > 1 for length in shape) < 2:
@@ -69,7 +69,7 @@ def note_result(x: Tensor, op: Op, operands: Sequence[Any], attributes: Mapping[
         note(x, lambda: op.kernel(np, *map(model_of, operands), **attributes))
 
 
-def like(part: Tensor, x: Tensor) -> Tensor:
+def like(part: Tensor, x: Handle) -> Tensor:
     """A part that was joined from single rows of `x`, in the order of `x`."""
     order = order_of(np.empty_like(model_of(x)).strides)
     if order == tuple(range(x.ndim)) and sum(length > 1 for length in part.shape) < 3:

@@ -98,7 +98,7 @@ class SpreadTensor(Tensor):
         parts, axis = self._ask_pieces(pb.READ), self._placed.axis
         if axis is None:
             return parts[0]  # type: ignore[no-any-return]
-        values = np.empty_like(max(parts, key=np.size), shape=self.shape)
+        values: Array = np.empty_like(max(parts, key=np.size), shape=self.shape)
         # Each is dropped as it is copied, so that the client needs little more than the result.
         for cut in reversed(self._placed.cuts):
             values[along(axis, cut.start, cut.stop)] = parts.pop()

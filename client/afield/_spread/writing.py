@@ -92,7 +92,7 @@ def _float_error(op: Op, calls: Sequence[Sequence[Any]]) -> FloatingPointError |
 
 def broadcast_axis(value: Any, rank: int, axis: int) -> int | None:
     """The axis of `value` that meets this one of a tensor of that rank, unless it is broadcast."""
-    shape = np.shape(value) if isinstance(value, Handle | np.ndarray) else ()
+    shape = np.shape(value) if isinstance(value, Tensor | np.ndarray) else ()
     own = axis - rank + len(shape)
     return own if own >= 0 and shape[own] != 1 else None
 

@@ -23,11 +23,12 @@ from afield_core.op import (
     Op,
     Recorded,
     Spreading,
+    Term,
 )
 from afield_core.ops.indexing import untaken
 from afield_core.ops.reductions import reduced_shape
 from afield_core.ops.rules.inference import allocatable, broadcast
-from afield_core.ops.rules.spreading import trailing, whole
+from afield_core.ops.rules.spreading import free_but, reduced_labels, trailing, whole
 from afield_core.spec import Array, Shape, Spec
 
 # An argument that is a tuple starts with one of these. A SCALAR is a 0-d operand that NumPy gets
@@ -59,8 +60,10 @@ class Row(NamedTuple):
     # How many results it gives.
     results: Callable[..., int] = lambda *_, **__: 1
     gradient: Gradient = _NO_RULE
-    # Whether each element of its results comes of the same one of its broadcast arguments.
-    is_elementwise: Callable[..., bool] | None = None
+    # The labels that its arrays broadcast to and those of its results, if it can run in pieces.
+    labels: Callable[..., tuple[Term, Term]] | None = None
+    # As in `Spreading`.
+    spread_rule: str | None = None
 
 
 def _decoded(item: Any, operands: Sequence[Any]) -> Any:
@@ -73,7 +76,9 @@ def _decoded(item: Any, operands: Sequence[Any]) -> Any:
     return operand[()] if tag == SCALAR and isinstance(operand, np.ndarray) else operand
 
 
-def _call(operands: Sequence[Any], arguments: Any, keywords: Any) -> tuple[Any, dict[str, Any]]:
+def decoded_call(
+    operands: Sequence[Any], arguments: Any, keywords: Any
+) -> tuple[Any, dict[str, Any]]:
     values = [_decoded(item, operands) for item in arguments]
     positional = len(values) - len(keywords)
     return values[:positional], dict(zip(keywords, values[positional:], strict=True))
@@ -132,11 +137,11 @@ class _Function(NamedTuple):
     def kernel(self, xp: Any, *operands: Array, arguments: Any, keywords: Any) -> Any:
         # Nothing that is given may be written to, as by `overwrite_input`.
         read_only = [np.broadcast_to(x, x.shape) for x in operands]
-        results = _owned(_run(self.name, *_call(read_only, arguments, keywords)), operands)
+        results = _owned(_run(self.name, *decoded_call(read_only, arguments, keywords)), operands)
         return results[0] if len(results) == 1 else results
 
     def infer(self, *operands: Spec, arguments: Any, keywords: Any) -> Inferred:
-        args, kwargs = _call(operands, arguments, keywords)
+        args, kwargs = decoded_call(operands, arguments, keywords)
         count = self.row.results(*args, **kwargs)
         # NumPy warns of empty operands, so only the worker tries those.
         if not (self.row.shape and all(operand.size for operand in operands)):
@@ -145,36 +150,39 @@ class _Function(NamedTuple):
             if isinstance(shape := self.row.shape(*args, **kwargs), Spec):
                 return allocatable(shape.shape, shape.dtype)
             if getattr(kwargs.get("out"), "shape", shape) == shape:
-                args, kwargs = _call([x.miniature() for x in operands], arguments, keywords)
+                args, kwargs = decoded_call([x.miniature() for x in operands], arguments, keywords)
                 kwargs = {k: v for k, v in kwargs.items() if k not in ("ddof", "correction")}
                 specs = [allocatable(shape, x.dtype) for x in leaves(_run(self.name, args, kwargs))]
                 return specs[0] if count == 1 else specs
         return DataDependent(count)
 
     def cost(self, *operands: Spec, **call: Any) -> float:
-        args, kwargs = _call(operands, **call)
+        args, kwargs = decoded_call(operands, **call)
         rules = self.row.size, self.row.work
         counts = [_estimate(rule, args, kwargs, unknown=1e9) for rule in rules]
         return _ELEMENT_NS * max(_elements(operands, self.infer(*operands, **call)), *counts)
 
     def labels(self, *operands: Spec, **call: Any) -> Labels:
-        args, kwargs = _call(operands, **call)
+        args, kwargs = decoded_call(operands, **call)
         # A list of numbers has axes too, and cannot be cut.
-        has_lists = any(type(x) in (list, tuple) for x in (*args, *(kwargs | {"out": 0}).values()))
-        if has_lists or not (self.row.is_elementwise and self.row.is_elementwise(*args)):
-            return Labels([*map(whole, operands)], ())
-        terms = [trailing(x.ndim) for x in operands]
-        return Labels(terms, max(terms, key=len))
+        has_lists = list in map(type, (*args, *kwargs.values())) or tuple in map(type, args)
+        with contextlib.suppress(*_UNSEEN):
+            if self.row.labels and not has_lists:
+                term, results = self.row.labels(max(x.ndim for x in operands), *args, **kwargs)
+                return Labels([term[len(term) - x.ndim :] for x in operands], results)
+        return Labels([*map(whole, operands)], ())
 
     def op(self) -> Op:
         fields: Any = {"gradient": self.row.gradient, "typed_attributes": ("arguments",)}
-        fields["spreading"] = Spreading(self.labels) if self.row.is_elementwise else None
+        fields["spreading"] = (
+            Spreading(self.labels, self.row.spread_rule) if self.row.labels else None
+        )
         return Op(f"numpy.{self.name}", self.infer, self.kernel, cost=self.cost, **fields)
 
 
 def predict_bytes(name: str, *operands: Array, arguments: Any, keywords: Any) -> float:
     """For a call whose result's shape is not known. Here the rule sees the values too."""
-    made = 8 * _estimate(ROWS[name].size, *_call(operands, arguments, keywords), unknown=0)
+    made = 8 * _estimate(ROWS[name].size, *decoded_call(operands, arguments, keywords), unknown=0)
     return max(made, sum(x.nbytes for x in operands))
 
 
@@ -205,6 +213,34 @@ def _partitioned(dtype: Any) -> Callable[..., Spec]:
         return Spec(a.shape, np.dtype(dtype or a.dtype))
 
     return rule
+
+
+def _each(rank: int, *given: Any, **_: Any) -> tuple[Term, Term]:
+    if type(given[0]) is str and UFUNCS[given[0]].signature:
+        raise ValueError
+    return trailing(rank), trailing(rank)
+
+
+def _lines(usual_axis: int | None) -> Callable[..., tuple[Term, Term]]:
+    """For a function of one array and some numbers, which works on each line along an axis."""
+
+    def labels(rank: int, *given: Any, axis: Any = usual_axis, **named: Any) -> tuple[Term, Term]:
+        (x,) = [each for each in (*given, *named.values()) if type(each) is Spec]
+        return free_but(x, axis), free_but(x, axis)
+
+    return labels
+
+
+def _reducing(usual_axis: int | None) -> Callable[..., tuple[Term, Term]]:
+    def labels(rank: int, *given: Any, axis: Any = usual_axis, **named: Any) -> tuple[Term, Term]:
+        if "out" in named or given[-1].ndim != rank:
+            raise ValueError
+        (term,), results = reduced_labels(
+            given[-1], axis=axis, keepdims=named.get("keepdims", False)
+        )
+        return term, results
+
+    return labels
 
 
 def _window(length: Any, *_: Any) -> Spec:
@@ -280,7 +316,7 @@ def _moving(name: str, *places: int) -> Gradient:
 
 def _partition_gradient(xp: Any, at: Recorded, g: Any, index: int) -> Any:
     """Operand and result hold the same values, so an element has the same rank in both."""
-    axis = _call([*map(at.operand, range(at.count))], **at.attributes)[1].get("axis", -1)
+    axis = decoded_call([*map(at.operand, range(at.count))], **at.attributes)[1].get("axis", -1)
     by_rank = xp.take_along_axis(g, xp.argsort(at.result(), axis), axis)
     ranks = xp.argsort(xp.argsort(at.operand(0), axis), axis)
     return xp.reshape(xp.take_along_axis(by_rank, ranks, axis), at.shape(0))
@@ -294,13 +330,14 @@ def _rows(names: str, row: Row) -> dict[str, Row]:
 ON_A_COPY = frozenset({"fill_diagonal", "place", "putmask", "ufunc.at"})
 ROWS: dict[str, Row] = {
     **_rows(
-        """all any argmax argmin max mean median min nanargmax nanargmin nanmax nanmean nanmedian
-        nanmin nanprod nanstd nansum nanvar prod ptp std sum var""",
-        Row(_reduced),
+        """all any max mean min nanmax nanmean nanmin nanprod nanstd nansum nanvar prod std sum
+        var""",
+        Row(_reduced, labels=_reducing(None), spread_rule="reduce_by_name"),
     ),
+    **_rows("argmax argmin median nanargmax nanargmin nanmedian ptp", Row(_reduced)),
     **_rows("fill_diagonal putmask", Row(_same)),
-    **_rows("i0 round", Row(_same, is_elementwise=lambda *_: True)),
-    **_rows("fix isneginf isposinf", Row(is_elementwise=lambda *_: True)),
+    **_rows("i0 round", Row(_same, labels=_each)),
+    **_rows("fix isneginf isposinf", Row(labels=_each)),
     **_rows(
         """compress concatenate cumprod cumsum cumulative_prod cumulative_sum digitize
         isin lexsort nancumprod nancumsum packbits place
@@ -327,7 +364,7 @@ ROWS: dict[str, Row] = {
         Row(work=_cubic),
     ),
     **_rows("linalg.eig linalg.eigh", Row(work=_cubic, results=lambda *_, **__: 2)),
-    "argpartition": Row(_partitioned(np.intp)),
+    "argpartition": Row(_partitioned(np.intp), labels=_lines(-1)),
     "choose": Row(
         size=lambda a, choices, **_: math.prod(
             broadcast(np.shape(a), *[np.shape(x) for x in choices if type(choices) is not Spec])
@@ -336,7 +373,7 @@ ROWS: dict[str, Row] = {
     ),
     "clip": Row(
         size=lambda *given, **named: _spread(*given, *named.values()),
-        is_elementwise=lambda *_: True,
+        labels=_each,
     ),
     "cross": Row(size=lambda a, b, **_: math.prod(broadcast(np.shape(a)[:-1], np.shape(b)[:-1]))),
     "delete": Row(gradient=_moving("delete", 0)),
@@ -352,7 +389,7 @@ ROWS: dict[str, Row] = {
     "intersect1d": Row(results=lambda *_, return_indices=0, **__: 3 if return_indices else 1),
     "linalg.qr": Row(work=_cubic, results=lambda a, mode: 2 if mode == "raw" else 1),
     "linalg.svd": Row(work=_cubic, results=lambda a, compute_uv=1, **_: 3 if compute_uv else 1),
-    "partition": Row(_partitioned(None), gradient=_partition_gradient),
+    "partition": Row(_partitioned(None), gradient=_partition_gradient, labels=_lines(-1)),
     "poly": Row(work=lambda zeros: 50 * np.size(zeros) ** 2),
     "polydiv": Row(work=lambda u, v: 100 * np.size(u) * np.size(v), results=lambda u, v: 2),
     "polyfit": Row(
@@ -366,10 +403,16 @@ ROWS: dict[str, Row] = {
         _broadcast,
         work=lambda name, *inputs, **_: _pairs(*inputs) if UFUNCS[name].signature else 0,
         results=lambda name, *_, **__: UFUNCS[name].nout,
-        is_elementwise=lambda name, *_: not UFUNCS[name].signature,
+        labels=_each,
     ),
-    "ufunc.accumulate": Row(lambda name, array, **_: np.shape(array)),
-    "ufunc.reduce": Row(lambda name, array, axis=0, **others: _reduced(array, axis, **others)),
+    "ufunc.accumulate": Row(
+        lambda name, array, **_: np.shape(array), labels=_lines(0), spread_rule="accumulate"
+    ),
+    "ufunc.reduce": Row(
+        lambda name, array, axis=0, **others: _reduced(array, axis, **others),
+        labels=_reducing(0),
+        spread_rule="reduce_by_name",
+    ),
     "ufunc.reduceat": Row(
         size=lambda name, a, at, axis=0, **_: _elements(at) * math.prod(_reduced(a, axis)),
         work=lambda name, a, at, **_: _pairs(a, at) / 10,
@@ -381,7 +424,9 @@ ROWS: dict[str, Row] = {
     ),
     "unpackbits": Row(size=lambda a, count=None, **_: np.size(a) * max((count or 0) / 8, 1)),
     "unravel_index": Row(results=lambda indices, shape, **_: _elements(shape)),
-    "unwrap": Row(_same, gradient=lambda xp, at, g, index: _NO_RULE if index else g),
+    "unwrap": Row(
+        _same, gradient=lambda xp, at, g, index: _NO_RULE if index else g, labels=_lines(-1)
+    ),
 }
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import afield as af
+import afield.numpy as anp
 from daemons import until
 from scenes import failing, minutes_of_work
 
@@ -151,10 +152,9 @@ def test_no_worker_needs_much_more_than_its_share():
     x[np.random.default_rng(0).permutation(len(x))]; np.sort(x, 0); np.fft.rfft(x, axis=0)
     np.linalg.svd(x, full_matrices=False)[0]; np.linalg.lstsq(x, x[:, 0])[0]; np.cov(x.T)
     np.unique(x); np.histogram(x)[0]; x.reshape(-1, 96) + 1; np.median(x, 0); x[1:] + x[:-1]
-    np.concatenate([x[::2], x[1::2]]); x.T.reshape(-1); x.argmax(); x.reshape(3072, -1)[:, :3072] @ x.reshape(-1, 4096)[:, :1024]
+    np.concatenate([x[::2], x[1::2]]); x.T.reshape(-1); x.argmax()
+    x.reshape(3072, -1)[:, :3072] @ x.reshape(-1, 4096)[:, :1024]
     af.grad(lambda x: (x * x).sum())(x); np.random.default_rng(0).random(x.shape)"""
-    import afield.numpy as anp
-
     with af.connect(workers=4, threads=1, spread=True, memory_limit="95MiB") as context:
         x = anp.random.default_rng(0).normal(size=(MiB // 4, 48))
         for code in codes.replace("\n", ";").split(";"):

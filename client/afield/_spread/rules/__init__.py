@@ -2,6 +2,7 @@
 
 from afield._spread.call import Rule
 from afield._spread.rules import (
+    by_name,
     counting,
     creating,
     drawing,
@@ -13,5 +14,15 @@ from afield._spread.rules import (
     viewing,
 )
 
-_MODULES = counting, creating, drawing, factoring, indexing, joining, reducing, reshaping, viewing
-RULES: dict[str, Rule] = {name: rule for each in _MODULES for name, rule in each.RULES.items()}
+RULES: dict[str, Rule] = {
+    **by_name.RULES,
+    **counting.RULES,
+    **creating.RULES,
+    **drawing.RULES,
+    **factoring.RULES,
+    **indexing.RULES,
+    **joining.RULES,
+    **reducing.RULES,
+    **reshaping.RULES,
+    **viewing.RULES,
+}

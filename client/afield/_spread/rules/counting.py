@@ -11,7 +11,6 @@ import numpy as np
 from afield import _standard as xp
 from afield._array.tensor import Tensor
 from afield._dispatch import apply
-from afield._dispatch.handle import Handle
 from afield._spread import cutting, moving, queueing
 from afield._spread.call import Call, Rule
 from afield._spread.rules.reshaping import in_c_order
@@ -57,7 +56,7 @@ def _bincount(call: Call) -> Any:
 def _histogram(call: Call) -> Any:
     (x, *weights), bins, bounds = call.operands, call.attributes["bins"], call.attributes["range"]
     edges = [weights.pop(0)] if bins is None else []
-    is_plain = all(isinstance(w, Handle | np.ndarray) and w.shape == np.shape(x) for w in weights)
+    is_plain = all(isinstance(w, Tensor | np.ndarray) and w.shape == np.shape(x) for w in weights)
     if (
         isinstance(bins, str)
         or not is_plain
@@ -109,7 +108,7 @@ def _unique(call: Call) -> Any:
         each[0] = None
     merged = _uniques(values, (has_index, has_inverse or has_counts, False), options)
     del values
-    results = [joined([each[0] for each in merged], 0, call.group)]
+    results: list[Tensor] = [joined([each[0] for each in merged], 0, call.group)]
     if has_index:
         starts = itertools.accumulate((piece.size for piece in pieces), initial=0)
         firsts = by_range([each[1] + start for each, start in zip(local, starts, strict=False)])

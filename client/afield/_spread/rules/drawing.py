@@ -9,7 +9,6 @@ import numpy as np
 
 from afield._array.tensor import Tensor
 from afield._dispatch import apply_many
-from afield._dispatch.handle import Handle
 from afield._spread import cutting, moving
 from afield._spread.call import Call, Rule
 from afield._spread.tensor import along, joined
@@ -81,7 +80,7 @@ def _draw(call: Call) -> Any:
 
 
 def _own_axis(x: Any, core: int, rank: int, axis: int) -> int | None:
-    shape = x.shape if isinstance(x, Handle | np.ndarray) else ()
+    shape = x.shape if isinstance(x, Tensor | np.ndarray) else ()
     own = axis - rank + len(shape) - core
     return own if own >= 0 and shape[own] != 1 else None
 

@@ -46,7 +46,7 @@ class _Selection:
             made = sum(type(each) is not int for each in basic)
             if _is_pick(entry) and self.place < 0:
                 self.place = made if is_together else 0
-            if type(entry) is bool or isinstance(entry, Handle | np.ndarray):
+            if type(entry) is bool or isinstance(entry, Tensor | np.ndarray):
                 taken = [None] if type(entry) is bool else [slice(None)] * axes_taken(entry)
                 axes += range(made, made + len(taken))
                 self.arrays.append(np.zeros(int(entry), np.intp) if type(entry) is bool else entry)
@@ -86,7 +86,7 @@ class _Selection:
 
     def leading(self, value: Any, count: int) -> Any:
         """A value with all the axes of the selection, and the arrays' `count` of them first."""
-        if not isinstance(value, Handle | np.ndarray):
+        if not isinstance(value, Tensor | np.ndarray):
             return value
         rank = count + len(self.rest)
         if any(length != 1 for length in value.shape[:-rank]):
@@ -98,7 +98,7 @@ class _Selection:
 
 def _plain(entry: Any) -> Any:
     """A 0-d array is read, and is then as good as a number."""
-    return entry.item() if isinstance(entry, Handle | np.ndarray) and not entry.ndim else entry
+    return entry.item() if isinstance(entry, Tensor | np.ndarray) and not entry.ndim else entry
 
 
 def _is_pick(entry: Any) -> bool:
@@ -163,7 +163,7 @@ def _picked(x: Tensor, indices: list[Any], shape: Shape, group: DeviceGroup) -> 
     routes = routing.routes(x, indices, shape, axis, cuts)
     arrived = moving.moved(
         [
-            (apply(ops.GATHER, batch.piece, *batch.index, pattern=pattern), route.cut.device)
+            (apply(ops.GATHER, batch.piece, *batch.indices, pattern=pattern), route.cut.device)
             for route in routes
             for batch in route.batches
         ]
@@ -182,9 +182,9 @@ def _take(call: Call) -> Any:
     (x, indices), axis = call.operands, call.attributes["axis"]
     if axis is None or not x.ndim:
         x, axis = x.reshape(-1), 0
-    if isinstance(indices, Handle | np.ndarray) and indices.dtype.kind == "b":
+    if isinstance(indices, Tensor | np.ndarray) and indices.dtype.kind == "b":
         indices = indices.astype(np.intp)
-    elif not isinstance(indices, Handle | np.ndarray):
+    elif not isinstance(indices, Tensor | np.ndarray):
         indices = np.asarray(indices, np.intp)
     pattern = (ops.WHOLE,) * (axis % x.ndim) + (ops.ARRAY,)
     # NumPy's result is in C order.
@@ -230,7 +230,7 @@ def _masked_steps(selection: _Selection, value: Any, call: Call) -> Any:
     view: Any = selection.view
     mask, value = selection.mask, selection.leading(value, 1)
     axis, pattern = axis_of(view), {"pattern": (ops.ARRAY,)}
-    is_one = not isinstance(value, Handle | np.ndarray) or value.shape[0] == 1
+    is_one = not isinstance(value, Tensor | np.ndarray) or value.shape[0] == 1
     if not view.size or not (is_one or axis in (None, cutting.first_axis(mask.shape))):
         return NotImplemented
     cuts = view._placed.cuts or [Cut(0, 0, view._pieces[0].device)]
@@ -280,7 +280,7 @@ def _picking_steps(selection: _Selection, values: Sequence[Any], call: Call) -> 
     columns = [_routed(value, routes, shape, axis) for value in values]
     batches = [batch for route in routes for batch in route.batches]
     steps = [
-        Step(batch.piece, [*row, *batch.index], attributes)
+        Step(batch.piece, [*row, *batch.indices], attributes)
         for batch, *row in zip(batches, *columns, strict=True)
     ]
     return (

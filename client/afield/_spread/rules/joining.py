@@ -38,7 +38,7 @@ def _concat(call: Call) -> Any:
     )
     if is_short or 2 * across > sum(x.nbytes for x in tensors):
         return NotImplemented
-    pieces = []
+    pieces: list[Tensor] = []
     for x in tensors:
         is_across = axis_of(x) not in (None, axis)
         is_heavy = axis_of(x) is None and not moving.is_little(

@@ -15,7 +15,7 @@ from afield._beyond import linalg
 from afield._dispatch import apply
 from afield._spread import moving
 from afield._spread.call import Call, Rule
-from afield._spread.tensor import along, axis_of, joined
+from afield._spread.tensor import SpreadTensor, along, axis_of, joined
 from afield_core.op import Op
 from afield_core.ops import reductions as ops
 from afield_core.ops import statistics
@@ -99,7 +99,7 @@ def _variance(r: _Reduction) -> Tensor:
         sums.append(sum(each[1:], each[0]))
     squares = r.combined(ops.SUM, moving.collected(sums, r.axis, r.call.group), dtype=dtype)
     freedom = count - r.options.get("correction", r.options.get("ddof", 0))
-    if r.call.op.name.startswith("nan") and r.x.dtype.kind in "fc":
+    if _skips_nan(r):
         variance = squares / xp.where(freedom > 0, freedom, np.nan)
     else:
         variance = squares / max(freedom, 0)
@@ -113,12 +113,12 @@ def _squares(r: _Reduction, block: Tensor, mean: Tensor) -> Tensor:
     return deviations * deviations
 
 
-def _position(extreme: Op, plain: Op, absent: float | None = None) -> Callable[..., Tensor]:
+def _position(extreme: Op, plain: Op, absent: float = 0) -> Callable[..., Tensor]:
     """Of equal extremes, and of NaNs, the first in C order wins."""
 
     def way(r: _Reduction) -> Tensor:
         axis, pieces, found = r.call.attributes["axis"], r.x._pieces, []
-        skips = absent is not None and r.x.dtype.kind in "fc"
+        skips = _skips_nan(r)
         if skips:
             pieces = [xp.where(xp.isnan(piece), absent, piece) for piece in pieces]
         inner = math.prod(r.x.shape[r.axis + 1 :]) if axis is None else 1
@@ -136,7 +136,8 @@ def _position(extreme: Op, plain: Op, absent: float | None = None) -> Callable[.
             return first
         # This fails as NumPy does, where a slice has only NaN.
         missing = r.combined(ops.ALL, r.partials(ops.ALL, map(xp.isnan, r.x._pieces)))
-        return first + r.call.on(xp.where(missing, np.nan, 0.0)[None], axis=0, keepdims=False)
+        zeros: Tensor = r.call.on(xp.where(missing, np.nan, 0.0)[None], axis=0, keepdims=False)
+        return first + zeros
 
     return way
 
@@ -186,22 +187,29 @@ def _scan(call: Call) -> Any:
     (x,) = call.operands
     if (axis := axis_of(x)) is None or (call.attributes["axis"] or 0) % x.ndim != axis:
         return NotImplemented
-    last, rest = along(axis, -1, None), {"include_initial": False}
-    scans = [call.on(x._pieces[0])]
-    if call.op is ops.CUMULATIVE_SUM and call.spec.dtype != np.float16:
-        later = [call.on(piece, **rest) for piece in x._pieces[1:]]
-        carries = [scans[0][last]]
-        for scan in later:
-            (carries[-1],) = moving.moved([(carries[-1], scan.device)])
-            carries.append(carries[-1] + scan[last])
-        scans += [later.pop(0) + carry for carry in carries[:-1]]
-    else:
-        # A piece's own product may overflow where the whole does not, so the workers take turns.
-        for piece in x._pieces[1:]:
-            (carry,) = moving.moved([(scans[-1][last], piece.device)])
-            start = moving.concat([carry, xp.astype(piece, carry.dtype, copy=False)], axis)
-            scans.append(call.on(start, **rest)[along(axis, 1, None)].copy("K"))
-    return joined(scans, axis, call.group)
+    if call.op is not ops.CUMULATIVE_SUM or call.spec.dtype == np.float16:
+        # A piece's own product may overflow where the whole does not.
+        initial = call.attributes["include_initial"]
+        return in_turn(
+            lambda rows, first: call.on(rows, include_initial=initial and first), x, axis
+        )
+    first, last = call.on(x._pieces[0]), along(axis, -1, None)
+    later = [call.on(piece, include_initial=False) for piece in x._pieces[1:]]
+    carries = [first[last]]
+    for scan in later:
+        (carries[-1],) = moving.moved([(carries[-1], scan.device)])
+        carries.append(carries[-1] + scan[last])
+    return joined([first, *(later.pop(0) + carry for carry in carries[:-1])], axis, call.group)
+
+
+def in_turn(scan: Callable[[Tensor, bool], Tensor], x: SpreadTensor, axis: int) -> Tensor:
+    """Each worker goes on from the last row of the one before. `scan` is told who is first."""
+    scans = [scan(x._pieces[0], True)]
+    for piece in x._pieces[1:]:
+        (carry,) = moving.moved([(scans[-1][along(axis, -1, None)], piece.device)])
+        rows = moving.concat([carry, xp.astype(piece, carry.dtype, copy=False)], axis)
+        scans.append(scan(rows, False)[along(axis, 1, None)].copy("K"))
+    return joined(scans, axis, x.device)
 
 
 RULES: dict[str, Rule] = {"matrix_norm": _matrix_norm, "reduce": _reduce, "scan": _scan}

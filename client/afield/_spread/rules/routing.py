@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     # Where they are in the chunk's `order`.
     span: slice
     # The index into the piece, on its device.
-    index: list[Any]
+    indices: list[Any]
 
 
 class Route(NamedTuple):
@@ -65,7 +65,7 @@ def routes(
             flat = [index[order] for index in flat]
         batches = [Batch(pieces[n], spans[n], [index[spans[n]] for index in flat]) for n in used]
         for batch, n in zip(batches, used, strict=True):
-            batch.index[own] = batch.index[own] - int(starts[n])
+            batch.indices[own] = batch.indices[own] - int(starts[n])
         found.append(
             Route(cut, each, moving.whole(order, cut.device) if len(used) > 1 else None, batches)
         )
@@ -101,11 +101,11 @@ def _sorted(
 
 def _deliver(batches: Sequence[Batch]) -> None:
     """Put each index on its piece's device."""
-    places = [(batch, n) for batch in batches for n in range(len(batch.index))]
-    moves = [(batch.index[n], batch.piece.device) for batch, n in places]
+    places = [(batch, n) for batch in batches for n in range(len(batch.indices))]
+    moves = [(batch.indices[n], batch.piece.device) for batch, n in places]
     if isinstance(moves[0][0], Handle):
         arrived = moving.moved(moves)
     else:
         arrived = list(itertools.starmap(moving.whole, moves))
     for (batch, n), index in zip(places, arrived, strict=True):
-        batch.index[n] = index
+        batch.indices[n] = index
