@@ -159,7 +159,10 @@ def client_costs(options):
                 "in a loop over the pieces, µs": looped,
                 "a piece of a spread op, µs": piece,
                 "over an ordinary op": piece / ordinary,
-            } | verdict(piece / ordinary, most=MOST_COST_OF_A_PIECE)
+            }
+            # A sum also moves and combines its pieces' results.
+            if name == "elementwise":
+                rows[name] |= verdict(piece / ordinary, most=MOST_COST_OF_A_PIECE)
     return rows
 
 

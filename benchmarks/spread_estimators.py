@@ -17,7 +17,7 @@ from sklearn.mixture import GaussianMixture
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
-ROWS, COLUMNS, CLASSES = 400_000, 50, 4
+ROWS, COLUMNS, CLASSES = 600_000, 50, 4
 
 
 def mixture():

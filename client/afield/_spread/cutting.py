@@ -59,26 +59,34 @@ def aligned(operands: Sequence[tuple[Any, int]], length: int, group: DeviceGroup
     layouts = [x._placed.cuts for x in leads]
     if all(cuts == layouts[0] for cuts in layouts):
         return list(layouts[0])
-    bounds = _with_seams(sorted({cut.stop for cuts in layouts for cut in cuts}), layouts, length)
+    bounds = _with_seams(layouts, length)
     return [
         Cut(start, stop, _holder(leads, start, stop)) for start, stop in itertools.pairwise(bounds)
     ]
 
 
-def _with_seams(stops: list[int], layouts: Sequence[Sequence[Cut]], length: int) -> list[int]:
-    thin = min(_THIN_ROWS, length // (8 * max(map(len, layouts))))
-    union = [0, *stops]
-    bounds = [0]
-    for before, at, after in zip(union, union[1:], union[2:], strict=False):
-        if at - before > thin or after - at > thin:
-            bounds.append(at)
-    bounds.append(length)
-    pieces = {cut[:2] for cuts in layouts for cut in cuts}
-    for place in range(1, len(bounds) - 2):
-        before, start, stop, after = bounds[place - 1 : place + 3]
-        has_room = min(start - before, after - stop) >= _LEAST_ROWS_TO_SPARE
-        if stop - start <= thin and has_room and (start, stop) not in pieces:
-            bounds[place : place + 2] = start - _SPARE_ROWS, stop + _SPARE_ROWS
+def _with_seams(layouts: Sequence[Sequence[Cut]], length: int) -> list[int]:
+    """The union of the bounds, in which those that lie close together make one seam."""
+    thin = min(_THIN_ROWS, length // (8 * min(map(len, layouts))))
+    stops = [[cut.stop for cut in cuts] for cuts in layouts]
+    runs = [[0]]
+    for stop in sorted({*itertools.chain(*stops)}):
+        if stop - runs[-1][-1] > thin:
+            runs.append([])
+        runs[-1].append(stop)
+    bounds: list[int] = []
+    for place, run in enumerate(runs):
+        first, last = run[0], run[-1]
+        before = runs[place - 1][-1] if place else first
+        after = runs[place + 1][0] if runs[place + 1 :] else last
+        # An operand may have that seam already.
+        if own := next((each for each in stops if {first, last} <= {0, *each}), None):
+            bounds += [first, *(stop for stop in own if first < stop <= last)]
+        elif min(first - before, after - last) >= _LEAST_ROWS_TO_SPARE:
+            # Each worker takes the half on its side, so that only the shifted rows move.
+            bounds += first - _SPARE_ROWS, (first + last) // 2, last + _SPARE_ROWS
+        else:
+            bounds += first, last
     return bounds
 
 

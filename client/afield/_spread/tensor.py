@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import itertools
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
@@ -71,6 +70,8 @@ class Mirror:
     # None if it is read-only, or a view of a mirror.
     inverse: Inverse | None
     taken_at: int
+    # The latest, which all handles of it come to hold.
+    taken: SpreadTensor | None = None
 
 
 class SpreadTensor(Tensor):
@@ -145,9 +146,10 @@ class SpreadTensor(Tensor):
             if storage and max(storage.written_at, storage.touched_at) > mirror.taken_at:
                 taken_at = waiting.next_id()
                 with unseen():
-                    fresh, mirror.inverse = mirror.take()
-                self._hold(fresh)
+                    mirror.taken, mirror.inverse = mirror.take()
                 mirror.taken_at = taken_at
+            if mirror.taken is not None and mirror.taken._pieces is not self._pieces:
+                self._hold(mirror.taken)
         elif self._memory:
             self._memory.audit_if_due()
 
@@ -160,7 +162,7 @@ class SpreadTensor(Tensor):
         """Another handle on the same values."""
         twin = new_spread(self._placed, self._pieces)
         twin._storage, twin._strides = storage_of(self), self._strides
-        twin._memory, twin._mirror = self._own_memory(), copy.copy(self._mirror)
+        twin._memory, twin._mirror = self._own_memory(), self._mirror
         twin._memory.views[id(twin)] = twin
         return twin
 

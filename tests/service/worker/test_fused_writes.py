@@ -10,6 +10,7 @@ import pytest
 
 import afield as af
 import usage
+from contexts import out_of_sight
 from daemons import until
 from differential.draws import chance, integer, pick
 from differential.programs import run_program
@@ -176,8 +177,14 @@ def test_an_op_in_blocks_gives_numpys_bits_and_zeros_for_any_strides(ctx, name):
         assert got[is_number].tobytes() == expected[is_number].tobytes()
 
 
+@pytest.fixture(scope="module")
+def one_thread():
+    with af.connect(workers=2, threads=1) as context, out_of_sight(context):
+        yield context
+
+
 @contextlib.contextmanager
-def worker_held(folder):
+def worker_held(folder, devices=(None,)):
     """So that the ops in the block, and their releases, reach the worker before it runs any."""
     go = folder / "go"
     go.unlink(missing_ok=True)
@@ -188,11 +195,47 @@ def worker_held(folder):
             time.sleep(0.001)
         return 0
 
-    hold()
+    for device in devices:
+        with af.device(device):
+            hold()
     yield
     with pytest.raises(TimeoutError):
         af.zeros(1).wait(0.1)
     go.touch()
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_large_sum_and_a_stencil_build_no_temporary_also_on_pieces(
+    tmp_path, monkeypatch, workers
+):
+    monkeypatch.setenv("AFIELD_KERNEL_STEP", "20ms")
+    with af.connect(workers=workers, threads=1, spread=True, memory_limit="120MiB") as context:
+        x = af.ones((workers * 5200, 4000), "f4").wait()
+        with worker_held(tmp_path, context.devices):
+            total = ((x + 1) * x).mean()
+            x[1:-1] = x[:-2] + x[2:]
+        assert (total.item(), x[1:-1].min().item(), x.max().item()) == (2, 2, 2)
+
+
+def test_a_value_that_is_asked_for_before_its_release_is_built(ctx, tmp_path):
+    x = af.ones((4000, 3000), device=ctx.group).wait()
+    with worker_held(tmp_path, ctx.devices):
+        x[...] = value = x * 2 + 1
+        with pytest.raises(TimeoutError):
+            value.wait(0)
+        del value
+    assert x.min().item() == 3
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5])
+def test_a_stencil_on_one_thread_reads_only_old_values_also_across_pieces(one_thread, rows):
+    values = np.random.default_rng(rows).random((3001, 300))
+    for device in (one_thread.devices[0], one_thread.group):
+        expected, x = values.copy(), af.asarray(values, device=device)
+        for u in (expected, x, expected[::-1], x[::-1]):
+            u[rows:-rows, 1:] = u[: -2 * rows, 1:] - u[2 * rows :, :-1] * 0.5 + u[rows:-rows, :-1]
+            u[1:] = (u[:-1] + u[1:]) / 2
+        assert_identical(x, expected)
 
 
 def test_a_stencil_in_place_builds_no_temporary(tmp_path):

@@ -174,6 +174,26 @@ def kernels_run_by(function, x, tmp_path):
     return [event["name"] for event in sorted(kernels, key=lambda event: event["ts"])]
 
 
+@pytest.mark.parametrize("name", ["sum", "mean", "max", "any", "count_nonzero"])
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_a_reduction_of_a_temporary_has_the_bits_of_one_of_a_kept_result(tiny, name, axis):
+    values = np.random.default_rng(0).normal(size=(37, 29))
+    for x in map(af.asarray, (values, values.astype("f4"), values.T)):
+        kept = (x * 3 - x[:1]).wait()
+        fused = getattr(af, name)(x * 3 - x[:1], axis=axis)
+        np.testing.assert_array_equal(fused, getattr(af, name)(kept, axis=axis), strict=True)
+
+
+@pytest.mark.parametrize("name", ["fft", "ifft", "rfft", "irfft", "ihfft"])
+def test_a_transform_in_blocks_gives_numpys_bits_and_order(ctx, name):
+    values = np.random.default_rng(0).normal(size=(1001, 2048)).astype("f4")
+    for x, options in ((values, {"n": 2400}), (values.T, {"axis": 0, "norm": "ortho"})):
+        expected = getattr(np.fft, name)(x, **options)
+        actual = getattr(af.fft, name)(af.asarray(x), **options).numpy()
+        np.testing.assert_array_equal(actual, expected, strict=True)
+        assert actual.strides == expected.strides
+
+
 def test_taking_views_between_the_ops_does_not_end_a_chain(ctx, tmp_path):
     def smooth(x):
         return x[2:] * 0.25 + x[1:-1] * 0.5 + x[:-2] * 0.25

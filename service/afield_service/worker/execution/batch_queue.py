@@ -107,9 +107,12 @@ class BatchQueue:
         self.abandoned |= dict.fromkeys(needed, why)
         return elsewhere
 
-    def instructions(self, running: Batch | None = None, done: int = 0) -> Iterator[Instruction]:
+    def instructions(
+        self, running: Batch | None = None, done: int = 0, *, has_all_uses: bool = False
+    ) -> Iterator[Instruction]:
         """Those of the unfinished batches as they stand now, less `done` words of `running`."""
         unfinished = list(self._unfinished.copy())
         first, definitions = self._start
         batches = [batch for number, batch, _ in unfinished if number >= first]
-        return decode(batches, definitions, done if batches and batches[0] is running else 0)
+        done = done if batches and batches[0] is running else 0
+        return decode(batches, definitions, done, has_all_uses=has_all_uses)

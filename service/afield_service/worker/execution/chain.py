@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,7 +15,7 @@ from afield_service.backends.aliasing import may_overlap_itself
 from afield_service.worker.execution import decoder
 from afield_service.worker.execution.decoder import Instruction
 from afield_service.worker.execution.run_state import RunState
-from afield_service.worker.kernels import fusion, reuse
+from afield_service.worker.kernels import fused_reduction, fusion, reuse
 from afield_service.worker.kernels.fused_program import Program, Step, program_for
 from afield_service.worker.kernels.fused_write import FusedWrite
 from afield_service.worker.ops.block_kernel import ASSIGNMENT
@@ -36,7 +36,8 @@ _broadcast = functools.lru_cache(1024)(broadcast)
 class Chain:
     """Elementwise ops of one shape that wait until it is known which results anyone keeps.
 
-    Its last op may be a write to a tensor from outside. It then waits only for releases.
+    Its last op may be a write to a tensor from outside, or a large reduction. It then waits only
+    for releases.
 
     It belongs to afield-executor. Other threads call only `instructions`, which reads a copy.
     """
@@ -54,16 +55,23 @@ class Chain:
         self._values: list[Any] = []
         self.steps: list[Step] = []
         self.write: Op | None = None
+        self._reduction: Op | None = None
         self._shape: Shape = ()
         self.cost_ns = 0.0
         # How many ops have run ahead of it.
         self.passed = 0
         # The next transfer is one of a few rows, and worth waiting for.
         self.is_overtaken = False
+        # Whether its ops are known to be on a piece of a spread tensor.
+        self.is_of_a_piece = False
 
     @property
     def definitions(self) -> list[Definition]:
         return [held[0] for held in self.held if not isinstance(held, int)]
+
+    @property
+    def is_ended(self) -> bool:
+        return bool(self.write or self._reduction)
 
     def instructions(self) -> list[Instruction]:
         return [
@@ -85,7 +93,7 @@ class Chain:
         while at < end:
             word = words[at]
             if word < 0:
-                if -word in self._registers or self.write:
+                if -word in self._registers or self.write or self._reduction:
                     self.held.append(-word)
                     self.released.append(-word)
                 else:
@@ -93,7 +101,7 @@ class Chain:
                 at += 1
                 continue
             definition = definitions.get(word)
-            if definition is None or self.write or store.poisoned:
+            if definition is None or self.write or self._reduction or store.poisoned:
                 break
             if (following := at + definition.words) > end:
                 break
@@ -112,6 +120,9 @@ class Chain:
                     store.arrays[words[at + 1]] = np.asarray(view)
                     self.passed += 1
                     state.counters.ops += 1
+                elif definition.ends_a_chain and words[at + 2] in self.results:
+                    self._reduction = definition, words[at + 1 : following], constants
+                    self.held.append(self._reduction)
                 else:
                     break
             except Exception:
@@ -127,15 +138,26 @@ class Chain:
         # A large result may need the memory that a held-back release would free.
         has_room = definition.is_quick or not self.released
         is_light = is_view or (definition.is_brief and definition.only_computes and has_room)
-        if not is_light or self.write or self.passed > _MOST_PASSED:
+        if not is_light or self.is_ended or self.passed > _MOST_PASSED:
             return False
         return self.results.keys().isdisjoint(arguments[: len(arguments) - definition.integers])
+
+    def foresee_releases(self, queued: Iterable[Instruction]) -> bool:
+        """Count the results as released that will be before any use. False if some may yet be."""
+        held = self.results.keys() - self.released
+        for each in queued:
+            if not held:
+                break
+            if each.released in held:
+                self.released.append(each.released)
+            held -= {each.released, *each.operands}
+        return not held
 
     def lets_overtake(self, sent_id: int) -> bool:
         """Whether a transfer runs ahead of the chain."""
         self.passed += 1
         is_asked, self.is_overtaken = self.is_overtaken, False
-        has_room = not self.write and self.passed <= _MOST_PASSED
+        has_room = not self.is_ended and self.passed <= _MOST_PASSED
         return is_asked and has_room and sent_id not in self.results
 
     def run(self, env: KernelEnv, *, may_write: bool) -> Sequence[Held]:
@@ -181,7 +203,7 @@ class Chain:
         elif (target := values[result := operands[0]]) is not None:
             if may_overlap_itself(target):
                 return False
-            self.write = held
+            self.write, self.is_of_a_piece = held, definition.is_joint
         assert definition.block_kernel
         self.steps.append((definition.block_kernel, result, tuple(operands)))
         self.held.append(held)
@@ -213,6 +235,7 @@ class Chain:
         self.steps.append((ASSIGNMENT, target, (target, self.results[arguments[1]])))
         self.write = definition, arguments, constants
         self.held.append(self.write)
+        self.is_of_a_piece = definition.is_joint
         self.latest = definition
         self.cost_ns += view.size
         return True
@@ -222,11 +245,17 @@ class Chain:
         kept = self.results.copy()
         for tensor_id in self.released:
             kept.pop(tensor_id, None)
+        if self._reduction:
+            if not kept and self._reduce(self._reduction, env):
+                return self.released
+            # It runs by itself, before its operand is released.
+            operand = self._reduction[1][1]
+            kept[operand] = self.results[operand]
         write = self.write and FusedWrite(steps, values, [*kept.values()])
         program = write.program if write else program_for(steps, values, shape, [*kept.values()])
         if not (program.is_faithful or any(each.is_large for each in self.definitions)):
             return self.held
-        left: list[Any] = self.released
+        left: list[Any] = [self._reduction, *self.released] if self._reduction else self.released
         if not write:
             self._compute(program, env)
         elif not write.run(cost_ns, env, may_write=may_write):
@@ -235,6 +264,17 @@ class Chain:
         for tensor_id, at in kept.items():
             self._store.arrays[tensor_id] = values[at]
         return left
+
+    def _reduce(self, reduction: Op, env: KernelEnv) -> bool:
+        definition, (result_id, operand_id), _ = reduction
+        program = program_for(self.steps, self._values, self._shape, [self.results[operand_id]])
+        result = fused_reduction.run(
+            definition, program, self._values, self._shape, self.cost_ns, env
+        )
+        if result is not None:
+            self._store.arrays[result_id] = result
+            self._state.counters.ops += 1
+        return result is not None
 
     def _compute(self, program: Program, env: KernelEnv) -> None:
         values, shape, overwrites = self._values, self._shape, False

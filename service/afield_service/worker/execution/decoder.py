@@ -21,6 +21,7 @@ WORDS: dict[int, int] = {
     **dict.fromkeys((pb.AUDIT, pb.SETTLE), 3),
     **dict.fromkeys((pb.SEND, pb.RECEIVE_ON), 4),
 }
+_ABOUT_TENSORS = pb.AUDIT, pb.CHECK, pb.DESCRIBE, pb.READ, pb.SETTLE
 _ALIAS = OpSummary(pb.Definition(role=pb.Definition.VIEWS, operands=1, results=1))
 
 
@@ -69,9 +70,12 @@ def op_instruction(op: OpSummary, arguments: list[int], scope_id: int | None = N
 
 
 def decode(
-    batches: list[Batch], slots: Mapping[int, OpSummary], done: int
+    batches: list[Batch], slots: Mapping[int, OpSummary], done: int, *, has_all_uses: bool = False
 ) -> Iterator[Instruction]:
-    """The instructions after the first batch's `done` words, given the slots at its start."""
+    """The instructions after the first batch's `done` words, given the slots at its start.
+
+    With `has_all_uses`, a question about a tensor is among them, with that for its operand.
+    """
     ops, scope_id = dict(slots), None
     # The executor ends the context at a malformed instruction, so nothing after one will run.
     with contextlib.suppress(ProtocolError):
@@ -98,4 +102,6 @@ def decode(
                     yield Instruction([transfer_id], [tensor_id], peer=peer, scope_id=scope_id)
                 elif word in (pb.RECEIVE, pb.RECEIVE_ON):
                     yield Instruction(arguments[:1], peer=arguments[1], scope_id=scope_id)
+                elif has_all_uses and word in _ABOUT_TENSORS:
+                    yield Instruction(operands=arguments)
             done = 0

@@ -31,6 +31,8 @@ from afield_service.worker.ops.definition import Definition
 
 # How long a held-back chain waits for the releases and ops that may follow it.
 _CHAIN_LINGER_S = 0.001
+# The instructions that are searched for them, and the least cost of a chain that pays for that.
+_LOOK_AHEAD, _WORTH_A_LOOK_NS = 256, 1e7
 _SITE_LIMIT = 400
 _TRANSFERS = pb.SEND, pb.RECEIVE, pb.RECEIVE_ON
 # They touch no tensor.
@@ -234,6 +236,7 @@ class Executor:
         following = decoder.end_of(words, at, definition)
         arguments = words[at + 1 : following]
         if chain and not self._passes(chain, word, definition, arguments):
+            self._look_for_releases(chain)
             self._run_chain()
             return at
         if not definition:
@@ -256,7 +259,16 @@ class Executor:
 
     def _let_overtake(self) -> None:
         if self._chain:
-            self._chain.is_overtaken = True
+            self._chain.is_overtaken = self._chain.is_of_a_piece = True
+
+    def _look_for_releases(self, chain: Chain) -> None:
+        """An op on a spread tensor queues all its parts before the program drops its operands."""
+        if chain.is_of_a_piece and chain.is_ended and chain.cost_ns > _WORTH_A_LOOK_NS:
+            for pause_s in (0, _CHAIN_LINGER_S):
+                time.sleep(pause_s)
+                queued = self._batches.instructions(*self._position, has_all_uses=True)
+                if chain.foresee_releases(itertools.islice(queued, _LOOK_AHEAD)):
+                    break
 
     def _run_alone(self, definition: Definition, words: list[int], constants: list[Any]) -> None:
         """Offer an op to the hot loop: the runner's checks would be most of a quick one's time."""

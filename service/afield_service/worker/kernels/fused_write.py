@@ -15,6 +15,8 @@ from afield_service.worker.kernels import fusion
 from afield_service.worker.kernels.fused_program import Program, Step, program_for
 from afield_service.worker.ops.kernel_env import KernelEnv
 
+# The kernel steps that it may take. Building the value first would double its time.
+_STEPS = 2
 # An input that overlaps the target is copied if the target is this many times its size.
 _COPIED_BELOW = 4
 # A block's edges are set aside only if it is this many times as long as one of them.
@@ -49,6 +51,7 @@ class FusedWrite:
     def run(self, cost_ns: float, env: KernelEnv, *, may_write: bool) -> bool:
         """False if it has run all steps but the write, and built the write's operands."""
         program, values, target = self.program, self._values, self._target
+        env = env._replace(step_ns=_STEPS * env.step_ns)
         may_write = may_write and target.flags.writeable and program.is_brief(cost_ns, env.step_ns)
         is_one_pass = may_write and not program.may_lag
         if is_one_pass and not self._shift:
@@ -92,7 +95,8 @@ class FusedWrite:
         calls, edges = program.calls, list[tuple[Array, Array]]()
         if reach:
             env.memory.require(self._target.nbytes * _EDGES_SHARE)
-            calls = [*calls[:-1], (_sparing_edges(write, reach, edges), calls[-1][1])]
+            sparing = _in_order if env.block_threads == 1 else _sparing_edges
+            calls = [*calls[:-1], (sparing(write, reach, edges), calls[-1][1])]
         fusion.finish(program, values, shape, cost_ns, env, calls)
         try:
             for part, value in edges:
@@ -116,3 +120,19 @@ def _sparing_edges(
         edges.append((part[-reach:], value[-reach:].copy()))
 
     return write_inside
+
+
+def _in_order(
+    write: Callable[..., Any], reach: int, edges: list[tuple[Array, Array]]
+) -> Callable[..., None]:
+    """The same for one thread. Only the next block reads an edge, which is written after it."""
+
+    def write_behind(part: Array, value: Array, _: Array) -> None:
+        if len(part) > reach:
+            while edges:
+                earlier, values = edges.pop()
+                write(earlier, values, earlier)
+            write(part[:-reach], value[:-reach], part[:-reach])
+        edges.append((part[-reach:], value[-reach:].copy()))
+
+    return write_behind

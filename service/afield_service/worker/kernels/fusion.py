@@ -28,6 +28,7 @@ _SHARED_FROM_NS = 90_000
 # default of 8192 elements, the copying takes longer than an add.
 _BUFFER_SIZE = 512
 _SCRATCH_BLOCKS_KEPT = 8
+_PAGE_BYTES = 4096
 _MOST_BLOCKS_REMEMBERED = 64
 _WHOLE = slice(None)
 
@@ -43,11 +44,20 @@ class HalfDone(Exception):
         self.error = error
 
 
+def _scratch() -> Array:
+    """It starts in the middle of a page, as no large array does.
+
+    AMD's cores copy many times more slowly to just past the source's place in its page.
+    """
+    memory = np.empty(_BLOCK_BYTES + _PAGE_BYTES, np.uint8)
+    return memory[(_PAGE_BYTES // 2 - memory.ctypes.data) % _PAGE_BYTES :][:_BLOCK_BYTES]
+
+
 class _Workbench(threading.local):
     """One thread's memory for blocks of temporaries, and its settings for NumPy."""
 
     def __init__(self) -> None:
-        self.buffers = [blocks.aligned(_BLOCK_BYTES) for _ in range(_SCRATCH_BLOCKS_KEPT)]
+        self.buffers = [_scratch() for _ in range(_SCRATCH_BLOCKS_KEPT)]
         self.for_any, self.for_exact = contextvars.Context(), contextvars.Context()
         for context in (self.for_any, self.for_exact):
             context.run(np.seterr, all="ignore")
@@ -146,7 +156,7 @@ def _run_blocks(
 ) -> None:
     registers, buffers, laid_out = given.copy(), _workbench.buffers, None
     if (missing := len(program.scratch) - len(buffers)) > 0:
-        buffers = buffers + [blocks.aligned(_BLOCK_BYTES) for _ in range(missing)]
+        buffers = buffers + [_scratch() for _ in range(missing)]
     for block, shape in parts:
         check()
         if shape != laid_out:
@@ -157,10 +167,15 @@ def _run_blocks(
             for at in program.whole:
                 registers[at] = given[at][block]
             for at in program.broadcast:
-                axes = zip(block[-given[at].ndim :], given[at].shape, strict=True)
-                registers[at] = given[at][tuple([cut if n > 1 else _WHOLE for cut, n in axes])]
+                registers[at] = broadcast_block(given[at], block)
         for call, arguments in calls:
             call(*arguments(registers))
+
+
+def broadcast_block(x: Array, block: Block) -> Array:
+    """The part of an operand that is broadcast against this block."""
+    axes = zip(block[-x.ndim :], x.shape, strict=True)
+    return x[tuple([cut if n > 1 else _WHOLE for cut, n in axes])]
 
 
 def update(

@@ -20,7 +20,15 @@ from afield_core.spec import Array, Shape, Spec
 from afield_service.backends.aliasing import may_overlap_itself
 from afield_service.backends.device import HOST
 from afield_service.backends.resident import fetched
-from afield_service.worker.kernels import fusion, histogram, masks, reduction, scatter, tiles
+from afield_service.worker.kernels import (
+    fusion,
+    histogram,
+    masks,
+    reduction,
+    scatter,
+    tiles,
+    transforms,
+)
 from afield_service.worker.ops.allocation import predict_bytes
 from afield_service.worker.ops.definition import Definition
 from afield_service.worker.ops.kernel_env import KernelEnv
@@ -87,6 +95,12 @@ def choose(
     if op is products.MATMUL:
         x1, x2 = operands
         return Strategy(lambda: tiles.matmul(x1, x2, env), needs_thread=True)
+    if (
+        op in transforms.OPS
+        and arrays
+        and (run := transforms.in_blocks(definition, arrays[0], env))
+    ):
+        return Strategy(run, needs_thread=True)
     if is_reduction:
         in_blocks = reduction.Reduction(definition, arrays[0], env)
         if in_blocks.filler:

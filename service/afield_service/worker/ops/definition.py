@@ -11,6 +11,7 @@ from afield_core.errors import CancelledError, ProtocolError
 from afield_core.failure import Failure
 from afield_core.op import Effect, Family, Op
 from afield_core.ops import indexing, stateful
+from afield_core.ops.reductions import ALL, ANY, COUNT_NONZERO, MAX, MEAN, MIN, SUM
 from afield_proto import limits
 from afield_proto.encoding import codec
 from afield_proto.v1 import stream_pb2 as pb
@@ -28,6 +29,7 @@ _WORTHWHILE_NS_PER_BYTE = 3
 _CHEAP_CHAINS_TRIED = 2
 # Nothing is known of how long a plugin's kernel may block, so it never counts as short.
 _PLUGIN_NS = 1e9
+_IN_ONE_PASS = (ALL, ANY, COUNT_NONZERO, MAX, MEAN, MIN, SUM)
 
 
 class OpSummary:
@@ -103,6 +105,9 @@ class Definition(OpSummary):
         self.select_target: Callable[..., Any] | None = None
         if op is indexing.SETITEM and device is HOST and _is_basic(self.attributes.get("pattern")):
             self.select_target = device.kernel(indexing.SLICE, self.attributes)
+        # Whether it is a reduction in blocks, which a chain can work out as they are needed.
+        is_long = device is HOST and self.cost_ns >= settings.step_s * 1e9
+        self.ends_a_chain = is_long and op in _IN_ONE_PASS and self.words == 3
         self.element_ns = math.inf if callable(op.cost) else op.cost
         # Skipping it does nothing but fail its one result.
         self.only_computes = self.role == pb.Definition.COMPUTES and self.results == 1
