@@ -6,7 +6,7 @@ LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hash
 
 .PHONY: setup demo check lint reference protos check-protos check-deploy lock cluster cluster-down
 .PHONY: test test-scripts test-deploy test-slow test-page test-ray test-torch test-published
-.PHONY: test-remote test-grpc test-conda test-lower-bounds test-newest-grpcio test-containers
+.PHONY: test-remote test-spread test-grpc test-conda test-lower-bounds test-newest-grpcio test-containers
 .PHONY: bench chart bench-ssh bench-load bench-distance bench-scaling bench-programs bench-statements
 .PHONY: bench-spread
 
@@ -62,9 +62,15 @@ test-grpc: setup
 	AFIELD_TEST_TRANSPORT=grpc $(BIN)/pytest tests/client/array tests/client/connect \
 	tests/client/dispatch tests/client/distributed tests/client/runtime tests/client/variable \
 	tests/client/namespace/test_against_numpy.py tests/client/user_code/test_py_function.py \
-	tests/faults tests/protos/transports tests/service/coordinator tests/service/worker \
+	tests/client/spread/test_promises.py tests/faults tests/protos/transports tests/service/coordinator tests/service/worker \
 	tests/service/status/test_closing.py --ignore tests/faults/test_simulation.py
 	AFIELD_TEST_TRANSPORT=grpc $(BIN)/pytest -m script tests/client/runtime/test_interrupts.py
+
+# Comparisons with NumPy and checks of gradients again, with every tensor in pieces on three workers.
+test-spread: setup
+	AFIELD_TEST_SPREAD=1 $(BIN)/pytest tests/client/namespace/test_against_numpy.py \
+	tests/client/namespace/test_standard_answers.py tests/client/array/test_numpy_habits.py \
+	tests/client/array/test_lost_writes.py tests/client/autodiff/test_rules.py
 
 test-scripts: setup
 	$(BIN)/pytest -m script

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 import afield as af
@@ -6,7 +8,9 @@ from contexts import as_default, out_of_sight
 
 @pytest.fixture(scope="package")
 def three_workers():
-    with af.connect(workers=3, threads=1) as context, out_of_sight(context):
+    ray, backend = os.environ.get("AFIELD_TEST_RAY"), os.environ.get("AFIELD_TEST_BACKEND")
+    options = {"ray": ray, "ray_cpus": ray and 0.5, "backend": backend}
+    with af.connect(workers=3, threads=1, **options) as context, out_of_sight(context):
         yield context
 
 

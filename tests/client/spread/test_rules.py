@@ -1,6 +1,7 @@
 """What runs on pieces, and what gathers."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +9,10 @@ import pytest
 import afield as af
 import afield.numpy as anp
 from afield._spread import moving
+from afield._spread.rules import RULES
+from afield_core import ops
+from afield_core.op import Family
+from afield_core.ops.rules.spreading import spreading_of
 from differential.agreement import assert_same
 from differential.snippets import lines
 
@@ -176,3 +181,33 @@ def test_the_same_program_gives_the_same_bits_each_time(group):
     x = af.random.default_rng(0).normal(size=(5000, 6)).astype("f4")
     runs = {(x.sum().item(), x.std().item(), (x.T @ x).tobytes()) for _ in range(10)}
     assert len(runs) == 1
+
+
+def test_the_manuals_table_agrees_with_the_records():
+    manual = (Path(__file__).parents[3] / "docs/spread.md").read_text()
+    rows = re.findall(r"^\| (Never|If|Always)\b[^|]*\|(.*)\|$", manual, re.MULTILINE)
+    listed = {name: when for when, row in rows for name in re.findall(r"`([\w.]+)`", row)}
+    table, unlisted = ops.table(), set()
+    for name, when in listed.items():
+        if op := table.get(name) or table.get(f"numpy.{name}"):
+            labels, rule, _ = spreading_of(op)
+            assert bool(labels or rule) == (when != "Always"), name
+        else:
+            assert name == "asarray"
+    for name, op in table.items():
+        labels, rule, _ = spreading_of(op)
+        is_covered = op.family is Family.ELEMENTWISE or rule == "draw"
+        is_internal = op.is_stateful or op.on_variables
+        if not (is_covered or is_internal or name.removeprefix("numpy.") in listed):
+            assert not (name.startswith("numpy.") and (labels or rule)), name
+            unlisted.add(name)
+    # These have no function of their own, or no operand that could be spread.
+    assert {name for name in unlisted if not name.startswith("numpy.")} == {
+        *("check_float_errors", "cofactors", "layout", "reshape_without_copy", "scatter_add"),
+        *("nn.cross_entropy_slope", "nn.overlap_add", "nn.windows", "shares_memory"),
+        *("fftfreq", "rfftfreq", "random.advance", "random.permutation"),
+    }
+
+
+def test_the_records_name_exactly_the_rules_that_there_are():
+    assert {spreading_of(op).rule for op in ops.table().values()} == {None, *RULES}
