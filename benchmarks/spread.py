@@ -21,6 +21,8 @@ LEAST_SPEED_ON_TWO_WORKERS = 1.4
 MOST_COST_OF_A_PIECE = 2
 CLIENT_OPS = {"elementwise": lambda x: x + x, "sum": lambda x: x.sum()}
 PIECE_LENGTH, OPS_IN_A_ROUND = 32, 32_000
+# The programs that queue their work without a read.
+CANCELLED, CALLS_BEFORE_A_CANCEL, MOST_CANCEL_MS = ("stencil", "svd", "fft", "matmul"), 2, 100
 
 
 def verdict(ratio, least=None, most=None):
@@ -166,8 +168,33 @@ def client_costs(options):
     return rows
 
 
+def cancels(options):
+    """From a cancel amid the work until every worker has answered a small op."""
+    rows = {}
+    with af.connect(workers=2, threads=1, spread=True) as ctx:
+        for name in CANCELLED:
+            workload, times_ms = WORKLOADS[name], []
+            inputs = [af.asarray(x) for x in workload.inputs(options.scale)]
+            for turn in range(2 * options.rounds):
+                fresh = [x.copy().wait() for x in inputs]
+                with af.CancellationManager() as manager:
+                    for _ in range(CALLS_BEFORE_A_CANCEL):
+                        workload.program(af, *fresh)
+                time.sleep(0.03 + 0.017 * turn)
+                started = time.perf_counter()
+                manager.cancel()
+                for answer in [af.zeros(1, device=device) for device in ctx.devices]:
+                    answer.wait()
+                times_ms.append(1000 * (time.perf_counter() - started))
+            rows[workload.label] = {
+                "median, ms": statistics.median(times_ms),
+                "worst, ms": max(times_ms),
+            } | verdict(max(times_ms), most=MOST_CANCEL_MS)
+    return rows
+
+
 def parse_options():
-    names = [*WORKLOADS, *estimators.FITS, "client"]
+    names = [*WORKLOADS, *estimators.FITS, "cancel", "client"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--workloads", nargs="+", choices=names, default=names, metavar="NAME", help="%(choices)s"
@@ -198,6 +225,8 @@ def main():
     rows = {name: against_one_worker(name, options) for name in fits}
     size = f"{estimators.ROWS:,} x {estimators.COLUMNS}"
     show(f"Fits of {size} on one and on two one-thread workers, {setting}", rows)
+    if "cancel" in options.workloads:
+        show("From a cancel until both workers answer", cancels(options))
     if "client" in options.workloads:
         show(
             f"The client's CPU time with {options.workers} workers, {setting}",

@@ -20,7 +20,7 @@ from afield_core.spec import Spec
 from afield_core.units import format_size
 
 # With more for each device, a result is cut anew.
-_MOST_PIECES = 4
+MOST_PIECES = 4
 
 
 @dataclass(slots=True)
@@ -89,7 +89,7 @@ def settled(x: Handle, spec: Spec, group: DeviceGroup, *, may_spread: bool = Tru
     if x.dtype != spec.dtype:
         pieces = [apply(ASTYPE, piece, dtype=spec.dtype) for piece in pieces]
     if may_spread and is_large(spec.nbytes, group) and spec.size > 1:
-        if axis is None or len(pieces) > _MOST_PIECES * len(group._devices):
+        if axis is None or len(pieces) > MOST_PIECES * len(group._devices):
             whole, axis = joined(pieces, axis, group), cutting.best_axis(spec.shape, group)
             cuts = cutting.shares(spec.shape[axis], group)
             pieces = moving.parts(whole, axis, cuts, is_fresh=True)

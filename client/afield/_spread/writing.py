@@ -61,6 +61,11 @@ def queue(
             plan.after()
 
 
+def fill(target: Tensor, value: Tensor) -> None:
+    """Assign to part of a piece that is being built. If that is skipped, the piece stays failed."""
+    queueing.enqueue(queueing.plan(SETITEM, [target, value], ALL, is_joint=True), [target, value])
+
+
 def may_overlap(x: SpreadTensor, source: Any) -> bool:
     if not isinstance(source, Handle) or source._storage is None:
         return source is x

@@ -164,3 +164,15 @@ def test_no_worker_needs_much_more_than_its_share():
             anp.sort(x, None).wait()
         assert x.sum().item() == pytest.approx(0, abs=1e5)
         context.sync()
+
+
+def test_a_factor_whose_block_has_failed_never_reads_as_zeros(trio, group):
+    a, b, c = trio.devices
+    with af.device(None):
+        pieces = [
+            af.eye(9, 2, device=a),
+            af.eye(9, 2, device=b) * failing(b),
+            af.eye(9, 2, device=c),
+        ]
+    q = af.linalg.qr(af.from_pieces(pieces)).Q
+    assert_all_of_it_fails(q[:, 0], IndexError)

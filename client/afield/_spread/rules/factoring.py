@@ -6,7 +6,7 @@ those rows and on the inner products of the rest, so that small matrix has LAPAC
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,9 @@ import numpy as np
 from afield import _standard as xp
 from afield._array.tensor import Tensor
 from afield._beyond import linalg
-from afield._spread import cutting, moving
+from afield._spread import cutting, moving, writing
 from afield._spread.call import Call, Rule
-from afield._spread.tensor import axis_of, joined
+from afield._spread.tensor import Cut, axis_of, joined
 from afield_core.ops.linalg import decompositions
 from afield_proto.limits import MiB
 
@@ -27,52 +27,60 @@ _TALLNESS = 16
 
 
 class _Reduced:
-    """A tall matrix as `Q @ stack`, where Q is block diagonal and `stack` has few rows."""
+    """A tall matrix as `Q @ stack`, where Q is block diagonal and `stack` has few rows.
+
+    Q's blocks lie in a tensor of the matrix's shape, which `expanded` overwrites. So a worker needs
+    room for just one more of its share.
+    """
 
     def __init__(self, x: Tensor, call: Call, *, keeps_q: bool) -> None:
         self._group, columns = call.group, x.shape[1]
         self._cuts = cutting.aligned([(x, 0)], len(x), call.group)
-        rows = max(
-            _BLOCK_BYTES // (columns * x.itemsize), columns * max(_TALLNESS, len(self._cuts))
-        )
-        # For each piece and each of its blocks: Q, or None for a unit matrix, and the rows of R.
-        self._factors: list[list[tuple[Tensor | None, int]]] = []
+        tallness = max(_TALLNESS, len(self._cuts))
+        rows = max(_BLOCK_BYTES // (columns * x.itemsize), columns * tallness)
+        self._blocks = [_blocks(cut, columns, rows) for cut in self._cuts]
+        self._pieces: list[Tensor] = []
         stacks = []
-        for part, cut in zip(moving.parts(x, 0, self._cuts), self._cuts, strict=True):
-            factors, triangles = [], []
-            for block in _blocks(part, max(columns - cut.start, 0), rows):
-                q, r = linalg.qr(block) if len(block) > columns else (None, block)
-                factors.append((q if keeps_q else None, len(r)))
+        for part, blocks in zip(moving.parts(x, 0, self._cuts), self._blocks, strict=True):
+            if keeps_q:
+                self._pieces.append(xp.zeros(part.shape, x.dtype, device=part.device))
+            triangles = []
+            for block in blocks:
+                q, r = linalg.qr(part[block]) if _is_tall(block, columns) else (None, part[block])
                 triangles.append(r)
-            self._factors.append(factors)
+                if keeps_q and q is not None:
+                    writing.fill(self._pieces[-1][block], q)
             stacks.append(moving.concat(triangles, 0))
+        self._heights = list(map(len, stacks))
         self.stack = moving.collected(stacks, 0, call.group)
 
     def expanded(self, small: Tensor) -> Tensor:
-        """`Q @ small`. It frees Q as it goes."""
-        cuts, start = [], 0
-        for factors, cut in zip(self._factors, self._cuts, strict=True):
-            cuts.append(
-                cut._replace(start=start, stop=(start := start + sum(n for _, n in factors)))
-            )
-        pieces = []
-        for part, factors in zip(moving.parts(small, 0, cuts), self._factors, strict=True):
-            blocks, start = [], 0
-            while factors:
-                q, count = factors.pop(0)
-                rows = part[start : (start := start + count)]
-                blocks.append(rows if q is None else q @ rows)
-            pieces.append(moving.concat(blocks, 0))
-        return joined(pieces, 0, self._group)
+        """`Q @ small`, for a matrix of the stack's shape."""
+        bounds = itertools.pairwise(itertools.accumulate(self._heights, initial=0))
+        cuts = [Cut(*ends, cut.device) for ends, cut in zip(bounds, self._cuts, strict=True)]
+        columns = small.shape[1]
+        for part, piece, blocks in zip(
+            moving.parts(small, 0, cuts), self._pieces, self._blocks, strict=True
+        ):
+            start = 0
+            for block in blocks:
+                q = piece[block]
+                rows = part[start : (start := start + min(len(q), columns))]
+                writing.fill(q, q @ rows if _is_tall(block, columns) else rows)
+        return joined(self._pieces, 0, self._group)
 
 
-def _blocks(part: Tensor, kept: int, rows: int) -> Iterator[Tensor]:
-    """Its first `kept` rows, and then the rest in blocks of about `rows`."""
-    if kept:
-        yield part[:kept]
-    if (left := len(part) - kept) > 0:
-        rows = -(-left // max(left // rows, 1))
-        yield from (part[start : start + rows] for start in range(kept, len(part), rows))
+def _blocks(cut: Cut, columns: int, rows: int) -> list[slice]:
+    """Those of a piece: what it has of the matrix's first rows, and then about `rows` each."""
+    kept = min(max(columns - cut.start, 0), cut.length)
+    count = max((cut.length - kept) // rows, 1)
+    bounds = [0, *(kept + (cut.length - kept) * n // count for n in range(count + 1))]
+    return [slice(start, stop) for start, stop in itertools.pairwise(bounds) if start < stop]
+
+
+def _is_tall(block: slice, columns: int) -> bool:
+    """If not, it goes into the stack as it is."""
+    return bool(block.stop - block.start > columns)
 
 
 def _floating(x: Any, call: Call) -> Tensor:

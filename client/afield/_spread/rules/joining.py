@@ -13,7 +13,7 @@ from afield._array.tensor import Tensor
 from afield._dispatch import apply, as_tensor
 from afield._dispatch.handle import Handle
 from afield._spread import cutting, moving
-from afield._spread.call import Call, Rule
+from afield._spread.call import MOST_PIECES, Call, Rule
 from afield._spread.rules.reshaping import in_c_order
 from afield._spread.tensor import along, axis_of, held, joined
 from afield_core.ops.linalg import einsum
@@ -56,7 +56,7 @@ def _chained(pieces: Sequence[Tensor], axis: int, call: Call) -> Tensor:
         load[piece.device] = load.get(piece.device, 0) + piece.shape[axis]
     length, count = call.spec.shape[axis], len(call.group._devices)
     is_fair = max(load.values()) <= 1.5 * length / count and load.keys() <= {*call.group._devices}
-    if is_fair and len(pieces) <= 2 * count:
+    if is_fair and len(pieces) <= MOST_PIECES * count:
         return joined([xp.astype(piece, dtype) for piece in pieces], axis, call.group)
     whole = joined([xp.astype(piece, dtype, copy=False) for piece in pieces], axis, call.group)
     return moving.recut(whole, axis, cutting.shares(length, call.group), call.group)
