@@ -148,6 +148,11 @@ test-torch: .venv-torch/ready
 	tests/client/autodiff/test_tape.py tests/client/autodiff/test_rules.py tests/client/nn/test_layers.py \
 	tests/client/numpy
 
+# The same tests, with every tensor of `ctx` on a GPU. It fails where there is none.
+.PHONY: test-cuda
+test-cuda:
+	AFIELD_TEST_DEVICE=cuda:0 $(MAKE) test-torch
+
 .venv-torch/published: .venv-torch/ready requirements/published.txt
 	.venv-torch/bin/python $(INSTALL) -r requirements/published.txt
 	touch $@

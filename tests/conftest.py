@@ -1,5 +1,6 @@
 import os
 import signal
+from pathlib import Path
 
 # A background job ignores Ctrl-C, and so would every process that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -39,13 +40,37 @@ def the_users_warm_cluster_is_out_of_sight(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def shared_context():
+def path_to_test_backends(tmp_path_factory):
+    """With this PYTHONPATH, a worker finds the tests' own backends by their entry points."""
+    metadata = tmp_path_factory.mktemp("site") / "afield_test_backends-1.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: afield-test-backends\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(
+        "[afield.backends]\n"
+        "boxes = boxes:devices\n"
+        "twins = torch_twins:devices\n"
+        "one = torch_one:devices\n"
+        "nothing = builtins:list\n"
+        "broken = a_module_that_is_not_installed:devices [fast]\n"
+    )
+    plugins = Path(__file__).parent / "service" / "backends" / "plugins"
+    return os.pathsep.join([str(metadata.parent), str(plugins)])
+
+
+@pytest.fixture(scope="session")
+def shared_context(path_to_test_backends):
     ray, backend = os.environ.get("AFIELD_TEST_RAY"), os.environ.get("AFIELD_TEST_BACKEND")
     is_spread = bool(os.environ.get("AFIELD_TEST_SPREAD"))
-    options = {"workers": 2 + is_spread, "spread": is_spread, "ray": ray, "backend": backend}
-    with af.connect(**options) as context, out_of_sight(context):
-        # `make test-spread`: every tensor with two elements is in pieces.
-        context._session.spread_above *= not is_spread
+    with pytest.MonkeyPatch.context() as patch:
+        # `make test-cuda`: each worker has this device of PyTorch's, and no other.
+        if os.environ.get("AFIELD_TEST_DEVICE"):
+            patch.setenv("PYTHONPATH", path_to_test_backends, prepend=os.pathsep)
+            backend = "one"
+        context = af.connect(workers=2 + is_spread, spread=is_spread, ray=ray, backend=backend)
+    if is_spread:
+        # `make test-spread`: every tensor of two elements or more is in pieces.
+        context._session.spread_above = 0
+    with context, out_of_sight(context):
         yield context
 
 

@@ -12,7 +12,7 @@ from daemons import afield, free_address
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("pytorch", "no backend 'pytorch'.* boxes, broken, nothing, numpy, torch, twins"),
+        ("pytorch", "no backend 'pytorch'.* boxes, broken, nothing, numpy, one, torch, twins"),
         ("nothing", "must list devices"),
         ("broken", r"a_module_that_is_not_installed.* 'afield-test-backends\[fast\]'"),
     ],
@@ -40,3 +40,8 @@ def test_without_pytorch_a_worker_names_the_extra():
 def test_a_running_cluster_keeps_its_own_backend(ctx):
     with pytest.raises(ValueError, match="start the workers of a running cluster with --backend"):
         af.connect(str(ctx.address), backend="torch")
+
+
+@pytest.mark.skipif("AFIELD_TEST_DEVICE" not in os.environ, reason="no device is asked for")
+def test_the_suite_runs_on_the_device_that_is_asked_for(ctx):
+    assert [device.kind for device in ctx.devices] == [os.environ["AFIELD_TEST_DEVICE"]] * 2
