@@ -210,6 +210,19 @@ def test_a_long_sort_is_stable_among_zeros_and_nans(device, descending):
     assert compare(device, table()["argsort"], [x], attributes)
 
 
+def computed(device, name, *operands, **attributes):
+    placed = [device.place(x) if isinstance(x, np.ndarray) else x for x in operands]
+    [result] = device.kernel(table()[name], attributes)(*placed)
+    return result.fetch()
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_a_determinant_overflows_only_where_numpys_does(device, dtype):
+    for diagonal in ([1e200, 1e200, 1e-200, 1e-200], [1e-200, 1e-200, 1e200, 1e200], [1e200] * 4):
+        x = np.diag(diagonal).astype(dtype)
+        np.testing.assert_allclose(computed(device, "det", x), np.linalg.det(x), rtol=1e-12)
+
+
 def test_an_einsum_multiplies_an_infinity_by_zero(device):
     operands = [np.array([0.0, 1.0]), np.array([np.inf])]
     compare(device, table()["einsum"], operands, {"subscripts": "i,j->j", "optimize": False})

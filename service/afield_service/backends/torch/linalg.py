@@ -82,6 +82,12 @@ def _solve(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return torch.linalg.solve(a.expand(*stack, -1, -1), b.expand(*stack, -1, -1))
 
 
+def _det(x: torch.Tensor) -> torch.Tensor:
+    """From logarithms, as in NumPy. PyTorch's product of the pivots may overflow on the way."""
+    sign, logarithm = torch.linalg.slogdet(x)
+    return sign * logarithm.exp()
+
+
 def _cholesky(x: torch.Tensor, *, upper: bool) -> torch.Tensor:
     """It reads one triangle, and of the diagonal the real part, on every device."""
     below = (x.mH if upper else x).tril(-1)
@@ -117,7 +123,7 @@ KERNELS: dict[str, Kernel] = {
     "vecdot": _vecdot,
     "einsum": _einsum,
     "cholesky": _of_matrices(_cholesky),
-    "det": _of_matrices(torch.linalg.det),
+    "det": _of_matrices(_det),
     "eigvalsh": _of_matrices(torch.linalg.eigvalsh),
     "inv": _of_matrices(torch.linalg.inv),
     "slogdet": _of_matrices(torch.linalg.slogdet),
