@@ -216,6 +216,20 @@ def computed(device, name, *operands, **attributes):
     return result.fetch()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("count", [41, 49, 1000])
+def test_equal_whole_numbers_are_their_own_mean_and_have_no_spread(device, dtype, count):
+    values, rows = np.arange(60, dtype=dtype), {"axis": 1, "keepdims": False}
+    x = np.repeat(values[:, None], count, 1)
+    np.testing.assert_array_equal(computed(device, "mean", x, **rows), values, strict=True)
+    for name in ("var", "std"):
+        assert not computed(device, name, x, correction=0, **rows).any()
+    either_side = np.hstack([x, -x])
+    np.testing.assert_array_equal(
+        computed(device, "std", either_side, correction=0, **rows), values
+    )
+
+
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
 def test_a_determinant_overflows_only_where_numpys_does(device, dtype):
     for diagonal in ([1e200, 1e200, 1e-200, 1e-200], [1e-200, 1e-200, 1e200, 1e200], [1e200] * 4):

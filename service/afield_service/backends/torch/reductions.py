@@ -37,6 +37,16 @@ def _widened(values: torch.Tensor) -> torch.Tensor:
     return values.float() if values.dtype == torch.float16 else values
 
 
+def _divided(totals: torch.Tensor, count: float) -> torch.Tensor:
+    """CUDA multiplies by the reciprocal of a host's number, also in its own `mean`."""
+    return totals / totals.new_full((), count)
+
+
+def _mean(values: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
+    count = math.prod(values.shape[each] for each in axes)
+    return _divided(_widened(values).sum(axes, keepdim=True), count)
+
+
 def _position(function: Callable[..., torch.Tensor]) -> Kernel:
     def kernel(call: TorchCall, x: Any, *, axis: Axes, keepdims: bool) -> torch.Tensor:
         values = call.numbers(x, kinds="biuf")
@@ -58,8 +68,8 @@ def _var(
     freedom = math.prod(x.shape[each] for each in axes) - correction
     require(freedom > 0 and dtype is None and x.dtype.kind != "c")
     values = call.numbers(x, summing_type(call.dtype), "f")
-    centred = values - values.mean(axes, keepdim=True)
-    return ((centred * centred).sum(axes) / freedom).reshape(call.shape)
+    centred = values - _mean(values, axes)
+    return _divided((centred * centred).sum(axes), freedom).reshape(call.shape)
 
 
 def _vector_norm(call: TorchCall, x: Any, *, axis: Axes, keepdims: bool, ord: Any) -> torch.Tensor:
@@ -108,7 +118,7 @@ KERNELS: dict[str, Kernel] = {
     "cumulative_prod": _cumulative(torch.cumprod, 1),
     "cumulative_sum": _cumulative(torch.cumsum, 0),
     "max": _reduction(torch.amax, "biuf"),
-    "mean": _reduction(lambda x, axes: _widened(x).mean(axes), "f"),
+    "mean": _reduction(_mean, "f"),
     "min": _reduction(torch.amin, "biuf"),
     "prod": _reduction(lambda x, axes: _rows(_widened(x), axes).prod(-1), "iuf"),
     "sort": _sort,
