@@ -105,11 +105,6 @@ class Function:
         arguments = list(tensors.values())
         device = ambient.device or placement.of_largest(arguments)
         signature = (device, *key)
-        if DeviceGroup in (type(device), *[type(x.device) for x in arguments]) or (
-            self._on_group and signature in self._on_group
-        ):
-            args, kwargs = trees.flatten((args, kwargs))[1].unflatten(leaves)
-            return self._fn(*args, **kwargs)
         changed = None
         for cached in (candidates := self._programs.get(signature, ())):
             if failed := next(cached.guards.failures(self._fn, leaves), None):
@@ -121,8 +116,15 @@ class Function:
                 self._unsettled.discard(signature)
             self._traces_in_a_row = 0
             return cached.nest(cached.program.call(arguments, uploaded))
-        self._count_trace(device, changed)
         nesting = trees.flatten((args, kwargs))[1]
+        devices = device, *(x.device for x in arguments)
+        if DeviceGroup in map(type, devices) or signature in self._on_group:
+            for place in uploaded:
+                # The caller would not see a write to it.
+                arguments[place]._set_spec(arguments[place]._spec._replace(readonly=True))
+            args, kwargs = nesting.unflatten(leaves)
+            return self._fn(*args, **kwargs)
+        self._count_trace(device, changed)
         try:
             program, nest = self._trace(signature, leaves, nesting, tensors, device)
         except MeetsGroup:

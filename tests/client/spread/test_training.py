@@ -43,6 +43,11 @@ def test_a_traced_function_that_meets_a_spread_tensor_runs_op_by_op(trio):
     assert [weighted(af.asarray(w)).item() for w in (1.0, 2.0)] == [15, 30]
 
 
+def test_a_function_on_a_group_refuses_a_write_to_a_numpy_argument(group):
+    with pytest.raises(ValueError, match="read-only"):
+        af.function(lambda x: x.fill(1))(np.zeros(3))
+
+
 def test_a_gradient_passes_through_pieces_and_from_pieces(trio):
     parts = af.shard(np.arange(6.0), trio.devices)
     with af.GradientTape() as tape:
