@@ -109,11 +109,13 @@ def multi_dot(arrays: Sequence[Operand]) -> Tensor:
         costs = [(best(start, n)[0] + best(n, stop)[0] + outer * lengths[n], n) for n in cuts]
         return min(costs, default=(0, 0))
 
-    def product(start: int, stop: int) -> Tensor:
+    # This refers to itself, so it must not keep the tensors too.
+    def product(factors: list[Tensor], start: int, stop: int) -> Tensor:
         cut = best(start, stop)[1]
-        return product(start, cut) @ product(cut, stop) if cut else parts[start]
+        return product(factors, start, cut) @ product(factors, cut, stop) if cut else factors[start]
 
-    return product(0, len(parts))[0 if is_row else slice(None), 0 if is_column else slice(None)]
+    whole = product(parts, 0, len(parts))
+    return whole[0 if is_row else slice(None), 0 if is_column else slice(None)]
 
 
 def tensorinv(a: Operand, ind: int = 2) -> Tensor:

@@ -1,6 +1,7 @@
 """Spread tensors in files and pickles, and with the calls that need a tensor on one worker."""
 
 import copy
+import gc
 import json
 import pickle
 import tracemalloc
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import afield as af
+import afield.numpy as anp
 from afield._io.checkpoint import layout
 
 VALUES = np.arange(120.0).reshape(4, 5, 6)
@@ -52,6 +54,19 @@ def test_nothing_is_restored_if_a_tensor_does_not_fit(group, tmp_path):
         with pytest.raises(ValueError, match=f"{why}.*Nothing was assigned"):
             af.load(path, into=[x, other])
     assert not x.any()
+
+
+def test_a_save_and_a_multi_dot_leave_no_tensor_for_the_collector(trio, tmp_path):
+    gc.collect()
+    gc.disable()
+    try:
+        before, x = trio.stats().live_tensors, af.spread(np.eye(6))
+        af.save(tmp_path / "x.safetensors", {"x": x})
+        anp.linalg.multi_dot([x, x, x])
+        del x
+        assert trio.stats().live_tensors == before
+    finally:
+        gc.enable()
 
 
 def test_a_checkpoint_may_be_larger_than_any_worker(tmp_path, monkeypatch):

@@ -48,42 +48,40 @@ class Metadata(NamedTuple):
 
 
 def flatten(tree: Any) -> FlatTree:
-    arrays: dict[str, Any] = {}
-    generators: dict[str, Any] = {}
-    leaves: dict[Path, Any] = {}
-    names: dict[int, str] = {}
+    flat = FlatTree(None, {}, {}, {})
+    return flat._replace(structure=_describe(tree, (), flat, {}))
 
-    def enter(table: dict[str, Any], name: str, node: Any) -> str:
-        while name in table or name == METADATA:
-            name += CLASH_SUFFIX
-        table[name] = node
-        return name
 
-    def describe(node: Any, path: Path) -> Any:
-        if hasattr(node, "dtype") and hasattr(node, "shape"):
-            leaves[path] = node
-            return {"tensor": enter(arrays, joined(path), node)}
-        if is_generator(node):
-            leaves[path] = node
-            # One that stands in two places comes back as one, or both would draw the same numbers.
-            if id(node) not in names:
-                names[id(node)] = enter(generators, joined(path) if path else "generator", node)
-            return {"generator": names[id(node)]}
-        if isinstance(node, _PLAIN):
-            return {"value": node}
-        if isinstance(node, Mapping):
-            keys = [_key(key, path) for key in node]
-            return {"dict": [[key, describe(node[key], (*path, key))] for key in keys]}
-        if isinstance(node, list | tuple):
-            items = [describe(item, (*path, index)) for index, item in enumerate(node)]
-            return {"list" if isinstance(node, list) else "tuple": items}
-        raise TypeError(
-            f"a checkpoint cannot hold the {type(node).__name__} at {where(path)}. It holds "
-            "tensors, variables, arrays, generators from default_rng, real numbers, text and "
-            "None, in dicts, lists and tuples."
-        )
+def _enter(table: dict[str, Any], name: str, node: Any) -> str:
+    while name in table or name == METADATA:
+        name += CLASH_SUFFIX
+    table[name] = node
+    return name
 
-    return FlatTree(describe(tree, ()), arrays, generators, leaves)
+
+def _describe(node: Any, path: Path, flat: FlatTree, names: dict[int, str]) -> Any:
+    if hasattr(node, "dtype") and hasattr(node, "shape"):
+        flat.leaves[path] = node
+        return {"tensor": _enter(flat.arrays, joined(path), node)}
+    if is_generator(node):
+        flat.leaves[path] = node
+        # One that stands in two places comes back as one, or both would draw the same numbers.
+        if id(node) not in names:
+            names[id(node)] = _enter(flat.generators, joined(path) if path else "generator", node)
+        return {"generator": names[id(node)]}
+    if isinstance(node, _PLAIN):
+        return {"value": node}
+    if isinstance(node, Mapping):
+        keys = [_key(key, path) for key in node]
+        return {"dict": [[key, _describe(node[key], (*path, key), flat, names)] for key in keys]}
+    if isinstance(node, list | tuple):
+        items = [_describe(item, (*path, index), flat, names) for index, item in enumerate(node)]
+        return {"list" if isinstance(node, list) else "tuple": items}
+    raise TypeError(
+        f"a checkpoint cannot hold the {type(node).__name__} at {where(path)}. It holds "
+        "tensors, variables, arrays, generators from default_rng, real numbers, text and "
+        "None, in dicts, lists and tuples."
+    )
 
 
 def _key(key: Any, path: Path) -> Any:
