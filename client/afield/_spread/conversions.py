@@ -55,7 +55,7 @@ def spread(x: Operand, group: DeviceGroup | None = None, axis: SupportsIndex = 0
     if not source.ndim:
         raise ValueError("a 0-d tensor has no axis to be spread along")
     axis = normalize_axis_index(integer(axis), source.ndim)
-    cuts = cutting.even(source.shape[axis], group._devices)
+    cuts = cutting.even(source.shape[axis], cutting.members(group))
     with unseen():
         if isinstance(source, Handle):
             placement.require_one_context([source.device, group])
@@ -144,6 +144,7 @@ def pieces_of(x: Tensor) -> list[Tensor]:
 def _tell(op: Op, operands: list[Any], results: list[Any], **attributes: Any) -> None:
     if lost_gradients.open_tapes:
         lost_gradients.check_op(op, operands, results, calling_site())
+    if ambient_state.current.get().tapes:
         tell_tapes(op, operands, attributes, results, calling_site())
 
 

@@ -17,12 +17,13 @@ from afield._array.tensor import Tensor
 from afield._autodiff.graph import registered_rules
 from afield._dispatch import placement, planning, transfer
 from afield._dispatch.call_site import calling_site
+from afield._dispatch.recording import Event
 from afield._runtime import ambient_state
 from afield._runtime.device import Device, DeviceGroup
 from afield._runtime.waiting import next_id
 from afield._tracing.guards.values import SCALARS, is_compared_by_parts
 from afield._tracing.program import Program
-from afield._tracing.trace import MeetsGroup, Trace
+from afield._tracing.trace import Trace
 from afield._variable.variable import Variable
 from afield_core.errors import TracingError
 
@@ -35,6 +36,20 @@ _WARN_AFTER_TRACES = 5
 
 class RetracingWarning(RuntimeWarning):
     """An `af.function` is traced again on every call."""
+
+
+class _GroupFinder:
+    """Hears of a call's ops as a tape does."""
+
+    has_found = False
+
+    def record(self, event: Event) -> None:
+        self.look_at([*event.operands, *event.results])
+
+    def look_at(self, values: list[Any]) -> None:
+        self.has_found |= any(
+            isinstance(x, Tensor) and type(x.device) is DeviceGroup for x in values
+        )
 
 
 class _CachedTrace(NamedTuple):
@@ -73,8 +88,8 @@ class Function:
         self._last_gone: str | None = None
         # The signatures whose last trace was not kept, for a second one to be made.
         self._unsettled: set[Hashable] = set()
-        # Those with which it has met a group, and so runs op by op.
-        self._on_group: set[Hashable] = set()
+        # By signature, in a context that has groups: whether it uses one, and so runs op by op.
+        self._uses_group: dict[Hashable, bool] = {}
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -118,18 +133,23 @@ class Function:
             return cached.nest(cached.program.call(arguments, uploaded))
         nesting = trees.flatten((args, kwargs))[1]
         devices = device, *(x.device for x in arguments)
-        if DeviceGroup in map(type, devices) or signature in self._on_group:
+        uses_group = DeviceGroup in map(type, devices) or self._uses_group.get(signature)
+        # A trace that met a group would have to run the Python again, with its draws and counts.
+        is_trial = uses_group is None and device._session.failures.has_pieces and not candidates
+        if uses_group or is_trial:
             for place in uploaded:
                 # The caller would not see a write to it.
                 arguments[place]._set_spec(arguments[place]._spec._replace(readonly=True))
             args, kwargs = nesting.unflatten(leaves)
-            return self._fn(*args, **kwargs)
+            if uses_group:
+                return self._fn(*args, **kwargs)
+            with ambient_state.changed(tapes=(*ambient.tapes, finder := _GroupFinder())):
+                result = self._fn(*args, **kwargs)
+            finder.look_at(trees.flatten(result)[0])
+            planning.remember(self._uses_group, signature, finder.has_found)
+            return result
         self._count_trace(device, changed)
-        try:
-            program, nest = self._trace(signature, leaves, nesting, tensors, device)
-        except MeetsGroup:
-            self._on_group.add(signature)
-            return self(*args, **kwargs)
+        program, nest = self._trace(signature, leaves, nesting, tensors, device)
         return nest(program.call(arguments, uploaded))
 
     def forget(self, session: object) -> None:

@@ -30,10 +30,6 @@ if TYPE_CHECKING:
     from afield._variable.variable import Variable
 
 
-class MeetsGroup(BaseException):
-    """Ends a trace that has met a group, whose ops no one worker can run."""
-
-
 class Traced(Tensor):
     """A tensor that has a shape and a dtype, and no values until its function is called."""
 
@@ -154,7 +150,10 @@ class Trace:
         return results if inference.is_several else results[0]
 
     def meet_group(self) -> NoReturn:
-        raise MeetsGroup
+        raise TracingError(
+            "this af.function was being traced for one worker when it met a group. Pass it a "
+            "tensor that is on the group, or call it in `with af.device(group):`."
+        )
 
     def request_device(self, device: Device | None) -> None:
         """An op or an upload names this device, which the function then has to run on."""

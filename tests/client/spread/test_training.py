@@ -43,6 +43,30 @@ def test_a_traced_function_that_meets_a_spread_tensor_runs_op_by_op(trio):
     assert [weighted(af.asarray(w)).item() for w in (1.0, 2.0)] == [15, 30]
 
 
+def test_the_python_of_a_function_that_meets_a_group_runs_once_for_each_call(trio):
+    x, rng = af.spread(np.ones(6)), np.random.default_rng(0)
+    drawn = af.function(lambda: rng.random() * x.max())
+    assert [drawn().item() for _ in range(3)] == np.random.default_rng(0).random(3).tolist()
+
+
+def test_a_function_that_uses_no_group_is_still_traced(trio):
+    af.spread(np.ones(6))
+    doubled, one = af.function(lambda w: w * 2), af.ones(1)
+    assert [doubled(one).item() for _ in range(2)] == [2, 2]
+    assert len(doubled._programs) == 1
+
+
+def test_a_trace_that_meets_a_group_after_all_says_what_to_do(trio):
+    x, use = af.spread(np.ones(6)), {"x": False}
+    step = af.function(lambda w: w * x.sum() if use["x"] else w * 2)
+    assert step(af.ones(1)).item() == 2
+    use["x"] = True
+    with pytest.raises(af.TracingError, match="Pass it a tensor that is on the group"):
+        step(af.ones(1))
+    with af.device(trio.group):
+        assert step(af.ones(1)).item() == 6
+
+
 def test_a_function_on_a_group_refuses_a_write_to_a_numpy_argument(group):
     with pytest.raises(ValueError, match="read-only"):
         af.function(lambda x: x.fill(1))(np.zeros(3))
