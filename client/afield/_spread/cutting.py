@@ -31,6 +31,12 @@ def even(length: int, devices: Sequence[Device], unit: int = 1) -> list[Cut]:
     return list(map(Cut, bounds, bounds[1:], devices))
 
 
+def divided(cut: Cut, count: int) -> list[Cut]:
+    """On its own device."""
+    parts = even(cut.length, [cut.device] * count)
+    return [Cut(cut.start + start, cut.start + stop, device) for start, stop, device in parts]
+
+
 def shares(length: int, group: DeviceGroup, unit: int = 1) -> list[Cut]:
     return [cut for cut in even(length, members(group), unit) if cut.length]
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -14,6 +16,8 @@ from afield._spread.tensor import Cut, along, axis_of, joined
 from afield_core.op import Labels, Term
 from afield_core.ops.rules.spreading import spreading_of
 from afield_core.spec import Spec
+
+_ROUNDS = 4
 
 
 def by_labels(call: Call) -> Any:
@@ -34,10 +38,25 @@ def by_labels(call: Call) -> Any:
     label = min(ordered, key=lambda label: _cost(call, labels, label, lengths[label]))
     axes = [_axis(x, term, label) for x, term in zip(call.operands, labels.operands, strict=True)]
     cuts = _cuts(call, axes, lengths[label])
-    results = _on_pieces(call, labels, axes, cuts)
     if label not in labels.results:
-        return moving.summed(results.pop(), call.group)
+        totals: list[Tensor] = []
+        for some in _rounds(call, axes, cuts):
+            totals.append(moving.summed(_on_pieces(call, labels, axes, some).pop(), call.group))
+            totals[:] = [functools.reduce(operator.add, totals)]
+        return totals.pop()
+    results = _on_pieces(call, labels, axes, cuts)
     return [joined(pieces, labels.results.index(label), call.group) for pieces in results]
+
+
+def _rounds(call: Call, axes: Sequence[int | None], cuts: Sequence[Cut]) -> list[Sequence[Cut]]:
+    """An operand that has to be cut another way is summed over a part at a time."""
+    pairs = zip(call.operands, axes, strict=True)
+    recut = sum(
+        x.nbytes for x, axis in pairs if axis is not None and axis_of(x) not in (None, axis)
+    )
+    if recut <= moving.LITTLE_BYTES * len(cuts) or min(cut.length for cut in cuts) < _ROUNDS:
+        return [cuts]
+    return list(zip(*(cutting.divided(cut, _ROUNDS) for cut in cuts), strict=True))
 
 
 def _has_axes(x: Any) -> bool:

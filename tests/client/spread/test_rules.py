@@ -66,6 +66,7 @@ def run(code, library, convert):
 np.zeros((9, 2)), np.full((2, 20), w[0]), np.ones_like(x), np.full((41, 7), w), np.eye(9, 11, 2)
 np.arange(0.1, 30, 0.7), np.arange(40, -3, -3), np.arange(1, 9, 0.1, dtype="f4"), np.tril(x, -3)
 np.linspace(0.1, 7, 23), np.linspace(-5, 5, 9, False), np.linspace(0, 9, 7, dtype=int), np.triu(x.T)
+np.linspace(w, 1, 9), np.linspace(0, w.astype('f4'), 8, False), np.linspace(ties, 1, 5, dtype=int)
 rng.normal(size=(3001, 3)), rng.random((2, 5000)), rng.integers(7, size=9001, dtype="i4")
 rng.random(9)
 rng.uniform(w, 9, (2000, 7)), rng.poisson(abs(x)), rng.normal(x[:2], 1), rng.choice(9, 9000)
@@ -88,6 +89,7 @@ np.cov(x.T, fweights=labels), np.cov(z.T, aweights=abs(v), ddof=2), np.unwrap(9 
 np.unique_values(ties).sum(), np.sort(np.partition(x, 3, 0)[:3], 0), (x > 2).any(where=y > 0)
 x.cumsum(0), x.cumsum(), x.cumprod(0), ties.cumsum(1), np.cumulative_sum(v, include_initial=True)
 x[3:30:4, ::-2], x.T, x[-2], x[None, :, 2], x.reshape(41, 7, 1), cube.reshape(10, 16), x.ravel()
+cube.T.reshape(2, 80), cube.T.reshape(1, 2, 20, 4), cube.prod((2, 0)), np.nanprod(holed, 0)
 cube.reshape(8, 20), x.T.reshape(-1), square.diagonal(1), square.trace(), np.flip(z).imag
 x[5:30] = y[:25]; y[::2, 1] = 0; x[-1] = w; x += y; y[3:] *= v[3:, None]; x, y
 x[1:] = x[:-1]; y[:-1] += y[1:]; v[::-1] = v; square[...] = square.T; x, y, v, square

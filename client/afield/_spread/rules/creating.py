@@ -16,6 +16,8 @@ from afield._spread.tensor import Cut, axis_of, joined
 from afield._spread.writing import broadcast_axis
 from afield_core.ops.rules.inference import with_length
 
+_BLOCKS = 32
+
 
 def _fill(call: Call) -> Any:
     shape = call.spec.shape
@@ -57,6 +59,13 @@ def _by_position(
     """`special` is a position whose value NumPy does not work out, and that value."""
 
     def piece(cut: Cut) -> Tensor:
+        # The positions take more room than narrow values do.
+        is_narrow = call.spec.dtype.itemsize < 8 and cut.length * 8 > moving.LITTLE_BYTES
+        if is_narrow:
+            return moving.concat([*map(block, cutting.divided(cut, _BLOCKS))], 0)
+        return block(cut)
+
+    def block(cut: Cut) -> Tensor:
         values = values_at(xp.arange(cut.start, cut.stop, device=cut.device))
         values = xp.astype(values, call.spec.dtype, copy=False)
         place, value = special
@@ -86,8 +95,10 @@ def _arange(call: Call) -> Any:
 def _linspace(call: Call) -> Any:
     """With NumPy's own steps, for its last bits."""
     (start, stop), (num, dtype) = call.operands, (call.spec.shape[0], call.spec.dtype)
-    if num < 2 or any(np.ndim(x) for x in call.operands):
+    if num < 2:
         return NotImplemented
+    if any(np.ndim(x) for x in call.operands):
+        return _between_arrays(call)
     start, stop = (
         x if scalar_key(x) is not None else np.array(x.tolist(), x.dtype) for x in call.operands
     )
@@ -104,6 +115,21 @@ def _linspace(call: Call) -> Any:
         return xp.floor(values) if dtype.kind in "iu" else values
 
     return _by_position(call, values_at, (num - 1 if endpoint else -1, last))
+
+
+def _between_arrays(call: Call) -> Any:
+    """`linspace` from and to arrays, along a new first axis."""
+    (num, *rest), dtype, endpoint = call.spec.shape, call.spec.dtype, call.attributes["endpoint"]
+    working = np.result_type(*(getattr(x, "dtype", x) for x in call.operands), 1.0)
+    start, stop = (xp.asarray(x, working, device=call.group) for x in call.operands)
+    positions = xp.arange(num, device=call.group).reshape(-1, *[1] * len(rest))
+    with np.errstate(all="ignore"):
+        counts = xp.astype(positions, working)
+        delta, parts = stop - start, num - endpoint
+        step = delta / parts
+        values = (counts / parts * delta if xp.any(step == 0) else counts * step) + start
+        values = xp.where(positions == num - 1, stop, values) if endpoint else values
+        return xp.astype(xp.floor(values) if dtype.kind in "iu" else values, dtype, copy=False)
 
 
 RULES: dict[str, Rule] = {

@@ -12,6 +12,7 @@ from afield._dispatch import apply_many
 from afield._spread import cutting, moving
 from afield._spread.call import Call, Rule
 from afield._spread.tensor import along, joined
+from afield._spread.writing import broadcast_axis
 from afield_core.ops import random as ops
 from afield_core.ops.rules.inference import with_length
 from afield_core.spec import Shape
@@ -46,7 +47,7 @@ def _draw(call: Call) -> Any:
     cuts = cutting.shares(size[axis], call.group)
     cores = _CORES.get(call.op) or (0,) * len(parameters)
     columns = [
-        moving.parts(x, _own_axis(x, core, rank, axis), cuts)
+        moving.parts(x, broadcast_axis(x, rank + core, axis), cuts)
         for x, core in zip(parameters, cores, strict=False)
     ]
     source = call.attributes.get("source", _CAN_JUMP[0])
@@ -79,15 +80,9 @@ def _draw(call: Call) -> Any:
     return [joined(pieces, axis, call.group), state]
 
 
-def _own_axis(x: Any, core: int, rank: int, axis: int) -> int | None:
-    shape = x.shape if isinstance(x, Tensor | np.ndarray) else ()
-    own = axis - rank + len(shape) - core
-    return own if own >= 0 and shape[own] != 1 else None
-
-
 def _in_row(x: Any, core: int, rank: int, row: Shape) -> Any:
     for axis, place in enumerate(row):
-        if (own := _own_axis(x, core, rank, axis)) is not None:
+        if (own := broadcast_axis(x, rank + core, axis)) is not None:
             x = x[along(own, place, place + 1)]
     return x
 

@@ -122,13 +122,17 @@ def _select(call: Call) -> Any:
     return selection.placed(_picked(view, *selection.positions(), call.group))
 
 
-def _chunks(
+def _shared_out(
     indices: Sequence[Any], shape: Shape, axis: int, group: DeviceGroup, *more: Any
 ) -> list[Cut]:
     """How the picks are shared out. `more` are values with the same first axes."""
     pairs = [(each, broadcast_axis(each, len(shape), axis)) for each in indices]
     pairs += [(each, axis) for each in more]
     return cutting.aligned([(x, own) for x, own in pairs if own is not None], shape[axis], group)
+
+
+def _gathered(columns: Sequence[Sequence[Any]], pattern: ops.Pattern) -> list[Tensor]:
+    return [apply(ops.GATHER, *row, pattern=pattern) for row in zip(*columns, strict=True)]
 
 
 def _picked(x: Tensor, indices: list[Any], shape: Shape, group: DeviceGroup) -> Tensor:
@@ -140,14 +144,10 @@ def _picked(x: Tensor, indices: list[Any], shape: Shape, group: DeviceGroup) -> 
     if own is not None and own >= len(indices):
         cuts, axis = x._placed.cuts, own - len(indices) + len(shape)  # type: ignore[attr-defined]
         columns = [held(x), *(moving.parts(index, None, cuts) for index in indices)]
-        return joined(
-            [apply(ops.GATHER, *row, pattern=pattern) for row in zip(*columns, strict=True)],
-            axis,
-            group,
-        )
+        return joined(_gathered(columns, pattern), axis, group)
     axis = cutting.best_axis(shape, group)
     if is_large(nbytes, group) or any(axis_of(index) is not None for index in indices):
-        cuts = _chunks(indices, shape, axis, group)
+        cuts = _shared_out(indices, shape, axis, group)
     else:
         cuts = [Cut(0, shape[axis], cutting.members(group)[0])]
     if own is None and moving.is_little(x.nbytes, nbytes, group):
@@ -155,22 +155,16 @@ def _picked(x: Tensor, indices: list[Any], shape: Shape, group: DeviceGroup) -> 
         columns += [
             moving.parts(each, broadcast_axis(each, len(shape), axis), cuts) for each in indices
         ]
-        return joined(
-            [apply(ops.GATHER, *row, pattern=pattern) for row in zip(*columns, strict=True)],
-            axis,
-            group,
-        )
-    routes = routing.routes(x, indices, shape, axis, cuts)
-    arrived = moving.moved(
-        [
-            (apply(ops.GATHER, batch.piece, *batch.indices, pattern=pattern), route.cut.device)
-            for route in routes
-            for batch in route.batches
-        ]
-    )
+        return joined(_gathered(columns, pattern), axis, group)
     pieces = []
-    for route in routes:
-        rows = [arrived.pop(0) for _ in route.batches]
+    # One route at a time, since all the picks may come from one piece.
+    for route in routing.routes(x, indices, shape, axis, cuts):
+        rows = moving.moved(
+            [
+                (apply(ops.GATHER, batch.piece, *batch.indices, pattern=pattern), route.cut.device)
+                for batch in route.batches
+            ]
+        )
         if route.order is not None:
             rows = [moving.concat(rows, 0)]
             rows = [xp.take(rows.pop(), xp.argsort(route.order, stable=False), 0)]
@@ -273,8 +267,9 @@ def _picking_steps(selection: _Selection, values: Sequence[Any], call: Call) -> 
         ]
     # In C order, so that of two writes to one element the later one stays.
     axis = cutting.first_axis(shape)
-    cuts = _chunks(indices, shape, axis, call.group, *(x for x in values if np.ndim(x)))
-    if all(axis_of(x) is None for x in (*indices, *values)):
+    cuts = _shared_out(indices, shape, axis, call.group, *(x for x in values if np.ndim(x)))
+    is_few = moving.is_little(math.prod(shape + rest) * view.itemsize, 0, call.group)
+    if is_few and all(axis_of(x) is None for x in (*indices, *values)):
         cuts = [Cut(0, shape[axis], cutting.members(call.group)[0])]
     routes = routing.routes(view, indices, shape, axis, cuts)
     columns = [_routed(value, routes, shape, axis) for value in values]
@@ -337,7 +332,7 @@ def _add_up(
     value = selection.leading(value, len(shape))
     require_assignable(np.shape(value), shape + selection.rest)
     axis = cutting.best_axis(shape, group)
-    cuts = _chunks(indices, shape, axis, group, *([value] if np.ndim(value) else []))
+    cuts = _shared_out(indices, shape, axis, group, *([value] if np.ndim(value) else []))
     columns = [moving.parts(value, broadcast_axis(value, len(shape + selection.rest), axis), cuts)]
     columns += [
         moving.parts(each, broadcast_axis(each, len(shape), axis), cuts) for each in indices

@@ -24,7 +24,7 @@ from afield_core.ops.special.functions import LOGSUMEXP
 from afield_core.spec import Shape
 from afield_proto.limits import MiB
 
-# A piece's deviations from the mean are built in blocks, so that they take little memory.
+# What is as large as a piece and only a step on the way is built in blocks, to take little memory.
 _BLOCK_BYTES, _MOST_BLOCKS = 8 * MiB, 64
 
 
@@ -51,6 +51,11 @@ class _Reduction:
     def total(self, op: Op, pieces: Any, dtype: Any) -> Tensor:
         return self.combined(ops.SUM, self.partials(op, pieces, dtype=dtype), dtype=dtype)
 
+    def blocks(self, piece: Tensor, itemsize: int) -> list[Tensor]:
+        length = piece.shape[self.axis]
+        rows = -(-length // min(-(-piece.size * itemsize // _BLOCK_BYTES), _MOST_BLOCKS))
+        return [piece[along(self.axis, start, start + rows)] for start in range(0, length, rows)]
+
     def working_dtype(self, *, divides: bool = False) -> Any:
         dtype = self.options.get("dtype") or (self.x.dtype if divides else self.call.spec.dtype)
         if divides and dtype.kind in "biu" and not self.options.get("dtype"):
@@ -67,6 +72,22 @@ def _twice(second: Op | None = None) -> Callable[[_Reduction], Tensor]:
         return r.combined(r.call.op, partials, **options)
 
     return way
+
+
+def _product(r: _Reduction) -> Tensor:
+    """Each worker goes on from the one before: a piece's own product may overflow."""
+    if (dtype := r.working_dtype()).kind not in "fc":
+        return _twice(ops.PROD)(r)
+    axes = sorted(r.axes)
+    carried: list[Tensor] = []
+    for piece in r.x._pieces:
+        carried = moving.moved([(each, piece.device) for each in carried])
+        for block in r.blocks(piece, dtype.itemsize):
+            factors = xp.where(xp.isnan(block), 1, block) if _skips_nan(r) else block
+            factors = xp.moveaxis(xp.astype(factors, dtype, copy=False), axes, range(len(axes)))
+            rows = factors.reshape(-1, *factors.shape[len(axes) :])
+            carried = [xp.prod(moving.concat([*carried, rows], 0), axis=0, keepdims=True)]
+    return carried[0]
 
 
 def _skips_nan(r: _Reduction) -> bool:
@@ -92,9 +113,7 @@ def _variance(r: _Reduction) -> Tensor:
     mean = _mean(r, count)
     dtype, sums = np.zeros((), mean.dtype).real.dtype, []
     for piece, here in zip(r.x._pieces, moving.parts(mean, None, cuts), strict=True):
-        length = piece.shape[r.axis]
-        rows = -(-length // min(-(-piece.size * mean.itemsize // _BLOCK_BYTES), _MOST_BLOCKS))
-        blocks = [piece[along(r.axis, start, start + rows)] for start in range(0, length, rows)]
+        blocks = r.blocks(piece, mean.itemsize)
         each = [r.combined(ops.SUM, _squares(r, block, here), dtype=dtype) for block in blocks]
         sums.append(sum(each[1:], each[0]))
     squares = r.combined(ops.SUM, moving.collected(sums, r.axis, r.call.group), dtype=dtype)
@@ -143,10 +162,10 @@ def _position(extreme: Op, plain: Op, absent: float = 0) -> Callable[..., Tensor
 
 
 _WAYS: dict[Op, Callable[[_Reduction], Tensor]] = {
-    **dict.fromkeys((ops.ALL, ops.ANY, ops.MAX, ops.MIN, ops.PROD, ops.SUM), _twice()),
+    **dict.fromkeys((ops.ALL, ops.ANY, ops.MAX, ops.MIN, ops.SUM), _twice()),
     **dict.fromkeys((statistics.NANMAX, statistics.NANMIN, VECTOR_NORM, LOGSUMEXP), _twice()),
     **dict.fromkeys((ops.COUNT_NONZERO, statistics.NANSUM), _twice(ops.SUM)),
-    statistics.NANPROD: _twice(ops.PROD),
+    **dict.fromkeys((ops.PROD, statistics.NANPROD), _product),
     **dict.fromkeys((ops.MEAN, statistics.NANMEAN), _mean),
     **dict.fromkeys((ops.STD, ops.VAR, statistics.NANSTD, statistics.NANVAR), _variance),
     ops.ARGMAX: _position(ops.MAX, ops.ARGMAX),

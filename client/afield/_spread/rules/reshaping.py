@@ -10,11 +10,11 @@ from afield import _standard as xp
 from afield._array.tensor import Tensor
 from afield._dispatch import apply
 from afield._spread import cutting, moving, queueing
-from afield._spread.call import Call, Rule, settled
+from afield._spread.call import Call, Rule, is_large, settled
 from afield._spread.memory import Stride
 from afield._spread.ordering import byte_strides
 from afield._spread.rules.viewing import STILL, Copy, View, is_contiguous
-from afield._spread.tensor import SpreadTensor, axis_of, held, joined
+from afield._spread.tensor import Cut, SpreadTensor, axis_of, held, joined
 from afield_core.failure import Failure
 from afield_core.ops import views
 from afield_core.ops.layout import SHARES_MEMORY
@@ -106,7 +106,7 @@ def _cut_anew(x: SpreadTensor, shape: Shape, call: Call) -> bool:
         return False
     inner, row = math.prod(x.shape[axis + 1 :]), math.prod(shape[cutting.first_axis(shape) + 1 :])
     cuts = cutting.shares(x.shape[axis], call.group, row // math.gcd(row, inner))
-    if not moving.is_little(x.nbytes * cuts[0].length / x.shape[axis] / 2, x.nbytes, call.group):
+    if not moving.is_little(x.nbytes * cuts[0].length / x.shape[axis] / 1.5, x.nbytes, call.group):
         return False
     x._audit()
     moved = moving.recut(x, axis, cuts, call.group)
@@ -137,6 +137,9 @@ def _copied(x: Tensor, shape: Shape, call: Call) -> Tensor:
         is_heavy = not moving.is_little(x.nbytes, 0, call.group)
         x = joined(moving.parts(x, first, cuts), first, call.group) if is_heavy else x
     flat, axis = joined(in_c_order(x, call), 0, call.group), cutting.first_axis(shape)
+    best = cutting.best_axis(shape, call.group) if shape else axis
+    if best != axis and math.prod(shape[:best]) <= _FEW_ROWS and is_large(x.nbytes, call.group):
+        return _across_rows(flat, shape, best, call)
     row = math.prod(shape[axis + 1 :])
     cuts = cutting.shares(x.size, call.group, row)
     pieces = [
@@ -144,6 +147,17 @@ def _copied(x: Tensor, shape: Shape, call: Call) -> Tensor:
         for part in moving.parts(flat, 0, cuts, is_fresh=True)
     ]
     return joined(pieces, axis if shape else None, call.group)
+
+
+def _across_rows(flat: Tensor, shape: Shape, axis: int, call: Call) -> Tensor:
+    """For a shape with fewer rows than there are devices."""
+    inner, pieces = math.prod(shape[axis + 1 :]), []
+    for start, stop, device in cutting.shares(shape[axis], call.group):
+        rows = range(0, flat.size, shape[axis] * inner)
+        runs = [Cut(row + start * inner, row + stop * inner, device) for row in rows]
+        piece = moving.concat(moving.parts(flat, 0, runs), 0)
+        pieces.append(piece.reshape(with_length(shape, axis, stop - start)))
+    return joined(pieces, axis, call.group)
 
 
 RULES: dict[str, Rule] = {"reshape": _reshape}

@@ -49,7 +49,9 @@ def routes(
     own, pieces = axis_of(x) or 0, held(x)
     starts = np.cumsum([0, *(piece.shape[own] for piece in pieces)])
     shapes = [with_length(shape, axis, cut.length) for cut in cuts]
-    chunks = zip(*[_chunks(index, shape, axis, cuts, indices) for index in indices], strict=True)
+    chunks = zip(
+        *[_index_parts(index, shape, axis, cuts, indices) for index in indices], strict=True
+    )
     sortings = [
         _sorted(chunk, each, x.shape, own, starts)
         for chunk, each in zip(chunks, shapes, strict=True)
@@ -73,7 +75,7 @@ def routes(
     return found
 
 
-def _chunks(
+def _index_parts(
     index: Any, shape: Shape, axis: int, cuts: Sequence[Cut], others: Sequence[Any]
 ) -> list[Any]:
     own = broadcast_axis(index, len(shape), axis)
