@@ -12,7 +12,6 @@ from typing import Any
 from afield import _standard as xp
 from afield._array.tensor import Tensor
 from afield._connect.kept_entries import (
-    UNAUDITED,
     Adoption,
     Describer,
     Item,
@@ -25,6 +24,7 @@ from afield._runtime import ambient_state, waiting
 from afield._runtime.session import Session
 from afield._runtime.stream.entries import Instruction
 from afield._runtime.stream.worker_stream import WorkerStream
+from afield._spread.memory import UNAUDITED
 from afield._spread.tensor import SpreadTensor, unseen
 from afield_core import awake
 from afield_core.errors import AfieldError, TracingError, WorkerLostError, WrongContextError
@@ -286,13 +286,13 @@ def _is_replaced(entry: pb.KeptTensor, item: Item) -> bool:
 
 
 def _audit(items: Iterable[Item]) -> bool:
-    """Only this client can tell a write that was skipped on all pieces, and so has done no harm.
+    """The next client may not get all pieces of a write, and so could not tell that none has run.
 
     True if any tensor may have lost a write.
     """
     give_up_at, is_any_due = awake.now() + _AUDITING_S, False
     for memory in {x.tensor._own_memory() for x in items if type(x.tensor) is SpreadTensor}:
-        if memory.writes and memory._epoch not in (UNAUDITED, memory._failures.epoch):
+        if memory.is_due and memory._epoch != UNAUDITED:
             is_any_due = True
             with contextlib.suppress(TimeoutError, AfieldError):
                 memory.audit(max(give_up_at - awake.now(), 0.001))

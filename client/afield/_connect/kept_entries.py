@@ -28,8 +28,6 @@ from afield_proto.encoding import codec
 from afield_proto.v1 import stream_pb2 as pb
 
 _VARIABLE_FIELDS: tuple[Any, ...] = "name", "container"
-# The epoch of an adopted memory until its first use.
-UNAUDITED = -1
 
 
 class Item(NamedTuple):
@@ -279,9 +277,7 @@ class Adoption:
         memory, tally = Memory(owner, self._session.failures), Tally(memory_id)
         # Other keys may hold its pieces.
         memory.is_shared = True
-        # Its writes are not known, so its first use audits it, and any that was skipped fails it.
-        memory.writes.append([(), 1])
-        memory._epoch = UNAUDITED
+        memory.distrust()
         Tallies.of(memory).own[0] = tally
         return memory, tally
 

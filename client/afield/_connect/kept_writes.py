@@ -58,7 +58,8 @@ class Tallies:
             tally.is_outdated = True
             before += tally.rise(is_whole=False)
         # A write to one piece arrives whole or not at all.
-        for tally in self.own.values() if len(write) > 1 else ():
+        parts = sum(type(entry) is list for _, entry in write)
+        for tally in self.own.values() if parts > 1 else ():
             if not tally.is_outdated:
                 before += tally.rise(is_whole=False)
                 after += tally.rise(is_whole=True)

@@ -56,7 +56,15 @@ class CancelScope(Cancellable):
         self._first_failure: tuple[Failure, ContextFailures] | None = None
         # One for each `with` block that is open on it or on a descendant.
         self._open_blocks: list[None] = []
+        # Whether its cancel may leave a spread tensor in need of repair.
+        self._is_watched = False
         self._link(parent, timeout_s)
+
+    def watch_cancel(self) -> None:
+        """Have a cancel of its ops raise the epoch of their context."""
+        if not self._is_watched:
+            for scope in self.lineage():
+                scope._is_watched = True
 
     def enter_block(self) -> None:
         for scope in self.lineage():
@@ -69,7 +77,10 @@ class CancelScope(Cancellable):
                 # So that `wait` does not wait for whatever is issued after the block.
                 scope.open_streams.clear()
                 for stream in scope._streams.keys() - scope._syncs.keys():
-                    scope._syncs[stream] = stream.ask(pb.SYNC, flush=False)
+                    sync = scope._syncs[stream] = stream.ask(pb.SYNC, flush=False)
+                    if scope._fail_fast or scope._deadline is not None:
+                        # It must stop its ops on other workers, even if the program drops it.
+                        sync.listeners.append([scope].clear)
 
     def attach(self, stream: WorkerStream) -> None:
         """Prepare to issue on this stream. A cancel either finds it here, or raises here."""
@@ -94,7 +105,7 @@ class CancelScope(Cancellable):
         self.open_streams.clear()
         streams = list(self._streams)
         for context in {stream.scopes for stream in streams}:
-            context._failures.epoch += 1
+            context._failures.epoch += self._is_watched
             context.send_cancel(self, [stream for stream in streams if stream.scopes is context])
 
     def wait_for_ops(self, timeout_s: float | None) -> None:

@@ -84,7 +84,7 @@ def _write(plans: list[Plan], operands: Sequence[Any], columns: list[Any]) -> An
         return NotImplemented
     storage = storage_of(x)
     storage.note_write(next_id(), plans[0].site)
-    writing.queue(x._own_memory(), plans, x._pieces, [*zip(*columns, strict=False)])
+    writing.queue(x._own_memory(), plans, [*zip(*columns, strict=False)])
     storage.written_at = next_id()
     return []
 

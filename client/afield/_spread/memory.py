@@ -6,7 +6,6 @@ poisoned, and after any failure or cancel the client audits them before it uses 
 
 from __future__ import annotations
 
-import collections
 import math
 import operator
 import threading
@@ -27,6 +26,7 @@ from afield._runtime.waiting import Request
 from afield._spread import queueing
 from afield_core.ops.layout import LAYOUT
 from afield_core.spec import Shape
+from afield_proto.shares import SHARE_MODULUS
 from afield_proto.v1 import stream_pb2 as pb
 
 if TYPE_CHECKING:
@@ -35,14 +35,14 @@ if TYPE_CHECKING:
 # A step between elements: so many of those along this axis of the memory's owner, or so many BYTES.
 Stride: TypeAlias = tuple[int, int]
 BYTES = -1
-# Of runs of writes to the same pieces. If more were skipped, the tensor counts as lost.
-_LOGGED_RUNS = 4096
+# An epoch that never comes.
+UNAUDITED = -1
 
 
 class Memory:
     """The memory that NumPy would have for a spread tensor and its views.
 
-    Threads queue writes and make audits under `lock`, so that neither comes amid the other.
+    Threads queue writes and end audits under `lock`. None waits with it.
     """
 
     def __init__(self, owner: Tensor, failures: ContextFailures) -> None:
@@ -53,8 +53,8 @@ class Memory:
         # Whether tensors that are not among `views` may reach it.
         self.is_shared = False
         self.lock = threading.RLock()
-        # Since the last audit: the storages of each write's parts, and how often it came in a row.
-        self.writes: collections.deque[list[Any]] = collections.deque(maxlen=_LOGGED_RUNS)
+        # Counts its writes and the verdicts on them. The second is what the last audit covered.
+        self._changes = self._audited = 0
         # For a tensor that is kept: adds to the entries of each write, as that is queued.
         self.on_write: Callable[[list[Any]], list[Any]] | None = None
         self._failures, self._epoch = failures, failures.epoch
@@ -67,7 +67,10 @@ class Memory:
             self.order = tuple(range(len(self.shape)))
             return
         piece = max(pieces, key=lambda each: (not each._placed.stream.failure, each.size))
-        stream, layout = piece._placed.stream, apply(LAYOUT, piece)
+        stream = piece._placed.stream
+        # A view is made whatever is cancelled.
+        with ambient_state.changed(scope=stream.scopes.uncancellable, device=None, tapes=()):
+            layout = apply(LAYOUT, piece)
         self.order = stream, stream.ask(pb.READ, layout._id, flush=False, is_counted=False)
 
     def bytes_of(self, stride: Stride) -> int:
@@ -88,52 +91,53 @@ class Memory:
             order = self.order = order_of(request.outcome[4:] if is_told else [0] * len(self.shape))
         return order  # type: ignore[no-any-return]
 
-    def note_write(self, targets: Iterable[Tensor]) -> None:
-        storages = tuple(map(storage_of, targets))
-        if not self.writes:
+    def note_write(self) -> None:
+        if self._changes == self._audited:
             self._epoch = self._failures.epoch
-        if self.writes and self.writes[-1][0] == storages:
-            self.writes[-1][1] += 1
-        else:
-            self.writes.append([storages, 1])
+        self._changes += 1
+
+    def distrust(self) -> None:
+        """For one that another client has written: its first use audits it."""
+        self._changes, self._epoch = self._changes + 1, UNAUDITED
+
+    @property
+    def is_due(self) -> bool:
+        return self._changes != self._audited and self._epoch != self._failures.epoch
 
     def audit_if_due(self) -> None:
-        if self.writes and self._epoch != self._failures.epoch:
+        if self.is_due:
             self.audit()
 
     def audit(self, timeout_s: float | None = None) -> None:
         """Wait for its writes. If one has run on only some pieces, fail them all."""
-        with self.lock:
-            if not self.writes:
-                return
-            epoch = self._failures.epoch
+        while self._changes != self._audited:
+            with self.lock:
+                changes, epoch = self._changes, self._failures.epoch
             held = {storage_of(x): x for view in list(self.views.values()) for x in view._pieces}
-            # No read can show a mix with what is lost.
-            held = {key: x for key, x in held.items() if not x._placed.stream.failure}
-            answers = queueing.outcomes_of(pb.AUDIT, [*held.values()], timeout_s)
-            told = {k: x for k, x in zip(held, answers, strict=True) if type(x) is pb.LostWrites}
-            harmed = [held[key] for key, x in told.items() if x.skipped or x.is_broken]
-            if harmed and not self._is_whole(told):
-                _fail([held[key] for key in told], harmed[0])
-            elif any(each.is_raised for each in told.values()):
-                _settle([(piece, 0) for piece in harmed])
-            elif harmed:
-                # The old values come back once the program has had the error.
-                self._epoch = epoch
-                return
-            self.writes.clear()
+            pieces = [x for x in held.values() if not x._placed.stream.failure]
+            answers = zip(pieces, queueing.outcomes_of(pb.AUDIT, pieces, timeout_s), strict=True)
+            told = [(x, answer) for x, answer in answers if type(answer) is pb.LostWrites]
+            with self.lock:
+                if not any(answer.are_any for _, answer in told):
+                    self._audited, self._epoch = changes, epoch
+                    return
+                # Else another thread has changed it meanwhile, and the answers are out of date.
+                if changes == self._changes:
+                    self._epoch = epoch
+                    self._judge(told)
+                    return
 
-    def _is_whole(self, told: dict[Storage, pb.LostWrites]) -> bool:
-        """Whether the skipped parts are all those of the latest writes, and no others."""
-        left = {key: each.skipped for key, each in told.items()}
-        for storages, count in reversed(self.writes):
-            parts = collections.Counter(each for each in storages if each in left)
-            times = min([count, *(left[key] // each for key, each in parts.items())])
-            for key, each in parts.items():
-                left[key] -= times * each
-            if times < count:
-                break
-        return not (any(left.values()) or any(each.is_broken for each in told.values()))
+    def _judge(self, told: Sequence[tuple[Tensor, pb.LostWrites]]) -> None:
+        pieces, answers = zip(*told, strict=True)
+        harmed = [piece for piece, answer in told if answer.are_any]
+        if any(x.is_broken for x in answers) or sum(x.shares for x in answers) % SHARE_MODULUS:
+            _fail(pieces, harmed[0])
+        elif any(answer.is_raised for answer in answers):
+            _settle([(piece, 0) for piece in harmed])
+        else:
+            # The old values come back once the program has had the error.
+            return
+        self._audited = self._changes = self._changes + 1
 
 
 def order_of(strides: Sequence[int]) -> Shape:

@@ -70,6 +70,8 @@ class Mirror:
     # None if it is read-only, or a view of a mirror.
     inverse: Inverse | None
     taken_at: int
+    # The context's, when it was taken. A cancel or a failure since may have hit the copy.
+    epoch: int
     # The latest, which all handles of it come to hold.
     taken: SpreadTensor | None = None
 
@@ -143,11 +145,14 @@ class SpreadTensor(Tensor):
         if mirror := self._mirror:
             mirror.source._refresh()
             storage = mirror.source._storage
-            if storage and max(storage.written_at, storage.touched_at) > mirror.taken_at:
+            scopes, epoch = self._placed.stream.scopes, self._placed.stream.failures.epoch
+            is_stale = storage and max(storage.written_at, storage.touched_at) > mirror.taken_at
+            if is_stale or epoch != mirror.epoch:
+                scopes.in_force().watch_cancel()
                 taken_at = waiting.next_id()
                 with unseen():
                     mirror.taken, mirror.inverse = mirror.take()
-                mirror.taken_at = taken_at
+                mirror.taken_at, mirror.epoch = taken_at, epoch
             if mirror.taken is not None and mirror.taken._pieces is not self._pieces:
                 self._hold(mirror.taken)
         elif self._memory:

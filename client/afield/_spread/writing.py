@@ -11,13 +11,15 @@ from afield._array.tensor import Tensor
 from afield._dispatch import apply, float_errors, transfer
 from afield._dispatch.handle import Handle
 from afield._dispatch.planning import Plan
-from afield._runtime.stream.entries import Entry
+from afield._runtime.stream.entries import Entry, Instruction
 from afield._runtime.stream.worker_stream import WorkerStream
 from afield._spread import cutting, moving, queueing
 from afield._spread.memory import Memory
 from afield._spread.tensor import Cut, SpreadTensor, axis_of
 from afield_core.op import Op
 from afield_core.ops.indexing import SETITEM
+from afield_proto.shares import new_shares
+from afield_proto.v1 import stream_pb2 as pb
 
 ALL = {"pattern": (...,)}
 
@@ -40,30 +42,36 @@ def write(op: Op, x: SpreadTensor, steps: Sequence[Step], sources: Sequence[Any]
         queueing.plan(op, call, step.attributes, is_joint=True)
         for call, step in zip(calls, steps, strict=True)
     ]
-    queue(x._own_memory(), plans, [step.target for step in steps], [*map(queueing.ids_of, calls)])
+    queue(x._own_memory(), plans, [*map(queueing.ids_of, calls)])
     if error:
         # NumPy writes all the same, and then raises.
         raise error
 
 
-def queue(
-    memory: Memory, plans: Sequence[Plan], targets: Sequence[Tensor], ids: Sequence[Sequence[Any]]
-) -> None:
-    entries: list[tuple[WorkerStream, Entry]] = [
-        (plan.stream, [plan, *each, plan.stream.prepare()])
-        for plan, each in zip(plans, ids, strict=True)
-    ]
+def queue(memory: Memory, plans: Sequence[Plan], ids: Sequence[Sequence[Any]]) -> None:
+    entries: list[tuple[WorkerStream, Entry]] = []
+    for plan, each, share in zip(plans, ids, new_shares(len(plans)), strict=True):
+        entries += _part(plan, each, share)
+    if plans:
+        plans[0].stream.scopes.in_force().watch_cancel()
     with memory.lock:
-        memory.note_write(targets)
+        memory.note_write()
         transfer.put_together(memory.on_write(entries) if memory.on_write else entries)
     for plan in plans:
         if plan.after:
             plan.after()
 
 
+def _part(plan: Plan, ids: Sequence[Any], share: int) -> list[tuple[WorkerStream, Entry]]:
+    stream = plan.stream
+    return [(stream, Instruction((pb.JOINT, share))), (stream, [plan, *ids, stream.prepare()])]
+
+
 def fill(target: Tensor, value: Tensor) -> None:
     """Assign to part of a piece that is being built. If that is skipped, the piece stays failed."""
-    queueing.enqueue(queueing.plan(SETITEM, [target, value], ALL, is_joint=True), [target, value])
+    plan = queueing.plan(SETITEM, [target, value], ALL, is_joint=True)
+    # No other part has the share that would make up for this one.
+    transfer.put_together(_part(plan, [target._id, value._id], new_shares(2)[0]))
 
 
 def may_overlap(x: SpreadTensor, source: Any) -> bool:

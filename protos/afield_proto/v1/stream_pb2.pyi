@@ -47,6 +47,7 @@ class Opcode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     AUDIT: _ClassVar[Opcode]
     SETTLE: _ClassVar[Opcode]
     OVERTAKE: _ClassVar[Opcode]
+    JOINT: _ClassVar[Opcode]
     FIRST_SLOT: _ClassVar[Opcode]
 FRAME_KIND_UNSPECIFIED: FrameKind
 HELLO: FrameKind
@@ -81,6 +82,7 @@ ALIAS: Opcode
 AUDIT: Opcode
 SETTLE: Opcode
 OVERTAKE: Opcode
+JOINT: Opcode
 FIRST_SLOT: Opcode
 
 class Frame(_message.Message):
@@ -468,14 +470,16 @@ class Answer(_message.Message):
     def __init__(self, request: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., lost_writes: _Optional[_Union[LostWrites, _Mapping]] = ..., timeline: _Optional[_Union[Timeline, _Mapping]] = ..., skipping: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ...) -> None: ...
 
 class LostWrites(_message.Message):
-    __slots__ = ("skipped", "is_raised", "is_broken")
-    SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("are_any", "shares", "is_raised", "is_broken")
+    ARE_ANY_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
     IS_RAISED_FIELD_NUMBER: _ClassVar[int]
     IS_BROKEN_FIELD_NUMBER: _ClassVar[int]
-    skipped: int
+    are_any: bool
+    shares: int
     is_raised: bool
     is_broken: bool
-    def __init__(self, skipped: _Optional[int] = ..., is_raised: bool = ..., is_broken: bool = ...) -> None: ...
+    def __init__(self, are_any: bool = ..., shares: _Optional[int] = ..., is_raised: bool = ..., is_broken: bool = ...) -> None: ...
 
 class Activity(_message.Message):
     __slots__ = ("ops", "busy", "op", "site", "running_s", "arrived_bytes", "arriving_bytes")

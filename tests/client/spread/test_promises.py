@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -60,6 +61,138 @@ def test_a_write_that_is_cancelled_before_it_has_begun_leaves_the_old_values(tri
         x.sum().item()
     x += 1
     assert x.tolist() == [2] * 9
+
+
+def test_a_write_that_is_skipped_on_its_only_piece_costs_no_later_write_elsewhere(trio, group):
+    x, c = af.zeros(9), trio.devices[2]
+    with af.device(None):
+        value = failing(c).sum()
+    x[-1] = value
+    x[0] = 1
+    with pytest.raises(IndexError):
+        x.numpy()
+    assert x.tolist() == [1] + [0] * 8
+
+
+def test_a_cancelled_loop_over_slices_keeps_the_slices_that_it_has_written(trio, group):
+    x = af.zeros(9).wait()
+    first, second, _ = x.pieces
+    with (manager := held_up(trio.devices[2])):
+        for start in (0, 3, 6):
+            x[start : start + 3] = 1
+    assert first.tolist() == second.tolist() == [1] * 3
+    manager.cancel()
+    with pytest.raises(af.CancelledError):
+        x.numpy()
+    assert x.tolist() == [1] * 6 + [0] * 3
+
+
+def test_a_torn_write_through_another_tensor_of_the_same_pieces_is_not_lifted(trio, group):
+    x = af.zeros(9).wait()
+    pieces = x.pieces
+    other = af.from_pieces(pieces)
+    x[6:] = 0
+    with (manager := held_up(trio.devices[2])):
+        other += 1
+    assert pieces[0].tolist() == [1] * 3
+    manager.cancel()
+    assert_all_of_it_fails(x, af.CancelledError)
+    assert_all_of_it_fails(other, af.CancelledError)
+
+
+def test_a_view_that_outlives_its_tensor_does_not_hide_a_torn_write(trio, group):
+    x = af.zeros(9).wait()
+    first, last = x.pieces[0], x[6:]
+    with (manager := held_up(*trio.devices[1:])):
+        x += 1
+    assert first.tolist() == [1] * 3
+    manager.cancel()
+    del x
+    assert_all_of_it_fails(last, af.CancelledError)
+
+
+def test_any_number_of_skipped_writes_leaves_the_old_values(trio, group):
+    x = af.zeros(6).wait()
+    with (manager := held_up(*trio.devices)):
+        for _ in range(500):
+            x[:4] = 1
+            x[2:] = 2
+    manager.cancel()
+    with pytest.raises(af.CancelledError):
+        x.numpy()
+    assert x.tolist() == [0] * 6
+
+
+def test_a_piece_whose_tensor_is_gone_can_be_overwritten(trio, group):
+    x = af.zeros(9).wait()
+    last = x.pieces[2]
+    with (manager := held_up(*trio.devices)):
+        x += 1
+    manager.cancel()
+    del x
+    with pytest.raises(af.CancelledError):
+        last.numpy()
+    last[...] = 5
+    assert last.tolist() == [5] * 3
+
+
+@pytest.mark.parametrize("is_made_in_it", [False, True])
+def test_a_view_that_is_held_as_a_copy_outlives_a_cancel(trio, group, is_made_in_it):
+    x, windows = af.arange(9), anp.lib.stride_tricks.sliding_window_view
+    view = windows(x, 3)
+    x += 1
+    x.wait()
+    with (manager := held_up(*trio.devices)):
+        view = windows(x, 3) if is_made_in_it else view
+        view.sum()
+    manager.cancel()
+    assert view.tolist() == [[n, n + 1, n + 2] for n in range(1, 8)]
+
+
+def test_a_cancel_does_not_make_a_tensor_forget_its_order(trio, group):
+    values = np.asfortranarray(np.arange(36.0).reshape(6, 6))
+    x = af.asarray(values).wait()
+    with (manager := held_up(*trio.devices)):
+        x[1:]
+    manager.cancel()
+    assert (x.strides, x.ravel("K").tolist()) == (values.strides, values.ravel("K").tolist())
+
+
+def test_neither_another_cancel_nor_another_threads_read_holds_up_a_write(trio, group):
+    x = af.zeros(9).wait()
+    manager = held_up(trio.devices[2])
+    x += 1
+    with (other := af.CancellationManager()):
+        af.ones(3)
+    other.cancel()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            asked = len(trio.devices[2]._stream._pending)
+            read = pool.submit(x.numpy)
+            until(lambda: len(trio.devices[2]._stream._pending) > asked)
+            x += 1
+        finally:
+            manager.cancel()
+        read.result()
+    assert x.tolist() == [2] * 9
+
+
+def test_a_dropped_manager_that_fails_fast_still_stops_the_other_workers(trio):
+    a, b, _ = trio.devices
+    gate = held_up(a)
+    with af.CancellationManager(fail_fast=True):
+        failing(a)
+        with af.device(b):
+            minutes_of_work(products=500)
+    gate.cancel()
+    assert af.ones(2, device=b).tolist() == [1, 1]
+
+
+def test_a_product_overflows_only_where_numpys_does(group):
+    for values in ([0.0, 1, 1, 1e200, 1e200, 1e200], [1e-300, 1, 1e200, 1e200, 1, 2]):
+        for each in (np.array(values), np.stack([values, values], 1), np.array(values) + 0j):
+            assert anp.prod(af.asarray(each), 0).tolist() == np.prod(each, 0).tolist()
+            assert anp.nanprod(af.asarray(each), 0).tolist() == np.prod(each, 0).tolist()
 
 
 def test_a_write_that_fails_half_way_on_one_piece_fails_its_whole_target(group):
@@ -141,7 +274,7 @@ def test_after_a_workers_death_slices_that_lie_elsewhere_still_read(victim):
             MiB // 4 + 1,
         )
         assert (middle * 2)[-1].item() == MiB
-        assert len(af.ones(MiB).pieces) == 2
+        assert len(af.ones(MiB).pieces) == len(af.spread(np.ones(6)).wait().pieces) == 2
 
 
 @pytest.mark.script
@@ -154,7 +287,10 @@ def test_no_worker_needs_much_more_than_its_share():
     np.unique(x); np.histogram(x)[0]; x.reshape(-1, 96) + 1; np.median(x, 0); x[1:] + x[:-1]
     np.concatenate([x[::2], x[1::2]]); x.T.reshape(-1); x.argmax()
     x.reshape(3072, -1)[:, :3072] @ x.reshape(-1, 4096)[:, :1024]
-    af.grad(lambda x: (x * x).sum())(x); np.random.default_rng(0).random(x.shape)"""
+    af.grad(lambda x: (x * x).sum())(x); np.random.default_rng(0).random(x.shape)
+    x[np.arange(len(x)) // 4]; x.reshape(2, -1) * 2; np.arange(x.size * 4, dtype='i2'); x.prod(0)
+    [y := np.zeros(x.shape), y.__setitem__(np.arange(len(x)), x[:, :1])].pop(0)
+    np.linspace(x[0], x[1], len(x)); x.reshape(4, -1) @ x.reshape(4, -1).T"""
     with af.connect(workers=4, threads=1, spread=True, memory_limit="95MiB") as context:
         x = anp.random.default_rng(0).normal(size=(MiB // 4, 48))
         for code in codes.replace("\n", ";").split(";"):

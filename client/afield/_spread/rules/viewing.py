@@ -48,6 +48,7 @@ class Copy(NamedTuple):
 def view(call: Call, rule: Rule) -> Tensor:
     """A rule gives a `View`, a `Copy`, or the finished result."""
     x, taken_at = call.operands[0], next_id()
+    epoch = x._placed.stream.failures.epoch
     found = _found(call, rule)
     if isinstance(found, Tensor):
         return found
@@ -61,8 +62,9 @@ def view(call: Call, rule: Rule) -> Tensor:
         # The program may give `x` itself another shape.
         again = replace(call, operands=[source := x._twin(), *call.operands[1:]])
         result._mirror = Mirror(
-            source, lambda: _tensor_of(_found(again, rule), again), inverse, taken_at
+            source, lambda: _tensor_of(_found(again, rule), again), inverse, taken_at, epoch
         )
+        x._placed.stream.scopes.in_force().watch_cancel()
     return result
 
 

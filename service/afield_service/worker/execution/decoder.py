@@ -15,7 +15,7 @@ from afield_service.worker.ops.definition import OpSummary
 # By opcode: the length of its instruction, with the opcode.
 WORDS: dict[int, int] = {
     pb.OVERTAKE: 1,
-    **dict.fromkeys((pb.ENTER, pb.RETIRE, pb.AT, pb.RAISED, pb.RECORD), 2),
+    **dict.fromkeys((pb.ENTER, pb.RETIRE, pb.AT, pb.RAISED, pb.RECORD, pb.JOINT), 2),
     **dict.fromkeys((pb.SYNC, pb.WAIT, pb.MEASURE, pb.COLLECT), 2),
     **dict.fromkeys((pb.DEFINE, pb.DESCRIBE, pb.CHECK, pb.READ, pb.RECEIVE, pb.ALIAS), 3),
     **dict.fromkeys((pb.AUDIT, pb.SETTLE), 3),

@@ -95,6 +95,7 @@ class Executor:
             pb.AT: self._note_site,
             pb.ALIAS: self._store.alias,
             pb.SETTLE: self._store.settle,
+            pb.JOINT: failed_writes.note_share,
             pb.OVERTAKE: self._let_overtake,
             pb.SEND: self._transfers.send,
             pb.RECEIVE: self._transfers.receive,
@@ -255,7 +256,8 @@ class Executor:
             return chain.lets_pass(definition, arguments)
         if word in _TRANSFERS:
             return chain.lets_overtake(arguments[1] if word == pb.SEND else 0)
-        return word in _NOTES
+        # A write that is held still needs its own share.
+        return word in _NOTES or (word == pb.JOINT and not chain.write)
 
     def _let_overtake(self) -> None:
         if self._chain:

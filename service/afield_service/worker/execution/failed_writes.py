@@ -28,12 +28,16 @@ class FailedWrites:
 
     def __init__(self, state: RunState, reporter: FailureReporter) -> None:
         self._state, self._store, self._reporter = state, state.store, reporter
-        self._last_target_id = 0
+        self._last_target_id = self._share = 0
+
+    def note_share(self, share: int) -> None:
+        self._share = share
 
     def blocks(self, tensor_id: int) -> bool:
         """Whether a write to it was skipped, so that later ones must be."""
-        store, array = self._store, self._store.arrays.get(tensor_id)
-        return array is not None and bool(store.poison_of(array) and store.skipped_on(array))
+        array = self._store.arrays.get(tensor_id)
+        poison = None if array is None else self._store.poisoned.get(id(storage_of(array)))
+        return bool(poison and poison.skipped and not (poison.is_usable or poison.is_raised))
 
     def note_failure(
         self, definition: Definition, operand_ids: list[int], failure: Failure, has_begun: bool
@@ -47,7 +51,7 @@ class FailedWrites:
             else:
                 self._skip_write(operand_ids, failure)
             if definition.is_joint:
-                self._store.note_joint(operand_ids[0])
+                self._store.note_joint(operand_ids[0], self._share)
 
     def _skip_write(self, operand_ids: Sequence[int], failure: Failure) -> None:
         store = self._store
@@ -63,8 +67,9 @@ class FailedWrites:
         poison = None if target is None else store.poisoned.get(id(storage_of(target)))
         if poison is None or poison.is_usable:
             return False
-        poison.written = None
-        poison.joint_writes += definition.is_joint
+        poison.note_lost_write()
+        if definition.is_joint:
+            store.note_joint(operand_ids[0], self._share)
         self._count(operand_ids, poison.skipped)
         return True
 

@@ -15,6 +15,7 @@ from afield_core.ops.variables import Cell
 from afield_core.spec import Array
 from afield_proto.encoding.codec import Outcome
 from afield_proto.kept import TORN
+from afield_proto.shares import SHARE_MODULUS
 from afield_proto.v1.stream_pb2 import LostWrites, Usage
 
 _REMEMBERED = 1000
@@ -52,9 +53,15 @@ class _Poison:
     is_usable: bool = False
     # A flag for each part of the storage that has been overwritten since.
     written: Array | None = None
-    # The joint writes that it has cost since the last SETTLE. With any, raising does not lift it.
-    joint_writes: int = 0
+    # The sum of the shares of the joint writes that it has cost. With any, only a SETTLE lifts it.
+    shares: int | None = None
     is_raised: bool = False
+
+    def note_lost_write(self) -> None:
+        self.written = None
+        if self.is_raised:
+            # The error that the program has had did not tell of this one.
+            self.skipped = None
 
 
 class Store:
@@ -128,7 +135,7 @@ class Store:
         """
         storage = storage_of(array)
         if self.poison_of(storage):
-            self.poisoned[id(storage)].written = None
+            self.poisoned[id(storage)].note_lost_write()
         else:
             self.poisoned[id(storage)] = _Poison(failure, self._watch(storage), skipped)
 
@@ -147,21 +154,25 @@ class Store:
         for key, poison in self.poisoned.copy().items():
             if poison.skipped and raised_id in poison.skipped.raised_as:
                 poison.is_raised = True
-                if not poison.joint_writes:
+                if poison.shares is None:
                     self.poisoned.pop(key, None)
 
-    def note_joint(self, tensor_id: int) -> None:
+    def note_joint(self, tensor_id: int, share: int) -> None:
         """The write to it that has just failed, or been skipped, was a joint one."""
-        self.poisoned[id(storage_of(self.arrays[tensor_id]))].joint_writes += 1
+        poison = self.poisoned[id(storage_of(self.arrays[tensor_id]))]
+        poison.shares = ((poison.shares or 0) + share) % SHARE_MODULUS
 
     def lost_writes(self, tensor_id: int) -> LostWrites:
         array = self.arrays.get(tensor_id)
         poison = None if array is None else self.poisoned.get(id(storage_of(array)))
-        if not (poison and poison.joint_writes):
+        if poison is None or poison.shares is None:
             return LostWrites()
-        if not poison.skipped:
-            return LostWrites(is_broken=True)
-        return LostWrites(skipped=poison.joint_writes, is_raised=poison.is_raised)
+        return LostWrites(
+            are_any=True,
+            shares=poison.shares,
+            is_raised=poison.is_raised,
+            is_broken=not poison.skipped,
+        )
 
     def settle(self, tensor_id: int, source_id: int) -> None:
         """Lift its poison, or fail it as the source has failed, until it is overwritten."""
