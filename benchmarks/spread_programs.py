@@ -86,7 +86,7 @@ WORKLOADS = {
     workload.program.__name__: workload
     for workload in [
         Workload("100 small ops on two pieces", small_ops, [(1000,)], 25, calls=10, spread_above=0),
-        Workload("five arithmetic ops and a sum, 512 MiB", arithmetic, [(2**26,)], 4),
+        Workload("five arithmetic ops and a sum, 512 MiB", arithmetic, [(2**26,)], 4, calls=5),
         Workload("10 steps of a stencil, 4096 x 4096", stencil, [SQUARE], 4),
         # The sign of a singular vector is arbitrary.
         Workload("SVD, 400,000 x 50", svd, [(400_000, 50)], 1, comparable=np.abs),
