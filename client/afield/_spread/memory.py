@@ -52,6 +52,8 @@ class Memory:
         self.views = weakref.WeakValueDictionary[int, "SpreadTensor"]()
         # Whether tensors that are not among `views` may reach it.
         self.is_shared = False
+        # Its old values are no result, so a skipped write must never bring them back.
+        self.is_being_built = False
         self.lock = threading.RLock()
         # Counts its writes and the verdicts on them. The second is what the last audit covered.
         self._changes = self._audited = 0

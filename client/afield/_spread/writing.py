@@ -50,7 +50,9 @@ def write(op: Op, x: SpreadTensor, steps: Sequence[Step], sources: Sequence[Any]
 
 def queue(memory: Memory, plans: Sequence[Plan], ids: Sequence[Sequence[Any]]) -> None:
     entries: list[tuple[WorkerStream, Entry]] = []
-    for plan, each, share in zip(plans, ids, new_shares(len(plans)), strict=True):
+    # With a share that no part has, the others never add up.
+    shares = new_shares(len(plans) + memory.is_being_built)
+    for plan, each, share in zip(plans, ids, shares, strict=False):
         entries += _part(plan, each, share)
     if plans:
         plans[0].stream.scopes.in_force().watch_cancel()

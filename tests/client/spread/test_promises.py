@@ -312,3 +312,15 @@ def test_a_factor_whose_block_has_failed_never_reads_as_zeros(trio, group):
         ]
     q = af.linalg.qr(af.from_pieces(pieces)).Q
     assert_all_of_it_fails(q[:, 0], IndexError)
+
+
+def test_a_gradient_that_has_failed_never_reads_as_the_zeros_that_it_was_built_on(trio, group):
+    with af.device(None):
+        failed = failing(trio.devices[0]).sum()
+    x = af.ones(9)
+    with af.GradientTape() as tape:
+        tape.watch(x)
+        loss = (x[1:] * failed).sum()
+    gradient = tape.gradient(loss, x)
+    gradient *= 2
+    assert_all_of_it_fails(gradient, IndexError)

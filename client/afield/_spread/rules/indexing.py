@@ -348,10 +348,10 @@ def _add_up(
 
 
 def _scatter(call: Call) -> Any:
-    """A joint write that is skipped is never lifted here, so the zeros cannot pass for the sum."""
     (values, *index), pattern = call.operands, call.attributes["pattern"]
     zeros = xp.zeros(call.spec.shape, call.spec.dtype, device=call.group)
     total = joined(held(zeros), axis_of(zeros), call.group)
+    total._own_memory().is_being_built = True
     op: Op = ops.UFUNC_AT if ops.ARRAY in pattern else ops.SETITEM
     apply_write(
         op, total, values, *index, pattern=pattern, **{"ufunc": "add"} if op is ops.UFUNC_AT else {}
