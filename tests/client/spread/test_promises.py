@@ -193,6 +193,10 @@ def test_a_product_overflows_only_where_numpys_does(group):
         for each in (np.array(values), np.stack([values, values], 1), np.array(values) + 0j):
             assert anp.prod(af.asarray(each), 0).tolist() == np.prod(each, 0).tolist()
             assert anp.nanprod(af.asarray(each), 0).tolist() == np.prod(each, 0).tolist()
+            for options in ({"initial": 2}, {"where": each != 1}):
+                for name in ("prod", "nanprod"):
+                    found = getattr(anp, name)(af.asarray(each), 0, **options)
+                    assert found.tolist() == np.prod(each, 0, **options).tolist()
 
 
 def test_a_write_that_fails_half_way_on_one_piece_fails_its_whole_target(group):

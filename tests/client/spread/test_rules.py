@@ -90,6 +90,8 @@ np.unique_values(ties).sum(), np.sort(np.partition(x, 3, 0)[:3], 0), (x > 2).any
 x.cumsum(0), x.cumsum(), x.cumprod(0), ties.cumsum(1), np.cumulative_sum(v, include_initial=True)
 x[3:30:4, ::-2], x.T, x[-2], x[None, :, 2], x.reshape(41, 7, 1), cube.reshape(10, 16), x.ravel()
 cube.T.reshape(2, 80), cube.T.reshape(1, 2, 20, 4), cube.prod((2, 0)), np.nanprod(holed, 0)
+np.nanprod(holed, 0, where=x > 0, initial=3), np.prod(z, initial=2), ties.prod(0, 'f4', initial=2)
+np.multiply.reduce(cube, (0, 2), keepdims=True, where=cube > 0), np.prod(x, where=w > 0)
 cube.reshape(8, 20), x.T.reshape(-1), square.diagonal(1), square.trace(), np.flip(z).imag
 x[5:30] = y[:25]; y[::2, 1] = 0; x[-1] = w; x += y; y[3:] *= v[3:, None]; x, y
 x[1:] = x[:-1]; y[:-1] += y[1:]; v[::-1] = v; square[...] = square.T; x, y, v, square

@@ -19,6 +19,7 @@ from afield_core.ops.by_name import decoded_call
 
 # What combines the pieces' results, if not the function itself.
 _SECOND = {"nansum": "sum", "nanprod": "prod"}
+_PRODUCTS = ("multiply", "nanprod", "prod")
 # For these, the grouping does not matter, and for the first ones no more does a repeated `initial`.
 _IDEMPOTENT = ("max", "min", "nanmax", "nanmin", "maximum", "minimum", "fmax", "fmin")
 _ASSOCIATIVE = frozenset(
@@ -51,6 +52,8 @@ def _reduce(call: Call) -> Any:
         return NotImplemented
     where, cuts = options.pop("where", True), x._placed.cuts
     where = np.asarray(where) if isinstance(where, list | tuple) else where
+    if names[-1] in _PRODUCTS and call.spec.dtype.kind in "fc":
+        return _product(names[0], x, where, axes, options.get("initial"), call)
     masks = moving.parts(where, broadcast_axis(where, x.ndim, own), cuts)
     each = {k: v for k, v in options.items() if k != "initial" or names[-1] in _IDEMPOTENT}
     partials = [
@@ -60,6 +63,17 @@ def _reduce(call: Call) -> Any:
     names[0] = _SECOND.get(names[0], names[0])
     here = moving.collected(partials, own, call.group)
     return on_worker.call(*names, here, device=here.device, **options).reshape(call.spec.shape)
+
+
+def _product(name: str, x: Tensor, where: Any, axes: Any, initial: Any, call: Call) -> Tensor:
+    """As a plain one, which is carried from piece to piece, since a piece's own may overflow."""
+    where = xp.asarray(where, device=x.device)
+    factors = xp.where(where & ~xp.isnan(x) if name == "nanprod" else where, x, True)
+    factors = xp.astype(factors, call.spec.dtype, copy=False)
+    if initial is not None:
+        first = tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))
+        factors[first] *= xp.asarray(initial, factors.dtype, device=x.device)
+    return xp.prod(factors, axis=tuple(axes)).reshape(call.spec.shape)
 
 
 def _moment(
