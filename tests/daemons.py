@@ -1,6 +1,7 @@
 """Real `afield` processes for tests, and waiting on conditions."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -137,6 +139,14 @@ class Daemons(contextlib.ExitStack):
 
     def connect(self, *arguments, **options):
         return self.enter_context(af.connect(*arguments, **options))
+
+    @contextlib.contextmanager
+    def one_name(self, cluster, workers):
+        """Each call of what it gives opens the same new name, which is emptied at the end."""
+        name = f"n-{uuid.uuid4().hex[:8]}"
+        yield functools.partial(self.connect, cluster.address, name=name, workers=workers)
+        with af.connect(cluster.address, name=name) as context:
+            context.kept.clear()
 
     def _show_log(self, process):
         if self.shows_logs and process.log:

@@ -255,8 +255,7 @@ class Context:
         return notebook.context_as_html(self._session)
 
     def _default_device(self) -> Device:
-        session = self._session
-        return session.default_group() if session.is_spread else session.first_devices()[0]
+        return self._session.default_device()
 
     def _ask_every_worker(self, opcode: int) -> list[object]:
         session = self._session

@@ -236,9 +236,8 @@ class Kept(MutableMapping[str, Tensor]):
     def _as_tensor(self, value: Any) -> Tensor:
         if not isinstance(value, Tensor):
             device = placement.for_new_tensor(None)
-            if device._session is not self._session and (live := self._session.workers.live):
-                is_spread = self._session.is_spread
-                device = self._session.default_group() if is_spread else live[0].worker.devices[0]
+            if device._session is not self._session and self._session.workers.live:
+                device = self._session.default_device()
             value = xp.asarray(value, device=device)
         tensor: Tensor = value
         if tensor.device._session is not self._session:

@@ -19,7 +19,7 @@ from afield._runtime.session import Session
 from afield._runtime.stream.entries import Instruction
 from afield._runtime.waiting import Request
 from afield._spread.memory import JointStorage, Memory
-from afield._spread.tensor import SpreadTensor, joined, new_spread
+from afield._spread.tensor import SpreadTensor, as_given, new_spread
 from afield._variable.variable import Variable
 from afield_core.failure import random_id
 from afield_core.spec import Shape, Spec
@@ -254,10 +254,8 @@ class Adoption:
         piece, told = entries[0].piece, entries[0].whole
         pieces = [self._tensor(x, self._device(x.worker, x.device)) for x in entries]
         axis = piece.axis if piece.HasField("axis") else None
-        x = joined(pieces, axis, self._group(entries[0].group))
+        x = as_given(pieces, axis, self._group(entries[0].group))
         x._set_spec(x._spec._replace(readonly=told.is_readonly, is_scalar=told.is_scalar))
-        if axis is not None and (x._placed.axis is None or len(x._pieces) < len(pieces)):
-            x._shown = axis, pieces
         parts = list(map(self._storage, told.storages))
         storage = _without_owner(JointStorage(parts)) if len(parts) > 1 else parts[0]
         self._attach(x, storage, is_view=told.is_view)

@@ -21,8 +21,8 @@ Queued: TypeAlias = list[tuple[WorkerStream, Entry]]
 class Tally:
     """The count for one memory, which its kept views share. It changes under that memory's lock."""
 
-    def __init__(self, memory_id: int = 0, count: int = 0) -> None:
-        self.id, self.count = memory_id or random_id(), count
+    def __init__(self, memory_id: int = 0) -> None:
+        self.id, self.count = memory_id or random_id(), 0
         self.streams: set[WorkerStream] = set()
         # Whether the workers have been sent a count, which must then reach all of them.
         self.has_risen = False

@@ -90,6 +90,9 @@ class Session:
         known = self.groups.get((members, self.spread_above))
         return known or DeviceGroup(members, self.spread_above)
 
+    def default_device(self) -> Device:
+        return self.default_group() if self.is_spread else self.first_devices()[0]
+
     def running_streams(self) -> list[WorkerStream]:
         return self.workers.running
 

@@ -22,7 +22,7 @@ from afield._runtime.device import Device, DeviceGroup
 from afield._spread import cutting, moving, ordering
 from afield._spread.call import is_large, settled
 from afield._spread.memory import JointStorage
-from afield._spread.tensor import SpreadTensor, axis_of, held, joined, unseen
+from afield._spread.tensor import SpreadTensor, as_given, axis_of, held, joined, unseen
 from afield_core.dtypes import canonical
 from afield_core.op import Op, Recorded
 from afield_core.ops.manipulation import CONCAT
@@ -63,7 +63,7 @@ def spread(x: Operand, group: DeviceGroup | None = None, axis: SupportsIndex = 0
         filled = iter(moving.parts(source, axis, [c for c in cuts if c.length], is_fresh=True))
         empty = np.empty(with_length(source.shape, axis, 0), canonical(source.dtype))
         pieces = [next(filled) if cut.length else moving.whole(empty, cut.device) for cut in cuts]
-        result = _as_given(pieces, axis, group)
+        result = as_given(pieces, axis, group)
         ordering.note(result, lambda: np.empty_like(ordering.model_of(source)))
     if isinstance(source, Handle):
         _tell(TO_DEVICE, [source], [result])
@@ -98,7 +98,7 @@ def from_pieces(pieces: Iterable[Tensor], axis: SupportsIndex = 0) -> Tensor:
     devices = [*{piece.device: None for piece in views}]
     group = _usual_group(given[0])
     group = group if set(devices) == set(group._devices) else DeviceGroup(devices)
-    result = _as_given(views, axis, group, readonly=any(x._spec.readonly for x in given))
+    result = as_given(views, axis, group, readonly=any(x._spec.readonly for x in given))
     result._own_memory().is_shared = True
     storages = {storage_of(x): None for x in given}
     for storage in storages:
@@ -108,13 +108,6 @@ def from_pieces(pieces: Iterable[Tensor], axis: SupportsIndex = 0) -> Tensor:
         result._storage.owner = weakref.ref(result)
     _tell(_FROM_PIECES, given, [result], axis=axis)
     return result
-
-
-def _as_given(pieces: list[Tensor], axis: int, group: Device, **flags: bool) -> SpreadTensor:
-    x = joined(pieces, axis, group, **flags)
-    if x._placed.axis is None or len(x._pieces) < len(pieces):
-        x._shown = axis, pieces
-    return x
 
 
 def _exposed(x: Tensor) -> list[Tensor]:
@@ -166,7 +159,7 @@ def to_group(x: Any, group: Device) -> Tensor:
         _refresh(x)
         if not (is_large(spec.nbytes, group) and spec.size > 1):
             return settled(moving.whole(x, cutting.members(group)[0], is_fresh=True), spec, group)
-        axis = own if (own := axis_of(x)) is not None else cutting.best_axis(x.shape, group)
+        axis = cutting.axis_for(x, x.shape, group)
         result = moving.recut(x, axis, cutting.shares(x.shape[axis], group), group)
         ordering.note(result, lambda: np.empty_like(ordering.model_of(x)))
     return result

@@ -46,6 +46,11 @@ def best_axis(shape: Shape, group: DeviceGroup) -> int:
     return max(range(len(shape)), key=lambda axis: min(shape[axis], len(group._devices)))
 
 
+def axis_for(x: Any, shape: Shape, group: DeviceGroup) -> int:
+    """For a result of that shape: the axis that `x` is cut along, if it has one."""
+    return own if (own := axis_of(x)) is not None else best_axis(shape, group)
+
+
 def first_axis(shape: Shape) -> int:
     """The one along which pieces follow each other in C order."""
     return next((axis for axis, length in enumerate(shape) if length != 1), 0)

@@ -39,11 +39,10 @@ def by_labels(call: Call) -> Any:
     axes = [_axis(x, term, label) for x, term in zip(call.operands, labels.operands, strict=True)]
     cuts = _cuts(call, axes, lengths[label])
     if label not in labels.results:
-        totals: list[Tensor] = []
-        for some in _rounds(call, axes, cuts):
-            totals.append(moving.summed(_on_pieces(call, labels, axes, some).pop(), call.group))
-            totals[:] = [functools.reduce(operator.add, totals)]
-        return totals.pop()
+        partials = (
+            _on_pieces(call, labels, axes, some).pop() for some in _rounds(call, axes, cuts)
+        )
+        return functools.reduce(operator.add, (moving.summed(x, call.group) for x in partials))
     results = _on_pieces(call, labels, axes, cuts)
     return [joined(pieces, labels.results.index(label), call.group) for pieces in results]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -39,6 +39,12 @@ class Cut(NamedTuple):
         return self.stop - self.start
 
 
+def cuts_of(lengths: Iterable[int], devices: Iterable[Device]) -> list[Cut]:
+    """Ranges of these lengths, one after another."""
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return [Cut(*ends, device) for ends, device in zip(bounds, devices, strict=True)]
+
+
 class Layout(PlacedSpec):
     """A spread tensor's spec and cuts. Equal ones are mostly one object, which keys its plans."""
 
@@ -51,9 +57,9 @@ class Layout(PlacedSpec):
         super().__init__(spec.shape, placed_spec(spec, group).reshaped)
         # None for a single piece, which has no cuts.
         self.axis = axis
-        lengths = [] if axis is None else [piece.shape[axis] for piece in pieces]
-        bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-        self.cuts = tuple(Cut(*ends, x.device) for ends, x in zip(bounds, pieces, strict=False))
+        self.cuts: tuple[Cut, ...] = ()
+        if axis is not None:
+            self.cuts = tuple(cuts_of((x.shape[axis] for x in pieces), (x.device for x in pieces)))
 
 
 # Gives the values of a view's source from those of the view.
@@ -222,6 +228,16 @@ def joined(
         filled = [apply(ZEROS, shape=shape, dtype=first.dtype, device=first.device)]
     spec = Spec(shape, first.dtype, readonly)
     return new_spread(layout_of(spec, group, axis if len(filled) > 1 else None, filled), filled)
+
+
+def as_given(
+    pieces: list[Tensor], axis: int | None, group: Device, *, readonly: bool = False
+) -> SpreadTensor:
+    """`joined`, but it shows the user all of these pieces, empty ones too."""
+    x = joined(pieces, axis, group, readonly=readonly)
+    if axis is not None and (x._placed.axis is None or len(x._pieces) < len(pieces)):
+        x._shown = axis, pieces
+    return x
 
 
 def along(axis: int, start: int | None, stop: int | None) -> tuple[slice, ...]:

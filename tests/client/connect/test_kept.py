@@ -2,7 +2,6 @@
 
 import os
 import time
-import uuid
 
 import numpy as np
 import pytest
@@ -21,15 +20,8 @@ def cluster(module_daemons):
 
 @pytest.fixture
 def connect(cluster, daemons):
-    """Each call opens the same name, which is the test's own and is emptied after it."""
-    name = f"n-{uuid.uuid4().hex[:8]}"
-
-    def opened(**options):
-        return daemons.connect(cluster.address, name=name, workers=2, **options)
-
-    yield opened
-    with af.connect(cluster.address, name=name) as context:
-        context.kept.clear()
+    with daemons.one_name(cluster, workers=2) as opened:
+        yield opened
 
 
 def names_on(cluster):

@@ -1,7 +1,6 @@
 """Spread tensors in a named context, and what its next client finds."""
 
 import contextlib
-import uuid
 
 import numpy as np
 import pytest
@@ -26,15 +25,8 @@ def cluster(module_daemons):
 
 @pytest.fixture
 def connect(cluster, daemons):
-    """Each call opens the same name, which is the test's own and is emptied after it."""
-    name = f"n-{uuid.uuid4().hex[:8]}"
-
-    def opened(**options):
-        return daemons.connect(cluster.address, name=name, workers=3, **options)
-
-    yield opened
-    with af.connect(cluster.address, name=name) as context:
-        context.kept.clear()
+    with daemons.one_name(cluster, workers=3) as opened:
+        yield opened
 
 
 def eager(context):

@@ -12,7 +12,7 @@ from afield._array.tensor import Tensor
 from afield._dispatch.planning import scalar_key
 from afield._spread import cutting, moving
 from afield._spread.call import Call, Rule
-from afield._spread.tensor import Cut, axis_of, joined
+from afield._spread.tensor import Cut, joined
 from afield._spread.writing import broadcast_axis
 from afield_core.ops.rules.inference import with_length
 
@@ -43,7 +43,7 @@ def _eye(call: Call) -> Any:
 def _triangle(call: Call) -> Any:
     (x,) = call.operands
     x = xp.broadcast_to(x, call.spec.shape) if x.ndim == 1 else x
-    axis = own if (own := axis_of(x)) is not None else cutting.best_axis(x.shape, call.group)
+    axis = cutting.axis_for(x, x.shape, call.group)
     cuts = cutting.aligned([(x, axis)], x.shape[axis], call.group)
     way = {x.ndim - 2: 1, x.ndim - 1: -1}.get(axis, 0)
     pieces = [

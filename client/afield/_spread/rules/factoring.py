@@ -16,7 +16,7 @@ from afield._array.tensor import Tensor
 from afield._beyond import linalg
 from afield._spread import cutting, moving, writing
 from afield._spread.call import Call, Rule
-from afield._spread.tensor import Cut, axis_of, joined
+from afield._spread.tensor import Cut, axis_of, cuts_of, joined
 from afield_core.ops.linalg import decompositions
 from afield_proto.limits import MiB
 
@@ -56,8 +56,7 @@ class _Reduced:
 
     def expanded(self, small: Tensor) -> Tensor:
         """`Q @ small`, for a matrix of the stack's shape."""
-        bounds = itertools.pairwise(itertools.accumulate(self._heights, initial=0))
-        cuts = [Cut(*ends, cut.device) for ends, cut in zip(bounds, self._cuts, strict=True)]
+        cuts = cuts_of(self._heights, (cut.device for cut in self._cuts))
         columns = small.shape[1]
         for part, piece, blocks in zip(
             moving.parts(small, 0, cuts), self._pieces, self._blocks, strict=True

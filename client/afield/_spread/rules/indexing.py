@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +17,7 @@ from afield._spread import cutting, moving, queueing, writing
 from afield._spread.call import Call, Rule, is_large
 from afield._spread.rules import routing
 from afield._spread.rules.viewing import axes_taken, spelled_out
-from afield._spread.tensor import Cut, SpreadTensor, axis_of, held, joined
+from afield._spread.tensor import Cut, SpreadTensor, axis_of, cuts_of, held, joined
 from afield._spread.writing import Step, broadcast_axis
 from afield_core.op import Op
 from afield_core.ops import elementwise
@@ -235,8 +234,7 @@ def _masked_steps(selection: _Selection, value: Any, call: Call) -> Any:
     else:
         counts = [int(n) for n in queueing.read_all([xp.count_nonzero(each) for each in masks])]
         require_assignable(value.shape, (sum(counts), *selection.rest))
-        bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
-        shares = [Cut(*ends, cut.device) for ends, cut in zip(bounds, cuts, strict=True)]
+        shares = cuts_of(counts, (cut.device for cut in cuts))
         arrived = iter(moving.parts(value, 0, [cut for cut in shares if cut.length]))
         values = [next(arrived) if count else None for count in counts]
     return [

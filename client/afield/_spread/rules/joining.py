@@ -104,7 +104,7 @@ def _diff(call: Call) -> Any:
 def _tile(call: Call) -> Any:
     (x,), shape = _tensors(call), call.spec.shape
     x = x[(None,) * (len(shape) - x.ndim)]
-    axis = own if (own := axis_of(x)) is not None else cutting.best_axis(shape, call.group)
+    axis = cutting.axis_for(x, shape, call.group)
     counts = tuple(after // before for before, after in zip(x.shape, shape, strict=True))
     if counts[axis] > 1:
         x = xp.take(x, xp.arange(shape[axis], device=call.group) % x.shape[axis], axis)

@@ -35,8 +35,7 @@ class FailedWrites:
 
     def blocks(self, tensor_id: int) -> bool:
         """Whether a write to it was skipped, so that later ones must be."""
-        array = self._store.arrays.get(tensor_id)
-        poison = None if array is None else self._store.poisoned.get(id(storage_of(array)))
+        poison = self._store.poison_at(tensor_id)
         return bool(poison and poison.skipped and not (poison.is_usable or poison.is_raised))
 
     def note_failure(
@@ -63,13 +62,12 @@ class FailedWrites:
 
     def skip_again(self, definition: Definition, operand_ids: Sequence[int]) -> bool:
         """Skip a write, if an earlier one has poisoned its target. Its own cause is then moot."""
-        store, target = self._store, self._store.arrays.get(operand_ids[0])
-        poison = None if target is None else store.poisoned.get(id(storage_of(target)))
+        poison = self._store.poison_at(operand_ids[0])
         if poison is None or poison.is_usable:
             return False
         poison.note_lost_write()
         if definition.is_joint:
-            store.note_joint(operand_ids[0], self._share)
+            self._store.note_joint(operand_ids[0], self._share)
         self._count(operand_ids, poison.skipped)
         return True
 

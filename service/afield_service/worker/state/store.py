@@ -120,6 +120,10 @@ class Store:
             return outcome._replace(skipped_writes=skipped.count, covers=covers)
         return outcome
 
+    def poison_at(self, tensor_id: int) -> _Poison | None:
+        array = self.arrays.get(tensor_id)
+        return None if array is None else self.poisoned.get(id(storage_of(array)))
+
     def poison_of(self, array: Array) -> Failure | None:
         poison = self.poisoned.get(id(storage_of(array))) if self.poisoned else None
         return poison.failure if poison and not poison.is_usable else None
@@ -163,8 +167,7 @@ class Store:
         poison.shares = ((poison.shares or 0) + share) % SHARE_MODULUS
 
     def lost_writes(self, tensor_id: int) -> LostWrites:
-        array = self.arrays.get(tensor_id)
-        poison = None if array is None else self.poisoned.get(id(storage_of(array)))
+        poison = self.poison_at(tensor_id)
         if poison is None or poison.shares is None:
             return LostWrites()
         return LostWrites(
