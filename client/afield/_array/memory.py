@@ -36,10 +36,15 @@ class Layout(NamedTuple):
     storage_bytes: int
     strides: Shape
 
+    @classmethod
+    def of(cls, told: list[int]) -> Layout:
+        """From the values of the `layout` op."""
+        c, f, offset, storage_bytes, *strides = told
+        return cls(c, f, offset, storage_bytes, tuple(strides))
+
 
 def layout_of(x: Tensor) -> Layout:
-    c, f, offset, storage_bytes, *strides = apply(layout.LAYOUT, x, device=x.device).tolist()
-    return Layout(c, f, offset, storage_bytes, tuple(strides))
+    return Layout.of(apply(layout.LAYOUT, x, device=x.device).tolist())
 
 
 def shares_memory(a: Tensor, b: Tensor, *, is_exact: bool) -> bool:

@@ -108,6 +108,8 @@ class Kept(MutableMapping[str, Tensor]):
                 if type(tensor) is SpreadTensor and tensor._mirror:
                     with unseen():
                         tensor._refresh()
+                if type(tensor) is SpreadTensor and tensor._strides is not None:
+                    tensor._own_memory().secure_order()
             pieces = [piece for tensor in tensors.values() for piece in pieces_of(tensor)]
             streams = collections.Counter(piece._placed.stream for piece in pieces)
             self._require_room(streams)

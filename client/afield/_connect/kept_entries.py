@@ -17,12 +17,11 @@ from afield._dispatch.recording import Storage, storage_of
 from afield._runtime.device import Device, DeviceGroup
 from afield._runtime.session import Session
 from afield._runtime.stream.entries import Instruction
-from afield._runtime.waiting import Request
 from afield._spread.memory import JointStorage, Memory
 from afield._spread.tensor import SpreadTensor, as_given, new_spread
 from afield._variable.variable import Variable
 from afield_core.failure import random_id
-from afield_core.spec import Shape, Spec
+from afield_core.spec import Spec
 from afield_proto import kept, limits
 from afield_proto.encoding import codec
 from afield_proto.v1 import stream_pb2 as pb
@@ -57,9 +56,7 @@ def state_of(tensor: Tensor) -> Hashable:
     """It changes when the entries do not describe the tensor any more, as after `x.shape = ...`."""
     if type(tensor) is not SpreadTensor:
         return tensor._id
-    # Until its worker has told the order of a view's memory, C order is assumed.
-    order = () if tensor._strides is None else _known_order(tensor._own_memory())
-    return tensor._id, _source_written_at(tensor), order != tuple(sorted(order))
+    return tensor._id, _source_written_at(tensor)
 
 
 def _source_written_at(x: SpreadTensor) -> int:
@@ -67,15 +64,9 @@ def _source_written_at(x: SpreadTensor) -> int:
     return 1 + max(storage.written_at, storage.touched_at) if storage else 0
 
 
-def _known_order(memory: Memory) -> Shape:
-    """Empty if it would have to be waited for."""
-    order = memory.order or ()
-    is_pending = any(isinstance(each, Request) and not each.is_done for each in order)
-    return () if is_pending or not order else memory._known_order()
-
-
 def _twin_of(x: SpreadTensor) -> SpreadTensor:
     twin = new_spread(x._placed, x._pieces)
+    twin._strides = x._strides
     x._own_memory().views[id(twin)] = twin
     return twin
 
@@ -148,7 +139,9 @@ class Describer:
         told.storages.extend(map(self._id_of, storage.parts or [storage]))
         told.owner_shape.extend(memory.shape)
         told.owner_itemsize = memory.itemsize
-        told.order.extend(_known_order(memory))
+        if memory.axis is not None:
+            told.owner_axis = memory.axis
+        told.order.extend(memory.order_so_far)
         told.strides.extend(itertools.chain.from_iterable(x._strides or ()))
 
     def _tally_for(self, x: SpreadTensor) -> Tally:
@@ -179,7 +172,6 @@ class Adoption:
                 entry.loss = entry.loss or "it has just left the cluster"
         items = {key: self._item(value) for key, value in values.items()}
         spread = [item for item in items.values() if item.twin is not None]
-        self._settle_orders(spread)
         torn = kept.torn(values.values())
         self._fail([item for item in spread if item.entries[0].piece.memory in torn])
         return {
@@ -272,22 +264,13 @@ class Adoption:
 
     def _new_memory(self, memory_id: int, told: pb.KeptTensor.Whole) -> tuple[Memory, Tally]:
         owner: Any = Spec(tuple(told.owner_shape), np.dtype(f"V{told.owner_itemsize}"))
-        memory, tally = Memory(owner, self._session.failures), Tally(memory_id)
+        axis = told.owner_axis if told.HasField("owner_axis") else None
+        memory, tally = Memory(owner, axis, self._session.failures), Tally(memory_id)
         # Other keys may hold its pieces.
         memory.is_shared = True
         memory.distrust()
         Tallies.of(memory).own[0] = tally
         return memory, tally
-
-    def _settle_orders(self, items: list[Item]) -> None:
-        """A view would ask its own pieces for the order of its owner."""
-        tensors: list[Any] = [item.tensor for item in items]
-        viewed = {x._memory for x in tensors if x._strides is not None}
-        for x in tensors:
-            if x._strides is None and x._memory in viewed:
-                x._viewed_memory()
-        for memory in viewed:
-            memory.order = memory.order or tuple(range(len(memory.shape)))
 
     def _fail(self, torn: list[Item]) -> None:
         """The workers then remember it, as they do a failed write, and the counts agree again."""

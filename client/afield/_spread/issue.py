@@ -51,7 +51,7 @@ def issue(
         check_op(op, operands, (), site)
     with unseen():
         for x in operands:
-            if type(x) is SpreadTensor and (x._mirror or op.effect is not Effect.VIEW):
+            if type(x) is SpreadTensor and (x._mirror or _may_use_values(op)):
                 x._refresh()
         call = Call(op, operands, attributes, device, inference.specs)  # type: ignore[arg-type]
         results = _results(call)
@@ -61,6 +61,10 @@ def issue(
     if key and not float_errors.raised():
         aligned.remember(key, call, results)
     return results if inference.is_several else results[0]
+
+
+def _may_use_values(op: Op) -> bool:
+    return op.effect is not Effect.VIEW or spreading_of(op).rule not in viewing.NEVER_COPY
 
 
 def _results(call: Call) -> list[Any]:

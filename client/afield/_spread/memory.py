@@ -11,10 +11,11 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from afield._array.memory import Layout
 from afield._array.tensor import Tensor
 from afield._dispatch import apply, transfer
 from afield._dispatch.recording import Storage, storage_of
@@ -24,7 +25,9 @@ from afield._runtime.stream.entries import Instruction
 from afield._runtime.stream.worker_stream import WorkerStream
 from afield._runtime.waiting import Request
 from afield._spread import queueing
+from afield._spread.fitting import Clue, Run, best_order, order_of
 from afield_core.ops.layout import LAYOUT
+from afield_core.ops.rules.inference import with_length
 from afield_core.spec import Shape
 from afield_proto.shares import SHARE_MODULUS
 from afield_proto.v1 import stream_pb2 as pb
@@ -39,16 +42,26 @@ BYTES = -1
 UNAUDITED = -1
 
 
+class _Question(NamedTuple):
+    """The read of a piece's layout."""
+
+    stream: WorkerStream
+    request: Request
+
+
 class Memory:
     """The memory that NumPy would have for a spread tensor and its views.
 
     Threads queue writes and end audits under `lock`. None waits with it.
     """
 
-    def __init__(self, owner: Tensor, failures: ContextFailures) -> None:
+    def __init__(self, owner: Tensor, axis: int | None, failures: ContextFailures) -> None:
         self.shape, self.itemsize = owner.shape, owner.dtype.itemsize
+        self.axis = axis
         # The owner's axes from the outermost, or the question that will tell them.
-        self.order: Shape | tuple[WorkerStream, Request] | None = None
+        self.order: Shape | _Question | None = None
+        # A piece of one row does not show where the spread axis lies.
+        self._has_thin_piece = False
         self.views = weakref.WeakValueDictionary[int, "SpreadTensor"]()
         # Whether tensors that are not among `views` may reach it.
         self.is_shared = False
@@ -68,30 +81,56 @@ class Memory:
         if sum(length > 1 for length in self.shape) < 2:
             self.order = tuple(range(len(self.shape)))
             return
-        piece = max(pieces, key=lambda each: (not each._placed.stream.failure, each.size))
-        stream = piece._placed.stream
-        # A view is made whatever is cancelled.
-        with ambient_state.changed(scope=stream.scopes.uncancellable, device=None, tapes=()):
-            layout = apply(LAYOUT, piece)
-        self.order = stream, stream.ask(pb.READ, layout._id, flush=False, is_counted=False)
+        self._has_thin_piece = self.axis is not None and any(
+            piece.shape[self.axis] == 1 for piece in pieces
+        )
+        self.order = _ask_layout(max(pieces, key=lambda x: (not x._placed.stream.failure, x.size)))
+
+    def secure_order(self) -> None:
+        """Wait for its order, if the pieces of its views may not show that to a later client."""
+        if self._has_thin_piece:
+            self.known_order()
 
     def bytes_of(self, stride: Stride) -> int:
         axis, steps = stride
         if axis == BYTES or not steps:
             return steps
-        order = self._known_order()
+        order = self.known_order()
         inner = [self.shape[each] or 1 for each in order[order.index(axis) + 1 :]]
         return steps * self.itemsize * math.prod(inner)
 
-    def _known_order(self) -> Shape:
-        order: Any = self.order
-        if order and type(order[0]) is WorkerStream:
-            stream, request = order
-            stream.scopes.wait((request,), stream.scopes.in_force(), None, stream.flush)
-            # A tensor that has failed has no order.
-            is_told = type(request.outcome) is np.ndarray
-            order = self.order = order_of(request.outcome[4:] if is_told else [0] * len(self.shape))
-        return order  # type: ignore[no-any-return]
+    @property
+    def order_so_far(self) -> Shape:
+        """Empty until it has been waited for, whether or not the answer has come."""
+        return () if isinstance(order := self.order, _Question) else order or ()
+
+    def known_order(self) -> Shape:
+        order = self.order
+        if isinstance(order, _Question):
+            (layout,) = _answers([order])
+            order = None if layout is None else order_of(layout.strides)
+        self.order = order = self._order_from_views() if order is None else order
+        return order
+
+    def _order_from_views(self) -> Shape:
+        """For when the piece that was asked has failed, or an earlier client has asked it."""
+        pieces = [(view, x) for view in list(self.views.values()) for x in view._pieces if x.size]
+        pieces = [(view, x) for view, x in pieces if not x._placed.stream.failure]
+        told = zip(pieces, _answers([_ask_layout(x) for _, x in pieces]), strict=True)
+        clues = {self._clue(view._steps, x.shape, layout) for (view, x), layout in told if layout}
+        return best_order(len(self.shape), clues)
+
+    def _clue(self, steps: Sequence[Stride], lengths: Shape, layout: Layout) -> Clue:
+        shape = self.shape
+        if self.axis is not None:
+            row = self.itemsize * math.prod(with_length(shape, self.axis, 1))
+            shape = with_length(shape, self.axis, max(layout.storage_bytes // row, 1))
+        runs = [
+            Run(axis, abs(count), abs(stride) // self.itemsize, is_long=length > 1)
+            for (axis, count), stride, length in zip(steps, layout.strides, lengths, strict=True)
+            if axis != BYTES and count and shape[axis] != 1
+        ]
+        return Clue(shape, tuple(runs))
 
     def note_write(self) -> None:
         if self._changes == self._audited:
@@ -142,9 +181,20 @@ class Memory:
         self._audited = self._changes = self._changes + 1
 
 
-def order_of(strides: Sequence[int]) -> Shape:
-    """The axes from the outermost."""
-    return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])))
+def _ask_layout(piece: Tensor) -> _Question:
+    stream = piece._placed.stream
+    # A view is made whatever is cancelled.
+    with ambient_state.changed(scope=stream.scopes.uncancellable, device=None, tapes=()):
+        layout = apply(LAYOUT, piece)
+    return _Question(stream, stream.ask(pb.READ, layout._id, flush=False, is_counted=False))
+
+
+def _answers(questions: Sequence[_Question]) -> list[Layout | None]:
+    """None for a piece that has failed."""
+    for stream, request in questions:
+        stream.scopes.wait((request,), stream.scopes.in_force(), None, stream.flush)
+    outcomes = [request.outcome for _, request in questions]
+    return [Layout.of(x.tolist()) if type(x) is np.ndarray else None for x in outcomes]
 
 
 def _fail(pieces: Sequence[Tensor], failed: Tensor) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from afield._array.tensor import Tensor
 from afield._dispatch.handle import Handle
-from afield._spread.memory import order_of
+from afield._spread.fitting import order_of
 from afield._spread.tensor import SpreadTensor, held
 from afield_core.op import Family, Op
 from afield_core.ops import is_built_in

@@ -182,7 +182,7 @@ class SpreadTensor(Tensor):
 
     def _own_memory(self) -> Memory:
         if self._memory is None:
-            memory = Memory(self, self._placed.stream.failures)
+            memory = Memory(self, self._placed.axis, self._placed.stream.failures)
             memory.views[id(self)] = self
             self._memory = self._memory or memory
         return self._memory

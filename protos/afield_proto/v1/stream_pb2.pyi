@@ -349,13 +349,14 @@ class KeptTensor(_message.Message):
         writes: int
         def __init__(self, index: _Optional[int] = ..., count: _Optional[int] = ..., axis: _Optional[int] = ..., whole: _Optional[_Union[Spec, _Mapping]] = ..., memory: _Optional[int] = ..., writes: _Optional[int] = ...) -> None: ...
     class Whole(_message.Message):
-        __slots__ = ("is_readonly", "is_scalar", "is_view", "storages", "owner_shape", "owner_itemsize", "is_owner", "order", "strides")
+        __slots__ = ("is_readonly", "is_scalar", "is_view", "storages", "owner_shape", "owner_itemsize", "owner_axis", "is_owner", "order", "strides")
         IS_READONLY_FIELD_NUMBER: _ClassVar[int]
         IS_SCALAR_FIELD_NUMBER: _ClassVar[int]
         IS_VIEW_FIELD_NUMBER: _ClassVar[int]
         STORAGES_FIELD_NUMBER: _ClassVar[int]
         OWNER_SHAPE_FIELD_NUMBER: _ClassVar[int]
         OWNER_ITEMSIZE_FIELD_NUMBER: _ClassVar[int]
+        OWNER_AXIS_FIELD_NUMBER: _ClassVar[int]
         IS_OWNER_FIELD_NUMBER: _ClassVar[int]
         ORDER_FIELD_NUMBER: _ClassVar[int]
         STRIDES_FIELD_NUMBER: _ClassVar[int]
@@ -365,10 +366,11 @@ class KeptTensor(_message.Message):
         storages: _containers.RepeatedScalarFieldContainer[int]
         owner_shape: _containers.RepeatedScalarFieldContainer[int]
         owner_itemsize: int
+        owner_axis: int
         is_owner: bool
         order: _containers.RepeatedScalarFieldContainer[int]
         strides: _containers.RepeatedScalarFieldContainer[int]
-        def __init__(self, is_readonly: bool = ..., is_scalar: bool = ..., is_view: bool = ..., storages: _Optional[_Iterable[int]] = ..., owner_shape: _Optional[_Iterable[int]] = ..., owner_itemsize: _Optional[int] = ..., is_owner: bool = ..., order: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ...) -> None: ...
+        def __init__(self, is_readonly: bool = ..., is_scalar: bool = ..., is_view: bool = ..., storages: _Optional[_Iterable[int]] = ..., owner_shape: _Optional[_Iterable[int]] = ..., owner_itemsize: _Optional[int] = ..., owner_axis: _Optional[int] = ..., is_owner: bool = ..., order: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ...) -> None: ...
     KEY_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]

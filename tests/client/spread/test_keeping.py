@@ -1,6 +1,7 @@
 """Spread tensors in a named context, and what its next client finds."""
 
 import contextlib
+import time
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ VALUES = np.arange(24.0).reshape(4, 6)
 
 @pytest.fixture(scope="module")
 def cluster(module_daemons):
-    return module_daemons.up(workers=3)
+    return module_daemons.up("--allow-code", workers=3)
 
 
 @pytest.fixture
@@ -128,6 +129,45 @@ def test_kept_views_still_share_their_memory_two_clients_later(connect):
         assert (turned.strides, kept["orphan"].strides) == ((8, 48), (32, 8))
         with pytest.raises(ValueError, match="read-only"):
             kept["frozen"][0] = 1
+
+
+@pytest.mark.parametrize("end", [af.Context.close, crash])
+def test_a_view_keeps_its_order_in_memory_though_its_work_outlasts_its_client(
+    connect, tmp_path, request, end
+):
+    go, values = tmp_path / "go", np.arange(140.0).reshape(4, 7, 5).transpose(1, 2, 0)
+    views = {"turned": lambda x: x.T, "plane": lambda x: x[:, 2], "last": lambda x: x[4:]}
+
+    @af.py_function(shape=(), dtype="float64")
+    def one():
+        while not go.exists():
+            time.sleep(0.001)
+        return 1.0
+
+    request.addfinalizer(go.touch)
+    context = connect()
+    x = af.spread(values, eager(context)) * one()
+    context.kept.update({key: view(x) for key, view in views.items()})
+    del x
+    end(context)
+    with connect() as context:
+        context.kept["again"] = context.kept["plane"][3:]
+    go.touch()
+    views["again"] = lambda x: x[3:, 2]
+    with connect() as context:
+        for key, view in views.items():
+            found, expected = context.kept[key], view(values)
+            assert found.strides == expected.strides, key
+            assert found.ravel("K").tolist() == expected.ravel("K").tolist(), key
+
+
+def test_a_kept_view_has_its_order_though_each_of_its_pieces_is_one_row(connect):
+    values = np.asfortranarray(VALUES)
+    with connect() as context:
+        context.kept["tail"] = (af.spread(values, eager(context)) + 0)[2:]
+    tail = connect().kept["tail"]
+    assert [len(piece) for piece in tail.pieces] == [1, 1]
+    assert tail.strides == values[2:].strides
 
 
 def test_a_tensor_that_gets_other_pieces_comes_back_with_its_last_values(connect):

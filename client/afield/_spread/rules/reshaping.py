@@ -109,6 +109,8 @@ def _cut_anew(x: SpreadTensor, shape: Shape, call: Call) -> bool:
     if not moving.is_little(x.nbytes * cuts[0].length / x.shape[axis] / 1.5, x.nbytes, call.group):
         return False
     x._audit()
+    # Afterwards, its pieces are not those that would tell it.
+    memory.known_order()
     moved = moving.recut(x, axis, cuts, call.group)
     # A cancel, or a lack of memory, must not cost the tensor.
     if any(type(each) is Failure for each in queueing.outcomes_of(pb.DESCRIBE, moved._pieces)):

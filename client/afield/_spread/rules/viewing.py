@@ -97,7 +97,7 @@ def write_back(x: SpreadTensor) -> None:
 def _memory_of(x: Tensor) -> Memory:
     if type(x) is SpreadTensor:
         return x._viewed_memory()
-    (memory := Memory(x, x._placed.stream.failures)).ask_order(held(x))
+    (memory := Memory(x, None, x._placed.stream.failures)).ask_order(held(x))
     return memory
 
 
@@ -115,7 +115,9 @@ def _layout(call: Call) -> Any:
         return NotImplemented
     strides = byte_strides(x)
     flags = [is_contiguous(x.shape[::way], strides[::way], x.itemsize) for way in (1, -1)]
-    return xp.asarray(np.array([*flags, 0, x.nbytes, *strides], np.int64), device=call.group)
+    told = np.array([*flags, 0, x.nbytes, *strides], np.int64)
+    # The group's first device may be lost.
+    return xp.asarray(told, device=cutting.members(call.group)[0])
 
 
 def _by_address(call: Call) -> View | Copy:
@@ -289,6 +291,8 @@ def _view(call: Call) -> View | Copy:
     return Copy(values, strides, lambda changed: changed.view(x.dtype))
 
 
+# The others may give a `Copy`, or a new tensor.
+NEVER_COPY = frozenset({"broadcast", "diagonal", "flip", "rearrange", "slice"})
 RULES: dict[str, Rule] = {
     "broadcast": _broadcast,
     "diagonal": _diagonal,

@@ -9,6 +9,7 @@ import numpy as np
 from afield_core.errors import ContextLostError, ProtocolError
 from afield_core.failure import Failure
 from afield_core.op import Effect, Op
+from afield_core.ops.layout import LAYOUT, SHARES_MEMORY
 from afield_core.spec import Array
 from afield_service.backends.device import HOST, Device
 from afield_service.backends.resident import Resident
@@ -75,9 +76,11 @@ class OpRunner:
         spares_first = effect is Effect.VIEW or (
             effect is Effect.ASSIGN and not (store.poisoned and failed_writes.blocks(arguments[0]))
         )
+        # Poison is on values, and these read none.
+        spares_all = bool(store.poisoned) and definition.op in (LAYOUT, SHARES_MEMORY)
         try:
             operands = [
-                store.get(n, even_if_poisoned=spares_first and not index)
+                store.get(n, even_if_poisoned=spares_all or (spares_first and not index))
                 if n > 0
                 else constants[-n]
                 for index, n in enumerate(operand_ids)
@@ -92,7 +95,7 @@ class OpRunner:
             failed_writes.note_failure(definition, operand_ids, outcome, self._has_begun)
         else:
             store.arrays.update(zip(result_ids, outcome, strict=True))
-            if store.poisoned:
+            if store.poisoned and not spares_all:
                 failed_writes.propagate(definition, operands, outcome)
         self._account.settle()
 
