@@ -56,7 +56,9 @@ def state_of(tensor: Tensor) -> Hashable:
     """It changes when the entries do not describe the tensor any more, as after `x.shape = ...`."""
     if type(tensor) is not SpreadTensor:
         return tensor._id
-    return tensor._id, _source_written_at(tensor)
+    # What a worker has told of a view's order is surer than what the next client can work out.
+    has_order = tensor._strides is not None and bool(tensor._own_memory().order_so_far())
+    return tensor._id, _source_written_at(tensor), has_order
 
 
 def _source_written_at(x: SpreadTensor) -> int:
@@ -141,7 +143,7 @@ class Describer:
         told.owner_itemsize = memory.itemsize
         if memory.axis is not None:
             told.owner_axis = memory.axis
-        told.order.extend(memory.order_so_far)
+        told.order.extend(memory.order_so_far())
         told.strides.extend(itertools.chain.from_iterable(x._strides or ()))
 
     def _tally_for(self, x: SpreadTensor) -> Tally:

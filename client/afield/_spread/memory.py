@@ -60,8 +60,8 @@ class Memory:
         self.axis = axis
         # The owner's axes from the outermost, or the question that will tell them.
         self.order: Shape | _Question | None = None
-        # A piece of one row does not show where the spread axis lies.
-        self._has_thin_piece = False
+        # Whether the pieces of its views may mislead about that order.
+        self._hides_order = False
         self.views = weakref.WeakValueDictionary[int, "SpreadTensor"]()
         # Whether tensors that are not among `views` may reach it.
         self.is_shared = False
@@ -81,14 +81,17 @@ class Memory:
         if sum(length > 1 for length in self.shape) < 2:
             self.order = tuple(range(len(self.shape)))
             return
-        self._has_thin_piece = self.axis is not None and any(
-            piece.shape[self.axis] == 1 for piece in pieces
+        # One row does not show where the spread axis lies, and a user's piece may have gaps.
+        self._hides_order = any(
+            (self.axis is not None and piece.shape[self.axis] == 1)
+            or (self.is_shared and storage_of(piece).owner() is not piece)
+            for piece in pieces
         )
         self.order = _ask_layout(max(pieces, key=lambda x: (not x._placed.stream.failure, x.size)))
 
     def secure_order(self) -> None:
         """Wait for its order, if the pieces of its views may not show that to a later client."""
-        if self._has_thin_piece:
+        if self._hides_order:
             self.known_order()
 
     def bytes_of(self, stride: Stride) -> int:
@@ -99,17 +102,18 @@ class Memory:
         inner = [self.shape[each] or 1 for each in order[order.index(axis) + 1 :]]
         return steps * self.itemsize * math.prod(inner)
 
-    @property
     def order_so_far(self) -> Shape:
-        """Empty until it has been waited for, whether or not the answer has come."""
-        return () if isinstance(order := self.order, _Question) else order or ()
+        """Empty if it would have to be waited for."""
+        order = self.order
+        if not isinstance(order, _Question):
+            return order or ()
+        layout = _layout_in(order.request) if order.request.is_done else None
+        return order_of(layout.strides) if layout else ()
 
     def known_order(self) -> Shape:
-        order = self.order
-        if isinstance(order, _Question):
-            (layout,) = _answers([order])
-            order = None if layout is None else order_of(layout.strides)
-        self.order = order = self._order_from_views() if order is None else order
+        if isinstance(question := self.order, _Question):
+            _answers([question])
+        self.order = order = self.order_so_far() or self._order_from_views()
         return order
 
     def _order_from_views(self) -> Shape:
@@ -190,11 +194,14 @@ def _ask_layout(piece: Tensor) -> _Question:
 
 
 def _answers(questions: Sequence[_Question]) -> list[Layout | None]:
-    """None for a piece that has failed."""
     for stream, request in questions:
         stream.scopes.wait((request,), stream.scopes.in_force(), None, stream.flush)
-    outcomes = [request.outcome for _, request in questions]
-    return [Layout.of(x.tolist()) if type(x) is np.ndarray else None for x in outcomes]
+    return [_layout_in(request) for _, request in questions]
+
+
+def _layout_in(request: Request) -> Layout | None:
+    """None for a piece that has failed."""
+    return Layout.of(request.outcome.tolist()) if type(request.outcome) is np.ndarray else None
 
 
 def _fail(pieces: Sequence[Tensor], failed: Tensor) -> None:

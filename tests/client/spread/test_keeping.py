@@ -13,7 +13,7 @@ from afield_proto import limits
 from afield_proto.endpoint import tokens
 from afield_service.status.text import context_in_words
 from daemons import afield, until
-from scenes import failing
+from scenes import failing, minutes_of_work
 from watchers import status_now
 
 VALUES = np.arange(24.0).reshape(4, 6)
@@ -48,6 +48,18 @@ def mirror_of(x):
 def told_of(cluster, name):
     named = status_now(cluster.address, tokens.default())["named_contexts"]
     return next((each for each in named if each["name"] == name), None)
+
+
+def one_after(go):
+    """A 1 that is computed once that file exists."""
+
+    @af.py_function(shape=(), dtype="float64")
+    def one():
+        while not go.exists():
+            time.sleep(0.001)
+        return 1.0
+
+    return one()
 
 
 def go_silent(stream):
@@ -138,15 +150,9 @@ def test_a_view_keeps_its_order_in_memory_though_its_work_outlasts_its_client(
     go, values = tmp_path / "go", np.arange(140.0).reshape(4, 7, 5).transpose(1, 2, 0)
     views = {"turned": lambda x: x.T, "plane": lambda x: x[:, 2], "last": lambda x: x[4:]}
 
-    @af.py_function(shape=(), dtype="float64")
-    def one():
-        while not go.exists():
-            time.sleep(0.001)
-        return 1.0
-
     request.addfinalizer(go.touch)
     context = connect()
-    x = af.spread(values, eager(context)) * one()
+    x = af.spread(values, eager(context)) * one_after(go)
     context.kept.update({key: view(x) for key, view in views.items()})
     del x
     end(context)
@@ -161,13 +167,36 @@ def test_a_view_keeps_its_order_in_memory_though_its_work_outlasts_its_client(
             assert found.ravel("K").tolist() == expected.ravel("K").tolist(), key
 
 
-def test_a_kept_view_has_its_order_though_each_of_its_pieces_is_one_row(connect):
-    values = np.asfortranarray(VALUES)
+def test_a_kept_view_has_the_order_that_was_told_after_it_was_kept(connect, tmp_path, request):
+    """Its own pieces lie in another order than the whole."""
+    go, values = tmp_path / "go", np.arange(72.0).reshape(12, 6)
+    request.addfinalizer(go.touch)
     with connect() as context:
-        context.kept["tail"] = (af.spread(values, eager(context)) + 0)[2:]
+        parts = [af.spread(x, eager(context)) for x in (values, np.asfortranarray(values))]
+        context.kept["tail"] = (af.concat(parts) * one_after(go))[14:]
+        go.touch()
+        context.sync()
+    assert connect().kept["tail"].strides == values.strides
+
+
+def test_a_kept_view_has_its_order_though_each_of_its_pieces_is_one_row(connect):
+    values, context = np.asfortranarray(VALUES), connect()
+    minutes_of_work(context.devices[0], products=3)
+    context.kept["tail"] = (af.spread(values, eager(context)) + 0)[2:]
+    crash(context)
     tail = connect().kept["tail"]
     assert [len(piece) for piece in tail.pieces] == [1, 1]
     assert tail.strides == values[2:].strides
+
+
+def test_a_kept_view_has_its_order_though_its_pieces_have_gaps(connect):
+    context = connect()
+    cropped = [af.zeros((4, 2, 3, 4), device=device)[..., :2] for device in context.devices]
+    # Without a wait, the client would end before this does.
+    minutes_of_work(context.devices[0], products=3)
+    context.kept["plane"] = af.from_pieces(cropped)[5, 0]
+    crash(context)
+    assert connect().kept["plane"].strides == np.zeros((12, 2, 3, 2))[5, 0].strides
 
 
 def test_a_tensor_that_gets_other_pieces_comes_back_with_its_last_values(connect):

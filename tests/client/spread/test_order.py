@@ -1,5 +1,6 @@
-"""A tensor's order in memory, and the views that depend on it, after failures."""
+"""A tensor's order in memory, and the views that depend on it."""
 
+import itertools
 import os
 import signal
 
@@ -40,6 +41,13 @@ def test_a_view_of_the_pieces_that_have_not_failed_has_numpys_strides(trio, seed
     assert_lies_as(view, values[(*key, ...)].T)
     with pytest.raises(IndexError):
         trio.sync()
+
+
+def test_ravel_takes_the_axes_that_are_broadcast_in_numpys_order(group):
+    values = np.arange(12.0).reshape(4, 3, 1)
+    x, wide = (xp.broadcast_to(xp.asarray(values), (2, 4, 3, 2)) for xp in (af, np))
+    for axes in itertools.permutations(range(4)):
+        assert x.transpose(axes).ravel("K").tolist() == wide.transpose(axes).ravel("K").tolist()
 
 
 def test_a_view_of_many_axes_has_its_order_too(trio):

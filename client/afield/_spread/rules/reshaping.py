@@ -11,8 +11,9 @@ from afield._array.tensor import Tensor
 from afield._dispatch import apply
 from afield._spread import cutting, moving, queueing
 from afield._spread.call import Call, Rule, is_large, settled
+from afield._spread.fitting import order_of
 from afield._spread.memory import Stride
-from afield._spread.ordering import byte_strides
+from afield._spread.ordering import byte_strides, model_of
 from afield._spread.rules.viewing import STILL, Copy, View, is_contiguous
 from afield._spread.tensor import Cut, SpreadTensor, axis_of, held, joined
 from afield_core.failure import Failure
@@ -47,10 +48,9 @@ def _reshape(call: Call) -> View | Copy | Tensor:
 def _raveled_axes(x: SpreadTensor, order: str | None) -> list[int]:
     axes, order = [*range(x.ndim)], (order or "C").upper()
     if order == "K":
-        strides = byte_strides(x)
-        # An axis that is broadcast, or of length 1, has no say.
-        ordered = iter(sorted((n for n in axes if strides[n]), key=lambda n: -abs(strides[n])))
-        return [next(ordered) if strides[axis] else axis for axis in axes]
+        # NumPy's iterator decides where the axes go that are broadcast.
+        walk = np.nditer([model_of(x), None], ["zerosize_ok"])
+        return [*order_of(walk.operands[1].strides)]
     return axes[::-1] if order == "F" or (order == "A" and x.flags.fnc) else axes
 
 
