@@ -64,7 +64,12 @@ def aligned(nbytes: int) -> Array:
 
 
 def order_of(array: Array) -> list[int]:
-    return sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+    return order_by(array.strides)
+
+
+def order_by(strides: Sequence[int]) -> list[int]:
+    """The axes from the outermost."""
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
 
 
 def laid_out(flat: Array, shape: Shape, order: Order) -> Array:

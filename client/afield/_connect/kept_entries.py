@@ -18,7 +18,7 @@ from afield._runtime.device import Device, DeviceGroup
 from afield._runtime.session import Session
 from afield._runtime.stream.entries import Instruction
 from afield._spread.memory import JointStorage, Memory
-from afield._spread.tensor import SpreadTensor, as_given, new_spread
+from afield._spread.tensor import SpreadTensor, as_given
 from afield._variable.variable import Variable
 from afield_core.failure import random_id
 from afield_core.spec import Spec
@@ -66,13 +66,6 @@ def _source_written_at(x: SpreadTensor) -> int:
     return 1 + max(storage.written_at, storage.touched_at) if storage else 0
 
 
-def _twin_of(x: SpreadTensor) -> SpreadTensor:
-    twin = new_spread(x._placed, x._pieces)
-    twin._strides = x._strides
-    x._own_memory().views[id(twin)] = twin
-    return twin
-
-
 class Describer:
     """Makes the entries of one client."""
 
@@ -100,7 +93,7 @@ class Describer:
         self._describe_whole(tensor, entries[0].whole)
         if entries[0].ByteSize() > limits.KEPT_ENTRY_BYTES:
             raise ValueError(f"{key!r} is made of too many tensors to be kept. Keep its .copy().")
-        return Item(entries, tensor, state, _twin_of(tensor), tally)
+        return Item(entries, tensor, state, tensor._twin(), tally)
 
     def _entry(self, key: str, sequence: int, tensor: Tensor) -> pb.KeptTensor:
         plain = tensor._stub if isinstance(tensor, Variable) else tensor
@@ -262,7 +255,7 @@ class Adoption:
         memory.order = memory.order or tuple(told.order) or None
         tally.count = max(tally.count, *(entry.piece.writes for entry in entries))
         tally.streams.update(each._placed.stream for each in pieces)
-        return Item(entries, x, None, _twin_of(x), tally)
+        return Item(entries, x, None, x._twin(), tally)
 
     def _new_memory(self, memory_id: int, told: pb.KeptTensor.Whole) -> tuple[Memory, Tally]:
         owner: Any = Spec(tuple(told.owner_shape), np.dtype(f"V{told.owner_itemsize}"))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from afield_core.spec import Shape
@@ -41,14 +41,8 @@ class Clue(NamedTuple):
         return sorted(units, key=lambda axis: (-units[axis], axis))
 
 
-def order_of(strides: Sequence[int]) -> Shape:
-    """The axes from the outermost."""
-    return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])))
-
-
 def best_order(rank: int, clues: Collection[Clue]) -> Shape:
     """The gaps between a view's elements tell where the axes lie that it lacks. C wins a tie."""
-
     rankings = {tuple(clue.ranked) for clue in clues}
 
     def misfit(order: Shape) -> tuple[int, int]:

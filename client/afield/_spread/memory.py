@@ -25,7 +25,8 @@ from afield._runtime.stream.entries import Instruction
 from afield._runtime.stream.worker_stream import WorkerStream
 from afield._runtime.waiting import Request
 from afield._spread import queueing
-from afield._spread.fitting import Clue, Run, best_order, order_of
+from afield._spread.fitting import Clue, Run, best_order
+from afield_core.blocks import order_by
 from afield_core.ops.layout import LAYOUT
 from afield_core.ops.rules.inference import with_length
 from afield_core.spec import Shape
@@ -47,6 +48,15 @@ class _Question(NamedTuple):
 
     stream: WorkerStream
     request: Request
+
+    def wait(self) -> None:
+        scopes = self.stream.scopes
+        scopes.wait((self.request,), scopes.in_force(), None, self.stream.flush)
+
+    def answer(self) -> Layout | None:
+        """None until it has come, and for a piece that has failed."""
+        told = self.request.outcome if self.request.is_done else None
+        return Layout.of(told.tolist()) if type(told) is np.ndarray else None
 
 
 class Memory:
@@ -107,21 +117,27 @@ class Memory:
         order = self.order
         if not isinstance(order, _Question):
             return order or ()
-        layout = _layout_in(order.request) if order.request.is_done else None
-        return order_of(layout.strides) if layout else ()
+        return tuple(order_by(layout.strides)) if (layout := order.answer()) else ()
 
     def known_order(self) -> Shape:
         if isinstance(question := self.order, _Question):
-            _answers([question])
+            question.wait()
         self.order = order = self.order_so_far() or self._order_from_views()
         return order
 
     def _order_from_views(self) -> Shape:
         """For when the piece that was asked has failed, or an earlier client has asked it."""
-        pieces = [(view, x) for view in list(self.views.values()) for x in view._pieces if x.size]
-        pieces = [(view, x) for view, x in pieces if not x._placed.stream.failure]
-        told = zip(pieces, _answers([_ask_layout(x) for _, x in pieces]), strict=True)
-        clues = {self._clue(view._steps, x.shape, layout) for (view, x), layout in told if layout}
+        asked = [
+            (view._steps, x.shape, _ask_layout(x))
+            for view in list(self.views.values())
+            for x in view._pieces
+            if x.size and not x._placed.stream.failure
+        ]
+        clues = set()
+        for steps, lengths, question in asked:
+            question.wait()
+            if layout := question.answer():
+                clues.add(self._clue(steps, lengths, layout))
         return best_order(len(self.shape), clues)
 
     def _clue(self, steps: Sequence[Stride], lengths: Shape, layout: Layout) -> Clue:
@@ -191,17 +207,6 @@ def _ask_layout(piece: Tensor) -> _Question:
     with ambient_state.changed(scope=stream.scopes.uncancellable, device=None, tapes=()):
         layout = apply(LAYOUT, piece)
     return _Question(stream, stream.ask(pb.READ, layout._id, flush=False, is_counted=False))
-
-
-def _answers(questions: Sequence[_Question]) -> list[Layout | None]:
-    for stream, request in questions:
-        stream.scopes.wait((request,), stream.scopes.in_force(), None, stream.flush)
-    return [_layout_in(request) for _, request in questions]
-
-
-def _layout_in(request: Request) -> Layout | None:
-    """None for a piece that has failed."""
-    return Layout.of(request.outcome.tolist()) if type(request.outcome) is np.ndarray else None
 
 
 def _fail(pieces: Sequence[Tensor], failed: Tensor) -> None:

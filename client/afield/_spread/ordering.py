@@ -13,8 +13,8 @@ import numpy as np
 
 from afield._array.tensor import Tensor
 from afield._dispatch.handle import Handle
-from afield._spread.fitting import order_of
 from afield._spread.tensor import SpreadTensor, held
+from afield_core.blocks import order_by, order_of
 from afield_core.op import Family, Op
 from afield_core.ops import is_built_in
 from afield_core.ops.creation import FULL_LIKE
@@ -47,7 +47,7 @@ def model_of(x: Any) -> Any:
     shape = [min(length, 2) for length in x.shape]
     if sum(length > 1 for length in shape) < 2:
         return np.zeros(shape, x.dtype)
-    order = order_of(strides := byte_strides(x))
+    order = order_by(strides := byte_strides(x))
     dense = np.zeros([shape[n] if strides[n] else 1 for n in order], x.dtype)
     return np.broadcast_to(dense.transpose(np.argsort(order)), shape)
 
@@ -60,7 +60,7 @@ def note(x: Tensor, model: Callable[[], Array]) -> None:
         # An op may refuse so small a model, or such values.
         with contextlib.suppress(ValueError, IndexError, TypeError), np.errstate(all="ignore"):
             if (made := model()).shape == tuple(min(length, 2) for length in x.shape):
-                order = order_of(made.strides)
+                order = tuple(order_of(made))
         x._own_memory().order = order
 
 
@@ -71,7 +71,7 @@ def note_result(x: Tensor, op: Op, operands: Sequence[Any], attributes: Mapping[
 
 def like(part: Tensor, x: Handle) -> Tensor:
     """A part that was joined from single rows of `x`, in the order of `x`."""
-    order = order_of(np.empty_like(model_of(x)).strides)
+    order = tuple(order_of(np.empty_like(model_of(x))))
     if order == tuple(range(x.ndim)) and sum(length > 1 for length in part.shape) < 3:
         return part
     return part.transpose(order).copy().transpose(np.argsort(order).tolist())

@@ -11,11 +11,11 @@ from afield._array.tensor import Tensor
 from afield._dispatch import apply
 from afield._spread import cutting, moving, queueing
 from afield._spread.call import Call, Rule, is_large, settled
-from afield._spread.fitting import order_of
 from afield._spread.memory import Stride
 from afield._spread.ordering import byte_strides, model_of
 from afield._spread.rules.viewing import STILL, Copy, View, is_contiguous
 from afield._spread.tensor import Cut, SpreadTensor, axis_of, held, joined
+from afield_core.blocks import order_of
 from afield_core.failure import Failure
 from afield_core.ops import views
 from afield_core.ops.layout import SHARES_MEMORY
@@ -50,7 +50,7 @@ def _raveled_axes(x: SpreadTensor, order: str | None) -> list[int]:
     if order == "K":
         # NumPy's iterator decides where the axes go that are broadcast.
         walk = np.nditer([model_of(x), None], ["zerosize_ok"])
-        return [*order_of(walk.operands[1].strides)]
+        return order_of(walk.operands[1])
     return axes[::-1] if order == "F" or (order == "A" and x.flags.fnc) else axes
 
 
