@@ -15,7 +15,7 @@ setup: .venv/ready
 	@$(BIN)/python -m compileall -q client core protos service
 
 .venv/ready: pyproject.toml requirements/dev.txt
-	@echo 'Installing afield and the tools for its tests into .venv. That is about 850 MB.'
+	@echo 'Installing afield and the tools for its tests into .venv. That is about 1.3 GB.'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(INSTALL) --require-hashes -r requirements/dev.txt
 	$(BIN)/python $(INSTALL) --no-deps --no-build-isolation --editable .
@@ -255,13 +255,16 @@ check-deploy: setup .venv-validate/ready
 reference: setup
 	$(BIN)/python tests/reference.py
 
+DATA_EXTRAS := --extra data --extra http --extra s3
+IMAGE_EXTRAS := $(DATA_EXTRAS) --extra special
+
 lock:
-	$(LOCK) pyproject.toml requirements/dev.in -o requirements/dev.txt
+	$(LOCK) pyproject.toml $(DATA_EXTRAS) requirements/dev.in -o requirements/dev.txt
 	$(LOCK) pyproject.toml --extra ray requirements/ray.in -c requirements/dev.txt -o requirements/ray.txt
-	$(LOCK) pyproject.toml requirements/dask.in -c requirements/dev.txt -o requirements/dask.txt
+	$(LOCK) pyproject.toml $(DATA_EXTRAS) requirements/dask.in -c requirements/dev.txt -o requirements/dask.txt
 	$(LOCK) requirements/protoc.in -o requirements/protoc.txt
 	$(LOCK) requirements/validate.in -o requirements/validate.txt
 	$(LOCK) requirements/build.in -c requirements/dev.txt -o requirements/build.txt
-	$(LOCK) pyproject.toml --extra special -c requirements/dev.txt -o requirements/image-cpu.txt
-	$(LOCK) pyproject.toml --extra special requirements/image-cuda.in -c requirements/image-cpu.txt \
+	$(LOCK) pyproject.toml $(IMAGE_EXTRAS) -c requirements/dev.txt -o requirements/image-cpu.txt
+	$(LOCK) pyproject.toml $(IMAGE_EXTRAS) requirements/image-cuda.in -c requirements/image-cpu.txt \
 	-o requirements/image-cuda.txt
