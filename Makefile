@@ -8,7 +8,7 @@ LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hash
 .PHONY: test test-scripts test-deploy test-slow test-page test-ray test-torch test-published
 .PHONY: test-remote test-spread test-grpc test-conda test-lower-bounds test-newest-grpcio test-containers
 .PHONY: bench chart bench-ssh bench-load bench-distance bench-scaling bench-programs bench-statements
-.PHONY: bench-spread
+.PHONY: bench-spread bench-data test-s3
 
 # Where Python is told not to keep bytecode, each of the many processes would compile it anew.
 setup: .venv/ready
@@ -130,6 +130,16 @@ MICROMAMBA ?= micromamba
 
 test-conda: setup .venv-conda/ready
 	.venv-conda/bin/python -m pytest tests/client/dispatch/test_transfers.py tests/protos/shm
+
+# SeaweedFS is a real S3 server. Its release 4.18 stores nothing in its first 15 seconds.
+.venv-s3/ready:
+	rm -rf .venv-s3
+	$(MICROMAMBA) create --yes --quiet --prefix $(CURDIR)/.venv-s3 --override-channels \
+	--channel conda-forge seaweedfs=4.09
+	touch $@
+
+test-s3: setup .venv-s3/ready
+	tests/on_s3 $(BIN)/pytest tests/client/io
 
 # PyTorch is large, so the suites that need it have an environment of their own.
 .venv-torch/ready: pyproject.toml requirements/dev.txt requirements/torch.txt
