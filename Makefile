@@ -224,6 +224,10 @@ bench-statements: setup
 bench-spread: .venv-dask/ready
 	.venv-dask/bin/python benchmarks/spread.py $(ARGS)
 
+# S3 clients look for credentials at a cloud's metadata address, so this gets loopback alone.
+bench-data: .venv-dask/ready .venv-s3/ready
+	PYTHONPATH=tests benchmarks/isolated .venv-dask/bin/python benchmarks/data.py $(ARGS)
+
 # These use the tests' proxy and daemons.
 bench-ssh: setup
 	PYTHONPATH=tests $(BIN)/python benchmarks/over_ssh.py $(ARGS)
