@@ -38,7 +38,8 @@ from afield._distributed.collectives import (
     shard,
 )
 from afield._io.checkpoint import CheckpointReader, load, save
-from afield._io.read import read
+from afield._io.read import describe, read
+from afield._io.write import write
 from afield._profile import profile
 from afield._runtime import ipython as _ipython
 from afield._runtime.ambient_state import device, forbid_downloads, forbid_gathers
@@ -112,6 +113,7 @@ __all__ = [
     "all_reduce",
     "connect",
     "custom_gradient",
+    "describe",
     "device",
     "fft",
     "forbid_downloads",
@@ -145,6 +147,7 @@ __all__ = [
     "testing",
     "value_and_grad",
     "vecdot",
+    "write",
 ]
 __all__ += _standard.__all__  # type: ignore[attr-defined]
 __all__ += _beyond.__all__  # type: ignore[attr-defined]

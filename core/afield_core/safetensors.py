@@ -52,6 +52,10 @@ class Entry(NamedTuple):
     start: int
 
     @property
+    def is_readable(self) -> bool:
+        return self.code in _DTYPES or self.code == "BF16"
+
+    @property
     def dtype(self) -> DType:
         """The dtype that the values have once they are read."""
         if self.code == "BF16":
@@ -114,24 +118,33 @@ def encode(array: Array) -> Array:
     return np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
 
 
-def decode_header(
-    opening: bytes, read: Callable[[int], bytes], file_bytes: int, label: str, expected: str
-) -> Header:
-    """Check a file's header against its size. `read` goes on after its first bytes, `opening`."""
-    opening += read(_LENGTH_BYTES + 1 - len(opening))
+def is_opening(opening: bytes) -> bool:
+    """Whether a file of this format may start so. JSON allows whitespace before its brace."""
+    length = int.from_bytes(opening[:_LENGTH_BYTES], "little")
+    first = opening[_LENGTH_BYTES : _LENGTH_BYTES + 1]
+    return first in b"{ \t\r\n" and 2 <= length <= _HEADER_LIMIT_BYTES
+
+
+def other_format(opening: bytes) -> str | None:
+    return next((what for magic, what in _OTHER_FORMATS.items() if opening.startswith(magic)), None)
+
+
+def decode_header(read: Callable[[int], bytes], file_bytes: int, label: str) -> Header:
+    """Check a file's header against its size. `read` gives the file's next bytes."""
+    opening = read(_LENGTH_BYTES + 1)
     if not opening:
         raise ValueError(f"{label} is empty. Save or download it again.")
     length = int.from_bytes(opening[:_LENGTH_BYTES], "little")
-    if opening[_LENGTH_BYTES:] not in (b"{", b"") or not 2 <= length <= _HEADER_LIMIT_BYTES:
-        known = (what for magic, what in _OTHER_FORMATS.items() if opening.startswith(magic))
+    if not is_opening(opening):
         raise ValueError(
-            f"{label} is not {expected}: it is {next(known, 'in some other format')}. "
+            f"{label} is not a safetensors file: it is "
+            f"{other_format(opening) or 'in some other format'}. "
             "Open it with the program that wrote it, and save it as safetensors."
         )
     data_start = _LENGTH_BYTES + length
     require_bytes(data_start, file_bytes, label)
     try:
-        header, end = _parse(b"{" + read(length - 1), data_start)
+        header, end = _parse(opening[_LENGTH_BYTES:] + read(length - 1), data_start)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ValueError(
             f"{label} has a damaged safetensors header ({error!r:.200}). Save or download it again."
@@ -165,8 +178,7 @@ def _parse(text: bytes, data_start: int) -> tuple[Header, int]:
         entry = Entry(name, str(fields["dtype"]), tuple(fields["shape"]), data_start + begin)
         if not all(type(number) is int and number >= 0 for number in (*entry.shape, begin, end)):
             raise ValueError(f"{name} has a shape or an offset that is no count")
-        is_readable = entry.code in _DTYPES or entry.code == "BF16"
-        nbytes = math.prod(entry.shape) * entry.itemsize if is_readable else abs(end - begin)
+        nbytes = math.prod(entry.shape) * entry.itemsize if entry.is_readable else abs(end - begin)
         if (begin, end) != (offset, offset + nbytes):
             raise ValueError(f"the offsets of {name} do not fit its shape and its neighbours")
         entries[name], offset = entry, end

@@ -17,8 +17,14 @@ def launch(python: str, given: list[str], timeout_s: float) -> str:
     """Run `afield up --detach` with those arguments. Gives its error, if it prints one."""
     # Like a private cluster, it runs its user's Python, and only on loopback.
     command = ["up", "--detach", "--allow-code", "--listen=127.0.0.1:0"]
-    has_roots = os.environ.get("AFIELD_DATA_ROOT") or any("--data-root" in x for x in given)
-    command += [] if has_roots else ["--data-root=*"]
+    # Whoever has confined its reading would not expect it to write anywhere.
+    for flag, variable in (
+        ("--data-root", "AFIELD_DATA_ROOT"),
+        ("--write-root", "AFIELD_WRITE_ROOT"),
+    ):
+        if os.environ.get(variable) or any(flag in x for x in given):
+            break
+        command.append(f"{flag}=*")
     # It gets a token of its own, since others may know the user's, or the variables'.
     own = {"AFIELD_TOKEN": new_token(), "AFIELD_TOKEN_FILE": "", "AFIELD_NO_TLS": ""}
     try:

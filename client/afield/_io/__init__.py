@@ -1,1 +1,1 @@
-"""Files: checkpoints on the client, and arrays that a worker reads."""
+"""Files: checkpoints on the client, and arrays that workers read and write."""

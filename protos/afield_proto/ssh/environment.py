@@ -18,7 +18,7 @@ from pathlib import Path
 from afield_core.errors import ClusterUnreachableError
 
 # They are wanted, but a machine that cannot fetch them still serves.
-_EXTRAS = "special"
+_EXTRAS = ("special", "data", "http", "s3")
 _PIP = ("-m", "pip", "install", "--disable-pip-version-check", "--no-input", "--no-user")
 _LINES_SHOWN = 6
 
@@ -92,10 +92,11 @@ def _make(
     # By its path, so no index is asked for afield. Another release may show through from below.
     failed = failure(*_PIP, "--no-index", "--no-deps", "--ignore-installed", str(wheel))
     options = "--prefer-binary", "--retries=2"
-    if not failed and failure(*_PIP, *options, f"{wheel}[{_EXTRAS}]"):
+    if not failed and failure(*_PIP, *options, f"{wheel}[{','.join(_EXTRAS)}]"):
         failed = failure(*_PIP, *options, str(wheel))
-        if not failed:
-            say(f"the extra {_EXTRAS!r} could not be installed, and is left out")
+        for extra in () if failed else _EXTRAS:
+            if failure(*_PIP, *options, f"{wheel}[{extra}]"):
+                say(f"the extra {extra!r} could not be installed, and is left out")
     if failed:
         raise ClusterUnreachableError(
             f"pip could not install afield's dependencies:{failed}Give pip there an index that it "

@@ -1,9 +1,10 @@
-"""Parses `--data-root`, and checks that a path or a URL lies under one of a worker's roots."""
+"""Parses `--data-root` and `--write-root`, and checks that a path or a URL lies under a root."""
 
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 ANYWHERE = "*"
@@ -11,10 +12,36 @@ _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 # Servers differ in how they read these, so any of them might lead out of a prefix.
 _AMBIGUOUS = re.compile(r"/\.\.|[\\?#\x00-\x1f\x7f]|::")
 _MOST_DECODINGS = 4
+_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
+
+
+class Use(NamedTuple):
+    """What a worker does under some roots, in the words of its errors."""
+
+    verb: str
+    roots: str
+    flag: str
+
+
+READING = Use("read", "data roots", "--data-root")
+WRITING = Use("write", "write roots", "--write-root")
 
 
 def is_url(location: str) -> bool:
     return bool(_SCHEME.match(location))
+
+
+def is_http(location: str) -> bool:
+    return location.startswith(("http://", "https://"))
+
+
+def is_s3(location: str) -> bool:
+    return location.startswith(("s3://", "s3a://"))
+
+
+def shown(text: str) -> str:
+    """Without the login of any URL in it, since errors reach logs and the status page."""
+    return _LOGIN.sub("", text)
 
 
 def normal(text: str) -> str:
@@ -40,24 +67,29 @@ def parse(text: str) -> str:
     return os.path.realpath(os.path.expanduser(root))
 
 
-def locate(given: str, roots: Sequence[str], client_folder: str) -> str:
-    """The URL, or the path with no link in it, that `given` means. It raises if that is barred."""
+def anchored(given: str, roots: Sequence[str], client_folder: str, use: Use) -> str:
+    """The URL, or the absolute path, that `given` means."""
     location = normal(given)
     if not roots:
         raise PermissionError(
-            "this worker reads no files. Start it with --data-root FOLDER or --data-root URL."
+            f"this worker {use.verb}s no files. Start it with {use.flag} FOLDER or {use.flag} URL."
         )
-    if not is_url(location):
-        if ANYWHERE in roots:
-            location = os.path.join(client_folder, os.path.expanduser(location))
-        else:
-            location = os.path.join(roots[0], location)
+    if is_url(location):
+        return location
+    if ANYWHERE in roots:
+        return os.path.join(client_folder, os.path.expanduser(location))
+    return os.path.join(roots[0], location)
+
+
+def locate(given: str, roots: Sequence[str], client_folder: str, use: Use) -> str:
+    """The same, with no link in it. It raises if that is barred."""
+    location = anchored(given, roots, client_folder, use)
     if not is_url(location):
         location = os.path.realpath(location)
     if not any(_is_under(location, root) for root in roots):
         raise PermissionError(
-            f"{given!r:.300} is not under this worker's data roots ({', '.join(roots)}). "
-            "Move the file, or give the worker another --data-root."
+            f"{shown(given)!r:.300} is not under this worker's {use.roots} ({', '.join(roots)}). "
+            f"Use a place that is, or give the worker another {use.flag}."
         )
     return location
 

@@ -155,6 +155,11 @@ class WorkerSettings(DaemonSettings):
         ValueType("FOLDER|URL", roots.parse),
         "Clients may have it read files under this, or anything with '*'. It can be repeated.",
     )
+    write_roots: tuple[str, ...] = _repeated_setting(
+        "--write-root",
+        ValueType("FOLDER|URL", roots.parse),
+        "Clients may have it write files under this, or anywhere with '*'. It can be repeated.",
+    )
     memory_limit_bytes: int | None = _setting(
         "--memory-limit",
         SIZE,

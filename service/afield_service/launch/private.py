@@ -40,7 +40,9 @@ def main() -> None:
         logs.configure("error")
         access, listen = Access(request["token"], request["tls"]), Address("127.0.0.1", 0)
         # Its workers run their user's own Python, so there is nothing to keep from that user.
-        os.environ.setdefault("AFIELD_DATA_ROOT", data_roots.ANYWHERE)
+        if "AFIELD_DATA_ROOT" not in os.environ:
+            os.environ["AFIELD_DATA_ROOT"] = data_roots.ANYWHERE
+            os.environ.setdefault("AFIELD_WRITE_ROOT", data_roots.ANYWHERE)
         try:
             worker_settings = settings.from_environment(
                 settings.WorkerSettings,

@@ -31,9 +31,7 @@ class CheckpointReader:
         self._position_lock = threading.Lock()
         file_bytes = os.fstat(self._file.fileno()).st_size
         try:
-            self._header = safetensors.decode_header(
-                b"", self._file.read, file_bytes, self._label, expected="a safetensors file"
-            )
+            self._header = safetensors.decode_header(self._file.read, file_bytes, self._label)
             self._metadata = layout.decode_metadata(
                 self._header.metadata, self._header.entries, self._label
             )

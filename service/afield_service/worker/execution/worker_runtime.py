@@ -5,7 +5,6 @@ import socket
 import threading
 
 from afield_core.errors import ProtocolError
-from afield_core.ops import stateful
 from afield_proto.v1 import stream_pb2 as pb
 from afield_service import backends
 from afield_service.backends.device import Device
@@ -18,7 +17,7 @@ from afield_service.worker.processes.user_python import Containers
 from afield_service.worker.state.cores import ThreadShare
 from afield_service.worker.state.held_names import HeldNames
 from afield_service.worker.state.memory import Memory
-from afield_service.worker.stateful_ops.reading.reader import Reader
+from afield_service.worker.stateful_ops.data.kernels import DataKernels
 from afield_service.worker.stateful_ops.shared_resources import SharedResources
 from afield_service.worker.stateful_ops.shared_variables import SharedVariables
 
@@ -45,9 +44,9 @@ class WorkerRuntime:
         self.shared_variables = SharedVariables(self.memory, names, self.devices)
         self.shared_resources = SharedResources(self.containers, names)
         self.counters = WorkerCounters()
-        reader = Reader(settings, self.memory.limit)
+        data = DataKernels(settings, self._fork_server)
         # Those of the stateful ops that are the same for every context.
-        self.kernels = {stateful.READ_FILE: reader.read, **self.shared_variables.kernels}
+        self.kernels = {**data.kernels, **self.shared_variables.kernels}
         # By `OpRunner`: the op whose kernel it is running, and since when.
         self.running: dict[object, tuple[Definition, float]] = {}
         self._is_warming = False

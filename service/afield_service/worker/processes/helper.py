@@ -7,7 +7,7 @@ import select
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from afield_core import blocks
@@ -18,10 +18,10 @@ from afield_proto import limits
 from afield_proto.shm.pool import Pool, adopt_segment
 from afield_proto.shm.segments import Segment
 from afield_service.worker.ops.kernel_env import KernelEnv
-from afield_service.worker.processes import channel, helper_main
+from afield_service.worker.processes import channel, helper_main, memory_guard
 from afield_service.worker.processes.channel import Channel, InSegment
+from afield_service.worker.processes.conveyor import Done, Pulse
 from afield_service.worker.processes.fork_server import ForkServer
-from afield_service.worker.processes.memory_guard import OUT_OF_MEMORY
 from afield_service.worker.processes.output_pipes import OutputPipes, Printer
 
 _CHECK_INTERVAL_MS = 4
@@ -92,6 +92,33 @@ class Helper:
             self._output.printer = None
             for segment in held:
                 self._segments.give_back(segment)
+
+    def converse(
+        self,
+        function: Callable[..., Any],
+        options: dict[str, Any],
+        segment: Segment,
+        check: blocks.Check,
+    ) -> Iterator[Any]:
+        """What `function` asks through its conveyor. Going on to the next answers a request.
+
+        Whoever stops before `Done` must kill the helper.
+        """
+        try:
+            opening = helper_main.Conversation(function, options, segment.name)
+            self._channel.send(opening, [segment.descriptor])
+            message = None
+            while type(message) is not Done:
+                check()
+                yield (message := self._await_answer(check))
+                if type(message) is not Pulse:
+                    self._channel.send(None)
+        except (EOFError, ConnectionError):
+            raise self._exit_error(self.kill()) from None
+
+    def own_bytes(self) -> int:
+        """The memory that it shares with no other process, or 0 where the system does not tell."""
+        return memory_guard.own_bytes(self.pid)
 
     def kill(self) -> int | None:
         if not self.is_alive:
@@ -195,13 +222,13 @@ class Helper:
     def _exit_error(self, code: int | None) -> AfieldError:
         how = "ended" if code is None else f"exited with status {code}"
         advice = "The host may be out of memory."
-        if code == OUT_OF_MEMORY:
+        if code == memory_guard.OUT_OF_MEMORY:
             how = "was killed just short of the worker's cgroup's memory limit"
             advice = "Drop tensors, or raise that limit."
         elif code is not None and code < 0:
             how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
         if self._runs_user_code:
             advice = "Its resources are lost; no tensor is."
-        kind = ResourceExhaustedError if code == OUT_OF_MEMORY else RemoteError
+        kind = ResourceExhaustedError if code == memory_guard.OUT_OF_MEMORY else RemoteError
         what = "function" if self._runs_user_code else "kernel"
         return kind(f"the process that ran the {what} {how}. {advice}")

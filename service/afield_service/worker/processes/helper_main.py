@@ -17,6 +17,7 @@ from afield_core import ops, user_code
 from afield_core.failure import Failure
 from afield_service.worker.processes import channel
 from afield_service.worker.processes.channel import Channel, InSegment
+from afield_service.worker.processes.conveyor import Conveyor
 from afield_service.worker.state.thread_pools import ThreadPools
 
 INTERRUPT = signal.SIGUSR1
@@ -34,6 +35,14 @@ class Call(NamedTuple):
     options: dict[str, Any]
     segment: str
     threads: int
+
+
+class Conversation(NamedTuple):
+    """A request to a helper to run `function(conveyor, **options)`, with slots in that segment."""
+
+    function: Callable[..., Any]
+    options: dict[str, Any]
+    segment: str
 
 
 class Results(NamedTuple):
@@ -75,6 +84,10 @@ class _CallServer:
 
     def serve_one(self) -> None:
         call, descriptors = self._worker.receive()
+        if isinstance(call, Conversation):
+            slots = self._map(call.segment, descriptors)
+            Conveyor(self._worker, slots).converse(call.function, call.options)
+            return
         if call.threads != self._threads:
             self._pools.resize(call.threads)
             self._pools.size_later_pools(call.threads)

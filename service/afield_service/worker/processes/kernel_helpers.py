@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from afield_core.spec import Array
@@ -32,10 +33,15 @@ class KernelHelpers:
                 self._ready.append(self._start())
 
     def run(self, definition: Definition, operands: list[Any], env: KernelEnv) -> list[Array]:
-        helper = self._take()
-        try:
+        with self.borrowed() as helper:
             options = {"op": definition.key, "attributes": definition.attributes}
             return helper.call(helper_main.run_kernel, operands, options, env)
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[Helper]:
+        helper = self._take()
+        try:
+            yield helper
         finally:
             if helper.is_alive and not self._ready:
                 self._ready.append(helper)

@@ -83,7 +83,14 @@ def _sizes_of_groups() -> Counter[int]:
     """The private bytes of each process group: a helper's has whatever it started."""
     sizes: Counter[int] = Counter()
     for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, ValueError):
-            _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_text().split())
-            sizes[os.getpgid(int(pid))] += (resident - shared) * mmap.PAGESIZE
+        with contextlib.suppress(OSError):
+            sizes[os.getpgid(int(pid))] += own_bytes(int(pid))
     return sizes
+
+
+def own_bytes(pid: int) -> int:
+    try:
+        _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_text().split())
+    except (OSError, ValueError):
+        return 0
+    return (resident - shared) * mmap.PAGESIZE

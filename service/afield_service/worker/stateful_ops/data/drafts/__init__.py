@@ -1,0 +1,1 @@
+"""What `af.write` is writing, which no reader sees until it is committed."""

@@ -1,0 +1,1 @@
+"""Bytes in folders and behind URLs, within a worker's roots."""
