@@ -8,7 +8,6 @@ peak growth of the PSS of all of a new cluster's processes, in a round that is n
 
 import argparse
 import contextlib
-import importlib.util
 import os
 import secrets
 import shutil
@@ -295,9 +294,6 @@ def main():
             store = stack.enter_context(data_s3.Store(root / "s3", DELAY_S))
         try:
             for name in options.formats:
-                if name == "safetensors" and not importlib.util.find_spec(name):
-                    print("Skipped safetensors: its library is not installed.", flush=True)
-                    continue
                 started, folder = time.perf_counter(), root / name
                 folder.mkdir()
                 for workload, label, row in rows_of(name, x, folder, store, options):

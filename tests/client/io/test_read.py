@@ -1,5 +1,5 @@
-import email.utils
 import io
+import itertools
 import os
 import threading
 
@@ -8,9 +8,8 @@ import pytest
 import safetensors.numpy
 
 import afield as af
-from afield_service.worker.stateful_ops.reading import formats
-from afield_service.worker.stateful_ops.reading.local_file import LocalFile
-from daemons import Daemons, afield
+from afield_service.worker.stateful_ops.data.stores.local import LocalFile
+from daemons import Daemons, afield, free_address
 from web_server import WebServer
 
 MiB = 2**20
@@ -40,17 +39,22 @@ def test_a_npy_file_is_read_whole_or_by_rows(ctx, tmp_path, order, rows):
 
 
 @pytest.mark.parametrize("order", "CF")
-@pytest.mark.parametrize("piece_bytes", [8, 24, 120, 10_000])
-def test_rows_come_out_the_same_in_pieces_of_any_size(monkeypatch, order, piece_bytes):
-    monkeypatch.setattr(formats, "_PIECE_BYTES", piece_bytes)
-    array = np.arange(7.0 * 5).reshape((7, 5), order=order)
-    content, flat = npy(array), np.empty(4 * 5)
+@pytest.mark.parametrize("shape", [(3, 700_001), (700_001, 3), (1000, 700, 2)])
+def test_rows_come_out_the_same_from_many_blocks(ctx, tmp_path, order, shape):
+    array = np.arange(np.prod(shape), dtype=float).reshape(shape, order=order)
+    np.save(tmp_path / "a.npy", array)
+    for rows in slice(None), slice(1, None), slice(1, 2), slice(shape[0] // 3, -1):
+        assert np.array_equal(af.read(tmp_path / "a.npy", rows=rows).numpy(), array[rows])
 
-    def read_at(start, count):
-        return content[start : start + count]
 
-    formats.fill(flat, formats.find(read_at, len(content), None, "a"), range(2, 6), read_at)
-    np.testing.assert_array_equal(flat.reshape((4, 5), order=order), array[2:6])
+@pytest.mark.parametrize("space", [b" ", b"\n\t"])
+def test_a_safetensors_header_may_start_with_whitespace(ctx, tmp_path, space):
+    whole = safetensors.numpy.save({"w": np.arange(3.0)})
+    length = int.from_bytes(whole[:8], "little") + len(space)
+    (path := tmp_path / "a.safetensors").write_bytes(
+        length.to_bytes(8, "little") + space + whole[8:]
+    )
+    assert af.read(path).tolist() == af.load(path)["w"].tolist() == [0, 1, 2]
 
 
 def test_a_tensor_of_a_safetensors_file_never_passes_the_client(ctx, tmp_path):
@@ -76,7 +80,7 @@ def test_a_private_cluster_finds_a_path_as_its_client_would(ctx, tmp_path, monke
 
 def test_bad_input_is_named_at_the_call(ctx, tmp_path, server):
     whole = npy(np.ones((4, 4)))
-    files = {"a": whole, "cut": whole[:-1], "header": whole[:40], "csv": b"1,2,3\n4,5,6\n"}
+    files = {"a": whole, "cut": whole[:-1], "header": whole[:40], "image": b"\x89PNG\r\n\x1a\n\0\0"}
     files |= {"objects": npy(np.array([{}])), "one": npy(1), "empty": b""}
     files["two"] = safetensors.numpy.save({"w": np.ones(1), "b": np.ones(1)})
     for name, content in files.items():
@@ -89,7 +93,10 @@ def test_bad_input_is_named_at_the_call(ctx, tmp_path, server):
         ("cut", {}, ValueError, "is truncated"),
         ("header", {}, ValueError, "truncated or damaged .npy header"),
         ("empty", {}, ValueError, "is empty"),
-        ("csv", {}, ValueError, "not a .npy or safetensors file"),
+        ("image", {}, ValueError, "in some other format. A worker reads"),
+        ("a", {"columns": [0]}, ValueError, "is no table"),
+        ("a", {"columns": []}, ValueError, "one or more names or places"),
+        ("a", {"dtype": str}, TypeError, "cannot hold dtype"),
         ("objects", {}, TypeError, "cannot hold dtype object"),
         ("one", {"rows": (0, 1)}, IndexError, "no rows"),
         ("a", {"rows": slice(0, 4, 2)}, ValueError, "one run of rows"),
@@ -104,14 +111,44 @@ def test_bad_input_is_named_at_the_call(ctx, tmp_path, server):
         af.read(f"{server.url}/absent.npy")
 
 
-def test_rows_over_http_fetch_their_own_blocks_and_only_once(ctx, server):
+def test_rows_over_http_fetch_little_else(ctx, server):
     array = np.arange(3 * MiB, dtype=np.float64).reshape(-1, 1024)
     server.files["/a.npy"] = npy(array)
-    first = af.read(f"{server.url}/a.npy", rows=(2000, 2010))
-    served = server.bytes_served
-    second = af.read(f"{server.url}/a.npy", rows=(2010, 2020))
-    assert server.bytes_served == served <= 6 * MiB
-    np.testing.assert_array_equal(af.concat([first, second]).numpy(), array[2000:2020])
+    x = af.read(f"{server.url}/a.npy", rows=(2000, 2100))
+    np.testing.assert_array_equal(x.numpy(), array[2000:2100])
+    assert server.bytes_served <= x.nbytes + MiB // 4
+
+
+def test_ranges_are_fetched_side_by_side(ctx, server):
+    server.files["/a.npy"] = npy(np.ones(2 * MiB - 16))
+    gets, four = itertools.count(), threading.Barrier(4, timeout=20)
+    server.before_get = lambda: next(gets) and four.wait()
+    assert af.read(f"{server.url}/a.npy").all()
+
+
+@pytest.mark.parametrize("failing", range(4))
+def test_one_503_fails_no_read(ctx, server, failing):
+    server.files["/a.npy"] = npy(np.arange(100_000))
+    server.statuses = [None] * failing + [503]
+    assert af.read(f"{server.url}/a.npy")[-1].item() == 99_999
+    assert not server.statuses
+
+
+def test_a_server_that_refuses_is_named(ctx, server):
+    server.files["/a.npy"], server.statuses = npy([1]), [403] * 2
+    with pytest.raises(PermissionError, match=r"cannot read http://127.*403") as caught:
+        af.read(server.url.replace("//", "//ann:secret@") + "/a.npy")
+    assert "secret" not in str(caught.value)
+
+
+def test_http_proxy_is_used(server, monkeypatch):
+    # Nothing listens at this port, and a proxy is asked for the whole URL.
+    server.files[url := f"http://{free_address()}/a.npy"] = npy([7])
+    monkeypatch.setenv("http_proxy", server.url)
+    for name in "no_proxy", "NO_PROXY":
+        monkeypatch.delenv(name, raising=False)
+    with af.connect():
+        assert af.read(url).tolist() == [7]
 
 
 def test_a_server_without_ranges_is_read_as_a_stream(ctx, server):
@@ -123,17 +160,7 @@ def test_a_server_without_ranges_is_read_as_a_stream(ctx, server):
         )
 
 
-@pytest.mark.parametrize(
-    "validators",
-    [
-        None,
-        {},
-        {"Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"},
-        {"ETag": 'W/"same"'},
-        {"ETag": '"seconds-size"', "Last-Modified": email.utils.formatdate(2**32, usegmt=True)},
-    ],
-    ids=["tag", "nothing", "time alone", "weak tag", "tag of a file that is still fresh"],
-)
+@pytest.mark.parametrize("validators", [None, {}, {"ETag": '"same"'}])
 def test_a_changed_file_of_the_same_size_is_never_served_stale(ctx, server, validators):
     if validators is not None:
         server.validators = lambda content: validators

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import mmap
 import os
 import signal
@@ -87,6 +88,9 @@ class _CallServer:
         if isinstance(call, Conversation):
             slots = self._map(call.segment, descriptors)
             Conveyor(self._worker, slots).converse(call.function, call.options)
+            # Collected later, an object of h5py's could stall the very thread that h5py waits for.
+            gc.collect()
+            gc.freeze()
             return
         if call.threads != self._threads:
             self._pools.resize(call.threads)

@@ -146,7 +146,8 @@ class ZarrDraft(_Draft):
     def begin(self) -> None:
         job = self._job
         where = f"{job.label.rstrip('/')}/{job.name}" if job.name else job.label
-        if self._head(self._store.rstrip("/")):
+        # Some servers show a folder as an empty object.
+        if (self._head(self._store.rstrip("/")) or {}).get("ContentLength"):
             raise contents.of_other_format(job, "is no Zarr store")
         if job.name and not contents.group_in(self._get(self._store + METADATA)):
             for key in self._keys(self._store):

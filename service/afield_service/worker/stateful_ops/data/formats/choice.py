@@ -30,7 +30,10 @@ _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _HDF5 = _Format("HDF5", (_HDF5_MAGIC,), "h5 hdf5 he5 nc nc4", "hdf5")
 _SAFETENSORS = _Format("safetensors", (), "safetensors", "raw", "_safetensors")
 _CSV = _Format(
-    "CSV", (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\xff\xfe", b"\xfe\xff"), "", "csv_table"
+    "CSV",
+    (b"\x1f\x8b", *(b"BZh%d1AY" % n for n in range(10)), b"\xfd7zXZ", b"\xff\xfe", b"\xfe\xff"),
+    "",
+    "csv_table",
 )
 _ZARR = _Format("Zarr", (), "", "zarr_arrays")
 _FORMATS = (

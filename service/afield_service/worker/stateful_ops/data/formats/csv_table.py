@@ -222,7 +222,11 @@ class _Table(stored.Stored):
     def _carefully(self, piece: _Piece, data: bytes, lines: int, wanted: slice) -> Array:
         fields = [*self._fields, *self._margins]
         table = self._parsed(piece, data, lines, dict.fromkeys(fields, pa.binary()))[wanted]
-        mark = self._mark or self._mark_in(self._rows(piece)[wanted]) or "."
+        rows = functools.cache(lambda: self._rows(piece)[wanted])
+        has_marks = b"." in data or (
+            b"," in data and (self.layout.delimiter != "," or b'"' in data)
+        )
+        mark = self._mark or (has_marks and self._mark_in(rows())) or "."
         is_float = self._asked is None or self._asked.kind in "fc"
         values = np.empty(
             (len(table), len(self._fields)), tables.FLOAT64 if is_float else self._asked
@@ -240,7 +244,7 @@ class _Table(stored.Stored):
         if not faults:
             return values
         place, field, first = min(faults, key=lambda fault: fault[:2])
-        row, layout = self._rows(piece)[wanted][place], self.layout
+        row, layout = rows()[place], self.layout
         if field in self._margins:
             raise ValueError(
                 f"line {row.line} of {self.label} has {row.cells[field]!r:.80} in field "

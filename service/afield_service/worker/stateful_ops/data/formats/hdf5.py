@@ -13,7 +13,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from afield_core.spec import Array
+from afield_core.spec import Array, Shape
 from afield_service.worker.processes.conveyor import Box, note_progress, shape_of
 from afield_service.worker.stateful_ops.data.formats import hdf5_virtual, packing, stored
 from afield_service.worker.stateful_ops.data.formats.stored import Contents, Outlet, Task, Wanted
@@ -25,6 +25,10 @@ _MOST_LINKS = 16
 # How netCDF-4 marks a dimension that has no values, and a variable that has a dimension's name.
 _ONLY_A_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
 _NO_COORDINATE = "_nc4_non_coord_"
+
+
+class _CircleError(Exception):
+    """A path that never ends."""
 
 
 class _Opened:
@@ -43,7 +47,7 @@ class _Opened:
     def follow(self, path: str, links: int = 0) -> tuple["_Opened", Any]:
         """What is at the path, if anything, and the file that has it."""
         if links > _MOST_LINKS:
-            raise ValueError(f"{self.file.label} has links that go round in a circle")
+            raise _CircleError("its links go round in a circle")
         node, steps = self._top, [step for step in path.split("/") if step not in ("", ".")]
         for place, step in enumerate(steps):
             if not isinstance(node, h5py.Group):
@@ -94,32 +98,43 @@ def _unpacking(dataset: Any) -> Any:
     return packing.unpacking(dataset.dtype, found)
 
 
+def _shape_of(dataset: Any) -> Shape:
+    """In netCDF, a variable is as long as the longest along an unlimited dimension."""
+    shape = list(dataset.shape)
+    is_netcdf = any(name in dataset.attrs for name in ("_Netcdf4Coordinates", "_Netcdf4Dimid"))
+    for axis in (n for n, most in enumerate(dataset.maxshape) if most is None and is_netcdf):
+        for scale in [dataset] * (dataset.is_scale and not axis) or dataset.dims[axis].values():
+            users = scale.attrs.get("REFERENCE_LIST", ())
+            lengths = [dataset.file[user].shape[own] for user, own in users]
+            shape[axis] = max(shape[axis], *lengths, len(scale) * _is_array(scale))
+    return tuple(shape)
+
+
 class _Dataset(stored.Chunked):
     """A dataset, wherever its elements are."""
 
     def __init__(self, holder: _Opened, dataset: Any, depth: int) -> None:
         super().__init__(holder.file)
         self._holder, self._dataset = holder, dataset
-        self.shape = dataset.shape
+        self.shape = _shape_of(dataset)
         self.stored_dtype = stored.holdable(dataset.dtype, holder.file.label)
         self.dtype, self.unpack = _unpacking(dataset)
         self.chunks = dataset.chunks or (1,) * len(self.shape)
         self._places: dict[tuple[int, ...], range] = {}
         # Asked once, since each call of h5py waits for any other.
-        self._offset = dataset.id.get_offset()
-        self.read = self._read_own
+        self._offset, self._written = dataset.id.get_offset(), dataset.shape
+        self._read_virtual = None
         if dataset.is_virtual:
             for source in dataset.virtual_sources():
-                holder.roots.beside(holder.file, source.file_name)
-            self.read = hdf5_virtual.reader(
+                if source.file_name != ".":
+                    holder.roots.beside(holder.file, source.file_name)
+            self._read_virtual = hdf5_virtual.reader(
                 dataset, lambda file, path: holder.other(file).dataset(path, depth + 1)
             )
-        elif dataset.external:
-            self._segments = [
-                (holder.roots.open(holder.roots.beside(holder.file, name)), start, count)
-                for name, start, count in dataset.external
-            ]
-            self.read = self._read_external
+        self._segments = [
+            (holder.roots.open(holder.roots.beside(holder.file, name)), start, count)
+            for name, start, count in dataset.external or ()
+        ]
 
     def tasks(self, rows: range, outlet: Outlet) -> Iterator[Task]:
         def note(chunk: Any) -> bool | None:
@@ -132,9 +147,18 @@ class _Dataset(stored.Chunked):
             self._dataset.id.chunk_iter(note)
         return super().tasks(rows, outlet)
 
-    def _read_own(self, box: Box, out: Array) -> None:
-        with self._holder.file.holding(self._spans(box)):
-            self._dataset.read_direct(out, box or None)
+    def read(self, box: Box, out: Array) -> None:
+        if self._read_virtual:
+            self._read_virtual(box, out)
+        elif self._segments:
+            self._read_external(box, out)
+        else:
+            with self._holder.file.holding(self._spans(box)):
+                if self._written == self.shape:
+                    self._dataset.read_direct(out, box or None)
+                else:
+                    out[...], written = self._dataset.fillvalue, self._dataset[box]
+                    out[tuple(map(slice, written.shape))] = written
 
     def _spans(self, box: Box) -> Iterator[range]:
         if self._places:
@@ -166,10 +190,10 @@ def describe(file: File, roots: Roots) -> Contents:
     for name in opened.names():
         try:
             node = opened.follow(name)[1]
-        except FileNotFoundError:
+        except (FileNotFoundError, _CircleError):
             continue
         if _is_array(node):
-            contents[name] = node.shape, _unpacking(node)[0]
+            contents[name] = _shape_of(node), _unpacking(node)[0]
     return contents
 
 

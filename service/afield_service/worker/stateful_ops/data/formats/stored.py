@@ -108,10 +108,12 @@ class Chunked(Stored):
     """An array that is stored in chunks, of which a library reads any box."""
 
     chunks: Shape
-    read: Fill
     # The library's, which may be packed.
     stored_dtype: DType
     unpack: Callable[[Array], Array] | None = None
+
+    @abc.abstractmethod
+    def read(self, box: Box, out: Array) -> None: ...
 
     @property
     def scratch_bytes(self) -> int:  # type: ignore[override]

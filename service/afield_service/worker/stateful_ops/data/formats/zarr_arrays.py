@@ -67,9 +67,8 @@ class _Array(stored.Chunked):
         self.dtype, self.unpack = _unpacking(array)
         shard_bytes = math.prod(array.shards or ()) * self.stored_dtype.itemsize
         self.chunks = (shard_bytes <= _WHOLE_SHARD_BYTES and array.shards) or array.chunks
-        self.read = self._read
 
-    def _read(self, box: Box, out: Array) -> None:
+    def read(self, box: Box, out: Array) -> None:
         buffer = default_buffer_prototype().nd_buffer.from_numpy_array(out)
         self._array.get_basic_selection(box, out=buffer)
 
