@@ -7,13 +7,13 @@ from afield_proto import limits
 
 
 @functools.cache
-def keep_freed_chunks() -> None:
+def keep_freed_chunks(most_bytes: int = 8 * limits.MiB) -> None:
     """Have malloc reuse freed chunks, or each chunk of a transfer would fault its pages in anew.
 
     Once malloc has freed a large block, it takes smaller ones from its heap, and keeps up to twice
     that size at the heap's end: see mallopt(3).
     """
-    bytes(8 * limits.MiB)
+    bytes(most_bytes)
 
 
 def trim() -> None:

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import functools
 import math
+import mmap
 import queue
 import select
 import threading
@@ -23,7 +24,8 @@ from afield_proto.limits import MiB
 from afield_service.worker.processes.channel import Channel
 
 SLOT_BYTES = 4 * MiB
-SLOTS = 18
+SEGMENT_BYTES = 18 * SLOT_BYTES
+_LEAST_SLOTS = 3
 # The threads that do a conversation's work have this name.
 WORKING = "afield-data"
 _PULSE_S = 0.1
@@ -58,6 +60,7 @@ class Room(NamedTuple):
 class Block(NamedTuple):
     """Asks the worker to copy a part of its array to a slot, or from it."""
 
+    # Where it starts in the segment.
     slot: int
     box: Box
     dtype: DType
@@ -65,7 +68,7 @@ class Block(NamedTuple):
 
     def found_in(self, memory: Any) -> Array:
         shape = shape_of(self.box)
-        flat = np.frombuffer(memory, self.dtype, math.prod(shape), self.slot * SLOT_BYTES)
+        flat = np.frombuffer(memory, self.dtype, math.prod(shape), self.slot)
         return flat.reshape(shape, order=self.order)
 
 
@@ -99,7 +102,7 @@ class Conveyor:
         self._worker, self._memory = worker, memory
         # The slot that was used last is the likeliest to be in the processor's cache.
         self._free: queue.LifoQueue[int] = queue.LifoQueue()
-        self._slots = 0
+        self.slot_bytes = SLOT_BYTES
         self._on_answers: collections.deque[Callable[[], object]] = collections.deque()
         self._lock = threading.Lock()
         self._is_open = True
@@ -119,11 +122,12 @@ class Conveyor:
         self._send(done, lambda: setattr(self, "_is_open", False))
         listener.join()
 
-    def serve_threads(self, count: int) -> None:
-        """Open as many slots as keep that many threads and the worker busy."""
-        while self._slots < min(count + 2, SLOTS):
-            self._free.put(self._slots)
-            self._slots += 1
+    def open_slots(self, threads: int, wished_bytes: int = 0) -> None:
+        """As many as keep the threads and the worker busy. Larger ones can spare a copy."""
+        if SLOT_BYTES < wished_bytes <= SEGMENT_BYTES // _LEAST_SLOTS:
+            self.slot_bytes = wished_bytes + -wished_bytes % mmap.PAGESIZE
+        for slot in range(min(threads + 2, SEGMENT_BYTES // self.slot_bytes)):
+            self._free.put(slot * self.slot_bytes)
 
     def ask(self, request: Room | Block) -> None:
         answered = threading.Event()
@@ -132,7 +136,7 @@ class Conveyor:
 
     @contextlib.contextmanager
     def giving(self, box: Box, dtype: DType, order: Order) -> Iterator[Array]:
-        """An array of up to `SLOT_BYTES` to fill, which then goes to that part of the result."""
+        """An array of up to `slot_bytes` to fill, which then goes to that part of the result."""
         block = Block(self._free.get(), box, dtype, order)
         free = functools.partial(self._free.put, block.slot)
         try:
@@ -144,7 +148,7 @@ class Conveyor:
 
     @contextlib.contextmanager
     def taking(self, box: Box, dtype: DType) -> Iterator[Array]:
-        """That part of the worker's array, of up to `SLOT_BYTES`, in C order."""
+        """That part of the worker's array, of up to `slot_bytes`, in C order."""
         block = Block(self._free.get(), box, dtype, "C")
         try:
             self.ask(block)

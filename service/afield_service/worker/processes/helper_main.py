@@ -16,6 +16,7 @@ import numpy as np
 
 from afield_core import ops, user_code
 from afield_core.failure import Failure
+from afield_proto.shm import heap
 from afield_service.worker.processes import channel
 from afield_service.worker.processes.channel import Channel, InSegment
 from afield_service.worker.processes.conveyor import Conveyor
@@ -23,6 +24,8 @@ from afield_service.worker.state.thread_pools import ThreadPools
 
 INTERRUPT = signal.SIGUSR1
 _MAPPINGS_KEPT = 4
+# malloc takes no larger block as a reason to keep freed ones.
+_CHUNK_BYTES = 31 * 2**20
 _LIBC = ctypes.CDLL(None)
 # Room for a siginfo_t on any system.
 _SignalInfo = ctypes.c_int64 * 32
@@ -86,11 +89,13 @@ class _CallServer:
     def serve_one(self) -> None:
         call, descriptors = self._worker.receive()
         if isinstance(call, Conversation):
+            heap.keep_freed_chunks(_CHUNK_BYTES)
             slots = self._map(call.segment, descriptors)
             Conveyor(self._worker, slots).converse(call.function, call.options)
             # Collected later, an object of h5py's could stall the very thread that h5py waits for.
             gc.collect()
             gc.freeze()
+            heap.trim()
             return
         if call.threads != self._threads:
             self._pools.resize(call.threads)

@@ -91,7 +91,7 @@ class DataKernels:
         return _Talk(function, options, env, settings.transport_deadline_s, use.verb, x)
 
     def _hold(self, talk: "_Talk") -> Array:
-        segment = self._segments.take(conveyor.SLOTS * conveyor.SLOT_BYTES)
+        segment = self._segments.take(conveyor.SEGMENT_BYTES)
         try:
             with self._helpers.borrowed() as helper:
                 outcome = talk.hold(helper, segment)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from afield_core.dtypes import DType
 from afield_core.spec import Array, Shape
 from afield_service.config.data_roots import is_url, shown
-from afield_service.worker.processes.conveyor import Conveyor, Order, Room
+from afield_service.worker.processes.conveyor import SLOT_BYTES, Conveyor, Order, Room
 from afield_service.worker.stateful_ops.data.formats import choice
 from afield_service.worker.stateful_ops.data.formats.stored import Outlet, Stored, Wanted, box_of
 from afield_service.worker.stateful_ops.data.stores.file import changed
@@ -47,7 +48,7 @@ class _Plan:
     dtype: DType
     order: Order
     wanted: Wanted
-    scratch_bytes: int
+    chunk_bytes: int
     parts: list[_Part] = field(default_factory=list)
     remark: str = ""
 
@@ -85,7 +86,7 @@ def _to_share(plan: _Plan) -> dict[str, Any]:
         "dtype": plan.dtype.name,
         "order": plan.order,
         "columns": plan.wanted.columns,
-        "scratch_bytes": plan.scratch_bytes,
+        "chunk_bytes": plan.chunk_bytes,
         "parts": [
             (part.location, part.version, part.marks, part.rows.start, part.rows.stop)
             for part in plan.parts
@@ -100,12 +101,12 @@ def _from_share(
     dtype: str,
     order: Order,
     columns: Any,
-    scratch_bytes: int,
+    chunk_bytes: int,
     parts: list[Any],
 ) -> _Plan:
     own = [_Part(where, version, range(*rows), marks) for where, version, marks, *rows in parts]
     return _Plan(
-        tuple(shape), np.dtype(dtype), order, wanted._replace(columns=columns), scratch_bytes, own
+        tuple(shape), np.dtype(dtype), order, wanted._replace(columns=columns), chunk_bytes, own
     )
 
 
@@ -165,7 +166,7 @@ def _survey(
             _Part(locations[place], found.version, own, found.marks, found if is_kept else None)
         )
         plan.dtype = _joint_dtype(plan.dtype, found, wanted)
-        plan.scratch_bytes = max(plan.scratch_bytes, found.scratch_bytes)
+        plan.chunk_bytes = max(plan.chunk_bytes, found.chunk_bytes)
         plan.remark = plan.remark or found.remark
         lengths.append(len(own or ()))
     span, start = range(sum(lengths))[rows or slice(None)], 0
@@ -214,17 +215,25 @@ class _Reading:
 
     def __init__(self, plan: _Plan, conveyor: Conveyor, roots: Roots, threads: int) -> None:
         self._plan, self._conveyor, self._roots = plan, conveyor, roots
-        self._threads = _at_once(plan.parts[0].location if plan.parts else "", threads)
-        if plan.scratch_bytes:
-            self._threads = max(1, min(self._threads, _SCRATCH_BYTES // plan.scratch_bytes))
+        location = plan.parts[0].location if plan.parts else ""
+        # A large chunk as it is stored, as it is decoded, and the part of it that is wanted.
+        each_bytes = 3 * plan.chunk_bytes if plan.chunk_bytes > SLOT_BYTES else 0
+        most = max(1, _SCRATCH_BYTES // max(each_bytes, 1))
+        self._threads = min(_at_once(location, threads), most)
+        # Small ones are covered by what a helper may use on top of the memory limit.
+        self._scratch_bytes = each_bytes if each_bytes > _SCRATCH_BYTES else 0
+        # A task keeps its slot while it waits for a server, so those need many.
+        conveyor.open_slots(self._threads, 0 if is_url(location) else plan.chunk_bytes)
+        self._cores = threading.Semaphore(threads)
         self._grows = any(part.rows is None for part in plan.parts)
+        # The text of a table that grows is fetched ahead, so its tasks only parse.
+        self._tasks_at_once = threads if self._grows else self._threads
         # The rows that the worker has room for, and those that tasks have given.
         self._room = self._given = 0
 
     def run(self) -> None:
         plan = self._plan
-        self._conveyor.serve_threads(self._threads)
-        self._make_room(plan.shape[0] if plan.shape else 1, self._threads * plan.scratch_bytes)
+        self._make_room(plan.shape[0] if plan.shape else 1, self._scratch_bytes)
         if math.prod(plan.shape) or self._grows:
             for _ in in_order(self._require_unchanged, self._finished(), self._threads):
                 pass
@@ -237,10 +246,10 @@ class _Reading:
         self._conveyor.ask(Room(shape, plan.dtype, plan.order, scratch_bytes))
 
     def _outlet(self, shift: int) -> Outlet:
-        return Outlet(self._conveyor, self._plan.dtype, shift, len(self._plan.shape))
+        return Outlet(self._conveyor, self._plan.dtype, shift, len(self._plan.shape), self._cores)
 
     def _finished(self) -> Iterator[Stored]:
-        for outcome in in_order(lambda task: task(), self._tasks(), self._threads):
+        for outcome in in_order(lambda task: task(), self._tasks(), self._tasks_at_once):
             if isinstance(outcome, Stored):
                 self._plan.remark = self._plan.remark or outcome.remark
                 yield outcome

@@ -172,7 +172,7 @@ class FileDraft(_Draft):
 
     def put(self, piece: Piece, _: Any) -> None:
         job, unsynced = self._job, 0
-        piece.conveyor.serve_threads(1)
+        piece.conveyor.open_slots(1)
         with self._draft.open(_NEW, "r+b") as file:
             file.seek(len(contents.header_of(job)) + contents.offset_of(piece, job.spec))
             for part in contents.bytes_of(piece, job.spec):

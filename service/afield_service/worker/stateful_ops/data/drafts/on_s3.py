@@ -82,7 +82,7 @@ class FileDraft(_Draft):
                 "ETag": self._call("upload_part", self._key, **fields)["ETag"],
             }
 
-        piece.conveyor.serve_threads(1)
+        piece.conveyor.open_slots(1)
         numbers = _MOST_PARTS // piece.among
         nbytes = self._job.spec._replace(shape=tuple(piece.shape)).nbytes
         part_bytes = max(_PART_BYTES, -(-nbytes // numbers))

@@ -59,7 +59,7 @@ def write(job: Job, piece: Piece, save: Callable[[str, bytes], None], threads: i
         key = array.metadata.encode_chunk_key(place)
         save(key, kept.pop(key).to_bytes())
 
-    piece.conveyor.serve_threads(threads)
+    piece.conveyor.open_slots(threads)
     for _ in in_order(
         write_chunk, boxes(whole, job.chunks, 1) if math.prod(piece.shape) else (), threads
     ):

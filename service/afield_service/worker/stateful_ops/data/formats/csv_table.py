@@ -95,9 +95,15 @@ class _Table(stored.Stored):
         self.shape = total, self.shape[1]
 
     def tasks(self, rows: range, outlet: Outlet) -> Iterator[Task]:
+        def values(piece: _Piece, wanted: slice = slice(None)) -> Array:
+            with outlet.cores:
+                return self._values(piece, wanted)
+
+        def values_at(start: int, length: int, line: int, wanted: slice) -> Array:
+            return values(_Piece(self._file.read(start, length), line), wanted)
+
         if self.marks is None:
-            for piece in self._pieces():
-                yield functools.partial(self._values, piece, slice(None))
+            yield from (functools.partial(values, piece) for piece in self._pieces())
             return
         row, stream = 0, None
         for start, length, line, count in self.marks:
@@ -106,13 +112,10 @@ class _Table(stored.Stored):
             if row <= rows.start or row - count >= rows.stop:
                 continue
             if self._text.is_plain:
-                yield functools.partial(self._values_at, start, length, line, wanted)
+                yield functools.partial(values_at, start, length, line, wanted)
             else:
                 stream = stream or self._text.stream(start, looks_ahead=True)
-                yield functools.partial(self._values, _Piece(stream.read(length), line), wanted)
-
-    def _values_at(self, start: int, length: int, line: int, wanted: slice) -> Array:
-        return self._values(_Piece(self._file.read(start, length), line), wanted)
+                yield functools.partial(values, _Piece(stream.read(length), line), wanted)
 
     def _cleaned(self, piece: _Piece) -> tuple[bytes, int]:
         """The text without its empty rows, and the number of its lines."""

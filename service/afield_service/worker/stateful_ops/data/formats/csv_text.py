@@ -14,7 +14,6 @@ import pyarrow as pa
 from afield_proto.limits import MiB
 from afield_service.worker.processes.conveyor import note_progress
 from afield_service.worker.stateful_ops.data.stores.file import Cursor, File
-from afield_service.worker.stateful_ops.data.threads import REQUESTS
 
 _UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
@@ -62,7 +61,7 @@ class Text:
         stream: Any = Cursor(self._file)
         stream.seek(first := start if self.is_plain else 0)
         if looks_ahead and self._file.size > _OPENING_BYTES:
-            stream.expect(range(first, self._file.size), REQUESTS)
+            stream.expect(range(first, self._file.size))
         if self._unpack:
             stream = self._unpack(io.BufferedReader(stream, _OPENING_BYTES))
         if self._is_wide:

@@ -116,7 +116,7 @@ class _Table(stored.Stored):
         cursor, spans = Cursor(self._file), [self._span(group, name) for name in names]
         if len(spans) == 1 and len(spans[0]) > _HELD_BYTES:
             cursor.expect(spans.pop(), 2)
-        with self._file.holding(spans):
+        with self._file.holding(spans), outlet.cores if spans else contextlib.nullcontext():
             reader = self._reader(cursor)
             for batch in reader.iter_batches(_BATCH_ROWS, [group], names, use_threads=False):
                 start, stop = max(row, wanted.start), min(row + len(batch), wanted.stop)

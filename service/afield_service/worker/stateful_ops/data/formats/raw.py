@@ -19,7 +19,6 @@ from afield_service.worker.stateful_ops.data.formats import stored
 from afield_service.worker.stateful_ops.data.formats.stored import Contents, Outlet, Task, Wanted
 from afield_service.worker.stateful_ops.data.stores.file import Cursor, File, changed
 from afield_service.worker.stateful_ops.data.stores.roots import Roots
-from afield_service.worker.stateful_ops.data.threads import REQUESTS
 
 # To skip fewer bytes than these, on a disk and from afar, costs more than to read them.
 _GAP_BYTES = {False: 16 * 2**10, True: 256 * 2**10}
@@ -115,7 +114,7 @@ class _Member(_Raw):
                 return count
 
             with self._archive.open(info) as member:
-                self._cursor.expect(range(start, start + info.compress_size), REQUESTS)
+                self._cursor.expect(range(start, start + info.compress_size))
                 for task in self._tasks(rows, outlet, read_into):
                     task()
 

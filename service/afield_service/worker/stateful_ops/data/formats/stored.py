@@ -4,6 +4,7 @@ import abc
 import difflib
 import functools
 import math
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -49,11 +50,13 @@ class Outlet:
     shift: int
     # A table's one column, as a vector, has fewer axes than its boxes.
     ndim: int
+    # Many tasks may wait for a server, but only so many should parse.
+    cores: threading.Semaphore
 
     def fill(self, box: Box, dtype: DType, read: Fill, order: Order = "C") -> None:
         """`read` fills an array of that dtype and order, which is the slot itself if it can be."""
         shape = shape_of(box)
-        if dtype == self.dtype and math.prod(shape) * dtype.itemsize <= SLOT_BYTES:
+        if dtype == self.dtype and math.prod(shape) * dtype.itemsize <= self.conveyor.slot_bytes:
             with self.conveyor.giving(self._moved(box), dtype, order) as slot:
                 read(box, slot)
         else:
@@ -88,13 +91,16 @@ class Stored(abc.ABC):
     gives_rows = False
     # What `count` has found out, as plain values, so that other workers need not.
     marks: Any = None
-    # What one task needs beside its block.
-    scratch_bytes = 0
     # What the user should know of the reading.
     remark = ""
 
     def __init__(self, file: File) -> None:
         self.label, self.version, self.has_changed = file.label, file.version, file.has_changed
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The least that its library decodes at once."""
+        return 0
 
     def count(self, most: int | None, threads: int) -> None:  # noqa: B027
         """Find the number of rows, or that there are `most` at least."""
@@ -116,10 +122,8 @@ class Chunked(Stored):
     def read(self, box: Box, out: Array) -> None: ...
 
     @property
-    def scratch_bytes(self) -> int:  # type: ignore[override]
-        chunk_bytes = math.prod(self.chunks) * self.stored_dtype.itemsize
-        # The chunk as it is stored, as it is decoded, and the part of it that is wanted.
-        return 3 * chunk_bytes if chunk_bytes > SLOT_BYTES else 0
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunks) * self.stored_dtype.itemsize
 
     def tasks(self, rows: range, outlet: Outlet) -> Iterator[Task]:
         def unpacked(box: Box) -> None:

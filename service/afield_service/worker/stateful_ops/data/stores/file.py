@@ -3,12 +3,16 @@
 import abc
 import contextlib
 import io
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from afield_proto.limits import MiB
 from afield_service.config.data_roots import shown
-from afield_service.worker.processes.conveyor import SLOT_BYTES
-from afield_service.worker.stateful_ops.data.threads import in_order
+from afield_service.worker.stateful_ops.data.threads import REQUESTS, in_order
+
+# Uploads mostly come in parts of this size, and a store serves whole parts best.
+_PART_BYTES = 8 * MiB
 
 
 class File(abc.ABC):
@@ -57,13 +61,16 @@ class Cursor(io.RawIOBase):
         self._coming: Iterator[bytes] = iter(())
         self._latest, self._latest_start = b"", 0
 
-    def expect(self, span: range, requests: int) -> None:
+    def expect(self, span: range, requests: int = REQUESTS // 2) -> None:
         """These bytes will be read from first to last, so that they can be fetched ahead."""
-        if self._file.is_remote:
+        # The threads end when this cursor is dropped, so they must not refer to it.
+        if (file := self._file).is_remote:
             self._expected, self._latest, self._latest_start = span, b"", span.start
+            first = span.start - span.start % _PART_BYTES + _PART_BYTES
+            bounds = [span.start, *range(first, span.stop, _PART_BYTES), span.stop]
             self._coming = in_order(
-                lambda start: self._file.read(start, min(SLOT_BYTES, span.stop - start)),
-                span[::SLOT_BYTES],
+                lambda ends: file.read(ends[0], ends[1] - ends[0]),
+                itertools.pairwise(bounds),
                 requests,
             )
 
