@@ -95,7 +95,8 @@ def _make(
     if not failed and failure(*_PIP, *options, f"{wheel}[{','.join(_EXTRAS)}]"):
         failed = failure(*_PIP, *options, str(wheel))
         for extra in () if failed else _EXTRAS:
-            if failure(*_PIP, *options, f"{wheel}[{extra}]"):
+            # There may be no index to reach.
+            if failure(*_PIP, *options, "--retries=0", f"{wheel}[{extra}]"):
                 say(f"the extra {extra!r} could not be installed, and is left out")
     if failed:
         raise ClusterUnreachableError(
