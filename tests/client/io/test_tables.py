@@ -16,6 +16,7 @@ import afield as af
 from data_files import assert_same, random, saved
 from web_server import WebServer
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 nan = np.nan
 CLEAN = "größe,b,c\n1.5,-2,30\n4.25,,6e3\n7,8.5,9\n"
 VALUES = np.array([[1.5, -2, 30], [4.25, nan, 6000], [7, 8.5, 9]])
@@ -56,7 +57,9 @@ WITH_HEADER = {
     "CR": CLEAN.replace("\n", "\r"),
     "no last break": CLEAN.strip(),
     "blank lines": "\n" + CLEAN.replace("\n", "\n \n\n"),
-    "empty rows at the ends": ",,\n" + CLEAN + ",,\n,,\n",
+    "an empty row above": ",,\n" + CLEAN,
+    "a title of the same width": "Sales, north, Q1\n\n" + CLEAN,
+    "a title in the middle": ",Sales,\n" + CLEAN,
     "padding": CLEAN.replace(",", " , "),
     "a title": "Report\n" + CLEAN,
     "a padded title": "Report,,\n,,\n" + CLEAN,
@@ -115,6 +118,18 @@ def test_a_table_without_a_header_loses_no_row(csv, content):
         ("id,10,20\n1,2,3\n", {"columns": ["20"]}, [[3]]),
         ("#,x\n1,2\n", {"columns": ["#"]}, [[1]]),
         ('n,t\n1,"a\n\n,b"\n2,5" pipe\n', {"columns": ["n"]}, [[1], [2]]),
+        ("#17,5\n#18,6\n#19,7\n", {"columns": [1]}, [[5], [6], [7]]),
+        ("Drama|War;61.5\nA|B|C;8\n", {"columns": [1]}, [[61.5], [8]]),
+        ("g,v\nDrama|War,0.5\nA|B,1.5\n", {"name": "v"}, [0.5, 1.5]),
+        ("n;v\nDoe, J;1,5\nRoe, K;2,5\n", {"name": "v"}, [1.5, 2.5]),
+        ("2020-01-01,1900,1901\n2020-01-02,1,2\n", {"columns": [1]}, [[1900], [1]]),
+        ("NA,1850,1851\n5,2,3\n", {}, [[nan, 1850, 1851], [5, 2, 3]]),
+        ("Ann,1950,1951\nBob,1948,\nCy,1960,2020\n", {"columns": [1]}, [[1950], [1948], [1960]]),
+        (",0\n0,1.5\n1,2.5\n", {"name": "0"}, [1.5, 2.5]),
+        (",0,1\n0,1.5,2\n", {}, [[0, 1.5, 2]]),
+        ("Title\n\nx\n1\n2\n", {}, [[1], [2]]),
+        ('a,b\n1,"1,234"\n', {"name": "a"}, [1]),
+        ("BZh,FEA1\n1,2\n", {}, [[1, 2]]),
         ("ok,x\nTrue,1\nfalse,2\n,3\n", {}, [[1, 1], [0, 2], [nan, 3]]),
         (f"a,b\n{2**60},1e300\n-inf,{2**53}\n", {}, [[2**60, 1e300], [-np.inf, 2**53]]),
     ],
@@ -141,7 +156,16 @@ def test_what_numpy_saves_as_text_is_read(csv, options):
         ("a,b\nkg,m\n1,2\n", "'kg', on line 2"),
         ("a,b\n1,2\n\nc,d\n3,4\n", "'c', on line 4"),
         ("1,oops\n2,3\n4,5\n", "either a header or a row with the odd value 'oops'"),
-        (",0,1\n0,1.5,2\n", "either a header or a row"),
+        (",0,1\n7,1.5,2\n", "either a header or a row"),
+        ("#DIV/0!,2\n1,2\n3,4\n", "odd value '#DIV/0!'"),
+        ("Ann,?\nBob,2\nCy,3\n", r"odd value '\?'"),
+        ("-,-\n1,2\n3,4\n", "odd value '-'"),
+        ("country,2020\nA,3.5\nB,1.5\n", "either a header or a row"),
+        ("a,b\n1,2\n3\n", "line 3 .* has 1 field"),
+        ('"Title\na,b\n1,2\n1,2\n', "a quote in the row on line 1"),
+        pytest.param("# c\n" * 1200 + "a,b\n1,2\n", "no table of numbers", id="no table"),
+        (",,\n,,\n", "no table of numbers"),
+        ("x\n1 000\n2 500\n", "'1 000', on line 2"),
         ("x\n1,5\n2,25\n", "one number with a decimal comma"),
         ("a\tb\n1,234\t5\n", "'1,234', and nothing tells"),
         ("a;b\n1.234;5\n", "'1.234', and nothing tells"),
@@ -162,9 +186,26 @@ def test_a_quote_that_is_not_closed_swallows_no_row(csv, last, rows):
         csv(f'n,t\n0,z\n1,"a\n2,b\n{last}\n', columns=["n"], rows=rows)
 
 
-def test_a_row_of_delimiters_alone_is_left_out_and_not_silently(csv):
-    with pytest.warns(UserWarning, match=r"line 3 .* has delimiters and no value"):
-        assert csv("a,b\n1,2\n,\n3,4\n").tolist() == [[1, 2], [3, 4]]
+@pytest.mark.parametrize(
+    ("content", "remark", "rows"),
+    [
+        ("a,b\n1,2\n,\n3,4\n", "line 3 .* has no value", 2),
+        ("a,b\n,\n1,2\n", "line 2 .* has no value", 1),
+        ("1;2\n;\n;\n", "line 2 .* has no value", 1),
+        ("x\n1\n\n3\n", "line 3 .* has no value", 2),
+        ("0,1\n0.5,2.0\n", "may be the header", 2),
+    ],
+)
+def test_a_row_that_may_be_meant_otherwise_gives_a_warning(csv, content, remark, rows):
+    with pytest.warns(UserWarning, match=remark):
+        assert len(csv(content)) == rows
+
+
+def test_neither_the_columns_nor_the_rows_that_are_chosen_change_a_number(csv):
+    with pytest.raises(ValueError, match=r"'1\.500', on line 2"):
+        csv("w\tn\n1,5\t1.500\n2,5\t2.250\n", name="n")
+    with pytest.raises(ValueError, match=r"'1\.500', on line 1103"):
+        csv("a\tb\n" + "1\t2\n" * 1100 + "1,5\t2\n1.500\t2\n", rows=(-1, None))
 
 
 LONG = 80_000
@@ -321,3 +362,10 @@ def test_the_files_of_a_pattern_are_joined_by_their_columns_names(ctx, tmp_path,
         af.read(tmp_path / "*", columns=[0])
     with pytest.raises(IsADirectoryError, match="give a pattern"):
         af.read(tmp_path)
+
+
+def test_files_without_headers_are_not_joined_out_of_line(ctx, tmp_path):
+    (tmp_path / "1.csv").write_text("1,2,\n3,4,\n")
+    (tmp_path / "2.csv").write_text(",5,6\n,7,8\n")
+    with pytest.raises(ValueError, match="start in different columns"):
+        af.read(tmp_path / "*.csv")

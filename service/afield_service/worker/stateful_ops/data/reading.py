@@ -133,7 +133,7 @@ def _survey(
         first.columns
         and not takes_all
         and wanted.name is None
-        and len(set(first.columns)) == len(first.columns)
+        and len(set(first.columns)) == len(set(wanted.columns or ()))
     ):
         # Places are those in the first file. In the others, the same names may stand elsewhere.
         wanted = wanted._replace(columns=first.columns) if locations[1:] else wanted
@@ -202,6 +202,11 @@ def _require_fit(found: Stored, first: Stored, takes_all: bool) -> None:
             f"{found.label} has the columns {found.columns or 'of no name'!r:.1000}, and "
             f"{first.label} has {first.columns or 'those of no name'!r:.1000}. Choose some that "
             "all have with `columns`."
+        )
+    if found.fields and first.fields and found.fields[0] != first.fields[0]:
+        raise ValueError(
+            f"{found.label} and {first.label} have no header, and their values start in different "
+            "columns. Give them headers."
         )
     if not found.shape or found.shape[1:] != first.shape[1:]:
         raise ValueError(

@@ -46,7 +46,7 @@ _FORMATS = (
 _OTHERS = {
     (b"CDF\x01", b"CDF\x02", b"CDF\x05"): "netCDF-3 (`nccopy -k nc4` makes it netCDF-4)",
     (b"\x0e\x03\x13\x01",): "HDF4",
-    (b"ARROW1\0", b"FEA1"): "an Arrow or Feather file",
+    (b"ARROW1\0", b"FEA1\0"): "an Arrow or Feather file",
     (b"\xd0\xcf\x11\xe0",): "an old Excel workbook",
     (b"PARE\x15",): "an encrypted Parquet file",
     (b"<!DOCTYPE", b"<!doctype", b"<html", b"<?xml"): "a web page, or XML",

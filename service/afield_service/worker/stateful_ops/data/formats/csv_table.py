@@ -1,6 +1,5 @@
 """CSV, through pyarrow, which parses one piece of the text in each task."""
 
-import csv
 import functools
 import re
 from collections.abc import Iterator
@@ -12,8 +11,14 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from afield_core.spec import Array
-from afield_service.worker.stateful_ops.data.formats import csv_layout, csv_text, stored, tables
-from afield_service.worker.stateful_ops.data.formats.csv_layout import FALSE, MISSING, TRUE, Row
+from afield_service.worker.stateful_ops.data.formats import (
+    csv_cells,
+    csv_layout,
+    csv_text,
+    stored,
+    tables,
+)
+from afield_service.worker.stateful_ops.data.formats.csv_cells import FALSE, MISSING, TRUE, Row
 from afield_service.worker.stateful_ops.data.formats.csv_text import occurrences
 from afield_service.worker.stateful_ops.data.formats.stored import Contents, Outlet, Task, Wanted
 from afield_service.worker.stateful_ops.data.formats.tables import OddValueError
@@ -54,6 +59,8 @@ class _Table(stored.Stored):
         self.shape = 0, len(self._places)
         if not isinstance(layout.names[0], int):
             self.columns = [str(layout.names[place]) for place in self._places]
+        self.remark, self.fields = layout.remark, None if self.columns else layout.fields
+        self._late_marks: dict[str, int] = {}
         self._truths = {field for field in self._fields if self.holds(field) == "truths"}
         empty = rb'(?:[ \t]|""|%b)*' % re.escape(layout.delimiter.encode())
         self._empty_row = re.compile(b"^%b\n" % (empty if layout.width > 1 else rb"[ \t]*"), re.M)
@@ -62,16 +69,26 @@ class _Table(stored.Stored):
     def holds(self, field: int) -> str:
         """Numbers, truths or texts, to judge by the first rows."""
         cells = {x for row in self.layout.sample for x in row.cells[field : field + 1]} - MISSING
-        if all(map(csv_layout.is_number, cells)):
+        if all(map(csv_cells.is_number, cells)):
             return "numbers"
         return "truths" if cells <= {*TRUE, *FALSE} else "texts"
 
     @functools.cached_property
     def _mark(self) -> str | None:
-        return self._mark_in(self.layout.sample[: max(2, 20_000 // self.layout.width)])
+        """All columns have a say, so that a choice of them changes no number."""
+        sample = self.layout.sample[: max(2, 20_000 // self.layout.width)]
+        return csv_cells.decimal_mark(sample, self._fields, self.layout.delimiter, self.label)
 
-    def _mark_in(self, rows: list[Row]) -> str | None:
-        return csv_layout.decimal_mark(rows, self._fields, self.layout.delimiter, self.label)
+    def _late_mark(self, rows: list[Row]) -> str | None:
+        """For a piece of a file whose first rows have none."""
+        if mark := csv_cells.decimal_mark(rows, self._fields, self.layout.delimiter, self.label):
+            self._late_marks.setdefault(mark, rows[0].line)
+        if len(self._late_marks) > 1:
+            raise ValueError(
+                f"{self.label} has decimal points after line {self._late_marks['.']}, and decimal "
+                f"commas after line {self._late_marks[',']}. Save it with one of them."
+            )
+        return mark
 
     def _pieces(self) -> Iterator[_Piece]:
         line = self.layout.line
@@ -127,17 +144,15 @@ class _Table(stored.Stored):
         if not np.any(self._is_blank[firsts] & self._is_blank[lasts]):
             return data, len(ends)
         cleaned, removed = self._empty_row.subn(b"", data)
-        # pandas writes the same for a row whose values are all missing.
-        if removed and not self.remark and b'"' not in cleaned.replace(b'""', b""):
-            mark = self.layout.delimiter.encode()
-            for found in self._empty_row.finditer(data.rstrip(b' \t\n"' + mark)):
-                if mark in found[0]:
-                    line = piece.line + data.count(b"\n", 0, found.start())
-                    self.remark = (
-                        f"line {line} of {self.label} has delimiters and no value. Such rows are "
-                        "left out. To keep one as missing values, write nan in it."
-                    )
-                    break
+        # pandas writes the same for a row whose values are all missing, and Excel for one value.
+        mark = self.layout.delimiter.strip(" ").encode() if self.layout.width > 1 else b"\n"
+        empty = self._empty_row.finditer(data if self.layout.width > 1 else data.rstrip())
+        if mark and not self.remark and (found := next((x for x in empty if mark in x[0]), None)):
+            line = piece.line + data.count(b"\n", 0, found.start())
+            self.remark = (
+                f"line {line} of {self.label} has no value, and such rows are left out. To keep "
+                "one as missing values, write nan in it."
+            )
         return cleaned, len(ends) - removed
 
     def _parsed(
@@ -179,14 +194,11 @@ class _Table(stored.Stored):
         """It is slow, but it knows the lines. It raises for a row that does not fit."""
         lines = (x.decode(self._text.encoding, "replace") for x in piece.data.splitlines(True))
         layout = self.layout
-        try:
-            rows = list(csv_layout.rows_of(lines, layout.delimiter, piece.line, strict=True))
-        except csv.Error as error:
-            raise ValueError(f"cannot read {self.label}: {error}") from None
-        rows = [row for row in rows if layout.width == 1 or any(row.cells)]
+        found = csv_cells.rows_of(lines, layout.delimiter, self.label, piece.line, strict=True)
+        rows = [row for row in found if layout.width == 1 or any(row.cells)]
         for row in rows:
             if len(row.cells) != layout.width:
-                raise ValueError(csv_layout.uneven(self.label, row, layout.width))
+                raise csv_cells.uneven(self.label, row, layout.width)
         return rows
 
     def _values(self, piece: _Piece, wanted: slice) -> Array:
@@ -225,11 +237,11 @@ class _Table(stored.Stored):
     def _carefully(self, piece: _Piece, data: bytes, lines: int, wanted: slice) -> Array:
         fields = [*self._fields, *self._margins]
         table = self._parsed(piece, data, lines, dict.fromkeys(fields, pa.binary()))[wanted]
-        rows = functools.cache(lambda: self._rows(piece)[wanted])
+        rows = functools.cache(lambda: self._rows(piece))
         has_marks = b"." in data or (
             b"," in data and (self.layout.delimiter != "," or b'"' in data)
         )
-        mark = self._mark or (has_marks and self._mark_in(rows())) or "."
+        mark = self._mark or (has_marks and self._late_mark(rows())) or "."
         is_float = self._asked is None or self._asked.kind in "fc"
         values = np.empty(
             (len(table), len(self._fields)), tables.FLOAT64 if is_float else self._asked
@@ -247,7 +259,7 @@ class _Table(stored.Stored):
         if not faults:
             return values
         place, field, first = min(faults, key=lambda fault: fault[:2])
-        row, layout = rows()[place], self.layout
+        row, layout = rows()[wanted][place], self.layout
         if field in self._margins:
             raise ValueError(
                 f"line {row.line} of {self.label} has {row.cells[field]!r:.80} in field "

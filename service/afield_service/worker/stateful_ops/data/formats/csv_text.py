@@ -15,7 +15,8 @@ from afield_proto.limits import MiB
 from afield_service.worker.processes.conveyor import note_progress
 from afield_service.worker.stateful_ops.data.stores.file import Cursor, File
 
-_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open}
+_UNPACKERS |= {b"BZh%d1AY" % level: bz2.open for level in range(10)}
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 PIECE_BYTES = 2 * MiB
 _OPENING_BYTES = 128 * 2**10

@@ -95,7 +95,7 @@ def _is_array(node: Any) -> bool:
 
 def _unpacking(dataset: Any) -> Any:
     found = {name: dataset.attrs[name] for name in packing.ATTRIBUTES if name in dataset.attrs}
-    return packing.unpacking(dataset.dtype, found)
+    return packing.unpacking(dataset.dtype, found, dataset.name)
 
 
 def _shape_of(dataset: Any) -> Shape:

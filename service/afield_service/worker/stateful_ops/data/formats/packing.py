@@ -13,7 +13,7 @@ ATTRIBUTES = (*_FILLS, "scale_factor", "add_offset", "_Unsigned", "dtype")
 
 
 def unpacking(
-    stored: DType, attributes: Mapping[str, Any]
+    stored: DType, attributes: Mapping[str, Any], array: str
 ) -> tuple[DType, Callable[[Array], Array] | None]:
     """The dtype of the values, and what makes them of the stored ones if those differ."""
     stored = stored.newbyteorder("=")
@@ -22,8 +22,8 @@ def unpacking(
     if _text(attributes.get("dtype")) == "bool":
         # netCDF has no such type.
         return np.dtype(bool), lambda values: values.astype(bool)
-    fills = [x for name in _FILLS for x in _numbers(attributes, name) if not np.isnan(x)]
-    scale, offset = (next(iter(_numbers(attributes, x)), None) for x in ATTRIBUTES[2:4])
+    fills = [x for name in _FILLS for x in _numbers(attributes, name, array) if not np.isnan(x)]
+    scale, offset = (next(iter(_numbers(attributes, x, array)), None) for x in ATTRIBUTES[2:4])
     kind = {("i", "true"): "u", ("u", "false"): "i"}.get(
         (stored.kind, _text(attributes.get("_Unsigned")))
     )
@@ -63,13 +63,13 @@ def _dtype_of(packed: DType, scale: Any, offset: Any, *, has_fills: bool) -> DTy
     return float32 if is_single and not (is_integer and packed.itemsize == 4) else float64
 
 
-def _numbers(attributes: Mapping[str, Any], name: str) -> list[Any]:
+def _numbers(attributes: Mapping[str, Any], name: str, array: str) -> list[Any]:
     values = np.ravel(attributes.get(name, []))
     if values.dtype.kind in "iuf" + "c" * (name in _FILLS):
         return list(values)
     # A text matches no value, so it marks none as missing.
     if name not in _FILLS:
-        raise ValueError(f"its {name} is {attributes[name]!r:.80}, which is no number")
+        raise ValueError(f"the {name} of {array} is {attributes[name]!r:.80}, which is no number")
     return []
 
 

@@ -152,7 +152,7 @@ class _Table(stored.Stored):
 def describe(file: File, _: Roots) -> Contents:
     table = pq.ParquetFile(Cursor(file))
     dtypes = {field.name: _dtype_of(field.type) for field in _fields(table)}
-    rows = table.metadata.num_rows
+    rows = sum(table.metadata.row_group(n).num_rows for n in range(table.num_row_groups))
     return {name: ((rows,), np.dtype(object if x is None else x)) for name, x in dtypes.items()}
 
 

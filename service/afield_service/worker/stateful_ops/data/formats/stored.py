@@ -86,6 +86,8 @@ class Stored(abc.ABC):
     order: Order = "C"
     # The names of a table's columns, if it has any.
     columns: Sequence[str] | None = None
+    # Where it has none, the places in the file of those that are not empty.
+    fields: Sequence[int] | None = None
     is_table = False
     # Whether its tasks give rows, and fill nothing. Until `count`, it then has a shape of no rows.
     gives_rows = False

@@ -57,7 +57,7 @@ def refusal(
     others = [name for place, name in enumerate(names) if place != column]
     advice = "Mend it, or leave it out with `columns`."
     if odd.fault == _ROUNDED:
-        advice = 'Pass dtype="int64" to keep it, or dtype="float64" to round it, or leave it out.'
+        advice = 'An integer dtype such as dtype="int64" keeps it, and dtype="float64" rounds it.'
     return ValueError(
         f"column {names[column]!r:.200} of {label} {odd.fault}: its first odd value is "
         f"{value:.200}, {where}. {advice} The other columns are {others!r:.2000}."
@@ -78,9 +78,7 @@ def as_numbers(column: Any, asked: DType | None) -> Array:
             raise OddValueError(int(np.argmax(values > 1)), fault)
         return values  # type: ignore[no-any-return]
     is_decimal = pa.types.is_decimal(column.type)
-    if asked is None and (
-        pa.types.is_integer(column.type) or (is_decimal and not column.type.scale)
-    ):
+    if asked is None and (pa.types.is_integer(column.type) or is_decimal):
         least, most = (x.as_py() or 0 for x in pc.min_max(column).values())
         if max(-least, most) > EXACT_INTEGERS:
             require_exact(list(enumerate(column.to_pylist())))
@@ -93,7 +91,7 @@ def as_numbers(column: Any, asked: DType | None) -> Array:
 def require_exact(integers: Sequence[tuple[int, Any]]) -> None:
     """Each comes after its place."""
     for place, integer in integers:
-        if integer is not None and float(integer) != integer:
+        if integer is not None and integer == int(integer) != float(integer):
             raise OddValueError(place, _ROUNDED)
 
 

@@ -45,7 +45,7 @@ def _unpacking(array: Any) -> Any:
     elif array.dtype.kind == "c" and isinstance(fill, list):
         attributes["_FillValue"] = complex(*map(_decoded, fill))
     return (
-        packing.unpacking(array.dtype, attributes)
+        packing.unpacking(array.dtype, attributes, array.name)
         if array.dtype.kind in "iufc"
         else (array.dtype, None)
     )
