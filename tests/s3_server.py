@@ -31,13 +31,14 @@ class S3Server:
 
     def __init__(self, folder):
         self._folder, self._lock = Path(folder).absolute(), threading.Lock()
-        self._in_flight = 0
+        self.in_flight = 0
         self.reset()
 
     def reset(self):
         """Forget the counts and the manners, but keep the objects."""
         with self._lock:
             self.delay_s, self.before_request, self._failures = 0.0, lambda method, path: None, []
+            self.loses_answer = lambda method, path: False
             self.requests, self.bytes_served, self.most_at_once = [], 0, 0
 
     def fail_next(self, count, status=503):
@@ -127,8 +128,8 @@ class S3Server:
         """Gives the status that the request is to fail with, or None."""
         with self._lock:
             self.requests.append((method, path, span))
-            self._in_flight += 1
-            self.most_at_once = max(self.most_at_once, self._in_flight)
+            self.in_flight += 1
+            self.most_at_once = max(self.most_at_once, self.in_flight)
             failure = self._failures.pop() if self._failures else None
         try:
             self.before_request(method, path)
@@ -137,7 +138,7 @@ class S3Server:
             yield failure
         finally:
             with self._lock:
-                self._in_flight -= 1
+                self.in_flight -= 1
 
     def _count(self, size):
         with self._lock:
@@ -196,6 +197,8 @@ class _Handler(BaseHTTPRequestHandler):
             headers = {k: v for k, v in self.headers.items() if k.lower() != "expect"}
             self.far.request(self.command, self.path, body or None, headers)
             with self.far.getresponse() as response:
+                if s3.loses_answer(self.command, self.path):
+                    raise ConnectionResetError
                 headers = {k: v for k, v in response.getheaders() if k != "Transfer-Encoding"}
                 is_large = (response.length or 0) > 2**16
                 start = response.read1(2**16) if is_large else response.read()

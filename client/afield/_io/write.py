@@ -62,7 +62,7 @@ def write(
             with ambient_state.changed(scope=None):
                 _step("commit", devices[0], request | {"put": put})
         except BaseException:
-            _discard([*devices, *tensor.device._session.default_group()._devices], request)
+            _discard([*devices, *tensor.device._session.first_devices()], request)
             raise
 
 

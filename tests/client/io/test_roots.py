@@ -118,7 +118,9 @@ def test_a_chunk_that_expands_past_what_it_declares_is_stopped(top):
     path = top / "data/liar.zarr"
     zarr.create_array(path, shape=(2,), dtype="f8", zarr_format=2, compressors=numcodecs.GZip())
     (path / "0").write_bytes(gzip.compress(bytes(16 * MiB), 1) * 250)
-    with pytest.raises(af.ResourceExhaustedError, match=r"liar\.zarr.*--memory-limit"):
+    # Newer releases of the library refuse it themselves.
+    refusals = af.ResourceExhaustedError, ValueError
+    with pytest.raises(refusals, match=r"liar\.zarr.*(--memory-limit|Refusing to decode)"):
         af.read(path)
 
 

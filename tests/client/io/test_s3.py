@@ -1,6 +1,7 @@
 """Reading and writing on a real S3 server. `make test-s3` runs them."""
 
 import io
+import itertools
 import threading
 
 import numpy as np
@@ -175,3 +176,55 @@ def test_an_object_that_appears_during_a_write_is_kept(s3, overwrite):
     with pytest.raises(FileExistsError):
         af.write("s3://private/out/a.npy", af.ones(2), overwrite=overwrite)
     assert s3.fs.cat("private/out/a.npy") == b"my thesis"
+
+
+@pytest.mark.parametrize("lands_first", [False, True])
+def test_a_late_chunk_of_a_cancelled_write_does_not_get_into_the_next(s3, lands_first):
+    manager, released, tries = af.CancellationManager(), threading.Event(), itertools.count()
+
+    def hold_the_first(method, path):
+        if method == "PUT" and path.endswith("c.0"):
+            if not next(tries):
+                manager.cancel(), released.wait()
+            elif lands_first:
+                released.set()
+                until(lambda: "private/out/a.zarr/c.0" in written(s3))
+
+    s3.before_request = hold_the_first
+    try:
+        with manager, pytest.raises(af.CancelledError):
+            af.write(url := "s3://private/out/a.zarr", af.zeros(4))
+        until(lambda: not written(s3))
+        af.write(url, af.ones(4))
+    finally:
+        released.set()
+    until(lambda: not s3.in_flight)
+    assert af.read(url).tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.zarr"])
+def test_a_write_whose_answers_are_lost_meets_its_own_objects(s3, name):
+    seen = set()
+
+    def lose_each_once(method, path):
+        is_first = (method, path) not in seen and (method == "PUT" or "uploadId" in path)
+        seen.add((method, path))
+        return is_first
+
+    s3.loses_answer = lose_each_once
+    af.write(url := f"s3://private/out/{name}", af.ones(4))
+    assert af.read(url).tolist() == [1] * 4
+
+
+def test_an_array_that_is_replaced_during_a_read_is_refused(s3):
+    af.write(url := "s3://private/out/a.zarr", af.ones(4))
+    before = s3.fs.info(key := f"{url}/zarr.json")
+
+    def replace(method, path):
+        if path.endswith("c.0"):
+            # Its time is in whole seconds.
+            until(lambda: s3.fs.pipe_file(key, s3.fs.cat(key)) and s3.fs.info(key) != before)
+
+    s3.before_request = replace
+    with pytest.raises(OSError, match="changed while it was being read"):
+        af.read(url)

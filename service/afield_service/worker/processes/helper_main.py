@@ -89,13 +89,7 @@ class _CallServer:
     def serve_one(self) -> None:
         call, descriptors = self._worker.receive()
         if isinstance(call, Conversation):
-            heap.keep_freed_chunks(_CHUNK_BYTES)
-            slots = self._map(call.segment, descriptors)
-            Conveyor(self._worker, slots).converse(call.function, call.options)
-            # Collected later, an object of h5py's could stall the very thread that h5py waits for.
-            gc.collect()
-            gc.freeze()
-            heap.trim()
+            self._converse(call, self._map(call.segment, descriptors))
             return
         if call.threads != self._threads:
             self._pools.resize(call.threads)
@@ -130,6 +124,17 @@ class _CallServer:
             self._worker.send(outcome or Results([], 0))
         else:
             self._hand_over(results, operands)
+
+    def _converse(self, opening: Conversation, slots: mmap.mmap | None) -> None:
+        heap.keep_freed_chunks(_CHUNK_BYTES)
+        modules = len(sys.modules)
+        Conveyor(self._worker, slots).converse(opening.function, opening.options)
+        # Collected later, an object of h5py's could stall the very thread that h5py waits for.
+        gc.collect()
+        if len(sys.modules) > modules:
+            # So that the next collections need not go through the libraries.
+            gc.freeze()
+        heap.trim()
 
     def _hand_over(self, results: list[Any], operands: list[Any]) -> None:
         # The results may be written over the operands.

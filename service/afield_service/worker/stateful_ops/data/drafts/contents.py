@@ -71,8 +71,10 @@ def offset_of(piece: Piece, spec: Spec) -> int:
     return spec.dtype.itemsize * sum(x * step for x, step in zip(piece.start, steps, strict=True))
 
 
-def exists(label: str) -> FileExistsError:
-    return FileExistsError(f"{label} exists. To replace it, pass overwrite=True.")
+def exists(label: str, other_way: str = "") -> FileExistsError:
+    return FileExistsError(
+        f"{label} exists. To replace it and all that it holds, pass overwrite=True.{other_way}"
+    )
 
 
 def of_other_format(job: Job, what: str) -> FileExistsError:

@@ -161,6 +161,9 @@ class FileDraft(_Draft):
                 raise contents.of_other_format(self._job, "is no regular file")
             opening = functools.partial(self._parent.read, self._name, contents.OPENING_BYTES)
             contents.require_replaceable(self._job, lambda: opening() or b"")
+            # A rename would not ask.
+            if not os.access(self._name, os.W_OK, dir_fd=self._parent.descriptor):
+                raise PermissionError(f"cannot write {self._job.label}: it is read-only")
         return old
 
     def begin(self) -> None:
@@ -232,9 +235,11 @@ class ZarrDraft(_Draft):
         if not {METADATA, ".zarray", ".zgroup"} & {*names}:
             raise contents.of_other_format(job, f"{name!r} is no Zarr store")
         is_member = folder is not self._parent
+        is_group = contents.group_in(inner.read(METADATA))
         if not job.overwrite:
-            raise contents.exists(f"{job.label}/{name}" if is_member else job.label)
-        if is_member and contents.group_in(inner.read(METADATA)):
+            other_way = " To add an array to the group, give `name`." * bool(is_group)
+            raise contents.exists(f"{job.label}/{name}" if is_member else job.label, other_way)
+        if is_member and is_group:
             raise contents.of_other_format(job, f"{name!r} is a group of arrays in it")
         contents.require_only_zarr(job, (path for path, _ in folder.files(name)))
         return folder, name, old

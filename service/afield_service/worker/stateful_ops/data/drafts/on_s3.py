@@ -19,7 +19,9 @@ _PART_BYTES = 8 * MiB
 _SENDING_BYTES = 96 * MiB
 # An object that holds the token of the one write that may put chunks beside it.
 _CLAIM = ".afield-partial"
-_LISTING_TRIES = 20
+# The same in a file's metadata. A request that is tried again may meet its own object.
+_WRITER = "afield-write"
+_TRIES = 20
 
 
 class _TakenError(Exception):
@@ -32,6 +34,8 @@ class _Draft:
     def __init__(self, job: Job) -> None:
         self._job, self._system = job, system_of(job.location)
         self._bucket, self._key, _ = self._system.split_path(job.location)
+        if not self._key:
+            raise ValueError(f"{job.label} is only a bucket. Write s3://BUCKET/NAME.{job.kind}.")
 
     def _call(self, method: str, key: str | None = None, **fields: Any) -> Any:
         note_progress()
@@ -71,7 +75,9 @@ class FileDraft(_Draft):
 
     def begin(self) -> dict[str, Any]:
         self._check()
-        upload = self._call("create_multipart_upload", self._key)["UploadId"]
+        upload = self._call(
+            "create_multipart_upload", self._key, Metadata={_WRITER: self._job.token}
+        )["UploadId"]
         return {"upload": upload, "least_bytes": _LEAST_PART_BYTES}
 
     def put(self, piece: Piece, begun: dict[str, Any]) -> list[Any]:
@@ -107,8 +113,10 @@ class FileDraft(_Draft):
         }
         try:
             self._call("complete_multipart_upload", self._key, **fields, **self._check())
-        except _TakenError:
-            raise contents.exists(self._job.label) from None
+        except (_TakenError, FileNotFoundError) as error:
+            if (self._head(self._key) or {}).get("Metadata", {}).get(_WRITER) != self._job.token:
+                is_taken = isinstance(error, _TakenError)
+                raise (contents.exists(self._job.label) if is_taken else error) from None
 
     def discard(self, begun: dict[str, Any] | None) -> None:
         if begun:
@@ -161,17 +169,22 @@ class ZarrDraft(_Draft):
         left = list(self._keys(self._array))
         if other := next((key for key in left if not _is_drafted(key)), None):
             raise contents.of_other_format(job, f"holds {other!r:.200}")
-        try:
-            if left and not job.overwrite:
-                raise _TakenError
-            condition = {} if left else {"IfNoneMatch": "*"}
-            self._call("put_object", self._array + _CLAIM, Body=job.token.encode(), **condition)
-        except _TakenError:
+        if _CLAIM in left and job.overwrite:
+            self._call("put_object", self._array + _CLAIM, Body=job.token.encode())
+        elif not self._create(_CLAIM, job.token.encode()):
             raise FileExistsError(
                 f"another write to {where} is under way, or was cut off. If it was cut off, pass "
                 "overwrite=True."
-            ) from None
+            )
         self._delete([key for key in left if key != _CLAIM])
+
+    def _create(self, name: str, data: bytes) -> bool:
+        """False if another object is there."""
+        try:
+            self._call("put_object", self._array + name, Body=data, IfNoneMatch="*")
+        except _TakenError:
+            return self._get(self._array + name) == data
+        return True
 
     def _delete(self, keys: list[str]) -> None:
         for (span,) in blocks.cut((len(keys),), 1000) if keys else ():
@@ -187,37 +200,45 @@ class ZarrDraft(_Draft):
 
     def put(self, piece: Piece, _: None) -> None:
         def save(key: str, data: bytes) -> None:
-            self._require_claim()
-            self._call("put_object", self._array + key, Body=data)
+            """A stopped write's request may land late. It then fails, or is replaced here."""
+            old = None
+            for _ in range(_TRIES):
+                self._require_claim()
+                with contextlib.suppress(_TakenError):
+                    self._call("put_object", self._array + key, Body=data, **_unless_changed(old))
+                    return
+                old = self._head(self._array + key)
+            raise OSError(f"cannot write {self._job.label}: others keep changing its chunks")
 
         self._zarr.write(self._job, piece, save, REQUESTS)
 
     def commit(self, *_: Any) -> None:
         self._require_claim()
         metadata = self._zarr.array_metadata(self._job)
+        if not self._create(METADATA, metadata):
+            raise self._cannot_replace(self._job.label)
         try:
-            self._call("put_object", self._array + METADATA, Body=metadata, IfNoneMatch="*")
-        except _TakenError:
-            raise self._cannot_replace(self._job.label) from None
-        if name := self._job.name:
-            self._list_in_group(name, metadata)
+            if name := self._job.name:
+                self._list_in_group(name, metadata)
+        except OSError:
+            self._delete([METADATA])
+            raise
         self._delete([_CLAIM])
 
     def _list_in_group(self, name: str, metadata: bytes) -> None:
         key = self._store + METADATA
-        for _ in range(_LISTING_TRIES):
+        for _ in range(_TRIES):
             old = self._head(key)
             group = contents.group_in(self._get(key)) if old else self._zarr.new_group()
-            condition = {"IfMatch": old["ETag"]} if old else {"IfNoneMatch": "*"}
             with contextlib.suppress(_TakenError):
                 self._call(
                     "put_object",
                     key,
                     Body=contents.listing(group or {}, name, metadata),
-                    **condition,
+                    **_unless_changed(old),
                 )
                 return
-        raise OSError(f"{self._job.label} has the array, but others keep changing its list of them")
+        raise OSError(f"cannot write {self._job.label}: others keep changing its list of arrays")
 
     def discard(self, _: None) -> None:
         self._require_claim()
@@ -227,6 +248,10 @@ class ZarrDraft(_Draft):
             [key for key in keys if _is_drafted(key) and key != _CLAIM and METADATA not in keys]
         )
         self._delete([_CLAIM])
+
+
+def _unless_changed(head: Any) -> dict[str, str]:
+    return {"IfMatch": head["ETag"]} if head else {"IfNoneMatch": "*"}
 
 
 def _is_drafted(key: str) -> bool:

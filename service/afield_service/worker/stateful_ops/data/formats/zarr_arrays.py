@@ -6,7 +6,7 @@ import math
 import struct
 from typing import Any
 
-import numcodecs
+import numcodecs.abc
 import zarr
 from zarr.buffer import default_buffer_prototype
 
@@ -24,11 +24,18 @@ _WHOLE_SHARD_BYTES = 8 * SLOT_BYTES
 _DEEPEST_GROUP = 16
 
 
-class _NoPickle(numcodecs.Pickle):  # type: ignore[misc]
+class _NoPickle(numcodecs.abc.Codec):  # type: ignore[misc]
     """Takes the place of the codec that would run a file's code, wherever a store names that."""
+
+    codec_id = "pickle"
+
+    def __init__(self, **_: Any) -> None:
+        pass
 
     def decode(self, *_: Any, **__: Any) -> Any:
         raise TypeError("its chunks are pickles, and a worker unpickles nothing")
+
+    encode = decode
 
 
 numcodecs.register_codec(_NoPickle)

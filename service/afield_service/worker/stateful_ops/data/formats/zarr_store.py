@@ -12,7 +12,7 @@ from zarr.abc import store
 from zarr.abc.buffer import Buffer, BufferPrototype
 
 from afield_service.config.data_roots import is_url
-from afield_service.worker.stateful_ops.data.stores import local
+from afield_service.worker.stateful_ops.data.stores import local, remote
 from afield_service.worker.stateful_ops.data.stores.roots import Roots
 from afield_service.worker.stateful_ops.data.threads import REQUESTS
 
@@ -61,12 +61,13 @@ class ConfinedStore(store.Store):
         """The bytes, if there are any, and for metadata a version."""
         path = f"{self._location}/{key}"
         location = self._roots.locate(path)
+        is_metadata, stamp = posixpath.basename(key) in _METADATA, ""
         try:
             if is_url(location):
-                data, stamp = (
-                    self._roots.store(location).cat_file(location, span.start, span.stop),
-                    "",
-                )
+                far = self._roots.store(location)
+                data = far.cat_file(location, span.start, span.stop)
+                # An array that has taken this one's place may have the very same metadata.
+                stamp = remote.version_of(far.info(location)) if is_metadata else ""
             else:
                 file = local.LocalFile(location)
                 wanted = range(file.size)[span]
@@ -76,7 +77,6 @@ class ConfinedStore(store.Store):
             if os.path.islink(path):
                 raise FileNotFoundError(f"{path} is a link that leads to no file") from None
             return None, ""
-        is_metadata = posixpath.basename(key) in _METADATA
         return data, stamp + hashlib.sha256(data).hexdigest()[:16] if is_metadata else ""
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:

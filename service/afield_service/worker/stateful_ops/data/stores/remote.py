@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from fsspec.spec import AbstractBufferedFile
 from fsspec.utils import merge_offset_ranges, tokenize
@@ -19,6 +20,10 @@ _BLOCK_BYTES = 128 * 2**10
 _UNSTEADY = ("url", "time", "last_accessed_on")
 
 
+def version_of(info: dict[str, Any]) -> str:
+    return str(tokenize(info | dict.fromkeys(_UNSTEADY)))
+
+
 class RemoteFile(File):
     """Its cache is used under `_lock`, and `_held` changes by single steps on a dict."""
 
@@ -29,7 +34,7 @@ class RemoteFile(File):
         if info["type"] != "file" or info["size"] is None:
             kind = IsADirectoryError if info["type"] == "directory" else ValueError
             raise kind(f"{shown(url)} is no Zarr store, nor a file whose size its server tells")
-        super().__init__(url, info["size"], tokenize(info | dict.fromkeys(_UNSTEADY)))
+        super().__init__(url, info["size"], version_of(info))
         self._store, self._lock = store, threading.Lock()
         self._blocks = AbstractBufferedFile(
             store, url, block_size=_BLOCK_BYTES, cache_type="blockcache", size=self.size
@@ -37,7 +42,7 @@ class RemoteFile(File):
         self._held: dict[object, list[tuple[int, bytes]]] = {}
 
     def has_changed(self) -> bool:
-        return RemoteFile(self.location, self._store).version != self.version
+        return version_of(self._store.info(self.location)) != self.version
 
     @contextlib.contextmanager
     def holding(self, spans: Iterable[range]) -> Iterator[None]:
