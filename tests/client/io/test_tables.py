@@ -139,7 +139,7 @@ def test_tables_that_are_easy_to_misread(csv, content, options, expected):
     assert_same(csv(content, rows=(0, 9), **options), np.array(expected, float))
 
 
-@pytest.mark.parametrize("options", [{}, {"delimiter": ","}, {"header": "a b c"}])
+@pytest.mark.parametrize("options", [{}, {"delimiter": ","}, {"header": "a b c"}, {"fmt": "%9.2f"}])
 def test_what_numpy_saves_as_text_is_read(csv, options):
     np.savetxt(text := io.StringIO(), VALUES, **options)
     assert_same(csv(text.getvalue(), "a.txt"), VALUES)

@@ -46,6 +46,7 @@ def rows_of(
     reader, line = csv.reader(lines, delimiter=delimiter, strict=strict), first_line
     try:
         for cells in reader:
+            cells = list(filter(None, cells)) if delimiter == " " else cells
             row = Row([cell.strip() for cell in cells], line, line := first_line + reader.line_num)
             if any(row.cells) or cells == [""]:
                 yield row

@@ -28,6 +28,8 @@ from afield_service.worker.stateful_ops.data.threads import in_order
 
 # As the decimal mark until one has been seen, so that the first number with any is looked at.
 _NO_MARK = "\x01"
+# The spaces that only line up columns which spaces divide.
+_PADDED, _PADDING = (b"  ", b"\n ", b" \n"), re.compile(rb"^ +| +$|(?<= ) +", re.M)
 _MISSING = pa.array(sorted(MISSING))
 
 
@@ -138,6 +140,8 @@ class _Table(stored.Stored):
         """The text without its empty rows, and the number of its lines."""
         data = csv_text.with_plain_breaks(piece.data)
         data += b"" if data.endswith(b"\n") else b"\n"
+        if self.layout.delimiter == " " and (data[:1] == b" " or any(x in data for x in _PADDED)):
+            data = _PADDING.sub(b"", data)
         codes = np.frombuffer(data, np.uint8)
         ends = np.flatnonzero(codes == ord("\n"))
         firsts, lasts = codes[np.append(0, ends[:-1] + 1)], codes[ends - 1]
