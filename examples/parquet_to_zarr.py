@@ -51,7 +51,7 @@ def main():
     out = str(Path(sys.argv[1]).absolute())
     with tempfile.TemporaryDirectory() as folder:
         analyse(sys.argv[2] if sys.argv[2:] else save_sample(folder), out)
-    print(xarray.open_zarr(out, consolidated=False))
+    print(xarray.open_zarr(out))
 
 
 if __name__ == "__main__":

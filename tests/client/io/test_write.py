@@ -81,10 +81,10 @@ def test_only_its_own_format_is_replaced_and_only_when_asked(ctx, tmp_path, name
     others = {f"text-{name}": f"text-{name}", f"folder-{name}": f"folder-{name}/1"}
     others |= {name: f"{name}/notes.txt"} if path.is_dir() else {}
     for target, file in others.items():
-        (tmp_path / file).write_text("my thesis")
+        (tmp_path / file).write_text("42\n")
         with pytest.raises(FileExistsError, match="replaces only what is of its own format"):
             af.write(tmp_path / target, af.ones(2), overwrite=True)
-        assert (tmp_path / file).read_text() == "my thesis"
+        assert (tmp_path / file).read_text() == "42\n"
 
 
 def test_bad_input_is_named_and_leaves_nothing(ctx, tmp_path):

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from afield_core import blocks
 from afield_core.errors import RemoteError, ResourceExhaustedError
 from afield_core.failure import Failure, FailureError
 from afield_core.op import Op
@@ -28,7 +27,7 @@ from afield_service.worker.processes.conveyor import Block, Done, Pulse, Room
 from afield_service.worker.processes.fork_server import ForkServer
 from afield_service.worker.processes.helper import Helper
 from afield_service.worker.processes.kernel_helpers import KernelHelpers
-from afield_service.worker.stateful_ops.data import reading, writing
+from afield_service.worker.stateful_ops.data import reading, survey, writing
 from afield_service.worker.stateful_ops.data.stores.roots import Roots
 
 # What a helper may grow by, for its libraries and its blocks, on top of the memory limit.
@@ -64,7 +63,7 @@ class DataKernels:
         return [np.empty(0) if talk.array is None else talk.array, told]
 
     def _describe(self, env: KernelEnv, request: Array) -> Array:
-        return self._hold(self._talk(reading.describe, request, env))
+        return self._hold(self._talk(survey.describe, request, env))
 
     def _write(self, env: KernelEnv, request: Array, piece: Array | None = None) -> Array:
         talk = self._talk(writing.write, request, env, piece)
@@ -176,4 +175,4 @@ class _Talk:
     def _copy(self, block: Block, slot: Array) -> None:
         assert self.array is not None
         part = conveyor.part_of(self.array, block.box)
-        blocks.copy(*((slot, part) if self._gives else (part, slot)))
+        np.copyto(*((slot, part) if self._gives else (part, slot)))

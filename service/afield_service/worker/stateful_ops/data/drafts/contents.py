@@ -89,9 +89,8 @@ def require_replaceable(job: Job, opening: Callable[[], bytes]) -> None:
     if not job.overwrite:
         raise exists(job.label)
     start = opening()
-    is_own = (
-        start.startswith(npy.MAGIC_PREFIX) if job.kind == "npy" else safetensors.is_opening(start)
-    )
+    is_safetensors = len(start) > 8 and safetensors.is_opening(start)
+    is_own = start.startswith(npy.MAGIC_PREFIX) if job.kind == "npy" else is_safetensors
     # An empty one, as tempfile makes, holds nothing to lose.
     if start and not is_own:
         raise of_other_format(job, f"is no {job.kind} file")
