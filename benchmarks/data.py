@@ -262,7 +262,7 @@ def parse_options():
             flag, nargs="+", choices=names, default=names, metavar="NAME", help="%(choices)s"
         )
     parser.add_argument("--mib", type=int, default=512, help="the size of the tensor")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", type=Path, help="where the files are kept meanwhile")
     options = parser.parse_args()
     if options.rounds < 1 or options.mib < 1:

@@ -67,6 +67,15 @@ def test_only_the_rows_that_are_wanted_are_fetched(ctx, tmp_path, server, name):
     assert_same(af.read(f"{server.url}/{name}"), values)
 
 
+@pytest.mark.parametrize("name", ["a.npy", "a.safetensors", "a.h5", "a.mat"])
+def test_large_plain_files_are_joined_whatever_their_byte_order(ctx, tmp_path, name):
+    values = random(2, 200_000, 3)
+    saved(tmp_path, f"1{name}", values[0])
+    saved(tmp_path, f"2{name}", values[1].astype(float if "safe" in name else ">f8"))
+    saved(tmp_path, f"3{name}", values[0])
+    assert_same(af.read(tmp_path / "*", rows=(7, -9)), np.concat([*values, values[0]])[7:-9])
+
+
 def test_a_chunk_may_be_larger_than_a_block(ctx, tmp_path):
     zarr.create_array(tmp_path / "a.zarr", data=(values := random(700, 1000)), chunks=(690, 1000))
     assert_same(af.read(tmp_path / "a.zarr", rows=(1, None)), values[1:])

@@ -72,6 +72,15 @@ class Block(NamedTuple):
         return flat.reshape(shape, order=self.order)
 
 
+class Span(NamedTuple):
+    """Asks the worker to read whole rows from a local file, which has them just as it does."""
+
+    rows: slice
+    path: str
+    version: str
+    start: int
+
+
 class Pulse(NamedTuple):
     """Tells the worker that the helper is at work. It needs no answer."""
 
@@ -129,7 +138,7 @@ class Conveyor:
         for slot in range(min(threads + 2, SEGMENT_BYTES // self.slot_bytes)):
             self._free.put(slot * self.slot_bytes)
 
-    def ask(self, request: Room | Block) -> None:
+    def ask(self, request: Room | Block | Span) -> None:
         answered = threading.Event()
         self._send(request, answered.set)
         answered.wait()
@@ -156,7 +165,7 @@ class Conveyor:
         finally:
             self._free.put(block.slot)
 
-    def _send(self, message: Room | Block | Done, on_answer: Callable[[], object]) -> None:
+    def _send(self, message: Room | Block | Span | Done, on_answer: Callable[[], object]) -> None:
         with self._lock:
             self._on_answers.append(on_answer)
             self._worker.send(message)

@@ -6,11 +6,12 @@ import json
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from afield_core import blocks
 from afield_core.errors import RemoteError, ResourceExhaustedError
 from afield_core.failure import Failure, FailureError
 from afield_core.op import Op
@@ -23,11 +24,13 @@ from afield_service.config import data_roots
 from afield_service.config.settings import WorkerSettings
 from afield_service.worker.ops.kernel_env import KernelEnv
 from afield_service.worker.processes import conveyor
-from afield_service.worker.processes.conveyor import Block, Done, Pulse, Room
+from afield_service.worker.processes.conveyor import Block, Done, Pulse, Room, Span
 from afield_service.worker.processes.fork_server import ForkServer
 from afield_service.worker.processes.helper import Helper
 from afield_service.worker.processes.kernel_helpers import KernelHelpers
 from afield_service.worker.stateful_ops.data import reading, survey, writing
+from afield_service.worker.stateful_ops.data.stores.file import changed
+from afield_service.worker.stateful_ops.data.stores.local import LocalFile
 from afield_service.worker.stateful_ops.data.stores.roots import Roots
 
 # What a helper may grow by, for its libraries and its blocks, on top of the memory limit.
@@ -36,6 +39,7 @@ _UNCOUNTED_BYTES = 384 * MiB
 _BUSY_DEADLINES = 10
 # The longest that a cancelled write holds up its context for the clearing up, which then goes on.
 _DISCARDING_S = 2.0
+_CHECK_INTERVAL_S = 0.02
 
 
 class DataKernels:
@@ -134,6 +138,8 @@ class _Talk:
                     self._make_room(message)
                 elif type(message) is Block:
                     self._copy(message, message.found_in(segment.memory))
+                elif type(message) is Span:
+                    self._read(message, watch)
             assert type(message) is Done
             is_spent = message.is_spent or helper.own_bytes() > _UNCOUNTED_BYTES
             return message.outcome
@@ -171,6 +177,36 @@ class _Talk:
             self.array = flat.reshape(room.shape, order=room.order)
         else:
             self.array = np.empty(room.shape, room.dtype)
+
+    def _read(self, span: Span, watch: Callable[[], None]) -> None:
+        """On other threads, since a network disk may never answer, and a cancel must not wait."""
+        assert self.array is not None
+        target = self.array[span.rows].reshape(-1).view(np.uint8)
+        finished, errors = threading.Event(), list[Exception]()
+
+        def read(parts: Iterator[blocks.Block]) -> None:
+            file = LocalFile(span.path)
+            for (part,) in parts:
+                count = file.read_into(span.start + part.start, target[part].data)
+                if file.version != span.version or count != len(target[part]):
+                    raise changed(file.label)
+                self._heard_at = self._advanced_at = time.monotonic()
+
+        def run() -> None:
+            try:
+                parts = blocks.cut(target.shape, conveyor.SLOT_BYTES)
+                blocks.work_through(parts, read, self.env.threads, self.env.check)
+            except Exception as error:
+                # The traceback would hold the array.
+                errors.append(error.with_traceback(None))
+            finally:
+                finished.set()
+
+        threading.Thread(target=run, name="afield-read", daemon=True).start()
+        while not finished.wait(_CHECK_INTERVAL_S):
+            watch()
+        if errors:
+            raise errors.pop()
 
     def _copy(self, block: Block, slot: Array) -> None:
         assert self.array is not None

@@ -93,7 +93,8 @@ class _Reading:
         self._conveyor.ask(Room(shape, plan.dtype, plan.order, scratch_bytes))
 
     def _outlet(self, shift: int) -> Outlet:
-        return Outlet(self._conveyor, self._plan.dtype, shift, len(self._plan.shape), self._cores)
+        plan = self._plan
+        return Outlet(self._conveyor, plan.dtype, plan.order, shift, len(plan.shape), self._cores)
 
     def _finished(self) -> Iterator[Stored]:
         for outcome in in_order(lambda task: task(), self._tasks(), self._tasks_at_once):

@@ -7,7 +7,7 @@ and virtual datasets are followed here, within the roots.
 import itertools
 import math
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import h5py
@@ -136,16 +136,25 @@ class _Dataset(stored.Chunked):
             for name, start, count in dataset.external or ()
         ]
 
-    def tasks(self, rows: range, outlet: Outlet) -> Iterator[Task]:
+    def tasks(self, rows: range, outlet: Outlet) -> Iterable[Task]:
         def note(chunk: Any) -> bool | None:
             span = range(chunk.byte_offset, chunk.byte_offset + chunk.size)
             self._places[chunk.chunk_offset] = span
             # They mostly come by rows. One that is missed is only fetched later.
             return chunk.chunk_offset[0] >= rows.stop or None
 
-        if self._holder.file.is_remote and self._dataset.chunks:
+        file, dtype, start = self._holder.file, self.stored_dtype, self._offset
+        if file.is_remote and self._dataset.chunks:
             self._dataset.id.chunk_iter(note)
-        return super().tasks(rows, outlet)
+        is_plain = (
+            start is not None
+            and start + math.prod(self.shape) * dtype.itemsize <= file.size
+            and not self.unpack
+            and dtype.kind != "b"
+            and self._dataset.id.get_type() == h5py.h5t.py_create(dtype)
+        )
+        direct = is_plain and outlet.direct(file, start, self.shape, dtype, rows)
+        return direct or super().tasks(rows, outlet)
 
     def read(self, box: Box, out: Array) -> None:
         if self._read_virtual:

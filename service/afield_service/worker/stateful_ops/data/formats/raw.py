@@ -5,7 +5,7 @@ import io
 import math
 import struct
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -48,8 +48,13 @@ class _Raw(stored.Stored):
         self.shape, self.order = layout.shape, layout.order
         self.dtype = stored.holdable(layout.dtype, file.label)
 
-    def tasks(self, rows: range, outlet: Outlet) -> Iterator[Task]:
-        return self._tasks(rows, outlet, self._file.read_into)
+    def tasks(self, rows: range, outlet: Outlet) -> Iterable[Task]:
+        layout = self._layout
+        is_plain = layout.order == "C" and not layout.entry
+        direct = is_plain and outlet.direct(
+            self._file, layout.start, self.shape, layout.dtype, rows
+        )
+        return direct or self._tasks(rows, outlet, self._file.read_into)
 
     def _tasks(self, rows: range, outlet: Outlet, read_into: ReadInto) -> Iterator[Task]:
         layout, flip = self._layout, -1 if self.order == "F" else 1

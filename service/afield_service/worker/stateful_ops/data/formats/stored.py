@@ -20,6 +20,7 @@ from afield_service.worker.processes.conveyor import (
     Box,
     Conveyor,
     Order,
+    Span,
     part_of,
     shape_of,
 )
@@ -46,6 +47,7 @@ class Outlet:
 
     conveyor: Conveyor
     dtype: DType
+    order: Order
     # From a row of the file to one of the result.
     shift: int
     # A table's one column, as a vector, has fewer axes than its boxes.
@@ -68,6 +70,19 @@ class Outlet:
             inner = tuple(shifted(p, b.start) for p, b in zip(part, box, strict=True))
             with self.conveyor.giving(self._moved(inner), self.dtype, order) as slot:
                 np.copyto(slot, part_of(values, part).reshape(slot.shape), "unsafe")
+
+    def direct(self, file: File, start: int, shape: Shape, dtype: DType, rows: range) -> list[Task]:
+        """For an array that lies at `start` in C order: a task that needs no slot, if one can do.
+
+        There is nothing to parse, and the copy through a slot would add half to the time.
+        """
+        row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        is_same = dtype == self.dtype and self.order == "C" and not file.is_remote
+        if not is_same or len(rows) * row_bytes <= SLOT_BYTES:
+            return []
+        moved = shifted(slice(rows.start, rows.stop), self.shift)
+        span = Span(moved, file.location, file.version, start + rows.start * row_bytes)
+        return [functools.partial(self.conveyor.ask, span)]
 
     def _moved(self, box: Box) -> Box:
         return (shifted(box[0], self.shift), *box[1 : self.ndim]) if box else box
@@ -127,7 +142,7 @@ class Chunked(Stored):
     def chunk_bytes(self) -> int:
         return math.prod(self.chunks) * self.stored_dtype.itemsize
 
-    def tasks(self, rows: range, outlet: Outlet) -> Iterator[Task]:
+    def tasks(self, rows: range, outlet: Outlet) -> Iterable[Task]:
         def unpacked(box: Box) -> None:
             assert self.unpack
             self.read(box, values := np.empty(shape_of(box), self.stored_dtype))
