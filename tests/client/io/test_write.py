@@ -1,5 +1,6 @@
 """`af.write` to a folder."""
 
+import contextlib
 import os
 import resource
 import signal
@@ -166,12 +167,16 @@ class TestAWriteThatIsStopped:
                 af.write(name, x, overwrite=True)
 
         for name in LOADERS:
-            self.hold(second)
+            helpers = self.hold(second)
             done = in_thread(write, name, manager := af.CancellationManager())
             self.await_half(folder)
             manager.cancel()
             assert isinstance(done.exception(), af.CancelledError)
             until(lambda: not any(folder.glob(".*")))
+            # The cancel has killed one of them, unless it came before that worker began.
+            for helper in helpers:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    helper.resume()
             af.describe(name, device=x.pieces[1].device)
         self.hold(second)
         done = in_thread(write, "a.zarr", af.CancellationManager())
