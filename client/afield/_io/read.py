@@ -1,5 +1,7 @@
 """Has workers read an array from files or URLs, or tell what those hold."""
 
+from __future__ import annotations
+
 import math
 import operator
 import os

@@ -1,5 +1,7 @@
 """Has workers store a tensor, each its own pieces, so that readers see all of it or none."""
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 import math
