@@ -23,6 +23,8 @@ from afield_core.dtypes import DType, canonical
 from afield_core.ops.stateful import DESCRIBE_FILE, READ_FILE
 from afield_core.spec import Shape, Spec
 
+Rows = slice | range | tuple[int | None, int | None]
+
 
 class Entry(NamedTuple):
     """An array or a column in a file. The dtype is `object` for what a tensor cannot hold."""
@@ -35,7 +37,7 @@ def read(
     url: str | os.PathLike[str],
     *,
     name: str | None = None,
-    rows: slice | range | tuple[int, int] | None = None,
+    rows: Rows | None = None,
     columns: Iterable[str | int] | str | int | None = None,
     dtype: DTypeLike | None = None,
     device: Device | None = None,
