@@ -15,15 +15,17 @@ from daemons import afield, status
 # It becomes the other user after its imports, since that user may not read this Python's files.
 STRANGER = """
 import os, sys
-import click.testing, encodings.idna, encodings.utf_8_sig
+import click.testing, encodings.idna, encodings.utf_8_sig, grpc
 import afield as af
 from afield_core import ops
-from afield_proto.endpoint import certificates
 from afield_service import cli
 from afield_service.worker import daemon
 
 ops.table()
 address, context, home, token_file = sys.argv[1:]
+# These two import more.
+af.connect(address).close()
+grpc.server(None)
 os.setgid(65534)
 os.setuid(65534)
 os.environ["AFIELD_STATE_DIR"] = home
