@@ -170,6 +170,18 @@ def test_a_netcdf_variable_is_as_long_as_its_unlimited_dimension(ctx, tmp_path):
             assert_same(af.read(path, name="short", rows=rows), expected["short"][rows].to_numpy())
 
 
+def test_a_short_netcdf_variable_that_is_not_filled_ends_in_netcdfs_default(ctx, tmp_path):
+    dtypes = ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"]
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w") as file:
+        file.createDimension("time")
+        file.createVariable("long", "f4", "time")[:] = range(3)
+        for dtype in dtypes:
+            file.createVariable(dtype, dtype, "time", fill_value=False)[:1] = 1
+    with xr.open_dataset(path) as expected:
+        for dtype in dtypes:
+            assert_same(af.read(path, name=dtype), expected[dtype].to_numpy())
+
+
 def test_links_external_storage_and_virtual_datasets_are_followed(ctx, tmp_path, server):
     values = np.arange(24.0).reshape(6, 4)
     with h5py.File(tmp_path / "other.h5", "w") as file:
@@ -378,7 +390,7 @@ def test_a_cancel_or_a_crash_ends_the_process_that_reads_and_costs_no_tensor(ctx
     assert_same(af.read(url) * kept[0], values)
 
 
-def test_a_file_cannot_be_read_in_a_traced_function(ctx, tmp_path):
+def test_a_file_cannot_be_read_in_a_traced_function(client, tmp_path):
     path = saved(tmp_path, "a.npy", random(2))
     with pytest.raises(af.TracingError, match="outside the function"):
         af.function(lambda x: x + af.read(path))(af.ones(2))

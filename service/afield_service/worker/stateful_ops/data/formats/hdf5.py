@@ -25,6 +25,11 @@ _MOST_LINKS = 16
 # How netCDF-4 marks a dimension that has no values, and a variable that has a dimension's name.
 _ONLY_A_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
 _NO_COORDINATE = "_nc4_non_coord_"
+_NETCDF_FILLS = {
+    **{"i1": 1 - 2**7, "i2": 1 - 2**15, "i4": 1 - 2**31, "i8": 2 - 2**63},
+    **{"u1": 2**8 - 1, "u2": 2**16 - 1, "u4": 2**32 - 1, "u8": 2**64 - 2},
+    **{"f4": 15.0 * 2**119, "f8": 15.0 * 2**119},
+}
 
 
 class _CircleError(Exception):
@@ -110,6 +115,13 @@ def _shape_of(dataset: Any) -> Shape:
     return tuple(shape)
 
 
+def _padding_of(dataset: Any) -> Any:
+    """What netCDF gives past a variable's end: its own default, if filling was turned off."""
+    if dataset.id.get_create_plist().fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED:
+        return dataset.fillvalue
+    return _NETCDF_FILLS.get(dataset.dtype.str[1:], 0)
+
+
 class _Dataset(stored.Chunked):
     """A dataset, wherever its elements are."""
 
@@ -166,7 +178,7 @@ class _Dataset(stored.Chunked):
                 if self._written == self.shape:
                     self._dataset.read_direct(out, box or None)
                 else:
-                    out[...], written = self._dataset.fillvalue, self._dataset[box]
+                    out[...], written = _padding_of(self._dataset), self._dataset[box]
                     out[tuple(map(slice, written.shape))] = written
 
     def _spans(self, box: Box) -> Iterator[range]:
