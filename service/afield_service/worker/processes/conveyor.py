@@ -29,8 +29,9 @@ _LEAST_SLOTS = 3
 # The threads that do a conversation's work have this name.
 WORKING = "afield-data"
 _PULSE_S = 0.1
-# Less processor time than this between two pulses is only a library's timer.
-_BUSY_S = 100e-6
+# Less processor time than this between two pulses is only a library's timer, which takes about a
+# tenth of it. A busy thread gets more even on a crowded machine.
+_BUSY_S = 2e-3
 _WINDING_DOWN_S = 0.05
 
 # A slice for each axis, with a start and a stop.
