@@ -3,6 +3,8 @@ BIN := .venv/bin
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -I protos protos/afield_proto/v1/*.proto
 INSTALL := -m pip install --quiet --disable-pip-version-check
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
+# Much of a test is waiting, so two files run at once. The tests of one file share fixtures.
+PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: setup demo check lint reference protos check-protos check-deploy lock cluster cluster-down
 .PHONY: test test-scripts test-deploy test-slow test-page test-ray test-torch test-published
@@ -50,16 +52,16 @@ check: lint
 	$(BIN)/pytest --quiet $(QUICK)
 
 test: setup
-	$(BIN)/pytest --ignore tests/deploy --ignore tests/remote
+	$(BIN)/pytest $(PARALLEL) --ignore tests/deploy --ignore tests/remote
 
 # It needs OpenSSH's client and server.
 test-remote: setup
-	$(BIN)/pytest tests/remote
+	$(BIN)/pytest $(PARALLEL) tests/remote
 
 # `make test` has its streams on local sockets. These tests of ops, cancels and faults run again
 # with workers that have none.
 test-grpc: setup
-	AFIELD_TEST_TRANSPORT=grpc $(BIN)/pytest tests/client/array tests/client/connect \
+	AFIELD_TEST_TRANSPORT=grpc $(BIN)/pytest $(PARALLEL) tests/client/array tests/client/connect \
 	tests/client/dispatch tests/client/distributed tests/client/runtime tests/client/variable \
 	tests/client/namespace/test_against_numpy.py tests/client/user_code/test_py_function.py \
 	tests/client/spread/test_promises.py tests/faults tests/protos/transports tests/service/coordinator tests/service/worker \
@@ -68,15 +70,15 @@ test-grpc: setup
 
 # Comparisons with NumPy and checks of gradients again, with every tensor in pieces on three workers.
 test-spread: setup
-	AFIELD_TEST_SPREAD=1 $(BIN)/pytest tests/client/namespace/test_against_numpy.py \
+	AFIELD_TEST_SPREAD=1 $(BIN)/pytest $(PARALLEL) tests/client/namespace/test_against_numpy.py \
 	tests/client/namespace/test_standard_answers.py tests/client/array/test_numpy_habits.py \
 	tests/client/array/test_lost_writes.py tests/client/autodiff/test_rules.py
 
 test-scripts: setup
-	$(BIN)/pytest -m script
+	$(BIN)/pytest $(PARALLEL) -m script
 
 test-deploy: setup
-	$(BIN)/pytest -m "slow or not slow" tests/deploy
+	$(BIN)/pytest $(PARALLEL) -m "slow or not slow" tests/deploy
 
 test-slow: setup
 	$(BIN)/pytest -m slow
@@ -90,7 +92,7 @@ test-page: setup
 	.venv-lowest/bin/python -c 'import tomllib; \
 	print(*tomllib.load(open("$<", "rb"))["project"]["dependencies"], sep="\n")' \
 	| sed 's/>=/==/' > .venv-lowest/pins.txt
-	.venv-lowest/bin/python $(INSTALL) -r .venv-lowest/pins.txt --editable . psutil pytest pytest-timeout
+	.venv-lowest/bin/python $(INSTALL) -r .venv-lowest/pins.txt --editable . psutil pytest pytest-timeout pytest-xdist
 	touch $@
 
 # These take each route, and so meet all that afield asks of its dependencies.
@@ -101,11 +103,11 @@ ON_OTHER_RELEASES := tests/client/connect tests/client/runtime/test_failures.py 
 	tests/client/numpy/test_arrays.py
 
 test-lower-bounds: .venv-lowest/ready
-	.venv-lowest/bin/pytest $(ON_OTHER_RELEASES)
+	.venv-lowest/bin/pytest $(PARALLEL) $(ON_OTHER_RELEASES)
 
 .venv-newest/ready: pyproject.toml
 	$(PYTHON) -m venv --clear .venv-newest
-	.venv-newest/bin/python $(INSTALL) --editable . psutil pytest pytest-timeout trustme
+	.venv-newest/bin/python $(INSTALL) --editable . psutil pytest pytest-timeout pytest-xdist trustme
 	touch $@
 
 # A fresh install picks the newest grpcio, so each run looks for a newer one. The further tests are
@@ -113,7 +115,7 @@ test-lower-bounds: .venv-lowest/ready
 test-newest-grpcio: .venv-newest/ready
 	.venv-newest/bin/python $(INSTALL) --upgrade grpcio grpcio-health-checking protobuf
 	@.venv-newest/bin/python -c 'import grpc; print("grpcio", grpc.__version__)'
-	AFIELD_TEST_TRANSPORT=grpc .venv-newest/bin/pytest $(ON_OTHER_RELEASES) \
+	AFIELD_TEST_TRANSPORT=grpc .venv-newest/bin/pytest $(PARALLEL) $(ON_OTHER_RELEASES) \
 	tests/faults/test_cuts.py tests/protos/endpoint/test_tls.py tests/protos/endpoint/test_tokens.py
 
 # conda-forge builds its Python for old systems, so it lacks some of Linux's calls. This one has
@@ -150,7 +152,7 @@ test-s3: setup .venv-s3/ready
 	touch $@
 
 test-torch: .venv-torch/ready
-	AFIELD_TEST_BACKEND=torch .venv-torch/bin/pytest tests/service/backends \
+	AFIELD_TEST_BACKEND=torch .venv-torch/bin/pytest $(PARALLEL) tests/service/backends \
 	tests/client/array tests/client/dispatch/test_scalars.py tests/client/dispatch/test_traffic.py \
 	tests/client/namespace/test_bad_input.py tests/client/namespace/test_random_programs.py \
 	tests/client/namespace/test_standard_answers.py tests/client/variable tests/client/tracing \

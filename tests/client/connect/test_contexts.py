@@ -72,7 +72,7 @@ def test_the_newest_open_context_is_the_default(cluster, client):
 
 
 @pytest.mark.parametrize(
-    "data", [["a"], "text", np.array([object()]), [None], np.array([0], "M8[s]"), {1: 2}], ids=str
+    "data", [["a"], "text", np.array([object()]), [None], np.array([0], "M8[s]"), {1: 2}]
 )
 def test_a_dtype_that_is_not_numeric_is_refused_with_those_that_are(ctx, data):
     with pytest.raises(TypeError, match=r"cannot hold dtype.*float32"):
