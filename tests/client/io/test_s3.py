@@ -166,6 +166,30 @@ def test_an_array_that_was_cut_off_reads_as_nothing_and_can_be_written_anew(s3):
     assert written(s3) == ["private/out/a.zarr/c.0", "private/out/a.zarr/zarr.json"]
 
 
+@pytest.mark.parametrize(("key", "overwrite"), [("c.0", False), ("c2024", True)])
+def test_an_object_that_looks_like_a_chunk_is_kept(s3, key, overwrite):
+    s3.fs.pipe_file(key := f"private/out/a.zarr/{key}", b"my thesis")
+    with pytest.raises(FileExistsError):
+        af.write("s3://private/out/a.zarr", af.ones(2), overwrite=overwrite)
+    assert written(s3) == [key] and s3.fs.cat(key) == b"my thesis"
+
+
+def test_an_array_that_is_finished_just_before_the_claim_is_kept(s3):
+    af.write(url := "s3://private/out/a.zarr", af.full(4, 7.0))
+    finished = s3.fs.cat(written(s3))
+    for key in finished:
+        s3.fs.rm_file(key)
+
+    def appear(method, path):
+        if method == "PUT" and path.endswith(".afield-partial"):
+            s3.fs.pipe(finished)
+
+    s3.before_request = appear
+    with pytest.raises(FileExistsError, match="exists"):
+        af.write(url, af.ones(4))
+    assert s3.fs.cat(written(s3)) == finished
+
+
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_an_object_that_appears_during_a_write_is_kept(s3, overwrite):
     def appear(method, path):

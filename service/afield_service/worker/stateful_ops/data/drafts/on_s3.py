@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -164,19 +165,28 @@ class ZarrDraft(_Draft):
                 if "/" not in key:
                     raise contents.of_other_format(job, "is no Zarr group")
                 contents.require_only_zarr(job, [key] * (not key.endswith(_CLAIM)))
+        if _CLAIM in self._left_over(where) and job.overwrite:
+            self._call("put_object", self._array + _CLAIM, Body=job.token.encode())
+        elif not self._create(_CLAIM, job.token.encode()):
+            raise _under_way(where)
+        try:
+            # Another write may have finished before the claim.
+            left = self._left_over(where)
+        except FileExistsError:
+            self._delete([_CLAIM])
+            raise
+        self._delete([key for key in left if key != _CLAIM])
+
+    def _left_over(self, where: str) -> list[str]:
+        """The objects of an earlier draft. It refuses if anything there must stay."""
         if any(self._head(self._array + name) for name in (METADATA, ".zarray", ".zgroup")):
             raise self._cannot_replace(where)
         left = list(self._keys(self._array))
         if other := next((key for key in left if not _is_drafted(key)), None):
-            raise contents.of_other_format(job, f"holds {other!r:.200}")
-        if _CLAIM in left and job.overwrite:
-            self._call("put_object", self._array + _CLAIM, Body=job.token.encode())
-        elif not self._create(_CLAIM, job.token.encode()):
-            raise FileExistsError(
-                f"another write to {where} is under way, or was cut off. If it was cut off, pass "
-                "overwrite=True."
-            )
-        self._delete([key for key in left if key != _CLAIM])
+            raise contents.of_other_format(self._job, f"holds {other!r:.200}")
+        if set(left) - {_CLAIM} and not self._job.overwrite:
+            raise _under_way(where)
+        return left
 
     def _create(self, name: str, data: bytes) -> bool:
         """False if another object is there."""
@@ -250,9 +260,16 @@ class ZarrDraft(_Draft):
         self._delete([_CLAIM])
 
 
+def _under_way(where: str) -> FileExistsError:
+    return FileExistsError(
+        f"another write to {where} is under way, or was cut off. If it was cut off, pass "
+        "overwrite=True."
+    )
+
+
 def _unless_changed(head: Any) -> dict[str, str]:
     return {"IfMatch": head["ETag"]} if head else {"IfNoneMatch": "*"}
 
 
 def _is_drafted(key: str) -> bool:
-    return key == _CLAIM or (key[0] == "c" and set(key[1:]) <= set(".0123456789"))
+    return key == _CLAIM or bool(re.fullmatch(r"c(\.\d+)*", key))
