@@ -106,6 +106,7 @@ def test_a_table_without_a_header_loses_no_row(csv, content):
     [
         ("1.5\n2\n", {}, [[1.5], [2]]),
         ('my column\n1.5\n""\n2\n', {}, [[1.5], [nan], [2]]),
+        ("x\nNA\nNA\n", {}, [[nan], [nan]]),
         ("1,2\n", {}, [[1, 2]]),
         ("a,b\n", {}, np.empty((0, 2))),
         ("Report,\nx,y\n1,2\n", {"columns": "x"}, [[1]]),
@@ -125,6 +126,10 @@ def test_a_table_without_a_header_loses_no_row(csv, content):
         ("2020-01-01,1900,1901\n2020-01-02,1,2\n", {"columns": [1]}, [[1900], [1]]),
         ("NA,1850,1851\n5,2,3\n", {}, [[nan, 1850, 1851], [5, 2, 3]]),
         ("Ann,1950,1951\nBob,1948,\nCy,1960,2020\n", {"columns": [1]}, [[1950], [1948], [1960]]),
+        ("Ann,1990,1995\nBob,,\nCy,1980,\n", {"columns": [1]}, [[1990], [nan], [1980]]),
+        ("late,\n,2\n,3\nsick,4\n", {"columns": [1]}, [[nan], [2], [3], [4]]),
+        ("name,x\nAnn,\nBob,\n", {"columns": [1]}, [[nan], [nan]]),
+        (",2019,2020\nPeru,1,2\nChile,3,4\n", {"columns": [1, 2]}, [[1, 2], [3, 4]]),
         (",0\n0,1.5\n1,2.5\n", {"name": "0"}, [1.5, 2.5]),
         (",0,1\n0,1.5,2\n", {}, [[0, 1.5, 2]]),
         ("Title\n\nx\n1\n2\n", {}, [[1], [2]]),
@@ -161,6 +166,9 @@ def test_what_numpy_saves_as_text_is_read(csv, options):
         ("Ann,?\nBob,2\nCy,3\n", r"odd value '\?'"),
         ("-,-\n1,2\n3,4\n", "odd value '-'"),
         ("country,2020\nA,3.5\nB,1.5\n", "either a header or a row"),
+        ("Ann,1990,1995\nBob,,\n", "either a header or a row"),
+        ("Ann,absent,\nBob,,2\nCy,,3\n", "odd value 'absent'"),
+        ("t,a\nx,1\nt,a,b\ny,3,4\nz,5,6\n", "line 3 .* is a second header"),
         ("a,b\n1,2\n3\n", "line 3 .* has 1 field"),
         ('"Title\na,b\n1,2\n1,2\n', "a quote in the row on line 1"),
         pytest.param("# c\n" * 1200 + "a,b\n1,2\n", "no table of numbers", id="no table"),
@@ -194,6 +202,8 @@ def test_a_quote_that_is_not_closed_swallows_no_row(csv, last, rows):
         ("1;2\n;\n;\n", "line 2 .* has no value", 1),
         ("x\n1\n\n3\n", "line 3 .* has no value", 2),
         ("0,1\n0.5,2.0\n", "may be the header", 2),
+        (",10,20\n0,1,2\n1,3,4\n", "may be the header", 3),
+        ("lat,59.9\nlon,10.7\na,b,c\n" + "1,2,3\n" * 3, "line 2 .* is above the table", 3),
     ],
 )
 def test_a_row_that_may_be_meant_otherwise_gives_a_warning(csv, content, remark, rows):

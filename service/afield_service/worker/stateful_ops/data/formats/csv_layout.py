@@ -64,13 +64,42 @@ def find(opening: bytes, encoding: str, named: Collection[str], label: str) -> L
     fields = used if header else list(range(used[0], used[-1] + 1))
     names = [header.cells[n] for n in fields] if header else list(range(len(fields)))
     start = sum(map(len, raw_lines[: line - 1])) or 3 * opening.startswith(codecs.BOM_UTF8)
-    remark = ""
-    if not header and body[0].cells == _counting(width) and _are_fractions(body[1:]):
-        remark = (
-            f"line {body[0].line} of {label} is read as values, but may be the header that pandas "
-            "gives columns with no names. If so, pass rows=(1, None)."
+    remark = _remark_on_titles(above[:-1] if header else above, header, label)
+    if not header and _may_be_from_pandas(body):
+        remark += (
+            f" line {body[0].line} of {label} is read as values, but may be the header that pandas "
+            "gives columns with numbers for names. If so, pass rows=(1, None)."
         )
-    return Layout(delimiter, width, fields, names, start, line, body, remark)
+    return Layout(delimiter, width, fields, names, start, line, body, remark.strip())
+
+
+def _remark_on_titles(titles: list[Row], header: Row | None, label: str) -> str:
+    """Lines such as "latitude,59.9" may be notes, or a table of their own."""
+    names = set(filter(None, header.cells if header else ()))
+    for before, row in itertools.pairwise(x for x in titles if not x.cells[0].startswith("#")):
+        if len(before.cells) != len(row.cells) or not any(map(is_number, row.cells)):
+            continue
+        if header and _is_all_text(before) and names.intersection(before.cells):
+            raise ValueError(
+                f"line {header.line} of {label} is a second header, with other columns than the "
+                f"one on line {before.line}. Save each table in a file of its own."
+            )
+        return f"line {row.line} of {label} has numbers, but is above the table and is left out."
+    return ""
+
+
+def _may_be_from_pandas(body: list[Row]) -> bool:
+    """Whether the first row counts the columns, or has no name above what may be an index."""
+    first, *below = body
+    if first.cells == _counting(len(first.cells)):
+        return _are_fractions(below)
+    index = [row.cells[0] for row in below]
+    is_index = _is_full(index) and (_has_text(index) or index == _counting(max(2, len(index))))
+    return is_index and not first.cells[0] and all(map(is_number, first.cells[1:]))
+
+
+def _is_full(column: Sequence[str]) -> bool:
+    return bool(column) and MISSING.isdisjoint(column)
 
 
 def _counting(count: int) -> list[str]:
@@ -155,7 +184,9 @@ class _Top:
     def _is_header(self, row: Row, below: list[Row]) -> bool:
         cells = row.cells
         columns = list(itertools.zip_longest(*(x.cells for x in below), fillvalue=""))
-        are_numeric = [2 * sum(map(is_value, column)) > len(column) for column in columns]
+        # A missing value tells nothing of its column.
+        known = [[cell for cell in column if cell not in MISSING] for column in columns]
+        are_numeric = [not each or 2 * sum(map(is_value, each)) > len(each) for each in known]
         pairs = zip(cells, are_numeric, strict=False)
         odd = [cell for cell, is_numeric in pairs if is_numeric and not is_value(cell)]
         numbers = [cell for cell in cells if is_number(cell)]
@@ -165,12 +196,17 @@ class _Top:
                 return True
             odd = [""] * (len(numbers) > 1)
         elif not numbers:
+            over_values = [cell for cell, each in zip(cells, known, strict=False) if each]
+            # Above an empty column, a word is a name only if the other columns have names too.
+            is_named = MISSING.isdisjoint(cells[1:])
+            names = "".join(cell for cell in odd if is_named or cell in over_values)
             # "?" and "-" stand for missing values rather than for names.
-            if any(map(str.isalnum, "".join(odd))) or (_has_text(cells) and not any(are_numeric)):
+            if any(map(str.isalnum, names)) or (_has_text(cells) and not any(are_numeric)):
                 return True
         elif self._has_years(cells, columns):
             steps = {int(b) - int(a) for a, b in itertools.pairwise(numbers)}
-            if len(steps) == 1 and 1 <= abs(min(steps)) <= 10:
+            has_values = any(x for cell, x in zip(cells, known, strict=False) if cell in numbers)
+            if has_values and len(steps) == 1 and 1 <= abs(min(steps)) <= 10:
                 return True
             odd = odd or numbers
         if odd:
@@ -185,12 +221,13 @@ class _Top:
     def _has_years(cells: list[str], columns: list[tuple[str, ...]]) -> bool:
         """Whether it is words and years, over columns that hold something else."""
         words = [cell for cell in cells if not is_value(cell)]
-        under = [
-            x for cell, each in zip(cells, columns, strict=False) if is_number(cell) for x in each
-        ]
+        pairs = zip(cells, columns, strict=False)
+        under = [x for cell, each in pairs if is_number(cell) for x in each if x not in MISSING]
         return (
-            bool(words)
+            bool(columns)
+            # pandas gives an index no name.
+            and (bool(words) or (not cells[0] and _is_full(columns[0])))
             and not any(word[0].isdigit() for word in words)
             and all(map(_YEAR.fullmatch, filter(is_number, cells)))
-            and 2 * sum(bool(_YEAR.fullmatch(x)) for x in under) < len(under)
+            and 2 * sum(bool(_YEAR.fullmatch(x)) for x in under) < max(1, len(under))
         )
