@@ -83,8 +83,9 @@ test-deploy: setup
 test-slow: setup
 	$(BIN)/pytest -m slow
 
+# It names the files, since collecting all the others is slow.
 test-page: setup
-	$(BIN)/pytest -m page
+	$(BIN)/pytest -m page $$(grep -rlF --include='test_*.py' mark.page tests)
 
 # Each dependency at the lowest version that pyproject.toml allows.
 .venv-lowest/ready: pyproject.toml
