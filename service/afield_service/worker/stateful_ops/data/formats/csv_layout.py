@@ -190,23 +190,24 @@ class _Top:
         pairs = zip(cells, are_numeric, strict=False)
         odd = [cell for cell, is_numeric in pairs if is_numeric and not is_value(cell)]
         numbers = [cell for cell in cells if is_number(cell)]
+        headed = list(zip(cells, known, strict=False))
+        under_numbers = [x for cell, each in headed if is_number(cell) for x in each]
         # This is how pandas heads the index and the columns of a frame that has no names.
         if cells == ["", *_counting(len(cells) - 1)] and numbers:
             if columns and list(columns[0]) == _counting(len(below)):
                 return True
             odd = [""] * (len(numbers) > 1)
         elif not numbers:
-            over_values = [cell for cell, each in zip(cells, known, strict=False) if each]
+            over_values = [cell for cell, each in headed if each]
             # Above an empty column, a word is a name only if the other columns have names too.
             is_named = MISSING.isdisjoint(cells[1:])
             names = "".join(cell for cell in odd if is_named or cell in over_values)
             # "?" and "-" stand for missing values rather than for names.
             if any(map(str.isalnum, names)) or (_has_text(cells) and not any(are_numeric)):
                 return True
-        elif self._has_years(cells, columns):
+        elif columns and self._has_years(cells, columns[0], under_numbers):
             steps = {int(b) - int(a) for a, b in itertools.pairwise(numbers)}
-            has_values = any(x for cell, x in zip(cells, known, strict=False) if cell in numbers)
-            if has_values and len(steps) == 1 and 1 <= abs(min(steps)) <= 10:
+            if under_numbers and len(steps) == 1 and 1 <= abs(min(steps)) <= 10:
                 return True
             odd = odd or numbers
         if odd:
@@ -218,15 +219,12 @@ class _Top:
         return False
 
     @staticmethod
-    def _has_years(cells: list[str], columns: list[tuple[str, ...]]) -> bool:
+    def _has_years(cells: list[str], first_column: Sequence[str], under: list[str]) -> bool:
         """Whether it is words and years, over columns that hold something else."""
         words = [cell for cell in cells if not is_value(cell)]
-        pairs = zip(cells, columns, strict=False)
-        under = [x for cell, each in pairs if is_number(cell) for x in each if x not in MISSING]
         return (
-            bool(columns)
             # pandas gives an index no name.
-            and (bool(words) or (not cells[0] and _is_full(columns[0])))
+            (bool(words) or (not cells[0] and _is_full(first_column)))
             and not any(word[0].isdigit() for word in words)
             and all(map(_YEAR.fullmatch, filter(is_number, cells)))
             and 2 * sum(bool(_YEAR.fullmatch(x)) for x in under) < max(1, len(under))
