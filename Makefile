@@ -3,7 +3,8 @@ BIN := .venv/bin
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -I protos protos/afield_proto/v1/*.proto
 INSTALL := -m pip install --quiet --disable-pip-version-check
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
-# Much of a test is waiting, so two files run at once. The tests of one file share fixtures.
+# One file's tests use about one core and share fixtures, so two files run at once, in a serial
+# run's order.
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: setup demo check lint reference protos check-protos check-deploy lock cluster cluster-down
